@@ -1,0 +1,1 @@
+"""Frozen values, pure rules and the roles' interfaces. No I/O."""

@@ -1,0 +1,97 @@
+"""The errors that poold shows to clients and operators."""
+
+from enum import StrEnum
+from typing import Any, Self
+
+
+class Code(StrEnum):
+    INVALID_REQUEST = "invalid_request"
+    INVALID_API_KEY = "invalid_api_key"
+    FORBIDDEN = "forbidden"
+    MODEL_NOT_FOUND = "model_not_found"
+    NOT_FOUND = "not_found"
+    METHOD_NOT_ALLOWED = "method_not_allowed"
+    ALIAS_EXISTS = "alias_exists"
+    GPU_CONFLICT = "gpu_conflict"
+    RESOURCE_INSUFFICIENT = "resource_insufficient"
+    WORKER_EXISTS = "worker_exists"
+    REQUEST_TOO_LARGE = "request_too_large"
+    RATE_LIMIT_EXCEEDED = "rate_limit_exceeded"
+    WORKER_BUSY = "worker_busy"
+    INTERNAL_ERROR = "internal_error"
+    ENGINE_FAILED = "engine_failed"
+    MODEL_NOT_READY = "model_not_ready"
+    MANAGER_UNAVAILABLE = "manager_unavailable"
+    WORKER_UNAVAILABLE = "worker_unavailable"
+    REQUEST_TIMEOUT = "request_timeout"
+
+
+_STATUS = {
+    Code.INVALID_REQUEST: 400,
+    Code.INVALID_API_KEY: 401,
+    Code.FORBIDDEN: 403,
+    Code.MODEL_NOT_FOUND: 404,
+    Code.NOT_FOUND: 404,
+    Code.METHOD_NOT_ALLOWED: 405,
+    Code.ALIAS_EXISTS: 409,
+    Code.GPU_CONFLICT: 409,
+    Code.RESOURCE_INSUFFICIENT: 409,
+    Code.WORKER_EXISTS: 409,
+    Code.REQUEST_TOO_LARGE: 413,
+    Code.RATE_LIMIT_EXCEEDED: 429,
+    Code.WORKER_BUSY: 429,
+    Code.INTERNAL_ERROR: 500,
+    Code.ENGINE_FAILED: 502,
+    Code.MODEL_NOT_READY: 503,
+    Code.MANAGER_UNAVAILABLE: 503,
+    Code.WORKER_UNAVAILABLE: 503,
+    Code.REQUEST_TIMEOUT: 504,
+}
+
+_TYPE = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
+
+
+class PoolError(Exception):
+    """A refusal or failure whose message names the cause and, where there is one, the fix."""
+
+    def __init__(
+        self, code: Code, message: str, *, param: str | None = None, retry_after_s: float = 1
+    ) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.param = param
+        self.retry_after_s = retry_after_s
+
+    @property
+    def status(self) -> int:
+        return _STATUS[self.code]
+
+    @property
+    def type(self) -> str:
+        return _TYPE.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+
+    def as_json(self) -> dict[str, Any]:
+        return {"error": {"message": self.message, "type": self.type, "param": self.param, "code": self.code}}
+
+    @classmethod
+    def from_json(cls, reply: Any, fallback: Code) -> Self:
+        """Rebuild a peer's error. A newer peer may use a code that this version lacks."""
+        error = reply.get("error") if isinstance(reply, dict) else None
+        if not isinstance(error, dict):
+            return cls(fallback, f"The peer's reply is not poold's: {str(reply)[:200]!r}.")
+        code = next((known for known in Code if known == error.get("code")), fallback)
+        return cls(code, str(error.get("message")), param=error.get("param"))
+
+
+def invalid(message: str, param: str | None = None) -> PoolError:
+    return PoolError(Code.INVALID_REQUEST, message, param=param)
+
+
+class StartupError(Exception):
+    """The daemon cannot run as it is set up. It exits 2 with this message."""

@@ -1,0 +1,1 @@
+"""HTTP between clients, daemons and engines."""

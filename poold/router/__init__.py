@@ -1,0 +1,1 @@
+"""The router decides who may ask, and which instance answers."""

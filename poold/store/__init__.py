@@ -1,0 +1,1 @@
+"""Where a manager keeps what it has acknowledged."""

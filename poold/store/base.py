@@ -1,0 +1,46 @@
+"""The one interface that SQLite and etcd stand behind."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from poold.domain.term import Term
+
+FORMAT_VERSION = 1
+
+
+class Store(Protocol):
+    """Text keys with byte values, which only the leading manager reads and writes.
+
+    A store that is damaged or of a newer format raises `StartupError` and is left untouched. Every other
+    failure is a `PoolError` with the code `manager_unavailable`.
+    """
+
+    async def open(self) -> None:
+        """Check what can be checked without the network."""
+
+    async def lead(self, url: str) -> Term:
+        """Wait, through any outage, until this manager leads. The others then find it at `url`."""
+
+    @property
+    def leading(self) -> bool:
+        """Whether the term is sure to hold at this moment, by the local clock."""
+
+    async def deposed(self) -> None:
+        """Wait until the term is over. `lead` may then be called again."""
+
+    @property
+    def leader_url(self) -> str | None:
+        """Where another manager leads, as last seen while waiting in `lead`."""
+
+    async def load(self) -> dict[str, bytes]:
+        """Everything that has been committed."""
+
+    async def commit(self, changes: Mapping[str, bytes | None]) -> None:
+        """Write durably, where None deletes. Up to 100 changes are atomic; more are applied in order.
+
+        If this raises while the term goes on, nothing of an atomic commit was written. Where that cannot
+        be known, the term ends, so that the next one starts from what the store really holds.
+        """
+
+    async def close(self) -> None:
+        """Give up the lead, so that another manager takes over at once."""
