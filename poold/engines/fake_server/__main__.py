@@ -1,0 +1,50 @@
+"""Starts the fake engine in vLLM's order: bind, fork the core, take the memory, load, and then listen."""
+
+import signal
+import socket
+import sys
+import time
+from collections.abc import Sequence
+
+from .core import Core
+from .gpus import GpuError, Gpus
+from .options import Options, parse
+
+
+def main(argv: Sequence[str]) -> int:
+    options = parse(argv)
+    print(f"INFO Fake engine, loading model {options.model}", flush=True)
+    try:
+        return _run(options, argv)
+    except GpuError as error:
+        print(f"ValueError: {error}", file=sys.stderr)
+    except OSError as error:
+        print(f"OSError: {error}", file=sys.stderr)
+    return 1
+
+
+def _run(options: Options, argv: Sequence[str]) -> int:
+    listener = socket.socket(socket.AF_INET6 if ":" in options.host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    listener.bind((options.host, options.port))
+    gpus = Gpus(options)
+    with gpus.claim_for_child():
+        core = Core(listener, options.fake_stop_s)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    try:
+        with gpus.transition("start"):
+            gpus.take_share()
+            time.sleep(options.fake_start_s)
+            if options.fake_fail_start is not None:
+                print(options.fake_fail_start, file=sys.stderr)
+                return 1
+            # Imported after the fork, so that the core stays small and a failed start stays quick.
+            from .server import serve
+        serve(options, argv, listener, core, gpus)
+        return 0
+    finally:
+        core.reap()
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,131 @@
+"""Simulated GPU memory, accounted by the engines themselves so that it can contradict poold's ledger.
+
+Each engine writes what it holds into a claim file, which counts for as long as its core holds a lock on it.
+"""
+
+import fcntl
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from .options import Options
+
+ROUNDING_GIB = 1e-6
+
+
+class GpuError(Exception):
+    """The GPUs cannot give what the engine needs."""
+
+
+class Gpus:
+    def __init__(self, options: Options) -> None:
+        self.violations: list[str] = []
+        self._options = options
+        self._in_transition = False
+        self._folder: Path | None = None
+        self._total_gib: dict[str, float] = {}
+        if simulated := os.environ.get("POOLD_SIMULATED_GPUS"):
+            host = json.loads(simulated)
+            self._folder = Path(host["dir"])
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._total_gib = self._visible(host["gib"])
+        self._claim_name = f"claim-{os.getpid()}-{os.urandom(4).hex()}"
+
+    def _visible(self, sizes: list[float]) -> dict[str, float]:
+        present = {str(index): gib for index, gib in enumerate(sizes)}
+        listed = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(present))
+        visible = {gpu: present[gpu] for gpu in listed.split(",") if gpu in present}
+        needed = self._options.tensor_parallel_size
+        if listed and present and needed > len(visible):
+            raise GpuError(
+                f"World size ({needed}) is larger than the number of available GPUs ({len(visible)}) "
+                "in this node."
+            )
+        return visible
+
+    @contextmanager
+    def claim_for_child(self) -> Iterator[None]:
+        """Lock an empty claim. A child forked in this block inherits the lock, and alone keeps it."""
+        with ExitStack() as files:
+            if self._folder:
+                with self._ledger(self._folder):
+                    claim = files.enter_context((self._folder / self._claim_name).open("w"))
+                    fcntl.flock(claim, fcntl.LOCK_EX)
+            yield
+
+    def take_share(self) -> None:
+        if not self._folder:
+            return
+        fraction = self._options.gpu_memory_utilization
+        with self._ledger(self._folder):
+            others = list(self._other_claims(self._folder))
+            for device, (gpu, total) in enumerate(self._total_gib.items()):
+                free = total - sum(claim.get(gpu, 0) for claim in others)
+                if free + ROUNDING_GIB < fraction * total:
+                    self.violation(
+                        f"out of memory on GPU {gpu}: {free:.2f} GiB free, {fraction * total:.2f} needed"
+                    )
+                    raise GpuError(
+                        f"Free memory on device cuda:{device} ({free:.2f}/{total:.2f} GiB) on startup "
+                        f"is less than desired GPU memory utilization ({fraction}, "
+                        f"{fraction * total:.2f} GiB). Decrease GPU memory utilization or reduce "
+                        "GPU memory used by other processes."
+                    )
+            (self._folder / self._claim_name).write_text(json.dumps(self._share()))
+
+    def keep_residue(self) -> None:
+        if self._folder and self._options.enable_sleep_mode:
+            residue = {gpu: min(gib, self._options.fake_residue_gib) for gpu, gib in self._share().items()}
+            with self._ledger(self._folder):
+                (self._folder / self._claim_name).write_text(json.dumps(residue))
+
+    @contextmanager
+    def transition(self, name: str) -> Iterator[None]:
+        """Mark a start, sleep, wake or stop. vLLM profiles the whole GPU, so two at once spoil each other."""
+        if not self._folder or self._in_transition:
+            yield
+            return
+        with ExitStack() as files:
+            for gpu in self._total_gib:
+                mark = files.enter_context((self._folder / f"transition-{gpu}").open("a"))
+                try:
+                    fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    self.violation(f"{name} overlaps another transition on GPU {gpu}")
+            self._in_transition = True
+            try:
+                yield
+            finally:
+                self._in_transition = False
+
+    def violation(self, what: str) -> None:
+        self.violations.append(what)
+        print(f"WARNING violation: {what}", file=sys.stderr, flush=True)
+        if self._folder:
+            with (self._folder / "violations").open("a") as log:
+                log.write(f"{self._options.served_model_name[0]} (pid {os.getpid()}): {what}\n")
+
+    def _share(self) -> dict[str, float]:
+        return {gpu: self._options.gpu_memory_utilization * total for gpu, total in self._total_gib.items()}
+
+    @staticmethod
+    @contextmanager
+    def _ledger(folder: Path) -> Iterator[None]:
+        with (folder / "ledger").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def _other_claims(self, folder: Path) -> Iterator[dict[str, float]]:
+        for path in folder.glob("claim-*"):
+            if path.name == self._claim_name:
+                continue
+            with path.open() as claim:
+                try:
+                    fcntl.flock(claim, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    yield json.loads(claim.read() or "{}")
+                else:
+                    path.unlink()

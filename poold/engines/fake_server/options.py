@@ -1,0 +1,90 @@
+"""The command line: the flags of vLLM that matter here, and the fake's own."""
+
+import argparse
+from collections.abc import Sequence
+
+
+class Options(argparse.Namespace):
+    model: str
+    served_model_name: list[str]
+    host: str
+    port: int
+    gpu_memory_utilization: float
+    tensor_parallel_size: int
+    max_model_len: int
+    enable_sleep_mode: bool
+    enable_lora: bool
+    lora_modules: list[tuple[str, str]]
+    fake_response: str | None
+    fake_delay_ms: float
+    fake_token_ms: float
+    fake_first_token_ms: float
+    fake_tokens_per_event: int
+    fake_start_s: float
+    fake_sleep_s: float
+    fake_wake_s: float
+    fake_reload_s: float
+    fake_stop_s: float
+    fake_health_s: float
+    fake_fail_start: str | None
+    fake_broken_reload: bool
+    fake_fail_wake: bool
+    fake_crash_on: str | None
+    fake_reasoning: bool
+    fake_task: str | None
+    fake_prefix_cache_blocks: int
+    fake_block_tokens: int
+    fake_residue_gib: float
+
+
+def parse(argv: Sequence[str]) -> Options:
+    parser = argparse.ArgumentParser(prog="fake_server", allow_abbrev=False)
+    add = parser.add_argument
+    add("--model", default="fake")
+    add("--served-model-name", nargs="+")
+    add("--host", default="")
+    add("--port", type=int, default=8000)
+    add("--gpu-memory-utilization", type=fraction, default=1.0)
+    add("--tensor-parallel-size", type=positive, default=1)
+    add("--max-model-len", type=positive, default=131_072)
+    add("--enable-sleep-mode", action="store_true")
+    add("--enable-lora", action="store_true")
+    add("--lora-modules", type=lora_module, nargs="+", default=[])
+    for text in ("response", "fail-start", "crash-on"):
+        add(f"--fake-{text}")
+    for delay in ("delay", "token", "first-token"):
+        add(f"--fake-{delay}-ms", type=float, default=0.0)
+    for step in ("start", "sleep", "wake", "reload", "stop", "health"):
+        add(f"--fake-{step}-s", type=float, default=0.0)
+    for switch in ("broken-reload", "fail-wake", "reasoning"):
+        add(f"--fake-{switch}", action="store_true")
+    add("--fake-tokens-per-event", type=positive, default=1)
+    add("--fake-task", choices=["generate", "embed", "transcribe"])
+    add("--fake-prefix-cache-blocks", type=int, default=0)
+    add("--fake-block-tokens", type=positive, default=16)
+    add("--fake-residue-gib", type=float, default=1.2)
+
+    options, others = parser.parse_known_args(argv, Options())
+    if unknown := [flag for flag in others if flag.startswith("--fake-")]:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    options.served_model_name = options.served_model_name or [options.model]
+    if not options.enable_lora:
+        options.lora_modules = []
+    return options
+
+
+def fraction(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise ValueError(text)
+    return float(text)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def lora_module(text: str) -> tuple[str, str]:
+    name, path = text.split("=", 1)
+    return name, path
