@@ -17,7 +17,6 @@ pytestmark = [pytest.mark.timeout(420), pytest.mark.xdist_group("contract")]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLAGS = [
-    f"--model={MODEL}",
     *("--served-model-name", "m", "other"),
     "--max-model-len=1024",
     "--gpu-memory-utilization=0.15",
@@ -45,9 +44,9 @@ LONG = ASK | SLOW | {"max_tokens": 900}
 @pytest.fixture(scope="module", params=["fake", pytest.param("vllm", marks=pytest.mark.vllm)])
 def engine(request, tmp_path_factory):
     if request.param == "fake":
-        command = [sys.executable, "-m", "poold.engines.fake_server"]
+        command = [sys.executable, "-m", "poold.engines.fake_server", "--model", MODEL]
     else:
-        command = [vllm_python(), "-m", "vllm.entrypoints.cli.main", "serve"]
+        command = [vllm_python(), "-m", "vllm.entrypoints.cli.main", "serve", MODEL]
     engine = BareEngine([*command, *FLAGS], tmp_path_factory.mktemp("engine") / "log", ENV)
     try:
         yield engine.ready(timeout=360)
