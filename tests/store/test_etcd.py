@@ -210,6 +210,19 @@ async def test_a_refused_commit_keeps_the_term_only_if_nothing_was_written(relay
     assert await store.load() == dict(list(entries.items())[:100])
 
 
+async def test_a_write_that_is_refused_but_carried_out_counts(relay, connect):
+    async def refuse_afterwards(forward):
+        await forward()
+        return await refuse(forward)
+
+    store = await connect(relay.endpoints)
+    await store.lead("http://a")
+    relay.faults.append((b"request_put", refuse_afterwards))
+    await store.commit({"first": b"1"})
+    await store.commit({"second": b"2"})
+    assert await store.load() == {"first": b"1", "second": b"2"}
+
+
 async def test_an_entry_too_large_for_etcd_writes_nothing(etcd, connect):
     store = await connect(etcd.endpoints)
     await store.lead("http://a")
