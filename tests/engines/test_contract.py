@@ -142,6 +142,11 @@ def test_completions_default_to_16_tokens_and_continue(engine):
     assert head + tail["choices"][0]["text"] == reply["choices"][0]["text"]
 
 
+def test_a_reply_ends_where_the_context_does(engine):
+    reply = engine.ok(COMPLETIONS, PROMPT | {"prompt": " a" * 1022, "max_tokens": 100, "ignore_eos": True})
+    assert (reply["choices"][0]["finish_reason"], reply["usage"]["total_tokens"]) == ("length", 1024)
+
+
 def test_a_chat_continues_from_partial_text(engine):
     head = answer(engine).rstrip()
     before = engine.ok("/tokenize", {"model": "m", "messages": STORY})["count"]
@@ -194,7 +199,7 @@ def test_messages(engine):
         pytest.param(ASK | {"messages": 3}, 400, id="wrong type"),
         pytest.param(ASK | {"temperature": "hot"}, 400, id="wrong number"),
         pytest.param(ASK | {"max_tokens": 0}, 400, id="no tokens"),
-        pytest.param(ASK | {"max_tokens": 1020}, 400, id="too many tokens"),
+        pytest.param(ASK | {"max_tokens": 1025}, 400, id="too many tokens"),
         pytest.param(ASK | continuing("a " * 2000) | {"stream": True}, 400, id="long prompt"),
         pytest.param(ASK | {"stream_options": {"include_usage": True}}, 400, id="options with no stream"),
         pytest.param(ASK | continuing("a") | {"add_generation_prompt": True}, 400, id="continue and begin"),

@@ -126,14 +126,13 @@ class Call:
         prompt = text.render_chat(turns, generation_prompt=generates, continue_final=continues)
         return prompt, turns[-1][1].rstrip() if continues else ""
 
-    def count_prompt(self, prompt: str, max_tokens: int = 0) -> int:
+    def count_prompt(self, prompt: str, reserved: int = 0) -> int:
         count, limit = len(text.tokenize(prompt)), self.options.max_model_len
-        if count + max_tokens > limit:
+        if count + reserved > limit:
             raise ApiError(
                 400,
-                f"This model's maximum context length is {limit} tokens. However, you requested {max_tokens} "
-                f"output tokens and your prompt contains {count} input tokens. Please reduce the length of "
-                "the input prompt or the number of requested output tokens.",
+                f"This model's maximum context length is {limit} tokens. However, your prompt contains "
+                f"{count} input tokens. Please reduce the length of the input prompt.",
                 "input_tokens",
             )
         return count
@@ -148,8 +147,12 @@ class Call:
         thinks: bool = False,
     ) -> Script:
         """Plan the reply to a prompt that ends with `begun`, which may be the start of that reply."""
-        prompt_tokens = self.count_prompt(prompt, max_tokens or 1)
-        limit = max_tokens or self.options.max_model_len - prompt_tokens
+        context = self.options.max_model_len
+        if max_tokens and max_tokens > context:
+            message = f"max_tokens={max_tokens} cannot be greater than max_model_len={context}."
+            raise ApiError(400, message, "max_tokens")
+        prompt_tokens = self.count_prompt(prompt, reserved=1)
+        limit = min(max_tokens or context, context - prompt_tokens)
         width = field(self._overrides, "token_bytes", int, 0)
         thoughts = THOUGHTS[:limit] if thinks else ()
         says = self.options.fake_response if says is None else says

@@ -38,7 +38,7 @@ async def cohere_embed(request: web.Request) -> web.Response:
 async def pooling(request: web.Request) -> web.Response:
     call = await Call.read(request)
     vectors, tokens = await _embed(call, call.texts("input"))
-    return _listing(call, "pool", [{"object": "pooling", "data": row} for row in vectors], tokens)
+    return _listing(call, "pooling", [{"object": "pooling", "data": row} for row in vectors], tokens)
 
 
 async def classify(request: web.Request) -> web.Response:
