@@ -59,9 +59,7 @@ _TYPE = {
 class PoolError(Exception):
     """A refusal or failure whose message names the cause and, where there is one, the fix."""
 
-    def __init__(
-        self, code: Code, message: str, *, param: str | None = None, retry_after_s: float = 1
-    ) -> None:
+    def __init__(self, code: Code, message: str, *, param: str | None = None, retry_after_s: float = 1) -> None:
         super().__init__(message)
         self.code = code
         self.message = message

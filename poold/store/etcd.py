@@ -95,9 +95,7 @@ class EtcdStore:
             return None
         identity = seen.identity or Identity(uuid.uuid4().hex)
         if identity.half_copied:
-            raise StartupError(
-                f"{self.election.layout.title} is a copy that was interrupted. Run the copy again."
-            )
+            raise StartupError(f"{self.election.layout.title} is a copy that was interrupted. Run the copy again.")
         return await self.election.claim(seen, url, identity)
 
     def _tenure(self) -> Tenure:

@@ -31,9 +31,7 @@ class Election:
     async def survey(self) -> Survey:
         layout = self.layout
         any_data = {"request_range": layout.data_from(layout.data) | {"limit": 1, "keys_only": True}}
-        reply = await self._gateway.call(
-            "kv/txn", {"success": [get(layout.leader), get(layout.identity), any_data]}
-        )
+        reply = await self._gateway.call("kv/txn", {"success": [get(layout.leader), get(layout.identity), any_data]})
         leader, identity, data = found_by(reply)
         if data and not identity:
             raise layout.damaged("it has entries but no identity key")

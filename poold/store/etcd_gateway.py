@@ -145,15 +145,11 @@ class Gateway:
         async with self._post(endpoint, method, body) as response:
             return _parse(await response.read())
 
-    def _post(
-        self, endpoint: str, method: str, body: Json
-    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+    def _post(self, endpoint: str, method: str, body: Json) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         if not self._session:
             raise unavailable("The store is closed.")
         headers = {"Authorization": self._token} if self._token else {}
-        return self._session.post(
-            f"{endpoint}/v3/{method}", json=body, headers=headers, allow_redirects=False
-        )
+        return self._session.post(f"{endpoint}/v3/{method}", json=body, headers=headers, allow_redirects=False)
 
 
 def _parse(message: bytes) -> Json:

@@ -45,9 +45,7 @@ class Tenure:
         self._written_at = term.number
         self._turn = asyncio.Lock()
         self._over = asyncio.Event()
-        self._duties = [
-            asyncio.create_task(duty) for duty in (lease.keep(), self._watch_key(), self._compact())
-        ]
+        self._duties = [asyncio.create_task(duty) for duty in (lease.keep(), self._watch_key(), self._compact())]
         for duty in self._duties:
             duty.add_done_callback(lambda _: self.end())
 

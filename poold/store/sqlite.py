@@ -98,6 +98,4 @@ class SqliteStore:
             async with asyncio.timeout(DEADLINE_S):
                 return await asyncio.get_running_loop().run_in_executor(self._thread, work)
         except TimeoutError:
-            raise unavailable(
-                f"The disk that holds {self.path} has not answered for {DEADLINE_S} s."
-            ) from None
+            raise unavailable(f"The disk that holds {self.path} has not answered for {DEADLINE_S} s.") from None

@@ -85,8 +85,7 @@ class StateFile:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise StartupError(
-                f"Another poold is using the state file {self._path}. "
-                "Stop it first, or give each its own state_dir."
+                f"Another poold is using the state file {self._path}. Stop it first, or give each its own state_dir."
             ) from None
 
     def _create(self) -> None:

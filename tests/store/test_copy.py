@@ -74,9 +74,7 @@ async def test_changes_made_since_an_earlier_copy_are_kept(source, target):
     assert await read(await target()) == ENTRIES | {"newer": b"1"}
 
 
-async def test_an_interrupted_copy_is_never_led_and_can_be_run_again(
-    etcd, prefix, source, target, monkeypatch
-):
+async def test_an_interrupted_copy_is_never_led_and_can_be_run_again(etcd, prefix, source, target, monkeypatch):
     call_once, writes = Gateway.call_once, []
 
     async def cut_off_after_the_first_batch(self, method, body, *timeout):

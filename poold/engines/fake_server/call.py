@@ -120,9 +120,7 @@ class Call:
         continues = self.get("continue_final_message", bool, False)
         generates = self.get("add_generation_prompt", bool, True)
         if continues and generates:
-            raise ApiError(
-                400, "Cannot set both `continue_final_message` and `add_generation_prompt` to True."
-            )
+            raise ApiError(400, "Cannot set both `continue_final_message` and `add_generation_prompt` to True.")
         prompt = text.render_chat(turns, generation_prompt=generates, continue_final=continues)
         return prompt, turns[-1][1].rstrip() if continues else ""
 

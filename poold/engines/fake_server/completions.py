@@ -44,9 +44,7 @@ async def chat(request: web.Request) -> web.StreamResponse:
 
     opening: list[Json] = [{"role": "assistant", "content": ""}]
     if tool:
-        opening.append(
-            {"content": None, "tool_calls": [{**tool_call, "index": 0, "function": {"name": tool}}]}
-        )
+        opening.append({"content": None, "tool_calls": [{**tool_call, "index": 0, "function": {"name": tool}}]})
     completion = Completion(call, "chatcmpl", [script])
     if completion.is_streamed:
         return await completion.stream("chat.completion.chunk", delta, opening)

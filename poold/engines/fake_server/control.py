@@ -68,9 +68,7 @@ async def metrics(request: web.Request) -> web.Response:
 
 async def tokenize(request: web.Request) -> web.Response:
     call = await Call.read(request)
-    prompt = (
-        call.chat_prompt(call.body["messages"])[0] if "messages" in call.body else call.texts("prompt")[0]
-    )
+    prompt = call.chat_prompt(call.body["messages"])[0] if "messages" in call.body else call.texts("prompt")[0]
     tokens = text.tokenize(prompt)
     return reply(
         {
@@ -139,10 +137,7 @@ async def state(request: web.Request) -> web.Response:
 def _is_shown(variable: str) -> bool:
     """This route has no key, and the environment that an engine inherits may hold its owner's secrets."""
     is_secret = any(word in variable for word in ("KEY", "TOKEN", "SECRET", "PASSWORD"))
-    return (
-        variable.startswith(("CUDA_", "VLLM_", "OMP_", "NCCL_", "HF_HUB_", "POOLD_", "FAKE_"))
-        and not is_secret
-    )
+    return variable.startswith(("CUDA_", "VLLM_", "OMP_", "NCCL_", "HF_HUB_", "POOLD_", "FAKE_")) and not is_secret
 
 
 async def release(request: web.Request) -> web.Response:

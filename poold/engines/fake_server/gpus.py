@@ -41,8 +41,7 @@ class Gpus:
         needed = self._options.tensor_parallel_size
         if listed and present and needed > len(visible):
             raise GpuError(
-                f"World size ({needed}) is larger than the number of available GPUs ({len(visible)}) "
-                "in this node."
+                f"World size ({needed}) is larger than the number of available GPUs ({len(visible)}) in this node."
             )
         return visible
 
@@ -65,9 +64,7 @@ class Gpus:
             for device, (gpu, total) in enumerate(self._total_gib.items()):
                 free = total - sum(claim.get(gpu, 0) for claim in others)
                 if free + ROUNDING_GIB < fraction * total:
-                    self.violation(
-                        f"out of memory on GPU {gpu}: {free:.2f} GiB free, {fraction * total:.2f} needed"
-                    )
+                    self.violation(f"out of memory on GPU {gpu}: {free:.2f} GiB free, {fraction * total:.2f} needed")
                     raise GpuError(
                         f"Free memory on device cuda:{device} ({free:.2f}/{total:.2f} GiB) on startup "
                         f"is less than desired GPU memory utilization ({fraction}, "

@@ -34,9 +34,7 @@ async def _stream(call: Call, script: Script) -> web.StreamResponse:
             with job:
                 async for piece in job.say(script):
                     if not started:
-                        await stream.named(
-                            "message_start", message=_message(call, [], None, _usage(script, 0))
-                        )
+                        await stream.named("message_start", message=_message(call, [], None, _usage(script, 0)))
                         block = {"type": "text", "text": ""}
                         await stream.named("content_block_start", content_block=block, index=0)
                     started, finish = True, piece.finish

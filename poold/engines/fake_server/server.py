@@ -85,7 +85,5 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
         return reply({"detail": error.reason}, error.status)
     except ApiError as error:
         if request.path.startswith("/v1/messages"):
-            return reply(
-                {"type": "error", "error": {"type": error.kind, "message": str(error)}}, error.status
-            )
+            return reply({"type": "error", "error": {"type": error.kind, "message": str(error)}}, error.status)
         return reply(error.body(), error.status)
