@@ -1,0 +1,1 @@
+"""The daemon's settings, from TOML, the environment and the command line."""

@@ -1,0 +1,177 @@
+"""Finds and reads the config file, and completes it from the environment and the command line."""
+
+import codecs
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import attrs
+
+from poold.config.schema import Config, ManagerConfig, Settings
+from poold.domain import codec
+from poold.domain.checks import shown
+from poold.domain.errors import PoolError, StartupError, invalid
+from poold.domain.spec import alias_for
+
+_FROM_ENVIRONMENT = {
+    "POOLD_ADMIN_KEY": ("router", "admin_key"),
+    "POOLD_CLUSTER_TOKEN": ("cluster", "token"),
+    "POOLD_VLLM_PYTHON": ("vllm", "python"),
+}
+
+
+def load_config(
+    path: str | None, environ: Mapping[str, str], *, models: Sequence[str] = (), managers: Sequence[str] = ()
+) -> Config:
+    file = find_config(path, environ)
+    origin = str(file) if file else "the command line"
+    tables = read_toml(file) if file else {}
+    try:
+        _complete(tables, environ, models, managers)
+        _name_entries(tables)
+        _resolve_paths(tables, file.parent if file else Path.cwd())
+        settings = codec.read_strictly(tables, Settings)
+        return _with_full_urls(Config(origin=origin, **attrs.asdict(settings, recurse=False)))
+    except PoolError as error:
+        raise StartupError(f"{origin}: {error.message}") from None
+
+
+def find_config(path: str | None, environ: Mapping[str, str]) -> Path | None:
+    if named := path or environ.get("POOLD_CONFIG"):
+        return Path(named).expanduser().absolute()
+    return next((file for file in (Path.cwd() / "poold.toml", Path("/etc/poold/poold.toml")) if _is_there(file)), None)
+
+
+def _is_there(file: Path) -> bool:
+    try:
+        return file.exists()
+    except PermissionError:
+        # The service's folder is closed to other users, whose own poold needs no file.
+        return False
+
+
+def read_toml(file: Path) -> dict[str, Any]:
+    try:
+        data = file.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
+    except OSError as error:
+        raise StartupError(f"{file}: {error.strerror}. Give --config the path of a TOML file.") from None
+    except UnicodeDecodeError as error:
+        line = data[: error.start].count(b"\n") + 1
+        raise StartupError(f"{file}: line {line} is not UTF-8. Save the file as UTF-8.") from None
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise StartupError(f"{file} is not valid TOML: {error}.{_syntax_hint(text, error)}") from None
+    except RecursionError:
+        raise StartupError(f"{file} is nested too deeply.") from None
+
+
+def _syntax_hint(text: str, error: tomllib.TOMLDecodeError) -> str:
+    place = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+    hints = (
+        (r"^\s*gpu_id\s*=\s*\d+\s*,", 'Put the GPUs in quotes, as in gpu_id = "0,1".'),
+        (r"^\s*(---|[\w-]+:(\s|$))", "This looks like YAML. Write [table] and key = value."),
+        (r"[\u201c\u201d\u2018\u2019]", 'The line has curly quotes. Use straight ones: ".'),
+        (r"[\u00a0\u200b\u3000]", "The line has a special space. Type it again with plain ones."),
+        (r"^\s*\[models\.[^\"']*[^\w.\]\s-]", 'Put the alias in quotes, as in [models."org/name"].'),
+        (r"=\s*(True|False|yes|no)\b", "Write true or false."),
+        (r"=\s*[A-Za-z/~]", "Put text in quotes."),
+    )
+    return next((f" {hint}" for pattern, hint in hints if re.search(pattern, line)), "")
+
+
+def _table(tables: dict[str, Any], name: str) -> dict[str, Any]:
+    """The named table. Something else under that name is left for the schema to refuse."""
+    table = tables.setdefault(name, {})
+    return table if isinstance(table, dict) else {}
+
+
+def _complete(
+    tables: dict[str, Any], environ: Mapping[str, str], models: Sequence[str], managers: Sequence[str]
+) -> None:
+    for variable, (table, key) in _FROM_ENVIRONMENT.items():
+        if value := environ.get(variable, "").strip():
+            _table(tables, table).setdefault(key, value)
+    state_home = Path(environ.get("XDG_STATE_HOME") or "~/.local/state")
+    default_state = environ.get("STATE_DIRECTORY", "").partition(":")[0] or str(state_home / "poold")
+    _table(tables, "node").setdefault("state_dir", default_state)
+    if managers:
+        _table(tables, "cluster")["managers"] = list(managers)
+    elif listed := environ.get("POOLD_MANAGERS", "").replace(",", " ").split():
+        _table(tables, "cluster").setdefault("managers", listed)
+    for model in models:
+        local = model.startswith(("/", "~", ".")) or Path(model).exists()
+        source = str(Path(model).expanduser().resolve()) if local else model
+        _table(tables, "models").setdefault(alias_for(source), {"model_path" if local else "model_name": source})
+
+
+def _name_entries(tables: dict[str, Any]) -> None:
+    for kind, key in (("models", "alias"), ("splits", "name")):
+        for name, entry in _table(tables, kind).items():
+            if not isinstance(entry, dict):
+                continue
+            at = codec.path_to(kind, name)
+            nested = [sub for sub, value in entry.items() if isinstance(value, dict)]
+            if kind == "models" and len(entry) == len(nested) == 1 and nested[0] not in ("env", "sleep"):
+                raise invalid(f'{at} has a dot in its alias. Put it in quotes: [models."{name}.{nested[0]}"].')
+            if entry.setdefault(key, name) != name:
+                raise invalid(f"{at}.{key} differs from the table's name, which is the {key}. Remove it.")
+
+
+def _resolve_paths(tables: dict[str, Any], folder: Path) -> None:
+    """Relative paths start at the config file's folder."""
+
+    def resolve(table: object, *keys: str, keep_home: bool = False) -> None:
+        for key in keys:
+            if isinstance(table, dict) and isinstance(path := table.get(key), str) and path:
+                if not path.startswith("~"):
+                    table[key] = str(folder / path)
+                elif not keep_home:
+                    table[key] = expand_home(path)
+
+    resolve(_table(tables, "node"), "state_dir")
+    resolve(_table(tables, "tls"), "cert", "key", "ca")
+    vllm = _table(tables, "vllm")
+    for runtime in (vllm, *_table(vllm, "runtimes").values()):
+        if isinstance(runtime, dict) and "/" in str(runtime.get("python", "")):
+            resolve(runtime, "python")
+    for model in _table(tables, "models").values():
+        # A model may run on another host, so its worker expands "~".
+        resolve(model, "model_path", keep_home=True)
+
+
+def expand_home(path: str) -> str:
+    try:
+        return str(Path(path).expanduser())
+    except RuntimeError:
+        return path
+
+
+def _with_full_urls(config: Config) -> Config:
+    scheme = "https" if config.tls.cert or config.tls.ca else "http"
+    port = ManagerConfig().port
+    managers = tuple(full_url(url, scheme, port, "cluster.managers") for url in config.cluster.managers)
+    etcd = tuple(full_url(url, "http", 2379, "manager.etcd") for url in config.manager.etcd)
+    return attrs.evolve(
+        config,
+        cluster=attrs.evolve(config.cluster, managers=managers),
+        manager=attrs.evolve(config.manager, etcd=etcd),
+    )
+
+
+def full_url(text: str, scheme: str, port: int, key: str) -> str:
+    """A URL as people write it, with no scheme, no port or a trailing slash, made whole."""
+    text = text.strip().rstrip("/")
+    try:
+        url = urlsplit(text if "://" in text else f"{scheme}://{text}")
+        if url.scheme in ("http", "https") and url.hostname and not (url.path or url.query or url.username):
+            return url.geturl() if url.port or "://" in text else f"{url.geturl()}:{port}"
+    except ValueError:
+        pass
+    raise invalid(f"{key} holds {shown(text)}, which is not a URL such as '{scheme}://10.0.0.5:{port}'.")

@@ -1,0 +1,230 @@
+"""Every setting with its default. Each class is one table of the config file."""
+
+import logging
+import re
+import socket
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from attrs import field, frozen
+
+from poold.domain import checks
+from poold.domain.checks import FieldError, must_be, not_negative, positive
+from poold.domain.gpus import GpuSet
+from poold.domain.spec import ModelSpec
+from poold.domain.splits import Split
+
+log = logging.getLogger(__name__)
+
+
+class Role(StrEnum):
+    ROUTER = "router"
+    MANAGER = "manager"
+    WORKER = "worker"
+
+
+def _is_secret(text: str) -> bool:
+    return re.fullmatch(r"[!-~]+", text) is not None
+
+
+def _secrets(_: object, attribute: Any, value: str | tuple[str, ...] | None) -> None:
+    """Unlike other checks, this one must not show the value."""
+    if value is not None and not all(map(_is_secret, [value] if isinstance(value, str) else value)):
+        raise FieldError(attribute.name, "must be ASCII text without spaces, and not empty")
+
+
+@frozen(kw_only=True)
+class NodeConfig:
+    id: str = field(factory=socket.gethostname, validator=checks.name)
+    state_dir: str = ""
+    host: str = "127.0.0.1"
+    advertise_host: str | None = None
+    drain_timeout_s: float = field(default=30, validator=not_negative)
+    insecure: bool = False
+
+
+@frozen(kw_only=True)
+class RouterConfig:
+    host: str | None = None
+    port: int = field(default=8000, validator=checks.port)
+    api_keys: tuple[str, ...] = field(default=(), repr=False, validator=_secrets)
+    admin_key: str | None = field(default=None, repr=False, validator=_secrets)
+    queue_timeout_s: float = field(default=600, validator=positive)
+    request_timeout_s: float = field(default=0, validator=not_negative)
+    client_stall_timeout_s: float = field(default=60, validator=positive)
+    max_body_mb: float = field(default=128, validator=positive)
+    max_queued_mb: float = field(default=1024, validator=positive)
+    """For the bodies of all waiting requests, in the router and again in the worker."""
+    resume_memory_mb: float = field(default=128, validator=not_negative)
+    """For what is kept in order to continue streams elsewhere. 0 turns that off."""
+    prefix_affinity: bool = True
+    probe_timeout_s: float = field(default=5, validator=positive)
+    """A worker that holds requests and does not answer for this long loses them."""
+    cors_origins: tuple[str, ...] = ()
+
+
+@frozen(kw_only=True)
+class ManagerConfig:
+    host: str | None = None
+    port: int = field(default=9000, validator=checks.port)
+    etcd: tuple[str, ...] = ()
+    etcd_prefix: str = "/poold"
+    etcd_user: str | None = None
+    etcd_password: str | None = field(default=None, repr=False)
+    scale_up_after_s: float = field(default=2, validator=not_negative)
+    scale_down_after_s: float = field(default=120, validator=not_negative)
+
+
+@frozen(kw_only=True)
+class GpuPorts:
+    """The first engine port for each GPU: by a rule, or from a map."""
+
+    base_port: int | None = field(default=None, validator=checks.port)
+    port_offset: int = field(default=1, validator=not_negative)
+    by_gpu: dict[str, int] = field(
+        factory=dict,
+        validator=must_be("ports from 1 to 65535", lambda ports: all(0 < p < 65536 for p in ports.values())),
+    )
+
+    @staticmethod
+    def respell(fields: dict[str, Any]) -> dict[str, Any]:
+        rule, by_gpu = {}, {}
+        for key, value in fields.items():
+            if not re.fullmatch(r"both|(gpu)?[0-9]{1,4}(, ?[0-9]{1,4})*", key):
+                rule[key] = value
+                continue
+            gpus = str(GpuSet.parse(key.removeprefix("gpu")))
+            if not key[0].isdigit():
+                log.warning('%s in worker.gpu_ports is a legacy spelling; write "%s".', key, gpus)
+            by_gpu[gpus] = value
+        return {"by_gpu": by_gpu} | rule
+
+    def first_for(self, gpus: GpuSet) -> int | None:
+        if not gpus:
+            return None
+        by_rule = self.base_port and self.base_port + gpus[0] * self.port_offset
+        return self.by_gpu.get(str(gpus)) or self.by_gpu.get(str(gpus[0])) or by_rule
+
+
+@frozen(kw_only=True)
+class WorkerConfig:
+    host: str | None = None
+    port: int = field(default=7000, validator=checks.port)
+    engine_ports: tuple[int, ...] = field(
+        default=(8001, 8999),
+        validator=must_be(
+            "the first and the last port, such as [8001, 8999]",
+            lambda ports: len(ports) == 2 and 0 < ports[0] <= ports[1] < 65536,
+        ),
+    )
+    gpu_ports: GpuPorts = GpuPorts()
+    start_timeout_s: float = field(default=1800, validator=positive)
+    stop_timeout_s: float = field(default=10, validator=not_negative)
+    """Between SIGTERM and SIGKILL."""
+    hang_timeout_s: float = field(default=120, validator=positive)
+    crash_limit: int = field(default=5, validator=positive)
+    crash_cooldown_s: float = field(default=600, validator=positive)
+    restart_backoff_s: float = field(default=1, validator=not_negative)
+    """Before the first restart. It doubles with each further crash."""
+    max_queue: int = field(default=1024, validator=not_negative)
+    max_log_mb: float = field(default=20, validator=positive)
+    reserve_gib: float = field(default=0.5, validator=not_negative)
+    sleep_ram_gib: float | None = field(default=None, validator=not_negative)
+    simulated_gpus: tuple[float, ...] = field(
+        default=(),
+        validator=must_be("sizes in GiB, each 0.1 or more", lambda sizes: min(sizes, default=1) >= 0.1),
+    )
+    labels: dict[str, str] = field(factory=dict)
+
+
+@frozen(kw_only=True)
+class ClusterConfig:
+    managers: tuple[str, ...] = ()
+    token: str | None = field(default=None, repr=False, validator=_secrets)
+    heartbeat_interval_s: float = field(default=30, validator=positive)
+    heartbeat_timeout_s: float = field(default=60, validator=positive)
+
+    def __attrs_post_init__(self) -> None:
+        if self.heartbeat_timeout_s <= self.heartbeat_interval_s:
+            problem = f"must be longer than heartbeat_interval_s, which is {self.heartbeat_interval_s:g}"
+            raise FieldError("heartbeat_timeout_s", problem)
+
+
+@frozen(kw_only=True)
+class TlsConfig:
+    cert: str | None = None
+    key: str | None = None
+    ca: str | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if bool(self.cert) != bool(self.key):
+            raise FieldError("key" if self.cert else "cert", "is required, since HTTPS needs both cert and key")
+
+    @property
+    def scheme(self) -> str:
+        return "https" if self.cert else "http"
+
+
+@frozen(kw_only=True)
+class SleepConfig:
+    level1_after_s: float = field(default=300, validator=not_negative)
+    level2_after_s: float = field(default=1800, validator=not_negative)
+    unload_after_s: float = field(default=7200, validator=not_negative)
+    min_awake_s: float = field(default=10, validator=not_negative)
+
+
+@frozen(kw_only=True)
+class Runtime:
+    """One installation of vLLM."""
+
+    python: str | None = None
+    command: tuple[str, ...] = ()
+
+
+@frozen(kw_only=True)
+class VllmConfig(Runtime):
+    runtimes: dict[str, Runtime] = field(factory=dict, validator=checks.names)
+
+
+@frozen(kw_only=True)
+class AuditConfig:
+    enabled: bool = True
+    max_mb: float = field(default=100, validator=positive)
+    keep: int = field(default=5, validator=checks.between(1, 1000))
+    """Rotated files."""
+
+
+@frozen(kw_only=True)
+class Settings:
+    """The tables of the file."""
+
+    node: NodeConfig = field(factory=NodeConfig)
+    router: RouterConfig = RouterConfig()
+    manager: ManagerConfig = ManagerConfig()
+    worker: WorkerConfig = WorkerConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    tls: TlsConfig = TlsConfig()
+    sleep: SleepConfig = SleepConfig()
+    vllm: VllmConfig = VllmConfig()
+    audit: AuditConfig = AuditConfig()
+    models: dict[str, ModelSpec] = field(factory=dict)
+    splits: dict[str, Split] = field(factory=dict)
+
+
+@frozen(kw_only=True)
+class Config(Settings):
+    origin: str = "the command line"
+    """The file, for messages."""
+
+    @property
+    def state_dir(self) -> Path:
+        return Path(self.node.state_dir)
+
+    @property
+    def token(self) -> str | None:
+        return self.cluster.token or self.router.admin_key
+
+    def address_of(self, role: Role) -> tuple[str, int]:
+        table: RouterConfig | ManagerConfig | WorkerConfig = getattr(self, role)
+        return table.host or self.node.host, table.port

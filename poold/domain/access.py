@@ -1,0 +1,78 @@
+"""API keys, and what they have used."""
+
+import hashlib
+from datetime import UTC, datetime
+from typing import Any
+
+from attrs import field, frozen
+
+from poold.domain import checks
+from poold.domain.checks import FieldError, positive
+
+KEY_PREFIX = "sk-poold-"
+
+# Under these names are counted the requests with no key, with one from the config, and with the admin key.
+ANONYMOUS, FROM_CONFIG, ADMIN = RESERVED_NAMES = "anonymous", "config", "admin"
+
+
+def hash_key(secret: str) -> str:
+    """Keys are long and random, so a fast hash is enough, and it can run on every request."""
+    return hashlib.sha256(secret.encode(errors="surrogateescape")).hexdigest()
+
+
+@frozen(kw_only=True)
+class KeySpec:
+    name: str = field(validator=checks.name)
+    models: tuple[str, ...] | None = field(default=None, validator=checks.names)
+    """The names that it may ask for. None allows all."""
+    rpm: int | None = field(default=None, validator=positive)
+    tpm: int | None = field(default=None, validator=positive)
+    priority: int = 0
+    expires_at: float | None = None
+    """Unix time. An ISO 8601 date or time is accepted too, in UTC unless it says otherwise."""
+
+    @staticmethod
+    def respell(fields: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(text := fields.get("expires_at"), str):
+            return fields
+        try:
+            moment = datetime.fromisoformat(text)
+        except ValueError:
+            problem = f"must be Unix time or a date such as '2030-01-31', not {checks.shown(text)}"
+            raise FieldError("expires_at", problem) from None
+        return fields | {"expires_at": moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()}
+
+    def allows(self, model: str) -> bool:
+        return self.models is None or model in self.models
+
+
+@frozen(kw_only=True)
+class KeyView(KeySpec):
+    created_at: float = 0
+    hint: str = ""
+    """The key's last characters, by which its holder can tell it."""
+
+
+@frozen(kw_only=True)
+class NewKey(KeyView):
+    key: str = field(repr=False)
+
+
+@frozen(kw_only=True)
+class UsageRow:
+    day: str
+    """In UTC."""
+    key: str
+    model: str
+    requests: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+@frozen(kw_only=True)
+class UsageBatch:
+    """What a router has counted since its last batch. A repeated one is recognised by its id."""
+
+    router: str = field(validator=checks.name)
+    id: str
+    rows: tuple[UsageRow, ...]

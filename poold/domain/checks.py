@@ -1,0 +1,67 @@
+"""Validators for attrs fields, whose messages are written for the person who typed the value."""
+
+import difflib
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from attrs import Attribute
+
+Check = Callable[[Any, "Attribute[Any]", Any], None]
+
+MAX_NAME_LENGTH = 200
+_NAME = re.compile(r"\w[\w.:@+-]*(/\w[\w.:@+-]*)*")
+
+
+class FieldError(ValueError):
+    """A field's value is wrong. `problem` continues a sentence that begins with the field's name."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field} {problem}")
+        self.field = field
+        self.problem = problem
+
+
+def shown(value: object) -> str:
+    """A user's value, quoted and cut short, so that it stays one harmless piece of a message."""
+    text = repr(value)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word[:MAX_NAME_LENGTH], list(choices), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def must_be(wanted: str, holds: Callable[[Any], object]) -> Check:
+    """A check that lets None pass, since the field's type says whether it is optional."""
+
+    def check(_: object, field: "Attribute[Any]", value: Any) -> None:
+        if value is not None and not holds(value):
+            raise FieldError(field.name, f"must be {wanted}, not {shown(value)}")
+
+    return check
+
+
+def between(low: float, high: float) -> Check:
+    return must_be(f"from {low} to {high}", lambda value: low <= value <= high)
+
+
+def is_name(text: str) -> bool:
+    return len(text) <= MAX_NAME_LENGTH and _NAME.fullmatch(text) is not None
+
+
+def is_day(text: str) -> bool:
+    return re.fullmatch(r"[0-9]{4}-[0-9]{2}-[0-9]{2}", text) is not None
+
+
+NAME_RULE = (
+    f"a name such as 'org/model:v1' (up to {MAX_NAME_LENGTH} letters, digits and . : @ + - _ /, "
+    "where each part between slashes begins with a letter or digit)"
+)
+
+name = must_be(NAME_RULE, is_name)
+names = must_be(f"made of names, each {NAME_RULE}", lambda values: all(map(is_name, values)))
+positive = must_be("above 0", lambda value: value > 0)
+not_negative = must_be("0 or more", lambda value: value >= 0)
+port = between(1, 65535)

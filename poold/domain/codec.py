@@ -1,0 +1,189 @@
+"""Turns JSON and TOML values into attrs classes and back."""
+
+from collections.abc import Callable
+from enum import Enum
+from typing import Any, TypeVar, get_origin
+
+import attrs
+import cattrs
+import cattrs.cols
+import msgspec
+from cattrs.gen import make_dict_structure_fn
+
+from poold.domain.checks import FieldError, did_you_mean, shown
+from poold.domain.errors import PoolError, invalid
+from poold.domain.gpus import GpuSet
+
+T = TypeVar("T")
+_Hook = Callable[[Any, Any], Any]
+
+
+def read_strictly(value: object, cls: type[T], at: str = "") -> T:
+    """For what people write: an unknown field is a mistake. `at` is the value's place in a larger one."""
+    return _read(_STRICT, value, cls, at)
+
+
+def read(value: object, cls: type[T]) -> T:
+    """For what daemons write: an unknown field comes from a newer version, and is skipped."""
+    return _read(_TOLERANT, value, cls, "")
+
+
+def write(value: object) -> Any:
+    return _TOLERANT.unstructure(value)
+
+
+def write_briefly(value: object) -> Any:
+    """Leaves defaults out, so that the result means the same to versions that have more or fewer fields."""
+    return _STRICT.unstructure(value)
+
+
+def parse_json(data: bytes) -> Any:
+    try:
+        return msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"))
+    except (ValueError, RecursionError) as error:
+        raise not_json(error) from None
+
+
+def not_json(error: Exception) -> PoolError:
+    if isinstance(error, RecursionError):
+        return invalid("The JSON is nested too deeply.")
+    return invalid(f"The body is not valid JSON: {error}.")
+
+
+def to_json(value: object) -> bytes:
+    return msgspec.json.encode(write(value))
+
+
+def from_json(data: bytes, cls: type[T]) -> T:
+    return read(parse_json(data), cls)
+
+
+def _read(converter: cattrs.Converter, value: object, cls: type[T], at: str) -> T:
+    try:
+        return converter.structure(value, cls)
+    except (cattrs.BaseValidationError, ValueError) as error:
+        raise _explain(error, at) from None
+
+
+def _explain(error: BaseException, at: str) -> PoolError:
+    """The first fault in cattrs's tree of errors, as one sentence."""
+    if isinstance(error, cattrs.BaseValidationError):
+        # A misspelt field also makes the right one missing, and the misspelling is the better message.
+        first = min(error.exceptions, key=lambda inner: not isinstance(inner, cattrs.ForbiddenExtraKeysError))
+        for note in getattr(first, "__notes__", ()):
+            if isinstance(note, cattrs.AttributeValidationNote):
+                at = path_to(at, note.name)
+            elif isinstance(note, cattrs.IterableValidationNote):
+                at = f"{at}[{note.index}]" if isinstance(note.index, int) else path_to(at, str(note.index))
+        return _explain(first, at)
+    if isinstance(error, cattrs.ForbiddenExtraKeysError):
+        key = min(error.extra_fields)
+        known = [field.name for field in attrs.fields(error.cl)]
+        hint = did_you_mean(key, known) or f" Known here: {', '.join(known) or 'none'}."
+        return invalid(f"{path_to(at, key)} is not a known key.{hint}", path_to(at, key))
+    if isinstance(error, FieldError):
+        at, problem = path_to(at, error.field), error.problem
+    else:
+        problem = "is required" if isinstance(error, KeyError) else str(error)
+    return invalid(f"{at or 'The value'} {problem}.", at or None)
+
+
+def path_to(parent: str, key: str) -> str:
+    step = key if key.isidentifier() and len(key) <= 80 else shown(key)
+    return f"{parent}.{step}" if parent else step
+
+
+def _wrong_type(wanted: str, value: object) -> ValueError:
+    # The value itself is left out, as it may be a secret.
+    kinds = {bool: "true or false", int: "a number", float: "a fraction", list: "a list", dict: "a table"}
+    got = "text in quotes" if isinstance(value, str) else kinds.get(type(value), "null")
+    return ValueError(f"must be {wanted}, not {got}")
+
+
+def _text(value: object, _: type) -> str:
+    if not isinstance(value, str):
+        raise _wrong_type("text in quotes", value)
+    if "\0" in value:
+        raise ValueError("must not hold a NUL character")
+    return value
+
+
+def _whole_number(value: object, _: type) -> int:
+    if type(value) is float and value.is_integer():
+        value = int(value)
+    if type(value) is not int:
+        raise _wrong_type("a whole number", value)
+    if abs(value) >= 1 << 63:
+        raise ValueError("is too large")
+    return value
+
+
+def _number(value: object, _: type) -> float:
+    if type(value) is not int and type(value) is not float:
+        raise _wrong_type("a number", value)
+    if not abs(value) < 1e18:
+        raise ValueError("is too large")
+    return float(value)
+
+
+def _boolean(value: object, _: type) -> bool:
+    if not isinstance(value, bool):
+        raise _wrong_type("true or false", value)
+    return value
+
+
+def _member(value: object, cls: type[Enum]) -> Enum:
+    for member in cls:
+        if type(value) is type(member.value) and value == member.value:
+            return member
+    raise ValueError(f"must be one of {', '.join(repr(member.value) for member in cls)}, not {shown(value)}")
+
+
+def _only(shape: type | tuple[type, ...], wanted: str, hook: _Hook) -> _Hook:
+    """Left alone, cattrs would take a text for a list of its letters."""
+
+    def structure(value: Any, cls: Any) -> Any:
+        if not isinstance(value, shape):
+            raise _wrong_type(wanted, value)
+        return hook(value, cls)
+
+    return structure
+
+
+def _converter(*, strict: bool) -> cattrs.Converter:
+    converter = cattrs.Converter(omit_if_default=strict, unstruct_collection_overrides={tuple: list})
+
+    def record(cls: Any) -> _Hook:
+        hook = make_dict_structure_fn(cls, converter, _cattrs_forbid_extra_keys=strict)
+        # A class may accept older or shorter spellings of its fields.
+        respell = getattr(cls, "respell", None)
+        return _only(dict, "a table", (lambda value, cls: hook(respell(value), cls)) if respell else hook)
+
+    def sequence(cls: Any) -> _Hook:
+        return _only((list, tuple), "a list", cattrs.cols.homogenous_tuple_structure_factory(cls, converter))
+
+    def mapping(cls: Any) -> _Hook:
+        return _only(dict, "a table", cattrs.cols.mapping_structure_factory(cls, converter))
+
+    converter.register_structure_hook_factory(attrs.has, record)
+    converter.register_structure_hook_factory(_generic(tuple), sequence)
+    converter.register_structure_hook_factory(_generic(dict), mapping)
+    scalars: dict[type, _Hook] = {str: _text, int: _whole_number, float: _number, bool: _boolean}
+    for cls, hook in scalars.items():
+        converter.register_structure_hook(cls, _or_member(hook))
+    converter.register_structure_hook(GpuSet, lambda value, _: GpuSet.parse(value))
+    converter.register_unstructure_hook(GpuSet, str)
+    return converter
+
+
+def _generic(origin: object) -> Callable[[Any], bool]:
+    return lambda cls: get_origin(cls) is origin
+
+
+def _or_member(hook: _Hook) -> _Hook:
+    """Enums derive from str or int, so they arrive at those types' hooks."""
+    return lambda value, cls: _member(value, cls) if issubclass(cls, Enum) else hook(value, cls)
+
+
+_STRICT = _converter(strict=True)
+_TOLERANT = _converter(strict=False)

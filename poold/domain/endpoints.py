@@ -1,0 +1,47 @@
+"""The only paths that reach an engine. Its other routes can put it to sleep or run code."""
+
+from enum import Enum, auto
+
+from attrs import frozen
+
+
+class Dialect(Enum):
+    """How a reply's stream ends, reports an error and counts tokens."""
+
+    OPENAI = auto()
+    RESPONSES = auto()
+    ANTHROPIC = auto()
+
+
+@frozen
+class Endpoint:
+    path: str
+    dialect: Dialect = Dialect.OPENAI
+    multipart: bool = False
+
+
+CHAT = Endpoint("/v1/chat/completions")
+COMPLETIONS = Endpoint("/v1/completions")
+RESPONSES = Endpoint("/v1/responses", Dialect.RESPONSES)
+TOKENIZE = Endpoint("/tokenize")
+
+ENDPOINTS = (
+    CHAT,
+    COMPLETIONS,
+    RESPONSES,
+    TOKENIZE,
+    Endpoint("/detokenize"),
+    Endpoint("/v1/messages", Dialect.ANTHROPIC),
+    Endpoint("/v1/messages/count_tokens", Dialect.ANTHROPIC),
+    Endpoint("/v1/embeddings"),
+    Endpoint("/v2/embed"),
+    Endpoint("/pooling"),
+    Endpoint("/classify"),
+    Endpoint("/score"),
+    Endpoint("/v1/score"),
+    Endpoint("/rerank"),
+    Endpoint("/v1/rerank"),
+    Endpoint("/v2/rerank"),
+    Endpoint("/v1/audio/transcriptions", multipart=True),
+    Endpoint("/v1/audio/translations", multipart=True),
+)

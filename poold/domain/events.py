@@ -1,0 +1,41 @@
+"""Things that happened, each with a sentence that says why."""
+
+from enum import StrEnum
+
+from attrs import frozen
+
+
+class EventKind(StrEnum):
+    PLACED = "placed"
+    REMOVED = "removed"
+    STARTED = "started"
+    SLEPT = "slept"
+    WOKE = "woke"
+    UNLOADED = "unloaded"
+    EVICTED = "evicted"
+    CRASHED = "crashed"
+    CRASH_LOOP = "crash_loop"
+    START_FAILED = "start_failed"
+    ADOPTED = "adopted"
+    PENDING = "pending"
+    SCALED = "scaled"
+    MODEL_CHANGED = "model_changed"
+    WORKER_JOINED = "worker_joined"
+    WORKER_LOST = "worker_lost"
+    WORKER_CHANGED = "worker_changed"
+    LEADER = "leader"
+
+
+@frozen(kw_only=True)
+class Event:
+    number: int = 0
+    """Rises in the feed that holds the event."""
+    time: float
+    kind: str
+    """An `EventKind`, or a kind that only a newer peer knows."""
+    message: str
+    model: str | None = None
+    worker_id: str | None = None
+    level: int | None = None
+    """The level slept at or woken from."""
+    duration_s: float | None = None

@@ -1,0 +1,217 @@
+"""Which devices of one host a model should get. The manager and the worker both ask here."""
+
+from collections.abc import Collection, Iterable, Sequence
+from itertools import groupby
+
+from attrs import evolve, field, frozen
+
+from poold.domain.errors import Code, PoolError
+from poold.domain.gpus import Device, DeviceKind, label
+from poold.domain.host import HostReport
+from poold.domain.instance import InstanceReport, Status
+from poold.domain.sizing import Allocation, ModelFacts, Sizer, Squeeze, device_counts, needs_device
+from poold.domain.spec import ModelSpec
+from poold.domain.units import gib
+
+
+@frozen
+class Space:
+    """One device, as a newcomer finds it."""
+
+    device: Device
+    reserve: int
+    tenants: tuple[InstanceReport, ...]
+    room: int
+    """What could be had by evicting all that may be evicted."""
+    free: int
+    """What can be had without evicting anything."""
+    heat: float
+    """How busy its tenants have been."""
+
+    @classmethod
+    def of(cls, device: Device, instances: Iterable[InstanceReport], reserve: int) -> "Space":
+        tenants = tuple(each for each in instances if device.index in each.allocation.devices)
+        room = free = device.total_bytes - reserve - device.foreign_bytes
+        for tenant in tenants:
+            share = device.share(tenant.allocation.fraction)
+            free -= share if tenant.status is Status.STARTING else tenant.held_bytes
+            if tenant.always_on and tenant.status is not Status.ERROR:
+                room -= share
+        heat = sum(tenant.heat for tenant in tenants)
+        return cls(device, reserve, tenants, room, min(free, room), heat)
+
+    def beside(self, model: str) -> "Space":
+        """For a further replica, which is of use only if it can be awake together with the others."""
+        own = [each for each in self.tenants if each.model == model and not each.always_on]
+        room = self.room - sum(self.device.share(each.allocation.fraction) for each in own)
+        return evolve(self, room=room, free=min(self.free, room))
+
+    def holders_against(self, spec: ModelSpec) -> list[InstanceReport]:
+        return [tenant for tenant in self.tenants if tenant.exclusive or spec.exclusive]
+
+    def strands_a_tenant(self, spec: ModelSpec, share: int) -> bool:
+        return spec.always_on and any(
+            not tenant.always_on and self.device.share(tenant.allocation.fraction) > self.room - share
+            for tenant in self.tenants
+        )
+
+
+def spaces_of(host: HostReport, without: Collection[str] = ()) -> list[Space]:
+    """The host's devices, as they will be once the leaving instances and those in `without` are gone."""
+    staying = [each for each in host.instances.values() if not each.leaving and each.id not in without]
+    return [Space.of(device, staying, host.reserve_bytes) for device in host.gpu_info]
+
+
+@frozen(order=True)
+class Crowding:
+    """How bad a device is for a model. Less is better, and earlier fields weigh more."""
+
+    strands: bool = False
+    has_replica: bool = False
+    must_evict: bool = False
+    heat: float = 0
+    tenants: int = 0
+    taken: int = 0
+    utilization: int = 0
+
+    @classmethod
+    def of(cls, space: Space, spec: ModelSpec, share: int) -> "Crowding":
+        must_evict = space.free < share
+        return cls(
+            strands=space.strands_a_tenant(spec, share),
+            has_replica=any(tenant.model == spec.alias for tenant in space.tenants),
+            must_evict=must_evict,
+            heat=round(space.heat, 2) if must_evict else 0,
+            tenants=len(space.tenants),
+            taken=-space.free,
+            utilization=space.device.utilization,
+        )
+
+    def lost_to(self, winner: "Crowding") -> str:
+        reasons = (
+            (self.strands > winner.strands, "an always_on model here would leave another no room"),
+            (self.has_replica > winner.has_replica, "already holds a replica"),
+            (self.must_evict > winner.must_evict, "another model would have to sleep first"),
+            (self.heat > winner.heat, "its models are busier"),
+            (self.tenants > winner.tenants, "holds more instances"),
+            (self.taken > winner.taken, "has less free memory"),
+            (self.utilization > winner.utilization, "is more heavily used"),
+        )
+        return next((reason for applies, reason in reasons if applies), "is as good, but comes later")
+
+
+@frozen
+class Fit:
+    allocation: Allocation
+    squeeze: Squeeze = Squeeze.NOTHING
+    crowding: Crowding = Crowding()
+    sizer: Sizer | None = field(default=None, eq=False)
+
+    def verdict(self, space: Space, spec: ModelSpec) -> str:
+        """Why a device of the same host was or was not chosen."""
+        if space.device.index in self.allocation.devices:
+            return "chosen"
+        if self.sizer is None or spec.gpu_id:
+            return "is not in gpu_id" if spec.gpu_id else "is not needed"
+        if holders := space.holders_against(spec):
+            return _held(space, holders)
+        sizer = Sizer(spec, self.sizer.facts, space.device, self.sizer.count, self.squeeze)
+        if not sizer.fits(space.room):
+            return f"has room for {gib(max(space.room, 0))}, and {gib(sizer.least_room)} are needed"
+        return _crowding(sizer, space).lost_to(self.crowding)
+
+
+def fit(spec: ModelSpec, facts: ModelFacts, spaces: Sequence[Space], host: str) -> Fit:
+    """The best devices among `spaces`. Raises `PoolError` with the reason where there are none."""
+    if not needs_device(spec, facts):
+        return Fit(Allocation(max_model_len=spec.max_model_len))
+    if spec.gpu_id:
+        spaces = _pinned(spec, spaces, host)
+    open_spaces = [space for space in spaces if not space.holders_against(spec)]
+    if found := _search(spec, facts, open_spaces):
+        return found
+    if len(open_spaces) < len(spaces) and (spec.gpu_id or _search(spec, facts, emptied(spaces))):
+        taken = [_held(space, holders) for space in spaces if (holders := space.holders_against(spec))]
+        message = f"{spec.alias!r} cannot share a GPU on {host}: {'; '.join(taken)}."
+        raise PoolError(Code.GPU_CONFLICT, f"{message} Stop that model, or choose other GPUs.", param="gpu_id")
+    raise _insufficient(spec, facts, spaces, host)
+
+
+def emptied(spaces: Sequence[Space]) -> list[Space]:
+    return [Space.of(space.device, (), space.reserve) for space in spaces]
+
+
+def _pinned(spec: ModelSpec, spaces: Sequence[Space], host: str) -> list[Space]:
+    assert spec.gpu_id
+    present = {space.device.index: space for space in spaces if space.device.kind is not DeviceKind.CPU}
+    if absent := [index for index in spec.gpu_id if index not in present]:
+        message = f"gpu_id names {label(absent)}, but {host} has {label(present)}."
+        raise PoolError(Code.INVALID_REQUEST, message, param="gpu_id")
+    return [present[index] for index in spec.gpu_id]
+
+
+def _search(spec: ModelSpec, facts: ModelFacts, spaces: Sequence[Space]) -> Fit | None:
+    # The engine takes one fraction for all its GPUs, so only equal ones are grouped, unless they are pinned.
+    by_size = sorted(spaces, key=_size)
+    groups = [by_size] if spec.gpu_id and spaces else [list(equal) for _, equal in groupby(by_size, _size)]
+    for squeeze in Squeeze:
+        for count in device_counts(spec, facts, len(spaces)):
+            sizers = ((Sizer(spec, facts, group[0].device, count, squeeze), group) for group in groups)
+            if fits := [found for sizer, group in sizers if (found := _best_of(sizer, group))]:
+                return min(fits, key=lambda found: found.crowding)
+    return None
+
+
+def _size(space: Space) -> int:
+    return space.device.total_bytes
+
+
+def _best_of(sizer: Sizer, group: Sequence[Space]) -> Fit | None:
+    def room(space: Space) -> int:
+        return space.room * sizer.device.total_bytes // max(space.device.total_bytes, 1)
+
+    ranked = [(_crowding(sizer, space), space) for space in group if sizer.fits(room(space))]
+    if len(ranked) < sizer.count:
+        return None
+    chosen = sorted(ranked, key=lambda entry: entry[0])[: sizer.count]
+    devices = tuple(sorted(space.device.index for _, space in chosen))
+    allocation = sizer.allocate(devices, min(room(space) for _, space in chosen))
+    return Fit(allocation, sizer.squeeze, chosen[-1][0], sizer)
+
+
+def _crowding(sizer: Sizer, space: Space) -> Crowding:
+    return Crowding.of(space, sizer.spec, sizer.share(space.room))
+
+
+def _held(space: Space, holders: Sequence[InstanceReport]) -> str:
+    names = ", ".join(f"{each.model!r}{' (exclusive)' if each.exclusive else ''}" for each in holders)
+    return f"{label([space.device.index])} is held by {names}"
+
+
+def _insufficient(spec: ModelSpec, facts: ModelFacts, spaces: Sequence[Space], host: str) -> PoolError:
+    count = max(device_counts(spec, facts, max(len(spaces), 1)))
+    if count > len(spaces):
+        message = f"{spec.alias!r} needs {count} GPU(s), and {host} has {len(spaces)} available."
+        return PoolError(Code.RESOURCE_INSUFFICIENT, message)
+    best = sorted(spaces, key=lambda space: -space.room)[:count]
+    space = best[-1]
+    sizer = Sizer(spec, facts, space.device, count, Squeeze.ROOM_FOR_SLEEPERS)
+    needs = f"{spec.alias!r} needs {gib(sizer.least)}{f' on each of {count} GPUs' if count > 1 else ''}"
+    if sizer.given and sizer.given < sizer.least:
+        fix = "Raise gpu_memory_utilization or memory_gib, or leave both out"
+        message = f"{needs} for its weights alone, and its spec makes {gib(sizer.given)} available. {fix}."
+        return PoolError(Code.RESOURCE_INSUFFICIENT, message)
+    pinned = [tenant.model for tenant in space.tenants if tenant.always_on]
+    return too_little_room(needs, space.room, space.device, pinned, host)
+
+
+def too_little_room(needs: str, room: int, device: Device, always_on: Sequence[str], host: str) -> PoolError:
+    causes = [f"always_on {name!r} stays awake" for name in always_on]
+    if device.foreign_bytes:
+        causes.append(f"other programs use {gib(device.foreign_bytes)}")
+    where = f"{label([device.index])} of {host} ({', '.join([f'{gib(device.total_bytes)} in all', *causes])})"
+    return PoolError(
+        Code.RESOURCE_INSUFFICIENT,
+        f"{needs}, and {gib(max(room, 0))} is available on {where}. "
+        "Free some memory, give the model less, or use a smaller or quantized one.",
+    )

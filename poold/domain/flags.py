@@ -1,0 +1,46 @@
+"""Reading an engine's command-line flags the way that the engine will."""
+
+from collections.abc import Iterator, Sequence
+
+_LISTENING = "poold chooses where and how its engines listen"
+
+# The flags that poold sets itself, each with what to do instead.
+RESERVED_VLLM_FLAGS = {
+    "--model": "set model_name or model_path",
+    "--served-model-name": "set alias",
+    "--gpu-memory-utilization": "set gpu_memory_utilization or memory_gib",
+    "--tensor-parallel-size": "set tensor_parallel_size",
+    "-tp": "set tensor_parallel_size",
+    "--max-model-len": "set max_model_len",
+    "--lora-modules": "set loras",
+    "--enable-sleep-mode": "poold turns it on wherever it works",
+    "--no-enable-sleep-mode": "set always_on, or the times under sleep",
+    "--api-key": "set api_keys under [router]",
+    "--host": _LISTENING,
+    "--port": _LISTENING,
+    "--uds": _LISTENING,
+    "--ssl-certfile": _LISTENING,
+    "--ssl-keyfile": _LISTENING,
+}
+
+
+def _flags(args: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each flag with what may be its value. Engines take `--a_b=c` for `--a-b c`."""
+    for arg, following in zip(args, [*args[1:], ""], strict=False):
+        if arg.startswith("-"):
+            flag, equals, value = arg.partition("=")
+            yield flag.replace("_", "-"), value if equals else following
+
+
+def value_of(args: Sequence[str], *spellings: str) -> str | None:
+    values = [value for flag, value in _flags(args) if flag in spellings]
+    return values[-1] if values else None
+
+
+def first_reserved(args: Sequence[str], reserved: dict[str, str]) -> str | None:
+    for flag, _ in _flags(args):
+        for known in reserved:
+            # argparse accepts any unambiguous beginning of a long flag.
+            if flag == known or (len(flag) > 2 and flag.startswith("--") and known.startswith(flag)):
+                return known
+    return None

@@ -1,0 +1,49 @@
+"""A worker's account of its host."""
+
+from typing import Any
+
+from attrs import field, frozen
+
+from poold.domain import checks
+from poold.domain.events import Event
+from poold.domain.gpus import Device, DeviceKind
+from poold.domain.instance import InstanceReport
+
+
+@frozen(kw_only=True)
+class HostReport:
+    """The body of a registration and of a heartbeat. It is always whole, so a lost one costs nothing."""
+
+    worker_id: str = field(validator=checks.name)
+    worker_url: str = ""
+    gpu_info: tuple[Device, ...] = ()
+    instances: dict[str, InstanceReport] = field(factory=dict)
+    labels: dict[str, str] = field(factory=dict)
+    runtimes: tuple[str, ...] = ()
+    engines: tuple[str, ...] = ()
+    """The engines that are installed."""
+    cached_models: tuple[str, ...] = ()
+    reserve_bytes: int = 0
+    problem: str | None = None
+    """Why the host takes no work."""
+    version: str = ""
+    run: str = ""
+    """Changes at each start of the daemon."""
+    sequence: int = 0
+    """Rises within a run, so that a report which was overtaken is known."""
+    leaving: bool = False
+    """The daemon is stopping its engines, and will exit."""
+    events: tuple[Event, ...] = ()
+
+    @staticmethod
+    def respell(fields: dict[str, Any]) -> dict[str, Any]:
+        """Scripts write "nothing" as null, {} or [], and may list the instances."""
+        fields = {name: value for name, value in fields.items() if value not in (None, {}, [])}
+        listed = fields.get("instances")
+        if isinstance(listed, list) and all(isinstance(entry, dict) for entry in listed):
+            fields["instances"] = {str(entry.get("alias")): entry for entry in listed}
+        return fields
+
+    @property
+    def has_gpus(self) -> bool:
+        return any(device.kind is not DeviceKind.CPU for device in self.gpu_info)

@@ -1,0 +1,75 @@
+"""One inference request on its way from a router, through a worker, to an engine."""
+
+from typing import Protocol
+
+from attrs import define
+
+from poold.domain.endpoints import Endpoint
+from poold.domain.errors import Code, PoolError
+
+
+@define
+class Call:
+    endpoint: Endpoint
+    body: bytes
+    headers: bytes
+    """The header lines that go on to the engine, each ending in CRLF."""
+    key: str = ""
+    priority: int = 0
+    patience_s: float = 600
+    """How long it may still wait for a slot."""
+
+
+@define
+class Answer:
+    """An engine's reply. A stream has no body here, since its events went to the sink."""
+
+    status: int
+    content_type: bytes
+    body: bytes | None
+    first_byte_at: float
+
+
+class Source(Protocol):
+    """Where a stream's events come from."""
+
+    def pause(self) -> None: ...
+
+    def resume(self) -> None: ...
+
+
+class Sink(Protocol):
+    """Where a stream's events go. Its methods are called from I/O callbacks and must not block."""
+
+    def queued(self) -> None:
+        """The request has to wait for a slot."""
+
+    def admitted(self, queue_s: float, wake_s: float) -> None:
+        """The wait is over. `wake_s` is the part of it during which the instance was not awake."""
+
+    def attach(self, source: Source) -> None:
+        """A stream begins."""
+
+    def write(self, events: bytes) -> None:
+        """Take one or more whole server-sent events."""
+
+
+class Backend(Protocol):
+    """A worker, as a router sees it."""
+
+    async def infer(self, instance: str, call: Call, sink: Sink) -> Answer:
+        """Wait for the instance to be awake and have a slot, then relay the call to it."""
+
+
+class NotDelivered(PoolError):
+    """The request never left, so it is blameless and can be sent anywhere."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Code.WORKER_UNAVAILABLE, message)
+
+
+class Broken(PoolError):
+    """The other side failed while it had the request."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Code.ENGINE_FAILED, message)

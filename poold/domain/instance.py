@@ -1,0 +1,150 @@
+"""One running copy of a model: the order to hold it, and the worker's account of it."""
+
+import secrets
+from enum import IntEnum, StrEnum
+
+from attrs import frozen
+
+from poold.domain.errors import Code
+from poold.domain.gpus import GpuSet
+from poold.domain.sizing import Allocation, ModelFacts
+from poold.domain.spec import ModelSpec
+
+
+class Status(StrEnum):
+    STARTING = "STARTING"
+    RUNNING = "RUNNING"
+    STOPPING = "STOPPING"
+    STOPPED = "STOPPED"
+    ERROR = "ERROR"
+
+
+class Level(IntEnum):
+    ACTIVE = 0
+    SLEEP_1 = 1
+    SLEEP_2 = 2
+    UNLOADED = 3
+
+
+def new_instance_id() -> str:
+    return secrets.token_hex(6)
+
+
+@frozen(kw_only=True)
+class Assignment:
+    """An instance that a worker is to hold. Sent again with the same id, it updates the spec in place."""
+
+    id: str
+    spec: ModelSpec
+    facts: ModelFacts = ModelFacts()
+    allocation: Allocation = Allocation()
+    owner: str | None = None
+    """The id of the manager's store, or None for an instance started directly on the worker."""
+    generation: int = 0
+    """Rises each time that the model is restarted."""
+    replaces: str | None = None
+    """The instance that is to stop once this one runs."""
+    level2_failed: bool = False
+    warm: bool = True
+    """Start the engine without waiting for a request."""
+    urgent: bool = False
+    """Start it as if a request were waiting, so that a busy neighbour has to yield."""
+
+
+@frozen(kw_only=True)
+class InstanceReport:
+    id: str = ""
+    alias: str = ""
+    """Its name on the worker: the model's alias, then `alias~2` and so on."""
+    model: str = ""
+    model_name: str | None = None
+    worker_id: str = ""
+    engine_version: str | None = None
+    is_fake: bool = False
+
+    status: Status = Status.STARTING
+    sleep_level: Level = Level.UNLOADED
+    level_name: str = Level.UNLOADED.name
+    detail: str | None = None
+    """What it is doing or waiting for."""
+    error: str | None = None
+    error_code: Code | None = None
+    log_excerpt: str | None = None
+    crashes: int = 0
+    level2_failed: bool = False
+
+    gpu_id: GpuSet | None = None
+    allocation: Allocation = Allocation()
+    held_bytes: int = 0
+    """What it holds now, on the device where that is most."""
+    stranded: bool = False
+    """No eviction could make room for it where it is."""
+    rivals: tuple[str, ...] = ()
+    """The awake instances that stand in the way of waking it."""
+    port: int | None = None
+    pid: int | None = None
+
+    created_at: float = 0
+    last_used: float | None = None
+    inflight_requests: int = 0
+    queued_requests: int = 0
+    capacity: int = 256
+    busy_share: float = 0
+    """How much of the recent past it had work, from 0 to 1."""
+    collisions: float = 0
+    """How often, lately, it had to displace a neighbour that was in use."""
+    ttft_last: float | None = None
+    ttft_avg: float | None = None
+    e2e_last: float | None = None
+    e2e_avg: float | None = None
+
+    owner: str | None = None
+    launch_hash: str = ""
+    spec_hash: str = ""
+    generation: int = 0
+    replaces: str | None = None
+    exclusive: bool = False
+    always_on: bool = False
+    loras: tuple[str, ...] = ()
+
+    @property
+    def leaving(self) -> bool:
+        return self.status in (Status.STOPPING, Status.STOPPED)
+
+    @property
+    def awake(self) -> bool:
+        return self.status is Status.RUNNING and self.sleep_level is Level.ACTIVE
+
+    @property
+    def load(self) -> int:
+        return self.inflight_requests + self.queued_requests
+
+    @property
+    def heat(self) -> float:
+        """How much a neighbour would suffer from it. Short requests barely show in `busy_share`."""
+        return self.busy_share + self.collisions / 100
+
+    @classmethod
+    def expected(cls, assignment: Assignment, worker_id: str) -> "InstanceReport":
+        """What follows from the assignment alone, before the worker has done anything."""
+        spec = assignment.spec
+        return cls(
+            id=assignment.id,
+            alias=spec.alias,
+            model=spec.alias,
+            model_name=spec.model_name or spec.model_path,
+            worker_id=worker_id,
+            is_fake=spec.fake,
+            level2_failed=assignment.level2_failed,
+            gpu_id=assignment.allocation.gpus or None,
+            allocation=assignment.allocation,
+            capacity=spec.slots,
+            owner=assignment.owner,
+            launch_hash=spec.launch_hash(),
+            spec_hash=spec.spec_hash(),
+            generation=assignment.generation,
+            replaces=assignment.replaces,
+            exclusive=spec.exclusive,
+            always_on=spec.always_on,
+            loras=tuple(spec.loras),
+        )

@@ -1,0 +1,183 @@
+"""How much memory a model gets on each of its devices."""
+
+from collections.abc import Iterator
+from enum import Enum, auto
+
+from attrs import frozen
+
+from poold.domain.gpus import Device, DeviceKind, GpuSet
+from poold.domain.spec import ModelSpec
+from poold.domain.units import GIB, gib
+
+ASSUMED_RESIDUE = 3 * GIB // 2
+"""What a sleeper keeps on each GPU, until it has been measured."""
+
+FULL_LENGTH_REQUESTS = 4
+SHORTEST_CONTEXT = 2048
+UNKNOWN_MODEL_FRACTION = 0.9
+_SLEEPERS_PROVIDED_FOR = 3
+
+
+@frozen(kw_only=True)
+class ModelFacts:
+    """What a model's files say about the memory that it needs. Without weights there is no estimate."""
+
+    weights_bytes: int | None = None
+    kv_bytes_per_token: int = 0
+    context: int = 0
+    attention_heads: int = 0
+    """Tensor parallelism must divide them. 0 allows any number of GPUs."""
+    kv_heads: int = 0
+    """With more GPUs than these, the KV cache is copied instead of divided."""
+    quantized: bool = False
+    overhead_bytes: int | None = None
+    """On each device, where the engine's differs from vLLM's."""
+
+
+@frozen(kw_only=True)
+class Allocation:
+    """The devices of an instance, and its share of each. One that needs none has no devices."""
+
+    devices: tuple[int, ...] = ()
+    fraction: float = 0
+    max_model_len: int | None = None
+    """Set where the user chose it, or where it had to be lowered."""
+    sums: str = "needs no GPU"
+
+    @property
+    def gpus(self) -> GpuSet:
+        return GpuSet(index for index in self.devices if index >= 0)
+
+
+class Squeeze(Enum):
+    """What is given up to make a model fit, from nothing to the most."""
+
+    NOTHING = auto()
+    CONTEXT = auto()
+    ROOM_FOR_SLEEPERS = auto()
+
+
+@frozen
+class Sizer:
+    """Sizes one model over `count` devices like `device`."""
+
+    spec: ModelSpec
+    facts: ModelFacts
+    device: Device
+    count: int
+    squeeze: Squeeze
+
+    @property
+    def given(self) -> int | None:
+        """The share that the user asked for."""
+        if self.spec.memory_gib:
+            return int(self.spec.memory_gib * GIB)
+        fraction = self.spec.gpu_memory_utilization
+        return self.device.share(fraction) if fraction else None
+
+    @property
+    def least(self) -> int:
+        """The smallest share with which the model runs."""
+        if self.facts.weights_bytes is None:
+            return self.given or (GIB if needs_memory(self.spec, self.facts) else 0)
+        if self.given and self.squeeze is Squeeze.ROOM_FOR_SLEEPERS:
+            # The overhead is an estimate, so in the end only the weights overrule the user.
+            return max(self.given, self._weights)
+        return max(self.given or 0, self._fixed + self._per_token * self._shortest_context)
+
+    @property
+    def least_room(self) -> int:
+        return self.least + self._kept_for_sleepers
+
+    def fits(self, room: int) -> bool:
+        return self.least_room <= room and self.least <= (self.given or room)
+
+    def share(self, room: int) -> int:
+        """What the model takes of `room`, which must fit."""
+        if self.facts.weights_bytes is None:
+            ample = self.device.share(UNKNOWN_MODEL_FRACTION) if needs_memory(self.spec, self.facts) else 0
+        else:
+            ample = self._fixed + self._per_token * self._context * FULL_LENGTH_REQUESTS
+        return self.given or min(ample, room - self._kept_for_sleepers)
+
+    def allocate(self, devices: tuple[int, ...], room: int) -> Allocation:
+        share = self.share(room)
+        context = self.spec.max_model_len
+        if self.facts.weights_bytes is None:
+            guessed = share and not self.given
+            sums = "no estimate could be made from the model's files" if guessed else "as set"
+        else:
+            cache = max(share - self._fixed, 0)
+            sums = f"{gib(self._weights)} of weights + {gib(self._overhead)} of overhead"
+            if self._per_token:
+                tokens = cache // self._per_token
+                sums += f" + {gib(cache)} of KV cache ({tokens:,} tokens of {self._per_token:,} bytes)"
+                if self._shortest_context <= tokens < self._context:
+                    context = tokens // 1024 * 1024
+                    sums += f"; max_model_len lowered from {self._context:,} to {context:,} to fit"
+        fraction = self.spec.gpu_memory_utilization or share * 10_000 // self.device.total_bytes / 10_000
+        return Allocation(
+            devices=devices,
+            fraction=fraction,
+            max_model_len=context,
+            sums=f"{gib(share)} ({fraction:.2f}) on each device: {sums}",
+        )
+
+    @property
+    def _context(self) -> int:
+        return self.spec.max_model_len or self.facts.context
+
+    @property
+    def _shortest_context(self) -> int:
+        if self.squeeze is Squeeze.NOTHING or self.spec.max_model_len:
+            return self._context
+        return min(self._context, SHORTEST_CONTEXT)
+
+    @property
+    def _weights(self) -> int:
+        return (self.facts.weights_bytes or 0) // self.count
+
+    @property
+    def _overhead(self) -> int:
+        """The runtime's own memory, activations and CUDA graphs."""
+        if self.facts.overhead_bytes is not None:
+            return self.facts.overhead_bytes
+        base = 5 * GIB // 2 if self.device.kind is DeviceKind.CPU else 3 * GIB // 2
+        return base + self._weights // 20
+
+    @property
+    def _fixed(self) -> int:
+        return self._weights + self._overhead
+
+    @property
+    def _per_token(self) -> int:
+        return self.facts.kv_bytes_per_token // min(self.count, self.facts.kv_heads or self.count)
+
+    @property
+    def _kept_for_sleepers(self) -> int:
+        unneeded = self.given or self.spec.exclusive or self.device.kind is DeviceKind.CPU
+        if unneeded or self.squeeze is Squeeze.ROOM_FOR_SLEEPERS:
+            return 0
+        return min(_SLEEPERS_PROVIDED_FOR * ASSUMED_RESIDUE, self.device.total_bytes // 8)
+
+
+def device_counts(spec: ModelSpec, facts: ModelFacts, available: int) -> Iterator[int]:
+    """The numbers of devices over which the model can be spread, the fewest first."""
+    if spec.gpu_id or spec.tensor_parallel_size:
+        yield len(spec.gpu_id) if spec.gpu_id else spec.tensor_parallel_size or 1
+    elif facts.weights_bytes is None:
+        yield 1
+    else:
+        heads, kv_heads = facts.attention_heads, facts.kv_heads
+        for count in range(1, available + 1):
+            if heads % count == 0 and (kv_heads % count == 0 or count % kv_heads == 0):
+                yield count
+
+
+def needs_memory(spec: ModelSpec, facts: ModelFacts) -> bool:
+    """A fake model takes memory only when it is given a size, or files to be sized from."""
+    return bool(not spec.fake or spec.memory_gib or spec.gpu_memory_utilization or facts.weights_bytes)
+
+
+def needs_device(spec: ModelSpec, facts: ModelFacts) -> bool:
+    return bool(needs_memory(spec, facts) or spec.gpu_id or spec.exclusive or spec.tensor_parallel_size)

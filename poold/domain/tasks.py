@@ -1,0 +1,110 @@
+"""Small tools for the roles' background work."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from poold.domain.errors import PoolError
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class Tasks:
+    """Background tasks that end together. Unlike in a TaskGroup, one's failure leaves the others running."""
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[Any]] = set()
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work, name=getattr(work, "__qualname__", None))
+        self._running.add(task)
+        task.add_done_callback(self._finished)
+        return task
+
+    async def to_the_end(self, work: Coroutine[Any, Any, T]) -> T:
+        """Await a change that must not be left half made because its caller has hung up."""
+        return await asyncio.shield(self.spawn(work))
+
+    def every(self, interval_s: float, work: Callable[[], Awaitable[None]]) -> None:
+        async def repeat() -> None:
+            while True:
+                await asyncio.sleep(interval_s)
+                try:
+                    await work()
+                except Exception:
+                    log.exception("%s failed, and will run again.", work.__qualname__)
+
+        self.spawn(repeat())
+
+    async def close(self) -> None:
+        while running := [task for task in self._running if not task.done()]:
+            await cancel(*running)
+
+    def _finished(self, task: asyncio.Task[Any]) -> None:
+        self._running.discard(task)
+        error = None if task.cancelled() else task.exception()
+        if error and not isinstance(error, PoolError):
+            log.error("%s failed.", task.get_name(), exc_info=error)
+
+
+async def cancel(*tasks: asyncio.Future[Any]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def first_of(*work: Coroutine[Any, Any, T]) -> T:
+    """The outcome of whichever ends first. The others are cancelled."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return done.pop().result()
+    finally:
+        await cancel(*tasks)
+
+
+async def set_within(event: asyncio.Event, timeout_s: float | None) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            await event.wait()
+    return event.is_set()
+
+
+class Changes:
+    """Wakes all who wait for the next change."""
+
+    def __init__(self) -> None:
+        self._next = asyncio.Event()
+
+    def announce(self) -> None:
+        self._next.set()
+        self._next = asyncio.Event()
+
+    async def next(self, timeout_s: float | None = None) -> bool:
+        return await set_within(self._next, timeout_s)
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self._next.wait()
+
+
+class Complaint:
+    """Logs a lasting trouble once, and its end."""
+
+    def __init__(self, logger: logging.Logger, recovered: str) -> None:
+        self._logger = logger
+        self._recovered = recovered
+        self._current: str | None = None
+
+    def make(self, message: str) -> None:
+        if message != self._current:
+            self._logger.warning("%s", message)
+        self._current = message
+
+    def withdraw(self) -> None:
+        if self._current is not None:
+            self._logger.info("%s", self._recovered)
+        self._current = None
