@@ -1,0 +1,87 @@
+"""Listening sockets, and TLS on them and towards peers."""
+
+import asyncio
+import errno
+import socket
+import ssl
+
+from aiohttp import web
+
+from poold.config.schema import Config, Role, TlsConfig
+from poold.domain.errors import StartupError
+
+_BACKLOG = 4096
+# Longer than clients and proxies keep idle connections, so that it is they who close them.
+_KEEP_ALIVE_S = 120
+
+
+def bind(config: Config, role: Role) -> socket.socket:
+    host, port = config.address_of(role)
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::")
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            problem = f"{role}.port {port} is in use on {host}. Stop what listens there, or set another port"
+        elif error.errno == errno.EACCES:
+            problem = f"{role}.port {port} needs privileges. Set a port from 1024 up"
+        else:
+            key = f"{role}.host" if getattr(config, role).host else "node.host"
+            problem = f"{key} {host!r} is not an address of this host. Set one that is, or 0.0.0.0 for all"
+        raise StartupError(f"{config.origin}: {problem}.") from None
+
+
+def server_tls(config: Config) -> ssl.SSLContext | None:
+    tls = config.tls
+    if not tls.cert:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(tls.cert, tls.key, password="")
+    except OSError as error:
+        files = f"tls.cert {tls.cert} and tls.key {tls.key}"
+        fix = "Give a PEM certificate and its unencrypted key"
+        raise StartupError(f"{config.origin}: {files} cannot be used: {error.strerror}. {fix}.") from None
+    return context
+
+
+def client_tls(tls: TlsConfig, origin: str) -> ssl.SSLContext | None:
+    """None leaves verification to the system's authorities."""
+    if not tls.ca:
+        return None
+    try:
+        return ssl.create_default_context(cafile=tls.ca)
+    except OSError as error:
+        fix = "Give the PEM certificate of the authority that signed the peers"
+        raise StartupError(f"{origin}: tls.ca {tls.ca} cannot be used: {error.strerror}. {fix}.") from None
+
+
+class Listener:
+    def __init__(self, app: web.Application, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
+        # Cancelling a handler whose client has left is what closes the upstream connection.
+        self._runner = web.AppRunner(
+            app,
+            handler_cancellation=True,
+            access_log=None,
+            keepalive_timeout=_KEEP_ALIVE_S,
+            shutdown_timeout=0.2,
+        )
+        self._socket = sock
+        self._tls = tls
+        self._server: asyncio.Server | None = None
+
+    async def start(self) -> None:
+        await self._runner.setup()
+        assert self._runner.server
+        self._server = await asyncio.get_running_loop().create_server(
+            self._runner.server, sock=self._socket, ssl=self._tls, backlog=_BACKLOG
+        )
+
+    def stop_accepting(self) -> None:
+        if self._server:
+            self._server.close()
+
+    async def close(self) -> None:
+        self.stop_accepting()
+        if self._runner.server:
+            await self._runner.cleanup()

@@ -1,0 +1,250 @@
+"""The client's side of a relayed call. One reply can span several upstream attempts.
+
+It writes to the transport directly, and so has aiohttp's duties: framing, keep-alive and back-pressure.
+"""
+
+import asyncio
+import fcntl
+import math
+import sys
+import termios
+from collections.abc import Awaitable
+from contextlib import suppress
+from http import HTTPStatus
+from typing import TypeVar
+
+import msgspec
+from aiohttp import HttpVersion11, web
+
+from poold.domain.endpoints import Dialect
+from poold.domain.errors import Code, PoolError
+from poold.domain.inference import Answer, Source
+from poold.domain.tasks import Changes, first_of, set_within
+from poold.net import sse
+from poold.net.relay import OWN_ERROR_HEADER
+
+T = TypeVar("T")
+
+_REASONS = {status.value: status.phrase.encode() for status in HTTPStatus}
+_STREAM_HEADERS = (
+    b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\nX-Accel-Buffering: no\r\n"
+)
+_JOIN_BELOW = 64 * 1024
+_QUIET_S = 0.1
+
+
+def error_headers(error: PoolError) -> dict[str, str]:
+    headers = {OWN_ERROR_HEADER: error.code.value}
+    if error.status in (429, 503):
+        headers["Retry-After"] = str(max(math.ceil(error.retry_after_s), 1))
+    if error.status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    return headers
+
+
+def header_lines(headers: dict[str, str]) -> bytes:
+    return "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode()
+
+
+class Traffic:
+    """The replies under way on one listener, so that a shutdown can wait for them and then end them."""
+
+    def __init__(self, stall_timeout_s: float) -> None:
+        self.stall_timeout_s = stall_timeout_s
+        self.closing = False
+        self._replies: set[Reply] = set()
+        self._changes = Changes()
+
+    def add(self, reply: "Reply") -> None:
+        self._replies.add(reply)
+
+    def remove(self, reply: "Reply") -> None:
+        self._replies.discard(reply)
+        if self.closing:
+            self._changes.announce()
+
+    async def drain(self, timeout_s: float, hurry: asyncio.Event) -> None:
+        """From now on each reply closes its connection, so that no client is left to reuse one that is gone."""
+        self.closing = True
+        await first_of(self._emptied(), set_within(hurry, timeout_s))
+        for reply in list(self._replies):
+            message = "poold is stopping, and the request outlasted drain_timeout_s. Send it again."
+            reply.end(PoolError(Code.MODEL_NOT_READY, message))
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._emptied(), 1)
+
+    async def _emptied(self) -> bool:
+        """A request may be on its way over a kept connection, so it takes a quiet moment too."""
+        while await self._changes.next(_QUIET_S) or self._replies:
+            pass
+        return True
+
+
+class _AlreadySent(web.StreamResponse):
+    """Tells aiohttp only whether to keep the connection."""
+
+    def __init__(self, status: int, keep_alive: bool) -> None:
+        self._status = status
+        self._keep_alive = keep_alive
+
+    async def prepare(self, request: web.BaseRequest) -> None:
+        pass
+
+    async def write_eof(self, data: bytes = b"") -> None:
+        pass
+
+
+class Reply:
+    """Use it as a context manager, and end it with `send` or `fail`."""
+
+    def __init__(self, request: web.BaseRequest, dialect: Dialect, traffic: Traffic) -> None:
+        self.headers = b""
+        """Further header lines. They can change until the first byte is sent."""
+        self.begun = False
+        self.ended_by: PoolError | None = None
+        self._request = request
+        self._protocol = request.protocol
+        self._dialect = dialect
+        self._traffic = traffic
+        self._modern = request.version >= HttpVersion11
+        self._keep_alive = request.keep_alive
+        self._source: Source | None = None
+        self._throttle: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[object] | None = None
+        self._interruption: PoolError | None = None
+
+    def __enter__(self) -> None:
+        self._traffic.add(self)
+
+    def __exit__(self, *_: object) -> None:
+        self._traffic.remove(self)
+        if self._throttle:
+            self._throttle.cancel()
+
+    async def attempt(self, work: Awaitable[T]) -> T:
+        """Await `work`, which `interrupt` can break off."""
+        self._task = task = asyncio.current_task()
+        assert task
+        if self.ended_by:
+            task.get_loop().call_soon(self.interrupt, self.ended_by)
+        try:
+            return await work
+        except asyncio.CancelledError:
+            if self._interruption is None or task.uncancel():
+                raise
+            raise self._interruption from None
+        finally:
+            self._task = self._interruption = self._source = None
+
+    def interrupt(self, error: PoolError) -> bool:
+        """Make the attempt under way raise `error`, if there is one that is not already being broken off."""
+        if self._task is None or self._interruption is not None:
+            return False
+        self._interruption = error
+        return self._task.cancel()
+
+    def end(self, error: PoolError) -> None:
+        """Make this and every later attempt raise `error`."""
+        self.ended_by = error
+        self.interrupt(error)
+
+    def inform(self, header: str, value: str) -> None:
+        self._put(b"HTTP/1.1 102 Processing\r\n%b\r\n" % header_lines({header: value}))
+
+    def attach(self, source: Source) -> None:
+        self._source = source
+        if self._throttle:
+            source.pause()
+
+    def write(self, events: bytes) -> None:
+        data = b"%x\r\n%b\r\n" % (len(events), events) if self._modern else events
+        if not self.begun:
+            # Without chunks, only closing the connection can mark the end.
+            self._keep_alive &= self._modern
+            framing = b"Transfer-Encoding: chunked\r\n" if self._modern else b""
+            data = self._head(200, _STREAM_HEADERS + framing) + data
+        self._put(data)
+        if self._protocol.writing_paused and self._throttle is None and self._source:
+            self._source.pause()
+            self._throttle = asyncio.create_task(self._resume_when_read())
+
+    async def send(self, answer: Answer) -> web.StreamResponse:
+        if answer.body is None:
+            self._end_stream()
+        else:
+            self._send_whole(answer.status, b"Content-Type: %b\r\n" % answer.content_type, answer.body)
+        return await self._finish(answer.status)
+
+    async def fail(self, error: PoolError) -> web.StreamResponse:
+        if self.begun:
+            Reply.write(self, sse.error_events(error, self._dialect))
+            self._end_stream()
+        else:
+            headers = header_lines({"Content-Type": "application/json"} | error_headers(error))
+            self._send_whole(error.status, headers, msgspec.json.encode(error.as_json()))
+        return await self._finish(error.status)
+
+    def _head(self, status: int, headers: bytes) -> bytes:
+        self.begun = True
+        if self._traffic.closing or not self._keep_alive:
+            self._keep_alive = False
+            headers += b"Connection: close\r\n"
+        elif not self._modern:
+            headers += b"Connection: keep-alive\r\n"
+        return b"HTTP/1.1 %d %b\r\n%b%b\r\n" % (status, _REASONS.get(status, b""), headers, self.headers)
+
+    def _send_whole(self, status: int, headers: bytes, body: bytes) -> None:
+        head = self._head(status, b"%bContent-Length: %d\r\n" % (headers, len(body)))
+        if len(body) < _JOIN_BELOW:
+            self._put(head + body)
+        else:
+            self._put(head)
+            self._put(body)
+
+    def _end_stream(self) -> None:
+        if self._modern:
+            self._put(b"0\r\n\r\n")
+
+    def _put(self, data: bytes) -> None:
+        transport = self._protocol.transport
+        if transport is not None and not transport.is_closing():
+            transport.write(data)
+
+    async def _finish(self, status: int) -> web.StreamResponse:
+        if self._throttle:
+            await self._throttle
+        if self._protocol.writing_paused:
+            await self._until_read()
+        return _AlreadySent(status, self._keep_alive)
+
+    async def _resume_when_read(self) -> None:
+        await self._until_read()
+        self._throttle = None
+        if self._source:
+            self._source.resume()
+
+    async def _until_read(self) -> None:
+        """Wait for the client to catch up. One that reads nothing for too long is dropped."""
+        drained = asyncio.ensure_future(self._drained())
+        try:
+            while (transport := self._protocol.transport) and not drained.done():
+                before = _unread(transport)
+                await asyncio.wait([drained], timeout=self._traffic.stall_timeout_s)
+                if not drained.done() and _unread(transport) >= before:
+                    transport.abort()
+                    return
+        finally:
+            drained.cancel()
+
+    async def _drained(self) -> None:
+        with suppress(ConnectionError):
+            await self._request.writer.drain()
+
+
+def _unread(transport: asyncio.Transport) -> int:
+    """Counts the kernel's queue too: it is large, and would hide a slow reader's progress."""
+    try:
+        queued = fcntl.ioctl(transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
+    except (OSError, ValueError, AttributeError):
+        queued = b""
+    return transport.get_write_buffer_size() + int.from_bytes(queued, sys.byteorder)

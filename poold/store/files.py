@@ -1,0 +1,79 @@
+"""Small state files, each replaced whole and marked with its format."""
+
+import asyncio
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from poold.domain import codec
+from poold.domain.errors import PoolError, StartupError
+from poold.store.base import FORMAT_VERSION
+
+T = TypeVar("T")
+
+_DEADLINE_S = 10
+
+
+class Damaged(StartupError):
+    pass
+
+
+class StateFiles:
+    """Works in one thread, so that files change in the order in which that was asked for."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="state-files")
+
+    async def read(self, path: Path, cls: type[T]) -> T | None:
+        return await asyncio.wrap_future(self._thread.submit(_read, path, cls))
+
+    async def write(self, path: Path, value: object, *, durable: bool = True) -> None:
+        """A write that is not durable survives the death of poold, but not that of the host."""
+        done = self._thread.submit(_write, path, value, durable)
+        await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(done)), _DEADLINE_S)
+
+    async def remove(self, path: Path) -> None:
+        done = self._thread.submit(path.unlink, missing_ok=True)
+        await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(done)), _DEADLINE_S)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._thread.shutdown)
+
+
+def _read(path: Path, cls: type[T]) -> T | None:
+    try:
+        stored = codec.parse_json(path.read_bytes())
+        version = stored["format"]
+        if version > FORMAT_VERSION:
+            newer = f"was written by a newer poold (format {version}; this one reads {FORMAT_VERSION})"
+            raise StartupError(f"{path} {newer}. Upgrade poold, or use another state_dir.")
+        return codec.read(stored["data"], cls)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise StartupError(f"{path} cannot be read: {error.strerror}.") from None
+    except (PoolError, KeyError, TypeError):
+        raise Damaged(f"{path} is damaged. Restore it from a backup, or move it away.") from None
+
+
+def _write(path: Path, value: object, durable: bool) -> None:
+    data = codec.to_json({"format": FORMAT_VERSION, "data": codec.write(value)})
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    draft = path.with_suffix(".draft")
+    try:
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
+    if durable:
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

@@ -1,0 +1,83 @@
+"""The audit log: one JSON line for each call. It never holds prompts or secrets."""
+
+import asyncio
+import logging
+import os
+import time
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from poold.config.schema import AuditConfig
+from poold.domain.tasks import Complaint
+from poold.domain.units import MIB
+
+log = logging.getLogger(__name__)
+
+_FLUSH_AFTER_S = 0.25
+_MAX_WAITING = 16 * MIB
+
+
+class AuditLog:
+    """Lines gather in memory and are written by a thread, so that a slow or full disk delays no request."""
+
+    def __init__(self, path: Path, config: AuditConfig) -> None:
+        self._path = path
+        self._config = config
+        self._encoder = msgspec.json.Encoder()
+        self._waiting = bytearray()
+        self._writer: asyncio.Task[None] | None = None
+        self._complaint = Complaint(log, "The audit log is being written again.")
+
+    def record(self, entry: dict[str, Any]) -> None:
+        if not self._config.enabled:
+            return
+        if len(self._waiting) > _MAX_WAITING:
+            self._complaint.make(f"The disk of {self._path} is too slow, so audit lines are being lost.")
+            return
+        entry["time"] = round(time.time(), 3)
+        try:
+            self._waiting += self._encoder.encode(entry)
+        except UnicodeError:
+            self._waiting += self._encoder.encode({key: _printable(value) for key, value in entry.items()})
+        self._waiting += b"\n"
+        if self._writer is None:
+            self._writer = asyncio.create_task(self._write_until_done())
+
+    async def close(self) -> None:
+        if self._writer:
+            await asyncio.wait([self._writer], timeout=5)
+
+    async def _write_until_done(self) -> None:
+        while self._waiting:
+            await asyncio.sleep(_FLUSH_AFTER_S)
+            lines, self._waiting = self._waiting, bytearray()
+            try:
+                await asyncio.to_thread(self._append, lines)
+            except OSError as error:
+                self._complaint.make(f"Audit lines are being lost: {self._path}: {error.strerror}.")
+            else:
+                self._complaint.withdraw()
+        self._writer = None
+
+    def _append(self, lines: bytearray) -> None:
+        if self._path.exists() and self._path.stat().st_size + len(lines) > self._config.max_mb * MIB:
+            self._rotate()
+        with open(self._path, "ab", buffering=0, opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            end = file.tell()
+            if file.write(lines) < len(lines):
+                # Half a line would spoil the next one too.
+                file.truncate(end)
+                raise OSError(0, "the disk is full")
+
+    def _rotate(self) -> None:
+        files = [self._path, *(Path(f"{self._path}.{age}") for age in range(1, self._config.keep + 1))]
+        for newer, older in reversed(list(pairwise(files))):
+            if newer.exists():
+                newer.replace(older)
+
+
+def _printable(value: object) -> object:
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value

@@ -1,0 +1,63 @@
+"""The recent past, in sentences."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+
+from attrs import evolve
+
+from poold.domain.events import Event, EventKind
+
+log = logging.getLogger("poold.events")
+
+_KEPT = 2000
+_TROUBLE = {EventKind.CRASHED, EventKind.CRASH_LOOP, EventKind.START_FAILED, EventKind.WORKER_LOST}
+
+
+class EventFeed:
+    def __init__(self, worker_id: str | None = None) -> None:
+        self.listeners: list[Callable[[Event], None]] = []
+        self._worker_id = worker_id
+        self._events: deque[Event] = deque(maxlen=_KEPT)
+        # Starting from the clock keeps the numbers rising over a restart.
+        self._number = int(time.time() * 1000)
+
+    def tell(
+        self,
+        kind: EventKind,
+        message: str,
+        *,
+        model: str | None = None,
+        worker_id: str | None = None,
+        level: int | None = None,
+        duration_s: float | None = None,
+    ) -> None:
+        log.log(logging.WARNING if kind in _TROUBLE else logging.INFO, "%s", message)
+        self.add(
+            Event(
+                time=time.time(),
+                kind=kind.value,
+                message=message,
+                model=model,
+                worker_id=worker_id or self._worker_id,
+                level=None if level is None else int(level),
+                duration_s=duration_s,
+            )
+        )
+
+    def add(self, event: Event) -> None:
+        self._number += 1
+        event = evolve(event, number=self._number)
+        self._events.append(event)
+        for listener in self.listeners:
+            listener(event)
+
+    def after(self, number: int, limit: int = _KEPT) -> tuple[Event, ...]:
+        """The newest `limit` events after `number`, oldest first."""
+        found: list[Event] = []
+        for event in reversed(self._events):
+            if event.number <= number or len(found) == limit:
+                break
+            found.append(event)
+        return tuple(reversed(found))
