@@ -1,0 +1,190 @@
+"""The child process that looks at a model's files and downloads them.
+
+The Hub's library reads its settings from the environment when it is imported, cannot be interrupted, and is
+large. A process of its own gives each model its own `env`, can be killed when a mount or the network hangs,
+and takes its memory with it.
+
+It reads one JSON line, and writes JSON lines: any number with "progress", then one with "files" or "problem".
+"""
+
+import json
+import os
+import sys
+import threading
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+_CONFIGS = ("config.json", "sentence_bert_config.json")
+_SUPPORT_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
+_OTHER_RUNTIMES = ("onnx/", "openvino/", "original/", "coreml/", "metal/")
+_HUB_TIMEOUT_S = 10
+
+
+class Problem(Exception):
+    def __init__(self, kind: str, detail: str = "") -> None:
+        self.report = {"problem": kind, "detail": detail}
+
+
+def weight_files(names: Iterable[str]) -> list[str]:
+    """The one set of weights that vLLM loads, out of the several that a model may ship."""
+    top = sorted(name for name in names if "/" not in name)
+    safetensors = [name for name in top if name.endswith(".safetensors")]
+    consolidated = [name for name in safetensors if name.startswith("consolidated")]
+    sharded = [name for name in safetensors if name not in consolidated]
+    pickled = [name for name in top if name.endswith((".bin", ".pt")) and not name.startswith(("training", "optim"))]
+    return (consolidated if "params.json" in top else []) or sharded or consolidated or pickled
+
+
+def _say(**message: Any) -> None:
+    print(json.dumps(message), flush=True)
+
+
+def _read_configs(paths: Iterable[Path]) -> dict[str, Any]:
+    configs = {}
+    for path in paths:
+        try:
+            configs[path.name] = json.loads(path.read_bytes())
+        except FileNotFoundError:
+            pass
+        except (ValueError, RecursionError) as error:
+            raise Problem("unreadable", f"{path.name} is not valid JSON ({error})") from None
+    return configs
+
+
+def _survey_folder(folder: Path, *, preload: bool) -> dict[str, Any]:
+    try:
+        # An empty folder is what a mount point looks like before the mount.
+        names = [path.name for path in folder.iterdir() if path.exists()] if not folder.is_file() else [folder.name]
+    except FileNotFoundError:
+        names = []
+    if not names:
+        raise Problem("no_path")
+    weights = [folder] if folder.is_file() else [folder / name for name in weight_files(names)]
+    size = sum(path.stat().st_size for path in weights)
+    if preload:
+        _preload(weights, size)
+    configs = {} if folder.is_file() else _read_configs(folder / name for name in _CONFIGS)
+    return {"weights_bytes": size or None, "configs": configs}
+
+
+def _preload(weights: list[Path], size: int) -> None:
+    """Read the weights into the page cache now, so that the start holds its GPU for less time."""
+    import psutil
+
+    if size > psutil.virtual_memory().available / 2:
+        return
+    _say(progress="reading the weights from disk")
+    with open(os.devnull, "wb") as sink:  # noqa: PTH123
+        for path in weights:
+            with path.open("rb") as file, suppress(OSError):
+                while os.sendfile(sink.fileno(), file.fileno(), None, 1 << 28):
+                    pass
+
+
+class _HubModel:
+    def __init__(self, job: dict[str, Any]) -> None:
+        import huggingface_hub
+
+        self._hub = huggingface_hub
+        self._id: str = job["name"]
+        self._revision: str | None = job["revision"]
+        self._cache = Path(job["cache_dir"] or huggingface_hub.constants.HF_HUB_CACHE)
+        self._folder = self._cache / f"models--{self._id.replace('/', '--')}"
+
+    def survey(self, *, fetch: bool) -> dict[str, Any]:
+        cached = self._cached_snapshot()
+        if cached and (self._hub.constants.HF_HUB_OFFLINE or not fetch):
+            return _survey_folder(cached, preload=fetch)
+        if self._hub.constants.HF_HUB_OFFLINE:
+            raise Problem("offline")
+        try:
+            return self._survey_online(fetch=fetch)
+        except Exception as error:
+            if cached and not isinstance(error, Problem):
+                return _survey_folder(cached, preload=fetch) | {"offline": True}
+            raise _hub_problem(error) from None
+
+    def _cached_snapshot(self) -> Path | None:
+        """The cache's copy, if all of its weights are there."""
+        revision = self._revision or "main"
+        with suppress(OSError, ValueError, KeyError):
+            reference = self._folder / "refs" / revision
+            snapshot = self._folder / "snapshots" / (reference.read_text() if reference.exists() else revision)
+            names = {path.name for path in snapshot.iterdir() if path.exists()}
+            weights = weight_files(names)
+            shards = weights and weights[0].rpartition("-of-")[2].partition(".")[0]
+            if weights and (not str(shards).isdigit() or len(weights) == int(str(shards))):
+                return snapshot
+        return None
+
+    def _survey_online(self, *, fetch: bool) -> dict[str, Any]:
+        info = self._hub.model_info(self._id, revision=self._revision, files_metadata=True, timeout=_HUB_TIMEOUT_S)
+        sizes = {file.rfilename: file.size for file in info.siblings or ()}
+        configs = _read_configs(self._download(name) for name in _CONFIGS if name in sizes)
+        weights = weight_files(sizes)
+        total = sum(sizes[name] or self._size_of(name) for name in weights)
+        if not fetch:
+            return {"weights_bytes": total or None, "configs": configs}
+        support = [name for name in sizes if name.endswith(_SUPPORT_FILES) and not name.startswith(_OTHER_RUNTIMES)]
+        with ThreadPoolExecutor(4) as pool:
+            downloads = [pool.submit(self._download, name) for name in support + weights]
+            while wait(downloads, timeout=0.5).not_done:
+                self._report(total)
+        _preload([download.result() for download in downloads][len(support) :], total)
+        return {"weights_bytes": total or None, "configs": configs}
+
+    def _size_of(self, name: str) -> int:
+        """Mirrors may leave sizes out of the listing."""
+        url = self._hub.hf_hub_url(self._id, name, revision=self._revision)
+        return self._hub.get_hf_file_metadata(url, timeout=_HUB_TIMEOUT_S).size or 0
+
+    def _download(self, name: str) -> Path:
+        return Path(self._hub.hf_hub_download(self._id, name, revision=self._revision, cache_dir=self._cache))
+
+    def _report(self, total: int) -> None:
+        with suppress(OSError):
+            done = min(sum(blob.stat().st_size for blob in (self._folder / "blobs").iterdir()), total)
+            _say(progress=f"downloading: {done * 100 // max(total, 1)}% of {total / (1 << 30):.2f} GiB")
+
+
+def _hub_problem(error: BaseException) -> Problem:
+    if isinstance(error, Problem):
+        return error
+    # A refusal can hide behind the library's "check your connection".
+    for cause in (error, error.__cause__):
+        if type(cause).__name__ == "GatedRepoError":
+            return Problem("gated")
+        if type(cause).__name__ == "HFValidationError":
+            return Problem("not_found", "not a valid id")
+        if (status := getattr(getattr(cause, "response", None), "status_code", None)) in (401, 403, 404):
+            return Problem("not_found", f"status {status}")
+    if isinstance(error, OSError) and error.filename:
+        return Problem("disk", f"{error.filename}: {error.strerror}")
+    detail = str(error).strip().partition("\n")[0] or type(error).__name__
+    return Problem("disk" if getattr(error, "errno", None) == 28 else "unreachable", detail)
+
+
+def _exit_with_poold() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+def main() -> None:
+    job = json.loads(sys.stdin.readline())
+    threading.Thread(target=_exit_with_poold, daemon=True).start()
+    try:
+        if job["path"]:
+            _say(files=_survey_folder(Path(job["path"]), preload=job["fetch"]))
+        else:
+            _say(files=_HubModel(job).survey(fetch=job["fetch"]))
+    except Problem as problem:
+        _say(**problem.report)
+    except OSError as error:
+        _say(problem="unreadable", detail=f"{error.filename}: {error.strerror}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,13 @@
+"""Runs one of poold's own modules in a child process."""
+
+import sys
+from pathlib import Path
+
+import poold
+
+_BOOT = "import runpy, sys; sys.path.append(sys.argv.pop(1)); runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+
+
+def own_module(name: str) -> tuple[str, ...]:
+    """Works however poold was installed, and never imports from the working directory."""
+    return sys.executable, "-P", "-c", _BOOT, str(Path(poold.__file__).parent.parent), name

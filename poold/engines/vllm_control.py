@@ -1,0 +1,135 @@
+"""vLLM's HTTP routes for health, probes and sleep."""
+
+import io
+import re
+import secrets
+import wave
+from collections.abc import Iterator
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from poold.domain.instance import Level
+from poold.engines.base import Failure, Probe
+
+_PROMPT = "The first three planets are"
+_GREEDY = {"max_tokens": 6, "temperature": 0}
+_TRANSCRIPTIONS = "/v1/audio/transcriptions"
+
+# In the order tried. An engine refuses the routes that do not suit its model.
+_PROBES: dict[str, dict[str, Any]] = {
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": _PROMPT}], **_GREEDY},
+    "/v1/embeddings": {"input": _PROMPT},
+    "/v1/rerank": {"query": _PROMPT, "documents": ["Mercury, Venus and Earth.", "A recipe for soup."]},
+    "/classify": {"input": _PROMPT},
+    _TRANSCRIPTIONS: {},
+    "/v1/completions": {"prompt": _PROMPT, **_GREEDY},
+}
+_TOKEN_COUNTERS = re.compile(rb"^vllm:(?:generation|prompt)_tokens_total(?:\{.*\})? (\S+)$", re.MULTILINE)
+
+
+class _Refused(Failure):
+    """The engine answered, and does not serve that request."""
+
+
+class VllmControl:
+    def __init__(self, model: str, url: str, session: aiohttp.ClientSession) -> None:
+        self._model = model
+        self._url = url
+        self._session = session
+
+    async def healthy(self) -> bool:
+        try:
+            await self._call("GET", "/health")
+        except Failure:
+            return False
+        return True
+
+    async def version(self) -> str | None:
+        try:
+            return str(_json(await self._call("GET", "/version"))["version"])
+        except (Failure, KeyError):
+            return None
+
+    async def warm_up(self) -> Probe | None:
+        for path in _PROBES:
+            try:
+                first = await self.repeat(Probe(path=path))
+            except _Refused:
+                continue
+            # An answer that differs by itself would make every wake look broken.
+            return first if first.comparable and first.matches(await self.repeat(first)) else Probe(path=path)
+        return None
+
+    async def repeat(self, probe: Probe) -> Probe:
+        headers = {"X-Request-Id": f"poold-probe-{secrets.token_hex(6)}"}
+        if probe.path == _TRANSCRIPTIONS:
+            # What a model hears in silence is arbitrary, so this proves only that it answers.
+            await self._call("POST", probe.path, headers=headers, data=self._silence())
+            return Probe(path=probe.path)
+        request = {"model": self._model, **_PROBES[probe.path]}
+        reply = _json(await self._call("POST", probe.path, headers=headers, json=request))
+        if choices := reply.get("choices"):
+            said = choices[0].get("message") or choices[0]
+            text = "".join(said.get(key) or "" for key in ("reasoning", "reasoning_content", "content", "text"))
+            return Probe(path=probe.path, text=text)
+        return Probe(path=probe.path, vector=tuple(_floats(reply.get("data") or reply.get("results"))))
+
+    async def work_done(self) -> float | None:
+        try:
+            counters = _TOKEN_COUNTERS.findall(await self._call("GET", "/metrics"))
+        except Failure:
+            return None
+        return sum(map(float, counters))
+
+    async def sleep(self, level: Level) -> None:
+        await self._call("POST", f"/sleep?level={level.value}")
+
+    async def wake(self, level: Level) -> None:
+        if level is Level.SLEEP_1:
+            await self._call("POST", "/wake_up")
+            return
+        # A plain wake from level 2 would succeed, and then answer from weights that are gone.
+        await self._call("POST", "/wake_up?tags=weights")
+        await self._call("POST", "/collective_rpc", json={"method": "reload_weights"})
+        await self._call("POST", "/wake_up?tags=kv_cache")
+        await self._call("POST", "/reset_prefix_cache")
+
+    async def is_sleeping(self) -> bool:
+        return bool(_json(await self._call("GET", "/is_sleeping")).get("is_sleeping"))
+
+    def _silence(self) -> aiohttp.FormData:
+        sound = io.BytesIO()
+        with wave.open(sound, "wb") as writer:
+            writer.setparams((1, 2, 16_000, 0, "NONE", ""))
+            writer.writeframes(bytes(16_000))
+        form = aiohttp.FormData({"model": self._model, "language": "en", "max_completion_tokens": "4"})
+        form.add_field("file", sound.getvalue(), filename="silence.wav", content_type="audio/wav")
+        return form
+
+    async def _call(self, method: str, path: str, **options: Any) -> bytes:
+        try:
+            async with self._session.request(method, self._url + path, **options) as response:
+                body = await response.read()
+        except aiohttp.ClientError as error:
+            raise Failure(f"The engine did not answer {path}: {error or type(error).__name__}.") from None
+        if response.status < 300:
+            return body
+        kind = _Refused if response.status < 500 or response.status == 501 else Failure
+        raise kind(f"The engine answered {path} with {response.status}: {body[:300].decode(errors='replace')}")
+
+
+def _json(body: bytes) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(body, type=dict[str, Any])
+    except ValueError:
+        raise Failure(f"The engine's reply is not a JSON object: {body[:200]!r}") from None
+
+
+def _floats(value: Any) -> Iterator[float]:
+    if isinstance(value, float):
+        yield value
+    elif isinstance(value, list | dict):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _floats(inner)

@@ -1,0 +1,61 @@
+"""Finds the line of vLLM's log that says why it exited, which is seldom the last."""
+
+import re
+
+from poold.domain.errors import Code
+from poold.engines.base import Failure, Retry
+
+_PREFIX = re.compile(r"\x1b\[[0-9;]*m|\(\w+ pid=\d+\) ?|(ERROR|CRITICAL) \d\d-\d\d [\d:]+ \[[^\]]*\] ?")
+_EXCEPTION = re.compile(r"^[\w.]*(Error|Exception): |^ERROR\b|: error: ")
+# These follow the real cause, and only point back at it.
+_ECHOES = re.compile(r"See (root cause|stack trace)|Engine core initialization failed|EngineDeadError")
+
+_MEMORY = "The engine has too little memory"
+_CAUSES = (
+    (r"No module named '?vllm", "vLLM is not installed for that Python", Retry.NEVER, Code.ENGINE_FAILED),
+    (
+        r"GatedRepoError|gated repo",
+        "The model is gated; set HF_TOKEN in its env",
+        Retry.NEVER,
+        Code.ENGINE_FAILED,
+    ),
+    (
+        r"RepositoryNotFoundError|is not a valid model identifier|Invalid repository ID|403 Forbidden",
+        "The model was not found; check its id",
+        Retry.NEVER,
+        Code.ENGINE_FAILED,
+    ),
+    (r": error: ", "The engine refused its args", Retry.NEVER, Code.ENGINE_FAILED),
+    (r"max_model_len \(\d+\) is greater", "Lower max_model_len", Retry.NEVER, Code.ENGINE_FAILED),
+    (
+        r"larger than the available KV cache|No available memory for the cache|less than requested memory for kv",
+        f"{_MEMORY}; give it more, or lower max_model_len",
+        Retry.NEVER,
+        Code.RESOURCE_INSUFFICIENT,
+    ),
+    (r"is less than desired|out of memory", _MEMORY, Retry.SOON, Code.RESOURCE_INSUFFICIENT),
+    (
+        r"are not supported for now|Value error, ",
+        "vLLM cannot run it as set",
+        Retry.NEVER,
+        Code.ENGINE_FAILED,
+    ),
+)
+
+
+def diagnose(log: str) -> Failure | None:
+    lines = [line for raw in log.splitlines() if (line := _PREFIX.sub("", raw).strip())]
+    # Source lines of tracebacks, and warnings that it lived through, mention the same words.
+    said = [line for line in lines if not re.match(r"(INFO|WARNING|DEBUG)\b|raise |f?[\"']|File ", line)]
+    for pattern, meaning, retry, code in _CAUSES:
+        if telling := next((line for line in said if re.search(pattern, line)), None):
+            return Failure(f"{meaning}: {telling[:400]}", retry, code, _excerpt(lines, telling))
+    causes = [line for line in said if _EXCEPTION.search(line) and not _ECHOES.search(line)]
+    if not causes:
+        return None
+    return Failure(f"The engine failed: {causes[-1][:400]}", excerpt=_excerpt(lines, causes[-1]))
+
+
+def _excerpt(lines: list[str], telling: str) -> str:
+    at = lines.index(telling)
+    return "\n".join(line[:500] for line in lines[max(at - 5, 0) : at + 3])
