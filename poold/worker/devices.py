@@ -1,0 +1,131 @@
+"""Keeps a host's devices current, and tells the engines' memory from that of other programs."""
+
+import asyncio
+import logging
+import sys
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future
+
+from attrs import evolve, frozen
+
+from poold.config.schema import Config
+from poold.domain.gpus import Device
+from poold.domain.tasks import Complaint
+from poold.worker.sensors import HostRam, Nvml, Reading, Sensor, SensorError, SimulatedGpus, ram
+
+log = logging.getLogger(__name__)
+
+_FIRST_READING_DEADLINE_S = 20
+_READING_DEADLINE_S = 3
+
+
+@frozen
+class Claim:
+    """What the ledger says that one engine holds."""
+
+    session: int
+    held: Mapping[int, int]
+    moving_on: Collection[int]
+    """Its devices, while what it holds on them is changing."""
+
+
+def foreign_bytes(reading: Reading, claims: Sequence[Claim]) -> int:
+    """Where an engine's use cannot be seen, as in a container, it is taken to be what the ledger says."""
+    index = reading.device.index
+    ours = sum(reading.by_session.get(claim.session, claim.held.get(index, 0)) for claim in claims)
+    return max(reading.used - ours, 0)
+
+
+class DeviceMonitor:
+    def __init__(self, claims: Callable[[], list[Claim]], changed: Callable[[], None]) -> None:
+        self.devices: dict[int, Device] = {}
+        self.ram_bytes = 0
+        self._claims = claims
+        self._changed = changed
+        self._sensor: Sensor = HostRam()
+        self._usage: dict[int, dict[int, int]] = {}
+        self._overdue: Future[list[Reading]] | None = None
+        self._turn = asyncio.Lock()
+        self._complaint = Complaint(log, "The GPUs can be read again.")
+
+    async def discover(self, config: Config, environ: Mapping[str, str], *, had_gpus: bool) -> str | None:
+        """Return why the host can take no work, if it cannot."""
+        simulated = config.worker.simulated_gpus
+        # Nothing really leaves a simulated GPU for RAM, so only sleep_ram_gib limits that.
+        self.ram_bytes = sys.maxsize if simulated else (await asyncio.to_thread(ram))[0]
+        self._sensor = SimulatedGpus(simulated) if simulated else Nvml(environ.get("CUDA_VISIBLE_DEVICES"))
+        try:
+            readings, cause = await self._read((), _FIRST_READING_DEADLINE_S), "NVML finds none"
+        except SensorError as error:
+            readings, cause = [], str(error)
+        if not readings and had_gpus:
+            return f"This host had GPUs and now has none ({cause}). Mend the driver, then restart poold."
+        if not readings:
+            log.info("No GPU is in use (%s), so models run on the CPU.", cause)
+            self._sensor, self._overdue = HostRam(), None
+            readings = await self._read((), _FIRST_READING_DEADLINE_S)
+        self.devices = {reading.device.index: reading.device for reading in readings}
+        return None
+
+    def usage_of(self, session: int) -> dict[int, int]:
+        return self._usage.get(session, {})
+
+    async def refresh(self, finished: int | None = None) -> None:
+        """`finished` is the session whose transition has just ended, although the ledger does not yet say so."""
+        if not self.devices:
+            return
+        async with self._turn:
+            before = self._claims()
+            try:
+                readings = await self._read({claim.session for claim in before}, _READING_DEADLINE_S)
+            except SensorError as error:
+                self._complaint.make(f"{error}. The last reading stands in.")
+                self._usage = {}
+                return
+            self._complaint.withdraw()
+            self._take_in(readings, before, finished)
+        self._changed()
+
+    def _take_in(self, readings: list[Reading], before: list[Claim], finished: int | None) -> None:
+        after = self._claims()
+        # A reading taken while an engine's use changes cannot be divided between it and other programs.
+        unsteady = {
+            index
+            for claim in (*before, *after)
+            for index in (
+                *claim.moving_on,
+                *(claim.held if claim not in before or claim not in after else ()),
+            )
+            if claim.session != finished
+        }
+        for reading in readings:
+            index = reading.device.index
+            if index in self.devices and index not in unsteady:
+                self.devices[index] = evolve(reading.device, foreign_bytes=foreign_bytes(reading, after))
+        self._usage = {
+            claim.session: self.usage_of(claim.session)
+            if claim.session != finished and (claim.moving_on or claim not in before)
+            else {each.device.index: size for each in readings if (size := each.by_session.get(claim.session))}
+            for claim in after
+        }
+
+    async def _read(self, sessions: Collection[int], deadline_s: float) -> list[Reading]:
+        """A hung call keeps its thread, which must neither multiply nor keep poold from exiting."""
+        if self._overdue and not self._overdue.done():
+            raise SensorError("NVML does not answer")
+        reading: Future[list[Reading]] = Future()
+
+        def read() -> None:
+            try:
+                reading.set_result(self._sensor.read(sessions))
+            except Exception as error:
+                reading.set_exception(error)
+
+        reading.set_running_or_notify_cancel()
+        threading.Thread(target=read, name="devices", daemon=True).start()
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(reading), deadline_s)
+        except TimeoutError:
+            self._overdue = reading
+            raise SensorError("NVML does not answer") from None

@@ -1,0 +1,139 @@
+"""Who holds what on a host at one moment. The planner decides from this alone."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from attrs import define, evolve, field, frozen
+
+from poold.domain.instance import Level
+
+Bytes = Mapping[int, int]
+"""By device."""
+
+
+@frozen(kw_only=True)
+class SleepPolicy:
+    level1_after_s: float = 0
+    level2_after_s: float = 0
+    unload_after_s: float = 0
+    min_awake_s: float = 0
+    can_sleep: bool = True
+    can_level2: bool = True
+
+
+@frozen(kw_only=True)
+class Occupant:
+    """An instance. While it is `moving`, `level` and `held` are what they will be afterwards."""
+
+    id: str
+    name: str
+    shares: Bytes
+    """What it holds while awake."""
+    residue: Bytes
+    """What it holds while asleep."""
+    held: Bytes = field(factory=dict)
+    ram: int = 0
+    """The host RAM that level 1 takes."""
+    holds_ram: bool = False
+
+    level: Level = Level.UNLOADED
+    moving: bool = False
+    can_rise: bool = False
+    """It is asleep, or its files are ready."""
+    inflight: int = 0
+    waiting_since: float | None = None
+    """When its present wait for the GPU began, if anyone waits."""
+    wanted: bool = False
+    """It should start although nobody waits."""
+    asked: Level | None = None
+    """Where an operator has told it to go."""
+    yielding: bool = False
+
+    awake_since: float = 0
+    idle_since: float = 0
+    last_used: float = float("-inf")
+    priority: int = 0
+    always_on: bool = False
+    exclusive: bool = False
+    policy: SleepPolicy = SleepPolicy()
+
+    @property
+    def awake(self) -> bool:
+        return self.level is Level.ACTIVE
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.inflight) or self.waiting_since is not None or (self.moving and self.awake)
+
+    @property
+    def immovable(self) -> bool:
+        return self.always_on and self.awake and self.asked is None
+
+    def held_at(self, level: Level) -> Bytes:
+        if level is Level.UNLOADED:
+            return {}
+        return self.shares if level is Level.ACTIVE else self.residue
+
+    def touches(self, devices: Iterable[int]) -> bool:
+        return not self.shares.keys().isdisjoint(devices)
+
+
+@define
+class Ledger:
+    room: Bytes
+    """Each device's total, less the reserve and what other programs use."""
+    ram_budget: int
+    occupants: dict[str, Occupant]
+
+    def __iter__(self) -> Iterator[Occupant]:
+        return iter(self.occupants.values())
+
+    def neighbours(self, occupant: Occupant) -> list[Occupant]:
+        """The others that have a process on one of its devices."""
+        return [
+            other
+            for other in self
+            if other.level is not Level.UNLOADED and other.id != occupant.id and other.touches(occupant.shares)
+        ]
+
+    def shortfall(self, occupant: Occupant) -> dict[int, int]:
+        """What must be freed on each device before it can be awake. Less than 0 is room to spare."""
+        others = self.neighbours(occupant)
+        return {
+            device: share + sum(other.held.get(device, 0) for other in others) - self.room.get(device, 0)
+            for device, share in occupant.shares.items()
+            if share
+        }
+
+    def fits(self, occupant: Occupant) -> bool:
+        return all(missing <= 0 for missing in self.shortfall(occupant).values())
+
+    def hopeless_on(self, occupant: Occupant) -> tuple[int, int] | None:
+        """A device on which no eviction could make room for it, and the room that there is."""
+        staying = [other for other in self.neighbours(occupant) if other.immovable]
+        for device, share in occupant.shares.items():
+            room = self.room.get(device, 0) - sum(other.shares.get(device, 0) for other in staying)
+            if share and share > room:
+                return device, room
+        return None
+
+    def lightest_sleep(self, occupant: Occupant, at_least: Level = Level.SLEEP_1) -> Level | None:
+        """The sleep that it can take now, as near to `at_least` as its policy and host RAM allow."""
+        policy = occupant.policy
+        if not policy.can_sleep:
+            return None
+        taken = sum(other.ram for other in self if other.holds_ram)
+        level1_fits = occupant.holds_ram or not occupant.ram or taken + occupant.ram <= self.ram_budget
+        if policy.can_level2 and (at_least is Level.SLEEP_2 or not level1_fits):
+            return Level.SLEEP_2
+        return Level.SLEEP_1 if level1_fits else None
+
+    def move(self, occupant: Occupant, level: Level) -> None:
+        """Enter a transition that has just been granted."""
+        self.occupants[occupant.id] = evolve(
+            occupant,
+            level=level,
+            moving=True,
+            can_rise=False,
+            held=occupant.held_at(level),
+            holds_ram=occupant.holds_ram or level is Level.SLEEP_1,
+        )

@@ -1,0 +1,86 @@
+"""What Linux says about processes. Every function here reads /proc, so call it off the event loop."""
+
+import os
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from attrs import frozen
+
+_PROC = Path("/proc")
+_LISTENING = "0A"
+
+
+@frozen
+class Stat:
+    pid: int
+    session: int
+    started: int
+    gone: bool
+    """It has given back all that it held, and only waits to be reaped."""
+
+
+def boot_id() -> str:
+    return (_PROC / "sys/kernel/random/boot_id").read_text().strip()
+
+
+def stat(pid: int) -> Stat | None:
+    try:
+        fields = (_PROC / f"{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return Stat(pid, int(fields[3]), int(fields[19]), fields[0] in b"ZX" and int(fields[17]) <= 1)
+    except (OSError, IndexError):
+        return None
+
+
+def pids() -> Iterator[int]:
+    return (int(name) for name in os.listdir(_PROC) if name.isdigit())  # noqa: PTH208
+
+
+def in_sessions(sessions: Collection[int]) -> list[Stat]:
+    return [found for pid in pids() if session_of(pid) in sessions and (found := stat(pid)) and not found.gone]
+
+
+def session_of(pid: int) -> int | None:
+    try:
+        return os.getsid(pid)
+    except OSError:
+        return None
+
+
+def open_files(pid: int) -> set[str]:
+    targets = set()
+    with suppress(OSError):
+        for descriptor in (_PROC / f"{pid}/fd").iterdir():
+            with suppress(OSError):
+                targets.add(str(descriptor.readlink()))
+    return targets
+
+
+def shared_memory_files(pid: int) -> set[str]:
+    try:
+        lines = (_PROC / f"{pid}/maps").read_text(errors="replace").splitlines()
+    except OSError:
+        return set()
+    return {line[line.index("/dev/shm/") :] for line in lines if " /dev/shm/" in line}
+
+
+def private_bytes(pid: int) -> int:
+    try:
+        _, resident, shared, *_ = (_PROC / f"{pid}/statm").read_text().split()
+    except (OSError, ValueError):
+        return 0
+    return (int(resident) - int(shared)) * os.sysconf("SC_PAGE_SIZE")
+
+
+def listeners(port: int) -> set[str]:
+    """The sockets that would take a connection to 127.0.0.1:`port`, named as `open_files` names them."""
+    reachable = {"0100007F", "0" * 8, "0" * 32, "0000000000000000FFFF00000100007F"}
+    found = set()
+    for table in ("net/tcp", "net/tcp6"):
+        with suppress(OSError):
+            for line in (_PROC / table).read_text().splitlines()[1:]:
+                fields = line.split()
+                address, _, local_port = fields[1].partition(":")
+                if fields[3] == _LISTENING and int(local_port, 16) == port and address in reachable:
+                    found.add(f"socket:[{fields[9]}]")
+    return found

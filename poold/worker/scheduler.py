@@ -1,0 +1,106 @@
+"""The thin loop around the planner. Nothing here polls: it runs after a change, or when the planner said."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from poold.config.schema import Config
+from poold.domain.errors import PoolError
+from poold.domain.fitting import too_little_room
+from poold.domain.gpus import Device
+from poold.domain.instance import Level
+from poold.domain.units import GIB, gib
+from poold.worker.instance import Instance
+from poold.worker.ledger import Ledger
+from poold.worker.planner import Decision, decide
+from poold.worker.views import occupant_of
+
+
+class Hardware(Protocol):
+    @property
+    def devices(self) -> Mapping[int, Device]: ...
+
+    @property
+    def ram_bytes(self) -> int: ...
+
+
+class Scheduler:
+    def __init__(
+        self,
+        instances: Mapping[str, Instance],
+        hardware: Hardware,
+        config: Callable[[], Config],
+        now: Callable[[], float],
+        decided: Callable[[], None],
+    ) -> None:
+        self.decision = Decision()
+        self.contended = False
+        """Someone waits, so the end of any request may matter."""
+        self._instances = instances
+        self._hardware = hardware
+        self._config = config
+        self._now = now
+        self._decided = decided
+        self._collided: set[str] = set()
+        self._soon: asyncio.Handle | None = None
+        self._later: asyncio.TimerHandle | None = None
+        self._stopped = False
+
+    def kick(self) -> None:
+        if self._soon is None and not self._stopped:
+            self._soon = asyncio.get_running_loop().call_soon(self._run)
+
+    def stop(self) -> None:
+        self._stopped = True
+        for handle in (self._soon, self._later):
+            if handle:
+                handle.cancel()
+
+    def ledger(self) -> Ledger:
+        config, devices = self._config(), self._hardware.devices
+        reserve, sleep_ram_gib = int(config.worker.reserve_gib * GIB), config.worker.sleep_ram_gib
+        return Ledger(
+            room={index: device.total_bytes - reserve - device.foreign_bytes for index, device in devices.items()},
+            ram_budget=self._hardware.ram_bytes // 2 if sleep_ram_gib is None else int(sleep_ram_gib * GIB),
+            occupants={each.id: occupant_of(each, devices, config.sleep) for each in self._instances.values()},
+        )
+
+    def no_room_for(self, instance: Instance) -> PoolError | None:
+        if instance.id not in self.decision.hopeless:
+            return None
+        index, room = self.decision.hopeless[instance.id]
+        device = self._hardware.devices[index]
+        always_on = [
+            other.spec.alias
+            for other in self._instances.values()
+            if other.spec.always_on and other is not instance and index in other.record.assignment.allocation.devices
+        ]
+        needs = f"{instance.spec.alias!r} needs {gib(device.share(instance.record.assignment.allocation.fraction))}"
+        return too_little_room(needs, room, device, always_on, self._config().node.id)
+
+    def _run(self) -> None:
+        self._soon = None
+        ledger, now = self.ledger(), self._now()
+        self.decision = decision = decide(ledger, now)
+        self.contended = any(each.waiting_since is not None or each.wanted or each.asked is not None for each in ledger)
+        self._collided = {each for each in self._collided if each in self._instances} | decision.colliding
+        for step in decision.steps:
+            instance = self._instances[step.instance]
+            instance.grant(step)
+            if step.level is Level.ACTIVE and instance.id in self._collided:
+                self._collided.remove(instance.id)
+                instance.figures.collisions.add(1, now)
+        for instance in self._instances.values():
+            if instance.id in decision.settled and instance.asked is not None:
+                instance.settle(ledger.occupants[instance.id].level)
+            instance.set_yielding(instance.id in decision.yielding)
+            # Until its files have been read, it may yet be given a share that fits.
+            if ledger.occupants[instance.id].can_rise and (error := self.no_room_for(instance)):
+                instance.slots.refuse_all(error)
+                instance.changes.announce()
+        if self._later:
+            self._later.cancel()
+        if decision.review_at is not None:
+            # Timers have a resolution of a millisecond, and may fire that much early.
+            self._later = asyncio.get_running_loop().call_later(decision.review_at - now + 0.001, self.kick)
+        self._decided()

@@ -1,0 +1,167 @@
+"""An instance as the planner sees it, and as the rest of the pool does."""
+
+from collections.abc import Mapping
+
+from attrs import evolve
+
+from poold.config.schema import SleepConfig
+from poold.domain.errors import PoolError
+from poold.domain.gpus import Device, DeviceKind
+from poold.domain.instance import InstanceReport, Level, Status
+from poold.domain.sizing import ASSUMED_RESIDUE
+from poold.worker.instance import Instance
+from poold.worker.ledger import Occupant, SleepPolicy
+from poold.worker.lifecycle import MOVING, Phase
+
+_RISING_OR_UP = (Phase.LAUNCHING, Phase.WAKING, Phase.ACTIVE)
+_STARTING = (Phase.PREPARING, Phase.PREPARED, Phase.LAUNCHING, Phase.BACKING_OFF)
+
+
+def sleep_policy(instance: Instance, defaults: SleepConfig) -> SleepPolicy:
+    record, own = instance.record, instance.spec.sleep
+    trusted = own.allow_level2
+    if trusted is None:
+        checkable = record.probe is not None and record.probe.comparable
+        lora = instance.spec.loras or any(
+            arg.startswith(("--enable-lora", "--enable_lora")) for arg in instance.spec.args
+        )
+        trusted = checkable and not record.assignment.facts.quantized and not lora
+
+    def chosen(override: float | None, default: float) -> float:
+        return default if override is None else override
+
+    return SleepPolicy(
+        level1_after_s=chosen(own.level1_after_s, defaults.level1_after_s),
+        level2_after_s=chosen(own.level2_after_s, defaults.level2_after_s),
+        unload_after_s=chosen(own.unload_after_s, defaults.unload_after_s),
+        min_awake_s=chosen(own.min_awake_s, defaults.min_awake_s),
+        can_sleep=instance.driver.can_sleep and not record.level1_failed,
+        can_level2=trusted and not (record.level2_failed or record.assignment.level2_failed),
+    )
+
+
+def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: SleepConfig) -> Occupant:
+    record, spec = instance.record, instance.spec
+    allocation = record.assignment.allocation
+    own = [devices[index] for index in allocation.devices]
+    shares = {device.index: device.share(allocation.fraction) for device in own}
+    # On a CPU, the weights already are in host RAM, and sleep frees none of it.
+    on_gpu = any(device.kind is not DeviceKind.CPU for device in own)
+    residue = {
+        index: record.residue.get(str(index), min(share, ASSUMED_RESIDUE)) if on_gpu else share
+        for index, share in shares.items()
+    }
+    level = _destination(instance)
+    held = {} if level is Level.UNLOADED else shares if level is Level.ACTIVE else residue
+    if instance.phase in (Phase.ACTIVE, Phase.ASLEEP) and instance.step is None:
+        held = {index: max(size, instance.driver.measured.get(index, 0)) for index, size in held.items()}
+    return Occupant(
+        id=instance.id,
+        name=spec.alias,
+        shares=shares,
+        residue=residue if on_gpu else held or shares,
+        held=held,
+        ram=(record.assignment.facts.weights_bytes or sum(shares.values())) if on_gpu else 0,
+        holds_ram=record.holds_ram or level is Level.SLEEP_1,
+        level=level,
+        moving=instance.phase in MOVING or instance.step is not None or instance.driver.exited,
+        can_rise=instance.phase in (Phase.PREPARED, Phase.ASLEEP)
+        and instance.step is None
+        and not instance.driver.exited,
+        inflight=instance.slots.inflight + instance.probing,
+        waiting_since=_waiting_since(instance),
+        wanted=record.wanted,
+        asked=Level.UNLOADED if record.leaving else instance.asked,
+        yielding=instance.yielding,
+        awake_since=instance.awake_since,
+        idle_since=instance.idle_since,
+        last_used=record.last_used or float("-inf"),
+        priority=spec.priority,
+        always_on=spec.always_on,
+        exclusive=spec.exclusive,
+        policy=sleep_policy(instance, defaults),
+    )
+
+
+def _destination(instance: Instance) -> Level:
+    if instance.step:
+        return instance.step.level
+    if instance.phase in _RISING_OR_UP:
+        return Level.ACTIVE
+    return instance.record.depth if instance.phase in (Phase.FALLING_ASLEEP, Phase.ASLEEP) else Level.UNLOADED
+
+
+def _waiting_since(instance: Instance) -> float | None:
+    if (oldest := instance.slots.oldest) is not None:
+        # Losing the GPU sends a model to the back, or one with a long backlog would keep jumping the line.
+        return max(oldest, instance.lost_gpu_at)
+    insists = instance.urgent or instance.spec.always_on
+    return instance.lost_gpu_at if insists and instance.phase is not Phase.ACTIVE else None
+
+
+def level_of(instance: Instance) -> Level:
+    """The level that it has reached."""
+    if instance.phase in (Phase.ACTIVE, Phase.FALLING_ASLEEP):
+        return Level.ACTIVE
+    return instance.record.depth if instance.phase in (Phase.ASLEEP, Phase.WAKING) else Level.UNLOADED
+
+
+def status_of(instance: Instance, stranded: bool) -> Status:
+    phase, record = instance.phase, instance.record
+    if phase is Phase.STOPPED:
+        return Status.STOPPED
+    if record.leaving:
+        return Status.STOPPING
+    if phase is Phase.FAILED or (stranded and phase is Phase.PREPARED):
+        return Status.ERROR
+    if phase in _STARTING or (phase is Phase.UNLOADED and instance.needed):
+        return Status.STARTING
+    return Status.STARTING if phase is Phase.EXITING and instance.failing else Status.RUNNING
+
+
+def report_of(
+    instance: Instance,
+    base: InstanceReport,
+    occupant: Occupant,
+    *,
+    alias: str,
+    no_room: PoolError | None,
+    waiting_for: str | None,
+    rivals: tuple[str, ...],
+    now: float,
+) -> InstanceReport:
+    record, figures, level = instance.record, instance.figures, level_of(instance)
+    trouble = no_room or record.trouble
+    return evolve(
+        base,
+        alias=alias,
+        engine_version=record.engine_version,
+        status=status_of(instance, no_room is not None),
+        sleep_level=level,
+        level_name=level.name,
+        detail=waiting_for or instance.detail or _doing(instance.phase),
+        error=trouble.message if trouble else None,
+        error_code=trouble.code if trouble else None,
+        log_excerpt=record.trouble.excerpt if record.trouble else None,
+        crashes=record.crashes,
+        level2_failed=record.level2_failed or record.assignment.level2_failed,
+        held_bytes=max(occupant.held.values(), default=0),
+        stranded=no_room is not None,
+        rivals=rivals,
+        port=record.port,
+        pid=record.process.pid if record.process else None,
+        created_at=record.created_at,
+        last_used=record.last_used,
+        inflight_requests=instance.slots.inflight,
+        queued_requests=instance.slots.queued,
+        busy_share=round(figures.busy_share(now), 3),
+        collisions=round(figures.collisions.value(now), 1),
+        ttft_last=figures.ttft.last,
+        ttft_avg=figures.ttft.average,
+        e2e_last=figures.e2e.last,
+        e2e_avg=figures.e2e.average,
+    )
+
+
+def _doing(phase: Phase) -> str | None:
+    return phase.replace("_", " ") if phase in MOVING or phase is Phase.PREPARING else None
