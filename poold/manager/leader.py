@@ -1,0 +1,115 @@
+"""A manager during one term. All of it is built from the store and the workers, and dropped with the term."""
+
+import time
+from collections.abc import Callable
+
+from poold.config.schema import Config
+from poold.domain import messages as m
+from poold.domain import operations as ops
+from poold.domain.routes import RouteQuery, RouteUpdate
+from poold.domain.tasks import Tasks
+from poold.domain.term import Term
+from poold.manager.controller import Controller
+from poold.manager.definitions import merge
+from poold.manager.fanout import Fanout
+from poold.manager.gateway import Gateway
+from poold.manager.membership import Membership
+from poold.manager.models import Models
+from poold.manager.registry import Registry
+from poold.store.base import Store
+from poold.telemetry.events import EventFeed
+
+_TICK_S = 0.5
+
+
+class Leader(ops.Service):
+    def __init__(
+        self,
+        config: Config,
+        store: Store,
+        term: Term,
+        events: EventFeed,
+        connect: Callable[[str, str], ops.Peer],
+    ) -> None:
+        super().__init__()
+        self._config = config
+        self._events = events
+        self._connect = connect
+        self._tasks = Tasks()
+        self.registry = Registry(store, self._tasks)
+        self.controller = Controller(config, term, self.registry, events, connect, self._tasks)
+
+    async def start(self) -> None:
+        registry, controller = self.registry, self.controller
+        await registry.load()
+        membership = Membership(self._config, registry, controller, self._events, self._connect, self._tasks)
+        models = Models(registry, controller, self._events)
+        gateway = Gateway(registry, controller.fleet)
+        self._serve(membership, models, Fanout(controller, models), gateway)
+
+        def publish_policy(_: str = "") -> None:
+            controller.feed.set_policy(gateway.policy())
+
+        registry.models.on_change = lambda alias: controller.touch([alias])
+        registry.workers.on_change = membership.follow_record
+        registry.keys.on_change = registry.splits.on_change = publish_policy
+        publish_policy()
+        # A large submission is stored in several steps, and the last leader may have died between them.
+        registry.edit_later(lambda: merge(registry, registry.submissions, time.time())[0])
+        controller.touch_all()
+        controller.attend_all()
+
+        async def tick() -> None:
+            membership.tick(_TICK_S)
+            controller.tick()
+
+        self._tasks.spawn(membership.call_the_roll())
+        self._tasks.spawn(controller.run())
+        self._tasks.every(_TICK_S, tick)
+
+    async def close(self) -> None:
+        self.controller.feed.close()
+        await self._tasks.close()
+
+    def _serve(self, membership: Membership, models: Models, fanout: Fanout, gateway: Gateway) -> None:
+        self.on(ops.REGISTER_WORKER, membership.register)
+        self.on(ops.HEARTBEAT, membership.heartbeat)
+        self.on(ops.LIST_WORKERS, membership.list_workers)
+        self.on(ops.DRAIN_WORKER, membership.drain)
+        self.on(ops.UNDRAIN_WORKER, membership.undrain)
+        self.on(ops.FORGET_WORKER, membership.forget)
+        self.on(ops.SUBMIT, models.submit)
+        self.on(ops.REGISTER_MODEL, models.register)
+        self.on(ops.PLAN_MODEL, models.plan)
+        self.on(ops.LOAD_MODEL, models.load)
+        self.on(ops.LIST_MODELS, models.list_models)
+        self.on(ops.GET_MODEL, models.get)
+        self.on(ops.CHANGE_MODEL, models.change)
+        self.on(ops.DELETE_MODEL, models.delete)
+        self.on(ops.STOP_MODEL, models.stop)
+        self.on(ops.RESTART_MODEL, models.restart)
+        self.on(ops.SLEEP_MODEL, fanout.sleep)
+        self.on(ops.WAKE_MODEL, fanout.wake)
+        self.on(ops.MODEL_LOGS, fanout.logs)
+        self.on(ops.CREATE_KEY, gateway.create_key)
+        self.on(ops.LIST_KEYS, gateway.list_keys)
+        self.on(ops.DELETE_KEY, gateway.delete_key)
+        self.on(ops.PUT_SPLIT, gateway.put_split)
+        self.on(ops.LIST_SPLITS, gateway.list_splits)
+        self.on(ops.DELETE_SPLIT, gateway.delete_split)
+        self.on(ops.ADD_USAGE, gateway.add_usage)
+        self.on(ops.GET_USAGE, gateway.usage)
+        self.on(ops.WATCH_ROUTES, self._watch_routes)
+        self.on(ops.DEMAND, self._demand)
+        self.on(ops.LIST_EVENTS, self._list_events)
+
+    async def _watch_routes(self, query: RouteQuery) -> RouteUpdate:
+        return await self.controller.feed.since(query)
+
+    async def _demand(self, request: m.ByAlias) -> m.Done:
+        if request.alias in self.registry.models:
+            self.controller.demand(request.alias)
+        return m.Done()
+
+    async def _list_events(self, query: m.EventQuery) -> m.EventList:
+        return m.EventList(self._events.after(query.after, query.limit))

@@ -1,0 +1,94 @@
+"""The manager role: leads when the store lets it, and otherwise passes calls on to the one that does."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from aiohttp import web
+
+from poold.config.schema import Config, Role
+from poold.domain import operations as ops
+from poold.domain.errors import Code, PoolError
+from poold.domain.events import EventKind
+from poold.domain.operations import Operation, Peer, Reply, Request
+from poold.manager.leader import Leader
+from poold.net.api import Api, Record
+from poold.net.guard import cluster_guard
+from poold.net.peers import Network
+from poold.store.base import Store
+from poold.telemetry.events import EventFeed
+
+log = logging.getLogger(__name__)
+
+# A call that has been passed on arrives under this prefix, and is not passed on again.
+_FORWARDED = "/leader"
+
+
+class Manager:
+    def __init__(
+        self, config: Config, store: Store, network: Network, url: str, connect: Callable[[str, str], Peer]
+    ) -> None:
+        """`connect` gives the worker with an id and a URL."""
+        self.events = EventFeed()
+        self.leader: Leader | None = None
+        self.has_led = asyncio.Event()
+        self._config = config
+        self._store = store
+        self._network = network
+        self._url = url
+        self._connect = connect
+
+    async def run(self) -> None:
+        """Ends only with `StartupError`, if the store cannot be used at all."""
+        while True:
+            term = await self._store.lead(self._url)
+            leader = Leader(self._config, self._store, term, self.events, self._connect)
+            try:
+                await leader.start()
+                self.leader = leader
+                self.has_led.set()
+                if self._config.manager.etcd:
+                    self.events.tell(EventKind.LEADER, f"{self._config.node.id} leads the pool")
+                await self._store.deposed()
+                log.warning("This manager no longer leads.")
+            except PoolError as error:
+                log.warning("%s", error.message)
+                await asyncio.sleep(1)
+            finally:
+                self.leader = None
+                await leader.close()
+
+    async def call(self, operation: Operation[Request, Reply], request: Request) -> Reply:
+        if self.leader is None and (url := self._store.leader_url):
+            return await self._network.managers([url], _FORWARDED).call(operation, request)
+        return await self.call_here(operation, request)
+
+    async def call_here(self, operation: Operation[Request, Reply], request: Request) -> Reply:
+        if self.leader is None or not self._store.leading:
+            raise _no_leader()
+        try:
+            return await self.leader.call(operation, request)
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if task and task.cancelling():
+                raise
+            # It was the term that ended, and took the work with it.
+            raise _no_leader(" The change may have been made.") from None
+
+    def api(self, record: Record) -> web.Application:
+        guard = cluster_guard(self._config.token, self._config.address_of(Role.MANAGER)[0])
+        api = Api(Role.MANAGER, record)
+        api.add_health()
+        api.mount(ops.MANAGER, self, guard)
+        api.mount(ops.MANAGER, _Here(self), guard, _FORWARDED)
+        return api.finish()
+
+
+class _Here:
+    def __init__(self, manager: Manager) -> None:
+        self.call = manager.call_here
+
+
+def _no_leader(more: str = "") -> PoolError:
+    message = f"No manager leads at the moment, so nothing can change, though models serve on.{more} Check etcd."
+    return PoolError(Code.MANAGER_UNAVAILABLE, message)

@@ -1,0 +1,209 @@
+"""Chooses a host and its devices for an instance."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
+
+from attrs import evolve, field, frozen
+
+from poold.domain.errors import Code, PoolError
+from poold.domain.fitting import Fit, Space, emptied, fit, spaces_of
+from poold.domain.gpus import label
+from poold.domain.host import HostReport
+from poold.domain.messages import Verdict
+from poold.domain.sizing import ModelFacts, needs_device
+from poold.domain.spec import ModelSpec
+
+
+@frozen
+class Site:
+    """A worker, as placement sees it."""
+
+    report: HostReport
+    draining: bool = False
+    closed: str | None = None
+    """Why it takes no work, other than draining."""
+
+    @property
+    def id(self) -> str:
+        return self.report.worker_id
+
+    @cached_property
+    def spaces(self) -> list[Space]:
+        return spaces_of(self.report)
+
+    def mismatch(self, spec: ModelSpec) -> str | None:
+        """Why the spec rules it out."""
+        if spec.worker_id not in (None, self.id):
+            return f"is not the worker_id {spec.worker_id!r}"
+        for name, value in spec.labels.items():
+            if self.report.labels.get(name) != value:
+                return f"lacks the label {name} = {value!r}"
+        if spec.runtime and spec.runtime not in self.report.runtimes:
+            return f"has no runtime {spec.runtime!r}"
+        return None
+
+
+@frozen
+class Survey:
+    """What the workers have found out about a model's files."""
+
+    facts: ModelFacts = ModelFacts()
+    holders: frozenset[str] = frozenset()
+    """The workers that have its `model_path`."""
+
+
+@frozen(order=True)
+class Rank:
+    """Less is better, and earlier fields weigh more."""
+
+    lacks_engine: bool
+    squeeze: int
+    strands: bool
+    must_evict: bool
+    replicas: int
+    devices: int
+    heat: float
+    instances: int
+    taken: int
+    lacks_weights: bool
+    utilization: int
+
+    def lost_to(self, winner: "Rank") -> str:
+        reasons = (
+            (self.lacks_engine > winner.lacks_engine, "does not have the engine installed"),
+            (self.squeeze > winner.squeeze, "would leave the model less memory than it can use"),
+            (self.strands > winner.strands, "would have no room left for another of its models"),
+            (self.must_evict > winner.must_evict, "would have to put another model to sleep"),
+            (self.replicas > winner.replicas, "already holds a replica"),
+            (self.devices > winner.devices, "would need more GPUs"),
+            (self.heat > winner.heat, "has busier models"),
+            (self.instances > winner.instances, "holds more instances"),
+            (self.taken > winner.taken, "has less free memory"),
+            (self.lacks_weights > winner.lacks_weights, "would have to download the weights"),
+            (self.utilization > winner.utilization, "is more heavily used"),
+        )
+        return next((reason for applies, reason in reasons if applies), "is as good, but comes later")
+
+
+@frozen
+class Offer:
+    site: Site
+    fit: Fit
+    rank: Rank
+    spaces: Sequence[Space]
+
+    def __str__(self) -> str:
+        devices = self.fit.allocation.devices
+        return f"{self.site.id} {label(devices)}" if devices else self.site.id
+
+
+@frozen
+class Placement:
+    offers: list[Offer] = field(factory=list)
+    """The best first."""
+    refusals: dict[str, PoolError] = field(factory=dict)
+    """From the workers that the model may use, but does not fit on."""
+    passed_over: dict[str, str] = field(factory=dict)
+
+    @property
+    def best(self) -> Offer | None:
+        return self.offers[0] if self.offers else None
+
+    def why_none(self, spec: ModelSpec) -> PoolError:
+        if self.refusals:
+            # A missing GPU says less than one that is there, but is taken or too small.
+            error = min(self.refusals.values(), key=lambda error: error.code is Code.INVALID_REQUEST)
+            others = len(self.refusals) - 1
+            more = f" It fits on none of the {others} other worker(s) either." if others else ""
+            return PoolError(error.code, error.message + more, param=error.param)
+        reasons = [f"{worker} {reason}" for worker, reason in list(self.passed_over.items())[:3]]
+        why = "; ".join(reasons) + ("; ..." if len(self.passed_over) > 3 else "") or "none has joined the pool"
+        return PoolError(Code.MODEL_NOT_READY, f"No worker can take {spec.alias!r}: {why}.")
+
+    def verdicts(self, spec: ModelSpec) -> Iterator[Verdict]:
+        if best := self.best:
+            for space in best.spaces:
+                reason = best.fit.verdict(space, spec)
+                yield Verdict(worker_id=best.site.id, device=label([space.device.index]), reason=reason)
+            for offer in self.offers[1:]:
+                device = label(offer.fit.allocation.devices)
+                yield Verdict(worker_id=offer.site.id, device=device, reason=offer.rank.lost_to(best.rank))
+        for worker, reason in (
+            {each: error.message for each, error in self.refusals.items()} | self.passed_over
+        ).items():
+            yield Verdict(worker_id=worker, reason=reason)
+
+
+def place(spec: ModelSpec, survey: Survey, sites: Collection[Site], without: Collection[str] = ()) -> Placement:
+    """`without` names instances that are taken to be gone."""
+    placement = Placement()
+    pool_has_gpus = any(site.report.has_gpus for site in sites)
+    for site in sites:
+        unable = "is draining" if site.draining else site.closed
+        if reason := _unsuited(site, spec, survey, pool_has_gpus) or unable:
+            placement.passed_over[site.id] = reason
+            continue
+        try:
+            placement.offers.append(_offer(site, spec, survey.facts, without))
+        except PoolError as error:
+            placement.refusals[site.id] = error
+    placement.offers.sort(key=lambda offer: (offer.rank, offer.site.id))
+    return placement
+
+
+def never_fits(spec: ModelSpec, survey: Survey, sites: Collection[Site]) -> PoolError | None:
+    """Why the model would fit on none of its workers, even if they were empty."""
+    refusals = {}
+    pool_has_gpus = any(site.report.has_gpus for site in sites)
+    for site in sites:
+        if _unsuited(site, spec, survey, pool_has_gpus):
+            continue
+        if not site.report.gpu_info:
+            return None
+        bare = [evolve(space, device=evolve(space.device, foreign_bytes=0)) for space in site.spaces]
+        try:
+            fit(spec, survey.facts, emptied(bare), site.id)
+        except PoolError as error:
+            refusals[site.id] = error
+        else:
+            return None
+    return Placement(refusals=refusals).why_none(spec) if refusals else None
+
+
+def _unsuited(site: Site, spec: ModelSpec, survey: Survey, pool_has_gpus: bool) -> str | None:
+    if reason := site.mismatch(spec):
+        return reason
+    asked_for = spec.worker_id or spec.labels
+    if pool_has_gpus and not site.report.has_gpus and not asked_for and needs_device(spec, survey.facts):
+        return "has no GPU, so it takes only models that name it by worker_id or labels"
+    if survey.holders and site.id not in survey.holders:
+        return f"does not have {spec.model_path}"
+    return None
+
+
+def _offer(site: Site, spec: ModelSpec, facts: ModelFacts, without: Collection[str]) -> Offer:
+    report = site.report
+    staying = [each for each in report.instances.values() if not each.leaving and each.id not in without]
+    spaces = site.spaces if len(staying) == len(report.instances) else spaces_of(report, without)
+    if replicas := sum(each.model == spec.alias for each in staying):
+        spaces = [space.beside(spec.alias) for space in spaces]
+    found = fit(spec, facts, spaces, site.id)
+    crowding = found.crowding
+    rank = Rank(
+        lacks_engine=not spec.fake and spec.engine not in report.engines and not spec.runtime,
+        squeeze=found.squeeze.value,
+        strands=crowding.strands,
+        must_evict=crowding.must_evict,
+        replicas=replicas,
+        devices=len(found.allocation.devices),
+        heat=crowding.heat,
+        instances=len(staying),
+        taken=crowding.taken,
+        lacks_weights=not spec.fake and not spec.model_path and spec.model_name not in report.cached_models,
+        utilization=crowding.utilization,
+    )
+    return Offer(site, found, rank, spaces)
+
+
+def most_free(sites: Iterable[Site]) -> int:
+    return max((space.free for site in sites for space in site.spaces), default=0)
