@@ -1,0 +1,125 @@
+"""The router's own view of the workers: how to reach each, and whether it still answers."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from attrs import define, field
+
+from poold.domain import operations as ops
+from poold.domain.errors import PoolError
+from poold.domain.inference import Backend, NotDelivered
+from poold.domain.messages import Nothing
+from poold.domain.tasks import Tasks
+from poold.net.peers import Network, Refused, RemoteBackend
+from poold.router.exchange import Exchange
+from poold.router.table import RouteTable
+
+log = logging.getLogger(__name__)
+
+_EJECTION_S = 3
+_PROBE_GAP_S = 1
+# Latency only breaks ties, and the noise of a quiet network should break none.
+_LATENCY_STEP_MS = 5
+
+
+@define(eq=False)
+class Link:
+    url: str
+    backend: Backend
+    exchanges: set[Exchange] = field(factory=set)
+    watched: bool = False
+    silent: bool = False
+
+
+class Backends:
+    def __init__(
+        self,
+        table: RouteTable,
+        network: Network,
+        local: dict[str, Backend],
+        timeout_s: Callable[[], float],
+        tasks: Tasks,
+    ) -> None:
+        self.ejected: dict[str, asyncio.TimerHandle | None] = {}
+        self.latency_ms: dict[str, int] = {}
+        self._table = table
+        self._network = network
+        self._timeout_s = timeout_s
+        self._tasks = tasks
+        self._local = {worker_id: Link("", backend, watched=True) for worker_id, backend in local.items()}
+        self._remote: dict[str, Link] = {}
+
+    def link_to(self, worker_id: str) -> Link:
+        if link := self._local.get(worker_id):
+            return link
+        url, link = self._table.workers.get(worker_id), self._remote.get(worker_id)
+        if url is None:
+            raise NotDelivered(f"The worker {worker_id} has left the pool.")
+        if link is None or link.url != url:
+            link = self._remote[worker_id] = Link(url, RemoteBackend(worker_id, url, self._network))
+        if link.silent:
+            raise _silent(worker_id)
+        if not link.watched:
+            link.watched = True
+            self._tasks.spawn(self._watch(worker_id, link))
+        return link
+
+    def eject(self, name: str) -> None:
+        """For a few seconds, an instance or a worker gets only the requests that have nowhere else to go."""
+        if name not in self.ejected:
+            self.ejected[name] = asyncio.get_running_loop().call_later(_EJECTION_S, self.ejected.pop, name, None)
+
+    def close(self) -> None:
+        for link in self._remote.values():
+            if isinstance(link.backend, RemoteBackend):
+                link.backend.close()
+
+    async def _watch(self, worker_id: str, link: Link) -> None:
+        """A frozen host keeps its connections open, so it is probed while it holds requests."""
+        try:
+            while self._table.workers.get(worker_id) == link.url or link.exchanges:
+                answered = await self._probe(worker_id, link)
+                if link.silent == answered:
+                    log.warning("The worker %s %s.", worker_id, "answers again" if answered else "does not answer")
+                    self._set_silent(worker_id, link, not answered)
+                await asyncio.sleep(_PROBE_GAP_S if answered else _PROBE_GAP_S / 5)
+                if not link.exchanges and not link.silent:
+                    return
+        finally:
+            link.watched = False
+            self._set_silent(worker_id, link, False)
+
+    async def _probe(self, worker_id: str, link: Link) -> bool:
+        # Twice, since the first may have run out while this process itself was held up.
+        for _ in range(2):
+            began = time.monotonic()
+            try:
+                async with asyncio.timeout(self._timeout_s() / 2):
+                    await self._network.worker(link.url).call(ops.WORKER_HEALTH, Nothing())
+            except TimeoutError:
+                continue
+            except Refused:
+                # Its host is alive. A worker that is shutting down refuses connections, yet finishes its requests.
+                return True
+            except PoolError:
+                continue
+            self.latency_ms[worker_id] = int((time.monotonic() - began) * 1000 / _LATENCY_STEP_MS) * _LATENCY_STEP_MS
+            return True
+        return False
+
+    def _set_silent(self, worker_id: str, link: Link, silent: bool) -> None:
+        if silent == link.silent:
+            return
+        link.silent = silent
+        if timer := self.ejected.pop(worker_id, None):
+            timer.cancel()
+        if silent:
+            self.ejected[worker_id] = None
+            for exchange in link.exchanges:
+                exchange.interrupt(_silent(worker_id))
+
+
+def _silent(worker_id: str) -> NotDelivered:
+    return NotDelivered(f"The worker {worker_id} does not answer.")

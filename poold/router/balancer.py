@@ -1,0 +1,70 @@
+"""Which instance can answer soonest."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from enum import IntEnum
+
+from attrs import define, field
+
+from poold.domain.routes import Readiness, Target
+
+
+class Wait(IntEnum):
+    """What a request would have to wait for, from the least to the most."""
+
+    NOTHING = 0
+    NOTHING_BUT_SPARE = 1
+    A_WAKE = 2
+    A_SLOT = 3
+    A_BUSY_NEIGHBOUR = 4
+    A_START_UNDER_WAY = 5
+    A_COLD_START = 6
+    A_RECOVERY = 7
+    A_REPAIR = 8
+
+
+@define
+class Loads:
+    """What this router has sent to each instance, and what it has seen of them."""
+
+    sent: Counter[str] = field(factory=Counter)
+    """Requests under way, waiting or not."""
+    waiting: Counter[str] = field(factory=Counter)
+    ejected: Collection[str] = ()
+    """Instances and workers that have just failed."""
+    latency_ms: Mapping[str, int] = field(factory=dict)
+    """By worker."""
+
+
+def wait_at(target: Target, loads: Loads) -> Wait:
+    if target.readiness is Readiness.FAILED:
+        return Wait.A_REPAIR
+    if target.id in loads.ejected or target.worker_id in loads.ejected:
+        return Wait.A_RECOVERY
+    full = loads.sent[target.id] >= target.capacity
+    if target.readiness is Readiness.AWAKE:
+        # Requests that wait although this router has not filled it mean that others have, or that it is yielding.
+        if full or loads.waiting[target.id]:
+            return Wait.A_SLOT
+        return Wait.NOTHING_BUT_SPARE if target.spare else Wait.NOTHING
+    if target.readiness is Readiness.ASLEEP:
+        if any(loads.sent[rival] for rival in target.rivals):
+            return Wait.A_BUSY_NEIGHBOUR
+        return Wait.A_SLOT if full else Wait.A_WAKE
+    return Wait.A_START_UNDER_WAY if target.readiness is Readiness.STARTING else Wait.A_COLD_START
+
+
+def soonest(targets: Sequence[Target], loads: Loads) -> tuple[Wait, list[Target]]:
+    """The targets with the least to wait for, the best first. Equals keep their order."""
+    waits = [wait_at(target, loads) for target in targets]
+    least = min(waits)
+    # Requests gather at an instance that is being woken or loaded, so that one is enough for them all.
+    sign = -1 if least in (Wait.A_WAKE, Wait.A_BUSY_NEIGHBOUR, Wait.A_COLD_START) else 1
+    return least, sorted(
+        (target for target, wait in zip(targets, waits, strict=True) if wait is least),
+        key=lambda target: (
+            sign * loads.sent[target.id] / target.capacity,
+            len(target.rivals),
+            loads.latency_ms.get(target.worker_id, 0),
+        ),
+    )

@@ -1,0 +1,255 @@
+"""Gets one request answered: chooses an instance, and tries again for as long as that can help."""
+
+import heapq
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from urllib.parse import quote
+
+from poold.config.schema import RouterConfig
+from poold.domain import operations as ops
+from poold.domain.budget import Budget
+from poold.domain.checks import did_you_mean, shown
+from poold.domain.endpoints import CHAT
+from poold.domain.errors import Code, PoolError
+from poold.domain.inference import Answer, Backend, Call, NotDelivered
+from poold.domain.messages import ByAlias
+from poold.domain.operations import Peer
+from poold.domain.routes import Readiness, Route, Target
+from poold.domain.tasks import Tasks
+from poold.router import resume
+from poold.router.affinity import Affinity, marks_of
+from poold.router.backends import Backends
+from poold.router.balancer import Loads, Wait, soonest, wait_at
+from poold.router.exchange import Exchange
+from poold.router.table import RouteTable
+
+_ENGINES_AT_MOST = 2
+_WITHDRAWALS_AT_MOST = 3
+_LOOK_AGAIN_S = 0.25
+_DEMAND_GAP_S = 1
+
+# The instance is gone or out of reach, and the routes will soon say so.
+_PASSING = (Code.WORKER_UNAVAILABLE, Code.MODEL_NOT_FOUND, Code.MODEL_NOT_READY)
+# The instance cannot take it, though another may.
+_DECLINED = (Code.WORKER_BUSY, Code.RESOURCE_INSUFFICIENT)
+
+
+class _Withdrawn(PoolError):
+    def __init__(self) -> None:
+        super().__init__(Code.MODEL_NOT_READY, "Another instance can answer sooner.")
+
+
+def no_such_model(name: str, names: Collection[str] = ()) -> PoolError:
+    hint = did_you_mean(name, names) or " GET /v1/models lists the names."
+    return PoolError(Code.MODEL_NOT_FOUND, f"There is no model {shown(name)}.{hint}", param="model")
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        config: Callable[[], RouterConfig],
+        table: RouteTable,
+        backends: Backends,
+        manager: Peer,
+        tasks: Tasks,
+    ) -> None:
+        self.loads = Loads(ejected=backends.ejected, latency_ms=backends.latency_ms)
+        self._config = config
+        self._table = table
+        self._backends = backends
+        self._manager = manager
+        self._tasks = tasks
+        self._affinity = Affinity()
+        self._held_bodies = Budget(config().max_queued_mb)
+        self._waiting: dict[str, dict[Exchange, Target]] = {}
+        """By model: the requests that a worker has queued."""
+        self._demanded: dict[str, float] = {}
+        self._turn = 0
+        table.listeners.append(self._routes_changed)
+
+    async def serve(self, exchange: Exchange, name: str, route: Route, headers: bytes) -> Answer:
+        for fallback in route.fallbacks:
+            if self._table.route_for(fallback):
+                try:
+                    return await self._serve_model(exchange, name, headers, patient=False)
+                except PoolError as error:
+                    if exchange.begun or exchange.ended_by or error.code is Code.INVALID_REQUEST:
+                        raise
+                    name = fallback
+        return await self._serve_model(exchange, name, headers, patient=True)
+
+    async def _serve_model(self, exchange: Exchange, name: str, headers: bytes, *, patient: bool) -> Answer:
+        assert exchange.key
+        exchange.model = name
+        call = Call(exchange.endpoint, exchange.body_for(name), headers, exchange.key.name, exchange.key.priority)
+        deadline = time.monotonic() + self._config().queue_timeout_s
+        tried: dict[str, PoolError] = {}
+        failures = 0
+        while True:
+            route = self._table.route_for(name)
+            if route is None:
+                raise no_such_model(name)
+            targets = [each for each in route.targets if each.id not in tried] if tried else route.targets
+            call.patience_s = deadline - time.monotonic()
+            if not targets:
+                await self._hold(exchange, route, call, list(tried.values()), patient=patient)
+                tried.clear()
+                continue
+            target = targets[0] if len(targets) == 1 else self._choose(exchange, name, route, targets)
+            writes = exchange.writes
+            try:
+                return await self._attempt(exchange, route, target, call)
+            except _Withdrawn:
+                continue
+            except PoolError as error:
+                if exchange.ended_by or (exchange.begun and not _can_resume(exchange, call)):
+                    raise
+                if error.code is Code.ENGINE_FAILED:
+                    # It may be this request that kills engines.
+                    failures += 1
+                    self._backends.eject(target.id)
+                    if failures == _ENGINES_AT_MOST:
+                        raise
+                elif error.code in _PASSING or error.code in _DECLINED:
+                    tried[target.id] = error
+                    if error.code is Code.WORKER_UNAVAILABLE:
+                        self._backends.eject(target.worker_id)
+                else:
+                    raise
+                if error.code is Code.ENGINE_FAILED or exchange.writes > writes:
+                    # Its time was spent on being served, not on waiting.
+                    deadline = time.monotonic() + self._config().queue_timeout_s
+
+    def _choose(self, exchange: Exchange, name: str, route: Route, targets: Sequence[Target]) -> Target:
+        self._turn += 1
+        first = self._turn % len(targets)
+        wait, best = soonest([*targets[first:], *targets[:first]], self.loads)
+        if wait > Wait.NOTHING_BUT_SPARE:
+            # Taking turns here would wake them all.
+            return soonest(targets, self.loads)[1][0]
+        if not self._config().prefix_affinity:
+            return best[0]
+        marks = marks_of(name, exchange.body.fields)
+        return self._affinity.choose(route.alias, best, self.loads.sent, marks, exchange.session)
+
+    async def _attempt(self, exchange: Exchange, route: Route, target: Target, call: Call) -> Answer:
+        link = self._backends.link_to(target.worker_id)
+        exchange.target, exchange.alias, exchange.on_waiting = target, route.alias, self._set_waiting
+        exchange.headers = exchange.own_headers + _naming(target.worker_id, target.id)
+        link.exchanges.add(exchange)
+        self.loads.sent[target.id] += 1
+        try:
+            if exchange.begun:
+                return await exchange.attempt(_continue(exchange, link.backend, target, call))
+            return await exchange.attempt(link.backend.infer(target.id, call, exchange))
+        except PoolError as error:
+            if error.code is Code.INVALID_API_KEY:
+                raise NotDelivered(f"The worker {target.worker_id} refuses this router's cluster token.") from None
+            raise
+        finally:
+            exchange.flush()
+            link.exchanges.remove(exchange)
+            _decrement(self.loads.sent, target.id)
+            if route.alias in self._waiting:
+                self._set_waiting(exchange, False)
+                self._rebalance(route.alias)
+
+    async def _hold(
+        self, exchange: Exchange, route: Route, call: Call, errors: list[PoolError], *, patient: bool
+    ) -> None:
+        """Wait a moment for an instance to appear, or raise if there is no point."""
+        for error in errors:
+            if error.code in _DECLINED or (error.code is Code.MODEL_NOT_READY and call.patience_s < _LOOK_AGAIN_S):
+                raise error
+        if not route.targets:
+            self._demand(route.alias)
+        why = errors[-1].message if errors else route.why_none
+        if route.refusal and why:
+            raise PoolError(route.refusal, why, retry_after_s=30)
+        if call.patience_s <= 0 or (why and not patient):
+            message = f"{route.alias!r} had no instance to serve within queue_timeout_s. {why or 'Try again.'}"
+            raise PoolError(Code.MODEL_NOT_READY, message, retry_after_s=5)
+        began = time.monotonic()
+        with self._held_bodies.holding(len(call.body)):
+            await exchange.attempt(self._table.changes.next(min(call.patience_s, _LOOK_AGAIN_S)))
+        exchange.queue_s += time.monotonic() - began
+
+    def _demand(self, alias: str) -> None:
+        async def tell() -> None:
+            with suppress(PoolError):
+                await self._manager.call(ops.DEMAND, ByAlias(alias))
+
+        now = time.monotonic()
+        self._demanded = {each: at for each, at in self._demanded.items() if now - at < _DEMAND_GAP_S}
+        if alias not in self._demanded:
+            self._demanded[alias] = now
+            self._tasks.spawn(tell())
+
+    def _set_waiting(self, exchange: Exchange, waiting: bool) -> None:
+        assert exchange.target
+        line = self._waiting.setdefault(exchange.alias, {})
+        if waiting and exchange not in line:
+            line[exchange] = exchange.target
+            self.loads.waiting[exchange.target.id] += 1
+            self._rebalance(exchange.alias)
+        elif not waiting and exchange in line:
+            _decrement(self.loads.waiting, line.pop(exchange).id)
+        if not line:
+            del self._waiting[exchange.alias]
+
+    def _rebalance(self, alias: str) -> None:
+        """Withdraw waiting requests for which another instance has a slot, or needs only to wake."""
+        route, line = self._table.routes.get(alias), self._waiting.get(alias)
+        if not route or not line or len(route.targets) < 2:
+            return
+        wait, best = soonest(route.targets, self.loads)
+        if wait > Wait.A_WAKE:
+            return
+        worse = {target.id for target in route.targets if wait_at(target, self.loads) > wait}
+        room = sum(target.capacity - self.loads.sent[target.id] for target in best)
+        movable = (each for each, at in line.items() if at.id in worse and each.withdrawals < _WITHDRAWALS_AT_MOST)
+        for exchange in heapq.nsmallest(room, movable, key=_precedence):
+            exchange.withdrawals += exchange.interrupt(_Withdrawn())
+
+    def _routes_changed(self, aliases: Collection[str]) -> None:
+        for alias in aliases:
+            route = self._table.routes.get(alias)
+            targets = route.targets if route else ()
+            self._affinity.keep_only(alias, [each.id for each in targets if each.readiness is Readiness.AWAKE])
+            self._rebalance(alias)
+
+
+def _can_resume(exchange: Exchange, call: Call) -> bool:
+    return exchange.transcript is not None and exchange.transcript.text() is not None and resume.is_plain(call)
+
+
+async def _continue(exchange: Exchange, backend: Backend, target: Target, call: Call) -> Answer:
+    assert exchange.transcript
+    rest = await resume.continuation(call, exchange.transcript, lambda ask: backend.infer(target.id, ask, exchange))
+    exchange.splice = rest.splice
+    if rest.call is None:
+        exchange.write(rest.splice.ending(call.endpoint is CHAT, exchange.transcript.finished))
+        return Answer(200, b"", None, time.monotonic())
+    answer = await backend.infer(target.id, rest.call, exchange)
+    if answer.body is not None:
+        raise resume.cannot_continue(answer)
+    return answer
+
+
+@lru_cache(maxsize=4096)
+def _naming(worker_id: str, instance_id: str) -> bytes:
+    worker, instance = quote(worker_id, safe="/:@+"), quote(instance_id, safe="/:@+")
+    return f"X-Poold-Worker: {worker}\r\nX-Poold-Instance: {instance}\r\n".encode()
+
+
+def _precedence(exchange: Exchange) -> tuple[int, float]:
+    return -exchange.key.priority if exchange.key else 0, exchange.began
+
+
+def _decrement(counts: Counter[str], key: str) -> None:
+    counts[key] -= 1
+    if not counts[key]:
+        del counts[key]

@@ -1,0 +1,135 @@
+"""The router role: its parts, and its listener."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from aiohttp import web
+
+from poold.config.schema import Config, Role
+from poold.domain import operations as ops
+from poold.domain.endpoints import ENDPOINTS
+from poold.domain.errors import Code, PoolError
+from poold.domain.inference import Backend
+from poold.domain.operations import Operation, Peer, Reply, Request
+from poold.domain.routes import Route
+from poold.domain.tasks import Tasks
+from poold.net.api import Api, Record, json_reply
+from poold.net.guard import Guard
+from poold.net.peers import Network
+from poold.net.reply import Traffic
+from poold.router.backends import Backends
+from poold.router.cors import cors_headers, preflight_headers
+from poold.router.dispatch import Dispatcher, no_such_model
+from poold.router.inference import Inference
+from poold.router.keys import Keyring
+from poold.router.table import RouteTable
+from poold.router.usage import UsageMeter
+from poold.store.files import StateFiles
+
+_USAGE_FLUSH_EVERY_S = 2
+_USAGE_FLUSH_TIMEOUT_S = 2
+
+
+class Router:
+    def __init__(
+        self,
+        config: Config,
+        manager: Peer,
+        local: dict[str, Backend],
+        network: Network,
+        files: StateFiles,
+        traffic: Traffic,
+        record: Record,
+    ) -> None:
+        """`local` holds the worker of this process, if there is one."""
+        self.config = config
+        self.table = RouteTable(manager, files, config.state_dir / "routes.json")
+        self._manager = manager
+        self._record = record
+        self._tasks = Tasks()
+        self._keyring = Keyring(config, self.table)
+        self._meter = UsageMeter(config.node.id, manager, files, config.state_dir / "usage.json")
+        self._backends = Backends(self.table, network, local, lambda: self.config.router.probe_timeout_s, self._tasks)
+        self.dispatcher = Dispatcher(lambda: self.config.router, self.table, self._backends, manager, self._tasks)
+        self._inference = Inference(
+            lambda: self.config.router,
+            self.table,
+            self._keyring,
+            self.dispatcher,
+            self._meter,
+            traffic,
+            record,
+        )
+
+    async def start(self) -> None:
+        await self.table.load()
+        await self._meter.load()
+        await self.table.sync()
+        self._tasks.spawn(self.table.follow())
+        self._tasks.spawn(self.table.keep_saved())
+        self._tasks.every(_USAGE_FLUSH_EVERY_S, self._meter.flush)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        await self._flush_usage()
+        await self._meter.save()
+        await self.table.save()
+        self._backends.close()
+
+    async def call(self, operation: Operation[Request, Reply], request: Request) -> Reply:
+        """An admin operation: the manager's, with this router's own state kept in step."""
+        if operation is ops.GET_USAGE:
+            await self._flush_usage()
+        reply = await self._manager.call(operation, request)
+        if operation.method != "GET":
+            await self.table.sync()
+        return reply
+
+    def api(self) -> web.Application:
+        api = Api(Role.ROUTER, self._record)
+        for endpoint in ENDPOINTS:
+            api.app.router.add_post(endpoint.path, partial(self._inference.handle, endpoint))
+        api.add("GET", "/v1/models", self._list_models)
+        api.add("GET", "/v1/models/{alias:.+}", self._get_model)
+        for path in ("/v1/models", "/v1/models/{alias:.+}", *(endpoint.path for endpoint in ENDPOINTS)):
+            api.add("OPTIONS", path, self._preflight, routine=True)
+        api.add_health()
+        admin = Guard(self.config.router.admin_key, "the admin key", self.config.address_of(Role.ROUTER)[0])
+        api.mount(ops.ADMIN, self, admin, "/admin")
+        api.app.on_response_prepare.append(self._add_cors)
+        return api.finish()
+
+    async def _flush_usage(self) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._meter.flush(), _USAGE_FLUSH_TIMEOUT_S)
+
+    async def _list_models(self, request: web.Request) -> web.Response:
+        names = self._inference.names_for(self._keyring.identify(request))
+        return json_reply({"object": "list", "data": [_card(name, route) for name, route in names.items()]})
+
+    async def _get_model(self, request: web.Request) -> web.Response:
+        name, names = request.match_info["alias"], self._inference.names_for(self._keyring.identify(request))
+        if name not in names:
+            raise no_such_model(name, names)
+        return json_reply(_card(name, names[name]))
+
+    async def _preflight(self, request: web.Request) -> web.Response:
+        if "Access-Control-Allow-Origin" not in cors_headers(request, self.config.router.cors_origins):
+            raise PoolError(Code.FORBIDDEN, "This origin is not in cors_origins under [router].")
+        return web.Response(status=204, headers=preflight_headers(request))
+
+    async def _add_cors(self, request: web.Request, response: web.StreamResponse) -> None:
+        if request.method == "OPTIONS" or request.path.startswith("/v1/"):
+            response.headers.update(cors_headers(request, self.config.router.cors_origins))
+
+
+def _card(name: str, route: Route | None) -> dict[str, Any]:
+    card = {
+        "id": name,
+        "object": "model",
+        "created": int(route.created_at) if route else 0,
+        "owned_by": "poold",
+    }
+    return card | {"parent": route.alias} if route and route.alias != name else card

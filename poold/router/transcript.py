@@ -1,0 +1,103 @@
+"""Follows a reply as it passes: for its usage, and for the text from which a broken stream can go on."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from poold.domain.budget import Budget
+from poold.net import sse
+
+_BATCH_BYTES = 8 * 1024
+_PROMPT_TOKENS = re.compile(rb'"(?:prompt|input)_tokens": ?(\d+)')
+_COMPLETION_TOKENS = re.compile(rb'"(?:completion|output)_tokens": ?(\d+)')
+
+
+def usage_in(data: bytes) -> tuple[int, int] | None:
+    """Prompt and completion tokens, from the last usage object in any of the APIs' shapes."""
+    at = data.rfind(b'"usage"')
+    prompt = _PROMPT_TOKENS.search(data, at, at + 2000) if at >= 0 else None
+    if prompt is None:
+        return None
+    completion = _COMPLETION_TOKENS.search(data, at, at + 2000)
+    return int(prompt[1]), int(completion[1]) if completion else 0
+
+
+class _Delta(msgspec.Struct, gc=False):
+    content: str | None = None
+    reasoning: Any = None
+    reasoning_content: Any = None
+    tool_calls: Any = None
+
+
+class _Choice(msgspec.Struct, gc=False):
+    delta: _Delta | None = None
+    text: str | None = None
+    finish_reason: str | None = None
+
+
+class _Chunk(msgspec.Struct, gc=False):
+    choices: list[_Choice]
+
+
+_decode_chunks = msgspec.json.Decoder(list[_Chunk]).decode
+
+
+class Transcript:
+    """The text that a chat or completions stream has sent. Events are only kept, and read in batches."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.intact = True
+        """False once the stream has held more than plain text, or has outgrown the budget."""
+        self.first: dict[str, Any] = {}
+        self.finished = False
+        self._budget = budget
+        self._reserved = 0
+        self._unread = bytearray()
+        self._texts: list[str] = []
+        self._reserve(_BATCH_BYTES)
+
+    def add(self, events: bytes) -> None:
+        if self.intact:
+            self._unread += events
+            if len(self._unread) >= _BATCH_BYTES:
+                self._read()
+
+    def text(self) -> str | None:
+        if self.intact:
+            self._read()
+        return "".join(self._texts) if self.intact else None
+
+    def close(self) -> None:
+        self._budget.left += self._reserved
+        self.intact, self._reserved = False, 0
+        self._unread.clear()
+        self._texts.clear()
+
+    def _read(self) -> None:
+        events = bytes(self._unread).removesuffix(sse.DONE)
+        self._unread.clear()
+        if not events:
+            return None
+        self.first = self.first or sse.payload(next(sse.split(events)))
+        try:
+            chunks = _decode_chunks(b"[%b]" % events.removeprefix(b"data:").replace(b"\n\ndata:", b","))
+        except ValueError:
+            return self.close()
+        pieces = []
+        for chunk in chunks:
+            for choice in chunk.choices:
+                delta = choice.delta
+                if delta and (delta.reasoning or delta.reasoning_content or delta.tool_calls):
+                    return self.close()
+                pieces.append((delta.content if delta else choice.text) or "")
+                self.finished |= choice.finish_reason is not None
+        self._texts.append("".join(pieces))
+        return self._reserve(self._texts[-1].__sizeof__())
+
+    def _reserve(self, size: int) -> None:
+        if size > self._budget.left:
+            self.close()
+        else:
+            self._budget.left -= size
+            self._reserved += size

@@ -1,0 +1,98 @@
+"""Counts requests and tokens, and hands the counts to the manager exactly once."""
+
+import asyncio
+import secrets
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from attrs import frozen
+
+from poold.domain import operations as ops
+from poold.domain.access import UsageBatch, UsageRow
+from poold.domain.errors import PoolError
+from poold.domain.operations import Peer
+from poold.store.files import StateFiles
+
+# The store writes this many changes at once, which keeps a batch and the note of its id together.
+_ROWS_IN_A_BATCH = 90
+_SECONDS_A_DAY = 86_400
+
+
+@frozen
+class _Outbox:
+    batches: tuple[UsageBatch, ...] = ()
+    """Sealed: the manager may have them already."""
+    rows: tuple[UsageRow, ...] = ()
+
+
+class UsageMeter:
+    def __init__(self, router: str, manager: Peer, files: StateFiles, path: Path) -> None:
+        self._router = router
+        self._manager = manager
+        self._files = files
+        self._path = path
+        self._counts: dict[tuple[str, str, str], list[int]] = {}
+        self._batches: list[UsageBatch] = []
+        self._saved = _Outbox()
+        self._day = (0, "")
+        self._turn = asyncio.Lock()
+
+    async def load(self) -> None:
+        self._saved = await self._files.read(self._path, _Outbox) or _Outbox()
+        self._batches = list(self._saved.batches)
+        for row in self._saved.rows:
+            self._counts[row.day, row.key, row.model] = [
+                row.requests,
+                row.prompt_tokens,
+                row.completion_tokens,
+            ]
+
+    def count(self, key: str, model: str, prompt_tokens: int, completion_tokens: int) -> None:
+        day = int(time.time() // _SECONDS_A_DAY)
+        if day != self._day[0]:
+            self._day = day, time.strftime("%F", time.gmtime(day * _SECONDS_A_DAY))
+        counts = self._counts.setdefault((self._day[1], key, model), [0, 0, 0])
+        counts[0] += 1
+        counts[1] += prompt_tokens
+        counts[2] += completion_tokens
+
+    async def flush(self) -> None:
+        async with self._turn:
+            # While the manager is away, counts go on adding up in place, so that they take no more room.
+            if await self._send() and self._counts:
+                rows, self._counts = self._rows(), {}
+                self._batches = [
+                    UsageBatch(router=self._router, id=secrets.token_hex(8), rows=rows[at : at + _ROWS_IN_A_BATCH])
+                    for at in range(0, len(rows), _ROWS_IN_A_BATCH)
+                ]
+                await self.save()
+                await self._send()
+            await self.save()
+
+    async def save(self) -> None:
+        outbox = _Outbox(tuple(self._batches), self._rows())
+        if outbox != self._saved:
+            with suppress(OSError):
+                await self._files.write(self._path, outbox)
+                self._saved = outbox
+
+    async def _send(self) -> bool:
+        with suppress(PoolError):
+            while self._batches:
+                await self._manager.call(ops.ADD_USAGE, self._batches[0])
+                del self._batches[0]
+        return not self._batches
+
+    def _rows(self) -> tuple[UsageRow, ...]:
+        return tuple(
+            UsageRow(
+                day=day,
+                key=key,
+                model=model,
+                requests=requests,
+                prompt_tokens=prompt,
+                completion_tokens=completion,
+            )
+            for (day, key, model), (requests, prompt, completion) in self._counts.items()
+        )
