@@ -1,0 +1,1 @@
+"""Puts the roles together into one process."""

@@ -1,0 +1,202 @@
+"""Wires the roles together, and starts and stops them in order."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Collection, Mapping
+from contextlib import AsyncExitStack, suppress
+from enum import Enum, auto
+
+from aiohttp import web
+
+from poold.config.schema import Config, Role
+from poold.daemon import topology
+from poold.daemon.state_lock import state_lock
+from poold.daemon.submitter import Submitter
+from poold.domain.inference import Backend
+from poold.domain.operations import Peer
+from poold.domain.tasks import Tasks, cancel
+from poold.manager.manager import Manager
+from poold.net.listener import Listener, bind, client_tls, server_tls
+from poold.net.peers import Network
+from poold.net.reply import Traffic
+from poold.router.router import Router
+from poold.store.base import Store
+from poold.store.etcd import EtcdStore
+from poold.store.files import StateFiles
+from poold.store.sqlite import SqliteStore
+from poold.telemetry.audit import AuditLog
+from poold.worker.api import worker_api
+from poold.worker.link import ManagerLink
+from poold.worker.service import WorkerService
+from poold.worker.worker import Worker
+
+log = logging.getLogger(__name__)
+
+STORE_FILE = "poold.db"
+# How long a start or a stop waits for a manager that does not answer.
+_MANAGER_PATIENCE_S = 2
+
+
+class Stop(Enum):
+    WITH_ENGINES = auto()
+    LEAVING_ENGINES = auto()
+
+
+class Daemon:
+    def __init__(self, config: Config, roles: Collection[Role], environ: Mapping[str, str]) -> None:
+        self.config = config
+        self.roles = [role for role in Role if role in roles]
+        self.ready = asyncio.Event()
+        self.router: Router | None = None
+        self.manager: Manager | None = None
+        self.worker: Worker | None = None
+        self._environ = environ
+        self._stop: asyncio.Future[Stop] = asyncio.get_running_loop().create_future()
+        self._hurry = asyncio.Event()
+        self._files = StateFiles()
+        self._audit = AuditLog(config.state_dir / "audit.jsonl", config.audit)
+        self._tasks = Tasks()
+        self._sockets: dict[Role, socket.socket] = {}
+        self._listeners: dict[Role, Listener] = {}
+        self._urls: dict[Role, str] = {}
+        self._link: ManagerLink | None = None
+        self._worker_service: WorkerService | None = None
+        stall_s = config.router.client_stall_timeout_s
+        # Behind a router, it is the router that must notice a stalled client first.
+        self._traffic = {Role.ROUTER: Traffic(stall_s), Role.WORKER: Traffic(3 * stall_s)}
+
+    def stop(self, how: Stop) -> None:
+        """Asked a second time, it no longer waits for requests to finish."""
+        if self._stop.done():
+            self._hurry.set()
+        else:
+            self._stop.set_result(how)
+
+    async def run(self) -> None:
+        """Serve until `stop`. Raises `StartupError`, and then leaves any engines as they are."""
+        async with AsyncExitStack() as stack:
+            await self._start(stack)
+            self.ready.set()
+            await self._wind_down(await self._stop)
+
+    async def _start(self, stack: AsyncExitStack) -> None:
+        config = self.config
+        topology.check_closed(config, self.roles)
+        self._tls = server_tls(config)
+        stack.enter_context(state_lock(config))
+        for role in self.roles:
+            self._sockets[role] = stack.enter_context(bind(config, role))
+            self._urls[role] = await asyncio.to_thread(topology.url_of, role, config)
+        stack.push_async_callback(self._files.close)
+        stack.push_async_callback(self._audit.close)
+        self._network = Network(config.token, client_tls(config.tls, config.origin))
+        stack.push_async_callback(self._network.close)
+
+        # The store comes first, so that a damaged one is refused before any engine is touched.
+        store = await self._open_store(stack) if Role.MANAGER in self.roles else None
+        if Role.WORKER in self.roles:
+            await self._start_worker(stack)
+        manager = await self._start_manager(stack, store)
+        stack.push_async_callback(self._tasks.close)
+        submitter = Submitter(config, manager)
+        if self.worker:
+            self._link = ManagerLink(self.worker, manager)
+            await self._link.report_now(_MANAGER_PATIENCE_S)
+            self._reporting = self._tasks.spawn(self._link.run())
+        self._tasks.spawn(submitter.run())
+        if self.manager and self.manager.leader:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(submitter.accepted.wait(), _MANAGER_PATIENCE_S)
+        if Role.ROUTER in self.roles:
+            await self._start_router(stack, manager)
+            self._tasks.spawn(submitter.narrate(self._urls[Role.ROUTER]))
+        log.info("poold is up: %s.", ", ".join(f"{role} at {url}" for role, url in self._urls.items()))
+
+    async def _open_store(self, stack: AsyncExitStack) -> Store:
+        store = open_etcd(self.config) if self.config.manager.etcd else SqliteStore(self.config.state_dir / STORE_FILE)
+        await store.open()
+        stack.push_async_callback(store.close)
+        return store
+
+    async def _start_worker(self, stack: AsyncExitStack) -> None:
+        self.worker = worker = Worker(self.config, self._environ, self._files, self._urls[Role.WORKER])
+        stack.push_async_callback(worker.close)
+        await worker.start()
+        self._worker_service = service = WorkerService(worker)
+        await self._listen(
+            stack, Role.WORKER, worker_api(worker, service, self._traffic[Role.WORKER], self._audit.record)
+        )
+
+    async def _start_manager(self, stack: AsyncExitStack, store: Store | None) -> Peer:
+        if store is None:
+            return self._network.managers(await asyncio.to_thread(topology.manager_urls, self.config, self.roles))
+        self.manager = manager = Manager(self.config, store, self._network, self._urls[Role.MANAGER], self._worker_at)
+        running = asyncio.create_task(manager.run())
+        stack.push_async_callback(cancel, running)
+        running.add_done_callback(self._fail_with)
+        if not self.config.manager.etcd:
+            led = self._tasks.spawn(manager.has_led.wait())
+            await asyncio.wait([running, led], return_when=asyncio.FIRST_COMPLETED)
+            if running.done():
+                led.cancel()
+                await self._stop
+        await self._listen(stack, Role.MANAGER, manager.api(self._audit.record))
+        return manager
+
+    async def _start_router(self, stack: AsyncExitStack, manager: Peer) -> None:
+        local: dict[str, Backend] = {self.config.node.id: self.worker.supervisor} if self.worker else {}
+        self.router = router = Router(
+            self.config,
+            manager,
+            local,
+            self._network,
+            self._files,
+            self._traffic[Role.ROUTER],
+            self._audit.record,
+        )
+        await router.start()
+        stack.push_async_callback(router.close)
+        await self._listen(stack, Role.ROUTER, router.api())
+
+    async def _listen(self, stack: AsyncExitStack, role: Role, app: web.Application) -> None:
+        self._listeners[role] = listener = Listener(app, self._sockets[role], self._tls)
+        await listener.start()
+        stack.push_async_callback(listener.close)
+
+    def _worker_at(self, worker_id: str, url: str) -> Peer:
+        if self._worker_service and (worker_id, url) == (self.config.node.id, self._urls[Role.WORKER]):
+            return self._worker_service
+        return self._network.worker(url)
+
+    def _fail_with(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()) and not self._stop.done():
+            self._stop.set_exception(error)
+
+    async def _wind_down(self, how: Stop) -> None:
+        engines = "stop" if how is Stop.WITH_ENGINES else "stay up for the next poold"
+        log.info("Stopping once the requests in flight have finished. The engines %s.", engines)
+        serving = [role for role in self._traffic if role in self._listeners]
+        for role in serving:
+            self._listeners[role].stop_accepting()
+        timeout_s = self.config.node.drain_timeout_s
+        await asyncio.gather(*(self._traffic[role].drain(timeout_s, self._hurry) for role in serving))
+        for role in serving:
+            await self._listeners[role].close()
+        if self.worker and self._link and how is Stop.WITH_ENGINES:
+            await cancel(self._reporting)
+            await self.worker.halt()
+            if self.manager is None or self.config.manager.etcd:
+                # So that its models are placed elsewhere now, and not after heartbeat_timeout_s.
+                await self._link.report_now(_MANAGER_PATIENCE_S)
+
+
+def open_etcd(config: Config) -> EtcdStore:
+    settings = config.manager
+    return EtcdStore(
+        settings.etcd,
+        prefix=settings.etcd_prefix,
+        ssl=client_tls(config.tls, config.origin),
+        user=settings.etcd_user,
+        password=settings.etcd_password,
+    )

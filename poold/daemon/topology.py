@@ -1,0 +1,96 @@
+"""Which roles this host runs, how peers reach it, and whether that is safe. These calls may block on DNS."""
+
+import socket
+from collections.abc import Collection
+from contextlib import suppress
+
+import psutil
+from yarl import URL
+
+from poold.config.schema import Config, Role
+from poold.domain.checks import did_you_mean, shown
+from poold.domain.errors import StartupError
+from poold.net.guard import is_loopback
+
+_EVERYWHERE = ("0.0.0.0", "::", "")
+
+
+def choose_roles(text: str, config: Config) -> frozenset[Role]:
+    words = [word.strip().lower() for word in text.split(",")]
+    if words == ["all"]:
+        manages = not config.cluster.managers or any(is_this_manager(url, config) for url in config.cluster.managers)
+        return frozenset(Role) if manages else frozenset(Role) - {Role.MANAGER}
+    for word in words:
+        if word not in tuple(Role):
+            known = "all, or a list of router, manager and worker"
+            raise StartupError(f"--role takes {known}, not {shown(word)}.{did_you_mean(word, map(str, Role))}")
+    return frozenset(map(Role, words))
+
+
+def is_this_manager(url: str, config: Config) -> bool:
+    address = URL(url)
+    host, port = config.address_of(Role.MANAGER)
+    if address.port != port:
+        return False
+    if address.host in (host, config.node.advertise_host):
+        return True
+    if host in _EVERYWHERE or is_loopback(host):
+        own = {each.address for addresses in psutil.net_if_addrs().values() for each in addresses}
+    else:
+        own = _resolved(host)
+    listed = _resolved(address.host or "")
+    return bool(listed & own) or (host in _EVERYWHERE and any(map(is_loopback, listed)))
+
+
+def manager_urls(config: Config, roles: Collection[Role]) -> tuple[str, ...]:
+    """Without a list or a manager of its own, a daemon looks for one in another process on this host."""
+    if config.cluster.managers or Role.MANAGER in roles:
+        return config.cluster.managers
+    return (url_of(Role.MANAGER, config),)
+
+
+def url_of(role: Role, config: Config) -> str:
+    host, port = config.address_of(role)
+    if config.node.advertise_host and not is_loopback(host):
+        host = config.node.advertise_host
+    elif host in _EVERYWHERE:
+        host = _address_facing(config.cluster.managers) or socket.getfqdn()
+    return str(URL.build(scheme=config.tls.scheme, host=host, port=port))
+
+
+def check_closed(config: Config, roles: Collection[Role]) -> None:
+    needs: dict[Role, dict[str, object]] = {
+        Role.ROUTER: {
+            "router.api_keys": config.router.api_keys,
+            "router.admin_key (or POOLD_ADMIN_KEY)": config.router.admin_key,
+        },
+        Role.MANAGER: {"cluster.token (or POOLD_CLUSTER_TOKEN)": config.token},
+        Role.WORKER: {"cluster.token (or POOLD_CLUSTER_TOKEN)": config.token},
+    }
+    for role in Role:
+        host, _ = config.address_of(role)
+        missing = [key for key, value in needs[role].items() if not value]
+        if role in roles and missing and not is_loopback(host) and not config.node.insecure:
+            raise StartupError(
+                f"{config.origin}: the {role} would listen on {host or 'all addresses'} with nothing to keep others "
+                f"out. Set {' and '.join(missing)}, or node.insecure = true on a network that you trust."
+            )
+
+
+def _resolved(host: str) -> set[str]:
+    try:
+        return {str(entry[4][0]) for entry in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)}
+    except (OSError, UnicodeError):
+        return set()
+
+
+def _address_facing(urls: Collection[str]) -> str | None:
+    """The address from which this host would talk to a manager. Connecting a UDP socket sends nothing."""
+    found = []
+    for url in map(URL, urls):
+        for address in _resolved(url.host or ""):
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+                probe.connect((address, url.port))
+                found.append(str(probe.getsockname()[0]))
+    return min(found, key=is_loopback, default=None)

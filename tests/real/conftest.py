@@ -1,0 +1,50 @@
+"""One poold with real vLLM for all tests in this folder, since each start takes about a minute.
+
+A test may disturb it, but leaves both models registered as they were.
+"""
+
+import asyncio
+
+import pytest
+
+from tests.support.pool import Node
+from tests.support.programs import vllm_python
+from tests.support.real import CHAT, EMBED, START_TIMEOUT_S, real_spec
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "real":
+            for mark in (pytest.mark.vllm, pytest.mark.timeout(1200), pytest.mark.xdist_group("vllm")):
+                item.add_marker(mark)
+
+
+@pytest.fixture(scope="session")
+def real_node(tmp_path_factory):
+    node = Node(
+        tmp_path_factory.mktemp("real"),
+        "real",
+        env={"CUDA_VISIBLE_DEVICES": ""},
+        vllm={"python": vllm_python()},
+        models={
+            CHAT: real_spec("HuggingFaceTB/SmolLM2-135M-Instruct", max_model_len=1024),
+            EMBED: real_spec("sentence-transformers/all-MiniLM-L6-v2"),
+        },
+    )
+    node.launch()
+    yield node
+    asyncio.run(node.close())
+
+
+@pytest.fixture
+async def real(real_node):
+    await real_node.up()
+    try:
+        for alias in (CHAT, EMBED):
+            await real_node.running(alias, timeout=START_TIMEOUT_S)
+        yield real_node
+    finally:
+        await real_node.session.close()
+        real_node.session = None
+        print(real_node.log[-6000:])
