@@ -3,6 +3,7 @@
 import click
 
 import poold
+from poold.cli.catalog import Catalog
 from poold.domain.errors import StartupError
 
 
@@ -10,7 +11,7 @@ class Refusal(click.ClickException):
     exit_code = 2
 
 
-@click.group(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=Catalog, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
 @click.option("--role", default="all", show_default=True, help="all, or a comma list of router, manager, worker.")
 @click.option(
     "--config",
