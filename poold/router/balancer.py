@@ -8,6 +8,9 @@ from attrs import define, field
 
 from poold.domain.routes import Readiness, Target
 
+WITHDRAWALS_AT_MOST = 3
+"""For one request."""
+
 
 class Wait(IntEnum):
     """What a request would have to wait for, from the least to the most."""
@@ -68,3 +71,19 @@ def soonest(targets: Sequence[Target], loads: Loads) -> tuple[Wait, list[Target]
             loads.latency_ms.get(target.worker_id, 0),
         ),
     )
+
+
+def in_turn(targets: Sequence[Target], loads: Loads, turn: int) -> tuple[Wait, list[Target]]:
+    """As `soonest`, but equals that can answer at once take turns. Among others, that would wake them all."""
+    first = turn % len(targets)
+    wait, best = soonest([*targets[first:], *targets[:first]], loads)
+    return soonest(targets, loads) if wait > Wait.NOTHING_BUT_SPARE else (wait, best)
+
+
+def worth_leaving(targets: Sequence[Target], loads: Loads) -> tuple[set[str], int]:
+    """The instances whose waiting requests would be answered sooner by others, and how many those can take."""
+    wait, best = soonest(targets, loads)
+    if wait > Wait.A_WAKE:
+        return set(), 0
+    worse = {target.id for target in targets if wait_at(target, loads) > wait}
+    return worse, sum(target.capacity - loads.sent[target.id] for target in best)

@@ -22,12 +22,11 @@ from poold.domain.tasks import Tasks
 from poold.router import resume
 from poold.router.affinity import Affinity, marks_of
 from poold.router.backends import Backends
-from poold.router.balancer import Loads, Wait, soonest, wait_at
+from poold.router.balancer import WITHDRAWALS_AT_MOST, Loads, Wait, in_turn, worth_leaving
 from poold.router.exchange import Exchange
 from poold.router.table import RouteTable
 
 _ENGINES_AT_MOST = 2
-_WITHDRAWALS_AT_MOST = 3
 _LOOK_AGAIN_S = 0.25
 _DEMAND_GAP_S = 1
 
@@ -125,12 +124,8 @@ class Dispatcher:
 
     def _choose(self, exchange: Exchange, name: str, route: Route, targets: Sequence[Target]) -> Target:
         self._turn += 1
-        first = self._turn % len(targets)
-        wait, best = soonest([*targets[first:], *targets[:first]], self.loads)
-        if wait > Wait.NOTHING_BUT_SPARE:
-            # Taking turns here would wake them all.
-            return soonest(targets, self.loads)[1][0]
-        if not self._config().prefix_affinity:
+        wait, best = in_turn(targets, self.loads, self._turn)
+        if wait > Wait.NOTHING_BUT_SPARE or not self._config().prefix_affinity:
             return best[0]
         marks = marks_of(name, exchange.body.fields)
         return self._affinity.choose(route.alias, best, self.loads.sent, marks, exchange.session)
@@ -205,12 +200,10 @@ class Dispatcher:
         route, line = self._table.routes.get(alias), self._waiting.get(alias)
         if not route or not line or len(route.targets) < 2:
             return
-        wait, best = soonest(route.targets, self.loads)
-        if wait > Wait.A_WAKE:
+        worse, room = worth_leaving(route.targets, self.loads)
+        if not worse:
             return
-        worse = {target.id for target in route.targets if wait_at(target, self.loads) > wait}
-        room = sum(target.capacity - self.loads.sent[target.id] for target in best)
-        movable = (each for each, at in line.items() if at.id in worse and each.withdrawals < _WITHDRAWALS_AT_MOST)
+        movable = (each for each, at in line.items() if at.id in worse and each.withdrawals < WITHDRAWALS_AT_MOST)
         for exchange in heapq.nsmallest(room, movable, key=_precedence):
             exchange.withdrawals += exchange.interrupt(_Withdrawn())
 

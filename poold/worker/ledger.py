@@ -107,6 +107,12 @@ class Ledger:
     def fits(self, occupant: Occupant) -> bool:
         return all(missing <= 0 for missing in self.shortfall(occupant).values())
 
+    def rivals(self, occupant: Occupant) -> tuple[str, ...]:
+        """Those who stand in the way of waking it."""
+        if occupant.awake or self.fits(occupant):
+            return ()
+        return tuple(other.id for other in self.neighbours(occupant) if other.awake)
+
     def hopeless_on(self, occupant: Occupant) -> tuple[int, int] | None:
         """A device on which no eviction could make room for it, and the room that there is."""
         staying = [other for other in self.neighbours(occupant) if other.immovable]

@@ -78,9 +78,8 @@ class Scheduler:
         needs = f"{instance.spec.alias!r} needs {gib(device.share(instance.record.assignment.allocation.fraction))}"
         return too_little_room(needs, room, device, always_on, self._config().node.id)
 
-    def _run(self) -> None:
-        self._soon = None
-        ledger, now = self.ledger(), self._now()
+    def act(self, ledger: Ledger, now: float) -> float | None:
+        """Decide, and tell the instances. Return when to do so again."""
         self.decision = decision = decide(ledger, now)
         self.contended = any(each.waiting_since is not None or each.wanted or each.asked is not None for each in ledger)
         self._collided = {each for each in self._collided if each in self._instances} | decision.colliding
@@ -98,9 +97,15 @@ class Scheduler:
             if ledger.occupants[instance.id].can_rise and (error := self.no_room_for(instance)):
                 instance.slots.refuse_all(error)
                 instance.changes.announce()
+        return decision.review_at
+
+    def _run(self) -> None:
+        self._soon = None
+        now = self._now()
+        review_at = self.act(self.ledger(), now)
         if self._later:
             self._later.cancel()
-        if decision.review_at is not None:
+        if review_at is not None:
             # Timers have a resolution of a millisecond, and may fire that much early.
-            self._later = asyncio.get_running_loop().call_later(decision.review_at - now + 0.001, self.kick)
+            self._later = asyncio.get_running_loop().call_later(review_at - now + 0.001, self.kick)
         self._decided()

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
+from typing import Protocol
 
 from attrs import define
 
@@ -9,12 +10,24 @@ from poold.domain.budget import Budget
 from poold.domain.errors import Code, PoolError
 
 
+class Waiter(Protocol):
+    """What the line needs of a future, so that a simulated request can stand in it too."""
+
+    def cancelled(self) -> bool: ...
+
+    def exception(self) -> BaseException | None: ...
+
+    def set_result(self, result: None, /) -> None: ...
+
+    def set_exception(self, error: BaseException, /) -> None: ...
+
+
 @define(eq=False)
 class _Ticket:
     key: str
     priority: int
     since: float
-    granted: asyncio.Future[None]
+    granted: Waiter
 
 
 class _Line:
@@ -106,17 +119,23 @@ class Slots:
     async def wait(self, key: str, priority: int, size: int) -> None:
         """Return with a slot held. Cancelling gives up the place."""
         with self._bodies.holding(size):
-            self._make_place(key, priority)
-            ticket = _Ticket(key, priority, self._now(), asyncio.get_running_loop().create_future())
-            self._line.add(ticket)
-            self._admit()
-            if len(self._line) == 1:
-                self._changed()
+            granted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+            leave = self.join(key, priority, granted)
             try:
-                await ticket.granted
+                await granted
             except asyncio.CancelledError:
-                self._abandon(ticket)
+                leave()
                 raise
+
+    def join(self, key: str, priority: int, granted: Waiter) -> Callable[[], None]:
+        """Take a place in the line. Return the way to give it up."""
+        self._make_place(key, priority)
+        ticket = _Ticket(key, priority, self._now(), granted)
+        self._line.add(ticket)
+        self._admit()
+        if len(self._line) == 1:
+            self._changed()
+        return lambda: self._abandon(ticket)
 
     def release(self) -> None:
         self.inflight -= 1

@@ -73,7 +73,6 @@ class Supervisor:
         reports = {}
         for alias, instance in self.names().items():
             occupant = ledger.occupants[instance.id]
-            blocked = not occupant.awake and not ledger.fits(occupant)
             reports[alias] = report_of(
                 instance,
                 self._base_report(instance),
@@ -81,7 +80,7 @@ class Supervisor:
                 alias=alias,
                 no_room=self.scheduler.no_room_for(instance),
                 waiting_for=self.scheduler.decision.waits.get(instance.id),
-                rivals=tuple(each.id for each in ledger.neighbours(occupant) if each.awake) if blocked else (),
+                rivals=ledger.rivals(occupant),
                 now=now,
             )
         return reports
