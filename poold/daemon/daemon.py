@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Collection, Mapping
+import ssl
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AsyncExitStack, suppress
 from enum import Enum, auto
 
@@ -11,13 +12,20 @@ from aiohttp import web
 
 from poold.config.schema import Config, Role
 from poold.daemon import topology
+from poold.daemon.control import control_socket
+from poold.daemon.reloader import Reloader, Running
 from poold.daemon.state_lock import state_lock
 from poold.daemon.submitter import Submitter
+from poold.daemon.systemd import Notifier, at_addresses, held_sockets
+from poold.domain import operations as ops
+from poold.domain.errors import PoolError, StartupError
 from poold.domain.inference import Backend
+from poold.domain.messages import Nothing
 from poold.domain.operations import Peer
 from poold.domain.tasks import Tasks, cancel
 from poold.manager.manager import Manager
-from poold.net.listener import Listener, bind, client_tls, server_tls
+from poold.net.api import Api
+from poold.net.listener import Certificate, Listener, bind, client_tls, server_tls
 from poold.net.peers import Network
 from poold.net.reply import Traffic
 from poold.router.router import Router
@@ -36,6 +44,10 @@ log = logging.getLogger(__name__)
 STORE_FILE = "poold.db"
 # How long a start or a stop waits for a manager that does not answer.
 _MANAGER_PATIENCE_S = 2
+# Behind a router, it is the router that must notice a stalled client first.
+_STALL_FACTORS = {Role.ROUTER: 1, Role.WORKER: 3}
+# Beyond the drain and the engines' stop, for closing the store and the files.
+_CLOSING_S = 30
 
 
 class Stop(Enum):
@@ -44,7 +56,14 @@ class Stop(Enum):
 
 
 class Daemon:
-    def __init__(self, config: Config, roles: Collection[Role], environ: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        roles: Collection[Role],
+        environ: Mapping[str, str],
+        read_config: Callable[[], Config] | None = None,
+    ) -> None:
+        """A reload calls `read_config`, which there is none of without a file."""
         self.config = config
         self.roles = [role for role in Role if role in roles]
         self.ready = asyncio.Event()
@@ -52,6 +71,8 @@ class Daemon:
         self.manager: Manager | None = None
         self.worker: Worker | None = None
         self._environ = environ
+        self._read_config = read_config
+        self._notifier = Notifier(environ)
         self._stop: asyncio.Future[Stop] = asyncio.get_running_loop().create_future()
         self._hurry = asyncio.Event()
         self._files = StateFiles()
@@ -63,8 +84,7 @@ class Daemon:
         self._link: ManagerLink | None = None
         self._worker_service: WorkerService | None = None
         stall_s = config.router.client_stall_timeout_s
-        # Behind a router, it is the router that must notice a stalled client first.
-        self._traffic = {Role.ROUTER: Traffic(stall_s), Role.WORKER: Traffic(3 * stall_s)}
+        self._traffic = {role: Traffic(factor * stall_s) for role, factor in _STALL_FACTORS.items()}
 
     def stop(self, how: Stop) -> None:
         """Asked a second time, it no longer waits for requests to finish."""
@@ -73,20 +93,34 @@ class Daemon:
         else:
             self._stop.set_result(how)
 
+    def reload(self) -> None:
+        """The outcome goes to the log."""
+
+        async def once_ready() -> None:
+            await self.ready.wait()
+            with suppress(PoolError):
+                await self._reloader.reload(Nothing())
+
+        if not self._stop.done():
+            self._tasks.spawn(once_ready())
+
     async def run(self) -> None:
         """Serve until `stop`. Raises `StartupError`, and then leaves any engines as they are."""
         async with AsyncExitStack() as stack:
+            stack.push_async_callback(cancel, asyncio.create_task(self._notifier.feed_watchdog()))
             await self._start(stack)
             self.ready.set()
             await self._wind_down(await self._stop)
 
     async def _start(self, stack: AsyncExitStack) -> None:
-        config = self.config
+        held = stack.enter_context(held_sockets(self._environ, self.config, self.roles))
+        self._held_at: dict[Role, tuple[str, int]] = {role: sock.getsockname()[:2] for role, sock in held.items()}
+        self.config = config = at_addresses(self.config, self._held_at)
         topology.check_closed(config, self.roles)
-        self._tls = server_tls(config)
+        self._certificate = Certificate(tls) if (tls := server_tls(config)) else None
         stack.enter_context(state_lock(config))
         for role in self.roles:
-            self._sockets[role] = stack.enter_context(bind(config, role))
+            self._sockets[role] = held.get(role) or stack.enter_context(bind(config, role))
             self._urls[role] = await asyncio.to_thread(topology.url_of, role, config)
         stack.push_async_callback(self._files.close)
         stack.push_async_callback(self._audit.close)
@@ -99,7 +133,18 @@ class Daemon:
             await self._start_worker(stack)
         manager = await self._start_manager(stack, store)
         stack.push_async_callback(self._tasks.close)
-        submitter = Submitter(config, manager)
+        self._submitter = submitter = Submitter(config, manager)
+        self._reloader = Reloader(
+            Running(
+                config=config,
+                roles=self.roles,
+                read_config=self._config_now,
+                adopt=self._adopt,
+                submitter=submitter,
+                notifier=self._notifier,
+                tasks=self._tasks,
+            )
+        )
         if self.worker:
             self._link = ManagerLink(self.worker, manager)
             await self._link.report_now(_MANAGER_PATIENCE_S)
@@ -111,7 +156,40 @@ class Daemon:
         if Role.ROUTER in self.roles:
             await self._start_router(stack, manager)
             self._tasks.spawn(submitter.narrate(self._urls[Role.ROUTER]))
-        log.info("poold is up: %s.", ", ".join(f"{role} at {url}" for role, url in self._urls.items()))
+        await self._open_control(stack)
+        serving = ", ".join(f"{role} at {url}" for role, url in self._urls.items())
+        log.info("poold is up: %s.", serving)
+        self._notifier.ready(serving)
+
+    async def _open_control(self, stack: AsyncExitStack) -> None:
+        try:
+            sock = stack.enter_context(control_socket(self.config.state_dir))
+        except OSError as error:
+            log.warning("No socket can be made in %s (%s), so reload with SIGHUP.", self.config.state_dir, error)
+            return
+        api = Api("daemon", self._audit.record)
+        api.mount(ops.DAEMON, self._reloader, None)
+        listener = Listener(api.finish(), sock, None)
+        await listener.start()
+        stack.push_async_callback(listener.close)
+
+    def _config_now(self) -> Config:
+        if self._stop.done():
+            raise StartupError("poold is stopping.")
+        if self._read_config is None:
+            raise StartupError("This poold was started without a config file. Restart it with --config.")
+        return at_addresses(self._read_config(), self._held_at)
+
+    def _adopt(self, config: Config, tls: ssl.SSLContext | None) -> None:
+        self.config = self._submitter.config = config
+        self._audit.config = config.audit
+        if self._certificate and tls:
+            self._certificate.latest = tls
+        for role, traffic in self._traffic.items():
+            traffic.stall_timeout_s = _STALL_FACTORS[role] * config.router.client_stall_timeout_s
+        for part in (self.worker, self.manager, self.router):
+            if part:
+                part.reconfigure(config)
 
     async def _open_store(self, stack: AsyncExitStack) -> Store:
         store = open_etcd(self.config) if self.config.manager.etcd else SqliteStore(self.config.state_dir / STORE_FILE)
@@ -157,10 +235,11 @@ class Daemon:
         )
         await router.start()
         stack.push_async_callback(router.close)
-        await self._listen(stack, Role.ROUTER, router.api())
+        await self._listen(stack, Role.ROUTER, router.api(self._reloader))
 
     async def _listen(self, stack: AsyncExitStack, role: Role, app: web.Application) -> None:
-        self._listeners[role] = listener = Listener(app, self._sockets[role], self._tls)
+        tls = self._certificate.listening if self._certificate else None
+        self._listeners[role] = listener = Listener(app, self._sockets[role], tls)
         await listener.start()
         stack.push_async_callback(listener.close)
 
@@ -180,7 +259,8 @@ class Daemon:
         for role in serving:
             self._listeners[role].stop_accepting()
         timeout_s = self.config.node.drain_timeout_s
-        await asyncio.gather(*(self._traffic[role].drain(timeout_s, self._hurry) for role in serving))
+        self._notifier.stopping(timeout_s + self.config.worker.stop_timeout_s + _CLOSING_S)
+        await asyncio.gather(*(self._drain(role, timeout_s, how) for role in serving))
         for role in serving:
             await self._listeners[role].close()
         if self.worker and self._link and how is Stop.WITH_ENGINES:
@@ -189,6 +269,13 @@ class Daemon:
             if self.manager is None or self.config.manager.etcd:
                 # So that its models are placed elsewhere now, and not after heartbeat_timeout_s.
                 await self._link.report_now(_MANAGER_PATIENCE_S)
+
+    async def _drain(self, role: Role, timeout_s: float, how: Stop) -> None:
+        """Where another poold follows, a client on a kept connection gets time to ask again and be sent on."""
+        is_followed = how is Stop.LEAVING_ENGINES or role in self._held_at
+        await self._traffic[role].drain(
+            timeout_s, self._hurry, lambda: is_followed and self._listeners[role].has_clients()
+        )
 
 
 def open_etcd(config: Config) -> EtcdStore:

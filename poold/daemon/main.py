@@ -1,16 +1,18 @@
 """The daemon as a process: its log, its event loop and its signals."""
 
 import asyncio
+import faulthandler
 import logging
 import os
 import resource
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 import uvloop
 
-from poold.config.loading import load_config
+from poold.config.loading import find_config, load_config
 from poold.config.schema import Config, Role
 from poold.daemon.daemon import Daemon, Stop
 from poold.daemon.topology import choose_roles
@@ -19,17 +21,23 @@ from poold.daemon.topology import choose_roles
 def serve(role: str, config_path: str | None, models: Sequence[str], managers: Sequence[str]) -> None:
     """Raises `StartupError`."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", datefmt="%F %T")
-    config = load_config(config_path, os.environ, models=models, managers=managers)
+    # systemd's watchdog sends SIGABRT, and the log then shows where poold hung.
+    faulthandler.enable()
+    # The file is chosen once, so that a reload cannot fall back on another, or on none.
+    file = find_config(config_path, os.environ)
+    read_config = partial(load_config, str(file) if file else None, dict(os.environ), models=models, managers=managers)
+    config = read_config()
     _allow_many_connections()
-    uvloop.run(_run(config, choose_roles(role, config)))
+    uvloop.run(_run(config, choose_roles(role, config), read_config if file else None))
 
 
-async def _run(config: Config, roles: frozenset[Role]) -> None:
-    daemon = Daemon(config, roles, dict(os.environ))
+async def _run(config: Config, roles: frozenset[Role], read_config: Callable[[], Config] | None) -> None:
+    daemon = Daemon(config, roles, dict(os.environ), read_config)
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, daemon.stop, Stop.WITH_ENGINES)
     loop.add_signal_handler(signal.SIGINT, daemon.stop, Stop.WITH_ENGINES)
     loop.add_signal_handler(signal.SIGUSR2, daemon.stop, Stop.LEAVING_ENGINES)
+    loop.add_signal_handler(signal.SIGHUP, daemon.reload)
     await daemon.run()
 
 

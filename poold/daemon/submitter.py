@@ -4,13 +4,14 @@ import asyncio
 import json
 import logging
 import shlex
+from contextlib import suppress
 
 from poold.config.schema import Config
 from poold.domain import operations as ops
 from poold.domain.errors import PoolError
 from poold.domain.messages import ModelStatus, Nothing, Submission
 from poold.domain.operations import Peer
-from poold.domain.tasks import Complaint
+from poold.domain.tasks import Complaint, set_within
 
 log = logging.getLogger(__name__)
 
@@ -24,14 +25,35 @@ class Submitter:
         self.config = config
         self.accepted = asyncio.Event()
         self._manager = manager
+        self._turn = asyncio.Lock()
+        self._outstanding = asyncio.Event()
+        self._objections: tuple[str, ...] = ()
+        self._had_some = False
         self._refusals = Complaint(log, "The manager now accepts all that this host's config defines.")
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(_REPEAT_S if await self.submit() else _RETRY_S)
+            if await self.submit():
+                await set_within(self._outstanding, _REPEAT_S)
+            else:
+                await asyncio.sleep(_RETRY_S)
+
+    async def submit_within(self, timeout_s: float) -> tuple[str, ...]:
+        """Return what keeps some of the config's models from holding."""
+        with suppress(TimeoutError):
+            if await asyncio.wait_for(self.submit(), timeout_s):
+                return self._objections
+        self._outstanding.set()
+        if not (self.config.models or self.config.splits or self._had_some):
+            return ()
+        return ("No manager has taken the file's models and splits yet. poold keeps trying; its log says why.",)
 
     async def submit(self) -> bool:
-        config = self.config
+        # In turn, so that an old config cannot overtake a new one.
+        async with self._turn:
+            return await self._submit(self.config)
+
+    async def _submit(self, config: Config) -> bool:
         submission = Submission(
             node_id=config.node.id,
             origin=config.origin,
@@ -44,6 +66,8 @@ class Submitter:
             if config.models or config.splits:
                 self._refusals.make(f"This host's models are not submitted yet. {error.message}")
             return False
+        self._objections, self._had_some = reply.refused, bool(config.models or config.splits)
+        self._outstanding.clear()
         if reply.refused:
             self._refusals.make(" ".join(reply.refused))
         else:

@@ -245,6 +245,18 @@ class SubmissionReply:
 
 
 @frozen(kw_only=True)
+class ReloadReply(Done):
+    node_id: str
+    file: str
+    applied: tuple[str, ...] = ()
+    """The keys, models and splits that have changed."""
+    needs_restart: tuple[str, ...] = ()
+    """The keys that keep their old values until then."""
+    refused: tuple[str, ...] = ()
+    """Why some of the file's models or splits do not hold yet. They stay submitted."""
+
+
+@frozen(kw_only=True)
 class HeartbeatReply:
     status: str = "ok"
     term: Term

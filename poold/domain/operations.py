@@ -120,6 +120,11 @@ ADMIN: tuple[Operation[Any, Any], ...] = (
     LIST_EVENTS,
 )
 
+# The daemon's, whatever its roles. Its control socket serves them, and its router does under /admin.
+RELOAD = Operation("POST", "/reload", m.Nothing, m.ReloadReply, "Read this host's config file again", timeout_s=60)
+
+DAEMON: tuple[Operation[Any, Any], ...] = (RELOAD,)
+
 # The manager's, for other daemons.
 REGISTER_WORKER = Operation("POST", "/workers/register", HostReport, m.HeartbeatReply, "Join the pool", internal=True)
 HEARTBEAT = Operation(

@@ -17,7 +17,11 @@ class Catalog:
         self.environ = {name: value for name, value in environ.items() if not name.startswith(_NOT_FOR_CHILDREN)}
         """What child processes inherit."""
         self._fake = Fake(config.worker.simulated_gpus, config.state_dir / "simulated-gpus", self.environ)
-        self._engines: dict[EngineName, Engine] = {EngineName.VLLM: Vllm(config.vllm, self.environ)}
+        self._vllm = Vllm(config.vllm, self.environ)
+        self._engines: dict[EngineName, Engine] = {EngineName.VLLM: self._vllm}
+
+    def reconfigure(self, config: Config) -> None:
+        self._vllm.config = config.vllm
 
     def engine_for(self, spec: ModelSpec) -> Engine:
         return self._fake if spec.fake else self._engines[spec.engine]

@@ -5,7 +5,12 @@ from pathlib import Path
 
 import poold
 
-_BOOT = "import runpy, sys; sys.path.append(sys.argv.pop(1)); runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+# poold's folder goes after the standard library and before the host's packages, which may be other versions.
+_BOOT = (
+    "import runpy, sys; "
+    "sys.path.insert([each.endswith('-packages') for each in [*sys.path, '-packages']].index(True), sys.argv.pop(1)); "
+    "runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+)
 
 
 def own_module(name: str) -> tuple[str, ...]:

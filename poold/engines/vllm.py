@@ -31,13 +31,13 @@ class Vllm:
     can_sleep = True
 
     def __init__(self, config: VllmConfig, environ: Mapping[str, str]) -> None:
-        self._config = config
+        self.config = config
         self._environ = environ
         self._offline: set[str] = set()
 
     async def installed(self) -> bool:
         try:
-            await self._program(self._config)
+            await self._program(self.config)
         except Failure:
             return False
         return True
@@ -77,10 +77,10 @@ class Vllm:
 
     def _runtime(self, spec: ModelSpec) -> Runtime:
         if spec.runtime is None:
-            return self._config
-        if spec.runtime not in self._config.runtimes:
+            return self.config
+        if spec.runtime not in self.config.runtimes:
             raise Failure(f"This host has no runtime {spec.runtime!r}; add it under [vllm.runtimes].", Retry.NEVER)
-        return self._config.runtimes[spec.runtime]
+        return self.config.runtimes[spec.runtime]
 
     async def _program(self, runtime: Runtime) -> tuple[str, ...]:
         """All that comes before the model. It is found anew each time, as vLLM may have been upgraded."""

@@ -61,7 +61,7 @@ class Controller:
         self.feed = RouteFeed()
         self.surveyor = Surveyor(self.fleet, self.worker, tasks, lambda alias: self.touch([alias]))
         self.may_place: Callable[[ModelRecord], bool] = lambda _: True
-        self._config = config
+        self.config = config
         self._registry = registry
         self._events = events
         self._connect = connect
@@ -199,7 +199,7 @@ class Controller:
             notes.scale = None
             return autoscaler.Scale(replicas=0, needed_at=now)
         staying = [each for each in self.instances_of(alias) if not each.leaving]
-        notes.scale = scale = autoscaler.rescale(before, record.spec, staying, now, self._config.manager)
+        notes.scale = scale = autoscaler.rescale(before, record.spec, staying, now, self.config.manager)
         if before and scale.replicas != before.replicas:
             load = sum(each.load for each in staying)
             story = f"{alias} now needs {scale.replicas} replica(s), with {load} request(s) running or waiting"

@@ -43,6 +43,7 @@ class Leader(ops.Service):
         registry, controller = self.registry, self.controller
         await registry.load()
         membership = Membership(self._config, registry, controller, self._events, self._connect, self._tasks)
+        self._membership = membership
         models = Models(registry, controller, self._events)
         gateway = Gateway(registry, controller.fleet)
         self._serve(membership, models, Fanout(controller, models), gateway)
@@ -66,6 +67,9 @@ class Leader(ops.Service):
         self._tasks.spawn(membership.call_the_roll())
         self._tasks.spawn(controller.run())
         self._tasks.every(_TICK_S, tick)
+
+    def reconfigure(self, config: Config) -> None:
+        self.controller.config = self._membership.config = config
 
     async def close(self) -> None:
         self.controller.feed.close()

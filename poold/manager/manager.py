@@ -46,6 +46,7 @@ class Manager:
             try:
                 await leader.start()
                 self.leader = leader
+                leader.reconfigure(self._config)  # A reload may have come while it started.
                 self.has_led.set()
                 if self._config.manager.etcd:
                     self.events.tell(EventKind.LEADER, f"{self._config.node.id} leads the pool")
@@ -57,6 +58,11 @@ class Manager:
             finally:
                 self.leader = None
                 await leader.close()
+
+    def reconfigure(self, config: Config) -> None:
+        self._config = config
+        if self.leader:
+            self.leader.reconfigure(config)
 
     async def call(self, operation: Operation[Request, Reply], request: Request) -> Reply:
         if self.leader is None and (url := self._store.leader_url):

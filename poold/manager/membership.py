@@ -38,7 +38,7 @@ class Membership:
         connect: Callable[[str, str], Peer],
         tasks: Tasks,
     ) -> None:
-        self._config = config
+        self.config = config
         self._registry = registry
         self._controller = controller
         self._fleet = controller.fleet
@@ -68,7 +68,7 @@ class Membership:
         await asyncio.gather(*(ask(each, known.worker_url) for each, known in self._registry.workers.items()))
 
     def tick(self, interval_s: float) -> None:
-        now, timeout_s = time.monotonic(), self._config.cluster.heartbeat_timeout_s
+        now, timeout_s = time.monotonic(), self.config.cluster.heartbeat_timeout_s
         # While this process was held up it heard nothing, which is no fault of the workers.
         held_up_s = now - self._ticked - interval_s
         held_up_s, self._ticked = held_up_s if held_up_s > interval_s else 0, now
@@ -203,7 +203,7 @@ class Membership:
             self._lose(report.worker_id, "its poold has stopped", EventKind.WORKER_CHANGED)
         return m.HeartbeatReply(
             term=self._controller.term,
-            heartbeat_interval_s=self._config.cluster.heartbeat_interval_s,
+            heartbeat_interval_s=self.config.cluster.heartbeat_interval_s,
             warning=member.unreachable and f"{report.worker_id} {member.unreachable}.",
         )
 

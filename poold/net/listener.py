@@ -56,6 +56,17 @@ def client_tls(tls: TlsConfig, origin: str) -> ssl.SSLContext | None:
         raise StartupError(f"{origin}: tls.ca {tls.ca} cannot be used: {error.strerror}. {fix}.") from None
 
 
+class Certificate:
+    """A listener keeps its first context, so each handshake is passed on to the latest."""
+
+    def __init__(self, context: ssl.SSLContext) -> None:
+        self.listening = self.latest = context
+        context.sni_callback = self._pass_on
+
+    def _pass_on(self, connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
+        connection.context = self.latest
+
+
 class Listener:
     def __init__(self, app: web.Application, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
         # Cancelling a handler whose client has left is what closes the upstream connection.
@@ -66,6 +77,8 @@ class Listener:
             keepalive_timeout=_KEEP_ALIVE_S,
             shutdown_timeout=0.2,
         )
+        app.on_response_prepare.append(self._part_when_stopping)
+        self._stopping = False
         self._socket = sock
         self._tls = tls
         self._server: asyncio.Server | None = None
@@ -77,7 +90,11 @@ class Listener:
             self._runner.server, sock=self._socket, ssl=self._tls, backlog=_BACKLOG
         )
 
+    def has_clients(self) -> bool:
+        return bool(self._runner.server and self._runner.server.connections)
+
     def stop_accepting(self) -> None:
+        self._stopping = True
         if self._server:
             self._server.close()
 
@@ -85,3 +102,8 @@ class Listener:
         self.stop_accepting()
         if self._runner.server:
             await self._runner.cleanup()
+
+    async def _part_when_stopping(self, _: web.Request, response: web.StreamResponse) -> None:
+        if self._stopping:
+            response.force_close()
+            response.headers["Connection"] = "close"

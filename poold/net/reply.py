@@ -8,7 +8,7 @@ import fcntl
 import math
 import sys
 import termios
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from http import HTTPStatus
 from typing import TypeVar
@@ -31,6 +31,7 @@ _STREAM_HEADERS = (
 )
 _JOIN_BELOW = 64 * 1024
 _QUIET_S = 0.1
+_QUIET_WITH_CLIENTS_S = 1
 
 
 def error_headers(error: PoolError) -> dict[str, str]:
@@ -63,20 +64,23 @@ class Traffic:
         if self.closing:
             self._changes.announce()
 
-    async def drain(self, timeout_s: float, hurry: asyncio.Event) -> None:
+    async def drain(
+        self, timeout_s: float, hurry: asyncio.Event, has_clients: Callable[[], bool] = lambda: False
+    ) -> None:
         """From now on each reply closes its connection, so that no client is left to reuse one that is gone."""
         self.closing = True
-        await first_of(self._emptied(), set_within(hurry, timeout_s))
+        await first_of(self._emptied(has_clients), set_within(hurry, timeout_s))
         for reply in list(self._replies):
             message = "poold is stopping, and the request outlasted drain_timeout_s. Send it again."
             reply.end(PoolError(Code.MODEL_NOT_READY, message))
         with suppress(TimeoutError):
             await asyncio.wait_for(self._emptied(), 1)
 
-    async def _emptied(self) -> bool:
+    async def _emptied(self, has_clients: Callable[[], bool] = lambda: False) -> bool:
         """A request may be on its way over a kept connection, so it takes a quiet moment too."""
-        while await self._changes.next(_QUIET_S) or self._replies:
-            pass
+        quiet_s = 0.0
+        while quiet_s < (_QUIET_WITH_CLIENTS_S if has_clients() else _QUIET_S):
+            quiet_s = 0 if await self._changes.next(_QUIET_S) or self._replies else quiet_s + _QUIET_S
         return True
 
 

@@ -17,8 +17,11 @@ class Keyring:
 
     def __init__(self, config: Config, table: RouteTable) -> None:
         self._table = table
-        self._config = config
         self._anonymous = KeySpec(name=ANONYMOUS)
+        self.reconfigure(config)
+
+    def reconfigure(self, config: Config) -> None:
+        self._config = config
         self._fixed = {
             hash_key(secret): KeySpec(name=f"{FROM_CONFIG}:{place}")
             for place, secret in enumerate(config.router.api_keys, 1)

@@ -87,7 +87,11 @@ class Router:
             await self.table.sync()
         return reply
 
-    def api(self) -> web.Application:
+    def reconfigure(self, config: Config) -> None:
+        self.config = config
+        self._keyring.reconfigure(config)
+
+    def api(self, daemon: Peer) -> web.Application:
         api = Api(Role.ROUTER, self._record)
         for endpoint in ENDPOINTS:
             api.app.router.add_post(endpoint.path, partial(self._inference.handle, endpoint))
@@ -96,10 +100,14 @@ class Router:
         for path in ("/v1/models", "/v1/models/{alias:.+}", *(endpoint.path for endpoint in ENDPOINTS)):
             api.add("OPTIONS", path, self._preflight, routine=True)
         api.add_health()
-        admin = Guard(self.config.router.admin_key, "the admin key", self.config.address_of(Role.ROUTER)[0])
+        admin = self._admit_admin
         api.mount(ops.ADMIN, self, admin, "/admin")
+        api.mount(ops.DAEMON, daemon, admin, "/admin")
         api.app.on_response_prepare.append(self._add_cors)
         return api.finish()
+
+    def _admit_admin(self, request: web.BaseRequest) -> None:
+        Guard(self.config.router.admin_key, "the admin key", self.config.address_of(Role.ROUTER)[0])(request)
 
     async def _flush_usage(self) -> None:
         with suppress(TimeoutError):

@@ -25,14 +25,14 @@ class AuditLog:
 
     def __init__(self, path: Path, config: AuditConfig) -> None:
         self._path = path
-        self._config = config
+        self.config = config
         self._encoder = msgspec.json.Encoder()
         self._waiting = bytearray()
         self._writer: asyncio.Task[None] | None = None
         self._complaint = Complaint(log, "The audit log is being written again.")
 
     def record(self, entry: dict[str, Any]) -> None:
-        if not self._config.enabled:
+        if not self.config.enabled:
             return
         if len(self._waiting) > _MAX_WAITING:
             self._complaint.make(f"The disk of {self._path} is too slow, so audit lines are being lost.")
@@ -63,7 +63,7 @@ class AuditLog:
         self._writer = None
 
     def _append(self, lines: bytearray) -> None:
-        if self._path.exists() and self._path.stat().st_size + len(lines) > self._config.max_mb * MIB:
+        if self._path.exists() and self._path.stat().st_size + len(lines) > self.config.max_mb * MIB:
             self._rotate()
         with open(self._path, "ab", buffering=0, opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             end = file.tell()
@@ -73,7 +73,7 @@ class AuditLog:
                 raise OSError(0, "the disk is full")
 
     def _rotate(self) -> None:
-        files = [self._path, *(Path(f"{self._path}.{age}") for age in range(1, self._config.keep + 1))]
+        files = [self._path, *(Path(f"{self._path}.{age}") for age in range(1, self.config.keep + 1))]
         for newer, older in reversed(list(pairwise(files))):
             if newer.exists():
                 newer.replace(older)

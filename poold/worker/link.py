@@ -95,6 +95,8 @@ def _gist(report: HostReport) -> object:
         [device.foreign_bytes // GIB for device in report.gpu_info],
         report.labels,
         report.runtimes,
+        report.engines,
+        report.reserve_bytes,
         [
             (name, each.id, each.status, each.sleep_level, each.pid, each.detail, each.error, each.rivals)
             for name, each in report.instances.items()

@@ -13,7 +13,7 @@ class Ports:
     """An engine listens only once it has loaded, so the kernel cannot say which ports are spoken for."""
 
     def __init__(self, config: WorkerConfig) -> None:
-        self._config = config
+        self.config = config
         self._holders: dict[str, int] = {}
 
     def keep(self, holder: str, port: int) -> None:
@@ -22,8 +22,8 @@ class Ports:
     def take(self, holder: str, gpus: GpuSet) -> int:
         """The holder's port from before if that is still free, else the first that is."""
         earlier = self._holders.pop(holder, None)
-        first, last = self._config.engine_ports
-        if start := self._config.gpu_ports.first_for(gpus):
+        first, last = self.config.engine_ports
+        if start := self.config.gpu_ports.first_for(gpus):
             first, last = start, min(start + last - first, 65535)
         taken = set(self._holders.values())
         for port in chain([earlier] if earlier else [], range(first, last + 1)):

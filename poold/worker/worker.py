@@ -106,6 +106,20 @@ class Worker:
         await self._keep_house()
         self._tasks.every(_HOUSEKEEPING_EVERY_S, self._keep_house)
 
+    def reconfigure(self, config: Config) -> None:
+        """Engines that run keep the program and the port that they were started with."""
+        self.supervisor.config = config
+        self._host.catalog.reconfigure(config)
+        self._host.ports.config = config.worker
+        self.supervisor.scheduler.kick()
+        self.on_change()
+        self._tasks.spawn(self._find_engines())
+
+    async def _find_engines(self) -> None:
+        engines = await self._host.catalog.installed()
+        self._base = evolve(self._base, engines=engines)
+        self.on_change()
+
     async def halt(self) -> None:
         async with self._admission:
             self._base = evolve(self._base, leaving=True)

@@ -1,0 +1,75 @@
+"""What a changed file means for a daemon that is running."""
+
+from typing import Any
+
+import attrs
+from attrs import evolve, frozen
+
+from poold.config.schema import Config, Settings
+from poold.domain.codec import path_to
+
+_WHOLE_TABLES = frozenset({"sleep", "vllm", "audit"})
+# A key is listed once the code that uses it follows a reload. Any other is named as needing a restart.
+_KEYS = {
+    "node": {"drain_timeout_s", "insecure"},
+    "router": {
+        "api_keys",
+        "admin_key",
+        "queue_timeout_s",
+        "request_timeout_s",
+        "client_stall_timeout_s",
+        "max_body_mb",
+        "prefix_affinity",
+        "probe_timeout_s",
+        "cors_origins",
+    },
+    "manager": {"scale_up_after_s", "scale_down_after_s"},
+    "worker": {
+        "engine_ports",
+        "gpu_ports",
+        "start_timeout_s",
+        "stop_timeout_s",
+        "hang_timeout_s",
+        "crash_limit",
+        "crash_cooldown_s",
+        "restart_backoff_s",
+        "max_log_mb",
+        "reserve_gib",
+        "sleep_ram_gib",
+        "labels",
+    },
+    "cluster": {"heartbeat_interval_s", "heartbeat_timeout_s"},
+}
+
+
+@frozen(kw_only=True)
+class Changes:
+    config: Config
+    """The running config, with all that can change live taken from the new one."""
+    applied: tuple[str, ...]
+    needs_restart: tuple[str, ...]
+
+
+def changes_between(running: Config, new: Config) -> Changes:
+    tables: dict[str, Any] = {}
+    applied, needs_restart = [], []
+    for table in (field.name for field in attrs.fields(Settings)):
+        before, after = getattr(running, table), getattr(new, table)
+        if isinstance(after, dict):
+            tables[table] = after
+            applied += [path_to(table, name) for name in before | after if before.get(name) != after.get(name)]
+            continue
+        keys = [field.name for field in attrs.fields(type(after))]
+        changed = [key for key in keys if getattr(before, key) != getattr(after, key)]
+        live = [key for key in changed if _is_live(table, key, running, new)]
+        tables[table] = evolve(before, **{key: getattr(after, key) for key in live})
+        applied += [f"{table}.{key}" for key in live]
+        needs_restart += [f"{table}.{key}" for key in changed if key not in live]
+    return Changes(config=evolve(running, **tables), applied=tuple(applied), needs_restart=tuple(needs_restart))
+
+
+def _is_live(table: str, key: str, running: Config, new: Config) -> bool:
+    if table == "tls" and key in ("cert", "key"):
+        # A certificate can be renewed, but peers know this host by its scheme.
+        return running.tls.scheme == new.tls.scheme
+    return table in _WHOLE_TABLES or key in _KEYS.get(table, ())

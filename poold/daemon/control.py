@@ -1,0 +1,37 @@
+"""A Unix socket in the state folder, through which `poold reload` reaches the daemon on its own host.
+
+It needs no port and no key, which the edited file may no longer have right. Its file mode keeps others out.
+"""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+SOCKET_FILE = "control.sock"
+
+
+@contextmanager
+def control_address(state_dir: Path) -> Iterator[str]:
+    """A socket's address is limited to 107 bytes, and this one is short however deep the folder lies."""
+    folder = os.open(state_dir, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{folder}/{SOCKET_FILE}"
+    finally:
+        os.close(folder)
+
+
+@contextmanager
+def control_socket(state_dir: Path) -> Iterator[socket.socket]:
+    """The caller holds the state lock, so a file that is there is stale."""
+    path = state_dir / SOCKET_FILE
+    path.unlink(missing_ok=True)
+    with socket.socket(socket.AF_UNIX) as sock, control_address(state_dir) as address:
+        sock.bind(address)
+        path.chmod(0o600)
+        try:
+            yield sock
+        finally:
+            with suppress(OSError):
+                path.unlink()

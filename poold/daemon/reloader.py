@@ -1,0 +1,98 @@
+"""Reads the config again, as a transaction: all that can fail comes before the first change."""
+
+import asyncio
+import logging
+import ssl
+from collections.abc import Callable, Collection
+
+from attrs import frozen
+
+from poold.config.changes import changes_between
+from poold.config.schema import Config, Role
+from poold.daemon import topology
+from poold.daemon.submitter import Submitter
+from poold.daemon.systemd import Notifier
+from poold.domain import operations as ops
+from poold.domain.errors import Code, PoolError, StartupError, invalid
+from poold.domain.messages import Nothing, ReloadReply
+from poold.domain.tasks import Tasks
+from poold.net.listener import server_tls
+
+log = logging.getLogger(__name__)
+
+_READ_TIMEOUT_S = 10
+_SUBMIT_TIMEOUT_S = 5
+
+
+@frozen(kw_only=True)
+class Running:
+    """The parts of a daemon that a reload works with."""
+
+    config: Config
+    """As it was at the start."""
+    roles: Collection[Role]
+    read_config: Callable[[], Config]
+    """It blocks, and raises `StartupError`."""
+    adopt: Callable[[Config, ssl.SSLContext | None], None]
+    """Hands a config and its certificate to every part at once. It cannot fail."""
+    submitter: Submitter
+    notifier: Notifier
+    tasks: Tasks
+
+
+class Reloader(ops.Service):
+    def __init__(self, running: Running) -> None:
+        super().__init__()
+        self._running = running
+        self._config = running.config
+        self._turn = asyncio.Lock()
+        self.on(ops.RELOAD, self.reload)
+
+    async def reload(self, _: Nothing) -> ReloadReply:
+        return await self._running.tasks.to_the_end(self._announced())
+
+    async def _announced(self) -> ReloadReply:
+        notifier = self._running.notifier
+        async with self._turn:
+            notifier.reloading()
+            try:
+                reply = await self._reload()
+            except PoolError as error:
+                log.error("The config was not reloaded. %s", error.message)
+                notifier.ready(f"The last reload failed. {error.message}")
+                raise
+            log.log(logging.WARNING if reply.needs_restart else logging.INFO, "%s", reply.message)
+            notifier.ready(reply.message)
+            return reply
+
+    async def _reload(self) -> ReloadReply:
+        running = self._running
+        try:
+            new = await asyncio.wait_for(asyncio.to_thread(running.read_config), _READ_TIMEOUT_S)
+            changes = changes_between(self._config, new)
+            topology.check_closed(changes.config, running.roles)
+            tls = await asyncio.to_thread(server_tls, changes.config)
+        except StartupError as error:
+            raise invalid(f"{error} Nothing was changed.") from None
+        except TimeoutError:
+            message = f"{self._config.origin} could not be read within {_READ_TIMEOUT_S} s. Nothing was changed."
+            raise PoolError(Code.REQUEST_TIMEOUT, message) from None
+        self._config = changes.config
+        running.adopt(changes.config, tls)
+
+        needs_restart = changes.needs_restart
+        if new.token != running.config.token and "cluster.token" not in needs_restart:
+            needs_restart += ("cluster.token (it follows router.admin_key)",)
+        sentences = [
+            f"Reloaded {new.origin}.",
+            f"Changed: {', '.join(changes.applied)}." if changes.applied else "",
+            f"These need a restart: {', '.join(needs_restart)}." if needs_restart else "",
+        ]
+        return ReloadReply(
+            message=" ".join(filter(None, sentences)),
+            node_id=running.config.node.id,
+            file=new.origin,
+            applied=changes.applied,
+            needs_restart=needs_restart,
+            refused=await running.submitter.submit_within(_SUBMIT_TIMEOUT_S),
+        )

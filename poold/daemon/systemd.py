@@ -1,0 +1,111 @@
+"""systemd's protocols for readiness, the watchdog and held sockets. Without its variables, they do nothing."""
+
+import asyncio
+import logging
+import os
+import socket
+import time
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+from attrs import evolve
+
+from poold.config.schema import Config, Role
+from poold.domain.errors import StartupError
+from poold.domain.tasks import Complaint
+
+log = logging.getLogger(__name__)
+
+_FIRST_DESCRIPTOR = 3
+
+
+class Notifier:
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        address = environ.get("NOTIFY_SOCKET", "")
+        self._address = "\0" + address[1:] if address.startswith("@") else address
+        is_ours = environ.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
+        self._watchdog_s = _whole_number(environ, "WATCHDOG_USEC") / 1e6 if is_ours else 0
+        self._complaint = Complaint(log, "systemd can be notified again.")
+
+    def ready(self, status: str) -> None:
+        self._send(READY=1, STATUS=" ".join(status.split()))
+
+    def reloading(self) -> None:
+        self._send(RELOADING=1, MONOTONIC_USEC=time.monotonic_ns() // 1000)
+
+    def stopping(self, within_s: float) -> None:
+        """So that a long drain_timeout_s needs no change to the unit."""
+        self._send(STOPPING=1, STATUS="Finishing the requests in flight", EXTEND_TIMEOUT_USEC=int(within_s * 1e6))
+
+    async def feed_watchdog(self) -> None:
+        """It runs on the event loop, so it stops when that hangs."""
+        while self._watchdog_s:
+            self._send(WATCHDOG=1)
+            await asyncio.sleep(self._watchdog_s / 2)
+
+    def _send(self, **fields: object) -> None:
+        if not self._address:
+            return
+        message = "".join(f"{name}={value}\n" for name, value in fields.items()).encode(errors="replace")
+        try:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+                channel.sendto(message, socket.MSG_DONTWAIT, self._address)
+        except OSError as error:
+            self._complaint.make(f"systemd cannot be notified through NOTIFY_SOCKET: {error.strerror or error}.")
+        else:
+            self._complaint.withdraw()
+
+
+@contextmanager
+def held_sockets(
+    environ: Mapping[str, str], config: Config, roles: Collection[Role]
+) -> Iterator[dict[Role, socket.socket]]:
+    """The listening sockets that were passed in. Each serves the role that it is named for or whose port it has."""
+    count = _whole_number(environ, "LISTEN_FDS") if environ.get("LISTEN_PID") == str(os.getpid()) else 0
+    names = environ.get("LISTEN_FDNAMES", "").split(":") + [""] * count
+    passed = [_listening(_FIRST_DESCRIPTOR + place) for place in range(count)]
+    by_port = {config.address_of(role)[1]: role for role in Role}
+    held: dict[Role, socket.socket] = {}
+    for name, sock in zip(names, passed, strict=False):
+        host, port = sock.getsockname()[:2]
+        role = Role(name) if name in tuple(Role) else by_port.get(port, Role.ROUTER)
+        if role not in roles or role in held:
+            log.warning("Nothing here answers on %s port %d. Remove it from the socket unit.", host, port)
+            sock.close()
+            continue
+        held[role] = sock
+        if (host, port) != config.address_of(role):
+            log.warning(
+                "The %s listens on %s port %d, as the socket unit says, and not on %s port %d, as the config does. "
+                "Make them agree: systemctl edit poold.socket.",
+                *(role, host, port, *config.address_of(role)),
+            )
+    try:
+        yield held
+    finally:
+        for sock in passed:
+            sock.close()
+
+
+def at_addresses(config: Config, addresses: Mapping[Role, tuple[str, int]]) -> Config:
+    """Where a held socket listens is what decides whether keys are needed, whatever the file says."""
+    for role, (host, port) in addresses.items():
+        config = evolve(config, **{role.value: evolve(getattr(config, role), host=host, port=port)})
+    return config
+
+
+def _listening(descriptor: int) -> socket.socket:
+    with suppress(OSError):
+        sock = socket.socket(fileno=descriptor)
+        if sock.family in (socket.AF_INET, socket.AF_INET6) and sock.getsockopt(
+            socket.SOL_SOCKET, socket.SO_ACCEPTCONN
+        ):
+            sock.set_inheritable(False)
+            return sock
+    problem = f"Descriptor {descriptor}, which LISTEN_FDS passes, is not a listening TCP socket"
+    raise StartupError(f"{problem}. Give the socket unit ListenStream=ADDRESS:PORT and Accept=no.")
+
+
+def _whole_number(environ: Mapping[str, str], name: str) -> int:
+    text = environ.get(name, "")
+    return int(text) if text.isdecimal() else 0
