@@ -3,14 +3,17 @@
 import logging
 import re
 import socket
+from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from attrs import field, frozen
 
 from poold.domain import checks
 from poold.domain.checks import FieldError, must_be, not_negative, positive
+from poold.domain.events import EventKind
 from poold.domain.gpus import GpuSet
 from poold.domain.spec import ModelSpec
 from poold.domain.splits import Split
@@ -195,6 +198,72 @@ class AuditConfig:
     """Rotated files."""
 
 
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+class LogLevel(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+class LoggedRequests(StrEnum):
+    NONE = "none"
+    FAILED = "failed"
+    ALL = "all"
+
+
+@frozen(kw_only=True)
+class LogConfig:
+    format: LogFormat = LogFormat.TEXT
+    level: LogLevel = LogLevel.INFO
+    requests: LoggedRequests = LoggedRequests.FAILED
+
+
+def _http_url(_: object, attribute: Any, value: str | None) -> None:
+    """The value is not shown, since a URL can hold a secret."""
+    with suppress(ValueError):
+        if value is None or ((url := urlsplit(value)).scheme in ("http", "https") and url.hostname and url.port != 0):
+            return
+    raise FieldError(attribute.name, "must be a URL that begins with http:// or https://")
+
+
+def _http_headers(_: object, attribute: Any, headers: dict[str, str]) -> None:
+    for name, value in headers.items():
+        if not (re.fullmatch(r"[A-Za-z0-9_-]+", name) and re.fullmatch(r"[ -~]*", value)):
+            raise FieldError(attribute.name, f"must give {checks.shown(name)} a header's name and one line of ASCII")
+
+
+@frozen(kw_only=True)
+class WebhookConfig:
+    url: str | None = field(default=None, repr=False, validator=_http_url)
+    headers: dict[str, str] = field(factory=dict, repr=False, validator=_http_headers)
+    events: tuple[EventKind, ...] = (
+        EventKind.WORKER_LOST,
+        EventKind.CRASH_LOOP,
+        EventKind.START_FAILED,
+        EventKind.STILL_PENDING,
+    )
+    pending_after_s: float = field(default=300, validator=positive)
+
+
+@frozen(kw_only=True)
+class TracingConfig:
+    endpoint: str | None = field(default=None, repr=False, validator=_http_url)
+    """A receiver of OTLP over HTTP."""
+    headers: dict[str, str] = field(factory=dict, repr=False, validator=_http_headers)
+    sample_ratio: float = field(default=1, validator=checks.between(0, 1))
+
+    @property
+    def traces_url(self) -> str | None:
+        if self.endpoint is None or urlsplit(self.endpoint).path.strip("/"):
+            return self.endpoint
+        return f"{self.endpoint.rstrip('/')}/v1/traces"
+
+
 @frozen(kw_only=True)
 class Settings:
     """The tables of the file."""
@@ -208,6 +277,9 @@ class Settings:
     sleep: SleepConfig = SleepConfig()
     vllm: VllmConfig = VllmConfig()
     audit: AuditConfig = AuditConfig()
+    log: LogConfig = LogConfig()
+    webhook: WebhookConfig = WebhookConfig()
+    tracing: TracingConfig = TracingConfig()
     models: dict[str, ModelSpec] = field(factory=dict)
     splits: dict[str, Split] = field(factory=dict)
 

@@ -13,6 +13,7 @@ from aiohttp import web
 from poold.config.schema import Config, Role
 from poold.daemon import topology
 from poold.daemon.control import control_socket
+from poold.daemon.monitoring import Monitoring
 from poold.daemon.reloader import Reloader, Running
 from poold.daemon.state_lock import state_lock
 from poold.daemon.submitter import Submitter
@@ -34,6 +35,7 @@ from poold.store.etcd import EtcdStore
 from poold.store.files import StateFiles
 from poold.store.sqlite import SqliteStore
 from poold.telemetry.audit import AuditLog
+from poold.telemetry.logs import set_style
 from poold.worker.api import worker_api
 from poold.worker.link import ManagerLink
 from poold.worker.service import WorkerService
@@ -77,6 +79,8 @@ class Daemon:
         self._hurry = asyncio.Event()
         self._files = StateFiles()
         self._audit = AuditLog(config.state_dir / "audit.jsonl", config.audit)
+        self._monitoring = Monitoring(lambda: self.config, self._audit.record)
+        self._local: dict[str, Backend] = {}
         self._tasks = Tasks()
         self._sockets: dict[Role, socket.socket] = {}
         self._listeners: dict[Role, Listener] = {}
@@ -124,6 +128,7 @@ class Daemon:
             self._urls[role] = await asyncio.to_thread(topology.url_of, role, config)
         stack.push_async_callback(self._files.close)
         stack.push_async_callback(self._audit.close)
+        stack.push_async_callback(self._monitoring.close)
         self._network = Network(config.token, client_tls(config.tls, config.origin))
         stack.push_async_callback(self._network.close)
 
@@ -183,6 +188,7 @@ class Daemon:
     def _adopt(self, config: Config, tls: ssl.SSLContext | None) -> None:
         self.config = self._submitter.config = config
         self._audit.config = config.audit
+        set_style(config.log)
         if self._certificate and tls:
             self._certificate.latest = tls
         for role, traffic in self._traffic.items():
@@ -202,14 +208,16 @@ class Daemon:
         stack.push_async_callback(worker.close)
         await worker.start()
         self._worker_service = service = WorkerService(worker)
-        await self._listen(
-            stack, Role.WORKER, worker_api(worker, service, self._traffic[Role.WORKER], self._audit.record)
-        )
+        monitoring, traffic = self._monitoring, self._traffic[Role.WORKER]
+        self._local[self.config.node.id] = backend = monitoring.watch_worker(worker)
+        app = worker_api(worker, service, traffic, monitoring.record, backend, monitoring.add_worker_routes)
+        await self._listen(stack, Role.WORKER, app)
 
     async def _start_manager(self, stack: AsyncExitStack, store: Store | None) -> Peer:
         if store is None:
             return self._network.managers(await asyncio.to_thread(topology.manager_urls, self.config, self.roles))
         self.manager = manager = Manager(self.config, store, self._network, self._urls[Role.MANAGER], self._worker_at)
+        self._monitoring.watch_manager(manager)
         running = asyncio.create_task(manager.run())
         stack.push_async_callback(cancel, running)
         running.add_done_callback(self._fail_with)
@@ -219,23 +227,23 @@ class Daemon:
             if running.done():
                 led.cancel()
                 await self._stop
-        await self._listen(stack, Role.MANAGER, manager.api(self._audit.record))
+        await self._listen(stack, Role.MANAGER, manager.api(self._monitoring.record, self._monitoring.add_routes))
         return manager
 
     async def _start_router(self, stack: AsyncExitStack, manager: Peer) -> None:
-        local: dict[str, Backend] = {self.config.node.id: self.worker.supervisor} if self.worker else {}
         self.router = router = Router(
             self.config,
             manager,
-            local,
+            self._local,
             self._network,
             self._files,
             self._traffic[Role.ROUTER],
-            self._audit.record,
+            self._monitoring.record,
         )
+        self._monitoring.router = router.metrics
         await router.start()
         stack.push_async_callback(router.close)
-        await self._listen(stack, Role.ROUTER, router.api(self._reloader))
+        await self._listen(stack, Role.ROUTER, router.api(self._reloader, self._monitoring.add_routes))
 
     async def _listen(self, stack: AsyncExitStack, role: Role, app: web.Application) -> None:
         tls = self._certificate.listening if self._certificate else None

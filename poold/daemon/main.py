@@ -2,10 +2,10 @@
 
 import asyncio
 import faulthandler
-import logging
 import os
 import resource
 import signal
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -16,19 +16,21 @@ from poold.config.loading import find_config, load_config
 from poold.config.schema import Config, Role
 from poold.daemon.daemon import Daemon, Stop
 from poold.daemon.topology import choose_roles
+from poold.telemetry import logs
 
 
 def serve(role: str, config_path: str | None, models: Sequence[str], managers: Sequence[str]) -> None:
     """Raises `StartupError`."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", datefmt="%F %T")
     # systemd's watchdog sends SIGABRT, and the log then shows where poold hung.
     faulthandler.enable()
     # The file is chosen once, so that a reload cannot fall back on another, or on none.
     file = find_config(config_path, os.environ)
     read_config = partial(load_config, str(file) if file else None, dict(os.environ), models=models, managers=managers)
-    config = read_config()
-    _allow_many_connections()
-    uvloop.run(_run(config, choose_roles(role, config), read_config if file else None))
+    with logs.logging_to(sys.stderr):
+        config = read_config()
+        logs.set_style(config.log)
+        _allow_many_connections()
+        uvloop.run(_run(config, choose_roles(role, config), read_config if file else None))
 
 
 async def _run(config: Config, roles: frozenset[Role], read_config: Callable[[], Config] | None) -> None:

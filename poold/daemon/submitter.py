@@ -93,7 +93,7 @@ class Submitter:
                     del waiting[alias]
                     if model and model.status is ModelStatus.RUNNING and not hinted:
                         hinted = True
-                        log.info("%s is ready. Try it:\n\n  %s\n", alias, self._curl_line(router_url, alias))
+                        log.info("%s is ready. Try it: %s", alias, self._curl_line(router_url, alias))
                 elif (doing := next((each.detail for each in model.instances if each.detail), None)) and (
                     doing != said or loop.time() - said_at > 10
                 ):

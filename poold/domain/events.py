@@ -18,6 +18,7 @@ class EventKind(StrEnum):
     START_FAILED = "start_failed"
     ADOPTED = "adopted"
     PENDING = "pending"
+    STILL_PENDING = "still_pending"
     SCALED = "scaled"
     MODEL_CHANGED = "model_changed"
     WORKER_JOINED = "worker_joined"

@@ -209,6 +209,14 @@ class EventList:
 
 
 @frozen(kw_only=True)
+class PoolView:
+    now: float
+    workers: tuple[WorkerView, ...]
+    models: tuple[ModelView, ...]
+    events: tuple[Event, ...]
+
+
+@frozen(kw_only=True)
 class LogQuery:
     alias: str
     lines: int = field(default=100, validator=checks.between(0, 10_000))

@@ -92,6 +92,9 @@ LIST_KEYS = Operation("GET", "/keys", m.Nothing, m.KeyList, "List the API keys")
 DELETE_KEY = Operation("DELETE", "/keys/{name}", m.ByName, m.Done, "Revoke an API key")
 GET_USAGE = Operation("GET", "/usage", m.UsageQuery, m.UsageList, "Requests and tokens by day, key and model")
 LIST_EVENTS = Operation("GET", "/events", m.EventQuery, m.EventList, "What the pool did lately, and why")
+GET_OVERVIEW = Operation(
+    "GET", "/overview", m.EventQuery, m.PoolView, "Workers, models and events, with fresh figures", routine=True
+)
 
 ADMIN: tuple[Operation[Any, Any], ...] = (
     REGISTER_MODEL,
@@ -118,6 +121,7 @@ ADMIN: tuple[Operation[Any, Any], ...] = (
     DELETE_KEY,
     GET_USAGE,
     LIST_EVENTS,
+    GET_OVERVIEW,
 )
 
 # The daemon's, whatever its roles. Its control socket serves them, and its router does under /admin.
@@ -167,7 +171,7 @@ MANAGER: tuple[Operation[Any, Any], ...] = (
 
 # The worker's. Its `alias` is an instance's name or id.
 WORKER_HEALTH = Operation("GET", "/health", m.Nothing, m.WorkerHealth, "Liveness", routine=True)
-WORKER_INFO = Operation("GET", "/info", m.Nothing, HostReport, "The host and its instances", timeout_s=3)
+WORKER_INFO = Operation("GET", "/info", m.Nothing, HostReport, "The host and its instances", routine=True, timeout_s=3)
 START_INSTANCE = Operation("POST", "/instances/start", ModelSpec, m.StartReply, "Start a model here", status=202)
 INSTANCE_STATUS = Operation("GET", "/instances/{alias}/status", m.ByAlias, InstanceReport, "Show an instance")
 STOP_INSTANCE = Operation("POST", "/instances/{alias}/stop", m.ByAlias, m.Done, "Drain and stop", timeout_s=None)

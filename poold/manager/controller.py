@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -41,6 +42,8 @@ class _Notes:
 
     scale: autoscaler.Scale | None = None
     blocked: PoolError | None = None
+    blocked_at: float = math.inf
+    """When the blockage began, until it has been told that it lasts."""
     improved_at: float = 0
     refused: dict[str, tuple[float, str]] = field(factory=dict)
     """By worker: until when it is left alone, and what it said."""
@@ -217,6 +220,11 @@ class Controller:
         notes = self._notes[alias]
         if blocked and not notes.blocked:
             self._events.tell(EventKind.PENDING, f"{alias} is pending: {blocked.message}", model=alias)
+            notes.blocked_at = time.monotonic()
+        elif blocked and (lasted_s := time.monotonic() - notes.blocked_at) >= self.config.webhook.pending_after_s:
+            story = f"{alias} has been pending for {lasted_s:.0f} s: {blocked.message}"
+            self._events.tell(EventKind.STILL_PENDING, story, model=alias, duration_s=lasted_s)
+            notes.blocked_at = math.inf
         notes.blocked = blocked
 
     def _learn_distrust(self, record: ModelRecord, instances: list[InstanceReport]) -> None:

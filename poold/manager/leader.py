@@ -15,6 +15,7 @@ from poold.manager.fanout import Fanout
 from poold.manager.gateway import Gateway
 from poold.manager.membership import Membership
 from poold.manager.models import Models
+from poold.manager.overview import Overview
 from poold.manager.registry import Registry
 from poold.store.base import Store
 from poold.telemetry.events import EventFeed
@@ -44,7 +45,7 @@ class Leader(ops.Service):
         await registry.load()
         membership = Membership(self._config, registry, controller, self._events, self._connect, self._tasks)
         self._membership = membership
-        models = Models(registry, controller, self._events)
+        self.models = models = Models(registry, controller, self._events)
         gateway = Gateway(registry, controller.fleet)
         self._serve(membership, models, Fanout(controller, models), gateway)
 
@@ -106,6 +107,7 @@ class Leader(ops.Service):
         self.on(ops.WATCH_ROUTES, self._watch_routes)
         self.on(ops.DEMAND, self._demand)
         self.on(ops.LIST_EVENTS, self._list_events)
+        self.on(ops.GET_OVERVIEW, Overview(self, self.controller, self._tasks).get)
 
     async def _watch_routes(self, query: RouteQuery) -> RouteUpdate:
         return await self.controller.feed.since(query)

@@ -12,7 +12,7 @@ from poold.domain.errors import Code, PoolError
 from poold.domain.events import EventKind
 from poold.domain.operations import Operation, Peer, Reply, Request
 from poold.manager.leader import Leader
-from poold.net.api import Api, Record
+from poold.net.api import Api, MoreRoutes, Record
 from poold.net.guard import cluster_guard
 from poold.net.peers import Network
 from poold.store.base import Store
@@ -81,12 +81,14 @@ class Manager:
             # It was the term that ended, and took the work with it.
             raise _no_leader(" The change may have been made.") from None
 
-    def api(self, record: Record) -> web.Application:
+    def api(self, record: Record, more: MoreRoutes | None = None) -> web.Application:
         guard = cluster_guard(self._config.token, self._config.address_of(Role.MANAGER)[0])
         api = Api(Role.MANAGER, record)
         api.add_health()
         api.mount(ops.MANAGER, self, guard)
         api.mount(ops.MANAGER, _Here(self), guard, _FORWARDED)
+        if more:
+            more(api, guard)
         return api.finish()
 
 

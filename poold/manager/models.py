@@ -176,7 +176,7 @@ class Models:
         instances = self._controller.instances_of(alias)
         first = instances[0] if instances else None
         record = _record_of_stray(first) if first and alias not in self._table else self.record(alias)
-        status, error = self._status(alias, record)
+        status, error = self.status(alias, record)
         fields = asdict(record.spec.without_secrets(), recurse=False)
         if first:
             fields["worker_id"] = first.worker_id
@@ -192,7 +192,7 @@ class Models:
             vllm_port=first.port if first else None,
         )
 
-    def _status(self, alias: str, record: ModelRecord) -> tuple[m.ModelStatus, str | None]:
+    def status(self, alias: str, record: ModelRecord) -> tuple[m.ModelStatus, str | None]:
         if record.stopped:
             return m.ModelStatus.STOPPED, None
         instances = [each for each in self._controller.instances_of(alias) if not each.leaving]

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 Admit = Callable[[web.BaseRequest], object]
 Record = Callable[[dict[str, Any]], None]
+MoreRoutes = Callable[["Api", Admit | None], None]
+"""Adds routes that are not the role's own, given who may use them."""
 
 MAX_ADMIN_BODY_MB = 1
 _MAX_INTERNAL_BODY_MB = 32

@@ -15,7 +15,7 @@ from poold.domain.inference import Backend
 from poold.domain.operations import Operation, Peer, Reply, Request
 from poold.domain.routes import Route
 from poold.domain.tasks import Tasks
-from poold.net.api import Api, Record, json_reply
+from poold.net.api import Api, MoreRoutes, Record, json_reply
 from poold.net.guard import Guard
 from poold.net.peers import Network
 from poold.net.reply import Traffic
@@ -24,6 +24,7 @@ from poold.router.cors import cors_headers, preflight_headers
 from poold.router.dispatch import Dispatcher, no_such_model
 from poold.router.inference import Inference
 from poold.router.keys import Keyring
+from poold.router.metrics import STEP_S, RouterMetrics
 from poold.router.table import RouteTable
 from poold.router.usage import UsageMeter
 from poold.store.files import StateFiles
@@ -53,6 +54,7 @@ class Router:
         self._meter = UsageMeter(config.node.id, manager, files, config.state_dir / "usage.json")
         self._backends = Backends(self.table, network, local, lambda: self.config.router.probe_timeout_s, self._tasks)
         self.dispatcher = Dispatcher(lambda: self.config.router, self.table, self._backends, manager, self._tasks)
+        self.metrics = RouterMetrics(self.table, self.dispatcher.loads)
         self._inference = Inference(
             lambda: self.config.router,
             self.table,
@@ -60,7 +62,7 @@ class Router:
             self.dispatcher,
             self._meter,
             traffic,
-            record,
+            self._record_inference,
         )
 
     async def start(self) -> None:
@@ -70,6 +72,7 @@ class Router:
         self._tasks.spawn(self.table.follow())
         self._tasks.spawn(self.table.keep_saved())
         self._tasks.every(_USAGE_FLUSH_EVERY_S, self._meter.flush)
+        self._tasks.every(STEP_S, self.metrics.sample)
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -91,7 +94,7 @@ class Router:
         self.config = config
         self._keyring.reconfigure(config)
 
-    def api(self, daemon: Peer) -> web.Application:
+    def api(self, daemon: Peer, more: MoreRoutes | None = None) -> web.Application:
         api = Api(Role.ROUTER, self._record)
         for endpoint in ENDPOINTS:
             api.app.router.add_post(endpoint.path, partial(self._inference.handle, endpoint))
@@ -103,8 +106,18 @@ class Router:
         admin = self._admit_admin
         api.mount(ops.ADMIN, self, admin, "/admin")
         api.mount(ops.DAEMON, daemon, admin, "/admin")
+        api.add("GET", "/admin/history", self._history, admin, routine=True)
+        if more:
+            more(api, None)
         api.app.on_response_prepare.append(self._add_cors)
         return api.finish()
+
+    def _record_inference(self, entry: dict[str, Any]) -> None:
+        self.metrics.count(entry)
+        self._record(entry)
+
+    async def _history(self, _: web.Request) -> web.Response:
+        return json_reply(self.metrics.history())
 
     def _admit_admin(self, request: web.BaseRequest) -> None:
         Guard(self.config.router.admin_key, "the admin key", self.config.address_of(Role.ROUTER)[0])(request)

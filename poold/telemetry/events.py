@@ -8,11 +8,18 @@ from collections.abc import Callable
 from attrs import evolve
 
 from poold.domain.events import Event, EventKind
+from poold.telemetry.logs import with_fields
 
 log = logging.getLogger("poold.events")
 
 _KEPT = 2000
-_TROUBLE = {EventKind.CRASHED, EventKind.CRASH_LOOP, EventKind.START_FAILED, EventKind.WORKER_LOST}
+_TROUBLE = {
+    EventKind.CRASHED,
+    EventKind.CRASH_LOOP,
+    EventKind.START_FAILED,
+    EventKind.WORKER_LOST,
+    EventKind.STILL_PENDING,
+}
 
 
 class EventFeed:
@@ -33,7 +40,8 @@ class EventFeed:
         level: int | None = None,
         duration_s: float | None = None,
     ) -> None:
-        log.log(logging.WARNING if kind in _TROUBLE else logging.INFO, "%s", message)
+        fields = with_fields(event=kind.value, model=model, worker=worker_id or self._worker_id)
+        log.log(logging.WARNING if kind in _TROUBLE else logging.INFO, "%s", message, extra=fields)
         self.add(
             Event(
                 time=time.time(),

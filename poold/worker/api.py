@@ -9,8 +9,8 @@ from aiohttp import web
 from poold.config.schema import Role
 from poold.domain import operations as ops
 from poold.domain.endpoints import ENDPOINTS, Endpoint
-from poold.domain.inference import Call
-from poold.net.api import Api, Record, as_pool_error
+from poold.domain.inference import Backend, Call
+from poold.net.api import Api, MoreRoutes, Record, as_pool_error
 from poold.net.guard import cluster_guard
 from poold.net.peers import KEY_HEADER, PATIENCE_HEADER, PRIORITY_HEADER
 from poold.net.relay import SLOT_HEADER
@@ -20,14 +20,17 @@ from poold.worker.service import WorkerService
 from poold.worker.worker import Worker
 
 
-def worker_api(worker: Worker, service: WorkerService, traffic: Traffic, record: Record) -> web.Application:
+def worker_api(
+    worker: Worker, service: WorkerService, traffic: Traffic, record: Record, backend: Backend, more: MoreRoutes
+) -> web.Application:
     config = worker.config
     guard = cluster_guard(config.token, config.address_of(Role.WORKER)[0])
     api = Api(Role.WORKER, record)
     api.mount([ops.WORKER_HEALTH], service, None)
     api.mount([operation for operation in ops.WORKER if operation is not ops.WORKER_HEALTH], service, guard)
     for endpoint in ENDPOINTS:
-        api.add("POST", "/proxy/{alias}" + endpoint.path, partial(_proxy, worker, traffic, endpoint), guard)
+        api.add("POST", "/proxy/{alias}" + endpoint.path, partial(_proxy, worker, backend, traffic, endpoint), guard)
+    more(api, guard)
     return api.finish()
 
 
@@ -43,7 +46,9 @@ class _ProxyReply(Reply):
             self.inform(SLOT_HEADER, f"{queue_s:.4f} {wake_s:.4f}")
 
 
-async def _proxy(worker: Worker, traffic: Traffic, endpoint: Endpoint, request: web.Request) -> web.StreamResponse:
+async def _proxy(
+    worker: Worker, backend: Backend, traffic: Traffic, endpoint: Endpoint, request: web.Request
+) -> web.StreamResponse:
     settings, headers = worker.config.router, request.headers
     reply = _ProxyReply(request, endpoint.dialect, traffic)
     with reply:
@@ -56,7 +61,7 @@ async def _proxy(worker: Worker, traffic: Traffic, endpoint: Endpoint, request: 
                 int(_number(headers.get(PRIORITY_HEADER), 0)),
                 _number(headers.get(PATIENCE_HEADER), settings.queue_timeout_s),
             )
-            answer = await reply.attempt(worker.supervisor.infer(request.match_info["alias"], call, reply))
+            answer = await reply.attempt(backend.infer(request.match_info["alias"], call, reply))
         except Exception as error:
             return await reply.fail(as_pool_error(error))
         return await reply.send(answer)

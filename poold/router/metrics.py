@@ -1,0 +1,159 @@
+"""What this router has served: totals for Prometheus, and the last few minutes for the dashboard's plots."""
+
+import time
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from attrs import frozen
+
+from poold.router.balancer import Loads
+from poold.router.table import RouteTable
+from poold.telemetry.metrics import Family, Histogram, Labels, counter, gauge, histogram
+
+STEP_S = 2
+_WINDOW_S = 300
+_NO_MODEL = ""
+"""Stands for every name that is no model's, so that clients cannot make series."""
+
+
+@frozen(kw_only=True)
+class Point:
+    """The step that ended at `time`. The durations are means over the requests that succeeded in it."""
+
+    time: float
+    requests: int
+    failed: int
+    waiting: int
+    ttft_s: float | None
+    duration_s: float | None
+
+
+@frozen(kw_only=True)
+class History:
+    """A step in which a model had no request has no point."""
+
+    now: float
+    step_s: float = STEP_S
+    window_s: float = _WINDOW_S
+    models: dict[str, tuple[Point, ...]]
+
+
+@frozen
+class _Totals:
+    requests: int = 0
+    failed: int = 0
+    succeeded: int = 0
+    ttft_s: float = 0
+    duration_s: float = 0
+
+
+class _Tally:
+    __slots__ = ("by_status", "completion_tokens", "duration", "points", "prompt_tokens", "sampled", "ttft", "wait")
+
+    def __init__(self) -> None:
+        self.by_status = {200: 0}
+        self.prompt_tokens = self.completion_tokens = 0
+        self.ttft, self.duration, self.wait = Histogram(), Histogram(), Histogram()
+        self.points: deque[Point] = deque()
+        self.sampled = _Totals()
+
+    def sample(self, now: float, waiting: int) -> None:
+        while self.points and self.points[0].time < now - _WINDOW_S:
+            self.points.popleft()
+        before, requests = self.sampled, sum(self.by_status.values())
+        if requests == before.requests and not waiting:
+            return
+        failed = sum(count for status, count in self.by_status.items() if status >= 500)
+        after = self.sampled = _Totals(requests, failed, self.by_status[200], self.ttft.sum, self.duration.sum)
+        succeeded = after.succeeded - before.succeeded
+        point = Point(
+            time=now,
+            requests=requests - before.requests,
+            failed=failed - before.failed,
+            waiting=waiting,
+            ttft_s=round((after.ttft_s - before.ttft_s) / succeeded, 4) if succeeded else None,
+            duration_s=round((after.duration_s - before.duration_s) / succeeded, 4) if succeeded else None,
+        )
+        self.points.append(point)
+
+
+class RouterMetrics:
+    def __init__(self, table: RouteTable, loads: Loads) -> None:
+        self._table = table
+        self._loads = loads
+        self._tallies: dict[str, _Tally] = {}
+
+    def count(self, entry: Mapping[str, Any]) -> None:
+        """Takes an inference request's audit entry."""
+        tally = self._tallies.get(entry["model"]) or self._tally_for(entry["model"])
+        status, by_status = entry["status"], tally.by_status
+        by_status[status] = by_status.get(status, 0) + 1
+        tally.prompt_tokens += entry["prompt_tokens"]
+        tally.completion_tokens += entry["completion_tokens"]
+        tally.wait.add(entry["queue_s"])
+        if status == 200:
+            tally.ttft.add(entry["ttft_s"] or 0)
+            tally.duration.add(entry["duration_s"])
+
+    async def sample(self) -> None:
+        """Runs every `STEP_S`."""
+        self._drop_deleted()
+        now, waiting = round(time.time(), 1), self._by_model(self._loads.waiting)
+        for alias in waiting:
+            self._tally_for(alias)
+        for name, tally in self._tallies.items():
+            tally.sample(now, waiting[name])
+
+    def history(self) -> History:
+        plotted = {name: tuple(tally.points) for name, tally in self._tallies.items() if name and tally.points}
+        return History(now=time.time(), models=plotted)
+
+    def families(self) -> Iterator[Family]:
+        self._drop_deleted()
+        tallies: dict[Labels, _Tally] = {(name,): tally for name, tally in self._tallies.items()}
+        served = {model: tally for model, tally in tallies.items() if model != (_NO_MODEL,)}
+        yield counter(
+            "poold_requests_total",
+            "Inference requests that have ended.",
+            ("model", "status"),
+            {(*model, str(status)): n for model, tally in tallies.items() for status, n in tally.by_status.items()},
+        )
+        yield counter(
+            "poold_tokens_total",
+            "Tokens read and written by engines.",
+            ("model", "kind"),
+            {(*model, "prompt"): tally.prompt_tokens for model, tally in served.items()}
+            | {(*model, "completion"): tally.completion_tokens for model, tally in served.items()},
+        )
+        for name, help, part in (
+            ("poold_ttft_seconds", "From a request's arrival to the first byte of its reply.", "ttft"),
+            ("poold_request_duration_seconds", "From a request's arrival to the end of its reply.", "duration"),
+            ("poold_request_wait_seconds", "Time spent waiting for a wake or a slot.", "wait"),
+        ):
+            yield histogram(name, help, ("model",), {model: getattr(tally, part) for model, tally in served.items()})
+        sent = self._by_model(self._loads.sent)
+        yield gauge(
+            "poold_requests_in_flight",
+            "Requests that this router has passed to an instance, running or queued.",
+            ("model",),
+            {(alias,): sent[alias] for alias in self._table.routes},
+        )
+
+    def _tally_for(self, name: str | None) -> _Tally:
+        name = name if name and self._table.route_for(name) else _NO_MODEL
+        if name not in self._tallies:
+            self._tallies[name] = _Tally()
+        return self._tallies[name]
+
+    def _drop_deleted(self) -> None:
+        for name in [name for name in self._tallies if name != _NO_MODEL and not self._table.route_for(name)]:
+            del self._tallies[name]
+
+    def _by_model(self, by_instance: Mapping[str, int]) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for alias, route in self._table.routes.items() if by_instance else ():
+            for target in route.targets:
+                if target.id in by_instance:
+                    counts[alias] += by_instance[target.id]
+        return counts
