@@ -191,6 +191,13 @@ class VllmConfig(Runtime):
 
 
 @frozen(kw_only=True)
+class LlamaCppConfig:
+    command: tuple[str, ...] = field(
+        default=("llama-server",), validator=must_be('a program with its arguments, such as ["llama-server"]', len)
+    )
+
+
+@frozen(kw_only=True)
 class AuditConfig:
     enabled: bool = True
     max_mb: float = field(default=100, validator=positive)
@@ -276,6 +283,7 @@ class Settings:
     tls: TlsConfig = TlsConfig()
     sleep: SleepConfig = SleepConfig()
     vllm: VllmConfig = VllmConfig()
+    llamacpp: LlamaCppConfig = LlamaCppConfig()
     audit: AuditConfig = AuditConfig()
     log: LogConfig = LogConfig()
     webhook: WebhookConfig = WebhookConfig()

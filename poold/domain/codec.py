@@ -134,7 +134,7 @@ def _boolean(value: object, _: type) -> bool:
 
 def _member(value: object, cls: type[Enum]) -> Enum:
     for member in cls:
-        if type(value) is type(member.value) and value == member.value:
+        if type(value) in (cls, type(member.value)) and value == member.value:
             return member
     raise ValueError(f"must be one of {', '.join(repr(member.value) for member in cls)}, not {shown(value)}")
 

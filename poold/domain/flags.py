@@ -23,6 +23,21 @@ RESERVED_VLLM_FLAGS = {
     "--ssl-keyfile": _LISTENING,
 }
 
+_LLAMACPP_ADVICE = {
+    "--model -m --model-url -mu --hf-repo -hf -hfr --hf-file -hff --docker-repo -dr": "set model_path",
+    "--models-dir --models-preset": "register each model with poold",
+    "--alias -a": "set alias",
+    "--ctx-size -c": "set max_model_len",
+    "--n-gpu-layers --gpu-layers -ngl": "set gpu_layers",
+    "--tensor-split -ts --device -dev": "set gpu_id",
+    "--sleep-idle-seconds": "set unload_after_s under sleep",
+    "--api-key --api-key-file": "set api_keys under [router]",
+    "--host --port --reuse-port --api-prefix --ssl-key-file --ssl-cert-file": _LISTENING,
+    "--webui --ui --path --tools --webui-mcp-proxy --ui-mcp-proxy": "poold relays only the inference routes",
+}
+RESERVED_LLAMACPP_FLAGS = {flag: advice for flags, advice in _LLAMACPP_ADVICE.items() for flag in flags.split()}
+_LLAMACPP_DEFAULT_SLOTS = 4
+
 
 def _flags(args: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Each flag with what may be its value. Engines take `--a_b=c` for `--a-b c`."""
@@ -37,10 +52,25 @@ def value_of(args: Sequence[str], *spellings: str) -> str | None:
     return values[-1] if values else None
 
 
-def first_reserved(args: Sequence[str], reserved: dict[str, str]) -> str | None:
+def first_reserved(args: Sequence[str], reserved: dict[str, str], *, abbreviated: bool = True) -> str | None:
     for flag, _ in _flags(args):
         for known in reserved:
             # argparse accepts any unambiguous beginning of a long flag.
-            if flag == known or (len(flag) > 2 and flag.startswith("--") and known.startswith(flag)):
+            if flag == known or (abbreviated and len(flag) > 2 and flag.startswith("--") and known.startswith(flag)):
                 return known
     return None
+
+
+def llamacpp_slots(args: Sequence[str]) -> int:
+    """The requests that llama-server runs at once."""
+    return _parallel(args) or _LLAMACPP_DEFAULT_SLOTS
+
+
+def llamacpp_contexts(args: Sequence[str]) -> int:
+    """Its slots share one context, unless their number is given: then it divides its context among them."""
+    return 1 if value_of(args, "--kv-unified", "-kvu") is not None else _parallel(args) or 1
+
+
+def _parallel(args: Sequence[str]) -> int:
+    value = value_of(args, "--parallel", "-np") or ""
+    return int(value) if value.isdecimal() and len(value) < 6 else 0

@@ -1,7 +1,7 @@
 """Devices that hold models, and sets of them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from typing import Self
 
@@ -63,6 +63,13 @@ class Device:
 
     def share(self, fraction: float) -> int:
         return int(fraction * self.total_bytes)
+
+
+def even_split(indices: Sequence[int]) -> str:
+    """Equal shares that sum to 1, each at its GPU's index: (0, 2) gives "0.50,0.00,0.50"."""
+    percent, left_over = divmod(100, len(indices))
+    shares = {index: percent + (place < left_over) for place, index in enumerate(reversed(indices))}
+    return ",".join(f"{shares.get(index, 0) / 100:.2f}" for index in range(max(indices) + 1))
 
 
 def label(devices: Iterable[int]) -> str:

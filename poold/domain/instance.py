@@ -6,9 +6,9 @@ from enum import IntEnum, StrEnum
 from attrs import frozen
 
 from poold.domain.errors import Code
-from poold.domain.gpus import GpuSet
+from poold.domain.gpus import GpuSet, even_split
 from poold.domain.sizing import Allocation, ModelFacts
-from poold.domain.spec import ModelSpec
+from poold.domain.spec import EngineName, ModelSpec
 
 
 class Status(StrEnum):
@@ -59,6 +59,7 @@ class InstanceReport:
     model: str = ""
     model_name: str | None = None
     worker_id: str = ""
+    engine: EngineName = EngineName.VLLM
     engine_version: str | None = None
     is_fake: bool = False
 
@@ -74,6 +75,8 @@ class InstanceReport:
     level2_failed: bool = False
 
     gpu_id: GpuSet | None = None
+    tensor_split: str | None = None
+    """llama.cpp's share of the model on each GPU, by the host's index."""
     allocation: Allocation = Allocation()
     held_bytes: int = 0
     """What it holds now, on the device where that is most."""
@@ -127,16 +130,18 @@ class InstanceReport:
     @classmethod
     def expected(cls, assignment: Assignment, worker_id: str) -> "InstanceReport":
         """What follows from the assignment alone, before the worker has done anything."""
-        spec = assignment.spec
+        spec, gpus = assignment.spec, assignment.allocation.gpus
         return cls(
             id=assignment.id,
             alias=spec.alias,
             model=spec.alias,
             model_name=spec.model_name or spec.model_path,
             worker_id=worker_id,
+            engine=spec.engine,
             is_fake=spec.fake,
             level2_failed=assignment.level2_failed,
-            gpu_id=assignment.allocation.gpus or None,
+            gpu_id=gpus or None,
+            tensor_split=even_split(gpus) if gpus and spec.engine is EngineName.LLAMACPP else None,
             allocation=assignment.allocation,
             capacity=spec.slots,
             owner=assignment.owner,

@@ -38,6 +38,8 @@ class Route:
     loras: tuple[str, ...] = ()
     fallbacks: tuple[str, ...] = ()
     request_timeout_s: float | None = None
+    resumable: bool = True
+    """Its engines can carry a broken stream on."""
     why_none: str | None = None
     """Why there is no target."""
     refusal: Code | None = None

@@ -32,6 +32,10 @@ class ModelFacts:
     quantized: bool = False
     overhead_bytes: int | None = None
     """On each device, where the engine's differs from vLLM's."""
+    fixed_cache: bool = False
+    """The engine's KV cache holds exactly the context that it is given, however large its share."""
+    share_on_gpus: float = 1
+    """Of the weights and the cache. The rest stays in host RAM."""
 
 
 @frozen(kw_only=True)
@@ -41,7 +45,7 @@ class Allocation:
     devices: tuple[int, ...] = ()
     fraction: float = 0
     max_model_len: int | None = None
-    """Set where the user chose it, or where it had to be lowered."""
+    """Set where the user chose it, or where it had to be lowered, or where it fixes the size of the cache."""
     sums: str = "needs no GPU"
 
     @property
@@ -97,12 +101,13 @@ class Sizer:
         if self.facts.weights_bytes is None:
             ample = self.device.share(UNKNOWN_MODEL_FRACTION) if needs_memory(self.spec, self.facts) else 0
         else:
-            ample = self._fixed + self._per_token * self._context * FULL_LENGTH_REQUESTS
+            contexts = 1 if self.facts.fixed_cache else FULL_LENGTH_REQUESTS
+            ample = self._fixed + self._per_token * self._context * contexts
         return self.given or min(ample, room - self._kept_for_sleepers)
 
     def allocate(self, devices: tuple[int, ...], room: int) -> Allocation:
         share = self.share(room)
-        context = self.spec.max_model_len
+        context = self._context if self.facts.fixed_cache else self.spec.max_model_len
         if self.facts.weights_bytes is None:
             guessed = share and not self.given
             sums = "no estimate could be made from the model's files" if guessed else "as set"
@@ -115,6 +120,8 @@ class Sizer:
                 if self._shortest_context <= tokens < self._context:
                     context = tokens // 1024 * 1024
                     sums += f"; max_model_len lowered from {self._context:,} to {context:,} to fit"
+                elif self.facts.fixed_cache and tokens < self._context:
+                    context = self._shortest_context
         fraction = self.spec.gpu_memory_utilization or share * 10_000 // self.device.total_bytes / 10_000
         return Allocation(
             devices=devices,
@@ -135,7 +142,7 @@ class Sizer:
 
     @property
     def _weights(self) -> int:
-        return (self.facts.weights_bytes or 0) // self.count
+        return self._on_devices(self.facts.weights_bytes or 0) // self.count
 
     @property
     def _overhead(self) -> int:
@@ -151,7 +158,10 @@ class Sizer:
 
     @property
     def _per_token(self) -> int:
-        return self.facts.kv_bytes_per_token // min(self.count, self.facts.kv_heads or self.count)
+        return self._on_devices(self.facts.kv_bytes_per_token) // min(self.count, self.facts.kv_heads or self.count)
+
+    def _on_devices(self, size: int) -> int:
+        return size if self.device.kind is DeviceKind.CPU else int(size * self.facts.share_on_gpus)
 
     @property
     def _kept_for_sleepers(self) -> int:

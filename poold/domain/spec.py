@@ -8,11 +8,11 @@ from pathlib import PurePosixPath
 from typing import Any, Self
 
 import msgspec
-from attrs import evolve, field, frozen
+from attrs import Factory, evolve, field, frozen
 
 from poold.domain import checks, codec
 from poold.domain.checks import FieldError, between, must_be, not_negative, positive
-from poold.domain.flags import RESERVED_VLLM_FLAGS, first_reserved
+from poold.domain.flags import RESERVED_LLAMACPP_FLAGS, RESERVED_VLLM_FLAGS, first_reserved, llamacpp_slots
 from poold.domain.gpus import GpuSet
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,7 @@ _LAUNCH_FIELDS = frozenset(
         "memory_gib",
         "exclusive",
         "max_model_len",
+        "gpu_layers",
         "args",
         "env",
         "loras",
@@ -46,6 +47,16 @@ _LAUNCH_FIELDS = frozenset(
 
 class EngineName(StrEnum):
     VLLM = "vllm"
+    LLAMACPP = "llamacpp"
+
+    @property
+    def continues_exactly(self) -> bool:
+        """Whether a broken stream can be carried on by another instance, with nothing lost or repeated."""
+        return self is EngineName.VLLM
+
+
+def _default_engine(spec: "ModelSpec") -> EngineName:
+    return EngineName.LLAMACPP if (spec.model_path or "").lower().endswith(".gguf") else EngineName.VLLM
 
 
 def is_absolute(path: str) -> bool:
@@ -86,10 +97,12 @@ class ModelSpec:
     exclusive: bool = False
 
     max_model_len: int | None = field(default=None, validator=positive)
+    gpu_layers: int | None = field(default=None, validator=between(0, 9999))
+    """For llama.cpp: the rest of the layers run on the CPU. By default all are on the GPUs."""
     args: tuple[str, ...] = ()
     env: dict[str, str] = field(factory=dict, repr=False)
     loras: dict[str, str] = field(factory=dict, validator=checks.names)
-    engine: EngineName = EngineName.VLLM
+    engine: EngineName = Factory(_default_engine, takes_self=True)
     runtime: str | None = field(default=None, validator=checks.name)
 
     min_replicas: int = field(default=1, validator=between(0, MAX_REPLICAS))
@@ -126,13 +139,26 @@ class ModelSpec:
         if self.alias in self.fallbacks or self.alias in self.loras:
             where = "loras" if self.alias in self.loras else "fallbacks"
             raise FieldError(where, "must not hold the model's own alias")
+        self._check_fields_suit_the_engine()
         self._check_what_the_engine_gets()
+
+    def _check_fields_suit_the_engine(self) -> None:
+        if self.engine is EngineName.VLLM:
+            if self.gpu_layers is not None:
+                raise FieldError("gpu_layers", 'is only for engine = "llamacpp"')
+        elif not (self.model_path or self.fake):
+            raise FieldError("model_path", "is required, since llama.cpp runs a .gguf file on the worker's host")
+        elif self.runtime:
+            raise FieldError("runtime", "names an install of vLLM, and this model's engine is llama.cpp")
+        elif self.loras:
+            raise FieldError("loras", "is only for vLLM; for llama.cpp, put --lora in args")
 
     def _check_what_the_engine_gets(self) -> None:
         if self.args and not self.args[0].startswith("-"):
             raise FieldError("args", f"must begin with a flag, not {checks.shown(self.args[0])}")
-        if flag := first_reserved(self.args, RESERVED_VLLM_FLAGS):
-            raise FieldError("args", f"must not hold {flag}: {RESERVED_VLLM_FLAGS[flag]}")
+        reserved = RESERVED_VLLM_FLAGS if self.engine is EngineName.VLLM else RESERVED_LLAMACPP_FLAGS
+        if flag := first_reserved(self.args, reserved, abbreviated=self.engine is EngineName.VLLM):
+            raise FieldError("args", f"must not hold {flag}: {reserved[flag]}")
         for variable in self.env:
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable):
                 raise FieldError("env", f"holds {checks.shown(variable)}, which is no variable's name")
@@ -154,7 +180,10 @@ class ModelSpec:
     @property
     def slots(self) -> int:
         """The requests that one instance runs at once."""
-        return self.fake_capacity if self.fake and self.fake_capacity else self.capacity
+        if self.fake:
+            return self.fake_capacity or self.capacity
+        # More would wait inside llama-server, where priorities do not count and no other replica can take them.
+        return min(self.capacity, llamacpp_slots(self.args)) if self.engine is EngineName.LLAMACPP else self.capacity
 
     def launch_hash(self) -> str:
         fields = codec.write_briefly(self)

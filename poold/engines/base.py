@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from enum import StrEnum
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import aiohttp
 from attrs import field, frozen
@@ -81,6 +81,11 @@ class Control(Protocol):
 
     async def work_done(self) -> float | None:
         """A number that changes while the engine makes progress."""
+
+
+@runtime_checkable
+class SleepControl(Control, Protocol):
+    """The control of an engine that `can_sleep`."""
 
     async def sleep(self, level: Level) -> None: ...
 

@@ -17,6 +17,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from poold.engines import gguf
+
 _CONFIGS = ("config.json", "sentence_bert_config.json")
 _SUPPORT_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 _OTHER_RUNTIMES = ("onnx/", "openvino/", "original/", "coreml/", "metal/")
@@ -68,6 +70,19 @@ def _survey_folder(folder: Path, *, preload: bool) -> dict[str, Any]:
         _preload(weights, size)
     configs = {} if folder.is_file() else _read_configs(folder / name for name in _CONFIGS)
     return {"weights_bytes": size or None, "configs": configs}
+
+
+def _survey_gguf(path: Path, *, preload: bool) -> dict[str, Any]:
+    if not path.exists():
+        raise Problem("no_path")
+    try:
+        header, files = gguf.read_model(path)
+    except gguf.BadFile as error:
+        raise Problem("bad_gguf", str(error)) from None
+    size = sum(file.stat().st_size for file in files)
+    if preload:
+        _preload(files, size)
+    return {"weights_bytes": size, "configs": {"gguf": header}}
 
 
 def _preload(weights: list[Path], size: int) -> None:
@@ -177,7 +192,8 @@ def main() -> None:
     threading.Thread(target=_exit_with_poold, daemon=True).start()
     try:
         if job["path"]:
-            _say(files=_survey_folder(Path(job["path"]), preload=job["fetch"]))
+            survey = _survey_gguf if job["gguf"] else _survey_folder
+            _say(files=survey(Path(job["path"]), preload=job["fetch"]))
         else:
             _say(files=_HubModel(job).survey(fetch=job["fetch"]))
     except Problem as problem:

@@ -25,6 +25,7 @@ _PROBLEMS = {
         "{source} does not exist or is empty; the model starts once it is there.",
     ),
     "unreadable": (Retry.NEVER, "The files of {source} cannot be read: {detail}."),
+    "bad_gguf": (Retry.NEVER, "{source} {detail}."),
     "not_found": (
         Retry.NEVER,
         "Hugging Face has no model {source!r} that this host may read ({detail}); "
@@ -51,30 +52,33 @@ _PROBLEMS = {
 class ModelFiles:
     weights_bytes: int | None = None
     configs: dict[str, Any] = field(factory=dict)
-    """Parsed, by file name."""
+    """Parsed, by file name. A GGUF file's header is under "gguf"."""
     offline: bool = False
     """The Hub did not answer, and the cache's copy stands in."""
 
 
-async def inspect_files(spec: ModelSpec, environ: Mapping[str, str]) -> ModelFiles:
+async def inspect_files(spec: ModelSpec, environ: Mapping[str, str], *, gguf: bool = False) -> ModelFiles:
     try:
         async with asyncio.timeout(_INSPECT_TIMEOUT_S):
-            return await _run_job(spec, environ, None)
+            return await _run_job(spec, environ, None, gguf)
     except TimeoutError:
         raise Failure(f"The files of {spec.source} could not be read in {_INSPECT_TIMEOUT_S} s.") from None
 
 
-async def fetch_files(spec: ModelSpec, environ: Mapping[str, str], progress: Progress) -> ModelFiles:
-    return await _run_job(spec, environ, progress)
+async def fetch_files(
+    spec: ModelSpec, environ: Mapping[str, str], progress: Progress, *, gguf: bool = False
+) -> ModelFiles:
+    return await _run_job(spec, environ, progress, gguf)
 
 
-async def _run_job(spec: ModelSpec, environ: Mapping[str, str], progress: Progress | None) -> ModelFiles:
+async def _run_job(spec: ModelSpec, environ: Mapping[str, str], progress: Progress | None, gguf: bool) -> ModelFiles:
     job = {
         "name": spec.model_name,
         "path": spec.model_path and expand_home(spec.model_path),
         "revision": value_of(spec.args, "--revision"),
         "cache_dir": value_of(spec.args, "--download-dir"),
         "fetch": progress is not None,
+        "gguf": gguf,
     }
     quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     # These would be meant for the engine's Python, not for poold's.

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import aiohttp
-import msgspec
 
 from poold.domain.instance import Level
 from poold.engines.base import Failure, Probe
+from poold.engines.client import EngineClient, Refused, json_object
 
 _PROMPT = "The first three planets are"
 _GREEDY = {"max_tokens": 6, "temperature": 0}
@@ -29,26 +29,14 @@ _PROBES: dict[str, dict[str, Any]] = {
 _TOKEN_COUNTERS = re.compile(rb"^vllm:(?:generation|prompt)_tokens_total(?:\{.*\})? (\S+)$", re.MULTILINE)
 
 
-class _Refused(Failure):
-    """The engine answered, and does not serve that request."""
-
-
-class VllmControl:
+class VllmControl(EngineClient):
     def __init__(self, model: str, url: str, session: aiohttp.ClientSession) -> None:
+        super().__init__(url, session)
         self._model = model
-        self._url = url
-        self._session = session
-
-    async def healthy(self) -> bool:
-        try:
-            await self._call("GET", "/health")
-        except Failure:
-            return False
-        return True
 
     async def version(self) -> str | None:
         try:
-            return str(_json(await self._call("GET", "/version"))["version"])
+            return str(json_object(await self._call("GET", "/version"))["version"])
         except (Failure, KeyError):
             return None
 
@@ -56,7 +44,7 @@ class VllmControl:
         for path in _PROBES:
             try:
                 first = await self.repeat(Probe(path=path))
-            except _Refused:
+            except Refused:
                 continue
             # An answer that differs by itself would make every wake look broken.
             return first if first.comparable and first.matches(await self.repeat(first)) else Probe(path=path)
@@ -69,7 +57,7 @@ class VllmControl:
             await self._call("POST", probe.path, headers=headers, data=self._silence())
             return Probe(path=probe.path)
         request = {"model": self._model, **_PROBES[probe.path]}
-        reply = _json(await self._call("POST", probe.path, headers=headers, json=request))
+        reply = json_object(await self._call("POST", probe.path, headers=headers, json=request))
         if choices := reply.get("choices"):
             said = choices[0].get("message") or choices[0]
             text = "".join(said.get(key) or "" for key in ("reasoning", "reasoning_content", "content", "text"))
@@ -97,7 +85,7 @@ class VllmControl:
         await self._call("POST", "/reset_prefix_cache")
 
     async def is_sleeping(self) -> bool:
-        return bool(_json(await self._call("GET", "/is_sleeping")).get("is_sleeping"))
+        return bool(json_object(await self._call("GET", "/is_sleeping")).get("is_sleeping"))
 
     def _silence(self) -> aiohttp.FormData:
         sound = io.BytesIO()
@@ -107,24 +95,6 @@ class VllmControl:
         form = aiohttp.FormData({"model": self._model, "language": "en", "max_completion_tokens": "4"})
         form.add_field("file", sound.getvalue(), filename="silence.wav", content_type="audio/wav")
         return form
-
-    async def _call(self, method: str, path: str, **options: Any) -> bytes:
-        try:
-            async with self._session.request(method, self._url + path, **options) as response:
-                body = await response.read()
-        except aiohttp.ClientError as error:
-            raise Failure(f"The engine did not answer {path}: {error or type(error).__name__}.") from None
-        if response.status < 300:
-            return body
-        kind = _Refused if response.status < 500 or response.status == 501 else Failure
-        raise kind(f"The engine answered {path} with {response.status}: {body[:300].decode(errors='replace')}")
-
-
-def _json(body: bytes) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(body, type=dict[str, Any])
-    except ValueError:
-        raise Failure(f"The engine's reply is not a JSON object: {body[:200]!r}") from None
 
 
 def _floats(value: Any) -> Iterator[float]:

@@ -42,8 +42,10 @@ def route_of(
         )
         for place, each in enumerate(staying)
     )
+    resumable = all(each.engine.continues_exactly for each in instances)
     if record is None:
-        return Route(alias=alias, targets=targets, created_at=staying[0].created_at, loras=staying[0].loras)
+        first = staying[0]
+        return Route(alias=alias, targets=targets, created_at=first.created_at, loras=first.loras, resumable=resumable)
     if record.stopped:
         targets = ()
     hopeless = why_none is not None and (record.stopped or why_none.code is not Code.MODEL_NOT_READY)
@@ -54,6 +56,7 @@ def route_of(
         loras=tuple(record.spec.loras),
         fallbacks=record.spec.fallbacks,
         request_timeout_s=record.spec.request_timeout_s,
+        resumable=resumable and record.spec.engine.continues_exactly,
         why_none=why_none.message if why_none and not targets else None,
         refusal=why_none.code if why_none and hopeless and not targets else None,
     )

@@ -104,7 +104,7 @@ class Dispatcher:
             except _Withdrawn:
                 continue
             except PoolError as error:
-                if exchange.ended_by or (exchange.begun and not _can_resume(exchange, call)):
+                if exchange.ended_by or (exchange.begun and not _can_resume(exchange, route, call)):
                     raise
                 if error.code is Code.ENGINE_FAILED:
                     # It may be this request that kills engines.
@@ -215,8 +215,9 @@ class Dispatcher:
             self._rebalance(alias)
 
 
-def _can_resume(exchange: Exchange, call: Call) -> bool:
-    return exchange.transcript is not None and exchange.transcript.text() is not None and resume.is_plain(call)
+def _can_resume(exchange: Exchange, route: Route, call: Call) -> bool:
+    transcript = exchange.transcript if route.resumable else None
+    return transcript is not None and transcript.text() is not None and resume.is_plain(call)
 
 
 async def _continue(exchange: Exchange, backend: Backend, target: Target, call: Call) -> Answer:

@@ -99,7 +99,7 @@ class Exchange(Reply):
     def _examine(self, event: bytes) -> bytes:
         if self.splice and not (event := self.splice.rewrite(event)):
             return b""
-        counted = usage_in(event)
+        counted = usage_in(event, self.usage)
         self.usage = counted or self.usage
         if not self._hides_usage:
             return event

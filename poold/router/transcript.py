@@ -13,13 +13,14 @@ _PROMPT_TOKENS = re.compile(rb'"(?:prompt|input)_tokens": ?(\d+)')
 _COMPLETION_TOKENS = re.compile(rb'"(?:completion|output)_tokens": ?(\d+)')
 
 
-def usage_in(data: bytes) -> tuple[int, int] | None:
+def usage_in(data: bytes, earlier: tuple[int, int] | None = None) -> tuple[int, int] | None:
     """Prompt and completion tokens, from the last usage object in any of the APIs' shapes."""
     at = data.rfind(b'"usage"')
     prompt = _PROMPT_TOKENS.search(data, at, at + 2000) if at >= 0 else None
+    completion = _COMPLETION_TOKENS.search(data, at, at + 2000) if at >= 0 else None
     if prompt is None:
-        return None
-    completion = _COMPLETION_TOKENS.search(data, at, at + 2000)
+        # An Anthropic stream may count its prompt only in its first event.
+        return (earlier[0], int(completion[1])) if earlier and completion else None
     return int(prompt[1]), int(completion[1]) if completion else 0
 
 

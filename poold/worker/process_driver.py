@@ -18,7 +18,7 @@ from poold.domain.inference import Answer, Call, NotDelivered, Sink
 from poold.domain.instance import Assignment, Level
 from poold.domain.sizing import Allocation
 from poold.domain.tasks import Complaint
-from poold.engines.base import Control, Failure, Progress, Retry
+from poold.engines.base import Control, Failure, Progress, Retry, SleepControl
 from poold.engines.catalog import Catalog
 from poold.net.relay import relay
 from poold.net.upstream import Upstream
@@ -169,12 +169,12 @@ class ProcessDriver:
     async def sleep(self, level: Level) -> None:
         await self._let_aborts_finish()
         async with self._patience("fall asleep"):
-            await self._control().sleep(level)
+            await self._sleep_control().sleep(level)
         await self._measure()
         self._record.residue = {str(index): size for index, size in self.measured.items()}
 
     async def wake(self, level: Level) -> None:
-        probe, control = self._record.probe, self._control()
+        probe, control = self._record.probe, self._sleep_control()
         async with self._patience("wake"):
             await control.wake(level)
             if probe and probe.comparable and not probe.matches(await control.repeat(probe)):
@@ -287,7 +287,7 @@ class ProcessDriver:
         phase = self._record.phase
         if self.can_sleep and phase in (Phase.ACTIVE, Phase.ASLEEP):
             with suppress(TimeoutError, Failure):
-                sleeping = await asyncio.wait_for(self._control().is_sleeping(), _HEALTH_TIMEOUT_S)
+                sleeping = await asyncio.wait_for(self._sleep_control().is_sleeping(), _HEALTH_TIMEOUT_S)
                 return sleeping == (phase is Phase.ASLEEP)
         return phase in (Phase.LAUNCHING, Phase.ACTIVE, Phase.FALLING_ASLEEP, Phase.ASLEEP, Phase.WAKING)
 
@@ -304,6 +304,11 @@ class ProcessDriver:
     def _control(self) -> Control:
         record = self._record
         return self._engine.control(record.assignment.spec, f"http://127.0.0.1:{record.port}", self._host.session)
+
+    def _sleep_control(self) -> SleepControl:
+        control = self._control()
+        assert isinstance(control, SleepControl)
+        return control
 
     async def _measure(self) -> None:
         await self._host.monitor.refresh(self._group.identity.pid if self._group else None)
