@@ -8,7 +8,7 @@ from attrs import evolve, frozen
 from poold.config.schema import Config, Settings
 from poold.domain.codec import path_to
 
-_WHOLE_TABLES = frozenset({"sleep", "vllm", "audit", "log", "webhook"})
+_WHOLE_TABLES = frozenset({"sleep", "vllm", "llamacpp", "audit", "log", "webhook"})
 # A key is listed once the code that uses it follows a reload. Any other is named as needing a restart.
 _KEYS = {
     "node": {"drain_timeout_s", "insecure"},
