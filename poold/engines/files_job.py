@@ -101,7 +101,7 @@ def _preload(weights: list[Path], size: int) -> None:
 
 class _HubModel:
     def __init__(self, job: dict[str, Any]) -> None:
-        import huggingface_hub
+        import huggingface_hub.constants
 
         self._hub = huggingface_hub
         self._id: str = job["name"]
