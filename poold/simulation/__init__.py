@@ -1,0 +1,1 @@
+"""The pool on a virtual clock: how many GPUs does a workload need?"""

@@ -1,0 +1,160 @@
+"""A simulated worker: the real scheduler and instances, on the virtual clock."""
+
+import math
+from collections.abc import Callable, Iterable
+
+from attrs import evolve
+
+from poold.domain.budget import Budget
+from poold.domain.gpus import Device, DeviceKind
+from poold.domain.host import HostReport
+from poold.domain.instance import Assignment, InstanceReport
+from poold.domain.units import GIB
+from poold.simulation.clock import Clock
+from poold.simulation.instance import Reported, SimulatedInstance
+from poold.simulation.scenario import Scenario
+from poold.telemetry.events import EventFeed
+from poold.worker.instance import Instance, Surroundings
+from poold.worker.ledger import Ledger, Occupant
+from poold.worker.lifecycle import Phase
+from poold.worker.record import Record
+from poold.worker.scheduler import Scheduler
+from poold.worker.views import occupant_of, report_of
+
+_AMPLE_RAM = 1 << 60
+# The figures of an instance at rest only fade, and slowly.
+_FIGURES_KEEP_S = 120
+
+Entered = Callable[[SimulatedInstance, Phase], None]
+Planned = Callable[[Iterable[SimulatedInstance]], None]
+
+
+class Bay:
+    """GPUs of one host that must be planned together. What happens in one bay cannot change another's plan."""
+
+    ram_bytes = _AMPLE_RAM
+
+    def __init__(self, devices: Iterable[Device], scenario: Scenario, clock: Clock, planned: Planned) -> None:
+        config = scenario.config
+        self.devices = {device.index: device for device in devices}
+        self.instances: dict[str, SimulatedInstance] = {}
+        self.scheduler = Scheduler(self.instances, self, lambda: config, clock.now, lambda: None)
+        self.surroundings = Surroundings(
+            config=lambda: config,
+            now=clock.now,
+            events=EventFeed(),
+            bodies=Budget(config.router.max_queued_mb),
+            changed=self.kick,
+            load_changed=self._load_changed,
+        )
+        self._empty = self.scheduler.ledger()
+        self._sleep = config.sleep
+        self._clock = clock
+        self._planned = planned
+        self._known_rivals: dict[str, tuple[str, ...]] = {}
+        self._kicked = False
+        self._review_at = self._timer_at = math.inf
+
+    def kick(self) -> None:
+        if not self._kicked:
+            self._kicked = True
+            self._clock.soon(self._plan)
+
+    def report(self, instance: SimulatedInstance) -> InstanceReport:
+        """Making reports would take most of the time, so one stands until the instance or its rivals change."""
+        now = self._clock.time
+        occupant, rivals = self._view(instance), self._rivals(instance)
+        last = instance.reported
+        if last and last.view is occupant and last.report.rivals == rivals and now - last.at < _FIGURES_KEEP_S:
+            return last.report
+        report = report_of(
+            instance,
+            instance.base,
+            occupant,
+            alias=instance.spec.alias,
+            no_room=self.scheduler.no_room_for(instance),
+            waiting_for=None,
+            rivals=rivals,
+            now=now,
+        )
+        instance.reported = Reported(report, occupant, now)
+        return report
+
+    def _view(self, instance: SimulatedInstance) -> Occupant:
+        instance.view = instance.view or occupant_of(instance, self.devices, self._sleep)
+        return instance.view
+
+    def _rivals(self, instance: SimulatedInstance) -> tuple[str, ...]:
+        if instance.id not in self._known_rivals:
+            self._known_rivals[instance.id] = self._ledger().rivals(self._view(instance))
+        return self._known_rivals[instance.id]
+
+    def _ledger(self) -> Ledger:
+        occupants = {each.id: each.view or self._view(each) for each in self.instances.values()}
+        return evolve(self._empty, occupants=occupants)
+
+    def _load_changed(self, instance: Instance) -> None:
+        if not instance.slots.inflight:
+            instance.figures.fell_idle(self._clock.time)
+        if self.scheduler.contended or instance.slots.queued:
+            self.kick()
+
+    def _plan(self) -> None:
+        self._kicked = False
+        self._review_at = self.scheduler.act(self._ledger(), self._clock.time) or math.inf
+        self._set_timer()
+        self._known_rivals.clear()
+        self._planned(self.instances.values())
+
+    def _set_timer(self) -> None:
+        if self._review_at < self._timer_at:
+            self._timer_at = self._review_at
+            self._clock.at(self._timer_at, self._review)
+
+    def _review(self) -> None:
+        if self._clock.time >= self._timer_at:
+            self._timer_at = math.inf
+            if self._clock.time >= self._review_at:
+                self.kick()
+            else:
+                self._set_timer()
+
+
+class Host:
+    def __init__(
+        self, name: str, gpus: int, scenario: Scenario, clock: Clock, entered: Entered, planned: Planned
+    ) -> None:
+        size = int(scenario.gpu_gib * GIB)
+        devices = [Device(index=index, kind=DeviceKind.SIMULATED, total_bytes=size) for index in range(gpus)]
+        groups = [devices] if _gpus_are_linked(scenario) else [[device] for device in devices]
+        self.id = name
+        self._bays = [Bay(group, scenario, clock, planned) for group in groups]
+        self._base = HostReport(
+            worker_id=name,
+            gpu_info=tuple(devices),
+            reserve_bytes=int(scenario.config.worker.reserve_gib * GIB),
+            engines=tuple({spec.engine.value for spec in scenario.models.values()}),
+            cached_models=tuple(spec.model_name for spec in scenario.models.values() if spec.model_name),
+        )
+        self._timings = scenario.timings
+        self._clock = clock
+        self._entered = entered
+
+    def add(self, assignment: Assignment) -> tuple[SimulatedInstance, Bay]:
+        bay = next(bay for bay in self._bays if assignment.allocation.devices[0] in bay.devices)
+        record = Record(assignment=assignment, created_at=self._clock.time, wanted=assignment.warm)
+        base = InstanceReport.expected(assignment, self.id)
+        instance = SimulatedInstance(record, bay.surroundings, self._clock, self._timings, base, self._entered)
+        bay.instances[instance.id] = instance
+        bay.kick()
+        return instance, bay
+
+    def report(self) -> HostReport:
+        reports = {each.id: bay.report(each) for bay in self._bays for each in bay.instances.values()}
+        return evolve(self._base, instances=reports)
+
+
+def _gpus_are_linked(scenario: Scenario) -> bool:
+    """By a model that spans several, or by host RAM for which their sleepers compete."""
+    spanning = any((spec.tensor_parallel_size or 1) > 1 for spec in scenario.models.values())
+    return spanning or scenario.config.worker.sleep_ram_gib is not None

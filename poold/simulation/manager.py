@@ -1,0 +1,169 @@
+"""The simulated manager: the real autoscaler, reconciler and routes, asked only when something can have changed."""
+
+from collections.abc import Callable, Iterable
+from itertools import count
+
+from attrs import define, field
+
+from poold.domain.errors import PoolError
+from poold.domain.instance import InstanceReport, Status
+from poold.domain.routes import Route
+from poold.manager import autoscaler
+from poold.manager.placement import Site, Survey
+from poold.manager.reconciler import Plan, Situation, reconcile
+from poold.manager.records import API, ModelRecord
+from poold.manager.routing import route_of
+from poold.simulation.clock import Clock
+from poold.simulation.host import Bay, Host
+from poold.simulation.instance import SimulatedInstance
+from poold.simulation.outcome import Run
+from poold.simulation.scenario import Scenario
+from poold.worker.lifecycle import Phase
+
+_STORE = "simulation"
+_TICK_S = 0.5
+# A real manager looks for better places every few seconds, which would take most of a simulation's time.
+_IMPROVE_EVERY_S = 30
+_IMPROVE_ALL_EVERY_S = 600
+
+
+@define(eq=False)
+class Model:
+    record: ModelRecord
+    instances: dict[str, tuple[SimulatedInstance, Bay]] = field(factory=dict)
+    scale: autoscaler.Scale | None = None
+    blocked: PoolError | None = None
+    route: Route | None = None
+    """Kept until it may have changed."""
+    ticking: bool = False
+
+    def reports(self) -> list[InstanceReport]:
+        return [bay.report(instance) for instance, bay in self.instances.values()]
+
+
+class Manager:
+    def __init__(self, scenario: Scenario, gpus: int, clock: Clock, run: Run) -> None:
+        self.models = {
+            spec.alias: Model(ModelRecord(defined=spec, sources=(API,), created_at=0))
+            for spec in scenario.models.values()
+        }
+        self.route_changed: Callable[[Model], None] = lambda _: None
+        self._config = scenario.config.manager
+        self._clock = clock
+        self._run = run
+        self._hosts: dict[str, Host] = {}
+        for number, first in enumerate(range(0, gpus, scenario.gpus_per_host), 1):
+            size = min(scenario.gpus_per_host, gpus - first)
+            host = Host(f"host-{number}", size, scenario, clock, self._entered, self._planned)
+            self._hosts[host.id] = host
+        self._sites: dict[str, Site] = {}
+        self._sites_at: dict[str, float] = {}
+        self._replaced: set[str] = set()
+        self._due: set[Model] = set()
+        self._stirred: dict[Model, None] = {}
+        """Those that have moved since they last looked for better places."""
+        self._ids = map(str, count(1))
+        self._survey()
+        for model in self.models.values():
+            self.touch(model)
+        clock.every(_IMPROVE_EVERY_S, self._improve)
+        clock.every(_IMPROVE_ALL_EVERY_S, lambda: self._stirred.update(dict.fromkeys(self.models.values())))
+
+    @property
+    def is_starting(self) -> bool:
+        return any(each.status is Status.STARTING for model in self.models.values() for each in model.reports())
+
+    def route(self, model: Model) -> Route:
+        if model.route is None:
+            replicas = model.scale.replicas if model.scale else 0
+            model.route = route_of(model.record.spec.alias, model.record, model.reports(), replicas, model.blocked)
+            assert model.route
+        return model.route
+
+    def touch(self, model: Model) -> None:
+        if model not in self._due:
+            self._due.add(model)
+            self._clock.soon(lambda: self._attend(model, may_improve=False))
+
+    def demand(self, model: Model) -> None:
+        model.scale = autoscaler.on_demand(model.scale, self._clock.time)
+        if not model.blocked:
+            self.touch(model)
+        self._stirred[model] = None
+
+    def _entered(self, instance: SimulatedInstance, left: Phase) -> None:
+        model, phase = self.models[instance.spec.alias], instance.phase
+        self._stirred[model] = None
+        if phase in (Phase.LAUNCHING, Phase.WAKING):
+            (self._run.starts if phase is Phase.LAUNCHING else self._run.wakes).append(self._clock.time)
+        elif phase is Phase.STOPPED:
+            _, bay = model.instances.pop(instance.id)
+            del bay.instances[instance.id]
+            self._replaced.discard(instance.id)
+        if left in (Phase.LAUNCHING, Phase.EXITING) or phase is Phase.STOPPED:
+            self.touch(model)
+
+    def _planned(self, instances: Iterable[SimulatedInstance]) -> None:
+        for instance in instances:
+            self._forget_route(self.models[instance.base.model])
+
+    def _forget_route(self, model: Model) -> None:
+        model.route = None
+        self.route_changed(model)
+
+    def _improve(self) -> None:
+        stirred, self._stirred = self._stirred, {}
+        if stirred:
+            self._survey()
+        for model in stirred:
+            self._attend(model, may_improve=True)
+
+    def _survey(self) -> Survey:
+        for name, host in self._hosts.items():
+            if self._sites_at.get(name) != self._clock.time:
+                self._sites[name], self._sites_at[name] = Site(host.report()), self._clock.time
+        return Survey()
+
+    def _attend(self, model: Model, *, may_improve: bool) -> None:
+        self._due.discard(model)
+        spec, reports = model.record.spec, model.reports()
+        staying = [each for each in reports if not each.leaving]
+        model.scale = autoscaler.rescale(model.scale, spec, staying, self._clock.time, self._config)
+        plan = reconcile(
+            Situation(
+                record=model.record,
+                instances=reports,
+                scale=model.scale,
+                sites=self._sites,
+                store_id=_STORE,
+                new_id=lambda: next(self._ids),
+                survey=self._survey,
+                replaced=self._replaced,
+                may_improve=may_improve,
+            )
+        )
+        model.blocked = plan.blocked
+        self._carry_out(model, plan)
+        self._forget_route(model)
+        if model.blocked:
+            self._stirred[model] = None
+        elif not model.scale.is_settled(spec) and not model.ticking:
+            model.ticking = True
+            self._clock.after(_TICK_S, lambda: self._tick(model))
+
+    def _tick(self, model: Model) -> None:
+        model.ticking = False
+        self.touch(model)
+
+    def _carry_out(self, model: Model, plan: Plan) -> None:
+        for stop in plan.stop:
+            model.instances[stop.instance.id][0].retire()
+            self._sites_at.pop(stop.instance.worker_id, None)
+        if place := plan.place:
+            model.instances[place.assignment.id] = self._hosts[place.worker_id].add(place.assignment)
+            self._sites_at.pop(place.worker_id, None)
+            if place.assignment.replaces:
+                self._replaced.add(place.assignment.replaces)
+            self.touch(model)
+        for report in plan.wake:
+            model.instances[report.id][0].load()

@@ -1,0 +1,188 @@
+"""The simulated router: the real balancer chooses, and each request stands in its instance's real queue."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from attrs import define, field
+
+from poold.domain.errors import Code, PoolError
+from poold.router.balancer import WITHDRAWALS_AT_MOST, Loads, in_turn, worth_leaving
+from poold.simulation.clock import Clock
+from poold.simulation.instance import SimulatedInstance
+from poold.simulation.manager import Manager, Model
+from poold.simulation.outcome import Run
+from poold.simulation.scenario import Scenario
+
+
+@define(eq=False)
+class _Request:
+    number: int
+    model: Model
+    key: str
+    began: float
+    takes_s: float
+    declined: set[str] = field(factory=set)
+    withdrawals: int = 0
+    has_deadline: bool = False
+    place: "_Place | None" = None
+
+
+@define(eq=False)
+class _Place:
+    """A request's place in a queue. It stands in for the future that a real one awaits."""
+
+    request: _Request
+    instance: SimulatedInstance
+    resolved: Callable[["_Place"], None]
+    leave: Callable[[], None] = lambda: None
+    error: BaseException | None = None
+
+    def cancelled(self) -> bool:
+        return False
+
+    def exception(self) -> BaseException | None:
+        return self.error
+
+    def set_result(self, _: None, /) -> None:
+        self.resolved(self)
+
+    def set_exception(self, error: BaseException, /) -> None:
+        self.error = error
+        self.resolved(self)
+
+
+class Router:
+    def __init__(self, scenario: Scenario, manager: Manager, clock: Clock, run: Run) -> None:
+        self._scenario = scenario
+        self._manager = manager
+        self._clock = clock
+        self._waits = run.waits
+        self._loads = Loads()
+        self._waiting: dict[Model, dict[_Request, None]] = {}
+        """In a worker's queue, or held here for want of an instance."""
+        self._due: set[Model] = set()
+        self._turn = 0
+        manager.route_changed = self._reconsider
+
+    @property
+    def has_waiters(self) -> bool:
+        return bool(self._waiting)
+
+    def arrive(self, number: int) -> None:
+        arrival = self._scenario.arrivals[number]
+        model = self._manager.models[self._scenario.models[arrival.model].alias]
+        self._dispatch(_Request(number, model, arrival.key, self._clock.time, self._scenario.takes_s(arrival)))
+
+    def _dispatch(self, request: _Request) -> None:
+        model = request.model
+        instance = self._choose(request)
+        if instance is None:
+            self._manager.demand(model)
+            if not request.declined and not self._manager.route(model).refusal:
+                self._wait(request)
+            return
+        self._loads.sent[instance.id] += 1
+        if instance.slots.take():
+            self._serve(request, instance)
+            return
+        place = request.place = _Place(request, instance, self._resolved)
+        self._loads.waiting[instance.id] += 1
+        self._wait(request)
+        try:
+            place.leave = instance.slots.join(request.key, 0, place)
+        except PoolError as error:
+            place.set_exception(error)
+        instance.view = None
+        if self._loads.sent[instance.id] > instance.spec.slots:
+            self._manager.touch(model)
+        self._reconsider(model)
+
+    def _choose(self, request: _Request) -> SimulatedInstance | None:
+        instances = request.model.instances
+        open_to_it = [
+            each for each, _ in instances.values() if not (each.record.leaving or each.id in request.declined)
+        ]
+        if len(open_to_it) < 2:
+            return next(iter(open_to_it), None)
+        targets = [each for each in self._manager.route(request.model).targets if each.id not in request.declined]
+        self._turn += 1
+        return instances[in_turn(targets, self._loads, self._turn)[1][0].id][0]
+
+    def _wait(self, request: _Request) -> None:
+        self._waiting.setdefault(request.model, {})[request] = None
+        if not request.has_deadline:
+            request.has_deadline = True
+            deadline = request.began + self._scenario.config.router.queue_timeout_s
+            self._clock.at(deadline, lambda: self._withdraw(request))
+
+    def _stop_waiting(self, request: _Request) -> None:
+        line = self._waiting[request.model]
+        del line[request]
+        if not line:
+            del self._waiting[request.model]
+        if request.place:
+            _decrement(self._loads.waiting, request.place.instance.id)
+            request.place = None
+
+    def _withdraw(self, request: _Request) -> None:
+        if request in self._waiting.get(request.model, ()):
+            place = request.place
+            self._stop_waiting(request)
+            if place:
+                _decrement(self._loads.sent, place.instance.id)
+                place.instance.view = None
+                place.leave()
+
+    def _resolved(self, place: _Place) -> None:
+        request, instance = place.request, place.instance
+        self._stop_waiting(request)
+        if place.error is None:
+            self._serve(request, instance)
+            return
+        _decrement(self._loads.sent, instance.id)
+        instance.view = None
+        if not (isinstance(place.error, PoolError) and place.error.code is Code.MODEL_NOT_FOUND):
+            request.declined.add(instance.id)
+        self._clock.soon(lambda: self._dispatch(request))
+
+    def _serve(self, request: _Request, instance: SimulatedInstance) -> None:
+        self._waits[request.number] = self._clock.time - request.began
+        instance.figures.fell_busy(self._clock.time)
+        instance.view = None
+        self._clock.after(request.takes_s, lambda: self._finish(request, instance))
+
+    def _finish(self, request: _Request, instance: SimulatedInstance) -> None:
+        instance.idle_since = instance.record.last_used = self._clock.time
+        instance.view = None
+        instance.slots.release()
+        _decrement(self._loads.sent, instance.id)
+        self._reconsider(request.model)
+
+    def _reconsider(self, model: Model) -> None:
+        if model in self._waiting and model not in self._due:
+            self._due.add(model)
+            self._clock.soon(lambda: self._rebalance(model))
+
+    def _rebalance(self, model: Model) -> None:
+        self._due.remove(model)
+        line = self._waiting.get(model, {})
+        moving = [each for each in line if each.place is None] if model.instances else []
+        if line and len(model.instances) > 1 and len(targets := self._manager.route(model).targets) > 1:
+            worse, room = worth_leaving(targets, self._loads)
+            movable = [
+                each
+                for each in (line if worse else ())
+                if each.place and each.place.instance.id in worse and each.withdrawals < WITHDRAWALS_AT_MOST
+            ]
+            moving += sorted(movable, key=lambda each: each.number)[:room]
+        for request in moving:
+            request.withdrawals += request.place is not None
+            self._withdraw(request)
+        for request in moving:
+            self._dispatch(request)
+
+
+def _decrement(counts: Counter[str], key: str) -> None:
+    counts[key] -= 1
+    if not counts[key]:
+        del counts[key]

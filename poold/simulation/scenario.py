@@ -1,0 +1,71 @@
+"""What is simulated: the requests, the models, the machines and the time that each step takes."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from attrs import evolve, field, frozen
+
+from poold.config.schema import Config
+from poold.domain.checks import is_name
+from poold.domain.spec import ModelSpec
+
+
+class Arrival(NamedTuple):
+    at: float
+    """Seconds since the trace began."""
+    model: str
+    takes_s: float | None = None
+    """Its time in the engine, where the trace says."""
+    key: str = ""
+
+
+@frozen(kw_only=True)
+class Timings:
+    """In seconds."""
+
+    request_s: float = 5
+    start_s: float = 47
+    sleep_s: float = 3
+    wake1_s: float = 1
+    wake2_s: float = 3
+    stop_s: float = 0
+
+
+@frozen(kw_only=True)
+class Scenario:
+    arrivals: Sequence[Arrival] = field(repr=False)
+    """In order of time."""
+    models: dict[str, ModelSpec]
+    """By their names in the trace."""
+    config: Config = field(factory=Config)
+    timings: Timings = Timings()
+    gpu_gib: float = 80
+    gpus_per_host: int = 8
+
+    def takes_s(self, arrival: Arrival) -> float:
+        return self.timings.request_s if arrival.takes_s is None else arrival.takes_s
+
+
+def models_for(names: Iterable[str], config: Config, share: float, max_replicas: int) -> dict[str, ModelSpec]:
+    """The config's models, and one of the given size for each other name."""
+    models = {alias: _unpinned(spec, share) for alias, spec in config.models.items()}
+    adapters = {adapter: spec for spec in models.values() for adapter in spec.loras}
+    for name in names:
+        if name not in models:
+            alias = name if is_name(name) else f"unnamed+{len(models)}"
+            made = ModelSpec(alias=alias, fake=True, gpu_memory_utilization=share, max_replicas=max_replicas)
+            models[name] = adapters.get(name, made)
+    return models
+
+
+def _unpinned(spec: ModelSpec, share: float) -> ModelSpec:
+    """Simulated hosts are all alike, and have no files to size a model from."""
+    return evolve(
+        spec,
+        gpu_id=None,
+        tensor_parallel_size=len(spec.gpu_id) if spec.gpu_id else spec.tensor_parallel_size,
+        gpu_memory_utilization=spec.gpu_memory_utilization or (None if spec.memory_gib else share),
+        worker_id=None,
+        labels={},
+        runtime=None,
+    )

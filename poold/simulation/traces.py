@@ -1,0 +1,145 @@
+"""Turns rate traces, arrival traces and audit logs into arrivals."""
+
+import json
+import math
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
+
+from attrs import frozen
+
+from poold.simulation.scenario import Arrival
+from poold.simulation.tables import Row, TraceError, read_lines, read_rows
+
+_COLUMNS = {
+    "model": ("client", "alias"),
+    "time": ("time_s", "timestamp", "start_s", "arrival_s"),
+    "rate_per_s": ("rate",),
+    "cv": (),
+    "duration_s": (),
+}
+_MOST_REQUESTS = 20_000_000
+_LONGEST_S = 366 * 86_400
+
+
+@frozen(kw_only=True)
+class Sampling:
+    """How arrivals are drawn from rates."""
+
+    rate_scale: float = 1
+    max_cv: float = math.inf
+    window_s: float | None = None
+    """For how long a row's rate holds. By default, the shortest gap between the rows' times."""
+    seed: int = 0
+
+
+@frozen
+class Trace:
+    arrivals: list[Arrival]
+    models: list[str]
+    """A model of a rate trace counts even if no request was drawn for it."""
+    notes: list[str]
+
+
+@frozen
+class _Window:
+    model: str
+    start_s: float
+    rate_per_s: float
+    cv: float
+
+
+def read_trace(paths: Sequence[Path], sampling: Sampling) -> Trace:
+    """Several files, such as the logs of several routers, are merged by their times."""
+    arrivals: list[Arrival] = []
+    windows: dict[tuple[str, float], _Window] = {}
+    notes: list[str] = []
+    for path in paths:
+        lines = read_lines(path)
+        if next((line for line in lines if line.strip()), "").lstrip().startswith("{"):
+            arrivals += _audited(path, lines, notes)
+            continue
+        for row in read_rows(path, lines, _COLUMNS, "model"):
+            if "rate_per_s" not in row.cells:
+                arrivals.append(Arrival(row.moment("time"), row.text("model"), row.optional("duration_s")))
+            elif windows.setdefault(((window := _window(row)).model, window.start_s), window) is not window:
+                raise TraceError(f"{row.where}: {window.model!r} already has a rate for this time. Keep one line.")
+    names = " and ".join(map(str, paths))
+    if not windows and sampling != Sampling(seed=sampling.seed):
+        raise TraceError(f"{names}: --rate-scale, --max-cv and --window-s apply only to a trace of rates.")
+    began = min([*(each.at for each in arrivals), *(start_s for _, start_s in windows)], default=0)
+    arrivals += _drawn(sorted(windows.values(), key=lambda each: (each.model, each.start_s)), sampling)
+    if not arrivals:
+        raise TraceError(f"{names}: there is no request to simulate.")
+    arrivals = sorted((each._replace(at=each.at - began) for each in arrivals), key=lambda each: each[:2])
+    if arrivals[-1].at > _LONGEST_S:
+        raise TraceError(f"{names}: the times span {arrivals[-1].at / 86_400:,.0f} days. Give them all in seconds.")
+    return Trace(arrivals, sorted({each.model for each in arrivals} | {model for model, _ in windows}), notes)
+
+
+def _window(row: Row) -> _Window:
+    cv = row.optional("cv")
+    return _Window(row.text("model"), row.moment("time"), row.number("rate_per_s"), 1 if cv is None else cv)
+
+
+def _drawn(windows: Sequence[_Window], sampling: Sampling) -> Iterator[Arrival]:
+    if not windows:
+        return
+    gaps = (later - earlier for earlier, later in pairwise(sorted({each.start_s for each in windows})))
+    length_s = sampling.window_s or min(gaps, default=None)
+    if length_s is None:
+        raise TraceError("All rates begin at the same time, so say with --window-s for how long they hold.")
+    if (expected := sum(each.rate_per_s for each in windows) * sampling.rate_scale * length_s) > _MOST_REQUESTS:
+        raise TraceError(f"The rates make {expected:,.0f} requests. Shorten the trace, or lower --rate-scale.")
+    for each in windows:
+        # With chance of its own for each row, a shortened trace keeps the requests that the whole one has.
+        chance = random.Random(f"{sampling.seed} {each.model} {each.start_s}")
+        for at in gamma_arrivals(
+            each.rate_per_s * sampling.rate_scale, min(each.cv, sampling.max_cv), length_s, chance
+        ):
+            yield Arrival(each.start_s + at, each.model)
+
+
+def gamma_arrivals(rate_per_s: float, cv: float, length_s: float, chance: random.Random) -> Iterable[float]:
+    """A stretch of an endless process. One that began afresh would open with a burst, and exceed the rate."""
+    if not rate_per_s:
+        return
+    shape = min(max(cv, 1e-3), 100) ** -2
+    scale = 1 / (rate_per_s * shape)
+    # A random moment falls into a gap with a chance in proportion to its length, and anywhere within it.
+    at = chance.random() * chance.gammavariate(shape + 1, scale)
+    while at < length_s:
+        yield at
+        at += chance.gammavariate(shape, scale)
+
+
+def _audited(path: Path, lines: Sequence[str], notes: list[str]) -> Iterator[Arrival]:
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            entry = json.loads(line)
+            arrival = _arrival_in(entry)
+        except (ValueError, TypeError, KeyError, RecursionError):
+            if number == len(lines) and number > 1:
+                notes.append(f"{path}, line {number} is cut off, and was left out.")
+                continue
+            raise TraceError(f"{path}, line {number}: this is no entry of poold's audit log. Remove it.") from None
+        if arrival:
+            yield arrival
+
+
+def _arrival_in(entry: object) -> Arrival | None:
+    """An entry is written when its request ends. Other calls, and those refused at the door, are no demand."""
+    if not isinstance(entry, dict):
+        raise TypeError
+    if entry["role"] != "router" or "queue_s" not in entry or not entry["model"]:
+        return None
+    ended, duration_s, queue_s = float(entry["time"]), float(entry["duration_s"]), float(entry["queue_s"])
+    if not math.isfinite(ended + duration_s + queue_s):
+        raise ValueError
+    # One that was never answered shows the demand, but not how long it would have taken.
+    answered = entry.get("ttft_s") is not None
+    takes_s = max(duration_s - queue_s, 0) if answered else None
+    return Arrival(ended - duration_s, str(entry["model"]), takes_s, str(entry.get("key") or ""))
