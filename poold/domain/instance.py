@@ -26,6 +26,16 @@ class Level(IntEnum):
     UNLOADED = 3
 
 
+class Holdup(IntEnum):
+    """What must happen on an instance's GPUs before it can begin to get ready for a request."""
+
+    NOTHING = 0
+    A_TURN = 1
+    """It is giving them up, or another model has asked for them first."""
+    A_START = 2
+    """Another model's engine has to load."""
+
+
 def new_instance_id() -> str:
     return secrets.token_hex(6)
 
@@ -84,6 +94,7 @@ class InstanceReport:
     """No eviction could make room for it where it is."""
     rivals: tuple[str, ...] = ()
     """The awake instances that stand in the way of waking it."""
+    holdup: Holdup = Holdup.NOTHING
     port: int | None = None
     pid: int | None = None
 

@@ -6,6 +6,7 @@ from attrs import field, frozen
 
 from poold.domain.access import KeyView
 from poold.domain.errors import Code
+from poold.domain.instance import Holdup
 from poold.domain.splits import Split
 
 
@@ -26,6 +27,7 @@ class Target:
     readiness: Readiness
     capacity: int
     rivals: tuple[str, ...] = ()
+    holdup: Holdup = Holdup.NOTHING
     spare: bool = False
     """The load does not need it, so it gets only what the others have no slot for, and can fall idle."""
 

@@ -38,6 +38,7 @@ def route_of(
             readiness=_readiness(each),
             capacity=each.capacity,
             rivals=each.rivals,
+            holdup=each.holdup,
             spare=record is not None and place >= max(replicas, 1),
         )
         for place, each in enumerate(staying)

@@ -6,6 +6,7 @@ from enum import IntEnum
 
 from attrs import define, field
 
+from poold.domain.instance import Holdup
 from poold.domain.routes import Readiness, Target
 
 WITHDRAWALS_AT_MOST = 3
@@ -20,10 +21,11 @@ class Wait(IntEnum):
     A_WAKE = 2
     A_SLOT = 3
     A_BUSY_NEIGHBOUR = 4
-    A_START_UNDER_WAY = 5
-    A_COLD_START = 6
-    A_RECOVERY = 7
-    A_REPAIR = 8
+    A_TURN = 5
+    A_START_UNDER_WAY = 6
+    A_COLD_START = 7
+    A_RECOVERY = 8
+    A_REPAIR = 9
 
 
 @define
@@ -44,6 +46,8 @@ def wait_at(target: Target, loads: Loads) -> Wait:
         return Wait.A_REPAIR
     if target.id in loads.ejected or target.worker_id in loads.ejected:
         return Wait.A_RECOVERY
+    if target.holdup and target.readiness <= Readiness.ASLEEP:
+        return Wait.A_TURN if target.holdup is Holdup.A_TURN else Wait.A_START_UNDER_WAY
     full = loads.sent[target.id] >= target.capacity
     if target.readiness is Readiness.AWAKE:
         # Requests that wait although this router has not filled it mean that others have, or that it is yielding.
@@ -62,7 +66,7 @@ def soonest(targets: Sequence[Target], loads: Loads) -> tuple[Wait, list[Target]
     waits = [wait_at(target, loads) for target in targets]
     least = min(waits)
     # Requests gather at an instance that is being woken or loaded, so that one is enough for them all.
-    sign = -1 if least in (Wait.A_WAKE, Wait.A_BUSY_NEIGHBOUR, Wait.A_COLD_START) else 1
+    sign = -1 if least in (Wait.A_WAKE, Wait.A_BUSY_NEIGHBOUR, Wait.A_TURN, Wait.A_COLD_START) else 1
     return least, sorted(
         (target for target, wait in zip(targets, waits, strict=True) if wait is least),
         key=lambda target: (
@@ -83,7 +87,10 @@ def in_turn(targets: Sequence[Target], loads: Loads, turn: int) -> tuple[Wait, l
 def worth_leaving(targets: Sequence[Target], loads: Loads) -> tuple[set[str], int]:
     """The instances whose waiting requests would be answered sooner by others, and how many those can take."""
     wait, best = soonest(targets, loads)
-    if wait > Wait.A_WAKE:
+    if wait <= Wait.A_WAKE:
+        worse = {target.id for target in targets if wait_at(target, loads) > wait}
+    elif wait is Wait.A_BUSY_NEIGHBOUR:
+        worse = {target.id for target in targets if target.holdup}
+    else:
         return set(), 0
-    worse = {target.id for target in targets if wait_at(target, loads) > wait}
     return worse, sum(target.capacity - loads.sent[target.id] for target in best)

@@ -8,7 +8,7 @@ from attrs import evolve
 from poold.domain.budget import Budget
 from poold.domain.gpus import Device, DeviceKind
 from poold.domain.host import HostReport
-from poold.domain.instance import Assignment, InstanceReport
+from poold.domain.instance import Assignment, Holdup, InstanceReport
 from poold.domain.units import GIB
 from poold.simulation.clock import Clock
 from poold.simulation.instance import Reported, SimulatedInstance
@@ -51,7 +51,7 @@ class Bay:
         self._sleep = config.sleep
         self._clock = clock
         self._planned = planned
-        self._known_rivals: dict[str, tuple[str, ...]] = {}
+        self._known: dict[str, tuple[tuple[str, ...], Holdup]] = {}
         self._kicked = False
         self._review_at = self._timer_at = math.inf
 
@@ -63,9 +63,10 @@ class Bay:
     def report(self, instance: SimulatedInstance) -> InstanceReport:
         """Making reports would take most of the time, so one stands until the instance or its rivals change."""
         now = self._clock.time
-        occupant, rivals = self._view(instance), self._rivals(instance)
+        occupant, (rivals, holdup) = self._view(instance), self._obstacles(instance)
         last = instance.reported
-        if last and last.view is occupant and last.report.rivals == rivals and now - last.at < _FIGURES_KEEP_S:
+        stands = last and last.view is occupant and now - last.at < _FIGURES_KEEP_S
+        if last and stands and (last.report.rivals, last.report.holdup) == (rivals, holdup):
             return last.report
         report = report_of(
             instance,
@@ -75,6 +76,7 @@ class Bay:
             no_room=self.scheduler.no_room_for(instance),
             waiting_for=None,
             rivals=rivals,
+            holdup=holdup,
             now=now,
         )
         instance.reported = Reported(report, occupant, now)
@@ -84,10 +86,11 @@ class Bay:
         instance.view = instance.view or occupant_of(instance, self.devices, self._sleep)
         return instance.view
 
-    def _rivals(self, instance: SimulatedInstance) -> tuple[str, ...]:
-        if instance.id not in self._known_rivals:
-            self._known_rivals[instance.id] = self._ledger().rivals(self._view(instance))
-        return self._known_rivals[instance.id]
+    def _obstacles(self, instance: SimulatedInstance) -> tuple[tuple[str, ...], Holdup]:
+        if instance.id not in self._known:
+            ledger, occupant = self._ledger(), self._view(instance)
+            self._known[instance.id] = ledger.rivals(occupant), ledger.holdup(occupant)
+        return self._known[instance.id]
 
     def _ledger(self) -> Ledger:
         occupants = {each.id: each.view or self._view(each) for each in self.instances.values()}
@@ -103,7 +106,7 @@ class Bay:
         self._kicked = False
         self._review_at = self.scheduler.act(self._ledger(), self._clock.time) or math.inf
         self._set_timer()
-        self._known_rivals.clear()
+        self._known.clear()
         self._planned(self.instances.values())
 
     def _set_timer(self) -> None:

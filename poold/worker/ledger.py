@@ -1,10 +1,11 @@
 """Who holds what on a host at one moment. The planner decides from this alone."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 
 from attrs import define, evolve, field, frozen
 
-from poold.domain.instance import Level
+from poold.domain.instance import Holdup, Level
 
 Bytes = Mapping[int, int]
 """By device."""
@@ -37,6 +38,8 @@ class Occupant:
 
     level: Level = Level.UNLOADED
     moving: bool = False
+    loading: bool = False
+    """The move is a cold start."""
     can_rise: bool = False
     """It is asleep, or its files are ready."""
     inflight: int = 0
@@ -67,6 +70,11 @@ class Occupant:
     @property
     def immovable(self) -> bool:
         return self.always_on and self.awake and self.asked is None
+
+    def is_in_line(self, before: float) -> bool:
+        """It has waited for its GPUs since earlier, and is getting up or can."""
+        rising = self.can_rise or (self.moving and self.awake)
+        return rising and self.waiting_since is not None and self.waiting_since < before
 
     def held_at(self, level: Level) -> Bytes:
         if level is Level.UNLOADED:
@@ -112,6 +120,26 @@ class Ledger:
         if occupant.awake or self.fits(occupant):
             return ()
         return tuple(other.id for other in self.neighbours(occupant) if other.awake)
+
+    def holdup(self, occupant: Occupant) -> Holdup:
+        if occupant.awake and not occupant.yielding:
+            return Holdup.NOTHING
+        since = math.inf if occupant.waiting_since is None else occupant.waiting_since
+        ahead = [
+            other
+            for other in self
+            if (other.loading or other.is_in_line(before=since))
+            and other.id != occupant.id
+            and other.touches(occupant.shares)
+        ]
+        if any(other.loading or other.level is Level.UNLOADED for other in ahead):
+            return Holdup.A_START
+        if occupant.awake or (occupant.moving and occupant.waiting_since is None):
+            return Holdup.A_TURN
+        for device, missing in self.shortfall(occupant).items() if ahead else ():
+            if missing + sum(other.shares.get(device, 0) - other.held.get(device, 0) for other in ahead) > 0:
+                return Holdup.A_TURN
+        return Holdup.NOTHING
 
     def hopeless_on(self, occupant: Occupant) -> tuple[int, int] | None:
         """A device on which no eviction could make room for it, and the room that there is."""

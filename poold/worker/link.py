@@ -101,5 +101,8 @@ def _gist(report: HostReport) -> object:
             (name, each.id, each.status, each.sleep_level, each.pid, each.detail, each.error, each.rivals)
             for name, each in report.instances.items()
         ],
-        [(each.allocation, each.spec_hash, each.queued_requests > 0) for each in report.instances.values()],
+        [
+            (each.allocation, each.spec_hash, each.holdup, each.queued_requests > 0)
+            for each in report.instances.values()
+        ],
     )

@@ -81,6 +81,7 @@ class Supervisor:
                 no_room=self.scheduler.no_room_for(instance),
                 waiting_for=self.scheduler.decision.waits.get(instance.id),
                 rivals=ledger.rivals(occupant),
+                holdup=ledger.holdup(occupant),
                 now=now,
             )
         return reports

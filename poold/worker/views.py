@@ -7,7 +7,7 @@ from attrs import evolve
 from poold.config.schema import SleepConfig
 from poold.domain.errors import PoolError
 from poold.domain.gpus import Device, DeviceKind
-from poold.domain.instance import InstanceReport, Level, Status
+from poold.domain.instance import Holdup, InstanceReport, Level, Status
 from poold.domain.sizing import ASSUMED_RESIDUE
 from poold.worker.instance import Instance
 from poold.worker.ledger import Occupant, SleepPolicy
@@ -65,6 +65,7 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
         holds_ram=record.holds_ram or level is Level.SLEEP_1,
         level=level,
         moving=instance.phase in MOVING or instance.step is not None or instance.driver.exited,
+        loading=instance.phase in _STARTING and level is Level.ACTIVE,
         can_rise=instance.phase in (Phase.PREPARED, Phase.ASLEEP)
         and instance.step is None
         and not instance.driver.exited,
@@ -128,6 +129,7 @@ def report_of(
     no_room: PoolError | None,
     waiting_for: str | None,
     rivals: tuple[str, ...],
+    holdup: Holdup,
     now: float,
 ) -> InstanceReport:
     record, figures, level = instance.record, instance.figures, level_of(instance)
@@ -148,6 +150,7 @@ def report_of(
         held_bytes=max(occupant.held.values(), default=0),
         stranded=no_room is not None,
         rivals=rivals,
+        holdup=holdup,
         port=record.port,
         pid=record.process.pid if record.process else None,
         created_at=record.created_at,
