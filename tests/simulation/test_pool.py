@@ -1,0 +1,113 @@
+"""Small scenarios whose waits can be worked out on paper. A start takes 47 s, a sleep 3, a wake 1, a request 5."""
+
+import random
+
+import pytest
+from attrs import evolve
+
+from poold.config.schema import Config, RouterConfig, SleepConfig, WorkerConfig
+from poold.simulation.baseline import stop_and_start
+from poold.simulation.outcome import REFUSED, Goal, Outcome
+from poold.simulation.pool import simulate
+from poold.simulation.scenario import Arrival, Scenario, models_for
+
+NO_LADDER = SleepConfig(level1_after_s=0, level2_after_s=0, unload_after_s=0, min_awake_s=0)
+
+
+def scenario(*arrivals, sleep=NO_LADDER, worker=None, router=None, share=0.85, **spec):
+    config = Config(sleep=sleep, worker=worker or WorkerConfig(), router=router or RouterConfig())
+    arrivals = [Arrival(*each) for each in arrivals]
+    models = models_for(sorted({each.model for each in arrivals}), config, share, 1)
+    models = {name: evolve(model, **spec) for name, model in models.items()}
+    return Scenario(arrivals=arrivals, models=models, config=config)
+
+
+def waits(scenario, gpus=1, run=simulate):
+    return pytest.approx(run(scenario, gpus).waits)
+
+
+def crowd(models, seconds, gap_s):
+    chance = random.Random(1)
+    return sorted((chance.uniform(0, seconds), f"m{chance.randrange(models)}") for _ in range(int(seconds / gap_s)))
+
+
+def test_models_that_fit_together_never_wait():
+    assert waits(scenario((0, "a"), (0, "b"), (1, "a")), gpus=2) == [0, 0, 0]
+    assert waits(scenario((0, "a"), (0, "b"), (1, "a"), share=0.4)) == [0, 0, 0]
+
+
+def test_a_swap_takes_a_sleep_and_a_wake():
+    assert waits(scenario((0, "b"), (20, "a"), (40, "b"), (41, "b"))) == [0, 4, 4, 3]
+
+
+def test_a_busy_model_drains_and_its_newcomers_wait_their_turn():
+    assert waits(scenario((0, "b"), (1, "a"), (2, "b"))) == [0, 4 + 4, 3 + 4 + 5 + 4]
+
+
+def test_min_awake_s_holds_the_gpu():
+    trace = (0, "b"), (20, "a", 30), (25, "b"), (30, "a")
+    assert waits(scenario(*trace, sleep=evolve(NO_LADDER, min_awake_s=10))) == [0, 4, 33, 0]
+
+
+def test_the_idle_ladder_deepens_the_wait():
+    ladder = SleepConfig(level1_after_s=100, level2_after_s=1000, unload_after_s=5000)
+    run = simulate(scenario((0, "a"), (200, "a"), (2000, "a"), (9000, "a"), sleep=ladder), 1)
+    assert run.waits == pytest.approx([0, 1, 3, 47])
+    assert [at for at in run.starts if at >= 0] == [9000]
+
+
+def test_without_host_ram_sleep_is_at_level_2():
+    assert waits(scenario((0, "b"), (20, "a"), worker=WorkerConfig(sleep_ram_gib=0))) == [0, 6]
+
+
+def test_requests_beyond_capacity_queue_and_beyond_the_queue_are_refused():
+    burst = scenario(*[(0, "a")] * 4, capacity=1, worker=WorkerConfig(max_queue=2))
+    assert waits(burst) == [0, 5, 10, REFUSED]
+
+
+def test_a_request_gives_up_after_queue_timeout_s():
+    burst = scenario(*[(0, "a")] * 3, (20, "a"), capacity=1, router=RouterConfig(queue_timeout_s=7))
+    assert waits(burst) == [0, 5, REFUSED, 0]
+
+
+def test_a_lasting_overload_brings_a_second_replica():
+    steady = [(3 * n, "a") for n in range(200)]
+    alone, helped = (simulate(scenario(*steady, capacity=1, max_replicas=most), 2) for most in (1, 2))
+    assert alone.waits[-1] == pytest.approx(2 * 199)
+    assert helped.waits[-1] == 0
+
+
+def test_a_model_without_replicas_starts_on_demand():
+    assert waits(scenario((0, "a"), (10, "a"), min_replicas=0)) == [47, 37]
+
+
+def test_a_model_that_fits_nowhere_is_refused():
+    assert waits(scenario((0, "a"), tensor_parallel_size=2)) == [REFUSED]
+
+
+def test_a_model_over_two_gpus_displaces_on_both():
+    assert waits(scenario((0, "b"), (20, "a"), tensor_parallel_size=2), gpus=2) == [0, 4]
+
+
+def test_planning_each_gpu_alone_changes_nothing():
+    trace = crowd(models=10, seconds=600, gap_s=4)
+    apart = scenario(*trace)
+    together = scenario(*trace, worker=WorkerConfig(sleep_ram_gib=1e6))
+    assert waits(apart, gpus=3) == simulate(together, 3).waits
+
+
+def test_spare_sleeping_copies_shorten_the_waits():
+    trace = crowd(models=16, seconds=2400, gap_s=3)
+    scenarios = [scenario(*trace, max_replicas=most) for most in (1, 3)]
+    alone, spared = (Outcome.of(8, each.arrivals, simulate(each, 8), Goal(from_s=1200)) for each in scenarios)
+    assert alone.on_time_percent < 90
+    assert spared.on_time_percent > 97
+
+
+def test_the_baseline_stops_the_least_recently_used():
+    trace = scenario((0, "a"), (1, "b"), (10, "a"), (11, "b"), (12, "a"), (20, "c"), (30, "a"), (40, "c"), (99, "b"))
+    assert waits(trace, gpus=2, run=stop_and_start) == [0, 0, 0, 0, 0, 47, 0, 27, 47]
+
+
+def test_the_baseline_lets_requests_finish():
+    assert waits(scenario((0, "a"), (0, "a"), (1, "b")), run=stop_and_start) == [0, 0, 4 + 47]
