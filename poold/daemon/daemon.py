@@ -23,7 +23,7 @@ from poold.domain.errors import PoolError, StartupError
 from poold.domain.inference import Backend
 from poold.domain.messages import Nothing
 from poold.domain.operations import Peer
-from poold.domain.tasks import Tasks, cancel
+from poold.domain.tasks import Tasks, cancel, within
 from poold.manager.manager import Manager
 from poold.net.api import Api
 from poold.net.listener import Certificate, Listener, bind, client_tls, server_tls
@@ -157,7 +157,7 @@ class Daemon:
         self._tasks.spawn(submitter.run())
         if self.manager and self.manager.leader:
             with suppress(TimeoutError):
-                await asyncio.wait_for(submitter.accepted.wait(), _MANAGER_PATIENCE_S)
+                await within(submitter.accepted.wait(), _MANAGER_PATIENCE_S)
         if Role.ROUTER in self.roles:
             await self._start_router(stack, manager)
             self._tasks.spawn(submitter.narrate(self._urls[Role.ROUTER]))

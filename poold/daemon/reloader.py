@@ -15,7 +15,7 @@ from poold.daemon.systemd import Notifier
 from poold.domain import operations as ops
 from poold.domain.errors import Code, PoolError, StartupError, invalid
 from poold.domain.messages import Nothing, ReloadReply
-from poold.domain.tasks import Tasks
+from poold.domain.tasks import Tasks, within
 from poold.net.listener import server_tls
 
 log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ class Reloader(ops.Service):
     async def _reload(self) -> ReloadReply:
         running = self._running
         try:
-            new = await asyncio.wait_for(asyncio.to_thread(running.read_config), _READ_TIMEOUT_S)
+            new = await within(asyncio.to_thread(running.read_config), _READ_TIMEOUT_S)
             changes = changes_between(self._config, new)
             topology.check_closed(changes.config, running.roles)
             tls = await asyncio.to_thread(server_tls, changes.config)

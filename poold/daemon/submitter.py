@@ -11,7 +11,7 @@ from poold.domain import operations as ops
 from poold.domain.errors import PoolError
 from poold.domain.messages import ModelStatus, Nothing, Submission
 from poold.domain.operations import Peer
-from poold.domain.tasks import Complaint, set_within
+from poold.domain.tasks import Complaint, set_within, within
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Submitter:
     async def submit_within(self, timeout_s: float) -> tuple[str, ...]:
         """Return what keeps some of the config's models from holding."""
         with suppress(TimeoutError):
-            if await asyncio.wait_for(self.submit(), timeout_s):
+            if await within(self.submit(), timeout_s):
                 return self._objections
         self._outstanding.set()
         if not (self.config.models or self.config.splits or self._had_some):

@@ -66,6 +66,12 @@ async def first_of(*work: Coroutine[Any, Any, T]) -> T:
         await cancel(*tasks)
 
 
+async def within(work: Awaitable[T], timeout_s: float) -> T:
+    """On Python 3.11, `asyncio.wait_for` swallows a cancellation that comes just as the work ends."""
+    async with asyncio.timeout(timeout_s):
+        return await work
+
+
 async def set_within(event: asyncio.Event, timeout_s: float | None) -> bool:
     with suppress(TimeoutError):
         async with asyncio.timeout(timeout_s):

@@ -14,6 +14,7 @@ from poold.config.loading import expand_home
 from poold.domain import codec
 from poold.domain.flags import value_of
 from poold.domain.spec import ModelSpec
+from poold.domain.tasks import within
 from poold.engines.base import Failure, Progress, Retry
 from poold.engines.own_module import own_module
 
@@ -101,7 +102,7 @@ async def _run_job(spec: ModelSpec, environ: Mapping[str, str], progress: Progre
         with suppress(ProcessLookupError):
             child.kill()
         with suppress(TimeoutError):
-            await asyncio.wait_for(child.wait(), 1)
+            await within(child.wait(), 1)
 
 
 async def _follow(output: asyncio.StreamReader, spec: ModelSpec, progress: Progress | None) -> ModelFiles:

@@ -19,7 +19,7 @@ from aiohttp import HttpVersion11, web
 from poold.domain.endpoints import Dialect
 from poold.domain.errors import Code, PoolError
 from poold.domain.inference import Answer, Source
-from poold.domain.tasks import Changes, first_of, set_within
+from poold.domain.tasks import Changes, first_of, set_within, within
 from poold.net import sse
 from poold.net.relay import OWN_ERROR_HEADER
 
@@ -74,7 +74,7 @@ class Traffic:
             message = "poold is stopping, and the request outlasted drain_timeout_s. Send it again."
             reply.end(PoolError(Code.MODEL_NOT_READY, message))
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._emptied(), 1)
+            await within(self._emptied(), 1)
 
     async def _emptied(self, has_clients: Callable[[], bool] = lambda: False) -> bool:
         """A request may be on its way over a kept connection, so it takes a quiet moment too."""

@@ -1,6 +1,5 @@
 """The router role: its parts, and its listener."""
 
-import asyncio
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -14,7 +13,7 @@ from poold.domain.errors import Code, PoolError
 from poold.domain.inference import Backend
 from poold.domain.operations import Operation, Peer, Reply, Request
 from poold.domain.routes import Route
-from poold.domain.tasks import Tasks
+from poold.domain.tasks import Tasks, within
 from poold.net.api import Api, MoreRoutes, Record, json_reply
 from poold.net.guard import Guard
 from poold.net.peers import Network
@@ -124,7 +123,7 @@ class Router:
 
     async def _flush_usage(self) -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._meter.flush(), _USAGE_FLUSH_TIMEOUT_S)
+            await within(self._meter.flush(), _USAGE_FLUSH_TIMEOUT_S)
 
     async def _list_models(self, request: web.Request) -> web.Response:
         names = self._inference.names_for(self._keyring.identify(request))

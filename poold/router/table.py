@@ -12,7 +12,7 @@ from poold.domain import operations as ops
 from poold.domain.errors import PoolError, StartupError
 from poold.domain.operations import Peer
 from poold.domain.routes import Policy, Route, RouteQuery, RouteUpdate
-from poold.domain.tasks import Changes, Complaint
+from poold.domain.tasks import Changes, Complaint, within
 from poold.store.files import StateFiles
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class RouteTable:
     async def sync(self) -> None:
         """Catch up now, so that a client sees the change that it has just made."""
         with suppress(PoolError, TimeoutError):
-            await asyncio.wait_for(self._fetch(0), _SYNC_TIMEOUT_S)
+            await within(self._fetch(0), _SYNC_TIMEOUT_S)
 
     async def keep_saved(self) -> None:
         while True:

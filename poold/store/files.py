@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from poold.domain import codec
 from poold.domain.errors import PoolError, StartupError
+from poold.domain.tasks import within
 from poold.store.base import FORMAT_VERSION
 
 T = TypeVar("T")
@@ -31,11 +32,11 @@ class StateFiles:
     async def write(self, path: Path, value: object, *, durable: bool = True) -> None:
         """A write that is not durable survives the death of poold, but not that of the host."""
         done = self._thread.submit(_write, path, value, durable)
-        await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(done)), _DEADLINE_S)
+        await within(asyncio.shield(asyncio.wrap_future(done)), _DEADLINE_S)
 
     async def remove(self, path: Path) -> None:
         done = self._thread.submit(path.unlink, missing_ok=True)
-        await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(done)), _DEADLINE_S)
+        await within(asyncio.shield(asyncio.wrap_future(done)), _DEADLINE_S)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._thread.shutdown)

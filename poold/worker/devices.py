@@ -11,7 +11,7 @@ from attrs import evolve, frozen
 
 from poold.config.schema import Config
 from poold.domain.gpus import Device
-from poold.domain.tasks import Complaint
+from poold.domain.tasks import Complaint, within
 from poold.worker.sensors import HostRam, Nvml, Reading, Sensor, SensorError, SimulatedGpus, ram
 
 log = logging.getLogger(__name__)
@@ -125,7 +125,7 @@ class DeviceMonitor:
         reading.set_running_or_notify_cancel()
         threading.Thread(target=read, name="devices", daemon=True).start()
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(reading), deadline_s)
+            return await within(asyncio.wrap_future(reading), deadline_s)
         except TimeoutError:
             self._overdue = reading
             raise SensorError("NVML does not answer") from None

@@ -11,7 +11,7 @@ from poold.domain import operations as ops
 from poold.domain.errors import Code, PoolError
 from poold.domain.host import HostReport
 from poold.domain.operations import Peer
-from poold.domain.tasks import Complaint, set_within
+from poold.domain.tasks import Complaint, set_within, within
 from poold.domain.units import GIB
 from poold.worker.worker import Worker
 
@@ -60,7 +60,7 @@ class ManagerLink:
 
     async def report_now(self, timeout_s: float) -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._send(self._report()), timeout_s)
+            await within(self._send(self._report()), timeout_s)
 
     def _report(self) -> HostReport:
         return evolve(self._worker.report(), events=self._worker.events.after(self._events_sent, 200))

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+from poold.domain.tasks import within
 from poold.worker import procfs
 from poold.worker.record import ProcessId
 
@@ -97,7 +98,7 @@ class ProcessGroup:
         if grace_s and not self.exited:
             await asyncio.to_thread(self._signal, signal.SIGTERM)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._exit.wait(), grace_s)
+                await within(self._exit.wait(), grace_s)
         pause_s = 0.002
         while await asyncio.to_thread(self._signal, signal.SIGKILL):
             await asyncio.sleep(pause_s)

@@ -17,7 +17,7 @@ from poold.domain.errors import PoolError
 from poold.domain.inference import Answer, Call, NotDelivered, Sink
 from poold.domain.instance import Assignment, Level
 from poold.domain.sizing import Allocation
-from poold.domain.tasks import Complaint
+from poold.domain.tasks import Complaint, within
 from poold.engines.base import Control, Failure, Progress, Retry, SleepControl
 from poold.engines.catalog import Catalog
 from poold.net.relay import relay
@@ -184,7 +184,7 @@ class ProcessDriver:
     async def check_health(self) -> None:
         # A slow answer is a busy engine's. Whether it is hung is for `check_progress` to say.
         with suppress(TimeoutError):
-            if not await asyncio.wait_for(self._control().healthy(), _HEALTH_TIMEOUT_S):
+            if not await within(self._control().healthy(), _HEALTH_TIMEOUT_S):
                 raise Exited
 
     async def check_progress(self) -> None:
@@ -287,7 +287,7 @@ class ProcessDriver:
         phase = self._record.phase
         if self.can_sleep and phase in (Phase.ACTIVE, Phase.ASLEEP):
             with suppress(TimeoutError, Failure):
-                sleeping = await asyncio.wait_for(self._sleep_control().is_sleeping(), _HEALTH_TIMEOUT_S)
+                sleeping = await within(self._sleep_control().is_sleeping(), _HEALTH_TIMEOUT_S)
                 return sleeping == (phase is Phase.ASLEEP)
         return phase in (Phase.LAUNCHING, Phase.ACTIVE, Phase.FALLING_ASLEEP, Phase.ASLEEP, Phase.WAKING)
 
@@ -319,7 +319,7 @@ class ProcessDriver:
 
     async def _work_done(self) -> float | None:
         with suppress(TimeoutError):
-            return await asyncio.wait_for(self._control().work_done(), _HEALTH_TIMEOUT_S)
+            return await within(self._control().work_done(), _HEALTH_TIMEOUT_S)
         return None
 
     async def _let_aborts_finish(self) -> None:

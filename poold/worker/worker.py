@@ -22,7 +22,7 @@ from poold.domain.instance import Assignment, new_instance_id
 from poold.domain.messages import Orders
 from poold.domain.sizing import Allocation, ModelFacts
 from poold.domain.spec import ModelSpec
-from poold.domain.tasks import Tasks
+from poold.domain.tasks import Tasks, within
 from poold.domain.term import Term
 from poold.domain.units import GIB, MIB
 from poold.engines.base import Failure
@@ -154,7 +154,7 @@ class Worker:
     async def start_instance(self, spec: ModelSpec) -> Instance:
         """Start a model that no manager owns."""
         try:
-            facts = await asyncio.wait_for(self.inspect(spec), _QUICK_INSPECTION_S)
+            facts = await within(self.inspect(spec), _QUICK_INSPECTION_S)
         except (Failure, TimeoutError):
             # The instance will read the files again, and say what is wrong with them.
             facts = ModelFacts()
