@@ -16,6 +16,17 @@ _EVERYWHERE = ("0.0.0.0", "::", "")
 
 
 def choose_roles(text: str, config: Config) -> frozenset[Role]:
+    roles, managers = _roles_named(text, config), config.cluster.managers
+    alone = len(managers) < 2 or all(is_this_manager(url, config) for url in managers)
+    if Role.MANAGER in roles and not config.manager.etcd and not alone:
+        raise StartupError(
+            f"{config.origin}: cluster.managers lists {len(managers)} managers, and each would run a pool of its own. "
+            "Set manager.etcd so that they share one, or list only one."
+        )
+    return roles
+
+
+def _roles_named(text: str, config: Config) -> frozenset[Role]:
     words = [word.strip().lower() for word in text.split(",")]
     if words == ["all"]:
         manages = not config.cluster.managers or any(is_this_manager(url, config) for url in config.cluster.managers)

@@ -296,3 +296,5 @@ class Orders:
     assign: tuple[Assignment, ...] = ()
     load: tuple[str, ...] = ()
     """Forget their crashes, and bring them up."""
+    spec_hashes: dict[str, str] = field(factory=dict)
+    """By assignment. They differ from a worker's own if it has skipped a field that it does not know."""

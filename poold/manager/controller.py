@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 _SWEEP_EVERY_TICKS = 20
 _IMPROVE_EVERY_S = 2
 _REFUSAL_LASTS_S = 5
+_WAKE_EVERY_S = 1
 _SLICE_S = 0.02
 
 
@@ -45,6 +46,7 @@ class _Notes:
     blocked_at: float = math.inf
     """When the blockage began, until it has been told that it lasts."""
     improved_at: float = 0
+    woke_at: float = 0
     refused: dict[str, tuple[float, str]] = field(factory=dict)
     """By worker: until when it is left alone, and what it said."""
 
@@ -79,7 +81,7 @@ class Controller:
 
     def worker(self, worker_id: str) -> Peer:
         member = self.fleet.members.get(worker_id)
-        if member is None:
+        if member is None or member.lost:
             raise PoolError(Code.WORKER_UNAVAILABLE, f"The worker {worker_id} has left the pool.")
         return self._connect(worker_id, member.report.worker_url)
 
@@ -145,7 +147,9 @@ class Controller:
         assign: Iterable[Assignment] = (),
         load: Iterable[str] = (),
     ) -> asyncio.Task[None]:
-        orders = Orders(term=self.term, stop=tuple(stop), assign=tuple(assign), load=tuple(load))
+        assign = tuple(assign)
+        hashes = {each.id: each.spec.spec_hash() for each in assign}
+        orders = Orders(term=self.term, stop=tuple(stop), assign=assign, load=tuple(load), spec_hashes=hashes)
         return self._tasks.spawn(self._deliver(worker_id, alias, orders))
 
     async def catch_up(self, instance: InstanceReport) -> None:
@@ -238,11 +242,11 @@ class Controller:
             self._registry.edit_later(plan)
 
     def _carry_out(self, alias: str, plan: Plan) -> None:
-        shunned = self._notes[alias].refused
+        notes = self._notes[alias]
 
         def deaf(instance: InstanceReport) -> bool:
             member = self.fleet.members[instance.worker_id]
-            return bool(member.unreachable) or instance.worker_id in shunned or instance.id in member.expected
+            return bool(member.unreachable) or instance.worker_id in notes.refused or instance.id in member.expected
 
         for stop in plan.stop:
             if not deaf(gone := stop.instance):
@@ -262,13 +266,18 @@ class Controller:
             self._events.tell(EventKind.PLACED, place.why, model=alias, worker_id=place.worker_id)
             self.fleet.expect(InstanceReport.expected(place.assignment, place.worker_id))
             self.order(place.worker_id, alias, assign=[place.assignment])
-        for instance in plan.wake:
+        # A sleeper reads as one until it has woken, so every pass would give the order again.
+        for instance in plan.wake if time.monotonic() - notes.woke_at >= _WAKE_EVERY_S else ():
             if not deaf(instance):
+                notes.woke_at = time.monotonic()
                 self.fleet.expect(instance)
                 self.order(instance.worker_id, alias, load=[instance.id])
 
     async def _deliver(self, worker_id: str, alias: str, orders: Orders) -> None:
         async with self._order_turns[worker_id]:
+            if not self._registry.leading:
+                # It may have been frozen, and the worker need not have heard of its successor yet.
+                return
             try:
                 report = await self.worker(worker_id).call(ops.GIVE_ORDERS, orders)
             except PoolError as error:

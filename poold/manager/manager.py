@@ -14,7 +14,7 @@ from poold.domain.operations import Operation, Peer, Reply, Request
 from poold.manager.leader import Leader
 from poold.net.api import Api, MoreRoutes, Record
 from poold.net.guard import cluster_guard
-from poold.net.peers import Network
+from poold.net.peers import IN_DOUBT, Network
 from poold.store.base import Store
 from poold.telemetry.events import EventFeed
 
@@ -37,6 +37,7 @@ class Manager:
         self._network = network
         self._url = url
         self._connect = connect
+        self._others: tuple[str | None, Peer] | None = None
 
     async def run(self) -> None:
         """Ends only with `StartupError`, if the store cannot be used at all."""
@@ -65,8 +66,8 @@ class Manager:
             self.leader.reconfigure(config)
 
     async def call(self, operation: Operation[Request, Reply], request: Request) -> Reply:
-        if self.leader is None and (url := self._store.leader_url):
-            return await self._network.managers([url], _FORWARDED).call(operation, request)
+        if self.leader is None and (others := self._towards_the_leader()):
+            return await others.call(operation, request)
         return await self.call_here(operation, request)
 
     async def call_here(self, operation: Operation[Request, Reply], request: Request) -> Reply:
@@ -74,12 +75,16 @@ class Manager:
             raise _no_leader()
         try:
             return await self.leader.call(operation, request)
+        except PoolError as error:
+            if error.code is Code.MANAGER_UNAVAILABLE and not self._store.leading:
+                raise _no_leader(in_doubt=True) from None
+            raise
         except asyncio.CancelledError:
             task = asyncio.current_task()
             if task and task.cancelling():
                 raise
             # It was the term that ended, and took the work with it.
-            raise _no_leader(" The change may have been made.") from None
+            raise _no_leader(in_doubt=True) from None
 
     def api(self, record: Record, more: MoreRoutes | None = None) -> web.Application:
         guard = cluster_guard(self._config.token, self._config.address_of(Role.MANAGER)[0])
@@ -91,12 +96,20 @@ class Manager:
             more(api, guard)
         return api.finish()
 
+    def _towards_the_leader(self) -> Peer | None:
+        """The listed managers are tried too: this one may be cut off from etcd, and not know who leads now."""
+        known = self._store.leader_url
+        urls = [url for url in dict.fromkeys((known, *self._config.cluster.managers)) if url and url != self._url]
+        if self._others is None or self._others[0] != known:
+            self._others = known, self._network.managers(urls, _FORWARDED)
+        return self._others[1] if urls and self._config.manager.etcd else None
+
 
 class _Here:
     def __init__(self, manager: Manager) -> None:
         self.call = manager.call_here
 
 
-def _no_leader(more: str = "") -> PoolError:
-    message = f"No manager leads at the moment, so nothing can change, though models serve on.{more} Check etcd."
-    return PoolError(Code.MANAGER_UNAVAILABLE, message)
+def _no_leader(*, in_doubt: bool = False) -> PoolError:
+    message = "No manager leads at the moment, so nothing can change, though models serve on. If it lasts, check etcd."
+    return PoolError(Code.MANAGER_UNAVAILABLE, f"{message} {IN_DOUBT}" if in_doubt else message)

@@ -3,6 +3,8 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import TypeGuard
 
 from attrs import evolve
 
@@ -47,10 +49,8 @@ class Membership:
         self._tasks = tasks
         self._began = self._ticked = time.monotonic()
         self._inherited = set(registry.models)
-        self._new_store = not registry.workers
         self._awaited = set(registry.workers)
-        self._gathering = self._new_store and bool(config.cluster.managers or config.manager.etcd)
-        self._checking: set[str] = set()
+        self._gathering = not registry.workers and bool(config.cluster.managers or config.manager.etcd)
         controller.may_place = self._may_place
 
     async def call_the_roll(self) -> None:
@@ -64,6 +64,11 @@ class Membership:
                 and worker_id not in self._fleet.members
             ):
                 self._admit(report)
+                with suppress(PoolError):
+                    # From now on it refuses the last leader's orders.
+                    await self._connect(worker_id, url).call(ops.GIVE_ORDERS, m.Orders(term=self._controller.term))
+            elif (known := self._registry.workers.get(worker_id)) and known.lost:
+                self._stop_awaiting(worker_id)
 
         await asyncio.gather(*(ask(each, known.worker_url) for each, known in self._registry.workers.items()))
 
@@ -73,10 +78,15 @@ class Membership:
         held_up_s = now - self._ticked - interval_s
         held_up_s, self._ticked = held_up_s if held_up_s > interval_s else 0, now
         self._began += held_up_s
+        overdue_s = (self.config.cluster.heartbeat_interval_s + timeout_s) / 2
         for worker_id, member in self._fleet.members.items():
             member.seen_at = min(member.seen_at + held_up_s, now)
             if not member.lost and now - member.seen_at > timeout_s:
                 self._lose(worker_id, f"no heartbeat for {now - member.seen_at:.0f} s")
+                self._store(worker_id, lost=True)
+            elif not member.lost and now - member.seen_at > overdue_s:
+                # Its heartbeats may be going to a manager that is gone.
+                self._call_back(member, self._hear_if_alive)
         if self._gathering and now - self._began > _GATHER_S:
             self._gathering = False
             self._controller.touch_all()
@@ -84,6 +94,7 @@ class Membership:
             for worker_id in list(self._awaited):
                 story = f"{worker_id} is INACTIVE: it has not reported to this manager"
                 self._events.tell(EventKind.WORKER_LOST, story, worker_id=worker_id)
+                self._store(worker_id, lost=True)
                 self._stop_awaiting(worker_id)
             self._controller.feed.settle()
 
@@ -92,19 +103,16 @@ class Membership:
         member = self._fleet.members.get(report.worker_id)
         if member and report.leaving and report.run == member.report.run:
             return self._hear(member, report)
-        if member and not member.lost and member.report.run != report.run and member.report.worker_url != url:
+        if member and not member.lost and member.report.run != report.run:
             other = await self._report_from(report.worker_id, member.report.worker_url)
-            if isinstance(other, HostReport) and (other.worker_id, other.run) == (
-                report.worker_id,
-                member.report.run,
-            ):
+            if _is_from(other, member):
                 message = (
                     f"The worker at {member.report.worker_url} already has the id {report.worker_id!r}. "
                     f"Give the one at {url} another id under [node]."
                 )
                 raise PoolError(Code.WORKER_EXISTS, message)
         member = self._admit(evolve(report, worker_url=url))
-        self._check_reach(report.worker_id)
+        self._call_back(member, self._note_reach)
         return self._hear(member, report)
 
     async def heartbeat(self, report: HostReport) -> m.HeartbeatReply:
@@ -112,7 +120,7 @@ class Membership:
         if member is None or member.lost or report.run != member.report.run:
             raise PoolError(Code.NOT_FOUND, f"The worker {report.worker_id!r} must register first.")
         if member.unreachable:
-            self._check_reach(report.worker_id)
+            self._call_back(member, self._note_reach)
         return self._hear(member, report)
 
     async def list_workers(self, _: m.Nothing) -> m.WorkerList:
@@ -180,17 +188,23 @@ class Membership:
             self._controller.surveyor.forget()
             self._events.tell(EventKind.WORKER_JOINED, f"{worker_id} joined from {url}", worker_id=worker_id)
         self._fleet.accept(member, report)
-        self._registry.edit_later(lambda: self._stored(worker_id))
+        self._store(worker_id, lost=False)
         self._controller.attend_all()
         self._publish()
         self._stop_awaiting(worker_id)
         self._controller.touch_restless()
         return member
 
-    def _stored(self, worker_id: str) -> Iterable[Change]:
-        if member := self._fleet.members.get(worker_id):
-            known = self._registry.workers.get(worker_id) or WorkerRecord(worker_url="")
-            yield self._registry.workers.change(worker_id, evolve(known, worker_url=member.report.worker_url))
+    def _store(self, worker_id: str, *, lost: bool) -> None:
+        def plan() -> Iterable[Change]:
+            known = self._registry.workers.get(worker_id)
+            if known or worker_id in self._fleet.members:
+                url, draining = self._view(worker_id).worker_url, bool(known and known.draining)
+                yield self._registry.workers.change(
+                    worker_id, WorkerRecord(worker_url=url, draining=draining, lost=lost)
+                )
+
+        self._registry.edit_later(plan)
 
     def _hear(self, member: Member, report: HostReport) -> m.HeartbeatReply:
         member.seen_at = time.monotonic()
@@ -223,26 +237,35 @@ class Membership:
     def _publish(self) -> None:
         self._controller.feed.set_workers({key: each.report.worker_url for key, each in self._fleet.members.items()})
 
-    def _check_reach(self, worker_id: str) -> None:
-        async def check() -> None:
-            member = self._fleet.members[worker_id]
-            url = member.report.worker_url
-            found = await self._report_from(worker_id, url)
-            self._checking.discard(worker_id)
-            before, member.unreachable = member.unreachable, None
-            if isinstance(found, PoolError) or found.worker_id != worker_id:
-                cause = found.message if isinstance(found, PoolError) else f"{url} is the worker {found.worker_id}."
-                fix = "Set host and advertise_host under its [node] to an address that the manager can reach"
-                member.unreachable = f"reports, but cannot be called back. {cause} {fix}"
-            if member.unreachable != before and self._fleet.members.get(worker_id) is member:
-                story = f"{worker_id} {member.unreachable or 'can be reached again'}"
-                self._events.tell(EventKind.WORKER_CHANGED, story, worker_id=worker_id)
-                self._fleet.refresh(worker_id)
-                self._controller.touch_all()
+    def _call_back(self, member: Member, then: Callable[[Member, HostReport | PoolError], None]) -> None:
+        worker_id = member.report.worker_id
 
-        if worker_id not in self._checking:
-            self._checking.add(worker_id)
-            self._tasks.spawn(check())
+        async def call() -> None:
+            found = await self._report_from(worker_id, member.report.worker_url)
+            member.being_called = False
+            if self._fleet.members.get(worker_id) is member and not member.lost:
+                then(member, found)
+
+        if not member.being_called:
+            member.being_called = True
+            self._tasks.spawn(call())
+
+    def _hear_if_alive(self, member: Member, found: HostReport | PoolError) -> None:
+        if _is_from(found, member):
+            self._hear(member, found)
+
+    def _note_reach(self, member: Member, found: HostReport | PoolError) -> None:
+        worker_id, url = member.report.worker_id, member.report.worker_url
+        before, member.unreachable = member.unreachable, None
+        if isinstance(found, PoolError) or found.worker_id != worker_id:
+            cause = found.message if isinstance(found, PoolError) else f"{url} is the worker {found.worker_id}."
+            fix = "Set host and advertise_host under its [node] to an address that the manager can reach"
+            member.unreachable = f"reports, but cannot be called back. {cause} {fix}"
+        if member.unreachable != before:
+            story = f"{worker_id} {member.unreachable or 'can be reached again'}"
+            self._events.tell(EventKind.WORKER_CHANGED, story, worker_id=worker_id)
+            self._fleet.refresh(worker_id)
+            self._controller.touch_all()
 
     async def _report_from(self, worker_id: str, url: str) -> HostReport | PoolError:
         try:
@@ -253,8 +276,8 @@ class Membership:
     async def _set_draining(self, worker_id: str, draining: bool) -> None:
         def plan() -> Iterable[Change]:
             self._check_known(worker_id)
-            url = self._view(worker_id).worker_url
-            yield self._registry.workers.change(worker_id, WorkerRecord(worker_url=url, draining=draining))
+            known = self._registry.workers.get(worker_id) or WorkerRecord(worker_url=self._view(worker_id).worker_url)
+            yield self._registry.workers.change(worker_id, evolve(known, draining=draining))
 
         await self._registry.edit(plan)
         self._controller.attend_all()
@@ -300,3 +323,9 @@ class Membership:
             version=report.version,
             error=report.problem or (member.unreachable and f"It {member.unreachable}."),
         )
+
+
+def _is_from(found: HostReport | PoolError, member: Member) -> TypeGuard[HostReport]:
+    """Whether the answer came from the very process that the member stands for."""
+    known = member.report
+    return isinstance(found, HostReport) and (found.worker_id, found.run) == (known.worker_id, known.run)

@@ -134,8 +134,14 @@ class Placement:
             yield Verdict(worker_id=worker, reason=reason)
 
 
-def place(spec: ModelSpec, survey: Survey, sites: Collection[Site], without: Collection[str] = ()) -> Placement:
-    """`without` names instances that are taken to be gone."""
+def place(
+    spec: ModelSpec,
+    survey: Survey,
+    sites: Collection[Site],
+    without: Collection[str] = (),
+    outgoing: Collection[str] = (),
+) -> Placement:
+    """`without` names instances that are taken to be gone, and `outgoing` those that need their room a while yet."""
     placement = Placement()
     pool_has_gpus = any(site.report.has_gpus for site in sites)
     for site in sites:
@@ -144,7 +150,7 @@ def place(spec: ModelSpec, survey: Survey, sites: Collection[Site], without: Col
             placement.passed_over[site.id] = reason
             continue
         try:
-            placement.offers.append(_offer(site, spec, survey.facts, without))
+            placement.offers.append(_offer(site, spec, survey.facts, without, outgoing))
         except PoolError as error:
             placement.refusals[site.id] = error
     placement.offers.sort(key=lambda offer: (offer.rank, offer.site.id))
@@ -181,11 +187,13 @@ def _unsuited(site: Site, spec: ModelSpec, survey: Survey, pool_has_gpus: bool) 
     return None
 
 
-def _offer(site: Site, spec: ModelSpec, facts: ModelFacts, without: Collection[str]) -> Offer:
+def _offer(
+    site: Site, spec: ModelSpec, facts: ModelFacts, without: Collection[str], outgoing: Collection[str]
+) -> Offer:
     report = site.report
     staying = [each for each in report.instances.values() if not each.leaving and each.id not in without]
     spaces = site.spaces if len(staying) == len(report.instances) else spaces_of(report, without)
-    if replicas := sum(each.model == spec.alias for each in staying):
+    if replicas := [each for each in staying if each.model == spec.alias]:
         spaces = [space.beside(spec.alias) for space in spaces]
     found = fit(spec, facts, spaces, site.id)
     crowding = found.crowding
@@ -194,7 +202,7 @@ def _offer(site: Site, spec: ModelSpec, facts: ModelFacts, without: Collection[s
         squeeze=found.squeeze.value,
         strands=crowding.strands,
         must_evict=crowding.must_evict,
-        replicas=replicas,
+        replicas=sum(each.id not in outgoing for each in replicas),
         devices=len(found.allocation.devices),
         heat=crowding.heat,
         instances=len(staying),

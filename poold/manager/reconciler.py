@@ -3,6 +3,7 @@
 It places at most one instance at a time, since each placement changes the pool that the next one sees.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from attrs import define, evolve, field, frozen
@@ -127,16 +128,23 @@ class _Reconciler:
                 self._plan.update.append((each, self._assignment(each.id)))
 
     def _trim(self) -> None:
+        while len(self._current) > max(self._most, 0) and (extra := self._most_dispensable()):
+            self._drop(extra, "there are more replicas than max_replicas")
         for each in list(self._current):
             unused = each.status is Status.ERROR or (each.status is Status.RUNNING and each.pid is None)
-            if len(self._current) > max(self._most, 0):
-                why = "there are more replicas than max_replicas"
-            elif len(self._current) > self._replicas and unused and not each.load:
-                why = "the load no longer needs it"
-            else:
-                continue
-            self._current.remove(each)
-            self._plan.stop.append(Stop(each, why))
+            if self._replicas < len(self._current) <= self._most and unused and not each.load:
+                self._drop(each, "the load no longer needs it")
+
+    def _most_dispensable(self) -> InstanceReport | None:
+        """Replicas that were doubled up while a host was away go first, but not before that host's have started."""
+        per_host = Counter(each.worker_id for each in self._current)
+        extra = min(self._current, key=lambda each: (each.status is not Status.ERROR, -per_host[each.worker_id]))
+        running = sum(each.status is Status.RUNNING for each in self._current)
+        return None if extra.status is Status.RUNNING and running <= self._most else extra
+
+    def _drop(self, instance: InstanceReport, why: str) -> None:
+        self._current.remove(instance)
+        self._plan.stop.append(Stop(instance, why))
 
     def _retire(self) -> None:
         """Stop the outdated instances whose work others have taken over."""
@@ -158,13 +166,14 @@ class _Reconciler:
             return
         sites = self._situation.sites.values()
         leaving = [stop.instance.id for stop in self._plan.stop]
-        beside = place(self._spec, survey, sites, leaving)
+        outgoing = [each.id for each in self._outdated]
+        beside = place(self._spec, survey, sites, leaving, outgoing)
         offer = beside.best
         if old is None:
             why = f"replica {len(self._current) + 1} of {self._replicas}"
         else:
             why = self._fault_of(old) or ""
-            instead = place(self._spec, survey, sites, [*leaving, old.id]).best
+            instead = place(self._spec, survey, sites, [*leaving, old.id], outgoing).best
             if instead and (offer is None or _is_cramped(offer, instead)):
                 offer = instead
                 self._plan.stop.append(Stop(old, f"{why}, and there is no room for both"))

@@ -70,6 +70,8 @@ class WorkerRecord:
 
     worker_url: str
     draining: bool = False
+    lost: bool = False
+    """It went silent, so a new manager does not wait for it again."""
 
 
 @frozen

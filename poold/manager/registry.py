@@ -50,6 +50,10 @@ class Registry:
         self._tasks = tasks
         self._turn = asyncio.Lock()
 
+    @property
+    def leading(self) -> bool:
+        return self._store.leading
+
     async def load(self) -> None:
         tables = {table.name: table for table in vars(self).values() if isinstance(table, Table)}
 

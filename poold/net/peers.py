@@ -21,6 +21,9 @@ KEY_HEADER = "X-Poold-Key"
 PRIORITY_HEADER = "X-Poold-Priority"
 PATIENCE_HEADER = "X-Poold-Patience"
 
+IN_DOUBT = "The change may have been made."
+"""Ends the message of a failure after which a call must not be made again unasked."""
+
 
 class Refused(PoolError):
     """The peer's host is up, and nothing listens on the port."""
@@ -70,15 +73,14 @@ class RemotePeer:
                 if error.code is not self._down:
                     raise
                 troubles.append(error.message)
-                delivered = False
+                delivered = IN_DOUBT in error.message
             except (aiohttp.ClientError, TimeoutError) as error:
                 troubles.append(f"The {self._role} at {url} cannot be reached: {_cause(error)}.")
                 refused = isinstance(getattr(error, "os_error", None), ConnectionRefusedError)
                 delivered = not isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
             self._urls.sort(key=lambda each: each == url)
             if delivered and not repeatable:
-                troubles.append("It may have made the change.")
-                break
+                raise PoolError(self._down, f"{troubles[-1].removesuffix(IN_DOUBT).strip()} {IN_DOUBT}")
         raise (Refused if refused else PoolError)(self._down, " ".join(dict.fromkeys(troubles)))
 
     async def _call_at(self, url: str, operation: Operation[Request, Reply], request: Request) -> Reply:
@@ -122,6 +124,8 @@ def _cause(error: Exception) -> str:
         return f"its certificate is not trusted ({error.certificate_error}); check ca under [tls]"
     if isinstance(error, aiohttp.ClientSSLError):
         return "it does not speak HTTPS"
+    if isinstance(error, aiohttp.ServerDisconnectedError):
+        return "it closed the connection, as it does when it stops, or when it expects https://"
     if isinstance(error, aiohttp.ClientConnectorError):
         refused = isinstance(error.os_error, ConnectionRefusedError)
         return "connection refused" if refused else error.os_error.strerror or str(error.os_error)

@@ -30,7 +30,8 @@ class Link:
     backend: Backend
     exchanges: set[Exchange] = field(factory=set)
     watched: bool = False
-    silent: bool = False
+    silent: str | None = None
+    """Why its last probe failed."""
 
 
 class Backends:
@@ -60,7 +61,7 @@ class Backends:
         if link is None or link.url != url:
             link = self._remote[worker_id] = Link(url, RemoteBackend(worker_id, url, self._network))
         if link.silent:
-            raise _silent(worker_id)
+            raise _silent(worker_id, link)
         if not link.watched:
             link.watched = True
             self._tasks.spawn(self._watch(worker_id, link))
@@ -80,18 +81,19 @@ class Backends:
         """A frozen host keeps its connections open, so it is probed while it holds requests."""
         try:
             while self._table.workers.get(worker_id) == link.url or link.exchanges:
-                answered = await self._probe(worker_id, link)
-                if link.silent == answered:
-                    log.warning("The worker %s %s.", worker_id, "answers again" if answered else "does not answer")
-                    self._set_silent(worker_id, link, not answered)
-                await asyncio.sleep(_PROBE_GAP_S if answered else _PROBE_GAP_S / 5)
+                trouble = await self._probe(worker_id, link)
+                if bool(trouble) != bool(link.silent):
+                    self._set_silent(worker_id, link, trouble)
+                    log.warning("%s", _silent(worker_id, link) if trouble else f"The worker {worker_id} answers again.")
+                await asyncio.sleep(_PROBE_GAP_S)
                 if not link.exchanges and not link.silent:
                     return
         finally:
             link.watched = False
-            self._set_silent(worker_id, link, False)
+            self._set_silent(worker_id, link, None)
 
-    async def _probe(self, worker_id: str, link: Link) -> bool:
+    async def _probe(self, worker_id: str, link: Link) -> str | None:
+        trouble = f"{link.url} has been silent for probe_timeout_s."
         # Twice, since the first may have run out while this process itself was held up.
         for _ in range(2):
             began = time.monotonic()
@@ -102,14 +104,15 @@ class Backends:
                 continue
             except Refused:
                 # Its host is alive. A worker that is shutting down refuses connections, yet finishes its requests.
-                return True
-            except PoolError:
+                return None
+            except PoolError as error:
+                trouble = error.message
                 continue
             self.latency_ms[worker_id] = int((time.monotonic() - began) * 1000 / _LATENCY_STEP_MS) * _LATENCY_STEP_MS
-            return True
-        return False
+            return None
+        return trouble
 
-    def _set_silent(self, worker_id: str, link: Link, silent: bool) -> None:
+    def _set_silent(self, worker_id: str, link: Link, silent: str | None) -> None:
         if silent == link.silent:
             return
         link.silent = silent
@@ -118,8 +121,8 @@ class Backends:
         if silent:
             self.ejected[worker_id] = None
             for exchange in link.exchanges:
-                exchange.interrupt(_silent(worker_id))
+                exchange.interrupt(_silent(worker_id, link))
 
 
-def _silent(worker_id: str) -> NotDelivered:
-    return NotDelivered(f"The worker {worker_id} does not answer.")
+def _silent(worker_id: str, link: Link) -> NotDelivered:
+    return NotDelivered(f"The worker {worker_id} does not answer. {link.silent}")

@@ -12,9 +12,8 @@ from poold.config.schema import RouterConfig
 from poold.domain import operations as ops
 from poold.domain.budget import Budget
 from poold.domain.checks import did_you_mean, shown
-from poold.domain.endpoints import CHAT
 from poold.domain.errors import Code, PoolError
-from poold.domain.inference import Answer, Backend, Call, NotDelivered
+from poold.domain.inference import Answer, Backend, Broken, Call, NotDelivered
 from poold.domain.messages import ByAlias
 from poold.domain.operations import Peer
 from poold.domain.routes import Readiness, Route, Target
@@ -29,16 +28,22 @@ from poold.router.table import RouteTable
 _ENGINES_AT_MOST = 2
 _LOOK_AGAIN_S = 0.25
 _DEMAND_GAP_S = 1
+_REBALANCE_EVERY_S = 1
 
 # The instance is gone or out of reach, and the routes will soon say so.
 _PASSING = (Code.WORKER_UNAVAILABLE, Code.MODEL_NOT_FOUND, Code.MODEL_NOT_READY)
 # The instance cannot take it, though another may.
 _DECLINED = (Code.WORKER_BUSY, Code.RESOURCE_INSUFFICIENT)
+_WORTH_RETRYING = (*_PASSING, *_DECLINED, Code.ENGINE_FAILED)
 
 
 class _Withdrawn(PoolError):
     def __init__(self) -> None:
         super().__init__(Code.MODEL_NOT_READY, "Another instance can answer sooner.")
+
+
+class _Crash(PoolError):
+    """An engine failed while it had the request, so it may be this request that kills engines."""
 
 
 def no_such_model(name: str, names: Collection[str] = ()) -> PoolError:
@@ -68,25 +73,30 @@ class Dispatcher:
         self._demanded: dict[str, float] = {}
         self._turn = 0
         table.listeners.append(self._routes_changed)
+        tasks.every(_REBALANCE_EVERY_S, self._rebalance_all)
 
     async def serve(self, exchange: Exchange, name: str, route: Route, headers: bytes) -> Answer:
+        crashes: list[_Crash] = []
         for fallback in route.fallbacks:
             if self._table.route_for(fallback):
                 try:
-                    return await self._serve_model(exchange, name, headers, patient=False)
+                    return await self._serve_model(exchange, name, headers, crashes, patient=False)
                 except PoolError as error:
-                    if exchange.begun or exchange.ended_by or error.code is Code.INVALID_REQUEST:
+                    hopeless = error.code is Code.INVALID_REQUEST or len(crashes) == _ENGINES_AT_MOST
+                    if exchange.begun or exchange.ended_by or hopeless:
                         raise
                     name = fallback
-        return await self._serve_model(exchange, name, headers, patient=True)
+        return await self._serve_model(exchange, name, headers, crashes, patient=True)
 
-    async def _serve_model(self, exchange: Exchange, name: str, headers: bytes, *, patient: bool) -> Answer:
+    async def _serve_model(
+        self, exchange: Exchange, name: str, headers: bytes, crashes: list[_Crash], *, patient: bool
+    ) -> Answer:
+        """Where a fallback is left, it is not `patient`, and waits for no instance to come back."""
         assert exchange.key
         exchange.model = name
         call = Call(exchange.endpoint, exchange.body_for(name), headers, exchange.key.name, exchange.key.priority)
         deadline = time.monotonic() + self._config().queue_timeout_s
         tried: dict[str, PoolError] = {}
-        failures = 0
         while True:
             route = self._table.route_for(name)
             if route is None:
@@ -104,21 +114,21 @@ class Dispatcher:
             except _Withdrawn:
                 continue
             except PoolError as error:
-                if exchange.ended_by or (exchange.begun and not _can_resume(exchange, route, call)):
+                if exchange.ended_by or error.code not in _WORTH_RETRYING:
                     raise
                 if error.code is Code.ENGINE_FAILED:
-                    # It may be this request that kills engines.
-                    failures += 1
                     self._backends.eject(target.id)
-                    if failures == _ENGINES_AT_MOST:
-                        raise
-                elif error.code in _PASSING or error.code in _DECLINED:
-                    tried[target.id] = error
-                    if error.code is Code.WORKER_UNAVAILABLE:
-                        self._backends.eject(target.worker_id)
-                else:
+                elif error.code is Code.WORKER_UNAVAILABLE:
+                    self._backends.eject(target.worker_id)
+                if isinstance(error, _Crash):
+                    crashes.append(error)
+                if len(crashes) == _ENGINES_AT_MOST or (exchange.begun and not _can_resume(exchange, route, call)):
                     raise
-                if error.code is Code.ENGINE_FAILED or exchange.writes > writes:
+                # A stream that has begun can no longer change its model.
+                patient = patient or exchange.begun
+                if not (patient and isinstance(error, _Crash)):
+                    tried[target.id] = error
+                if isinstance(error, _Crash) or exchange.writes > writes:
                     # Its time was spent on being served, not on waiting.
                     deadline = time.monotonic() + self._config().queue_timeout_s
 
@@ -143,7 +153,12 @@ class Dispatcher:
         except PoolError as error:
             if error.code is Code.INVALID_API_KEY:
                 raise NotDelivered(f"The worker {target.worker_id} refuses this router's cluster token.") from None
-            raise
+            if error.code is not Code.ENGINE_FAILED:
+                raise
+            if target.readiness is not Readiness.FAILED and exchange not in self._waiting.get(route.alias, ()):
+                raise _Crash(error.code, error.message) from None
+            # It never had a slot: either the engine cannot start, or the worker died.
+            raise (NotDelivered(error.message) if isinstance(error, Broken) else error) from None
         finally:
             exchange.flush()
             link.exchanges.remove(exchange)
@@ -156,6 +171,8 @@ class Dispatcher:
         self, exchange: Exchange, route: Route, call: Call, errors: list[PoolError], *, patient: bool
     ) -> None:
         """Wait a moment for an instance to appear, or raise if there is no point."""
+        if errors and all(error.code is Code.ENGINE_FAILED for error in errors):
+            raise errors[-1]
         for error in errors:
             if error.code in _DECLINED or (error.code is Code.MODEL_NOT_READY and call.patience_s < _LOOK_AGAIN_S):
                 raise error
@@ -207,6 +224,11 @@ class Dispatcher:
         for exchange in heapq.nsmallest(room, movable, key=_precedence):
             exchange.withdrawals += exchange.interrupt(_Withdrawn())
 
+    async def _rebalance_all(self) -> None:
+        """An ejection runs out with no event to say so."""
+        for alias in list(self._waiting):
+            self._rebalance(alias)
+
     def _routes_changed(self, aliases: Collection[str]) -> None:
         for alias in aliases:
             route = self._table.routes.get(alias)
@@ -225,7 +247,7 @@ async def _continue(exchange: Exchange, backend: Backend, target: Target, call: 
     rest = await resume.continuation(call, exchange.transcript, lambda ask: backend.infer(target.id, ask, exchange))
     exchange.splice = rest.splice
     if rest.call is None:
-        exchange.write(rest.splice.ending(call.endpoint is CHAT, exchange.transcript.finished))
+        exchange.write(resume.ending(call, exchange.transcript))
         return Answer(200, b"", None, time.monotonic())
     answer = await backend.infer(target.id, rest.call, exchange)
     if answer.body is not None:

@@ -17,7 +17,6 @@ _NOT_PLAIN = (
     "tools",
     "functions",
     "logprobs",
-    "prompt_logprobs",
     "structured_outputs",
     "guided_json",
     "guided_regex",
@@ -44,11 +43,14 @@ _COMPLETIONS_DEFAULT_MAX_TOKENS = 16
 
 
 def is_plain(call: Call) -> bool:
-    request = msgspec.json.decode(call.body)
-    shape = request.get("response_format")
+    try:
+        request = _request_of(call)
+    except (ValueError, RecursionError):
+        # Engines accept more than strict JSON.
+        return False
     if any(request.get(key) for key in _NOT_PLAIN) or (request.get("n") or 1) != 1:
         return False
-    if shape and shape.get("type") != "text":
+    if request.get("prompt_logprobs") is not None or request.get("response_format") not in (None, {"type": "text"}):
         return False
     if call.endpoint is not CHAT:
         return isinstance(request.get("prompt"), str) and request.get("logprobs") is None
@@ -82,13 +84,6 @@ class Splice:
                 return b""
         return sse.event_of(chunk | self._same)
 
-    def ending(self, chat: bool, finished: bool) -> bytes:
-        """What is left to send when no text is: the stream broke after its last token."""
-        nothing: dict[str, Any] = {"delta": {}} if chat else {"text": ""}
-        last: dict[str, Any] = {"choices": [{"index": 0, **nothing, "logprobs": None, "finish_reason": "length"}]}
-        counts: dict[str, Any] = {"choices": [], "usage": {"completion_tokens": 0}}
-        return b"".join(sse.event_of(chunk) for chunk in ([counts] if finished else [last, counts])) + sse.DONE
-
     def _unseen(self, text: str) -> str:
         while self._repeated and text[:1] == self._repeated[0]:
             text, self._repeated = text[1:], self._repeated[1:]
@@ -113,7 +108,7 @@ async def continuation(call: Call, transcript: Transcript, ask: Callable[[Call],
     # Whitespace at the end is tokenised differently, and some templates drop it. So the cut moves back
     # before it, and it is skipped when it comes again.
     kept = sent if transcript.finished else sent.rstrip()
-    request = msgspec.json.decode(call.body)
+    request = _request_of(call)
     continued = _extended(request, kept, chat=call.endpoint is CHAT) if kept else dict(request)
 
     async def count(body: dict[str, Any]) -> int:
@@ -136,9 +131,25 @@ async def continuation(call: Call, transcript: Transcript, ask: Callable[[Call],
     return Continuation(splice, None if over else evolve(call, body=msgspec.json.encode(continued)))
 
 
+def ending(call: Call, transcript: Transcript) -> bytes:
+    """What is left to send when no text is: the stream broke after its last token."""
+    nothing: dict[str, Any] = {"delta": {}} if call.endpoint is CHAT else {"text": ""}
+    last = sse.event_of({"choices": [{"index": 0, **nothing, "logprobs": None, "finish_reason": "length"}]})
+    counts = sse.event_of({"choices": [], "usage": {"completion_tokens": 0}})
+    return (b"" if transcript.finished else last) + (b"" if transcript.counted else counts) + sse.DONE
+
+
 def cannot_continue(answer: Answer) -> PoolError:
     said = (answer.body or b"")[:300].decode(errors="replace")
     return PoolError(Code.INTERNAL_ERROR, f"The engine failed, and the next one would not continue the reply: {said}")
+
+
+def _request_of(call: Call) -> dict[str, Any]:
+    request: dict[str, Any] = msgspec.json.decode(call.body)
+    match request.get("prompt"):
+        case [str(only)]:
+            request["prompt"] = only
+    return request
 
 
 def _extended(request: dict[str, Any], text: str, *, chat: bool) -> dict[str, Any]:

@@ -52,6 +52,8 @@ class Transcript:
         """False once the stream has held more than plain text, or has outgrown the budget."""
         self.first: dict[str, Any] = {}
         self.finished = False
+        self.counted = False
+        """Whether its usage has been sent, in an event without choices."""
         self._budget = budget
         self._reserved = 0
         self._unread = bytearray()
@@ -87,6 +89,7 @@ class Transcript:
             return self.close()
         pieces = []
         for chunk in chunks:
+            self.counted = self.finished and not chunk.choices
             for choice in chunk.choices:
                 delta = choice.delta
                 if delta and (delta.reasoning or delta.reasoning_content or delta.tool_calls):

@@ -27,6 +27,7 @@ class ManagerLink:
     def __init__(self, worker: Worker, manager: Peer) -> None:
         self._worker = worker
         self._manager = manager
+        self.joined = asyncio.Event()
         self._registered = False
         self._events_sent = 0
         self._asked_interval_s = math.inf
@@ -52,10 +53,7 @@ class ManagerLink:
                     due, retry_s = 0, min(retry_s * 2, _LONGEST_RETRY_S)
                     continue
                 queueing = any(each.queued_requests for each in report.instances.values())
-                due, retry_s = (
-                    loop.time() + min(interval_s, _GAP_UNDER_LOAD_S if queueing else interval_s),
-                    0.1,
-                )
+                due, retry_s = loop.time() + min(interval_s, _GAP_UNDER_LOAD_S if queueing else math.inf), 0.1
             await asyncio.sleep(_SHORTEST_GAP_S)
 
     async def report_now(self, timeout_s: float) -> None:
@@ -71,8 +69,9 @@ class ManagerLink:
         try:
             reply = await self._manager.call(ops.HEARTBEAT if self._registered else ops.REGISTER_WORKER, report)
         except PoolError as error:
-            self._registered = False
-            if error.code is not Code.NOT_FOUND:
+            if error.code is Code.NOT_FOUND and self._registered:
+                self._registered = False
+            else:
                 self._trouble.make(f"{error.message} This worker serves on, and keeps trying.")
             return False
         self._registered, self._told = True, _gist(report)
@@ -81,6 +80,7 @@ class ManagerLink:
             # Only a leader answers, so this holds even where a restored backup has lowered the number.
             worker.term = reply.term
         self._asked_interval_s = reply.heartbeat_interval_s or math.inf
+        self.joined.set()
         self._trouble.withdraw()
         if reply.warning:
             self._warning.make(reply.warning)

@@ -164,6 +164,8 @@ class Worker:
         if self.term and self.term.store_id == orders.term.store_id and orders.term.number < self.term.number:
             raise PoolError(Code.FORBIDDEN, "Another manager has taken the lead since this order was given.")
         self.term = orders.term
+        if any(orders.spec_hashes.get(each.id) not in (None, each.spec.spec_hash()) for each in orders.assign):
+            raise PoolError(Code.INVALID_REQUEST, "Its poold is too old for a field of this spec. Upgrade it.")
         await self._tasks.to_the_end(self._obey(orders))
         return self.report()
 
