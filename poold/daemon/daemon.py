@@ -154,7 +154,7 @@ class Daemon:
             self._link = ManagerLink(self.worker, manager)
             await self._link.report_now(_MANAGER_PATIENCE_S)
             self._reporting = self._tasks.spawn(self._link.run())
-        self._tasks.spawn(submitter.run())
+        self._tasks.spawn(submitter.run(self._link.joined if self._link else None))
         if self.manager and self.manager.leader:
             with suppress(TimeoutError):
                 await within(submitter.accepted.wait(), _MANAGER_PATIENCE_S)

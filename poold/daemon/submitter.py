@@ -31,7 +31,10 @@ class Submitter:
         self._had_some = False
         self._refusals = Complaint(log, "The manager now accepts all that this host's config defines.")
 
-    async def run(self) -> None:
+    async def run(self, joined: asyncio.Event | None = None) -> None:
+        """A worker waits until it has `joined`: with another host's id, it would replace that host's models."""
+        if joined:
+            await joined.wait()
         while True:
             if await self.submit():
                 await set_within(self._outstanding, _REPEAT_S)

@@ -22,6 +22,8 @@ _EJECTION_S = 3
 _PROBE_GAP_S = 1
 # Latency only breaks ties, and the noise of a quiet network should break none.
 _LATENCY_STEP_MS = 5
+# Only workers that get requests are probed, so one slow answer would keep a worker idle for good.
+_LATENCY_LASTS_S = 10
 
 
 @define(eq=False)
@@ -108,9 +110,16 @@ class Backends:
             except PoolError as error:
                 trouble = error.message
                 continue
-            self.latency_ms[worker_id] = int((time.monotonic() - began) * 1000 / _LATENCY_STEP_MS) * _LATENCY_STEP_MS
+            if not link.silent:
+                self._note_latency(worker_id, time.monotonic() - began)
             return None
         return trouble
+
+    def _note_latency(self, worker_id: str, seconds: float) -> None:
+        ms = int(seconds * 1000 / _LATENCY_STEP_MS) * _LATENCY_STEP_MS
+        if worker_id not in self.latency_ms:
+            asyncio.get_running_loop().call_later(_LATENCY_LASTS_S, self.latency_ms.pop, worker_id)
+        self.latency_ms[worker_id] = min(ms, self.latency_ms.get(worker_id, ms))
 
     def _set_silent(self, worker_id: str, link: Link, silent: str | None) -> None:
         if silent == link.silent:

@@ -107,7 +107,8 @@ async def continuation(call: Call, transcript: Transcript, ask: Callable[[Call],
     sent = transcript.text() or ""
     # Whitespace at the end is tokenised differently, and some templates drop it. So the cut moves back
     # before it, and it is skipped when it comes again.
-    kept = sent if transcript.finished else sent.rstrip()
+    kept = sent.rstrip()
+    tail = sent[len(kept) :]
     request = _request_of(call)
     continued = _extended(request, kept, chat=call.endpoint is CHAT) if kept else dict(request)
 
@@ -121,13 +122,15 @@ async def continuation(call: Call, transcript: Transcript, ask: Callable[[Call],
     # An event can hold several tokens, so only the engine can say how many have been sent.
     prompt_tokens = await count(request)
     earlier_tokens = await count(continued) - prompt_tokens if kept else 0
+    if tail and transcript.finished:
+        earlier_tokens += await count({"model": request["model"], "prompt": tail, "add_special_tokens": False})
     if call.endpoint is not CHAT:
         continued.setdefault("max_tokens", _COMPLETIONS_DEFAULT_MAX_TOKENS)
     for key in ("max_tokens", "max_completion_tokens", "min_tokens"):
         if continued.get(key) is not None:
             continued[key] = max(int(continued[key]) - earlier_tokens, 0)
     over = transcript.finished or 0 in (continued.get("max_tokens"), continued.get("max_completion_tokens"))
-    splice = Splice(transcript.first, sent[len(kept) :], prompt_tokens, earlier_tokens)
+    splice = Splice(transcript.first, tail, prompt_tokens, earlier_tokens)
     return Continuation(splice, None if over else evolve(call, body=msgspec.json.encode(continued)))
 
 

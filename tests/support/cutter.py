@@ -1,0 +1,82 @@
+"""A stand-in worker in front of a living engine, which breaks streams off at a chosen event."""
+
+import json
+from collections import deque
+
+import aiohttp
+from aiohttp import web
+
+from tests.support.waiting import free_port, until
+
+DEATH = {"error": {"message": "EngineCore encountered an issue.", "type": "InternalServerError", "code": 500}}
+ABORT = {"choices": [{"index": 0, "delta": {}, "finish_reason": "abort"}]}
+ENDINGS = {
+    "closed": None,
+    "mid-event": b'data: {"choices":[{"del',
+    "error event": b"data: %b\n\ndata: [DONE]\n\n" % json.dumps(DEATH).encode(),
+    "abort": b"data: %b\n\ndata: [DONE]\n\n" % json.dumps(ABORT).encode(),
+}
+
+
+class Cutter:
+    """Joins the pool of `head` with one instance of `model`. Use it with `async with`."""
+
+    def __init__(self, head, model, engine_port):
+        self.cuts = deque()
+        """For each coming stream: the number of events to let through, and a key of ENDINGS."""
+        self.generations = []
+        self._head = head
+        self._model = model
+        self._engine = f"http://127.0.0.1:{engine_port}"
+        self._port = free_port()
+        instance = {"id": "cut", "model": model, "status": "RUNNING", "sleep_level": 0}
+        self._report = {
+            "worker_id": "cutter",
+            "worker_url": f"http://127.0.0.1:{self._port}",
+            "instances": {model: instance},
+        }
+
+    async def __aenter__(self):
+        app = web.Application()
+        app.router.add_get("/info", self._info)
+        app.router.add_get("/health", self._health)
+        app.router.add_post("/proxy/cut/{path:.+}", self._proxy)
+        self._session = aiohttp.ClientSession()
+        self._runner = web.AppRunner(app, shutdown_timeout=0.1)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", self._port).start()
+        assert (await self._head.post("/workers/register", self._report, role="manager")).status == 200
+
+        async def routed():
+            return (await self._head.get(f"/v1/models/{self._model}")).status == 200
+
+        await until(routed)
+        return self
+
+    async def __aexit__(self, *_):
+        await self._runner.cleanup()
+        await self._session.close()
+
+    async def _info(self, _):
+        return web.json_response(self._report)
+
+    async def _health(self, _):
+        return web.json_response({"worker_id": "cutter", "gpu_info": [], "instances_count": 1})
+
+    async def _proxy(self, request):
+        body = await request.json()
+        async with self._session.post(f"{self._engine}/{request.match_info['path']}", json=body) as upstream:
+            if upstream.content_type != "text/event-stream":
+                return web.json_response(await upstream.json(), status=upstream.status)
+            self.generations.append(body)
+            left, ending = self.cuts.popleft() if self.cuts else (-1, None)
+            response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+            await response.prepare(request)
+            while left and (event := await upstream.content.readuntil(b"\n\n")):
+                await response.write(event)
+                left -= 1
+        if ending and ENDINGS[ending]:
+            await response.write(ENDINGS[ending])
+        if ending == "closed":
+            request.transport.close()
+        return response
