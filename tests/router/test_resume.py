@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from tests.support.bare_engine import BareEngine
-from tests.support.cutter import ENDINGS, Cutter
+from tests.support.cutter import ENDINGS, Cutter, check_every_cut, outcome
 from tests.support.pool import say
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -26,33 +26,6 @@ async def cutting(nodes, tmp_path):
             return head, await stack.enter_async_context(Cutter(head, "m", engine.ready().port))
 
         yield start
-
-
-def outcome(stream):
-    """All that a client can tell of a stream, but for how its text is divided into events."""
-    choices = [choice for event in stream.events for choice in event.get("choices", ())]
-    return {
-        "text": stream.text,
-        "errors": stream.errors,
-        "done": stream.done,
-        "ids": len({(event.get("id"), event.get("created"), event.get("object")) for event in stream.events}),
-        "roles": sum("role" in choice.get("delta", ()) for choice in choices),
-        "finishes": [choice["finish_reason"] for choice in choices if choice["finish_reason"]],
-        "usage": [event["usage"] for event in stream.events if event.get("usage")],
-    }
-
-
-async def check_every_cut(head, cutter, endings=("closed",), **request):
-    whole = await (await head.stream("m", **request)).rest()
-    # The router asks for a usage event where the client has not.
-    events = len(whole.events) + ("stream_options" not in request)
-    for ending in endings:
-        for cut in range(events + 1):
-            cutter.cuts.append((cut, ending))
-            resumed = await (await head.stream("m", **request)).rest()
-            assert not cutter.cuts
-            assert outcome(resumed) == outcome(whole), f"{ending} after {cut} events"
-    return whole
 
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS])

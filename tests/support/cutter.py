@@ -26,7 +26,7 @@ class Cutter:
         """For each coming stream: the number of events to let through, and a key of ENDINGS."""
         self.generations = []
         self._head = head
-        self._model = model
+        self.model = model
         self._engine = f"http://127.0.0.1:{engine_port}"
         self._port = free_port()
         instance = {"id": "cut", "model": model, "status": "RUNNING", "sleep_level": 0}
@@ -48,7 +48,7 @@ class Cutter:
         assert (await self._head.post("/workers/register", self._report, role="manager")).status == 200
 
         async def routed():
-            return (await self._head.get(f"/v1/models/{self._model}")).status == 200
+            return (await self._head.get(f"/v1/models/{self.model}")).status == 200
 
         await until(routed)
         return self
@@ -80,3 +80,30 @@ class Cutter:
         if ending == "closed":
             request.transport.close()
         return response
+
+
+def outcome(stream):
+    """All that a client can tell of a stream, but for how its text is divided into events."""
+    choices = [choice for event in stream.events for choice in event.get("choices", ())]
+    return {
+        "text": stream.text,
+        "errors": stream.errors,
+        "done": stream.done,
+        "ids": len({(event.get("id"), event.get("created"), event.get("object")) for event in stream.events}),
+        "roles": sum("role" in choice.get("delta", ()) for choice in choices),
+        "finishes": [choice["finish_reason"] for choice in choices if choice["finish_reason"]],
+        "usage": [event["usage"] for event in stream.events if event.get("usage")],
+    }
+
+
+async def check_every_cut(head, cutter, endings=("closed",), **request):
+    whole = await (await head.stream(cutter.model, **request)).rest()
+    # The router asks for a usage event where the client has not.
+    events = len(whole.events) + ("stream_options" not in request)
+    for ending in endings:
+        for cut in range(events + 1):
+            cutter.cuts.append((cut, ending))
+            resumed = await (await head.stream(cutter.model, **request)).rest()
+            assert not cutter.cuts
+            assert outcome(resumed) == outcome(whole), f"{ending} after {cut} events"
+    return whole

@@ -1,0 +1,72 @@
+"""Streams of real vLLM are carried on with the same text."""
+
+import os
+import signal
+
+import pytest
+
+from tests.support.cutter import Cutter, check_every_cut
+from tests.support.pool import say
+from tests.support.real import CHAT, START_TIMEOUT_S
+
+LIST = "List ten fruits, one on each line."
+USAGE = {"include_usage": True}
+
+
+@pytest.mark.parametrize(
+    ("path", "text"),
+    [("/v1/chat/completions", "Write the numbers 1 to 9, one on each line."), ("/v1/completions", "1\n2\n3")],
+)
+async def test_every_cut_gives_the_same_text_and_usage(real, nodes, path, text):
+    assert (await real.admin(CHAT, "wake")).status == 200
+    head = await nodes(role="router,manager", cluster={"heartbeat_timeout_s": 3600})
+    async with Cutter(head, CHAT, (await real.instance(CHAT))["port"]) as cutter:
+        request = {"path": path, "text": text, "max_tokens": 8, "temperature": 0, "stream_options": USAGE}
+        whole = await check_every_cut(head, cutter, **request)
+    assert "\n" in whole.text.strip(), "no cut fell after whitespace"
+
+
+@pytest.fixture
+async def two_replicas(real):
+    """The replica that was killed is the one that goes again, so nothing waits for its restart."""
+
+    async def scale(replicas):
+        real.write_config(models={CHAT: {"min_replicas": replicas}})
+        real.process.send_signal(signal.SIGHUP)
+        return (await real.running(CHAT, replicas, START_TIMEOUT_S))["instances"]
+
+    try:
+        yield {each["id"]: each["pid"] for each in await scale(2)}
+    finally:
+        await scale(1)
+
+
+async def test_a_replica_is_killed_mid_stream(real, two_replicas):
+    async def ask(kill_after=None):
+        chunks = []
+        async with real.openai() as client:
+            stream = await client.chat.completions.create(
+                model=CHAT, messages=say(LIST), temperature=0, max_tokens=60, stream=True, stream_options=USAGE
+            )
+            async for chunk in stream:
+                chunks.append(chunk)
+                if len(chunks) == kill_after:
+                    os.kill(two_replicas.pop(stream.response.headers["X-Poold-Instance"]), signal.SIGKILL)
+        text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
+        assert len({chunk.id for chunk in chunks}) == 1
+        return (
+            text,
+            chunks[-2].choices[0].finish_reason,
+            chunks[-1].usage.prompt_tokens,
+            chunks[-1].usage.completion_tokens,
+        )
+
+    undisturbed = await ask()
+    assert undisturbed[-1] > 30
+    assert await ask(kill_after=10) == undisturbed
+
+    # It was the survivor that finished it.
+    await real.model_when(
+        CHAT, lambda model: sorted(each["status"] for each in model["instances"]) == ["RUNNING", "STARTING"]
+    )
+    print(undisturbed)
