@@ -243,7 +243,7 @@ class Daemon:
         self._monitoring.router = router.metrics
         await router.start()
         stack.push_async_callback(router.close)
-        await self._listen(stack, Role.ROUTER, router.api(self._reloader, self._monitoring.add_routes))
+        await self._listen(stack, Role.ROUTER, router.api(self._reloader, self._monitoring.add_router_routes))
 
     async def _listen(self, stack: AsyncExitStack, role: Role, app: web.Application) -> None:
         tls = self._certificate.listening if self._certificate else None

@@ -8,6 +8,7 @@ from aiohttp import web
 
 import poold
 from poold.config.schema import Config
+from poold.dashboard.routes import add_dashboard
 from poold.domain.errors import StartupError
 from poold.domain.inference import Backend
 from poold.domain.tasks import Tasks
@@ -60,6 +61,10 @@ class Monitoring:
         api.add("GET", "/metrics", _page(lambda _: self._scrape()), admit, routine=True)
         if self._tracing:
             self._tracing.watch(api.app)
+
+    def add_router_routes(self, api: Api, admit: Admit | None) -> None:
+        self.add_routes(api, admit)
+        add_dashboard(api)
 
     def add_worker_routes(self, api: Api, admit: Admit | None) -> None:
         worker = self._worker

@@ -1,5 +1,6 @@
 """What this router has served: totals for Prometheus, and the last few minutes for the dashboard's plots."""
 
+import asyncio
 import time
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
@@ -11,7 +12,8 @@ from poold.router.balancer import Loads
 from poold.router.table import RouteTable
 from poold.telemetry.metrics import Family, Histogram, Labels, counter, gauge, histogram
 
-STEP_S = 2
+_STEP_S = 2
+_QUEUE_LOOK_S = 0.5
 _WINDOW_S = 300
 _NO_MODEL = ""
 """Stands for every name that is no model's, so that clients cannot make series."""
@@ -25,6 +27,7 @@ class Point:
     requests: int
     failed: int
     waiting: int
+    """The longest queue that was seen."""
     ttft_s: float | None
     duration_s: float | None
 
@@ -34,7 +37,7 @@ class History:
     """A step in which a model had no request has no point."""
 
     now: float
-    step_s: float = STEP_S
+    step_s: float = _STEP_S
     window_s: float = _WINDOW_S
     models: dict[str, tuple[Point, ...]]
 
@@ -96,14 +99,19 @@ class RouterMetrics:
             tally.ttft.add(entry["ttft_s"] or 0)
             tally.duration.add(entry["duration_s"])
 
-    async def sample(self) -> None:
-        """Runs every `STEP_S`."""
-        self._drop_deleted()
-        now, waiting = round(time.time(), 1), self._by_model(self._loads.waiting)
-        for alias in waiting:
-            self._tally_for(alias)
-        for name, tally in self._tallies.items():
-            tally.sample(now, waiting[name])
+    async def keep_history(self) -> None:
+        """Steps end at multiples of their length, so that a plot's bins each hold the same number of them."""
+        while True:
+            deepest: Counter[str] = Counter()
+            step = time.time() // _STEP_S
+            while time.time() // _STEP_S == step:
+                await asyncio.sleep(_QUEUE_LOOK_S - time.time() % _QUEUE_LOOK_S + 0.001)
+                deepest |= self._by_model(self._loads.waiting)
+            self._drop_deleted()
+            for alias in deepest:
+                self._tally_for(alias)
+            for name, tally in self._tallies.items():
+                tally.sample((step + 1) * _STEP_S, deepest[name])
 
     def history(self) -> History:
         plotted = {name: tuple(tally.points) for name, tally in self._tallies.items() if name and tally.points}

@@ -23,7 +23,7 @@ from poold.router.cors import cors_headers, preflight_headers
 from poold.router.dispatch import Dispatcher, no_such_model
 from poold.router.inference import Inference
 from poold.router.keys import Keyring
-from poold.router.metrics import STEP_S, RouterMetrics
+from poold.router.metrics import RouterMetrics
 from poold.router.table import RouteTable
 from poold.router.usage import UsageMeter
 from poold.store.files import StateFiles
@@ -71,7 +71,7 @@ class Router:
         self._tasks.spawn(self.table.follow())
         self._tasks.spawn(self.table.keep_saved())
         self._tasks.every(_USAGE_FLUSH_EVERY_S, self._meter.flush)
-        self._tasks.every(STEP_S, self.metrics.sample)
+        self._tasks.spawn(self.metrics.keep_history())
 
     async def close(self) -> None:
         await self._tasks.close()
