@@ -148,7 +148,9 @@ class Node:
 
     def launch(self, *args):
         self.write_config()
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("POOLD_")}
+        # Without cached bytecode, each daemon and engine takes twice as long to start.
+        unwanted = ("POOLD_", "PYTHONDONTWRITEBYTECODE")
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
         with self.log_file.open("ab") as log:
             self._log_start = log.tell()
             self.process = subprocess.Popen(
@@ -163,10 +165,13 @@ class Node:
         self.launch(*args)
         return await self.up()
 
-    async def up(self):
+    def connect(self):
         self.session = self.session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, ssl=self.ssl), timeout=aiohttp.ClientTimeout()
         )
+
+    async def up(self):
+        self.connect()
 
         def is_up():
             assert self.process.poll() is None, self.log
