@@ -1,0 +1,129 @@
+"""An engine that costs next to nothing, so that what is measured is the proxy in front of it.
+
+It streams as vLLM does: at each step, one write for every open stream. POST /pace sets how.
+"""
+
+import argparse
+import asyncio
+import json
+import re
+
+import httptools
+import uvloop
+
+MODEL = "bench"
+_HEAD = {"id": "chatcmpl-" + "0" * 32, "created": 1_700_000_000, "model": MODEL}
+_USAGE = {"prompt_tokens": 250, "total_tokens": 266, "completion_tokens": 16}
+_STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+_WANTS_STREAM = re.compile(rb'"stream": ?true')
+_WANTS_USAGE = re.compile(rb'"include_usage": ?true')
+
+
+def _json(value):
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def _whole(value, status=b"200 OK"):
+    body = _json(value)
+    return b"HTTP/1.1 %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (status, len(body), body)
+
+
+def _chunk(data):
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+def _event(**fields):
+    return _chunk(b"data: %b\n\n" % _json(_HEAD | {"object": "chat.completion.chunk"} | fields))
+
+
+def _delta(text, finish_reason=None):
+    return _event(choices=[{"index": 0, "delta": {"content": text}, "logprobs": None, "finish_reason": finish_reason}])
+
+
+_MESSAGE = {"index": 0, "message": {"role": "assistant", "content": " word" * 16}, "finish_reason": "stop"}
+_ANSWER = _whole(_HEAD | {"object": "chat.completion", "choices": [_MESSAGE], "usage": _USAGE})
+_TOKEN, _FINISH, _COUNTS = _delta(" word"), _delta("", "length"), _event(choices=[], usage=_USAGE)
+_DONE = _chunk(b"data: [DONE]\n\n") + _chunk(b"")
+_PAGES = {
+    b"/health": _whole({}),
+    b"/v1/models": _whole({"object": "list", "data": [{"id": MODEL, "object": "model", "owned_by": "vllm"}]}),
+}
+
+
+class Engine:
+    def __init__(self):
+        self.pace = {"step_s": 0.01, "tokens": 256, "tokens_a_step": 1, "hold": False}
+        self.streams = {}
+        """The tokens that each connection has still to get."""
+        self.sent = 0
+
+    async def run(self):
+        while True:
+            await asyncio.sleep(self.pace["step_s"])
+            count = self.pace["tokens_a_step"]
+            tokens = _TOKEN * count
+            for connection, left in list(self.streams.items()):
+                if left > 0 and not connection.paused:
+                    connection.transport.write(tokens)
+                    self.streams[connection] -= count
+                    self.sent += count
+                elif left <= 0 and not self.pace["hold"]:
+                    connection.transport.write(connection.ending)
+                    del self.streams[connection]
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, engine):
+        self.paused = False
+        self._engine = engine
+        self._pieces = []
+        self.on_body = self._pieces.append
+        self._parser = httptools.HttpRequestParser(self)
+
+    def connection_made(self, transport):
+        self.transport = transport
+
+    def connection_lost(self, exc):
+        self._engine.streams.pop(self, None)
+
+    def pause_writing(self):
+        self.paused = True
+
+    def resume_writing(self):
+        self.paused = False
+
+    def data_received(self, data):
+        self._parser.feed_data(data)
+
+    def on_url(self, url):
+        self._url = url
+
+    def on_message_complete(self):
+        body = b"".join(self._pieces)
+        self._pieces.clear()
+        self.transport.write(self._reply(body))
+
+    def _reply(self, body):
+        engine = self._engine
+        if self._url == b"/v1/chat/completions":
+            if not _WANTS_STREAM.search(body):
+                return _ANSWER
+            self.ending = _FINISH + (_COUNTS if _WANTS_USAGE.search(body) else b"") + _DONE
+            engine.streams[self] = engine.pace["tokens"]
+            return _STREAM_HEAD
+        if self._url == b"/pace":
+            engine.pace |= json.loads(body)
+            return _whole({"sent": engine.sent, "streams": len(engine.streams)})
+        return _PAGES.get(self._url) or _whole({}, b"404 Not Found")
+
+
+async def serve(port):
+    engine = Engine()
+    await asyncio.get_running_loop().create_server(lambda: Connection(engine), "127.0.0.1", port, backlog=4096)
+    await engine.run()
+
+
+if __name__ == "__main__":
+    flags = argparse.ArgumentParser(allow_abbrev=False)
+    flags.add_argument("--port", type=int, required=True)
+    uvloop.run(serve(flags.parse_known_args()[0].port))
