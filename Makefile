@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PYTHON
 
-.PHONY: help run demo test test-fast lint clean
+.PHONY: help run demo test test-fast bench lint clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
@@ -21,6 +21,12 @@ test: .venv/installed-dev ## Run every test, also those on the CPU build of vLLM
 
 test-fast: .venv/installed-dev ## Run the quick tests
 	$(BIN)/python -m pytest -m "not vllm and not slow" $(PYTEST_ARGS)
+
+bench: .venv/installed-dev ## Run the benchmarks; AFFINITY_TRACE=PATH and SAVINGS_TRACE=PATH add those that need one
+	scripts/install-peers
+	vllm="$${VLLM_PYTHON:-$$(scripts/install-vllm --cpu)}" && \
+	VLLM_PYTHON="$$vllm" $(BIN)/python -m benchmarks \
+		$(if $(AFFINITY_TRACE),--affinity-trace "$(AFFINITY_TRACE)") $(if $(SAVINGS_TRACE),--savings-trace "$(SAVINGS_TRACE)")
 
 lint: .venv/installed-dev ## Check style, types and imports
 	$(BIN)/ruff check
