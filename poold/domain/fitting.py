@@ -9,7 +9,7 @@ from poold.domain.errors import Code, PoolError
 from poold.domain.gpus import Device, DeviceKind, label
 from poold.domain.host import HostReport
 from poold.domain.instance import InstanceReport, Status
-from poold.domain.sizing import Allocation, ModelFacts, Sizer, Squeeze, device_counts, needs_device
+from poold.domain.sizing import ASSUMED_RESIDUE, Allocation, ModelFacts, Sizer, Squeeze, device_counts, needs_device
 from poold.domain.spec import ModelSpec
 from poold.domain.units import gib
 
@@ -49,11 +49,23 @@ class Space:
     def holders_against(self, spec: ModelSpec) -> list[InstanceReport]:
         return [tenant for tenant in self.tenants if tenant.exclusive or spec.exclusive]
 
+    def is_full_of_sleepers(self, share: int) -> bool:
+        """Whether, with a newcomer, some model could be awake only if another were unloaded."""
+        loaded = [each for each in self.tenants if not each.always_on and (each.pid or each.status is Status.STARTING)]
+        largest = max([share, *(self.device.share(each.allocation.fraction) for each in loaded)])
+        residues = sum(_residue(each) for each in loaded)
+        return self.device.kind is not DeviceKind.CPU and largest + residues > self.room
+
     def strands_a_tenant(self, spec: ModelSpec, share: int) -> bool:
         return spec.always_on and any(
             not tenant.always_on and self.device.share(tenant.allocation.fraction) > self.room - share
             for tenant in self.tenants
         )
+
+
+def _residue(instance: InstanceReport) -> int:
+    """One that is waking is still reported asleep, but already holds its whole share."""
+    return min(instance.held_bytes, ASSUMED_RESIDUE) if instance.asleep else ASSUMED_RESIDUE
 
 
 def spaces_of(host: HostReport, without: Collection[str] = ()) -> list[Space]:
@@ -69,6 +81,7 @@ class Crowding:
     strands: bool = False
     has_replica: bool = False
     must_evict: bool = False
+    must_unload: bool = False
     heat: float = 0
     tenants: int = 0
     taken: int = 0
@@ -81,6 +94,7 @@ class Crowding:
             strands=space.strands_a_tenant(spec, share),
             has_replica=any(tenant.model == spec.alias for tenant in space.tenants),
             must_evict=must_evict,
+            must_unload=must_evict and space.is_full_of_sleepers(share),
             heat=round(space.heat, 2) if must_evict else 0,
             tenants=len(space.tenants),
             taken=-space.free,
@@ -92,6 +106,7 @@ class Crowding:
             (self.strands > winner.strands, "an always_on model here would leave another no room"),
             (self.has_replica > winner.has_replica, "already holds a replica"),
             (self.must_evict > winner.must_evict, "another model would have to sleep first"),
+            (self.must_unload > winner.must_unload, "has no room for another sleeper"),
             (self.heat > winner.heat, "its models are busier"),
             (self.tenants > winner.tenants, "holds more instances"),
             (self.taken > winner.taken, "has less free memory"),

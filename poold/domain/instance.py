@@ -130,6 +130,10 @@ class InstanceReport:
         return self.status is Status.RUNNING and self.sleep_level is Level.ACTIVE
 
     @property
+    def asleep(self) -> bool:
+        return self.sleep_level in (Level.SLEEP_1, Level.SLEEP_2)
+
+    @property
     def load(self) -> int:
         return self.inflight_requests + self.queued_requests
 

@@ -60,6 +60,7 @@ class Rank:
     squeeze: int
     strands: bool
     must_evict: bool
+    must_unload: bool
     replicas: int
     devices: int
     heat: float
@@ -74,6 +75,7 @@ class Rank:
             (self.squeeze > winner.squeeze, "would leave the model less memory than it can use"),
             (self.strands > winner.strands, "would have no room left for another of its models"),
             (self.must_evict > winner.must_evict, "would have to put another model to sleep"),
+            (self.must_unload > winner.must_unload, "has no room for another sleeper"),
             (self.replicas > winner.replicas, "already holds a replica"),
             (self.devices > winner.devices, "would need more GPUs"),
             (self.heat > winner.heat, "has busier models"),
@@ -202,6 +204,7 @@ def _offer(
         squeeze=found.squeeze.value,
         strands=crowding.strands,
         must_evict=crowding.must_evict,
+        must_unload=crowding.must_unload,
         replicas=sum(each.id not in outgoing for each in replicas),
         devices=len(found.allocation.devices),
         heat=crowding.heat,

@@ -15,6 +15,8 @@ from poold.manager.placement import Offer, Site, Survey, most_free, place
 from poold.manager.records import ModelRecord
 
 COLLISIONS_TO_PART = 3
+# A third of the heat with which a model earns a spare, so that spares do not come and go.
+_QUIET = 0.01
 
 
 @frozen
@@ -196,14 +198,27 @@ class _Reconciler:
                 self._move(each, "it no longer fits there", lambda _: True)
             elif crowded_out and share <= most_free(sites.values()):
                 self._move(each, "its GPUs are taken", lambda offer: not offer.rank.must_evict)
+            elif self._is_surplus(each) and any(space.is_full_of_sleepers(share) for space in spaces):
+                self._plan.stop.append(Stop(each, "the model is quiet, and another may need the room of this spare"))
+                return
             elif colliding and all(other.collisions >= COLLISIONS_TO_PART for other in self._current):
                 self._part(each, heat)
             if self._plan.place:
                 return
 
+    def _is_surplus(self, instance: InstanceReport) -> bool:
+        quiet = sum(each.heat for each in self._current) < _QUIET
+        spare = len(self._current) > max(self._replicas, 1) and all(each.pid for each in self._current)
+        settled = all(each.status is Status.RUNNING and not each.load for each in self._current)
+        return quiet and spare and settled and instance.asleep
+
     def _part(self, instance: InstanceReport, heat: float) -> None:
         another = len(self._current) < self._most
-        self._move(instance, "it keeps colliding", lambda offer: offer.rank.heat < heat / 2, keep=another)
+
+        def calmer(offer: Offer) -> bool:
+            return offer.rank.heat < heat / 2 and not offer.rank.must_unload
+
+        self._move(instance, "it keeps colliding", calmer, keep=another)
 
     def _move(self, old: InstanceReport, why: str, good: Callable[[Offer], bool], *, keep: bool = False) -> None:
         if (survey := self._situation.survey()) is None:

@@ -174,3 +174,39 @@ def test_a_roll_with_room_loses_no_replica_and_keeps_them_spread(replicas, more_
     pool.settle(watch)
     assert len(set(pool.where())) == len(pool.where()) == replicas
     assert len(before & set(pool.instances)) == (replicas - 1 if cause == "drain" else 0)
+
+
+def fill_with_sleepers(pool, host, count):
+    """Beside a model of 20 GiB, a GPU of 24 has room for four of them."""
+    for number in range(count):
+        pool.put(spec(f"{host}{number}", memory_gib=20), host, level=Level.SLEEP_1)
+
+
+def test_a_spare_never_costs_another_model_its_sleep():
+    for sleepers, placed in ((4, True), (5, False)):
+        pool = pool_with(defined := spec(memory_gib=20, max_replicas=2), a=[24], b=[24])
+        pool.put(defined, "a", level=Level.SLEEP_1, collisions=10)
+        pool.put(spec("rival", memory_gib=20), "a", busy_share=0.5)
+        fill_with_sleepers(pool, "b", sleepers)
+        assert bool(pool.plan().place) is placed
+
+
+def test_a_new_model_takes_a_busy_neighbour_before_a_gpu_full_of_sleepers():
+    pool = pool_with(spec(memory_gib=20), busy=[24], full=[24])
+    pool.put(spec("rival", memory_gib=20), "busy", busy_share=0.5)
+    fill_with_sleepers(pool, "full", 5)
+    assert pool.plan().place.worker_id == "busy"
+
+
+def test_a_quiet_models_spare_leaves_only_a_gpu_that_is_full():
+    for sleepers, busy_share, least, leaves in (
+        (4, 0, 1, True),
+        (3, 0, 1, False),
+        (4, 0.1, 1, False),
+        (4, 0, 2, False),
+    ):
+        pool = pool_with(defined := spec(memory_gib=20, min_replicas=least, max_replicas=2), a=[24], b=[24])
+        pool.put(defined, "a", busy_share=busy_share)
+        spare = pool.put(defined, "b", level=Level.SLEEP_1)
+        fill_with_sleepers(pool, "b", sleepers)
+        assert stopped(pool.plan()) == [spare] * leaves
