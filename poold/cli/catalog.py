@@ -15,6 +15,7 @@ class Entry(NamedTuple):
 
 COMMANDS: tuple[Entry, ...] = (
     # Entry("name", "module", "What it does."),
+    Entry("simulate", "simulate", "Find how many GPUs a workload needs."),
 )
 
 

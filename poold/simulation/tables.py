@@ -9,11 +9,15 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import zip_longest
 from pathlib import Path
 
 from attrs import frozen
 
 from poold.domain.checks import shown
+
+LATEST_S = 1e11
+"""Unix time is far below this in seconds, and above it in milliseconds."""
 
 _DELIMITERS = (",", ";", "\t", "|", " ")
 _HEADER_WITHIN = 50
@@ -76,15 +80,19 @@ class Row:
         """Seconds, or an ISO 8601 time, which is taken as UTC if it has no zone."""
         text = self.text(column)
         if re.fullmatch(r"[-+0-9.,eE]+", text) and not re.match(r"[0-9]{4}-", text):
-            return self.number(column)
+            if (seconds := self.number(column)) > LATEST_S:
+                raise self.wrong(column, "seconds, and not milliseconds")
+            return seconds
         with suppress(ValueError):
             moment = datetime.fromisoformat(text)
             return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
         raise self.wrong(column, "seconds, or a time such as 2030-01-31T12:00:00")
 
 
-def read_rows(path: Path, lines: Sequence[str], columns: Mapping[str, Sequence[str]], needed: str) -> list[Row]:
-    """The rows under the first line that names the column `needed` and another. `columns` lists their spellings."""
+def read_rows(
+    path: Path, lines: Sequence[str], columns: Mapping[str, Sequence[str]], needed: Sequence[str]
+) -> list[Row]:
+    """The rows under the first line that names the `needed` columns. `columns` lists their spellings."""
     first, delimiter, header = _find_header(path, lines, columns, needed)
     commas = delimiter != ","
     split = list(_split(path, lines, first, delimiter))
@@ -97,19 +105,19 @@ def read_rows(path: Path, lines: Sequence[str], columns: Mapping[str, Sequence[s
             fix = "Put text with a delimiter in quotes, and write numbers as 1234.5"
             raise TraceError(f"{where}: there are {len(cells)} cells, and the header has {len(header)}. {fix}.")
         if _named(cells, columns)[: len(header)] != header:
-            rows.append(Row(where, dict(zip(header, cells, strict=False)), commas, proven))
+            rows.append(Row(where, dict(zip_longest(header, cells[: len(header)], fillvalue="")), commas, proven))
     return rows
 
 
 def _find_header(
-    path: Path, lines: Sequence[str], columns: Mapping[str, Sequence[str]], needed: str
+    path: Path, lines: Sequence[str], columns: Mapping[str, Sequence[str]], needed: Sequence[str]
 ) -> tuple[int, str, list[str]]:
     for number, line in enumerate(lines[:_HEADER_WITHIN], 1):
         for delimiter in _DELIMITERS:
             with suppress(csv.Error):
                 header = _named(_cells(line.lstrip("#"), delimiter), columns)
                 known = [name for name in header if name in columns]
-                if needed not in known or len(known) < 2:
+                if not set(needed) <= set(known):
                     continue
                 if twice := next((name for name in known if known.count(name) > 1), None):
                     raise TraceError(f"{path}, line {number}: two columns give the {twice}. Rename or remove one.")

@@ -1,7 +1,6 @@
 """Turns rate traces, arrival traces and audit logs into arrivals."""
 
 import json
-import math
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
@@ -9,8 +8,9 @@ from pathlib import Path
 
 from attrs import frozen
 
+from poold.config.schema import Role
 from poold.simulation.scenario import Arrival
-from poold.simulation.tables import Row, TraceError, read_lines, read_rows
+from poold.simulation.tables import LATEST_S, Row, TraceError, read_lines, read_rows
 
 _COLUMNS = {
     "model": ("client", "alias"),
@@ -21,6 +21,8 @@ _COLUMNS = {
 }
 _MOST_REQUESTS = 20_000_000
 _LONGEST_S = 366 * 86_400
+_DAYS_SINCE_1900 = (36_526, 73_051)
+"""In this century."""
 
 
 @frozen(kw_only=True)
@@ -28,7 +30,7 @@ class Sampling:
     """How arrivals are drawn from rates."""
 
     rate_scale: float = 1
-    max_cv: float = math.inf
+    max_cv: float | None = None
     window_s: float | None = None
     """For how long a row's rate holds. By default, the shortest gap between the rows' times."""
     seed: int = 0
@@ -60,7 +62,9 @@ def read_trace(paths: Sequence[Path], sampling: Sampling) -> Trace:
         if next((line for line in lines if line.strip()), "").lstrip().startswith("{"):
             arrivals += _audited(path, lines, notes)
             continue
-        for row in read_rows(path, lines, _COLUMNS, "model"):
+        rows = read_rows(path, lines, _COLUMNS, ("model", "time"))
+        notes += _doubts(rows)
+        for row in rows:
             if "rate_per_s" not in row.cells:
                 arrivals.append(Arrival(row.moment("time"), row.text("model"), row.optional("duration_s")))
             elif windows.setdefault(((window := _window(row)).model, window.start_s), window) is not window:
@@ -76,6 +80,15 @@ def read_trace(paths: Sequence[Path], sampling: Sampling) -> Trace:
     if arrivals[-1].at > _LONGEST_S:
         raise TraceError(f"{names}: the times span {arrivals[-1].at / 86_400:,.0f} days. Give them all in seconds.")
     return Trace(arrivals, sorted({each.model for each in arrivals} | {model for model, _ in windows}), notes)
+
+
+def _doubts(rows: Sequence[Row]) -> Iterator[str]:
+    """What spreadsheets leave behind, and can also be read as a trace."""
+    if rows and rows[-1].cells["model"].lower() in ("total", "sum"):
+        yield f"{rows[-1].where} is taken for a model. If it sums the others, remove it."
+    moments = [row.moment("time") for row in rows]
+    if rows and _DAYS_SINCE_1900[0] < min(moments) <= max(moments) < min(_DAYS_SINCE_1900[1], min(moments) + 366):
+        yield f"{rows[0].where}: the times are taken as seconds. If they are a spreadsheet's days, write them as dates."
 
 
 def _window(row: Row) -> _Window:
@@ -95,9 +108,8 @@ def _drawn(windows: Sequence[_Window], sampling: Sampling) -> Iterator[Arrival]:
     for each in windows:
         # With chance of its own for each row, a shortened trace keeps the requests that the whole one has.
         chance = random.Random(f"{sampling.seed} {each.model} {each.start_s}")
-        for at in gamma_arrivals(
-            each.rate_per_s * sampling.rate_scale, min(each.cv, sampling.max_cv), length_s, chance
-        ):
+        cv = each.cv if sampling.max_cv is None else min(each.cv, sampling.max_cv)
+        for at in gamma_arrivals(each.rate_per_s * sampling.rate_scale, cv, length_s, chance):
             yield Arrival(each.start_s + at, each.model)
 
 
@@ -132,12 +144,12 @@ def _audited(path: Path, lines: Sequence[str], notes: list[str]) -> Iterator[Arr
 
 def _arrival_in(entry: object) -> Arrival | None:
     """An entry is written when its request ends. Other calls, and those refused at the door, are no demand."""
-    if not isinstance(entry, dict):
+    if not isinstance(entry, dict) or "role" not in entry:
         raise TypeError
-    if entry["role"] != "router" or "queue_s" not in entry or not entry["model"]:
+    if "queue_s" not in entry or Role(entry["role"]) is not Role.ROUTER or not entry["model"]:
         return None
     ended, duration_s, queue_s = float(entry["time"]), float(entry["duration_s"]), float(entry["queue_s"])
-    if not math.isfinite(ended + duration_s + queue_s):
+    if not all(0 <= each < LATEST_S for each in (ended, duration_s, queue_s)):
         raise ValueError
     # One that was never answered shows the demand, but not how long it would have taken.
     answered = entry.get("ttft_s") is not None

@@ -1,0 +1,106 @@
+"""Simulated: the GPUs that a day of production traffic needs, with poold and by stopping and starting engines.
+
+    python -m benchmarks.savings servegen-day.csv [--replay]
+
+The trace is one day of request rates from ServeGen (github.com/alibaba/ServeGen, Apache-2.0).
+"""
+
+import argparse
+import asyncio
+import json
+import sys
+from collections import Counter
+from pathlib import Path
+
+from attrs import asdict, evolve
+
+from benchmarks.replay import compare
+from poold.config.schema import Config, SleepConfig
+from poold.simulation import report
+from poold.simulation.outcome import Goal
+from poold.simulation.scenario import Scenario, Timings, models_for
+from poold.simulation.study import study
+from poold.simulation.tables import TraceError
+from poold.simulation.traces import Sampling, read_trace
+
+HALF_DAY_S = 12 * 3600
+LEAD_IN_S = 3600
+TARGET_GPUS = 28
+SHARE = 0.85
+MAX_REPLICAS = 3
+# Chosen on the first twelve hours.
+TUNED = SleepConfig(level1_after_s=300, level2_after_s=0, unload_after_s=0, min_awake_s=0)
+
+STRETCH_S = 600
+STRETCH_GPUS = 8
+SPEED = 4
+
+
+def day(trace, sleep, from_s):
+    """The pool starts warm at `from_s`."""
+    config = Config(sleep=sleep)
+    return Scenario(
+        arrivals=[each._replace(at=each.at - from_s) for each in trace.arrivals if each.at >= from_s],
+        models=models_for(trace.models, config, SHARE, MAX_REPLICAS),
+        config=config,
+    )
+
+
+def stretch(trace, max_replicas):
+    """Every other model of the ten minutes after noon, by their traffic, on so few GPUs that they have to compete."""
+    arrivals = [each for each in trace.arrivals if 0 <= each.at - HALF_DAY_S < STRETCH_S]
+    names = sorted(name for name, _ in Counter(each.model for each in arrivals).most_common()[1::2])
+    config = Config(sleep=SleepConfig(**{name: value / SPEED for name, value in asdict(TUNED).items()}))
+    return Scenario(
+        arrivals=[each._replace(at=(each.at - HALF_DAY_S) / SPEED) for each in arrivals if each.model in names],
+        models=models_for(names, config, SHARE, max_replicas),
+        config=config,
+        timings=evolve(Timings(), **{name: value / SPEED for name, value in asdict(Timings()).items()}),
+    )
+
+
+async def agreement(trace):
+    counts = (1, MAX_REPLICAS)
+    results = await asyncio.gather(*(compare(stretch(trace, most), STRETCH_GPUS, SPEED) for most in counts))
+    return {f"max_replicas = {most}": result for most, result in zip(counts, results, strict=True)}
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("trace", type=Path)
+    parser.add_argument("--gpus", type=int, nargs="+", default=[], help="pool sizes to try, in place of a search")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--tune", action="store_true", help="run the first twelve hours only")
+    parser.add_argument("--defaults", action="store_true", help="use the default [sleep] in place of the tuned one")
+    parser.add_argument("--replay", action="store_true", help="compare with real daemons instead (4 minutes)")
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
+    args = parser.parse_args(argv)
+    try:
+        trace = read_trace([args.trace], Sampling(rate_scale=0.01, max_cv=4, seed=args.seed))
+    except TraceError as error:
+        parser.error(str(error))
+    args.out.mkdir(parents=True, exist_ok=True)
+
+    if args.replay:
+        figures = json.dumps(asyncio.run(agreement(trace)), indent=2)
+        (args.out / "savings-replay.json").write_text(figures)
+        print(figures)
+        return 0
+
+    def tell(name, outcome):
+        print(f"{name}, {outcome.gpus} GPUs: {outcome.on_time_percent:.2f}% on time", file=sys.stderr, flush=True)
+
+    from_s, goal = (0, Goal(until_s=HALF_DAY_S)) if args.tune else (HALF_DAY_S - LEAD_IN_S, Goal(from_s=LEAD_IN_S))
+    result = study(day(trace, SleepConfig() if args.defaults else TUNED, from_s), goal, args.gpus, tell)
+    name = "savings" + "-tune" * args.tune + "-defaults" * args.defaults
+    met = result.poold.fewest is not None and result.poold.fewest <= TARGET_GPUS
+    text = f"{report.as_text(result)}\nThe target of {TARGET_GPUS} GPUs or fewer is {'met' if met else 'MISSED'}."
+    print(text)
+    (args.out / f"{name}.txt").write_text(text + "\n")
+    (args.out / f"{name}.json").write_text(report.as_json(result))
+    report.plot(result, args.out / f"{name}.svg")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
