@@ -3,8 +3,9 @@
 import secrets
 from enum import IntEnum, StrEnum
 
-from attrs import frozen
+from attrs import field, frozen
 
+from poold.domain import checks
 from poold.domain.errors import Code
 from poold.domain.gpus import GpuSet, even_split
 from poold.domain.sizing import Allocation, ModelFacts
@@ -44,7 +45,10 @@ def new_instance_id() -> str:
 class Assignment:
     """An instance that a worker is to hold. Sent again with the same id, it updates the spec in place."""
 
-    id: str
+    id: str = field(
+        validator=checks.must_be("short and have no slash", lambda text: len(text) <= 200 and "/" not in text)
+    )
+    """It names the instance's files."""
     spec: ModelSpec
     facts: ModelFacts = ModelFacts()
     allocation: Allocation = Allocation()

@@ -1,5 +1,6 @@
 """The router role: its parts, and its listener."""
 
+import asyncio
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -24,6 +25,7 @@ from poold.router.dispatch import Dispatcher, no_such_model
 from poold.router.inference import Inference
 from poold.router.keys import Keyring
 from poold.router.metrics import RouterMetrics
+from poold.router.openapi import describe
 from poold.router.table import RouteTable
 from poold.router.usage import UsageMeter
 from poold.store.files import StateFiles
@@ -49,6 +51,7 @@ class Router:
         self._manager = manager
         self._record = record
         self._tasks = Tasks()
+        self._description: asyncio.Task[dict[str, Any]] | None = None
         self._keyring = Keyring(config, self.table)
         self._meter = UsageMeter(config.node.id, manager, files, config.state_dir / "usage.json")
         self._backends = Backends(self.table, network, local, lambda: self.config.router.probe_timeout_s, self._tasks)
@@ -101,6 +104,8 @@ class Router:
         api.add("GET", "/v1/models/{alias:.+}", self._get_model)
         for path in ("/v1/models", "/v1/models/{alias:.+}", *(endpoint.path for endpoint in ENDPOINTS)):
             api.add("OPTIONS", path, self._preflight, routine=True)
+        api.add("*", "/v1/responses/{id:.+}", _no_stored_responses)
+        api.add("GET", "/openapi.json", self._describe)
         api.add_health()
         admin = self._admit_admin
         api.mount(ops.ADMIN, self, admin, "/admin")
@@ -135,14 +140,22 @@ class Router:
             raise no_such_model(name, names)
         return json_reply(_card(name, names[name]))
 
+    async def _describe(self, _: web.Request) -> web.Response:
+        self._description = self._description or self._tasks.spawn(asyncio.to_thread(describe, self.config))
+        return json_reply(await asyncio.shield(self._description))
+
     async def _preflight(self, request: web.Request) -> web.Response:
         if "Access-Control-Allow-Origin" not in cors_headers(request, self.config.router.cors_origins):
             raise PoolError(Code.FORBIDDEN, "This origin is not in cors_origins under [router].")
         return web.Response(status=204, headers=preflight_headers(request))
 
     async def _add_cors(self, request: web.Request, response: web.StreamResponse) -> None:
-        if request.method == "OPTIONS" or request.path.startswith("/v1/"):
+        if request.path.startswith("/v1/") or any(request.path == endpoint.path for endpoint in ENDPOINTS):
             response.headers.update(cors_headers(request, self.config.router.cors_origins))
+
+
+async def _no_stored_responses(_: web.Request) -> web.Response:
+    raise PoolError(Code.NOT_FOUND, "poold keeps no responses. Keep the reply, and send the whole input each time.")
 
 
 def _card(name: str, route: Route | None) -> dict[str, Any]:
