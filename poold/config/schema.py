@@ -64,7 +64,13 @@ class RouterConfig:
     prefix_affinity: bool = True
     probe_timeout_s: float = field(default=5, validator=positive)
     """A worker that holds requests and does not answer for this long loses them."""
-    cors_origins: tuple[str, ...] = ()
+    cors_origins: tuple[str, ...] = field(
+        default=(),
+        validator=must_be(
+            'origins as a browser sends them, such as "https://chat.example.com" with no path, or "*"',
+            lambda origins: all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9.:\[\]_-]+", each) for each in origins),
+        ),
+    )
 
 
 @frozen(kw_only=True)
@@ -290,6 +296,14 @@ class Settings:
     tracing: TracingConfig = TracingConfig()
     models: dict[str, ModelSpec] = field(factory=dict)
     splits: dict[str, Split] = field(factory=dict)
+
+    def __attrs_post_init__(self) -> None:
+        taken = {*self.models, *self.splits}
+        for alias, spec in self.models.items():
+            for adapter in taken.intersection(spec.loras):
+                problem = f"uses {adapter!r} twice: in the loras of {alias!r}, and for another model, adapter or split"
+                raise FieldError("models", f"{problem}. Rename one")
+            taken.update(spec.loras)
 
 
 @frozen(kw_only=True)

@@ -1,6 +1,7 @@
 """API keys, and what they have used."""
 
 import hashlib
+import re
 from datetime import UTC, datetime
 from typing import Any
 
@@ -10,6 +11,8 @@ from poold.domain import checks
 from poold.domain.checks import FieldError, positive
 
 KEY_PREFIX = "sk-poold-"
+BATCHES_REMEMBERED = 20
+"""For each router."""
 
 # Under these names are counted the requests with no key, with one from the config, and with the admin key.
 ANONYMOUS, FROM_CONFIG, ADMIN = RESERVED_NAMES = "anonymous", "config", "admin"
@@ -20,14 +23,22 @@ def hash_key(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="surrogateescape")).hexdigest()
 
 
+def without_keys(text: str) -> str:
+    """For text from a client, who may have put a key where a name belongs."""
+    return re.sub(KEY_PREFIX + r"[\w-]+", KEY_PREFIX + "***", text) if KEY_PREFIX in text else text
+
+
 @frozen(kw_only=True)
 class KeySpec:
     name: str = field(validator=checks.name)
     models: tuple[str, ...] | None = field(default=None, validator=checks.names)
     """The names that it may ask for. None allows all."""
     rpm: int | None = field(default=None, validator=positive)
+    """Requests per minute, at each router."""
     tpm: int | None = field(default=None, validator=positive)
+    """Prompt and completion tokens per minute, at each router."""
     priority: int = 0
+    """Queues serve higher ones first."""
     expires_at: float | None = None
     """Unix time. An ISO 8601 date or time is accepted too, in UTC unless it says otherwise."""
 

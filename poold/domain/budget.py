@@ -11,14 +11,21 @@ class Budget:
     def __init__(self, limit_mb: float) -> None:
         self.left = int(limit_mb * MIB)
 
-    @contextmanager
-    def holding(self, size: int) -> Iterator[None]:
+    def take(self, size: int) -> None:
         """For the body of a request that has to wait."""
         if size > self.left:
-            message = "The waiting requests fill all the memory set aside for them. Try again, or raise max_queued_mb."
-            raise PoolError(Code.WORKER_BUSY, message)
+            raise out_of_room()
         self.left -= size
+
+    @contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        self.take(size)
         try:
             yield
         finally:
             self.left += size
+
+
+def out_of_room() -> PoolError:
+    message = "The waiting requests fill all the memory set aside for them. Try again, or raise max_queued_mb."
+    return PoolError(Code.WORKER_BUSY, message)

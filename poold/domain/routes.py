@@ -28,6 +28,8 @@ class Target:
     capacity: int
     rivals: tuple[str, ...] = ()
     holdup: Holdup = Holdup.NOTHING
+    loras: tuple[str, ...] = ()
+    """Its engine's adapters, which lag behind the model's while engines are being replaced."""
     spare: bool = False
     """The load does not need it, so it gets only what the others have no slot for, and can fall idle."""
 

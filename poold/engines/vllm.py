@@ -145,4 +145,6 @@ def vllm_command(program: tuple[str, ...], spec: ModelSpec, allocation: Allocati
     if not gpus:
         # Otherwise every engine pins itself to the same cores.
         defaults["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
-    return Command((*argv, *spec.args), {"VLLM_SERVER_DEV_MODE": "1"}, defaults)
+    # Stored responses are never freed, and no route of poold's could read them.
+    forced = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_RESPONSES_API_STORE": "0"}
+    return Command((*argv, *spec.args), forced, defaults)

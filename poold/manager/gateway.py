@@ -7,7 +7,17 @@ from collections.abc import Iterable
 from attrs import asdict, evolve
 
 from poold.domain import messages as m
-from poold.domain.access import KEY_PREFIX, RESERVED_NAMES, KeySpec, KeyView, NewKey, UsageBatch, hash_key
+from poold.domain.access import (
+    BATCHES_REMEMBERED,
+    KEY_PREFIX,
+    RESERVED_NAMES,
+    KeySpec,
+    KeyView,
+    NewKey,
+    UsageBatch,
+    hash_key,
+    without_keys,
+)
 from poold.domain.checks import did_you_mean, shown
 from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.routes import Policy
@@ -19,7 +29,6 @@ from poold.manager.registry import Change, Registry
 
 MAX_KEYS = 10_000
 MAX_SPLITS = 1_000
-_BATCHES_REMEMBERED = 20
 
 
 class Gateway:
@@ -56,7 +65,7 @@ class Gateway:
         def plan() -> Iterable[Change]:
             digests = {key.name: digest for digest, key in keys.items()}
             if request.name not in digests:
-                raise _no_such("key", request.name, digests)
+                raise _no_such("key named", without_keys(request.name), digests)
             yield keys.change(digests[request.name], None)
 
         await self._registry.edit(plan)
@@ -76,6 +85,8 @@ class Gateway:
             for holder in holders_of(registry, split.name):
                 raise PoolError(Code.ALIAS_EXISTS, f"{split.name!r} already names {holder}. Choose another name.")
             for target in split.targets:
+                if target in registry.splits:
+                    raise invalid(f"targets names the split {target!r}. Name that split's models instead.", "targets")
                 if target not in self._fleet.models() and not any(holders_of(registry, target)):
                     message = f"targets names {target!r}, which is no model.{did_you_mean(target, registry.models)}"
                     raise PoolError(Code.MODEL_NOT_FOUND, message, param="targets")
@@ -106,7 +117,7 @@ class Gateway:
             seen = registry.batches.get(batch.router, SeenBatches()).ids
             if batch.id in seen:
                 return
-            yield registry.batches.change(batch.router, SeenBatches((*seen, batch.id)[-_BATCHES_REMEMBERED:]))
+            yield registry.batches.change(batch.router, SeenBatches((*seen, batch.id)[-BATCHES_REMEMBERED:]))
             for row in batch.rows:
                 key = f"{row.day} {row.key} {row.model}"
                 if before := registry.usage.get(key):
@@ -122,15 +133,14 @@ class Gateway:
         return m.Done()
 
     async def usage(self, query: m.UsageQuery) -> m.UsageList:
-        return m.UsageList(
-            tuple(
-                row
-                for _, row in sorted(self._registry.usage.items())
-                if query.key in (None, row.key)
-                and query.model in (None, row.model)
-                and (query.since or row.day) <= row.day <= (query.until or row.day)
-            )
-        )
+        rows = [
+            row
+            for row in self._registry.usage.values()
+            if query.key in (None, row.key)
+            and query.model in (None, row.model)
+            and (query.since or row.day) <= row.day <= (query.until or row.day)
+        ]
+        return m.UsageList(tuple(sorted(rows, key=lambda row: (row.day, row.key, row.model))))
 
 
 def _no_such(kind: str, name: str, names: Iterable[str]) -> PoolError:

@@ -39,6 +39,7 @@ def route_of(
             capacity=each.capacity,
             rivals=each.rivals,
             holdup=each.holdup,
+            loras=each.loras,
             spare=record is not None and place >= max(replicas, 1),
         )
         for place, each in enumerate(staying)

@@ -1,5 +1,6 @@
 """Serves operations over HTTP, and gives every failure the one error shape."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable
@@ -10,6 +11,7 @@ import msgspec
 from aiohttp import web
 
 from poold.domain import codec
+from poold.domain.access import without_keys
 from poold.domain.checks import did_you_mean, shown
 from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.operations import Operation, Peer
@@ -24,6 +26,8 @@ Record = Callable[[dict[str, Any]], None]
 MoreRoutes = Callable[["Api", Admit | None], None]
 """Adds routes that are not the role's own, given who may use them."""
 
+CLIENT_LEFT = 499
+"""The status in the audit log for a call whose client left before the reply."""
 MAX_ADMIN_BODY_MB = 1
 _MAX_INTERNAL_BODY_MB = 32
 _BODY_STALL_S = 30
@@ -63,6 +67,11 @@ class Api:
                 if admit:
                     admit(request)
                 response = await handler(request)
+            except asyncio.CancelledError:
+                # A change goes on without its caller, so the call is still worth a line.
+                if not routine:
+                    self._audit(request, CLIENT_LEFT, began)
+                raise
             except Exception as error:
                 response = error_reply(as_pool_error(error))
             if not routine or response.status in (401, 403):
@@ -83,7 +92,8 @@ class Api:
         async def health(_: web.Request) -> web.Response:
             return json_reply({"status": "ok", "role": self._role})
 
-        self.add("GET", "/health", health, routine=True)
+        for method in ("GET", "HEAD"):
+            self.add(method, "/health", health, routine=True)
 
     def finish(self) -> web.Application:
         routes = [(route.method, route.resource) for route in self.app.router.routes() if route.resource]
@@ -106,7 +116,7 @@ class Api:
             {
                 "role": self._role,
                 "method": request.method,
-                "path": request.raw_path.partition("?")[0][:500],
+                "path": without_keys(request.raw_path.partition("?")[0][:500]),
                 "client": request.remote,
                 "status": status,
                 "duration_s": round(time.monotonic() - began, 4),
@@ -135,7 +145,8 @@ async def _body(request: web.Request, operation: Operation[Any, Any]) -> dict[st
 
 def _query(request: web.Request, operation: Operation[Any, Any]) -> dict[str, Any]:
     """A query holds only text, so its values are read as JSON where the field is not text."""
-    fields: dict[str, Any] = {}
+    # A mistyped filter must not pass for none, but probes may add what they like.
+    fields: dict[str, Any] = {} if operation.routine else dict(request.query)
     for field in attrs.fields(operation.request):
         if (text := request.query.get(field.name)) is not None:
             try:

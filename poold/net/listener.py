@@ -2,10 +2,13 @@
 
 import asyncio
 import errno
+import logging
 import socket
 import ssl
+from typing import Any
 
 from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
 
 from poold.config.schema import Config, Role, TlsConfig
 from poold.domain.errors import StartupError
@@ -67,6 +70,14 @@ class Certificate:
         connection.context = self.latest
 
 
+class _ServerLog(logging.LoggerAdapter[logging.Logger]):
+    """aiohttp quotes the line of a request that is not valid HTTP, and that line may hold a key."""
+
+    def log(self, level: int, msg: object, *args: object, **options: Any) -> None:
+        if not isinstance(options.get("exc_info"), HttpProcessingError | web.RequestPayloadError):
+            super().log(level, msg, *args, **options)
+
+
 class Listener:
     def __init__(self, app: web.Application, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
         # Cancelling a handler whose client has left is what closes the upstream connection.
@@ -74,6 +85,7 @@ class Listener:
             app,
             handler_cancellation=True,
             access_log=None,
+            logger=_ServerLog(logging.getLogger("aiohttp.server")),
             keepalive_timeout=_KEEP_ALIVE_S,
             shutdown_timeout=0.2,
         )

@@ -5,6 +5,7 @@ that even a huge one leaves few marks, and each mark covers all that came before
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import islice
 from zlib import crc32
 
 from poold.domain.routes import Target
@@ -49,6 +50,7 @@ class Affinity:
     def __init__(self) -> None:
         self._memories: dict[str, dict[str, _Memory]] = {}
         self._count = 0
+        self._generation_size = _MARKS_FOR_ONE // 2
 
     def choose(
         self,
@@ -64,6 +66,7 @@ class Affinity:
             if target.id not in memories:
                 memories[target.id] = _Memory()
                 self._count += 1
+                self._share_out()
         tag = [] if session is None else [hash(session)]
         least = sent[targets[0].id]
         fair_share = sum(memories[target.id].requests for target in targets) / len(targets)
@@ -76,6 +79,9 @@ class Affinity:
             elif depth <= len(marks) - _WEAK_BELOW and memory.requests > 1.2 * fair_share + 4:
                 # A system prompt that everyone shares must not draw everyone to one instance.
                 depth = 0
+            elif memory.requests < 1 and fair_share > 4:
+                # Where that prompt is most of each request, an unused instance has to be given it once.
+                depth = len(marks) + 1
             return in_session, depth, -load, -memory.requests if marks or tag else 0
 
         chosen = max(targets, key=pull)
@@ -89,8 +95,17 @@ class Affinity:
             self._memories[model] = kept
         self._count -= len(before) - len(kept)
 
+    def _share_out(self) -> None:
+        """An instance that filled a larger share gives up the excess now, as it may never be used again."""
+        size = min(_MARKS_IN_ALL // self._count, _MARKS_FOR_ONE) // 2
+        if size < self._generation_size:
+            for memory in (each for memories in self._memories.values() for each in memories.values()):
+                if len(memory.recent) + len(memory.older) > 2 * size:
+                    memory.older, memory.recent = set(islice(memory.recent or memory.older, size)), set()
+        self._generation_size = size
+
     def _note(self, memories: Mapping[str, _Memory], memory: _Memory, marks: list[int]) -> None:
-        if len(memory.recent) >= min(_MARKS_IN_ALL // self._count, _MARKS_FOR_ONE) // 2:
+        if len(memory.recent) >= self._generation_size:
             memory.older, memory.recent = memory.recent, set()
         memory.recent.update(marks)
         memory.requests += 1

@@ -77,7 +77,7 @@ class Dispatcher:
 
     async def serve(self, exchange: Exchange, name: str, route: Route, headers: bytes) -> Answer:
         crashes: list[_Crash] = []
-        for fallback in route.fallbacks:
+        for fallback in route.fallbacks if name == route.alias else ():
             if self._table.route_for(fallback):
                 try:
                     return await self._serve_model(exchange, name, headers, crashes, patient=False)
@@ -102,6 +102,8 @@ class Dispatcher:
             if route is None:
                 raise no_such_model(name)
             targets = [each for each in route.targets if each.id not in tried] if tried else route.targets
+            if name != route.alias:
+                targets = [each for each in targets if name in each.loras]
             call.patience_s = deadline - time.monotonic()
             if not targets:
                 await self._hold(exchange, route, call, list(tried.values()), patient=patient)

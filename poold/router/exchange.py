@@ -12,9 +12,13 @@ from poold.net import sse
 from poold.net.reply import Reply, Traffic
 from poold.router.peek import FormBody, JsonBody, with_members
 from poold.router.resume import Splice
-from poold.router.transcript import Transcript, usage_in
+from poold.router.transcript import Transcript
+from poold.router.usage import usage_in
 
 _ASK_FOR_USAGE = b',"stream_options":{"include_usage":true}}'
+_BYTES_A_TOKEN = 4
+# An image's bytes say little about its tokens.
+_LARGEST_GUESS = 32_768
 
 
 class Exchange(Reply):
@@ -24,6 +28,8 @@ class Exchange(Reply):
     body: JsonBody | FormBody
     key: KeySpec | None = None
     session: str | None = None
+    asked: str | None = None
+    """The name that the client sent."""
     model: str | None = None
     """The name that is being served, after splits and fallbacks."""
     alias = ""
@@ -40,6 +46,7 @@ class Exchange(Reply):
     usage: tuple[int, int] | None = None
     transcript: Transcript | None = None
     splice: Splice | None = None
+    _queued_at: Target | None = None
     _hides_usage = False
     _held = b""
 
@@ -52,6 +59,20 @@ class Exchange(Reply):
     @property
     def streams_text(self) -> bool:
         return self.body.fields.stream is True and (self.endpoint is CHAT or self.endpoint is COMPLETIONS)
+
+    @property
+    def guessed_prompt_tokens(self) -> int:
+        return 0 if self.endpoint.multipart else min(len(self.body.data) // _BYTES_A_TOKEN, _LARGEST_GUESS)
+
+    def tokens(self, *, cut_short: bool) -> tuple[int, int]:
+        """Prompt and completion tokens. They are guessed where the engine worked but never said how much."""
+        if not cut_short:
+            return self.usage or ((self.guessed_prompt_tokens, self.writes) if self.writes else (0, 0))
+        if not self.writes and self.target in (None, self._queued_at):
+            return 0, 0
+        # Hanging up must not be a way round a limit.
+        prompt, completion = self.usage or (self.guessed_prompt_tokens, 0)
+        return prompt, completion or self.writes
 
     def body_for(self, model: str) -> bytes:
         """A stream tells its usage only when asked, so poold asks, and hides the answer if the client did not."""
@@ -66,10 +87,12 @@ class Exchange(Reply):
         return with_members(data, stream_options=kept | {"include_usage": True})
 
     def queued(self) -> None:
+        self._queued_at = self.target
         if self.on_waiting:
             self.on_waiting(self, True)
 
     def admitted(self, queue_s: float, wake_s: float) -> None:
+        self._queued_at = None
         self.queue_s += queue_s
         self.wake_s += wake_s
         if self.on_waiting:

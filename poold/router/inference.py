@@ -9,14 +9,14 @@ from aiohttp import web
 from attrs import evolve
 
 from poold.config.schema import RouterConfig
-from poold.domain.access import KeySpec
+from poold.domain.access import KeySpec, without_keys
 from poold.domain.budget import Budget
-from poold.domain.checks import shown
+from poold.domain.checks import MAX_NAME_LENGTH, shown
 from poold.domain.endpoints import Endpoint
 from poold.domain.errors import Code, PoolError
 from poold.domain.inference import Answer
 from poold.domain.routes import Route
-from poold.net.api import Record, as_pool_error
+from poold.net.api import CLIENT_LEFT, Record, as_pool_error
 from poold.net.reply import Traffic, header_lines
 from poold.net.requests import engine_headers, read_body, request_id
 from poold.router.cors import cors_headers
@@ -25,11 +25,8 @@ from poold.router.exchange import Exchange
 from poold.router.keys import Keyring, Limits
 from poold.router.peek import FormBody, JsonBody
 from poold.router.table import RouteTable
-from poold.router.transcript import Transcript, usage_in
-from poold.router.usage import UsageMeter
-
-CLIENT_LEFT = 499
-_BYTES_A_TOKEN = 4
+from poold.router.transcript import Transcript
+from poold.router.usage import UsageMeter, usage_in
 
 
 class Inference:
@@ -88,11 +85,11 @@ class Inference:
         data = await read_body(request, config.max_body_mb, config.client_stall_timeout_s)
         content_type = request.headers.get("Content-Type", "")
         exchange.body = body = FormBody(data, content_type) if endpoint.multipart else JsonBody(data, endpoint)
-        user = body.fields.user
+        exchange.asked, user = body.model, body.fields.user
         exchange.session = request.headers.get("X-Session-Id") or (user if isinstance(user, str) and user else None)
         name, route = self._resolve(body.model, key, exchange.session)
         if key.rpm or key.tpm:
-            headers, refusal = self._limits.admit(key, _guess_prompt_tokens(exchange), exchange.began)
+            headers, refusal = self._limits.admit(key, exchange.guessed_prompt_tokens, exchange.began)
             exchange.own_headers += headers
             if refusal:
                 raise refusal
@@ -136,14 +133,12 @@ class Inference:
 
     def _account(self, exchange: Exchange, request: web.Request, status: int, code: str | None) -> None:
         now, key, model, target = time.monotonic(), exchange.key, exchange.model, exchange.target
-        prompt_tokens, completion_tokens = exchange.usage or (0, 0)
-        if exchange.usage is None and (exchange.writes or (status == CLIENT_LEFT and target)):
-            # The engine worked but never said how much, and hanging up must not be a way round a limit.
-            prompt_tokens, completion_tokens = _guess_prompt_tokens(exchange), exchange.writes
+        cut_short = status == CLIENT_LEFT or exchange.ended_by is not None or (code is not None and exchange.writes > 0)
+        prompt_tokens, completion_tokens = exchange.tokens(cut_short=cut_short)
         if key and model:
             self._meter.count(key.name, model, prompt_tokens, completion_tokens)
             if key.tpm:
-                self._limits.correct(key, prompt_tokens + completion_tokens - _guess_prompt_tokens(exchange), now)
+                self._limits.correct(key, prompt_tokens + completion_tokens - exchange.guessed_prompt_tokens, now)
         first_byte_at = exchange.first_byte_at
         entry: dict[str, Any] = {
             "role": "router",
@@ -151,6 +146,7 @@ class Inference:
             "request_id": exchange.id,
             "client": request.remote,
             "key": key and key.name,
+            "asked": exchange.asked and without_keys(exchange.asked[:MAX_NAME_LENGTH]),
             "model": model,
             "worker": target and target.worker_id,
             "instance": target and target.id,
@@ -169,11 +165,6 @@ class Inference:
         if self._table.policy is not self._policy:
             self._policy = self._table.policy
             self._limits.keep_only({key.name for key in self._policy.keys.values()})
-
-
-def _guess_prompt_tokens(exchange: Exchange) -> int:
-    """Capped, since an image's bytes say little about its tokens."""
-    return 0 if exchange.endpoint.multipart else min(len(exchange.body.data) // _BYTES_A_TOKEN, 32_768)
 
 
 def _time_out(exchange: Exchange, timeout_s: float) -> None:

@@ -81,8 +81,7 @@ class Limits:
         draws = [(unit, self._bucket(key, unit, limit, now), amount) for unit, limit, amount in wanted if limit]
         refusal = None
         for unit, bucket, _ in draws:
-            if bucket.left < 1:
-                wait_s = bucket.seconds_until(1)
+            if bucket.left < 1 and (wait_s := bucket.seconds_until(1)) > (refusal.retry_after_s if refusal else 0):
                 message = f"The key {key.name!r} has used its {bucket.limit} {unit.decode()} per minute."
                 refusal = PoolError(
                     Code.RATE_LIMIT_EXCEEDED,

@@ -11,10 +11,9 @@ from poold.domain.endpoints import RESPONSES, Endpoint
 from poold.domain.errors import invalid
 
 _BOM = b"\xef\xbb\xbf"
-_BOUNDARY = re.compile(r"""boundary=(?:"([^"]+)"|([^\s;]+))""", re.IGNORECASE)
-_MODEL_PART = re.compile(rb"""(?im)^content-disposition:.*?[;\s]name=(?:"model"|model(?:;|\r|$))""")
-_MAX_PARTS = 1000
-_MAX_PART_HEAD = 16 * 1024
+_PARAMETER = re.compile(rb""";\s*+([^\s;=]++)\s*+=\s*+(?:"((?:[^"\\]|\\.)*+)"|([^;]*+))""")
+_MAX_PARTS = 200
+_MAX_PART_HEAD = 4 * 1024
 
 
 class Fields(msgspec.Struct, gc=False):
@@ -77,12 +76,12 @@ class FormBody:
     __slots__ = ("_span", "data", "fields", "model")
 
     def __init__(self, data: bytes, content_type: str) -> None:
-        boundary = _BOUNDARY.search(content_type)
+        boundary = _parameters(content_type.encode(errors="surrogateescape")).get(b"boundary")
         if not content_type.lower().startswith("multipart/form-data") or not boundary:
             raise invalid("This route takes a multipart/form-data body with the fields file and model.")
         self.data = data
         self.fields = Fields()
-        self._span = _find_model(data, (boundary[1] or boundary[2]).encode(errors="surrogateescape"))
+        self._span = _find_model(data, boundary)
         self.model = _required(data[self._span][:1000].decode(errors="replace"))
 
     def for_model(self, model: str) -> bytes:
@@ -95,19 +94,33 @@ def _find_model(data: bytes, boundary: bytes) -> slice:
     """The last such field, which is the one that the engine will read."""
     found = slice(0, 0)
     delimiter = b"\r\n--" + boundary
-    at = data.find(delimiter[2:])
-    start = at + len(delimiter) - 2
-    for _ in range(_MAX_PARTS):
-        if at >= 0 and data.startswith(b"--", start):
+    # The first delimiter may stand at the very start, without its line break.
+    end = -2 if data.startswith(delimiter[2:]) else data.find(delimiter)
+    for _ in range(_MAX_PARTS + 1):
+        start = end + len(delimiter)
+        if end != -1 and data.startswith(b"--", start):
             return found
         head_end = data.find(b"\r\n\r\n", start, start + _MAX_PART_HEAD)
-        end = data.find(delimiter, head_end + 2)
-        if min(at, head_end, end) < 0:
+        if -1 in (end, head_end) or not data.startswith(b"\r\n", start):
             raise invalid("The multipart body is cut short, or does not use the boundary in its Content-Type.")
-        if _MODEL_PART.search(data[start:head_end]):
+        end = data.find(delimiter, head_end + 2)
+        if _name_of_part(data[start:head_end]) == b"model":
             found = slice(head_end + 4, max(end, head_end + 4))
-        start = end + len(delimiter)
     raise invalid(f"The multipart body has more than {_MAX_PARTS} parts.")
+
+
+def _name_of_part(head: bytes) -> bytes | None:
+    lines = [line for line in head.split(b"\r\n") if line.lower().startswith(b"content-disposition:")]
+    parameters = _parameters(lines[-1]) if lines else {}
+    if any(name.startswith(b"name*") for name in parameters):
+        # Parsers disagree on these, and the engine must not find a model other than the one that was checked.
+        raise invalid('A part of the multipart body has an encoded name. Write it as name="...".')
+    return parameters.get(b"name")
+
+
+def _parameters(header: bytes) -> dict[bytes, bytes]:
+    found = _PARAMETER.findall(header)
+    return {name.lower(): re.sub(rb"\\(.)", rb"\1", quoted) or bare.strip() for name, quoted, bare in found}
 
 
 def _required(model: str | None) -> str:

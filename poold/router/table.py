@@ -101,7 +101,8 @@ class RouteTable:
         for alias, route in changed.items():
             old = self.routes.pop(alias, None)
             for adapter in old.loras if old else ():
-                self.adapters.pop(adapter, None)
+                if self.adapters.get(adapter) == alias:
+                    del self.adapters[adapter]
             if old and not update.settled:
                 route = self._with_unreported(old, route)
             if route:

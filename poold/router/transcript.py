@@ -1,6 +1,5 @@
-"""Follows a reply as it passes: for its usage, and for the text from which a broken stream can go on."""
+"""Follows a reply as it passes: for the text from which a broken stream can go on."""
 
-import re
 from typing import Any
 
 import msgspec
@@ -9,19 +8,6 @@ from poold.domain.budget import Budget
 from poold.net import sse
 
 _BATCH_BYTES = 8 * 1024
-_PROMPT_TOKENS = re.compile(rb'"(?:prompt|input)_tokens": ?(\d+)')
-_COMPLETION_TOKENS = re.compile(rb'"(?:completion|output)_tokens": ?(\d+)')
-
-
-def usage_in(data: bytes, earlier: tuple[int, int] | None = None) -> tuple[int, int] | None:
-    """Prompt and completion tokens, from the last usage object in any of the APIs' shapes."""
-    at = data.rfind(b'"usage"')
-    prompt = _PROMPT_TOKENS.search(data, at, at + 2000) if at >= 0 else None
-    completion = _COMPLETION_TOKENS.search(data, at, at + 2000) if at >= 0 else None
-    if prompt is None:
-        # An Anthropic stream may count its prompt only in its first event.
-        return (earlier[0], int(completion[1])) if earlier and completion else None
-    return int(prompt[1]), int(completion[1]) if completion else 0
 
 
 class _Delta(msgspec.Struct, gc=False):

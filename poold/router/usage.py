@@ -1,15 +1,17 @@
 """Counts requests and tokens, and hands the counts to the manager exactly once."""
 
 import asyncio
+import re
 import secrets
 import time
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from attrs import frozen
 
 from poold.domain import operations as ops
-from poold.domain.access import UsageBatch, UsageRow
+from poold.domain.access import BATCHES_REMEMBERED, UsageBatch, UsageRow
 from poold.domain.errors import PoolError
 from poold.domain.operations import Peer
 from poold.store.files import StateFiles
@@ -17,6 +19,21 @@ from poold.store.files import StateFiles
 # The store writes this many changes at once, which keeps a batch and the note of its id together.
 _ROWS_IN_A_BATCH = 90
 _SECONDS_A_DAY = 86_400
+_PROMPT_TOKENS = re.compile(rb'"(?:prompt|input)_tokens": ?(\d+)')
+_COMPLETION_TOKENS = re.compile(rb'"(?:completion|output)_tokens": ?(\d+)')
+
+
+def usage_in(data: bytes, earlier: tuple[int, int] | None = None) -> tuple[int, int] | None:
+    """Prompt and completion tokens, from the last usage object in any of the APIs' shapes."""
+    # With the colon it can only be a member's name, and no text that a client had echoed.
+    at = data.rfind(b'"usage":')
+    if at < 0 and (at := data.rfind(b'"billed_units":')) < 0:
+        return None
+    prompt, completion = _PROMPT_TOKENS.search(data, at, at + 2000), _COMPLETION_TOKENS.search(data, at, at + 2000)
+    if prompt is None:
+        # An Anthropic stream may count its prompt only in its first event.
+        return (earlier[0], int(completion[1])) if earlier and completion else None
+    return int(prompt[1]), int(completion[1]) if completion else 0
 
 
 @frozen
@@ -60,14 +77,10 @@ class UsageMeter:
     async def flush(self) -> None:
         async with self._turn:
             # While the manager is away, counts go on adding up in place, so that they take no more room.
-            if await self._send() and self._counts:
-                rows, self._counts = self._rows(), {}
-                self._batches = [
-                    UsageBatch(router=self._router, id=secrets.token_hex(8), rows=rows[at : at + _ROWS_IN_A_BATCH])
-                    for at in range(0, len(rows), _ROWS_IN_A_BATCH)
-                ]
+            more = True
+            while await self._send() and self._counts and more:
+                more = self._seal()
                 await self.save()
-                await self._send()
             await self.save()
 
     async def save(self) -> None:
@@ -76,6 +89,16 @@ class UsageMeter:
             with suppress(OSError):
                 await self._files.write(self._path, outbox)
                 self._saved = outbox
+
+    def _seal(self) -> bool:
+        """Make no more batches than the manager would recognise if they all came again. Says if rows are left."""
+        rows = self._rows()[: BATCHES_REMEMBERED * _ROWS_IN_A_BATCH]
+        self._counts = dict(islice(self._counts.items(), len(rows), None))
+        self._batches = [
+            UsageBatch(router=self._router, id=secrets.token_hex(8), rows=rows[at : at + _ROWS_IN_A_BATCH])
+            for at in range(0, len(rows), _ROWS_IN_A_BATCH)
+        ]
+        return bool(self._counts)
 
     async def _send(self) -> bool:
         with suppress(PoolError):

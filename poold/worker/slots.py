@@ -6,7 +6,7 @@ from typing import Protocol
 
 from attrs import define
 
-from poold.domain.budget import Budget
+from poold.domain.budget import Budget, out_of_room
 from poold.domain.errors import Code, PoolError
 
 
@@ -26,6 +26,7 @@ class Waiter(Protocol):
 class _Ticket:
     key: str
     priority: int
+    size: int
     since: float
     granted: Waiter
 
@@ -33,7 +34,8 @@ class _Ticket:
 class _Line:
     """Higher priorities go first. Within one, the keys take turns, and each key's requests keep their order."""
 
-    def __init__(self) -> None:
+    def __init__(self, bodies: Budget) -> None:
+        self._bodies = bodies
         self.by_age: dict[_Ticket, None] = {}
         self._by_priority: dict[int, dict[str, dict[_Ticket, None]]] = {}
 
@@ -44,11 +46,13 @@ class _Line:
         return iter(self.by_age)
 
     def add(self, ticket: _Ticket) -> None:
+        self._bodies.take(ticket.size)
         self.by_age[ticket] = None
         self._by_priority.setdefault(ticket.priority, {}).setdefault(ticket.key, {})[ticket] = None
 
     def remove(self, ticket: _Ticket) -> None:
         del self.by_age[ticket]
+        self._bodies.left += ticket.size
         keys = self._by_priority[ticket.priority]
         del keys[ticket.key][ticket]
         if not keys[ticket.key]:
@@ -75,6 +79,16 @@ class _Line:
             return None
         return next(reversed(longest))
 
+    def crowded_out_by(self, priority: int, size: int) -> list[_Ticket]:
+        """The lower priorities whose bodies have to go for this one to fit, if that would be enough."""
+        lacking, leaving = size - self._bodies.left, []
+        if lacking > 0:
+            for ticket in sorted(self.by_age, key=lambda each: (each.priority, -each.since)):
+                if lacking > 0 and ticket.priority < priority:
+                    leaving.append(ticket)
+                    lacking -= ticket.size
+        return leaving if lacking <= 0 else []
+
 
 class Slots:
     """`changed` is called when the line forms or empties, and when the last request in flight ends."""
@@ -96,7 +110,7 @@ class Slots:
         self._changed = changed
         self._now = now
         self._open = False
-        self._line = _Line()
+        self._line = _Line(bodies)
 
     @property
     def queued(self) -> int:
@@ -118,19 +132,18 @@ class Slots:
 
     async def wait(self, key: str, priority: int, size: int) -> None:
         """Return with a slot held. Cancelling gives up the place."""
-        with self._bodies.holding(size):
-            granted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-            leave = self.join(key, priority, granted)
-            try:
-                await granted
-            except asyncio.CancelledError:
-                leave()
-                raise
+        granted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        leave = self.join(key, priority, granted, size)
+        try:
+            await granted
+        except asyncio.CancelledError:
+            leave()
+            raise
 
-    def join(self, key: str, priority: int, granted: Waiter) -> Callable[[], None]:
+    def join(self, key: str, priority: int, granted: Waiter, size: int = 0) -> Callable[[], None]:
         """Take a place in the line. Return the way to give it up."""
-        self._make_place(key, priority)
-        ticket = _Ticket(key, priority, self._now(), granted)
+        self._make_place(key, priority, size)
+        ticket = _Ticket(key, priority, size, self._now(), granted)
         self._line.add(ticket)
         self._admit()
         if len(self._line) == 1:
@@ -155,8 +168,13 @@ class Slots:
                 self.inflight += 1
                 ticket.granted.set_result(None)
 
-    def _make_place(self, key: str, priority: int) -> None:
-        if len(self._line) < self._max_queue:
+    def _make_place(self, key: str, priority: int, size: int) -> None:
+        for ticket in self._line.crowded_out_by(priority, size):
+            self._refuse(ticket, out_of_room())
+        if size > self._bodies.left:
+            raise out_of_room()
+        # Even where nothing may queue, a sleeper needs one waiting request in order to be woken.
+        if len(self._line) < max(self._max_queue, not self._open):
             return
         message = f"{self._max_queue} requests already wait for {self._name!r}. Try again, or raise max_queue."
         full = PoolError(Code.WORKER_BUSY, message)
