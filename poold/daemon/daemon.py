@@ -26,7 +26,7 @@ from poold.domain.operations import Peer
 from poold.domain.tasks import Tasks, cancel, within
 from poold.manager.manager import Manager
 from poold.net.api import Api
-from poold.net.listener import Certificate, Listener, bind, client_tls, server_tls
+from poold.net.listener import Certificate, Listener, bind, client_tls, load_certificate, server_tls
 from poold.net.peers import Network
 from poold.net.reply import Traffic
 from poold.router.router import Router
@@ -287,11 +287,14 @@ class Daemon:
 
 
 def open_etcd(config: Config) -> EtcdStore:
-    settings = config.manager
+    settings, tls = config.manager, client_tls(config.tls, config.origin)
+    if tls and config.tls.cert:
+        # An etcd that is given an authority asks every client for a certificate.
+        load_certificate(tls, config)
     return EtcdStore(
         settings.etcd,
         prefix=settings.etcd_prefix,
-        ssl=client_tls(config.tls, config.origin),
+        ssl=tls,
         user=settings.etcd_user,
         password=settings.etcd_password,
     )

@@ -35,10 +35,12 @@ def bind(config: Config, role: Role) -> socket.socket:
 
 
 def server_tls(config: Config) -> ssl.SSLContext | None:
+    return load_certificate(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), config) if config.tls.cert else None
+
+
+def load_certificate(context: ssl.SSLContext, config: Config) -> ssl.SSLContext:
     tls = config.tls
-    if not tls.cert:
-        return None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    assert tls.cert
     try:
         context.load_cert_chain(tls.cert, tls.key, password="")
     except OSError as error:
