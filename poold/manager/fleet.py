@@ -17,6 +17,7 @@ class Member:
     draining: bool = False
     unreachable: str | None = None
     being_called: bool = False
+    being_given_up: bool = False
     last_event: int = 0
     expected: dict[str, InstanceReport] = field(factory=dict)
     """Instances as they will be once the orders under way have been carried out."""

@@ -79,12 +79,14 @@ class Membership:
         held_up_s, self._ticked = held_up_s if held_up_s > interval_s else 0, now
         self._began += held_up_s
         overdue_s = (self.config.cluster.heartbeat_interval_s + timeout_s) / 2
-        for worker_id, member in self._fleet.members.items():
+        for member in self._fleet.members.values():
             member.seen_at = min(member.seen_at + held_up_s, now)
-            if not member.lost and now - member.seen_at > timeout_s:
-                self._lose(worker_id, f"no heartbeat for {now - member.seen_at:.0f} s")
-                self._store(worker_id, lost=True)
-            elif not member.lost and now - member.seen_at > overdue_s:
+            if member.lost or member.being_given_up:
+                continue
+            if now - member.seen_at > timeout_s:
+                member.being_given_up = True
+                self._tasks.spawn(self._give_up(member))
+            elif now - member.seen_at > overdue_s:
                 # Its heartbeats may be going to a manager that is gone.
                 self._call_back(member, self._hear_if_alive)
         if self._gathering and now - self._began > _GATHER_S:
@@ -94,7 +96,7 @@ class Membership:
             for worker_id in list(self._awaited):
                 story = f"{worker_id} is INACTIVE: it has not reported to this manager"
                 self._events.tell(EventKind.WORKER_LOST, story, worker_id=worker_id)
-                self._store(worker_id, lost=True)
+                self._registry.edit_later(self._noting(worker_id, lost=True))
                 self._stop_awaiting(worker_id)
             self._controller.feed.settle()
 
@@ -188,14 +190,25 @@ class Membership:
             self._controller.surveyor.forget()
             self._events.tell(EventKind.WORKER_JOINED, f"{worker_id} joined from {url}", worker_id=worker_id)
         self._fleet.accept(member, report)
-        self._store(worker_id, lost=False)
+        self._registry.edit_later(self._noting(worker_id, lost=False))
         self._controller.attend_all()
         self._publish()
         self._stop_awaiting(worker_id)
         self._controller.touch_restless()
         return member
 
-    def _store(self, worker_id: str, *, lost: bool) -> None:
+    async def _give_up(self, member: Member) -> None:
+        """The store hears first: it may be this manager that is cut off, and then that write ends its term."""
+        worker_id = member.report.worker_id
+        with suppress(PoolError):
+            await self._registry.edit(self._noting(worker_id, lost=True))
+        member.being_given_up, silent_s = False, time.monotonic() - member.seen_at
+        if self._fleet.members.get(worker_id) is not member or silent_s < self.config.cluster.heartbeat_timeout_s:
+            self._registry.edit_later(self._noting(worker_id, lost=False))
+        elif self._registry.leading and not member.lost:
+            self._lose(worker_id, f"no heartbeat for {silent_s:.0f} s")
+
+    def _noting(self, worker_id: str, *, lost: bool) -> Callable[[], Iterable[Change]]:
         def plan() -> Iterable[Change]:
             known = self._registry.workers.get(worker_id)
             if known or worker_id in self._fleet.members:
@@ -204,7 +217,7 @@ class Membership:
                     worker_id, WorkerRecord(worker_url=url, draining=draining, lost=lost)
                 )
 
-        self._registry.edit_later(plan)
+        return plan
 
     def _hear(self, member: Member, report: HostReport) -> m.HeartbeatReply:
         member.seen_at = time.monotonic()

@@ -108,8 +108,6 @@ async def test_a_new_manager_does_not_wait_again_for_a_host_that_was_lost(nodes)
     await router.register("m", min_replicas=0)
     await power_off(w2)
     await workers_when(router, w2="INACTIVE")
-    # Changes are stored in order, so this one shows that the loss has been.
-    assert (await router.post("/admin/workers/w1/undrain")).status == 200
     manager.write_config(cluster={"heartbeat_timeout_s": 3600})
     await manager.restart()
     assert (await asyncio.wait_for(router.chat("m"), 60)).status == 200

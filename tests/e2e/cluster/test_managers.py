@@ -37,7 +37,9 @@ async def test_a_pool_moves_to_etcd_with_its_engines_and_outlives_a_frozen_leade
             endpoints = [f"https://127.0.0.1:{free_port()}"] if node is cut_off else etcd.endpoints
             managers = [each.url("manager") for each in nodes.all]
             node.write_config(manager={"etcd": endpoints}, cluster={"managers": managers})
-        await copy_to_etcd(SqliteStore(first.state_dir / STORE_FILE), open_etcd(load_config(str(first.config_file), {})))
+        await copy_to_etcd(
+            SqliteStore(first.state_dir / STORE_FILE), open_etcd(load_config(str(first.config_file), {}))
+        )
         await first.start()
         await leader_among([first])
         await asyncio.gather(second.start(), cut_off.start())
