@@ -16,7 +16,7 @@ from poold.domain.checks import did_you_mean, shown
 from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.operations import Operation, Peer
 from poold.net.reply import error_headers
-from poold.net.requests import read_body
+from poold.net.requests import given_request_id, read_body
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +43,11 @@ def error_reply(error: PoolError) -> web.Response:
     return web.Response(body=body, status=error.status, headers=headers, content_type="application/json")
 
 
-def as_pool_error(error: Exception) -> PoolError:
+def as_pool_error(error: Exception, request_id: str | None = None) -> PoolError:
     if isinstance(error, PoolError):
         return error
-    log.error("A request failed in a way that poold did not expect.", exc_info=error)
+    about = {"fields": {"request_id": request_id}}
+    log.error("A request failed in a way that poold did not expect.", exc_info=error, extra=about)
     return PoolError(Code.INTERNAL_ERROR, f"poold failed with {type(error).__name__}. Its log has the details.")
 
 
@@ -73,7 +74,7 @@ class Api:
                     self._audit(request, CLIENT_LEFT, began)
                 raise
             except Exception as error:
-                response = error_reply(as_pool_error(error))
+                response = error_reply(as_pool_error(error, given_request_id(request)))
             if not routine or response.status in (401, 403):
                 self._audit(request, response.status, began)
             return response
@@ -117,6 +118,7 @@ class Api:
                 "role": self._role,
                 "method": request.method,
                 "path": without_keys(request.raw_path.partition("?")[0][:500]),
+                "request_id": given_request_id(request),
                 "client": request.remote,
                 "status": status,
                 "duration_s": round(time.monotonic() - began, 4),

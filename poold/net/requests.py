@@ -43,9 +43,13 @@ def _too_large(limit_mb: float) -> PoolError:
     return PoolError(Code.REQUEST_TOO_LARGE, f"The body is larger than this route's limit of {limit_mb:g} MB.")
 
 
-def request_id(request: web.BaseRequest) -> str:
+def given_request_id(request: web.BaseRequest) -> str | None:
     given = request.headers.get("X-Request-Id")
-    return given if given and _REQUEST_ID.fullmatch(given) else os.urandom(12).hex()
+    return given if given and _REQUEST_ID.fullmatch(given) else None
+
+
+def request_id(request: web.BaseRequest) -> str:
+    return given_request_id(request) or os.urandom(12).hex()
 
 
 def engine_headers(request: web.BaseRequest, endpoint: Endpoint, identifier: str) -> bytes:

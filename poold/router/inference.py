@@ -68,7 +68,7 @@ class Inference:
             try:
                 answer = await self._answer(exchange, request)
             except Exception as failure:
-                error = as_pool_error(failure)
+                error = as_pool_error(failure, exchange.id)
                 status, code = error.status, error.code.value
                 exchange.headers = exchange.own_headers
                 ending = exchange.fail(error)

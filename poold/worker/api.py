@@ -15,7 +15,7 @@ from poold.net.guard import cluster_guard
 from poold.net.peers import KEY_HEADER, PATIENCE_HEADER, PRIORITY_HEADER
 from poold.net.relay import SLOT_HEADER
 from poold.net.reply import Reply, Traffic
-from poold.net.requests import engine_headers, read_body, request_id
+from poold.net.requests import engine_headers, given_request_id, read_body, request_id
 from poold.worker.service import WorkerService
 from poold.worker.worker import Worker
 
@@ -63,7 +63,7 @@ async def _proxy(
             )
             answer = await reply.attempt(backend.infer(request.match_info["alias"], call, reply))
         except Exception as error:
-            return await reply.fail(as_pool_error(error))
+            return await reply.fail(as_pool_error(error, given_request_id(request)))
         return await reply.send(answer)
 
 
