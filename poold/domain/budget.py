@@ -9,7 +9,7 @@ from poold.domain.units import MIB
 
 class Budget:
     def __init__(self, limit_mb: float) -> None:
-        self.left = int(limit_mb * MIB)
+        self.limit = self.left = int(limit_mb * MIB)
 
     def take(self, size: int) -> None:
         """For the body of a request that has to wait."""

@@ -78,7 +78,8 @@ class _Attempt:
             self._body.append(data)
         elif events := self._framer.feed(data):
             # Inside JSON text these quotes would be escaped, so tokens seldom take the slow way.
-            if b'"error"' in events or b'"abort"' in events:
+            # `find` takes half the time of `in`, which first tries its operand as a number.
+            if events.find(b'"error"') >= 0 or events.find(b'"abort"') >= 0:
                 self._write_until_failure(events)
             else:
                 self._last = events

@@ -99,7 +99,7 @@ class Exchange(Reply):
             self.on_waiting(self, False)
 
     def write(self, events: bytes) -> None:
-        if self.splice or self._held or b'"usage"' in events or b'"finish_reason":"' in events:
+        if self.splice or self._held or events.find(b'"usage"') >= 0 or events.find(b'"finish_reason":"') >= 0:
             events = b"".join(map(self._examine, sse.split(events)))
             if not events:
                 return

@@ -8,6 +8,7 @@ from poold.domain.budget import Budget
 from poold.net import sse
 
 _BATCH_BYTES = 8 * 1024
+_LARGEST_BATCH_BYTES = 128 * 1024
 
 
 class _Delta(msgspec.Struct, gc=False):
@@ -44,13 +45,14 @@ class Transcript:
         self._reserved = 0
         self._unread = bytearray()
         self._texts: list[str] = []
+        self._batch = _BATCH_BYTES
         self._reserve(_BATCH_BYTES)
 
     def add(self, events: bytes) -> None:
         if self.intact:
             self._unread += events
-            if len(self._unread) >= _BATCH_BYTES:
-                self._read()
+            if len(self._unread) >= self._batch:
+                self._make_room()
 
     def text(self) -> str | None:
         if self.intact:
@@ -62,6 +64,21 @@ class Transcript:
         self.intact, self._reserved = False, 0
         self._unread.clear()
         self._texts.clear()
+
+    def _make_room(self) -> None:
+        """While memory is plentiful the batch grows instead, so that most streams end without ever being read."""
+        budget, batch = self._budget, self._batch
+        if (
+            batch < _LARGEST_BATCH_BYTES
+            and budget.left - batch > budget.limit * 3 // 4
+            and len(self._unread) < 2 * batch
+        ):
+            self._batch *= 2
+            self._reserve(batch)
+        else:
+            self._batch = _BATCH_BYTES
+            self._reserve(_BATCH_BYTES - batch)
+            self._read()
 
     def _read(self) -> None:
         events = bytes(self._unread).removesuffix(sse.DONE)
