@@ -14,6 +14,7 @@ from pathlib import Path
 
 from attrs import asdict, evolve
 
+from benchmarks.harness import RESULTS
 from benchmarks.replay import compare
 from poold.config.schema import Config, SleepConfig
 from poold.simulation import report
@@ -73,7 +74,7 @@ def main(argv=None):
     parser.add_argument("--tune", action="store_true", help="run the first twelve hours only")
     parser.add_argument("--defaults", action="store_true", help="use the default [sleep] in place of the tuned one")
     parser.add_argument("--replay", action="store_true", help="compare with real daemons instead (4 minutes)")
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
+    parser.add_argument("--out", type=Path, default=RESULTS)
     args = parser.parse_args(argv)
     try:
         trace = read_trace([args.trace], Sampling(rate_scale=0.01, max_cv=4, seed=args.seed))
@@ -99,7 +100,7 @@ def main(argv=None):
     (args.out / f"{name}.txt").write_text(text + "\n")
     (args.out / f"{name}.json").write_text(report.as_json(result))
     report.plot(result, args.out / f"{name}.svg")
-    return 0
+    return int(not met)
 
 
 if __name__ == "__main__":
