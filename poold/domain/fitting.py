@@ -2,8 +2,10 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple
 
-from attrs import evolve, field, frozen
+from attrs import evolve, frozen
 
 from poold.domain.errors import Code, PoolError
 from poold.domain.gpus import Device, DeviceKind, label
@@ -27,6 +29,12 @@ class Space:
     """What can be had without evicting anything."""
     heat: float
     """How busy its tenants have been."""
+    models: frozenset[str]
+    has_exclusive: bool
+    largest_share: int
+    """Of the tenants that are loaded and can sleep."""
+    residues: int
+    """What those keep when they all sleep."""
 
     @classmethod
     def of(cls, device: Device, instances: Iterable[InstanceReport], reserve: int) -> "Space":
@@ -37,8 +45,19 @@ class Space:
             free -= share if tenant.status is Status.STARTING else tenant.held_bytes
             if tenant.always_on and tenant.status is not Status.ERROR:
                 room -= share
-        heat = sum(tenant.heat for tenant in tenants)
-        return cls(device, reserve, tenants, room, min(free, room), heat)
+        loaded = [each for each in tenants if not each.always_on and (each.pid or each.status is Status.STARTING)]
+        return cls(
+            device,
+            reserve,
+            tenants,
+            room,
+            min(free, room),
+            heat=sum(tenant.heat for tenant in tenants),
+            models=frozenset(tenant.model for tenant in tenants),
+            has_exclusive=any(tenant.exclusive for tenant in tenants),
+            largest_share=max((device.share(each.allocation.fraction) for each in loaded), default=0),
+            residues=sum(map(_residue, loaded)),
+        )
 
     def beside(self, model: str) -> "Space":
         """For a further replica, which is of use only if it can be awake together with the others."""
@@ -51,13 +70,11 @@ class Space:
 
     def is_full_of_sleepers(self, share: int) -> bool:
         """Whether, with a newcomer, some model could be awake only if another were unloaded."""
-        loaded = [each for each in self.tenants if not each.always_on and (each.pid or each.status is Status.STARTING)]
-        largest = max([share, *(self.device.share(each.allocation.fraction) for each in loaded)])
-        residues = sum(_residue(each) for each in loaded)
-        return self.device.kind is not DeviceKind.CPU and largest + residues > self.room
+        return max(share, self.largest_share) + self.residues > self.room and self.device.kind is not DeviceKind.CPU
 
-    def strands_a_tenant(self, spec: ModelSpec, share: int) -> bool:
-        return spec.always_on and any(
+    def strands_a_tenant(self, share: int) -> bool:
+        """Whether a newcomer that never sleeps would leave one of them no room."""
+        return any(
             not tenant.always_on and self.device.share(tenant.allocation.fraction) > self.room - share
             for tenant in self.tenants
         )
@@ -74,8 +91,7 @@ def spaces_of(host: HostReport, without: Collection[str] = ()) -> list[Space]:
     return [Space.of(device, staying, host.reserve_bytes) for device in host.gpu_info]
 
 
-@frozen(order=True)
-class Crowding:
+class Crowding(NamedTuple):
     """How bad a device is for a model. Less is better, and earlier fields weigh more."""
 
     strands: bool = False
@@ -91,14 +107,14 @@ class Crowding:
     def of(cls, space: Space, spec: ModelSpec, share: int) -> "Crowding":
         must_evict = space.free < share
         return cls(
-            strands=space.strands_a_tenant(spec, share),
-            has_replica=any(tenant.model == spec.alias for tenant in space.tenants),
-            must_evict=must_evict,
-            must_unload=must_evict and space.is_full_of_sleepers(share),
-            heat=round(space.heat, 2) if must_evict else 0,
-            tenants=len(space.tenants),
-            taken=-space.free,
-            utilization=space.device.utilization,
+            spec.always_on and space.strands_a_tenant(share),
+            spec.alias in space.models,
+            must_evict,
+            must_evict and space.is_full_of_sleepers(share),
+            round(space.heat, 2) if must_evict else 0,
+            len(space.tenants),
+            -space.free,
+            space.device.utilization,
         )
 
     def lost_to(self, winner: "Crowding") -> str:
@@ -115,16 +131,28 @@ class Crowding:
         return next((reason for applies, reason in reasons if applies), "is as good, but comes later")
 
 
-@frozen
-class Fit:
-    allocation: Allocation
-    squeeze: Squeeze = Squeeze.NOTHING
+class Fit(NamedTuple):
+    """Placement makes one for every host, and needs the allocation of only the best."""
+
+    spec: ModelSpec
+    devices: tuple[int, ...] = ()
+    room: int = 0
     crowding: Crowding = Crowding()
-    sizer: Sizer | None = field(default=None, eq=False)
+    sizer: Sizer | None = None
+
+    @property
+    def squeeze(self) -> Squeeze:
+        return self.sizer.squeeze if self.sizer else Squeeze.NOTHING
+
+    @property
+    def allocation(self) -> Allocation:
+        if self.sizer is None:
+            return Allocation(max_model_len=self.spec.max_model_len)
+        return self.sizer.allocate(self.devices, self.room)
 
     def verdict(self, space: Space, spec: ModelSpec) -> str:
         """Why a device of the same host was or was not chosen."""
-        if space.device.index in self.allocation.devices:
+        if space.device.index in self.devices:
             return "chosen"
         if self.sizer is None or spec.gpu_id:
             return "is not in gpu_id" if spec.gpu_id else "is not needed"
@@ -133,23 +161,56 @@ class Fit:
         sizer = Sizer(spec, self.sizer.facts, space.device, self.sizer.count, self.squeeze)
         if not sizer.fits(space.room):
             return f"has room for {gib(max(space.room, 0))}, and {gib(sizer.least_room)} are needed"
-        return _crowding(sizer, space).lost_to(self.crowding)
+        return Crowding.of(space, spec, sizer.share(space.room)).lost_to(self.crowding)
+
+
+class Fitter:
+    """Fits one model to any number of hosts, sizing it only once for each kind of device."""
+
+    def __init__(self, spec: ModelSpec, facts: ModelFacts) -> None:
+        self.spec = spec
+        self.facts = facts
+        self._sizers: dict[tuple[int, DeviceKind, int], list[Sizer]] = {}
+
+    def fit(self, spaces: Sequence[Space], host: str) -> Fit:
+        """The best devices among `spaces`. Raises `PoolError` with the reason where there are none."""
+        spec = self.spec
+        if not needs_device(spec, self.facts):
+            return Fit(spec)
+        if spec.gpu_id:
+            spaces = _pinned(spec, spaces, host)
+        open_spaces = [space for space in spaces if not (space.tenants if spec.exclusive else space.has_exclusive)]
+        if found := self._search(open_spaces):
+            return found
+        if len(open_spaces) < len(spaces) and (spec.gpu_id or self._search(emptied(spaces))):
+            taken = [_held(space, holders) for space in spaces if (holders := space.holders_against(spec))]
+            message = f"{spec.alias!r} cannot share a GPU on {host}: {'; '.join(taken)}."
+            raise PoolError(Code.GPU_CONFLICT, f"{message} Stop that model, or choose other GPUs.", param="gpu_id")
+        raise _insufficient(spec, self.facts, spaces, host)
+
+    def _search(self, spaces: Sequence[Space]) -> Fit | None:
+        # The engine takes one fraction for all its GPUs, so only equal ones are grouped, unless they are pinned.
+        by_size = sorted(spaces, key=_size)
+        groups = [by_size] if self.spec.gpu_id and spaces else [list(equal) for _, equal in groupby(by_size, _size)]
+        rooms = [_rooms(group) for group in groups]
+        for sizers in zip(*(self._ways(group[0].device, len(spaces)) for group in groups), strict=True):
+            if fits := [found for found in map(_best_of, sizers, groups, rooms) if found]:
+                return min(fits, key=attrgetter("crowding"))
+        return None
+
+    def _ways(self, device: Device, available: int) -> list[Sizer]:
+        """The ways to size the model, in the order in which they are tried."""
+        key = device.total_bytes, device.kind, available
+        if key not in self._sizers:
+            counts = list(device_counts(self.spec, self.facts, available))
+            self._sizers[key] = [
+                Sizer(self.spec, self.facts, device, count, squeeze) for squeeze in Squeeze for count in counts
+            ]
+        return self._sizers[key]
 
 
 def fit(spec: ModelSpec, facts: ModelFacts, spaces: Sequence[Space], host: str) -> Fit:
-    """The best devices among `spaces`. Raises `PoolError` with the reason where there are none."""
-    if not needs_device(spec, facts):
-        return Fit(Allocation(max_model_len=spec.max_model_len))
-    if spec.gpu_id:
-        spaces = _pinned(spec, spaces, host)
-    open_spaces = [space for space in spaces if not space.holders_against(spec)]
-    if found := _search(spec, facts, open_spaces):
-        return found
-    if len(open_spaces) < len(spaces) and (spec.gpu_id or _search(spec, facts, emptied(spaces))):
-        taken = [_held(space, holders) for space in spaces if (holders := space.holders_against(spec))]
-        message = f"{spec.alias!r} cannot share a GPU on {host}: {'; '.join(taken)}."
-        raise PoolError(Code.GPU_CONFLICT, f"{message} Stop that model, or choose other GPUs.", param="gpu_id")
-    raise _insufficient(spec, facts, spaces, host)
+    return Fitter(spec, facts).fit(spaces, host)
 
 
 def emptied(spaces: Sequence[Space]) -> list[Space]:
@@ -165,37 +226,29 @@ def _pinned(spec: ModelSpec, spaces: Sequence[Space], host: str) -> list[Space]:
     return [present[index] for index in spec.gpu_id]
 
 
-def _search(spec: ModelSpec, facts: ModelFacts, spaces: Sequence[Space]) -> Fit | None:
-    # The engine takes one fraction for all its GPUs, so only equal ones are grouped, unless they are pinned.
-    by_size = sorted(spaces, key=_size)
-    groups = [by_size] if spec.gpu_id and spaces else [list(equal) for _, equal in groupby(by_size, _size)]
-    for squeeze in Squeeze:
-        for count in device_counts(spec, facts, len(spaces)):
-            sizers = ((Sizer(spec, facts, group[0].device, count, squeeze), group) for group in groups)
-            if fits := [found for sizer, group in sizers if (found := _best_of(sizer, group))]:
-                return min(fits, key=lambda found: found.crowding)
-    return None
+_size = attrgetter("device.total_bytes")
 
 
-def _size(space: Space) -> int:
-    return space.device.total_bytes
+def _rooms(group: Sequence[Space]) -> list[int]:
+    """Each one's room, as the same fraction of the smallest."""
+    smallest = group[0].device.total_bytes
+    return [space.room * smallest // (space.device.total_bytes or 1) for space in group]
 
 
-def _best_of(sizer: Sizer, group: Sequence[Space]) -> Fit | None:
-    def room(space: Space) -> int:
-        return space.room * sizer.device.total_bytes // max(space.device.total_bytes, 1)
-
-    ranked = [(_crowding(sizer, space), space) for space in group if sizer.fits(room(space))]
+def _best_of(sizer: Sizer, group: Sequence[Space], rooms: Sequence[int]) -> Fit | None:
+    if not sizer.fits(max(rooms)):
+        return None
+    spec, least_room = sizer.spec, sizer.least_room
+    ranked = [
+        (Crowding.of(space, spec, sizer.share(space.room)), place)
+        for place, space in enumerate(group)
+        if rooms[place] >= least_room
+    ]
     if len(ranked) < sizer.count:
         return None
-    chosen = sorted(ranked, key=lambda entry: entry[0])[: sizer.count]
-    devices = tuple(sorted(space.device.index for _, space in chosen))
-    allocation = sizer.allocate(devices, min(room(space) for _, space in chosen))
-    return Fit(allocation, sizer.squeeze, chosen[-1][0], sizer)
-
-
-def _crowding(sizer: Sizer, space: Space) -> Crowding:
-    return Crowding.of(space, sizer.spec, sizer.share(space.room))
+    crowdings, places = zip(*sorted(ranked)[: sizer.count], strict=True)
+    devices = tuple(sorted([group[place].device.index for place in places]))
+    return Fit(spec, devices, min([rooms[place] for place in places]), crowdings[-1], sizer)
 
 
 def _held(space: Space, holders: Sequence[InstanceReport]) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from enum import Enum, auto
+from functools import cached_property
 
 from attrs import frozen
 
@@ -63,7 +64,7 @@ class Squeeze(Enum):
 
 @frozen
 class Sizer:
-    """Sizes one model over `count` devices like `device`."""
+    """Sizes one model over `count` devices like `device`. It is asked about every such device in the pool."""
 
     spec: ModelSpec
     facts: ModelFacts
@@ -71,7 +72,7 @@ class Sizer:
     count: int
     squeeze: Squeeze
 
-    @property
+    @cached_property
     def given(self) -> int | None:
         """The share that the user asked for."""
         if self.spec.memory_gib:
@@ -79,7 +80,7 @@ class Sizer:
         fraction = self.spec.gpu_memory_utilization
         return self.device.share(fraction) if fraction else None
 
-    @property
+    @cached_property
     def least(self) -> int:
         """The smallest share with which the model runs."""
         if self.facts.weights_bytes is None:
@@ -89,7 +90,7 @@ class Sizer:
             return max(self.given, self._weights)
         return max(self.given or 0, self._fixed + self._per_token * self._shortest_context)
 
-    @property
+    @cached_property
     def least_room(self) -> int:
         return self.least + self._kept_for_sleepers
 
@@ -98,12 +99,7 @@ class Sizer:
 
     def share(self, room: int) -> int:
         """What the model takes of `room`, which must fit."""
-        if self.facts.weights_bytes is None:
-            ample = self.device.share(UNKNOWN_MODEL_FRACTION) if needs_memory(self.spec, self.facts) else 0
-        else:
-            contexts = 1 if self.facts.fixed_cache else FULL_LENGTH_REQUESTS
-            ample = self._fixed + self._per_token * self._context * contexts
-        return self.given or min(ample, room - self._kept_for_sleepers)
+        return self.given or min(self._ample, room - self._kept_for_sleepers)
 
     def allocate(self, devices: tuple[int, ...], room: int) -> Allocation:
         share = self.share(room)
@@ -129,6 +125,13 @@ class Sizer:
             max_model_len=context,
             sums=f"{gib(share)} ({fraction:.2f}) on each device: {sums}",
         )
+
+    @cached_property
+    def _ample(self) -> int:
+        if self.facts.weights_bytes is None:
+            return self.device.share(UNKNOWN_MODEL_FRACTION) if needs_memory(self.spec, self.facts) else 0
+        contexts = 1 if self.facts.fixed_cache else FULL_LENGTH_REQUESTS
+        return self._fixed + self._per_token * self._context * contexts
 
     @property
     def _context(self) -> int:
@@ -163,7 +166,7 @@ class Sizer:
     def _on_devices(self, size: int) -> int:
         return size if self.device.kind is DeviceKind.CPU else int(size * self.facts.share_on_gpus)
 
-    @property
+    @cached_property
     def _kept_for_sleepers(self) -> int:
         unneeded = self.given or self.spec.exclusive or self.device.kind is DeviceKind.CPU
         if unneeded or self.squeeze is Squeeze.ROOM_FOR_SLEEPERS:

@@ -2,13 +2,15 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 from attrs import evolve, field, frozen
 
 from poold.domain.errors import Code, PoolError
-from poold.domain.fitting import Fit, Space, emptied, fit, spaces_of
+from poold.domain.fitting import Fit, Fitter, Space, emptied, spaces_of
 from poold.domain.gpus import label
 from poold.domain.host import HostReport
+from poold.domain.instance import InstanceReport
 from poold.domain.messages import Verdict
 from poold.domain.sizing import ModelFacts, needs_device
 from poold.domain.spec import ModelSpec
@@ -31,6 +33,14 @@ class Site:
     def spaces(self) -> list[Space]:
         return spaces_of(self.report)
 
+    @cached_property
+    def staying(self) -> list[InstanceReport]:
+        return [each for each in self.report.instances.values() if not each.leaving]
+
+    @cached_property
+    def most_free(self) -> int:
+        return max((space.free for space in self.spaces), default=0)
+
     def mismatch(self, spec: ModelSpec) -> str | None:
         """Why the spec rules it out."""
         if spec.worker_id not in (None, self.id):
@@ -52,8 +62,7 @@ class Survey:
     """The workers that have its `model_path`."""
 
 
-@frozen(order=True)
-class Rank:
+class Rank(NamedTuple):
     """Less is better, and earlier fields weigh more."""
 
     lacks_engine: bool
@@ -87,15 +96,14 @@ class Rank:
         return next((reason for applies, reason in reasons if applies), "is as good, but comes later")
 
 
-@frozen
-class Offer:
+class Offer(NamedTuple):
     site: Site
     fit: Fit
     rank: Rank
     spaces: Sequence[Space]
 
     def __str__(self) -> str:
-        devices = self.fit.allocation.devices
+        devices = self.fit.devices
         return f"{self.site.id} {label(devices)}" if devices else self.site.id
 
 
@@ -128,7 +136,7 @@ class Placement:
                 reason = best.fit.verdict(space, spec)
                 yield Verdict(worker_id=best.site.id, device=label([space.device.index]), reason=reason)
             for offer in self.offers[1:]:
-                device = label(offer.fit.allocation.devices)
+                device = label(offer.fit.devices)
                 yield Verdict(worker_id=offer.site.id, device=device, reason=offer.rank.lost_to(best.rank))
         for worker, reason in (
             {each: error.message for each, error in self.refusals.items()} | self.passed_over
@@ -144,7 +152,7 @@ def place(
     outgoing: Collection[str] = (),
 ) -> Placement:
     """`without` names instances that are taken to be gone, and `outgoing` those that need their room a while yet."""
-    placement = Placement()
+    placement, fitter = Placement(), Fitter(spec, survey.facts)
     pool_has_gpus = any(site.report.has_gpus for site in sites)
     for site in sites:
         unable = "is draining" if site.draining else site.closed
@@ -152,7 +160,7 @@ def place(
             placement.passed_over[site.id] = reason
             continue
         try:
-            placement.offers.append(_offer(site, spec, survey.facts, without, outgoing))
+            placement.offers.append(_offer(site, fitter, without, outgoing))
         except PoolError as error:
             placement.refusals[site.id] = error
     placement.offers.sort(key=lambda offer: (offer.rank, offer.site.id))
@@ -161,7 +169,7 @@ def place(
 
 def never_fits(spec: ModelSpec, survey: Survey, sites: Collection[Site]) -> PoolError | None:
     """Why the model would fit on none of its workers, even if they were empty."""
-    refusals = {}
+    refusals, fitter = {}, Fitter(spec, survey.facts)
     pool_has_gpus = any(site.report.has_gpus for site in sites)
     for site in sites:
         if _unsuited(site, spec, survey, pool_has_gpus):
@@ -170,7 +178,7 @@ def never_fits(spec: ModelSpec, survey: Survey, sites: Collection[Site]) -> Pool
             return None
         bare = [evolve(space, device=evolve(space.device, foreign_bytes=0)) for space in site.spaces]
         try:
-            fit(spec, survey.facts, emptied(bare), site.id)
+            fitter.fit(emptied(bare), site.id)
         except PoolError as error:
             refusals[site.id] = error
         else:
@@ -189,15 +197,13 @@ def _unsuited(site: Site, spec: ModelSpec, survey: Survey, pool_has_gpus: bool) 
     return None
 
 
-def _offer(
-    site: Site, spec: ModelSpec, facts: ModelFacts, without: Collection[str], outgoing: Collection[str]
-) -> Offer:
-    report = site.report
-    staying = [each for each in report.instances.values() if not each.leaving and each.id not in without]
-    spaces = site.spaces if len(staying) == len(report.instances) else spaces_of(report, without)
+def _offer(site: Site, fitter: Fitter, without: Collection[str], outgoing: Collection[str]) -> Offer:
+    report, spec = site.report, fitter.spec
+    staying = [each for each in site.staying if each.id not in without] if without else site.staying
+    spaces = site.spaces if len(staying) == len(site.staying) else spaces_of(report, without)
     if replicas := [each for each in staying if each.model == spec.alias]:
         spaces = [space.beside(spec.alias) for space in spaces]
-    found = fit(spec, facts, spaces, site.id)
+    found = fitter.fit(spaces, site.id)
     crowding = found.crowding
     rank = Rank(
         lacks_engine=not spec.fake and spec.engine not in report.engines and not spec.runtime,
@@ -205,8 +211,8 @@ def _offer(
         strands=crowding.strands,
         must_evict=crowding.must_evict,
         must_unload=crowding.must_unload,
-        replicas=sum(each.id not in outgoing for each in replicas),
-        devices=len(found.allocation.devices),
+        replicas=len([each for each in replicas if each.id not in outgoing]),
+        devices=len(found.devices),
         heat=crowding.heat,
         instances=len(staying),
         taken=crowding.taken,
@@ -217,4 +223,4 @@ def _offer(
 
 
 def most_free(sites: Iterable[Site]) -> int:
-    return max((space.free for site in sites for space in site.spaces), default=0)
+    return max((site.most_free for site in sites), default=0)
