@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from bisect import bisect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,6 +10,7 @@ from attrs import Attribute
 
 Check = Callable[[Any, "Attribute[Any]", Any], None]
 
+_MOST_COMPARED = 100
 MAX_NAME_LENGTH = 200
 _NAME = re.compile(r"\w[\w.:@+-]*(/\w[\w.:@+-]*)*")
 
@@ -29,7 +31,11 @@ def shown(value: object) -> str:
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word[:MAX_NAME_LENGTH], list(choices), n=1)
+    word = word[:MAX_NAME_LENGTH]
+    # Comparing with thousands of names would hold up the event loop, so those that sort nearest stand for them.
+    names = sorted(choices)
+    start = max(min(bisect(names, word) - _MOST_COMPARED // 2, len(names) - _MOST_COMPARED), 0)
+    close = difflib.get_close_matches(word, names[start : start + _MOST_COMPARED], n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
