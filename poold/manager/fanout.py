@@ -8,7 +8,7 @@ from attrs import evolve
 
 from poold.domain import messages as m
 from poold.domain import operations as ops
-from poold.domain.errors import Code, PoolError
+from poold.domain.errors import PoolError, invalid
 from poold.domain.instance import InstanceReport
 from poold.manager.controller import Controller
 from poold.manager.models import Models
@@ -50,7 +50,7 @@ class Fanout:
         instances = [each for each in view.instances if not each.leaving]
         if not instances:
             message = f"{view.alias!r} has no instance; it is {view.status}. {view.error or 'Load it first.'}"
-            raise PoolError(Code.MODEL_NOT_READY, message)
+            raise invalid(message)
 
         async def ask(instance: InstanceReport) -> Reply:
             await self._controller.catch_up(instance)

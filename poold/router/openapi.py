@@ -3,17 +3,18 @@
 import ast
 import inspect
 import re
-from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from enum import Enum
 from itertools import pairwise
-from typing import Any, get_args
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin
 
 import attrs
-import msgspec
 from attrs import frozen
 
 import poold
 from poold.config.schema import Config, Role
+from poold.domain import codec
 from poold.domain import operations as ops
 from poold.domain.endpoints import ENDPOINTS, Endpoint
 from poold.domain.gpus import GpuSet
@@ -30,6 +31,15 @@ _GPU_SET = {
         {"type": "integer", "minimum": 0},
         {"type": "array", "items": {"type": "integer", "minimum": 0}, "minItems": 1, "uniqueItems": True},
     ],
+}
+_PLAIN: dict[Any, Json] = {
+    Any: {},
+    NoneType: {"type": "null"},
+    bool: {"type": "boolean"},
+    int: {"type": "integer"},
+    float: {"type": "number"},
+    str: {"type": "string"},
+    GpuSet: _GPU_SET,
 }
 _SECRETS = {"admin": "adminKey", "manager": "clusterToken", "worker": "clusterToken"}
 
@@ -51,14 +61,14 @@ class ErrorReply:
 def describe(config: Config) -> Json:
     """Reads the classes' source for their fields' docstrings, so it belongs off the event loop."""
     groups = {"admin": (*ops.ADMIN, *ops.DAEMON), "manager": ops.MANAGER, "worker": ops.WORKER}
-    shapes = [shape for group in groups.values() for each in group for shape in (each.request, each.reply)]
-    schemas = _schemas(list(dict.fromkeys([*shapes, ErrorReply])))
+    schemas: dict[str, Json] = {}
+    error = _reply("An error.", _schema_of(ErrorReply, schemas))
     servers = {role: _server(role, config) for role in Role}
     paths: dict[str, Json] = {}
 
     def add(group: str, method: str, path: str, entry: Json) -> None:
         role = Role(group) if group in tuple(Role) else Role.ROUTER
-        entry["responses"]["default"] = _reply("An error.", {"$ref": _SCHEMAS + ErrorReply.__name__})
+        entry["responses"]["default"] = error
         paths.setdefault(path, {"servers": [servers[role]]})[method.lower()] = entry | {
             "operationId": "_".join([group, method.lower(), *re.findall(r"\w+", path.removeprefix("/admin"))]),
             "tags": [group],
@@ -94,15 +104,16 @@ def _server(role: Role, config: Config) -> Json:
     return {"url": config.tls.scheme + "://{host}:{port}", "description": f"A {role}.", "variables": variables}
 
 
-def _operation(operation: Operation[Any, Any], schemas: Mapping[str, Json]) -> Json:
+def _operation(operation: Operation[Any, Any], schemas: dict[str, Json]) -> Json:
     in_path = re.findall(r"{(\w+)}", operation.path)
+    request = _schema_of(operation.request, schemas)
     whole = schemas[operation.request.__name__]
     fields = {name: schema for name, schema in whole["properties"].items() if name not in in_path}
     required = [name for name in whole["required"] if name in fields]
     entry: Json = {
         "summary": operation.summary,
         "parameters": [_in_path(name) for name in in_path],
-        "responses": {str(operation.status): _reply("Done.", {"$ref": _SCHEMAS + operation.reply.__name__})},
+        "responses": {str(operation.status): _reply("Done.", _schema_of(operation.reply, schemas))},
     }
     if operation.internal:
         entry["description"] = "Daemons call this among themselves."
@@ -110,11 +121,9 @@ def _operation(operation: Operation[Any, Any], schemas: Mapping[str, Json]) -> J
         entry["parameters"] += [{"name": name, "in": "query", "schema": _not_null(fields[name])} for name in fields]
     elif fields:
         if operation is ops.CHANGE_MODEL:
-            spec = schemas[ModelSpec.__name__]["properties"]
+            spec = _record(ModelSpec, schemas)["properties"]
             fields, required = {name: {"anyOf": [_not_null(spec[name]), {"type": "null"}]} for name in spec}, []
-        body = {"type": "object", "properties": fields, "required": required}
-        if not in_path:
-            body = {"$ref": _SCHEMAS + operation.request.__name__}
+        body = {"type": "object", "properties": fields, "required": required} if in_path else request
         entry["requestBody"] = {"required": bool(required), "content": {"application/json": {"schema": body}}}
     return entry
 
@@ -144,33 +153,40 @@ def _reply(description: str, schema: Json) -> Json:
 
 def _not_null(schema: Json) -> Json:
     """A field's schema for a place where to leave it out is the only way to say "none"."""
-    plain = {key: value for key, value in schema.items() if key != "default" or value is not None}
+    plain = dict(schema)
     options = [option for option in plain.pop("anyOf", [{}]) if option != {"type": "null"}]
     return plain | (options[0] if len(options) == 1 else {"anyOf": options})
 
 
-def _schemas(shapes: list[type]) -> dict[str, Json]:
-    _, schemas = msgspec.json.schema_components(shapes, schema_hook=_custom_schema, ref_template=_SCHEMAS + "{name}")
-    for cls in {cls for shape in shapes for cls in _classes_in(shape)}:
-        for base in reversed(cls.__mro__):
-            for name, text in _field_docs(base).items():
-                schemas[cls.__name__]["properties"][name]["description"] = text
-    return schemas
+def _schema_of(shape: Any, named: dict[str, Json]) -> Json:
+    """A class is described once, in `named`, and referred to from then on."""
+    origin, inner = get_origin(shape), get_args(shape)
+    if origin is tuple:
+        return {"type": "array", "items": _schema_of(inner[0], named)}
+    if origin is dict:
+        return {"type": "object", "additionalProperties": _schema_of(inner[1], named)}
+    if origin in (Union, UnionType):
+        return {"anyOf": [_schema_of(each, named) for each in inner]}
+    if shape in _PLAIN:
+        return dict(_PLAIN[shape])
+    if issubclass(shape, Enum):
+        return {"enum": [member.value for member in shape]}
+    if shape.__name__ not in named:
+        named[shape.__name__] = _record(shape, named)
+    return {"$ref": _SCHEMAS + shape.__name__}
 
 
-def _custom_schema(cls: type) -> Json:
-    if cls is not GpuSet:
-        raise NotImplementedError
-    return dict(_GPU_SET)
-
-
-def _classes_in(shape: Any) -> Iterator[type]:
-    inner = get_args(shape)
-    if not inner and isinstance(shape, type) and attrs.has(shape):
-        yield shape
-        inner = tuple(field.type for field in attrs.fields(shape))
-    for each in inner:
-        yield from _classes_in(each)
+def _record(cls: type, named: dict[str, Json]) -> Json:
+    docs = {name: text for base in reversed(cls.__mro__) for name, text in _field_docs(base).items()}
+    fields, properties = attrs.fields(cls), {}
+    for field in fields:
+        properties[field.name] = schema = _schema_of(field.type, named)
+        if field.name in docs:
+            schema["description"] = docs[field.name]
+        if isinstance(field.default, str | int | float):
+            schema["default"] = codec.write(field.default)
+    required = [field.name for field in fields if field.default is attrs.NOTHING]
+    return {"type": "object", "properties": properties, "required": required}
 
 
 def _field_docs(cls: type) -> dict[str, str]:
