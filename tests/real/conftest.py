@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.pool import Node
 from tests.support.programs import vllm_python
-from tests.support.real import CHAT, EMBED, START_TIMEOUT_S, real_spec
+from tests.support.real import ADAPTER, CHAT, EMBED, START_TIMEOUT_S, real_spec, write_adapter
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -28,7 +28,14 @@ def real_node(tmp_path_factory):
         env={"CUDA_VISIBLE_DEVICES": ""},
         vllm={"python": vllm_python()},
         models={
-            CHAT: real_spec("HuggingFaceTB/SmolLM2-135M-Instruct", max_model_len=1024),
+            CHAT: real_spec(
+                "HuggingFaceTB/SmolLM2-135M-Instruct",
+                "--enable-auto-tool-choice",
+                "--tool-call-parser=hermes",
+                max_model_len=1024,
+                loras={ADAPTER: str(write_adapter(tmp_path_factory.mktemp("adapter")))},
+                sleep={"allow_level2": True},
+            ),
             EMBED: real_spec("sentence-transformers/all-MiniLM-L6-v2"),
         },
     )
@@ -39,12 +46,6 @@ def real_node(tmp_path_factory):
 
 @pytest.fixture
 async def real(real_node):
-    await real_node.up()
-    try:
-        for alias in (CHAT, EMBED):
-            await real_node.running(alias, timeout=START_TIMEOUT_S)
+    async with real_node.visit((CHAT, EMBED), START_TIMEOUT_S):
         yield real_node
-    finally:
-        await real_node.session.close()
-        real_node.session = None
-        print(real_node.log[-6000:])
+    print(real_node.log[-6000:])

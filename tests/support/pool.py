@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
@@ -179,6 +179,18 @@ class Node:
 
         await until(is_up)
         return self
+
+    @asynccontextmanager
+    async def visit(self, aliases, timeout=60):
+        """For a node that outlives one test, and so its event loop: a client, and these models running."""
+        await self.up()
+        try:
+            for alias in aliases:
+                await self.running(alias, timeout=timeout)
+            yield self
+        finally:
+            await self.session.close()
+            self.session = None
 
     async def exit(self, number=None):
         """Send a signal, if one is given, and return the exit code."""

@@ -79,12 +79,6 @@ def gateway_node(tmp_path_factory):
 
 @pytest.fixture
 async def pool(gateway_node):
-    await gateway_node.up()
-    try:
-        for alias in gateway_node.config["models"]:
-            await gateway_node.running(alias)
+    async with gateway_node.visit(gateway_node.config["models"]):
         yield gateway_node
-    finally:
-        await gateway_node.session.close()
-        gateway_node.session = None
     assert "Traceback" not in gateway_node.log
