@@ -87,6 +87,7 @@ class Monitoring:
         async with self._scraping:
             about = self._config().node.id, poold.__version__
             families = [metrics.gauge("poold_info", "This daemon.", ("node", "version"), {about: 1})]
+            families.append(metrics.gauge("poold_tasks", "Its asyncio tasks.", (), {(): len(asyncio.all_tasks())}))
             for role in (self.router, self._worker):
                 families += role.families() if role else ()
             if self._manager:

@@ -9,6 +9,7 @@ It reads one JSON line, and writes JSON lines: any number with "progress", then 
 
 import json
 import os
+import re
 import sys
 import threading
 from collections.abc import Iterable
@@ -125,13 +126,12 @@ class _HubModel:
     def _cached_snapshot(self) -> Path | None:
         """The cache's copy, if all of its weights are there."""
         revision = self._revision or "main"
-        with suppress(OSError, ValueError, KeyError):
+        with suppress(OSError, IndexError):
             reference = self._folder / "refs" / revision
             snapshot = self._folder / "snapshots" / (reference.read_text() if reference.exists() else revision)
-            names = {path.name for path in snapshot.iterdir() if path.exists()}
-            weights = weight_files(names)
-            shards = weights and weights[0].rpartition("-of-")[2].partition(".")[0]
-            if weights and (not str(shards).isdigit() or len(weights) == int(str(shards))):
+            weights = weight_files(path.name for path in snapshot.iterdir() if path.exists())
+            shards = re.search(r"-of-(\d+)\.", weights[0])
+            if not shards or len(weights) == int(shards[1]):
                 return snapshot
         return None
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
@@ -31,15 +31,20 @@ class StateFiles:
 
     async def write(self, path: Path, value: object, *, durable: bool = True) -> None:
         """A write that is not durable survives the death of poold, but not that of the host."""
-        done = self._thread.submit(_write, path, value, durable)
-        await within(asyncio.shield(asyncio.wrap_future(done)), _DEADLINE_S)
+        await _outcome(self._thread.submit(_write, path, value, durable))
 
     async def remove(self, path: Path) -> None:
-        done = self._thread.submit(path.unlink, missing_ok=True)
-        await within(asyncio.shield(asyncio.wrap_future(done)), _DEADLINE_S)
+        await _outcome(self._thread.submit(path.unlink, missing_ok=True))
 
     async def close(self) -> None:
         await asyncio.to_thread(self._thread.shutdown)
+
+
+async def _outcome(change: Future[None]) -> None:
+    """The change is made even if its caller stops waiting, and then nobody is left to hear of a failure."""
+    outcome = asyncio.wrap_future(change)
+    outcome.add_done_callback(lambda _: outcome.cancelled() or outcome.exception())
+    await within(asyncio.shield(outcome), _DEADLINE_S)
 
 
 def _read(path: Path, cls: type[T]) -> T | None:

@@ -11,7 +11,6 @@ from poold.config.schema import Config
 from poold.domain.budget import Budget
 from poold.domain.errors import Code, PoolError
 from poold.domain.events import EventKind
-from poold.domain.gpus import label
 from poold.domain.instance import Level
 from poold.domain.spec import ModelSpec
 from poold.domain.tasks import Changes, cancel, first_of
@@ -20,6 +19,7 @@ from poold.telemetry.events import EventFeed
 from poold.worker.driver import Driver, Exited, WrongAnswer
 from poold.worker.figures import Figures
 from poold.worker.lifecycle import TRANSITIONS, Phase, Trigger
+from poold.worker.narrator import Narrator
 from poold.worker.planner import Step
 from poold.worker.record import Record, Trouble
 from poold.worker.slots import Slots
@@ -54,6 +54,7 @@ class Instance:
         """The scheduler's grant, from the moment that it is given until the instance takes it up."""
         self.asked: Level | None = None
         self.settled_at = Level.ACTIVE
+        self.previous_phase = Phase.UNLOADED
         self.yielding = False
         self.probing = False
         self.detail: str | None = None
@@ -70,6 +71,7 @@ class Instance:
             self._load_changed,
             surroundings.now,
         )
+        self._narrator = Narrator(record, surroundings.events, surroundings.config().node.id)
         self._signal = asyncio.Event()
         self._suspicion = asyncio.Event()
         self._failure: Failure | None = None
@@ -223,7 +225,7 @@ class Instance:
 
     def _enter(self, trigger: Trigger) -> None:
         record, left = self.record, self.phase
-        record.phase = TRANSITIONS[left][trigger]
+        self.previous_phase, record.phase = left, TRANSITIONS[left][trigger]
         self._granted, self.step = self.step, None
         self._began, self.detail, self._retry = self._now(), None, False
         self._suspicion.clear()
@@ -307,15 +309,15 @@ class Instance:
         await self.driver.launch()
         self.record.has_run, self.record.trouble = True, None
         self.idle_since = self._now()
-        self._tell(EventKind.STARTED, "started")
+        self._tell(EventKind.STARTED)
 
     async def _sleep(self) -> None:
         await self.driver.sleep(self.record.depth)
-        self._tell(EventKind.SLEPT, "slept", self.record.depth)
+        self._tell(EventKind.SLEPT, self.record.depth)
 
     async def _wake(self) -> None:
         await self.driver.wake(self.record.depth)
-        self._tell(EventKind.WOKE, "woke", self.record.depth)
+        self._tell(EventKind.WOKE, self.record.depth)
 
     async def _watch(self) -> None:
         await first_of(self._answer_suspicions(), self._watch_for_hang())
@@ -346,29 +348,26 @@ class Instance:
         self._failure, record.holds_ram = None, False
         if failure is None or record.leaving or self._halting:
             if had_process:
-                self._tell(EventKind.UNLOADED, "unloaded")
+                self._tell(EventKind.UNLOADED)
             return Trigger.DONE
         return self._count(failure)
 
     def _count(self, failure: Failure) -> Trigger:
-        record, name = self.record, self.spec.alias
+        record = self.record
         message = self.spec.hide_secrets(failure.message)
         excerpt = failure.excerpt and self.spec.hide_secrets(failure.excerpt)
         record.trouble = Trouble(
             message=message, code=failure.code, retry=failure.retry, excerpt=excerpt, at=self._now()
         )
         record.wanted = True
-        tell = self._around.events.tell
-        if failure.retry is not Retry.SOON:
-            tell(EventKind.START_FAILED, f"{name} cannot start on {self._place()}: {message}", model=name)
-            return Trigger.GAVE_UP
-        record.crashes += 1
-        if record.crashes >= self._around.config().worker.crash_limit:
-            story = f"{name} failed {record.crashes} times on {self._place()}, and is given up: {message}"
-            tell(EventKind.CRASH_LOOP, story, model=name)
-            return Trigger.GAVE_UP
-        tell(EventKind.CRASHED, f"{name} failed on {self._place()}, and will restart: {message}", model=name)
-        return Trigger.CRASHED
+        if failure.retry is Retry.SOON:
+            record.crashes += 1
+            looping = record.crashes >= self._around.config().worker.crash_limit
+            kind = EventKind.CRASH_LOOP if looping else EventKind.CRASHED
+        else:
+            kind = EventKind.START_FAILED
+        self._narrator.failure(kind, message)
+        return Trigger.CRASHED if kind is EventKind.CRASHED else Trigger.GAVE_UP
 
     async def _back_off(self) -> None:
         first = self._around.config().worker.restart_backoff_s
@@ -388,21 +387,8 @@ class Instance:
             await _rest()
         return Trigger.RETRY
 
-    def _place(self) -> str:
-        devices = self.record.assignment.allocation.devices
-        return self._around.config().node.id + (f" {label(devices)}" if devices else "")
-
-    def _tell(self, kind: EventKind, verb: str, level: Level | None = None) -> None:
-        step, took_s = self._granted, self._now() - self._began
-        why = f" {step.why}" if step and step.why else ""
-        how = f"level {level.value}, {took_s:.1f} s" if level else f"{took_s:.1f} s"
-        self._around.events.tell(
-            EventKind.EVICTED if step and step.evicts else kind,
-            f"{verb} {self.spec.alias} on {self._place()}{why} ({how})",
-            model=self.spec.alias,
-            level=level,
-            duration_s=took_s,
-        )
+    def _tell(self, kind: EventKind, level: Level | None = None) -> None:
+        self._narrator.transition(kind, self._granted, self._now() - self._began, level)
 
 
 async def _rest() -> None:

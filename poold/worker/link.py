@@ -45,7 +45,7 @@ class ManagerLink:
             await set_within(self._changed, max(due - loop.time(), 0))
             self._changed.clear()
             report = self._report()
-            if loop.time() >= due or report.events or _gist(report) != self._told:
+            if loop.time() >= due or report.events or (_gist(report), self._worker.orders_taken) != self._told:
                 sent = await self._send(report)
                 interval_s = min(self._worker.config.cluster.heartbeat_interval_s, self._asked_interval_s)
                 if not sent:
@@ -66,6 +66,8 @@ class ManagerLink:
     async def _send(self, report: HostReport) -> bool:
         worker = self._worker
         term_before = worker.term
+        # The reply to an order is a report too, after which the manager may know something else than this one.
+        told = _gist(report), worker.orders_taken
         try:
             reply = await self._manager.call(ops.HEARTBEAT if self._registered else ops.REGISTER_WORKER, report)
         except PoolError as error:
@@ -74,7 +76,7 @@ class ManagerLink:
             else:
                 self._trouble.make(f"{error.message} This worker serves on, and keeps trying.")
             return False
-        self._registered, self._told = True, _gist(report)
+        self._registered, self._told = True, told
         self._events_sent = max((event.number for event in report.events), default=self._events_sent)
         if worker.term == term_before:
             # Only a leader answers, so this holds even where a restored backup has lowered the number.

@@ -120,7 +120,7 @@ class ProcessDriver:
 
     async def save(self) -> None:
         snapshot = evolve(self._record)
-        if snapshot == self._saved:
+        if snapshot == self._saved or snapshot.phase is Phase.STOPPED:
             return
         durable = self._saved is None or self._saved.assignment != snapshot.assignment
         self._saved = snapshot
@@ -343,6 +343,6 @@ async def _deadline(timeout_s: float, failure: Failure) -> AsyncIterator[None]:
 
 def _has_content(path: Path) -> bool:
     try:
-        return path.is_file() or any(path.iterdir())
+        return path.is_file() or any(each.exists() for each in path.iterdir())
     except OSError:
         return False

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from itertools import islice, takewhile
 from pathlib import Path
 
 from attrs import frozen
@@ -77,10 +78,10 @@ def listeners(port: int) -> set[str]:
     reachable = {"0100007F", "0" * 8, "0" * 32, "0000000000000000FFFF00000100007F"}
     found = set()
     for table in ("net/tcp", "net/tcp6"):
-        with suppress(OSError):
-            for line in (_PROC / table).read_text().splitlines()[1:]:
-                fields = line.split()
+        with suppress(OSError), (_PROC / table).open() as lines:
+            # Listeners come first, and a busy host has very many connections after them.
+            for fields in takewhile(lambda fields: fields[3] == _LISTENING, map(str.split, islice(lines, 1, None))):
                 address, _, local_port = fields[1].partition(":")
-                if fields[3] == _LISTENING and int(local_port, 16) == port and address in reachable:
+                if int(local_port, 16) == port and address in reachable:
                     found.add(f"socket:[{fields[9]}]")
     return found

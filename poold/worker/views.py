@@ -102,9 +102,11 @@ def _waiting_since(instance: Instance) -> float | None:
 
 def level_of(instance: Instance) -> Level:
     """The level that it has reached."""
-    if instance.phase in (Phase.ACTIVE, Phase.FALLING_ASLEEP):
+    unloading = instance.phase is Phase.EXITING and not instance.failing
+    phase = instance.previous_phase if unloading else instance.phase
+    if phase in (Phase.ACTIVE, Phase.FALLING_ASLEEP):
         return Level.ACTIVE
-    return instance.record.depth if instance.phase in (Phase.ASLEEP, Phase.WAKING) else Level.UNLOADED
+    return instance.record.depth if phase in (Phase.ASLEEP, Phase.WAKING) else Level.UNLOADED
 
 
 def status_of(instance: Instance, stranded: bool) -> Status:

@@ -55,6 +55,7 @@ class Worker:
         self.events = EventFeed(config.node.id)
         self.on_change: Callable[[], None] = lambda: None
         self.term: Term | None = None
+        self.orders_taken = 0
         self.monitor = DeviceMonitor(self._claims, lambda: self.supervisor.scheduler.kick())
         self.supervisor = Supervisor(config, self.monitor, self.events, lambda: self.on_change(), time.time())
         self._environ = environ
@@ -167,6 +168,7 @@ class Worker:
         if any(orders.spec_hashes.get(each.id) not in (None, each.spec.spec_hash()) for each in orders.assign):
             raise PoolError(Code.INVALID_REQUEST, "Its poold is too old for a field of this spec. Upgrade it.")
         await self._tasks.to_the_end(self._obey(orders))
+        self.orders_taken += 1
         return self.report()
 
     async def _start_instance(self, spec: ModelSpec, facts: ModelFacts) -> Instance:
@@ -267,6 +269,9 @@ class Worker:
 
     async def _keep_house(self) -> None:
         await self.monitor.refresh()
+        for instance in list(self.supervisor.instances.values()):
+            # For the time of its last use, and for what a full disk kept from being written.
+            await instance.driver.save()
         logs = [self.driver_of(instance).log for instance in self.supervisor.instances.values()]
 
         def on_disk() -> tuple[str, ...]:
