@@ -10,7 +10,8 @@ from pathlib import Path
 
 async def until(condition, timeout=60, every=0.02):
     """Return the first true value of `condition()`, which may be a coroutine function."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
+    deadline = began + timeout
     while True:
         value = condition()
         if inspect.isawaitable(value):
@@ -21,7 +22,8 @@ async def until(condition, timeout=60, every=0.02):
             code = getattr(condition, "__code__", None)
             where = f"{code.co_filename}:{code.co_firstlineno}" if code else repr(condition)
             raise AssertionError(f"still {value!r} after {timeout} s: {where}")
-        await asyncio.sleep(every)
+        # Asking a daemon fifty times a second would slow down what is being waited for.
+        await asyncio.sleep(every * min(1 + 2 * (time.monotonic() - began), 25))
 
 
 _claims = []

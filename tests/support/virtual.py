@@ -1,0 +1,250 @@
+"""The real worker core on a virtual clock, with in-memory engines that judge how they are treated."""
+
+import asyncio
+import selectors
+import time
+
+from attrs import evolve
+
+from poold.config.schema import Config, NodeConfig, SleepConfig, WorkerConfig
+from poold.domain.endpoints import CHAT
+from poold.domain.gpus import Device, GpuSet
+from poold.domain.inference import Answer, Broken, Call, NotDelivered
+from poold.domain.instance import Assignment, Level
+from poold.domain.sizing import ASSUMED_RESIDUE, Allocation, ModelFacts
+from poold.domain.spec import ModelSpec
+from poold.domain.units import GIB
+from poold.engines.base import Failure, Probe
+from poold.telemetry.events import EventFeed
+from poold.worker.record import ProcessId, Record
+from poold.worker.supervisor import Supervisor
+
+START_S, SLEEP_S, WAKE_S, STOP_S = 40, 3, 1, 2
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    """Where it would wait for a timer, it moves its clock instead."""
+
+    def __init__(self):
+        self._clock = 0.0
+        loop = self
+
+        class Selector(selectors.SelectSelector):
+            def select(self, timeout=None):
+                assert timeout is not None, "nothing is left that could ever happen"
+                loop._clock += timeout
+                return []
+
+        super().__init__(Selector())
+
+    def time(self):
+        return self._clock
+
+
+class Engine:
+    """A `Driver`."""
+
+    can_sleep = True
+
+    def __init__(self, host, record):
+        self.host, self.record = host, record
+        self.name = record.assignment.spec.alias
+        self.devices = record.assignment.allocation.devices
+        self.share = host.devices[self.devices[0]].share(record.assignment.allocation.fraction)
+        self.level = Level.UNLOADED
+        self.holds = 0
+        self.pins_ram = False
+        self.exited = False
+        self.measured = {}
+        self.requests = set()
+        self.on_exit = None
+        self.awake_at = self.served_since_waking = 0
+
+    def crash(self):
+        if self.level is not Level.UNLOADED or self.holds:
+            self.exited = True
+            self._break_requests()
+            self.on_exit()
+
+    async def save(self):
+        pass
+
+    async def prepare(self, progress):
+        await asyncio.sleep(0.5)
+
+    async def launch(self):
+        self.record.process = ProcessId(1, 1, "")
+        await self._transition("start", START_S, self.share)
+        self.record.probe = Probe(path="", text="the same")
+        self._woke()
+
+    async def sleep(self, level):
+        self.host.check(self.level is Level.ACTIVE, f"{self.name} was told to sleep while not awake")
+        self._leave_gpu("slept")
+        self.level = level
+        self.pins_ram |= level is Level.SLEEP_1
+        await self._transition("sleep", SLEEP_S, self.holds)
+        self.holds = min(self.share, ASSUMED_RESIDUE)
+
+    async def wake(self, level):
+        self.host.check(self.level is level, f"{self.name} was woken from {level} while at {self.level}")
+        await self._transition("wake", WAKE_S, self.share)
+        self._woke()
+
+    async def check_health(self):
+        if self.exited:
+            raise Failure("dead")
+
+    async def check_progress(self):
+        await asyncio.sleep(0.1)
+
+    async def terminate(self, failure):
+        if failure is None and not self.exited and self.level is not Level.UNLOADED:
+            self._leave_gpu("stopped")
+            self.level = Level.UNLOADED
+            await self._transition("stop", STOP_S, self.holds)
+        elif self.holds:
+            self.level = Level.UNLOADED
+            await asyncio.sleep(STOP_S)
+        self._break_requests()
+        self.holds, self.pins_ram, self.exited, self.record.process = 0, False, False, None
+        return failure
+
+    def give_up_port(self):
+        pass
+
+    async def forget(self):
+        pass
+
+    async def relay(self, call, sink):
+        if self.exited:
+            raise NotDelivered("dead")
+        self.host.check(self.level is Level.ACTIVE, f"a request reached {self.name} at {self.level.name}")
+        self.host.check(len(self.requests) < self.record.assignment.spec.capacity, f"{self.name} is over capacity")
+        self.served_since_waking += 1
+        broken = asyncio.Event()
+        self.requests.add(broken)
+        try:
+            await asyncio.wait_for(broken.wait(), float(call.body))
+        except TimeoutError:
+            return Answer(200, b"", b"", time.monotonic())
+        finally:
+            self.requests.discard(broken)
+        raise Broken("crashed")
+
+    def _woke(self):
+        self.level, self.awake_at, self.served_since_waking = Level.ACTIVE, self.host.now(), 0
+
+    def _leave_gpu(self, verb):
+        self.host.check(not self.requests, f"{self.name} {verb} with a request in flight")
+        spec = self.record.assignment.spec
+        self.host.check(not spec.always_on or self.record.leaving, f"always_on {self.name} {verb}")
+
+    def _break_requests(self):
+        for broken in self.requests:
+            broken.set()
+        self.requests.clear()
+
+    async def _transition(self, what, seconds, holds):
+        host = self.host
+        overlapping = [other.name for other in host.moving if set(other.devices) & set(self.devices)]
+        host.check(not overlapping, f"{what} of {self.name} overlaps a transition of {overlapping}")
+        host.history.append((host.now(), what, self.name))
+        self.holds = holds
+        host.check_memory()
+        host.moving.add(self)
+        try:
+            await asyncio.sleep(seconds)
+        finally:
+            host.moving.discard(self)
+
+
+class Ignored:
+    def queued(self):
+        pass
+
+    def admitted(self, queue_s, wake_s):
+        pass
+
+
+class VirtualHost:
+    """Its methods are synchronous: each runs the loop as far as it needs to."""
+
+    def __init__(self, gpus_gib=(24,), *, sleep=None, **worker):
+        self.loop = VirtualLoop()
+        self.devices = {at: Device(index=at, total_bytes=size * GIB) for at, size in enumerate(gpus_gib)}
+        self.ram_bytes = 1 << 60
+        self.config = Config(
+            node=NodeConfig(id="host"), worker=WorkerConfig(**worker), sleep=SleepConfig(**(sleep or {}))
+        )
+        self.engines = {}
+        self.moving = set()
+        self.history = []
+        self.violations = []
+        self.events = EventFeed()
+        self.supervisor = self.do(lambda: Supervisor(self.config, self, self.events, lambda: None, epoch=1e6))
+        self.now = self.loop.time
+
+    def do(self, action):
+        async def inside():
+            return action()
+
+        return self.loop.run_until_complete(inside())
+
+    def advance(self, seconds):
+        self.loop.run_until_complete(asyncio.sleep(seconds))
+
+    def finish(self, *tasks):
+        self.loop.run_until_complete(asyncio.wait(tasks))
+        return [task.exception() or task.result() for task in tasks]
+
+    def add(self, alias, gib, gpus=(0,), *, weights_gib=None, **fields):
+        spec = ModelSpec(alias=alias, fake=True, gpu_id=GpuSet(gpus), **fields)
+        allocation = Allocation(devices=tuple(gpus), fraction=gib * GIB / self.devices[gpus[0]].total_bytes)
+        facts = ModelFacts(weights_bytes=int((weights_gib or gib / 2) * GIB))
+        record = Record(assignment=Assignment(id=alias, spec=spec, facts=facts, allocation=allocation), created_at=0)
+        record.wanted = True
+        self.engines[alias] = engine = Engine(self, record)
+        return self.do(lambda: self.supervisor.add(record, engine))
+
+    def request(self, alias, takes_s=1, *, patience_s=3600, key="", priority=0):
+        """A task whose result is how long the request waited."""
+
+        async def ask():
+            began = self.now()
+            await self.supervisor.infer(alias, Call(CHAT, b"%f" % takes_s, b"", key, priority, patience_s), Ignored())
+            return round(self.now() - began - takes_s, 3)
+
+        task = self.loop.create_task(ask())
+        self.advance(0)
+        return task
+
+    def use(self, *aliases):
+        return [self.finish(self.request(alias))[0] for alias in aliases]
+
+    def set_foreign(self, index, gib):
+        self.devices[index] = evolve(self.devices[index], foreign_bytes=int(gib * GIB))
+        self.do(self.supervisor.scheduler.kick)
+
+    def levels(self):
+        return {name: report.level_name for name, report in self.do(self.supervisor.reports).items()}
+
+    def check(self, holds, complaint):
+        if not holds:
+            self.violations.append(f"at {self.now():.1f} s: {complaint}")
+
+    def check_memory(self):
+        settings = self.config.worker
+        for index, device in self.devices.items():
+            used = sum(engine.holds for engine in self.engines.values() if index in engine.devices)
+            self.check(used <= device.total_bytes - settings.reserve_gib * GIB, f"GPU {index} is overcommitted")
+        if settings.sleep_ram_gib is not None:
+            pinned = sum(each.record.assignment.facts.weights_bytes for each in self.engines.values() if each.pins_ram)
+            self.check(pinned <= settings.sleep_ram_gib * GIB, "host RAM is overcommitted")
+
+    def close(self):
+        for task in asyncio.all_tasks(self.loop):
+            task.cancel()
+        self.loop.run_until_complete(self.supervisor.close())
+        self.advance(0)
+        self.loop.close()

@@ -1,0 +1,130 @@
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from attrs import evolve
+
+from poold.worker import procfs
+from poold.worker.logs import EngineLog, remove_old_logs
+from poold.worker.process import ProcessGroup
+from poold.worker.record import ProcessId
+from tests.support.pool import processes_in
+from tests.support.waiting import alive, until
+
+
+@pytest.fixture
+async def spawn(tmp_path):
+    groups = []
+
+    def start(script):
+        groups.append(ProcessGroup.spawn(["sh", "-c", script], dict(os.environ), tmp_path / "log"))
+        return groups[-1]
+
+    yield start
+    for group in groups:
+        await group.terminate(0)
+
+
+async def test_a_program_whose_pid_was_never_recorded_does_not_run(tmp_path):
+    script = (
+        "import os, sys, pathlib; from poold.worker.process import ProcessGroup;"
+        "print(ProcessGroup.spawn(['touch', sys.argv[1]], os.environ, pathlib.Path(sys.argv[2])).identity.pid,"
+        " flush=True); os._exit(0)"
+    )
+    pid = int(subprocess.check_output([sys.executable, "-c", script, tmp_path / "ran", tmp_path / "log"]))
+    await until(lambda: not alive(pid))
+    assert not (tmp_path / "ran").exists()
+
+
+async def test_processes_that_ignore_sigterm_or_left_the_group_are_killed(spawn):
+    own_group = f"{sys.executable} -c 'import os, time; os.setpgid(0, 0); time.sleep(600)'"
+    group = spawn(f"trap '' TERM; {own_group} & sleep 600 & wait")
+    group.release()
+    await until(lambda: len({os.getpgid(pid) for pid in processes_in(group.identity.pid)}) == 2)
+    await group.terminate(0.05)
+    assert processes_in(group.identity.pid) == []
+
+
+async def test_a_reused_pid_and_another_boot_are_not_adopted(spawn, tmp_path):
+    group = spawn("sleep 600")
+    group.release()
+    real, log = group.identity, tmp_path / "log"
+    assert ProcessGroup.adopt(real, log)
+    assert ProcessGroup.adopt(evolve(real, started=real.started - 1), log) is None
+    assert ProcessGroup.adopt(evolve(real, boot_id="another"), log) is None
+
+    await ProcessGroup(evolve(real, started=real.started - 1)).terminate(0)
+    assert alive(real.pid)
+
+
+async def test_orphans_are_ours_only_if_they_write_to_our_log(tmp_path):
+    with (tmp_path / "theirs").open("w") as output:
+        leader = subprocess.Popen(["sh", "-c", "sleep 600 &"], stdout=output, start_new_session=True)
+    identity = ProcessId(leader.pid, procfs.stat(leader.pid).started, procfs.boot_id())
+    leader.wait()
+    try:
+        assert ProcessGroup.adopt(identity, tmp_path / "ours") is None
+        assert ProcessGroup.adopt(identity, tmp_path / "theirs")
+    finally:
+        os.killpg(leader.pid, signal.SIGKILL)
+
+
+async def test_shared_memory_is_removed_unless_another_process_maps_it(spawn, tmp_path):
+    own, shared = (Path(f"/dev/shm/poold-test-{os.getpid()}-{name}") for name in ("own", "shared"))
+    mapper = (
+        "import mmap, sys, time; files = [open(path, 'r+b') for path in sys.argv[1:]];"
+        "maps = [mmap.mmap(file.fileno(), 0) for file in files]; time.sleep(600)"
+    )
+    try:
+        for path in (own, shared):
+            path.write_bytes(b"x")
+        engine, stranger = (
+            spawn(f'exec {sys.executable} -c "{mapper}" {paths}') for paths in (f"{own} {shared}", shared)
+        )
+        for group in (engine, stranger):
+            group.release()
+            await until(lambda group=group: str(shared) in procfs.shared_memory_files(group.identity.pid))
+        await engine.terminate(0)
+        assert (own.exists(), shared.exists()) == (False, True)
+    finally:
+        own.unlink(missing_ok=True)
+        shared.unlink(missing_ok=True)
+
+
+async def test_an_exit_is_noticed_on_a_kernel_without_pidfd(spawn, monkeypatch):
+    monkeypatch.delattr(os, "pidfd_open")
+    group, noticed = spawn("exit 3"), asyncio.Event()
+    group.watch(noticed.set)
+    group.release()
+    await noticed.wait()
+    assert group.ending == "exited with code 3"
+
+
+def test_a_log_is_followed_line_by_line_and_kept_within_its_limit(tmp_path):
+    log = EngineLog(tmp_path, "org/name:v1", "abc")
+    assert log.path.parent == tmp_path
+    with log.path.open("ab", buffering=0) as engine:
+        engine.write(b"one\n10%\r100%\nthree\nhalf a li")
+        lines, cursor = log.lines(2, None)
+        assert lines == ["100%", "three"]
+        engine.write(b"ne\n")
+        assert log.lines(2, cursor)[0] == ["half a line"]
+
+        engine.write(b"x" * 5000 + b"\nthe end\n")
+        log.limit(1000)
+        engine.write(b"afterwards\n")
+    assert log.path.read_bytes() == b"afterwards\n"
+    assert Path(f"{log.path}.1").read_bytes() == (b"x" * 5000 + b"\nthe end\n")[-500:]
+
+
+def test_only_the_newest_logs_of_removed_instances_are_kept(tmp_path):
+    paths = [tmp_path / f"{age}.log" for age in range(30)]
+    for age, path in enumerate(paths):
+        path.touch()
+        os.utime(path, (0, 1000 - age))
+    remove_old_logs(tmp_path, {paths[-1]})
+    assert set(tmp_path.iterdir()) == {*paths[:20], paths[-1]}
