@@ -1,0 +1,86 @@
+"""The real Hub library, against a small hub on loopback."""
+
+import pytest
+
+from poold.domain.spec import ModelSpec
+from poold.engines.base import Failure, Retry
+from poold.engines.files_job import weight_files
+from poold.engines.model_files import cached_models, fetch_files, inspect_files
+from tests.support.hub import Hub
+from tests.support.model_folders import QWEN_SMALL, model_folder
+
+
+@pytest.fixture
+async def hub(aiohttp_server, tmp_path):
+    return await Hub.serve(aiohttp_server, tmp_path)
+
+
+def spec(name, **fields):
+    return ModelSpec(alias="m", model_name=name, **fields)
+
+
+@pytest.mark.parametrize(
+    ("names", "chosen"),
+    [
+        (["model.safetensors", "pytorch_model.bin", "onnx/model.safetensors"], ["model.safetensors"]),
+        (["pytorch_model.bin", "training_args.bin", "tf_model.h5"], ["pytorch_model.bin"]),
+        (["consolidated.safetensors", "model-1-of-1.safetensors"], ["model-1-of-1.safetensors"]),
+        (["consolidated.safetensors", "params.json", "model-1-of-1.safetensors"], ["consolidated.safetensors"]),
+    ],
+)
+def test_one_set_of_weights_is_counted(names, chosen):
+    assert weight_files(names) == chosen
+
+
+async def test_a_folder_is_read_and_a_missing_or_empty_one_is_worth_waiting_for(tmp_path):
+    local = ModelSpec(alias="m", model_name="ignored/name", model_path=str(tmp_path / "mount"))
+    for _ in range(2):
+        with pytest.raises(Failure, match="does not exist or is empty") as failure:
+            await inspect_files(local, {})
+        assert failure.value.retry is Retry.WHEN_FILES_APPEAR
+        (tmp_path / "mount").mkdir(exist_ok=True)
+    model_folder(tmp_path / "mount", QWEN_SMALL, 12345)
+    files = await inspect_files(local, {})
+    assert (files.weights_bytes, files.configs["config.json"]) == (12345, QWEN_SMALL)
+
+    (tmp_path / "mount/config.json").write_text("{")
+    with pytest.raises(Failure, match=r"config\.json is not valid JSON"):
+        await inspect_files(local, {})
+
+
+async def test_sizes_come_from_metadata_without_a_download(hub):
+    files = await inspect_files(spec("org/open"), hub.environ)
+    assert (files.weights_bytes, files.configs["config.json"]) == (len(hub.WEIGHTS), QWEN_SMALL)
+    assert hub.downloaded == ["config.json"]
+
+
+async def test_only_what_vllm_needs_is_downloaded_and_the_cache_then_serves_offline(hub):
+    with pytest.raises(Failure, match="HF_HUB_OFFLINE"):
+        await fetch_files(spec("org/open"), hub.environ | {"HF_HUB_OFFLINE": "1"}, print)
+    assert hub.calls == 0
+
+    await fetch_files(spec("org/open"), hub.environ, print)
+    assert sorted(hub.downloaded) == ["config.json", "model.safetensors", "tokenizer.json"]
+    assert cached_models(hub.environ) == ("org/open",)
+
+    calls = hub.calls
+    files = await fetch_files(spec("org/open", env={"HF_HUB_OFFLINE": "1"}), hub.environ, print)
+    assert (files.weights_bytes, hub.calls) == (len(hub.WEIGHTS), calls)
+
+    await hub.server.close()
+    assert (await fetch_files(spec("org/open"), hub.environ, print)).offline
+
+
+async def test_a_mistyped_or_gated_model_is_named_as_such_and_env_gives_the_token(hub):
+    for name, says in (("org/typo", "has no model 'org/typo'"), ("org/gated", "is a gated model")):
+        with pytest.raises(Failure, match=says) as failure:
+            await fetch_files(spec(name), hub.environ, print)
+        assert failure.value.retry is Retry.NEVER
+    assert (await inspect_files(spec("org/gated", env={"HF_TOKEN": hub.TOKEN}), hub.environ)).weights_bytes
+
+
+async def test_a_hub_that_is_down_is_worth_another_try(hub):
+    await hub.server.close()
+    with pytest.raises(Failure, match="does not answer") as failure:
+        await inspect_files(spec("org/open"), hub.environ)
+    assert failure.value.retry is Retry.SOON
