@@ -1,0 +1,123 @@
+"""The real NVML binding in a real daemon, against a compiled stand-in for the driver's library."""
+
+import signal
+import subprocess
+
+import pytest
+
+from poold.domain.units import GIB
+from tests.support.pool import ROOT
+from tests.support.programs import program
+from tests.support.waiting import until
+
+NOT_SUPPORTED, DRIVER_NOT_LOADED, GPU_IS_LOST = 3, 9, 15
+NOT_AVAILABLE = 2**64 - 1
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("nvml")
+    source = ROOT / "tests/support/nvml_stand_in.c"
+    compiler = program("cc", "install a C compiler")
+    subprocess.run([compiler, "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+    return folder
+
+
+class Driver:
+    def __init__(self, library, path):
+        self.path = path
+        self.env = {"LD_LIBRARY_PATH": str(library), "NVML_STAND_IN": str(path)}
+
+    def says(self, *lines):
+        self.path.with_suffix(".new").write_text("".join(f"{line}\n" for line in lines))
+        self.path.with_suffix(".new").replace(self.path)
+        return self.env
+
+
+@pytest.fixture
+def driver(library, tmp_path, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return Driver(library, tmp_path / "nvml")
+
+
+def gpu(uuid, total_gib=24, used_gib=0, utilization=0, error=0):
+    return f"gpu GPU-{uuid} {total_gib * GIB} {int(used_gib * GIB)} {utilization} {error}"
+
+
+async def gpus_of(node):
+    return (await node.get("/health", role="worker"))["gpu_info"]
+
+
+async def test_gpus_are_read_with_what_other_programs_use_and_a_lost_one_is_left_out(nodes, driver):
+    env = driver.says(gpu("a", 24, 2, 35), gpu("b", error=GPU_IS_LOST), gpu("c", 80), gpu("d", error=NOT_SUPPORTED))
+    first, third, unified = await gpus_of(await nodes(env=env))
+    assert first == {
+        "index": 0,
+        "name": "Stand-in GPU",
+        "uuid": "GPU-a",
+        "kind": "gpu",
+        "total_bytes": 24 * GIB,
+        "foreign_bytes": 2 * GIB,
+        "utilization": 35,
+    }
+    assert (third["index"], third["total_bytes"]) == (2, 80 * GIB)
+    assert (unified["index"], unified["total_bytes"] > GIB) == (3, True)
+
+
+async def test_cuda_visible_devices_is_respected_and_indices_stay_the_hosts(nodes, driver):
+    env = driver.says(gpu("a"), gpu("b"), gpu("c-long"), gpu("d")) | {"CUDA_VISIBLE_DEVICES": "1, GPU-c"}
+    node = await nodes(env=env)
+    assert [each["index"] for each in await gpus_of(node)] == [1, 2]
+    await node.register("m", memory_gib=4, tensor_parallel_size=2)
+    assert (await node.engine("m"))["env"]["CUDA_VISIBLE_DEVICES"] == "1,2"
+    assert (await node.post("/admin/models/register", {"alias": "x", "fake": True, "gpu_id": 0})).status == 400
+
+
+async def test_a_sleepers_residue_is_measured_where_nvml_can_see_it(nodes, driver):
+    node = await nodes(env=driver.says(gpu("a", 24, 1)), worker={"sleep_ram_gib": 100})
+    for alias in ("seen", "unseen"):
+        await node.register(alias, memory_gib=8)
+    seen, unseen = [(await node.engine(alias))["core_pid"] for alias in ("seen", "unseen")]
+
+    driver.says(gpu("a", 24, 1 + 3 + 8), f"process 0 {seen} {3 * GIB}", f"process 0 {unseen} {NOT_AVAILABLE}")
+    await node.admin("seen", "sleep")
+    driver.says(gpu("a", 24, 1 + 3 + 1.5), f"process 0 {seen} {3 * GIB}", f"process 0 {unseen} {NOT_AVAILABLE}")
+    await node.admin("unseen", "sleep")
+
+    assert [(await node.instance(alias))["held_bytes"] for alias in ("seen", "unseen")] == [3 * GIB, 1.5 * GIB]
+    assert (await gpus_of(node))[0]["foreign_bytes"] == GIB
+
+
+@pytest.mark.slow
+async def test_a_hung_driver_stops_neither_serving_nor_shutdown(nodes, driver):
+    node = await nodes(env=driver.says(gpu("a")), worker={"sleep_ram_gib": 100})
+    await node.register("m", memory_gib=8)
+    driver.says("hang")
+    assert (await node.admin("m", "sleep"))["level"] == 1
+    assert (await node.chat("m")).status == 200
+    assert "NVML does not answer" in node.log
+    assert await node.exit(signal.SIGTERM) == 0
+
+
+async def test_a_host_that_has_lost_its_gpus_takes_no_work_and_says_so(nodes, driver):
+    node = await nodes(env=driver.says(gpu("a")))
+    await node.register("m", memory_gib=8)
+    await node.exit(signal.SIGTERM)
+    driver.says(f"init {DRIVER_NOT_LOADED}")
+    await node.start()
+
+    model = await node.model_when("m", lambda model: model["status"] == "PENDING" and not model["instances"])
+    assert "had GPUs and now has none" in model["error"]
+    assert "Driver Not Loaded" in (await node.get("/admin/workers"))["workers"][0]["error"]
+
+
+async def test_an_instance_follows_its_gpu_when_the_indices_change(nodes, driver):
+    node = await nodes(env=driver.says(gpu("small", 8), gpu("large", 80)))
+    assert (await node.register("m", memory_gib=40))["instances"][0]["gpu_id"] == "1"
+    await node.exit(signal.SIGTERM)
+    driver.says(gpu("large", 80), gpu("small", 8))
+    await node.start()
+
+    await until(lambda: node.recorded_pids())
+    assert (await node.chat("m")).status == 200
+    assert (await node.engine("m"))["env"]["CUDA_VISIBLE_DEVICES"] == "0"
