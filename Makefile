@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PYTHON
 
-.PHONY: help run demo test test-fast bench lint clean
+.PHONY: help run demo test test-fast bench soak lint clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
@@ -27,6 +27,9 @@ bench: .venv/installed-dev ## Run the benchmarks; AFFINITY_TRACE=PATH and SAVING
 	vllm="$${VLLM_PYTHON:-$$(scripts/install-vllm --cpu)}" && \
 	VLLM_PYTHON="$$vllm" $(BIN)/python -m benchmarks \
 		$(if $(AFFINITY_TRACE),--affinity-trace "$(AFFINITY_TRACE)") $(if $(SAVINGS_TRACE),--savings-trace "$(SAVINGS_TRACE)")
+
+soak: .venv/installed-dev ## Run 20 minutes of mixed load and disruptions; MINUTES=... for another length
+	$(BIN)/python -m benchmarks.soak --minutes $(or $(MINUTES),20)
 
 lint: .venv/installed-dev ## Check style, types and imports
 	$(BIN)/ruff check
