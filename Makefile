@@ -1,8 +1,10 @@
 PYTHON ?= python3
+PREFIX ?= /usr/local
+BINARY ?= dist/poold
 BIN := .venv/bin
 export PYTHON
 
-.PHONY: help run demo test test-fast bench soak lint clean
+.PHONY: help run demo binary install test test-fast bench soak lint clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
@@ -36,6 +38,14 @@ lint: .venv/installed-dev ## Check style, types and imports
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+binary: $(BINARY) ## Build dist/poold, one file for hosts that have only Python
+
+install: $(BINARY) ## Install that file and the systemd units under PREFIX (/usr/local)
+	DESTDIR="$(DESTDIR)" PREFIX="$(PREFIX)" scripts/install-service "$(BINARY)"
+
+$(BINARY): setup.cfg pyproject.toml scripts/build-binary $(shell find poold -type f -not -name '*.pyc')
+	scripts/build-binary "$@"
 
 clean: ## Remove .venv, builds and caches; vLLM and models stay
 	rm -rf .venv build dist *.egg-info .*_cache .hypothesis

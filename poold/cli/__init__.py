@@ -1,17 +1,27 @@
 """The `poold` command. Heavy modules are imported by the commands that need them, to keep --help quick."""
 
+import io
+import sys
+
 import click
 
 import poold
 from poold.cli.catalog import Catalog
+from poold.cli.exits import EXIT_CODES, Exit, Failed
 from poold.domain.errors import StartupError
 
+_EPILOG = f"""Commands find the pool through --url and --admin-key, $POOLD_URL and $POOLD_ADMIN_KEY, or the config file.
+`poold COMMAND --help` says more.
 
-class Refusal(click.ClickException):
-    exit_code = 2
+Signals: SIGTERM finishes the requests in flight and stops the engines. SIGUSR2 leaves the engines up for the next
+poold, which is how to restart. SIGHUP reloads the config.
+
+{EXIT_CODES}"""
 
 
-@click.group(cls=Catalog, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=Catalog, epilog=_EPILOG, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.option("--role", default="all", show_default=True, help="all, or a comma list of router, manager, worker.")
 @click.option(
     "--config",
@@ -30,11 +40,19 @@ def main(
     models: tuple[str, ...],
     managers: tuple[str, ...],
 ) -> None:
-    """One OpenAI-compatible pool of models on a few GPU hosts. Without a command, it runs the daemon."""
+    """One OpenAI-compatible pool of models on a few GPU hosts. Without a command, it runs the daemon.
+
+    \b
+      poold --model Qwen/Qwen3-0.6B    # serve a model on port 8000
+      poold status                     # in another terminal
+    """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name may hold letters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if context.invoked_subcommand is None:
         from poold.daemon.main import serve
 
         try:
             serve(role, config_path, models, managers)
         except StartupError as error:
-            raise Refusal(str(error)) from None
+            raise Failed(str(error), Exit.BAD_INPUT) from None

@@ -4,6 +4,7 @@ import importlib
 from typing import NamedTuple
 
 import click
+from click.shell_completion import CompletionItem
 
 
 class Entry(NamedTuple):
@@ -14,8 +15,24 @@ class Entry(NamedTuple):
 
 
 COMMANDS: tuple[Entry, ...] = (
-    # Entry("name", "module", "What it does."),
+    Entry("status", "status", "Show hosts, GPU memory, models and queues."),
+    Entry("models", "models", "Add, change, remove, sleep and wake models."),
+    Entry("plan", "plan", "Say where a model would go, or why it is pending."),
+    Entry("logs", "history", "Print the logs of a model's engines."),
+    Entry("events", "history", "Print what the pool did lately, and why."),
+    Entry("workers", "workers", "List, drain and forget hosts."),
+    Entry("keys", "access", "Make and revoke API keys, with limits."),
+    Entry("splits", "access", "Give weighted models one name."),
+    Entry("usage", "access", "Show requests and tokens by day, key and model."),
+    Entry("export", "definitions", "Print the pool's models and splits as TOML."),
+    Entry("apply", "definitions", "Make the pool's models and splits those of a file."),
     Entry("simulate", "simulate", "Find how many GPUs a workload needs."),
+    Entry("check", "host", "Validate a config file."),
+    Entry("reload", "host", "Make the running poold read its config again."),
+    Entry("doctor", "doctor", "Check this host, and say how to fix what is wrong."),
+    Entry("stop-engines", "host", "Stop the engines that a dead poold left behind."),
+    Entry("store", "host", "Move the manager's state into etcd."),
+    Entry("completion", "completion", "Print the shell's completion script."),
 )
 
 
@@ -26,10 +43,27 @@ class Catalog(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         for entry in COMMANDS:
             if entry.name == cmd_name:
-                command: click.Command = getattr(importlib.import_module(f"poold.cli.{entry.module}"), entry.name)
+                module = importlib.import_module(f"poold.cli.{entry.module}")
+                command: click.Command = getattr(module, entry.name.replace("-", "_"))
                 return command
         return None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
-            formatter.write_dl([(entry.name, entry.summary) for entry in COMMANDS] or [("", "")])
+            formatter.write_dl([(entry.name, entry.summary) for entry in COMMANDS])
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        names = self.list_commands(ctx)
+        if args[0] not in names and not ctx.resilient_parsing:
+            from poold.domain.checks import did_you_mean, shown
+
+            ctx.fail(f"There is no command {shown(args[0])}.{did_you_mean(args[0], names)}")
+        return super().resolve_command(ctx, args)
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        commands = [
+            CompletionItem(each.name, help=each.summary) for each in COMMANDS if each.name.startswith(incomplete)
+        ]
+        return commands + click.Command.shell_complete(self, ctx, incomplete)

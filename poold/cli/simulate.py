@@ -11,7 +11,7 @@ from typing import Any
 import click
 from attrs import fields
 
-from poold.cli import Refusal
+from poold.cli.exits import Exit, Failed
 from poold.config.loading import load_config
 from poold.config.schema import Config
 from poold.domain.checks import shown
@@ -112,13 +112,13 @@ def simulate(traces: tuple[Path, ...], gpus: list[int], plot: Path | None, as_js
     try:
         result = study(_scenario(traces, options), _goal(options), gpus, _tell)
     except (TraceError, StartupError, PoolError) as error:
-        raise Refusal(str(error)) from None
+        raise Failed(str(error), Exit.BAD_INPUT) from None
     click.echo(report.as_json(result) if as_json else report.as_text(result))
     if plot:
         try:
             report.plot(result, plot)
         except OSError as error:
-            raise Refusal(f"{plot} cannot be written: {error.strerror}.") from None
+            raise Failed(f"{plot} cannot be written: {error.strerror}.", Exit.BAD_INPUT) from None
 
 
 def _scenario(traces: tuple[Path, ...], options: dict[str, Any]) -> Scenario:

@@ -27,8 +27,18 @@ def load_config(
     path: str | None, environ: Mapping[str, str], *, models: Sequence[str] = (), managers: Sequence[str] = ()
 ) -> Config:
     file = find_config(path, environ)
+    return config_from(read_toml(file) if file else {}, file, environ, models=models, managers=managers)
+
+
+def config_from(
+    tables: dict[str, Any],
+    file: Path | None,
+    environ: Mapping[str, str],
+    *,
+    models: Sequence[str] = (),
+    managers: Sequence[str] = (),
+) -> Config:
     origin = str(file) if file else "the command line"
-    tables = read_toml(file) if file else {}
     try:
         _complete(tables, environ, models, managers)
         _name_entries(tables)

@@ -5,6 +5,7 @@ It needs no port and no key, which the edited file may no longer have right. Its
 
 import os
 import socket
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,6 +21,15 @@ def control_address(state_dir: Path) -> Iterator[str]:
         yield f"/proc/self/fd/{folder}/{SOCKET_FILE}"
     finally:
         os.close(folder)
+
+
+def running_pid(state_dir: Path) -> int | None:
+    with suppress(OSError), socket.socket(socket.AF_UNIX) as probe, control_address(state_dir) as address:
+        probe.settimeout(1)
+        probe.connect(address)
+        pid: int = struct.unpack("3i", probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+        return pid
+    return None
 
 
 @contextmanager

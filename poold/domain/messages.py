@@ -44,6 +44,9 @@ class ByWorker:
     worker_id: str
 
 
+API_SOURCE = "the API"
+
+
 class ModelStatus(StrEnum):
     RUNNING = "RUNNING"
     STARTING = "STARTING"
@@ -58,7 +61,7 @@ class ModelView(ModelSpec):
     error: str | None = None
     created_at: float = 0
     sources: tuple[str, ...] = ()
-    """Where it is defined."""
+    """Where it is defined: `API_SOURCE`, and files."""
     instances: tuple[InstanceReport, ...] = ()
     worker_id: str | None = None
     """The first instance's worker, or else the one that the spec asks for."""

@@ -8,8 +8,8 @@ import poold
 # poold's folder goes after the standard library and before the host's packages, which may be other versions.
 _BOOT = (
     "import runpy, sys; "
-    "sys.path.insert([each.endswith('-packages') for each in [*sys.path, '-packages']].index(True), sys.argv.pop(1)); "
-    "runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+    'sys.path.insert([p.endswith("-packages") for p in [*sys.path, "-packages"]].index(True), sys.argv.pop(1)); '
+    'runpy.run_module(sys.argv.pop(1), run_name="__main__")'
 )
 
 

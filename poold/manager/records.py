@@ -5,10 +5,11 @@ from functools import cached_property
 from attrs import evolve, frozen
 
 from poold.domain.gpus import GpuSet
+from poold.domain.messages import API_SOURCE
 from poold.domain.spec import ModelSpec
 from poold.domain.splits import Split
 
-API = "the API"
+API = API_SOURCE
 
 
 @frozen

@@ -134,6 +134,7 @@ class Node:
         )
         self.config_file = self.folder / "poold.toml"
         self.log_file = self.folder / "poold.log"
+        self.pass_fds = ()
         self.process = None
         self.session = None
         self.ssl = True
@@ -158,6 +159,7 @@ class Node:
                 stdout=log,
                 stderr=log,
                 cwd=self.folder,
+                pass_fds=self.pass_fds,
                 env=inherited | {"PYTHONPATH": str(ROOT)} | self.env,
             )
 

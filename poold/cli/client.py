@@ -1,0 +1,137 @@
+"""Finds the pool from flags, the environment or the config file, and calls its admin operations."""
+
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from http import HTTPStatus
+
+import aiohttp
+from attrs import frozen
+from yarl import URL
+
+from poold.cli.exits import Exit, Failed
+from poold.config.loading import config_from, find_config, full_url, read_toml
+from poold.config.schema import Config, Role, RouterConfig
+from poold.domain import operations as ops
+from poold.domain.errors import Code, PoolError, StartupError
+from poold.domain.messages import EventQuery, PoolView
+from poold.domain.operations import Operation, Peer, Reply, Request
+from poold.net.listener import client_tls
+from poold.net.peers import Refused, RemotePeer
+
+_KEYS_TO_REACH_IT = {
+    "node": ("state_dir", "host", "advertise_host"),
+    "router": ("host", "port", "admin_key"),
+    "manager": ("host", "port"),
+    "worker": ("stop_timeout_s",),
+    "cluster": ("managers", "token"),
+    "tls": ("cert", "key", "ca"),
+}
+
+
+@frozen(kw_only=True)
+class Target:
+    url: str | None = None
+    admin_key: str | None = None
+    config_path: str | None = None
+
+
+def config_to_reach_it(path: str | None) -> Config:
+    """Only the keys that say where poold is, so that a mistake elsewhere in the file locks nobody out."""
+    file = find_config(path, os.environ)
+    tables = read_toml(file) if file else {}
+    kept = {
+        name: {key: table[key] for key in keys if key in table}
+        for name, keys in _KEYS_TO_REACH_IT.items()
+        if isinstance(table := tables.get(name), dict)
+    }
+    return config_from(kept, file, os.environ)
+
+
+def own_url(config: Config, role: Role) -> str:
+    host, port = config.address_of(role)
+    if config.tls.cert and config.node.advertise_host:
+        host = config.node.advertise_host  # The name on its certificate.
+    elif host in ("0.0.0.0", "::", ""):
+        host = "127.0.0.1"
+    return str(URL.build(scheme=config.tls.scheme, host=host, port=port))
+
+
+class Pool:
+    """The router's admin routes or, on a host that runs no router, the managers' own."""
+
+    def __init__(self, url: str, router: Peer, managers: Peer | None) -> None:
+        self.url = url
+        self._router = router
+        self._managers = managers
+
+    async def call(self, operation: Operation[Request, Reply], request: Request) -> Reply:
+        try:
+            return await self._router.call(operation, request)
+        except Refused as no_router:
+            message = no_router.message
+        if self._managers and operation in ops.ADMIN:
+            try:
+                return await self._managers.call(operation, request)
+            except Refused:
+                pass
+        advice = "Is poold running? To reach another, give --url or --config."
+        raise Refused(Code.MANAGER_UNAVAILABLE, f"{message} {advice}")
+
+    async def overview(self) -> PoolView:
+        """Unlike the lists, it has the workers' figures of this moment."""
+        return await self.call(ops.GET_OVERVIEW, EventQuery(limit=1))
+
+
+@asynccontextmanager
+async def connect(target: Target) -> AsyncIterator[Pool]:
+    config = _config_for(target)
+    key = target.admin_key or config.router.admin_key
+    for secret in filter(None, [key, config.token]):
+        if not (secret.isascii() and secret.isprintable()):
+            raise Failed("The admin key must be ASCII text on one line.", Exit.BAD_INPUT)
+    if target.url:
+        url = full_url(target.url.rstrip("/").removesuffix("/v1"), config.tls.scheme, RouterConfig().port, "--url")
+    else:
+        url = own_url(config, Role.ROUTER)
+    tls = client_tls(config.tls, config.origin)
+    async with AsyncExitStack() as stack:
+
+        async def session(secret: str | None, needed: str) -> aiohttp.ClientSession:
+            made = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(ssl=tls or True, force_close=True),
+                headers={"Authorization": f"Bearer {secret}"} if secret else None,
+                raise_for_status=_explaining_denial(bool(secret), needed),
+            )
+            return await stack.enter_async_context(made)
+
+        as_admin = await session(key, "its admin key: --admin-key, POOLD_ADMIN_KEY, or --config with its file")
+        managers = None
+        if not target.url:
+            as_peer = await session(config.cluster.token or key, "the cluster token in POOLD_CLUSTER_TOKEN")
+            urls = config.cluster.managers or [own_url(config, Role.MANAGER)]
+            managers = RemotePeer(as_peer, urls, "manager", Code.MANAGER_UNAVAILABLE)
+        yield Pool(url, RemotePeer(as_admin, [url], "router", Code.MANAGER_UNAVAILABLE, "/admin"), managers)
+
+
+def _config_for(target: Target) -> Config:
+    try:
+        return config_to_reach_it(target.config_path)
+    except StartupError as error:
+        if target.url and not target.config_path:
+            return Config()
+        raise StartupError(f"{error} To do without the file, give --url.") from None
+
+
+def _explaining_denial(had_key: bool, needed: str) -> Callable[[aiohttp.ClientResponse], Awaitable[None]]:
+    async def check(response: aiohttp.ClientResponse) -> None:
+        if response.status == HTTPStatus.UNAUTHORIZED:
+            response.release()
+            problem = "refused the key" if had_key else "needs a key"
+            raise Failed(f"The poold at {response.url.origin()} {problem}. Give {needed}.", Exit.DENIED)
+
+    return check
+
+
+def is_outage(error: PoolError) -> bool:
+    return error.code is Code.MANAGER_UNAVAILABLE

@@ -1,0 +1,119 @@
+"""A model spec from the command line: flags for the usual fields, and FIELD=VALUE for any."""
+
+import json
+import os
+import shlex
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import attrs
+import click
+
+from poold.domain import codec
+from poold.domain.checks import shown
+from poold.domain.errors import invalid
+from poold.domain.messages import ModelView
+from poold.domain.spec import ModelSpec, alias_for
+
+TABLES = ("env", "labels", "loras", "sleep")
+
+FIELDS_HELP = (
+    f"Fields: {', '.join(field.name for field in attrs.fields(ModelSpec) if field.name != 'alias')}. "
+    "Write an entry of a table as labels.rack=a or sleep.level1_after_s=60, a list as fallbacks=a,b, "
+    'and flags as args="--dtype float32".'
+)
+
+
+def spec_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The arguments of `spec_from`."""
+    options = [
+        click.argument("source"),
+        click.argument("assignments", metavar="[FIELD=VALUE]...", nargs=-1),
+        click.option("--alias", metavar="NAME", help="What clients send as `model`. Default: from SOURCE."),
+        click.option("--gpu", "gpu_id", metavar="0,1", help="Pin it to these GPUs."),
+        click.option("--worker", "worker_id", metavar="ID", help="Only on this host."),
+        click.option("--memory-gib", type=float, help="On each GPU. Default: sized from its files."),
+        click.option("--max-model-len", type=int, help="Its context, in tokens."),
+        click.option("--replicas", "min_replicas", type=int, help="Default: 1. With 0 it waits for a request."),
+        click.option("--always-on", is_flag=True, help="Never put it to sleep."),
+        click.option("--args", metavar="FLAGS", help="Further flags for the engine, in quotes."),
+        click.option("--env", metavar="NAME[=VALUE]", multiple=True, help="For the engine. NAME alone takes yours."),
+        click.option("--fake", is_flag=True, help="Use the fake engine, which needs no GPU or files."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def spec_from(
+    source: str,
+    assignments: Iterable[str],
+    env: Iterable[str],
+    args: str | None,
+    base: dict[str, Any] | None = None,
+    **flags: Any,
+) -> ModelSpec:
+    """`base` holds the fields of a model that is known as `source`."""
+    spelt_out = [*map(_env_assignment, env), *([f"args={args}"] if args else []), *assignments]
+    given = {name: value for name, value in flags.items() if value is not None and value is not False}
+    return codec.read_strictly((base or _fields_of(source)) | given | fields_from(spelt_out), ModelSpec)
+
+
+def _fields_of(source: str) -> dict[str, Any]:
+    # A path need not exist here, since it is the worker's.
+    is_path = source.startswith(("/", "~", ".")) or os.access(source, os.F_OK)
+    if is_path and not source.startswith(("/", "~")):
+        source = str(Path(source).resolve())
+    return {"alias": alias_for(source), "model_path" if is_path else "model_name": source}
+
+
+def fields_from(assignments: Iterable[str]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        if not equals:
+            raise invalid(f"{shown(assignment)} is not FIELD=VALUE.")
+        field, dot, entry = name.partition(".")
+        field = field.replace("-", "_")
+        if not dot:
+            fields[field] = _value(field, text)
+        elif field in TABLES and isinstance(fields.setdefault(field, {}), dict):
+            fields[field][entry] = _json_or_text(text) if field == "sleep" else text
+        else:
+            raise invalid(f"{shown(name)} is no entry of a table. The tables are {', '.join(TABLES)}.")
+    return fields
+
+
+def spec_fields(model: ModelView) -> dict[str, Any]:
+    """The fields of its spec that differ from their defaults. A view's `worker_id` is where it runs."""
+    names = attrs.fields_dict(ModelSpec)
+    written = codec.write_briefly(attrs.evolve(model, worker_id=model.pinned_worker_id))
+    return {name: value for name, value in written.items() if name in names}
+
+
+def _env_assignment(variable: str) -> str:
+    if "=" in variable:
+        return f"env.{variable}"
+    if variable not in os.environ:
+        raise invalid(f"{shown(variable)} is not set here. Set it, or give --env NAME=VALUE.")
+    return f"env.{variable}={os.environ[variable]}"
+
+
+def _value(field: str, text: str) -> Any:
+    known = attrs.fields_dict(ModelSpec).get(field)
+    if known and known.type in (str, str | None):
+        return text
+    if not known or known.type != tuple[str, ...] or text.startswith("["):
+        return _json_or_text(text)
+    try:
+        return shlex.split(text) if field == "args" else text.replace(",", " ").split()
+    except ValueError as error:
+        raise invalid(f"args cannot be split into words: {error}.") from None
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text, parse_constant=str)
+    except (ValueError, RecursionError):
+        return text
