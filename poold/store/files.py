@@ -3,6 +3,7 @@
 import asyncio
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -30,11 +31,11 @@ class StateFiles:
         return await asyncio.wrap_future(self._thread.submit(_read, path, cls))
 
     async def write(self, path: Path, value: object, *, durable: bool = True) -> None:
-        """A write that is not durable survives the death of poold, but not that of the host."""
+        """A write that is not durable survives the death of poold, but a power cut may undo it."""
         await _outcome(self._thread.submit(_write, path, value, durable))
 
     async def remove(self, path: Path) -> None:
-        await _outcome(self._thread.submit(path.unlink, missing_ok=True))
+        await _outcome(self._thread.submit(_remove, path))
 
     async def close(self) -> None:
         await asyncio.to_thread(self._thread.shutdown)
@@ -49,7 +50,11 @@ async def _outcome(change: Future[None]) -> None:
 
 def _read(path: Path, cls: type[T]) -> T | None:
     try:
-        stored = codec.parse_json(path.read_bytes())
+        data = path.read_bytes()
+        if not data.strip(b"\0") and _last_durable(path).exists():
+            # What some file systems leave of a file that was renamed, but not synced, before a power cut.
+            data = _last_durable(path).read_bytes()
+        stored = codec.parse_json(data)
         version = stored["format"]
         if version > FORMAT_VERSION:
             newer = f"was written by a newer poold (format {version}; this one reads {FORMAT_VERSION})"
@@ -73,6 +78,9 @@ def _write(path: Path, value: object, durable: bool) -> None:
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
+        if not durable:
+            with suppress(OSError):
+                _last_durable(path).hardlink_to(path)
         draft.replace(path)
     except OSError:
         draft.unlink(missing_ok=True)
@@ -83,3 +91,13 @@ def _write(path: Path, value: object, durable: bool) -> None:
             os.fsync(folder)
         finally:
             os.close(folder)
+        _last_durable(path).unlink(missing_ok=True)
+
+
+def _remove(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    _last_durable(path).unlink(missing_ok=True)
+
+
+def _last_durable(path: Path) -> Path:
+    return path.with_suffix(".synced")

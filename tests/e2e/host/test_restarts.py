@@ -69,7 +69,7 @@ async def test_death_between_the_wake_and_the_reload_leaves_no_garbage(host):
     await node.exit(signal.SIGUSR2)
 
     # The first step of a wake, as poold takes it: the record, then the call.
-    [path] = (node.state_dir / "instances").iterdir()
+    [path] = (node.state_dir / "instances").glob("*.json")
     path.write_text(path.read_text().replace('"asleep"', '"waking"'))
     async with node.session.post(f"http://127.0.0.1:{before['port']}/wake_up?tags=weights") as reply:
         assert reply.status == 200
@@ -161,7 +161,7 @@ async def test_a_record_that_cannot_be_read_is_refused_and_nothing_is_destroyed(
     node = await nodes()
     pid = (await node.register("m"))["instances"][0]["pid"]
     await node.exit(signal.SIGUSR2)
-    [path] = (node.state_dir / "instances").iterdir()
+    [path] = (node.state_dir / "instances").glob("*.json")
     whole = path.read_text()
     path.write_text(damage(whole))
 
