@@ -44,7 +44,8 @@ function row(model) {
   const { sleep, wake, load } = modelActions(model);
   const where = instances.length > 1 ? plural(instances.length, "instance") : instances.map(placeOf);
   const running = sum(instances, (each) => each.inflight_requests);
-  const doing = instances.map((each) => each.detail).find(Boolean) ?? (running > 0 && `${running} running`);
+  const details = instances.map((each) => each.detail);
+  const doing = details.find((text) => text && text !== "waking") ?? (running > 0 && `${running} running`);
   return h(
     "div.model",
     { key: alias, role: "row", "aria-label": alias },
@@ -70,14 +71,14 @@ function showModel(alias) {
   const shown = dialog(alias, body);
   function draw() {
     const model = pool.models.find((each) => each.alias === alias);
-    if (model) patch(body, details(model));
+    if (model) patch(body, inFull(model));
     else shown.close();
   }
   shown.addEventListener("close", watch(draw));
   draw();
 }
 
-function details(model) {
+function inFull(model) {
   const { alias, instances } = model;
   const bins = binsOf(pointsOf(model));
   const source = model.fake ? "The fake engine" : (model.model_path ?? model.model_name);

@@ -107,5 +107,8 @@ function memory() {
   );
   const share = ({ worker_id: id, allocation }) =>
     allocation.fraction * sum(allocation.devices, (index) => sizes.get(`${id} ${index}`) ?? 0);
-  return { needed: sum(instances(), share), present: sum([...sizes.values()], (size) => size) };
+  // A model that is moving counts once.
+  const replaced = new Set(instances().map((each) => each.replaces));
+  const staying = instances().filter((each) => !replaced.has(each.id));
+  return { needed: sum(staying, share), present: sum([...sizes.values()], (size) => size) };
 }

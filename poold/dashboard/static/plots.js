@@ -11,7 +11,7 @@ const HEIGHT = 100;
 export function binsOf(points) {
   const { now, step_s: step, window_s: window, models } = pool.history;
   const oldest = Math.min(now - 1, ...[...models.values()].map(([first]) => first.time));
-  const width = step * Math.ceil(Math.min(now - oldest, window) / BINS / step);
+  const width = step * Math.max(Math.round(Math.min(now - oldest, window) / BINS / step), 1);
   const first = Math.floor(now / width) - BINS;
   const bins = Array.from({ length: BINS }, () => []);
   for (const point of points) bins[Math.floor((point.time - step) / width) - first]?.push(point);

@@ -32,14 +32,14 @@ export async function refresh() {
   clearTimeout(timer);
   const turn = ++latest;
   const began = performance.now();
-  // After an outage another manager may lead, whose events have numbers of their own.
-  const known = pool.error ? [] : pool.events;
+  const known = pool.events;
+  const after = known.length ? known[0].number - 1 : 0;
   let news;
   try {
-    const [view, history] = await Promise.all([read("overview", { after: known[0]?.number ?? 0 }), read("history")]);
+    const [view, history] = await Promise.all([read("overview", { after }), read("history")]);
     news = {
       ...view,
-      events: [...view.events.reverse(), ...known].slice(0, EVENTS_KEPT),
+      events: joined(known, view.events),
       history: { ...history, models: new Map(Object.entries(history.models)) },
       error: null,
     };
@@ -53,6 +53,15 @@ export async function refresh() {
     timer = setTimeout(refresh, Math.min(Math.max(POLL_MS, 4 * (performance.now() - began)), 10 * POLL_MS));
   }
   redraw();
+}
+
+/**
+ * The newest known event is asked for again. If it does not come back, another manager leads, whose events have
+ * numbers of their own, and the list starts afresh.
+ */
+function joined(known, fresh) {
+  if (known.length && fresh[0]?.time !== known[0].time) return [];
+  return [...fresh.reverse(), ...known.slice(1)].slice(0, EVENTS_KEPT);
 }
 
 export const instances = () => pool.models.flatMap((model) => model.instances);

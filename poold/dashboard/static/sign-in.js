@@ -2,7 +2,7 @@
 
 import { adminKey } from "./api.js";
 import { h, patch } from "./dom.js";
-import { refresh } from "./pool.js";
+import { pool, refresh } from "./pool.js";
 import { card, field, form, note } from "./widgets.js";
 
 export function signInPage() {
@@ -15,7 +15,7 @@ export function signInPage() {
   }
 
   function update() {
-    if (!adminKey.get()) return;
+    if (!adminKey.get() || pool.error?.status !== 401) return;
     adminKey.forget();
     patch(trouble, note("That is not the admin key."));
     key.select();
