@@ -12,14 +12,14 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from attrs import asdict, evolve
+from attrs import evolve
 
 from benchmarks.harness import RESULTS
 from benchmarks.replay import compare
 from poold.config.schema import Config, SleepConfig
 from poold.simulation import report
 from poold.simulation.outcome import Goal
-from poold.simulation.scenario import Scenario, Timings, models_for
+from poold.simulation.scenario import Scenario, models_for
 from poold.simulation.study import study
 from poold.simulation.tables import TraceError
 from poold.simulation.traces import Sampling, read_trace
@@ -32,9 +32,9 @@ MAX_REPLICAS = 3
 # Chosen on the first twelve hours.
 TUNED = SleepConfig(level1_after_s=300, level2_after_s=0, unload_after_s=0, min_awake_s=0)
 
-STRETCH_S = 600
-STRETCH_GPUS = 8
-SPEED = 4
+STRETCH_S = 480
+STRETCH_GPUS = 6
+SPEED = 2
 
 
 def day(trace, sleep, from_s):
@@ -47,23 +47,16 @@ def day(trace, sleep, from_s):
     )
 
 
-def stretch(trace, max_replicas):
-    """Every other model of the ten minutes after noon, by their traffic, on so few GPUs that they have to compete."""
-    arrivals = [each for each in trace.arrivals if 0 <= each.at - HALF_DAY_S < STRETCH_S]
-    names = sorted(name for name, _ in Counter(each.model for each in arrivals).most_common()[1::2])
-    config = Config(sleep=SleepConfig(**{name: value / SPEED for name, value in asdict(TUNED).items()}))
-    return Scenario(
-        arrivals=[each._replace(at=(each.at - HALF_DAY_S) / SPEED) for each in arrivals if each.model in names],
-        models=models_for(names, config, SHARE, max_replicas),
-        config=config,
-        timings=evolve(Timings(), **{name: value / SPEED for name, value in asdict(Timings()).items()}),
+def stretch(trace):
+    """Every third model of the minutes after noon, by their traffic, on so few GPUs that they have to compete."""
+    whole = day(trace, TUNED, HALF_DAY_S)
+    arrivals = [each for each in whole.arrivals if each.at < STRETCH_S]
+    names = sorted(name for name, _ in Counter(each.model for each in arrivals).most_common()[2::3])
+    return evolve(
+        whole,
+        arrivals=[each for each in arrivals if each.model in names],
+        models={name: whole.models[name] for name in names},
     )
-
-
-async def agreement(trace):
-    counts = (1, MAX_REPLICAS)
-    results = await asyncio.gather(*(compare(stretch(trace, most), STRETCH_GPUS, SPEED) for most in counts))
-    return {f"max_replicas = {most}": result for most, result in zip(counts, results, strict=True)}
 
 
 def main(argv=None):
@@ -73,7 +66,7 @@ def main(argv=None):
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--tune", action="store_true", help="run the first twelve hours only")
     parser.add_argument("--defaults", action="store_true", help="use the default [sleep] in place of the tuned one")
-    parser.add_argument("--replay", action="store_true", help="compare with real daemons instead (4 minutes)")
+    parser.add_argument("--replay", action="store_true", help="compare with real daemons instead (5 minutes)")
     parser.add_argument("--out", type=Path, default=RESULTS)
     args = parser.parse_args(argv)
     try:
@@ -83,7 +76,7 @@ def main(argv=None):
     args.out.mkdir(parents=True, exist_ok=True)
 
     if args.replay:
-        figures = json.dumps(asyncio.run(agreement(trace)), indent=2)
+        figures = json.dumps(asyncio.run(compare(stretch(trace), STRETCH_GPUS, SPEED)), indent=2)
         (args.out / "savings-replay.json").write_text(figures)
         print(figures)
         return 0
