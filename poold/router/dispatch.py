@@ -110,10 +110,11 @@ class Dispatcher:
                 tried.clear()
                 continue
             target = targets[0] if len(targets) == 1 else self._choose(exchange, name, route, targets)
-            writes = exchange.writes
+            writes, sent_at = exchange.writes, time.monotonic()
             try:
                 return await self._attempt(exchange, route, target, call)
             except _Withdrawn:
+                exchange.queue_s += time.monotonic() - sent_at
                 continue
             except PoolError as error:
                 if exchange.ended_by or error.code not in _WORTH_RETRYING:

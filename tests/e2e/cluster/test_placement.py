@@ -1,6 +1,7 @@
 """Where models go in a pool of real daemons, how they move, and how many replicas they get."""
 
 import asyncio
+import json
 import signal
 
 from tests.support.cluster import Load, held_on, hosts_of, pids_of, running_on, workers_when
@@ -176,7 +177,15 @@ async def test_a_waiting_request_moves_to_the_replica_that_frees_a_slot(nodes):
         return len(free) == 1 and free[0]
 
     other = await until(unqueued)
+    await asyncio.sleep(0.3)
     await other.release("m")
-    assert (await waiting).headers["X-Poold-Worker"] == other.name
+    reply = await waiting
+    assert reply.headers["X-Poold-Worker"] == other.name
+
+    def audited():
+        log = head.state_dir / "audit.jsonl"
+        return [line for line in log.read_text().splitlines() if reply.headers["X-Request-Id"] in line]
+
+    assert json.loads((await until(audited))[0])["queue_s"] >= 0.3, "the wait that was given up counts too"
     for each in holders:
         each.close()
