@@ -1,15 +1,17 @@
 """Small scenarios whose waits can be worked out on paper. A start takes 47 s, a sleep 3, a wake 1, a request 5."""
 
 import random
+from contextlib import closing
 
 import pytest
-from attrs import evolve
+from attrs import asdict, evolve
 
 from poold.config.schema import Config, RouterConfig, SleepConfig, WorkerConfig
 from poold.simulation.baseline import stop_and_start
 from poold.simulation.outcome import REFUSED, Goal, Outcome
 from poold.simulation.pool import simulate
 from poold.simulation.scenario import Arrival, Scenario, models_for
+from tests.support.virtual import VirtualHost
 
 NO_LADDER = SleepConfig(level1_after_s=0, level2_after_s=0, unload_after_s=0, min_awake_s=0)
 
@@ -94,6 +96,24 @@ def test_planning_each_gpu_alone_changes_nothing():
     apart = scenario(*trace)
     together = scenario(*trace, worker=WorkerConfig(sleep_ram_gib=1e6))
     assert waits(apart, gpus=3) == simulate(together, 3).waits
+
+
+@pytest.mark.parametrize("min_awake_s", [0, 10])
+def test_each_wait_is_what_the_real_workers_tasks_give(min_awake_s):
+    sleep = evolve(NO_LADDER, level1_after_s=15, min_awake_s=min_awake_s)
+    trace = scenario(*crowd(models=4, seconds=900, gap_s=8), sleep=sleep, capacity=2)
+    with closing(VirtualHost([80], sleep=asdict(sleep), hang_timeout_s=1e6)) as host:
+        for name in trace.models:
+            host.add(name, 68, capacity=2)
+        while set(host.levels().values()) != {"SLEEP_1", "ACTIVE"} or host.moving:
+            host.advance(1)
+        began, requests = host.now(), []
+        for arrival in trace.arrivals:
+            host.advance(began + arrival.at - host.now())
+            requests.append(host.request(arrival.model, 5))
+        real = host.finish(*requests)
+    assert len(set(real)) > 50
+    assert simulate(trace, 1).waits == pytest.approx(real, abs=0.05)
 
 
 def test_spare_sleeping_copies_shorten_the_waits():
