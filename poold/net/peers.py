@@ -81,7 +81,7 @@ class RemotePeer:
             self._urls.sort(key=lambda each: each == url)
             if delivered and not repeatable:
                 raise PoolError(self._down, f"{troubles[-1].removesuffix(IN_DOUBT).strip()} {IN_DOUBT}")
-        raise (Refused if refused else PoolError)(self._down, " ".join(dict.fromkeys(troubles)))
+        raise (Refused if refused else PoolError)(self._down, _summary(troubles))
 
     async def _call_at(self, url: str, operation: Operation[Request, Reply], request: Request) -> Reply:
         path, fields = _split(operation, request)
@@ -107,6 +107,12 @@ class RemotePeer:
             message = f"{url} does not answer like a poold {self._role} (status {response.status}). {error}"
             raise PoolError(self._down, message) from None
         raise PoolError.from_json(reply, self._down)
+
+
+def _summary(troubles: Sequence[str]) -> str:
+    """The same words for the same outage, whichever peer was asked first and whatever it passed on from others."""
+    distinct = sorted(set(troubles))
+    return " ".join(each for each in distinct if not any(each in other for other in distinct if other != each))
 
 
 def _split(operation: Operation[Request, Any], request: Request) -> tuple[str, dict[str, Any]]:

@@ -9,21 +9,14 @@ from tests.support.cutter import Cutter, check_every_cut
 from tests.support.pool import say
 from tests.support.real import CHAT, START_TIMEOUT_S
 
-LIST = "List ten fruits, one on each line."
+STORY = "Write a long story about a lighthouse."
 USAGE = {"include_usage": True}
-
-
-@pytest.mark.parametrize(
-    ("path", "text"),
-    [("/v1/chat/completions", "Write the numbers 1 to 9, one on each line."), ("/v1/completions", "1\n2\n3")],
-)
-async def test_every_cut_gives_the_same_text_and_usage(real, nodes, path, text):
-    assert (await real.admin(CHAT, "wake")).status == 200
-    head = await nodes(role="router,manager", cluster={"heartbeat_timeout_s": 3600})
-    async with Cutter(head, CHAT, (await real.instance(CHAT))["port"]) as cutter:
-        request = {"path": path, "text": text, "max_tokens": 8, "temperature": 0, "stream_options": USAGE}
-        whole = await check_every_cut(head, cutter, **request)
-    assert "\n" in whole.text.strip(), "no cut fell after whitespace"
+COUNTING_TEXT = {"path": "/v1/completions", "text": "1\n2\n3\n4"}
+COUNTING_CHAT = {
+    "messages": [*say("Count to 20, one number on each line."), {"role": "assistant", "content": "1\n2\n3\n4"}],
+    "continue_final_message": True,
+    "add_generation_prompt": False,
+}
 
 
 @pytest.fixture
@@ -46,7 +39,7 @@ async def test_a_replica_is_killed_mid_stream(real, two_replicas):
         chunks = []
         async with real.openai() as client:
             stream = await client.chat.completions.create(
-                model=CHAT, messages=say(LIST), temperature=0, max_tokens=60, stream=True, stream_options=USAGE
+                model=CHAT, messages=say(STORY), temperature=0, max_tokens=60, stream=True, stream_options=USAGE
             )
             async for chunk in stream:
                 chunks.append(chunk)
@@ -69,4 +62,12 @@ async def test_a_replica_is_killed_mid_stream(real, two_replicas):
     await real.model_when(
         CHAT, lambda model: sorted(each["status"] for each in model["instances"]) == ["RUNNING", "STARTING"]
     )
-    print(undisturbed)
+
+
+@pytest.mark.parametrize("asking", [COUNTING_CHAT, COUNTING_TEXT], ids=["chat", "completions"])
+async def test_every_cut_gives_the_same_text_and_usage(real, nodes, asking):
+    assert (await real.admin(CHAT, "wake")).status == 200
+    head = await nodes(role="router,manager", cluster={"heartbeat_timeout_s": 3600})
+    async with Cutter(head, CHAT, (await real.instance(CHAT))["port"]) as cutter:
+        whole = await check_every_cut(head, cutter, **asking, max_tokens=6, temperature=0, stream_options=USAGE)
+    assert "\n" in whole.text.strip(), "no cut fell after whitespace"

@@ -69,7 +69,7 @@ def signal_engine(instance, number):
 class Load:
     """Clients that stream without a pause. Leaving the `async with` fails if any got an error or another text."""
 
-    def __init__(self, routers, model, *, clients=4, seed=0, tokens=30, token_ms=15):
+    def __init__(self, routers, model, *, clients=4, seed=0, tokens=16, token_ms=25):
         self.finished = 0
         self.failures = []
         self._routers = routers

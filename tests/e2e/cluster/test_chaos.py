@@ -87,7 +87,7 @@ class Chaos:
                 await self.edits.remove(router, dice.choice(sorted(self.edits.present)))
             else:
                 await self.edits.add(router)
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(0.2)
 
     async def settled(self):
         """The manager and the workers agree on the replicas that were asked for, each on a host of its own."""

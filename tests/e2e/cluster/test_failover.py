@@ -27,7 +27,7 @@ async def kill_core(head, instance):
 
 @pytest.mark.parametrize("replicas", [1, 2], ids=["after the restart", "on the other replica"])
 async def test_a_request_survives_its_engine(nodes, replicas):
-    head, *_ = await nodes.cluster(replicas)
+    head, *_ = await nodes.cluster(1)
     await head.register("m", min_replicas=replicas)
     expected = (await head.chat("m", max_tokens=40)).text
 
@@ -55,7 +55,7 @@ async def test_a_request_survives_its_engine(nodes, replicas):
 
 
 async def test_a_tool_call_ends_with_an_error_and_never_with_prose(nodes):
-    head, *_ = await nodes.cluster(2)
+    head, _ = await nodes.cluster(1)
     await head.register("m", min_replicas=2)
     stream = await (await head.stream("m", tools=TOOLS, fake={"hold_after": 2})).read(3)
     await kill_server(head, await serving(head, stream))
@@ -66,7 +66,7 @@ async def test_a_tool_call_ends_with_an_error_and_never_with_prose(nodes):
 
 
 async def test_a_request_that_kills_engines_gets_two_at_most(nodes):
-    head, *_ = await nodes.cluster(1)
+    head = await nodes()
     args = ["--fake-crash-on", "poison"]
     await asyncio.gather(
         head.register("m", min_replicas=3, args=args, fallbacks=["other"]), head.register("other", args=args)

@@ -4,8 +4,6 @@ import asyncio
 import shutil
 import signal
 
-import pytest
-
 from tests.support.cluster import Load, held_on, pids_of, power_off, quick, running_on, workers_when
 from tests.support.pool import Nodes
 from tests.support.waiting import free_port, until
@@ -161,22 +159,16 @@ async def test_models_from_several_files_merge_and_conflict(nodes):
     await until(changed)
 
 
-@pytest.mark.parametrize(
-    ("orders", "refusal"),
-    [
-        (lambda term: {"term": term | {"number": term["number"] - 1}}, "Another manager has taken the lead"),
-        (lambda term: {"term": term, "spec_hashes": {"new": "of a newer version"}}, "Upgrade it"),
-    ],
-    ids=["from a deposed leader", "with a field that it does not know"],
-)
-async def test_a_worker_refuses_orders(nodes, orders, refusal):
+async def test_a_worker_refuses_a_deposed_leader_and_a_spec_that_it_cannot_read_whole(nodes):
     head, worker = await nodes.cluster(1)
-    term = (
-        await head.post("/workers/register", {"worker_id": "x", "worker_url": worker.url("worker")}, role="manager")
-    )["term"]
-    assignment = {"id": "new", "spec": {"alias": "m", "fake": True, "invented": 1}}
-    reply = await worker.post("/orders", orders(term) | {"assign": [assignment]}, role="worker")
-    assert refusal in reply.message
+    script = {"worker_id": "script", "worker_url": f"http://127.0.0.1:{free_port()}"}
+    term = (await head.post("/workers/register", script, role="manager"))["term"]
+    orders = {"term": term, "assign": [{"id": "new", "spec": {"alias": "m", "fake": True, "invented": 1}}]}
+    for change, refusal in (
+        ({"spec_hashes": {"new": "of a newer version"}}, "Upgrade it"),
+        ({"term": term | {"number": term["number"] - 1}}, "Another manager has taken the lead"),
+    ):
+        assert refusal in (await worker.post("/orders", orders | change, role="worker")).message
     assert await held_on(worker) == []
 
 
