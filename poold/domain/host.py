@@ -10,6 +10,10 @@ from poold.domain.gpus import Device, DeviceKind
 from poold.domain.instance import InstanceReport
 
 
+def _of_named_models(report: object, attribute: Any, instances: dict[str, InstanceReport]) -> None:
+    checks.names(report, attribute, [instance.model or name for name, instance in instances.items()])
+
+
 @frozen(kw_only=True)
 class HostReport:
     """The body of a registration and of a heartbeat. It is always whole, so a lost one costs nothing."""
@@ -17,7 +21,7 @@ class HostReport:
     worker_id: str = field(validator=checks.name)
     worker_url: str = ""
     gpu_info: tuple[Device, ...] = ()
-    instances: dict[str, InstanceReport] = field(factory=dict)
+    instances: dict[str, InstanceReport] = field(factory=dict, validator=_of_named_models)
     labels: dict[str, str] = field(factory=dict)
     runtimes: tuple[str, ...] = ()
     engines: tuple[str, ...] = ()

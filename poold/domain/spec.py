@@ -63,7 +63,7 @@ def is_absolute(path: str) -> bool:
     return path.startswith(("/", "~"))
 
 
-def _is_hub_id(text: str) -> bool:
+def is_hub_id(text: str) -> bool:
     return checks.is_name(text) and text.count("/") <= 1 and ".." not in text
 
 
@@ -82,7 +82,7 @@ class ModelSpec:
     alias: str = field(validator=checks.name)
     model_name: str | None = field(
         default=None,
-        validator=must_be("a Hugging Face id such as 'org/name' (a path goes in model_path)", _is_hub_id),
+        validator=must_be("a Hugging Face id such as 'org/name' (a path goes in model_path)", is_hub_id),
     )
     model_path: str | None = field(
         default=None, validator=must_be("an absolute path on the worker's host", is_absolute)
@@ -165,7 +165,7 @@ class ModelSpec:
         if "CUDA_VISIBLE_DEVICES" in self.env:
             raise FieldError("env", "must not set CUDA_VISIBLE_DEVICES: set gpu_id")
         for adapter, source in self.loras.items():
-            if "=" in source or not (is_absolute(source) or _is_hub_id(source)):
+            if "=" in source or not (is_absolute(source) or is_hub_id(source)):
                 raise FieldError("loras", f"must give {adapter!r} an absolute path or a Hugging Face id")
 
     @property

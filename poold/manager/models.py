@@ -13,7 +13,7 @@ from poold.domain.checks import did_you_mean, shown
 from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.events import EventKind
 from poold.domain.instance import InstanceReport, Status
-from poold.domain.spec import HIDDEN, ModelSpec, is_absolute
+from poold.domain.spec import HIDDEN, ModelSpec, is_absolute, is_hub_id
 from poold.manager.controller import Controller
 from poold.manager.definitions import check_names_free, check_not_from_a_file, merge
 from poold.manager.placement import Survey, never_fits, place
@@ -255,13 +255,14 @@ class Models:
 
 def _record_of_stray(instance: InstanceReport) -> ModelRecord:
     """Only the worker has the spec of an instance that was started on it directly."""
-    source = instance.model_name
+    source = instance.model_name or ""
+    model_name, model_path = source if is_hub_id(source) else None, source if is_absolute(source) else None
     spec = ModelSpec(
         alias=instance.model,
-        model_name=source if source and not is_absolute(source) else None,
-        model_path=source if source and is_absolute(source) else None,
+        model_name=model_name,
+        model_path=model_path,
         gpu_id=instance.gpu_id,
-        fake=instance.is_fake or not source,
+        fake=instance.is_fake or not (model_name or model_path),
     )
     return ModelRecord(defined=spec, sources=(), created_at=instance.created_at)
 

@@ -76,10 +76,10 @@ class Affinity:
             in_session, depth = memory.depth(tag), memory.depth(marks)
             if load > 1.5 * least + 4:
                 in_session = depth = -1
-            elif depth <= len(marks) - _WEAK_BELOW and memory.requests > 1.2 * fair_share + 4:
+            elif depth <= len(marks) - _WEAK_BELOW and memory.requests > 1.2 * fair_share + 1:
                 # A system prompt that everyone shares must not draw everyone to one instance.
                 depth = 0
-            elif memory.requests < 1 and fair_share > 4:
+            elif memory.requests < 1 and fair_share > 2:
                 # Where that prompt is most of each request, an unused instance has to be given it once.
                 depth = len(marks) + 1
             return in_session, depth, -load, -memory.requests if marks or tag else 0

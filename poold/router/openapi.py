@@ -68,7 +68,7 @@ def describe(config: Config) -> Json:
 
     def add(group: str, method: str, path: str, entry: Json) -> None:
         role = Role(group) if group in tuple(Role) else Role.ROUTER
-        entry["responses"]["default"] = error
+        entry["responses"].setdefault("default", error)
         paths.setdefault(path, {"servers": [servers[role]]})[method.lower()] = entry | {
             "operationId": "_".join([group, method.lower(), *re.findall(r"\w+", path.removeprefix("/admin"))]),
             "tags": [group],
@@ -139,7 +139,10 @@ def _inference(endpoint: Endpoint) -> Json:
         "description": "The other fields, the reply and any refusal are the engine's own.",
         "parameters": [_in_path("alias")],
         "requestBody": {"required": True, "content": {media_type: {"schema": body}}},
-        "responses": {"200": {"description": "The engine's reply, whole or as server-sent events."}},
+        "responses": {
+            "200": {"description": "The engine's reply, whole or as server-sent events."},
+            "default": _reply("The engine's error, or else an ErrorReply.", {"type": "object"}),
+        },
     }
 
 

@@ -153,6 +153,7 @@ async def test_a_prefix_or_a_session_stays_on_its_replica_unless_that_is_full_or
     new_home = await instance_for(node, documents[1])
     assert new_home != homes[1]
     await node.admin("m", "wake")
+    assert await instance_for(node, "another document " * 100) == homes[1]
     assert {await instance_for(node, documents[1]) for _ in range(4)} == {new_home}
 
 
@@ -160,3 +161,12 @@ async def test_affinity_can_be_turned_off(nodes):
     node = await nodes(router={"prefix_affinity": False}, models={"m": {"fake": True, "min_replicas": 2}})
     await node.running("m", 2)
     assert len({await instance_for(node, "the same document " * 100) for _ in range(4)}) == 2
+
+
+async def test_a_workers_odd_report_cannot_break_the_list_of_models(nodes):
+    node = await nodes(role="router,manager")
+    report = {"worker_id": "w", "worker_url": node.url("worker")}
+    refused = await node.post("/workers/register", report | {"instances": {"two words": {}}}, role="manager")
+    assert (refused.status, refused["error"]["param"]) == (400, "instances")
+    await node.post("/workers/register", report | {"instances": {"m": {"model_name": "a/b/c"}}}, role="manager")
+    assert [model["alias"] for model in (await node.get("/admin/models"))["models"]] == ["m"]
