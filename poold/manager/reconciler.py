@@ -69,6 +69,11 @@ def reconcile(situation: Situation) -> Plan:
     return _Reconciler(situation, record, own).run()
 
 
+def _is_ready(instance: InstanceReport) -> bool:
+    """Whether another may be stopped on the strength of it."""
+    return instance.status is Status.RUNNING and not instance.error
+
+
 def _worth(instance: InstanceReport) -> tuple[bool, bool, int, int, float]:
     """The one that would be missed least comes first."""
     running = instance.status is Status.RUNNING
@@ -141,8 +146,8 @@ class _Reconciler:
         """Replicas that were doubled up while a host was away go first, but not before that host's have started."""
         per_host = Counter(each.worker_id for each in self._current)
         extra = min(self._current, key=lambda each: (each.status is not Status.ERROR, -per_host[each.worker_id]))
-        running = sum(each.status is Status.RUNNING for each in self._current)
-        return None if extra.status is Status.RUNNING and running <= self._most else extra
+        ready = sum(map(_is_ready, self._current))
+        return None if _is_ready(extra) and ready <= self._most else extra
 
     def _drop(self, instance: InstanceReport, why: str) -> None:
         self._current.remove(instance)
@@ -150,10 +155,10 @@ class _Reconciler:
 
     def _retire(self) -> None:
         """Stop the outdated instances whose work others have taken over."""
-        ready = sum(each.status is Status.RUNNING for each in self._current)
+        ready = sum(map(_is_ready, self._current))
         for each in sorted(self._outdated, key=lambda each: each.id not in self._successors):
             successor = self._successors.get(each.id)
-            relieved = successor.status is Status.RUNNING if successor else ready + len(self._outdated) > self._replicas
+            relieved = _is_ready(successor) if successor else ready + len(self._outdated) > self._replicas
             stale = each.launch_hash != self._record.launch_hash or each.generation != self._record.generation
             if relieved or (each.pid is None and (stale or successor)):
                 self._outdated.remove(each)
@@ -161,7 +166,7 @@ class _Reconciler:
 
     def _add(self) -> None:
         old = next((each for each in self._outdated if each.id not in self._successors), None)
-        if old and any(each.status is not Status.RUNNING and each.replaces for each in self._current):
+        if old and any(each.replaces and not _is_ready(each) for each in self._current):
             # One at a time, and no further once a new one has failed.
             return
         if (survey := self._situation.survey()) is None:

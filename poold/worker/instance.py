@@ -97,7 +97,7 @@ class Instance:
 
     @property
     def failing(self) -> bool:
-        return self._failure is not None
+        return self._failure is not None or self.record.trouble is not None
 
     # What others may ask. None of it changes the phase.
 

@@ -55,8 +55,9 @@ def test_a_roll_goes_no_further_than_a_new_instance_that_failed():
     old = [pool.put(spec(min_replicas=2), host) for host in "ab"]
     assert pool.step()
     [new] = [each for each in pool.of("m") if each not in old]
-    pool.instances[new.id] = evolve(new, status=Status.ERROR)
-    assert pool.plan() == Plan()
+    for status in (Status.STARTING, Status.RUNNING, Status.ERROR):
+        pool.instances[new.id] = evolve(new, status=status, error="The engine exited with code 1.")
+        assert pool.plan() == Plan()
 
 
 def test_with_no_room_for_both_the_old_one_stops_first():
