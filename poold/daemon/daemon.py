@@ -14,6 +14,7 @@ from poold.config.schema import Config, Role
 from poold.daemon import topology
 from poold.daemon.control import control_socket
 from poold.daemon.monitoring import Monitoring
+from poold.daemon.progress import report_progress
 from poold.daemon.reloader import Reloader, Running
 from poold.daemon.state_lock import state_lock
 from poold.daemon.submitter import Submitter
@@ -160,7 +161,7 @@ class Daemon:
                 await within(submitter.accepted.wait(), _MANAGER_PATIENCE_S)
         if Role.ROUTER in self.roles:
             await self._start_router(stack, manager)
-            self._tasks.spawn(submitter.narrate(self._urls[Role.ROUTER]))
+            self._tasks.spawn(report_progress(config, manager, self._urls[Role.ROUTER], submitter.accepted))
         await self._open_control(stack)
         serving = ", ".join(f"{role} at {url}" for role, url in self._urls.items())
         log.info("poold is up: %s.", serving)

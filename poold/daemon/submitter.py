@@ -1,15 +1,13 @@
-"""Hands this daemon's models and splits to the manager, and says when they can be used."""
+"""Hands this daemon's models and splits to the manager."""
 
 import asyncio
-import json
 import logging
-import shlex
 from contextlib import suppress
 
 from poold.config.schema import Config
 from poold.domain import operations as ops
 from poold.domain.errors import PoolError
-from poold.domain.messages import ModelStatus, Nothing, Submission
+from poold.domain.messages import Submission
 from poold.domain.operations import Peer
 from poold.domain.tasks import Complaint, set_within, within
 
@@ -77,33 +75,3 @@ class Submitter:
             self._refusals.withdraw()
         self.accepted.set()
         return True
-
-    async def narrate(self, router_url: str) -> None:
-        """Tell whoever started poold how its models are coming along, until all are up or have failed."""
-        await self.accepted.wait()
-        loop = asyncio.get_running_loop()
-        waiting = {alias: ("", 0.0) for alias, spec in self.config.models.items() if spec.min_replicas}
-        began, hinted = loop.time(), False
-        while waiting:
-            await asyncio.sleep(min(0.2 + (loop.time() - began) / 20, 5))
-            try:
-                models = {each.alias: each for each in (await self._manager.call(ops.LIST_MODELS, Nothing())).models}
-            except PoolError:
-                continue
-            for alias, (said, said_at) in list(waiting.items()):
-                model = models.get(alias)
-                if model is None or model.status not in (ModelStatus.STARTING, ModelStatus.PENDING):
-                    del waiting[alias]
-                    if model and model.status is ModelStatus.RUNNING and not hinted:
-                        hinted = True
-                        log.info("%s is ready. Try it: %s", alias, self._curl_line(router_url, alias))
-                elif (doing := next((each.detail for each in model.instances if each.detail), None)) and (
-                    doing != said or loop.time() - said_at > 10
-                ):
-                    waiting[alias] = doing, loop.time()
-                    log.info("%s: %s (%.0f s)", alias, doing, loop.time() - began)
-
-    def _curl_line(self, router_url: str, alias: str) -> str:
-        body = json.dumps({"model": alias, "messages": [{"role": "user", "content": "Hello!"}]}, ensure_ascii=False)
-        key = ' -H "Authorization: Bearer $KEY"' if self.config.router.api_keys else ""
-        return f"curl {router_url}/v1/chat/completions{key} -d {shlex.quote(body)}"

@@ -76,6 +76,8 @@ class InstanceReport:
     engine: EngineName = EngineName.VLLM
     engine_version: str | None = None
     is_fake: bool = False
+    warm_up_path: str | None = None
+    """The route that suited its model's task."""
 
     status: Status = Status.STARTING
     sleep_level: Level = Level.UNLOADED

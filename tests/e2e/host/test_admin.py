@@ -1,10 +1,16 @@
 """Models through the admin, manager and worker routes."""
 
 import asyncio
+import json
+import re
 import signal
+import subprocess
+
+import pytest
 
 from tests.support import model_folders as known
 from tests.support.pool import processes_in, say
+from tests.support.programs import program
 from tests.support.waiting import free_port, until
 
 INSTANCE_FIELDS = {
@@ -113,13 +119,20 @@ async def test_a_model_of_the_config_file_belongs_to_that_file(nodes):
         refused = await node.call(method, "/admin/models/m", body)
         assert (refused.error, str(node.config_file) in refused.message) == ((403, "forbidden"), True)
     await node.register("kept")
-    assert "curl " in await until(lambda: "is ready" in node.log and node.log)
 
     node.config["models"] = {}
     await node.restart(signal.SIGUSR2)
 
     assert [each["id"] for each in (await node.get("/v1/models"))["data"]] == ["kept"]
     await until(lambda: len(node.records()) == 1)
+
+
+@pytest.mark.parametrize("task", ["generate", "embed"])
+async def test_the_curl_line_that_is_printed_when_a_model_is_ready_works(nodes, task):
+    program("curl", "install curl")
+    node = await nodes(models={"m": {"fake": True, "args": [f"--fake-task={task}"]}})
+    line = await until(lambda: re.search(r"m is ready\. Try it: (.+)\n", node.log))
+    assert json.loads(subprocess.check_output(line[1] + " --silent", shell=True))["model"] == "m"
 
 
 async def test_an_instance_started_on_the_worker_is_routed_to_and_left_alone(host):

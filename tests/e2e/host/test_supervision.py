@@ -80,7 +80,7 @@ async def test_the_warm_up_suits_the_models_task(host, task, path):
     node = await host()
     await node.register("m", args=[f"--fake-task={task}"])
     assert (await node.engine("m"))["probes"] >= 1
-    await until(lambda: (node.records()[0]["probe"] or {}).get("path") == path)
+    assert (await node.instance("m"))["warm_up_path"] == path
 
 
 async def test_a_request_for_a_model_that_is_still_starting_waits_for_it(host):
