@@ -4,9 +4,12 @@ import asyncio
 
 from poold.domain import messages as m
 from poold.domain import operations as ops
+from poold.domain.errors import Code, PoolError
 from poold.domain.host import HostReport
 from poold.domain.instance import InstanceReport, Level
+from poold.domain.sizing import ModelFacts
 from poold.domain.spec import ModelSpec
+from poold.engines.base import Failure
 from poold.worker.instance import Instance
 from poold.worker.views import sleep_policy
 from poold.worker.worker import Worker
@@ -25,7 +28,7 @@ class WorkerService(ops.Service):
         self.on(ops.SLEEP_INSTANCE, self._sleep)
         self.on(ops.WAKE_INSTANCE, self._wake)
         self.on(ops.INSTANCE_LOGS, self._logs)
-        self.on(ops.INSPECT_MODEL, worker.inspect)
+        self.on(ops.INSPECT_MODEL, self._inspect)
         self.on(ops.GIVE_ORDERS, worker.take_orders)
 
     async def _health(self, _: m.Nothing) -> m.WorkerHealth:
@@ -37,6 +40,13 @@ class WorkerService(ops.Service):
 
     async def _info(self, _: m.Nothing) -> HostReport:
         return self._worker.report()
+
+    async def _inspect(self, spec: ModelSpec) -> ModelFacts:
+        try:
+            return await self._worker.inspect(spec)
+        except Failure as failure:
+            # No engine has run, so none has failed.
+            raise PoolError(Code.MODEL_NOT_FOUND, failure.message) from None
 
     async def _start(self, spec: ModelSpec) -> m.StartReply:
         return m.StartReply(instance=self._report(await self._worker.start_instance(spec)))
