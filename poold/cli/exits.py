@@ -1,5 +1,8 @@
 """How a command ends."""
 
+import shutil
+import sys
+import textwrap
 from enum import IntEnum
 from typing import IO, Any
 
@@ -29,4 +32,8 @@ class Failed(click.ClickException):
         self.exit_code = code  # type: ignore[misc]  # click reads it from the instance.
 
     def show(self, file: IO[Any] | None = None) -> None:
-        click.echo("Error: " + "\n".join(map(plain, self.message.split("\n"))), file, err=True)
+        lines = [plain(line) for line in f"Error: {self.message}".split("\n")]
+        if sys.stderr.isatty():
+            width = shutil.get_terminal_size().columns
+            lines = [textwrap.fill(line, width, break_long_words=False, break_on_hyphens=False) for line in lines]
+        click.echo("\n".join(lines), file, err=True)

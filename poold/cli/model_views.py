@@ -70,6 +70,8 @@ def next_step(model: ModelView) -> str:
     alias = shlex.quote(model.alias)
     if model.status is ModelStatus.PENDING or not model.instances:
         return f"`poold plan {alias}` says why, for each host."
+    if not any(each.log_excerpt or each.crashes for each in model.instances):
+        return f"Change it with `poold models set {alias}`, or try again with `poold models load {alias}`."
     return f"`poold logs {alias}` has the engine's log, and `poold models load {alias}` tries again."
 
 

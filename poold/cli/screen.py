@@ -94,12 +94,13 @@ class Screen:
         if self.as_json:
             click.echo(json.dumps(codec.write(value)))
         else:
-            self.show(*shown)
+            self.show(*shown, reflow=False)
 
-    def show(self, *parts: RenderableType) -> None:
+    def show(self, *parts: RenderableType, reflow: bool = True) -> None:
+        """On a terminal, sentences are broken between words. A log's lines are left whole, for copying."""
         for part in parts:
             if isinstance(part, str | Text):
-                self.out.print(text(part), soft_wrap=True)
+                self.out.print(text(part), soft_wrap=not (reflow and self.out.is_terminal))
                 continue
             with self.out.capture() as rendered:
                 self.out.print(part)
@@ -107,7 +108,7 @@ class Screen:
             click.echo("\n".join(line.rstrip() for line in rendered.get().splitlines()), color=True)
 
     def note(self, message: str) -> None:
-        self._aside.print(text(message), soft_wrap=True)
+        self._aside.print(text(message), soft_wrap=not self._aside.is_terminal)
 
     @contextmanager
     def progress(self) -> Iterator[Callable[[str], None]]:

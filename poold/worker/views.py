@@ -135,7 +135,8 @@ def report_of(
     now: float,
 ) -> InstanceReport:
     record, figures, level = instance.record, instance.figures, level_of(instance)
-    trouble = no_room or record.trouble
+    # Lack of room must not hide why it has failed: a mistyped model is sized as an unknown one, and so is large.
+    trouble = record.trouble if instance.phase is Phase.FAILED else no_room or record.trouble
     return evolve(
         base,
         alias=alias,

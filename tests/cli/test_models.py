@@ -161,3 +161,14 @@ async def test_following_goes_on_through_a_restart(nodes):
 
     assert events.output.count("started newcomer") == 1
     assert status.output.endswith(("\x1b[?1049l", "\x1b[?25h")), "the terminal is given back"
+
+
+async def test_lack_of_room_does_not_hide_why_a_model_failed(nodes):
+    node = await nodes(worker={"simulated_gpus": [24], "crash_limit": 1})
+    await poold(node, "models", "add", "m", "--fake", "memory_gib=20", "args=--fake-fail-start Broken", code=1)
+    cause = (await node.instance("m"))["error"]
+
+    node.write_config(worker={"reserve_gib": 10})
+    await poold(node, "reload")
+
+    assert (await node.instance("m"))["error"] == cause
