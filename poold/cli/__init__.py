@@ -14,7 +14,7 @@ _EPILOG = f"""Commands find the pool through --url and --admin-key, $POOLD_URL a
 `poold COMMAND --help` says more.
 
 Signals: SIGTERM finishes the requests in flight and stops the engines. SIGUSR2 leaves the engines up for the next
-poold, which is how to restart. SIGHUP reloads the config.
+poold. SIGHUP reloads the config.
 
 {EXIT_CODES}"""
 

@@ -29,6 +29,7 @@ COMMANDS: tuple[Entry, ...] = (
     Entry("simulate", "simulate", "Find how many GPUs a workload needs."),
     Entry("check", "host", "Validate a config file."),
     Entry("reload", "host", "Make the running poold read its config again."),
+    Entry("restart", "host", "Restart poold, losing no request and no engine."),
     Entry("doctor", "doctor", "Check this host, and say how to fix what is wrong."),
     Entry("stop-engines", "host", "Stop the engines that a dead poold left behind."),
     Entry("store", "host", "Move the manager's state into etcd."),

@@ -1,4 +1,4 @@
-"""The commands about this host's own daemon: `check`, `reload`, `stop-engines` and `store`."""
+"""The commands about this host's own daemon: `check`, `reload`, `restart`, `stop-engines` and `store`."""
 
 import asyncio
 import os
@@ -16,16 +16,17 @@ from poold.cli.screen import Screen, text
 from poold.config.loading import find_config, load_config
 from poold.config.schema import Config, NodeConfig
 from poold.daemon import topology
-from poold.daemon.control import control_address
+from poold.daemon.control import SOCKET_FILE, control_address, running_pid
 from poold.daemon.leftovers import stop_leftovers
 from poold.daemon.state_lock import state_lock
 from poold.domain import operations as ops
 from poold.domain.errors import Code, StartupError
-from poold.domain.messages import Nothing, ReloadReply
+from poold.domain.messages import Done, Nothing
 from poold.net.listener import client_tls, server_tls
 from poold.net.peers import RemotePeer
 from poold.store.copy import copy_to_etcd
 from poold.store.sqlite import SqliteStore
+from poold.worker import procfs
 
 role_option = click.option("--role", default="all", show_default=True, help="The roles that poold runs here.")
 state_option = click.option(
@@ -70,37 +71,72 @@ async def reload(target: Target, screen: Screen, state_dir: str | None) -> None:
         async with connect(target) as pool:
             reply = await pool.call(ops.RELOAD, Nothing())
     else:
-        reply = await _reload_here(Path(state_dir) if state_dir else _state_dir_for_reload(target.config_path))
+        reply = await _ask_here(_state_dir(state_dir, target.config_path), ops.RELOAD)
     lines = [text(f"{reply.node_id} has reloaded {reply.file}."), *(text(f"  changed: {key}") for key in reply.applied)]
     lines += [text(f"  needs a restart: {key}", "yellow") for key in reply.needs_restart]
+    lines += [text("`poold restart` does that, and loses no request.", "dim")] if reply.needs_restart else []
     screen.result(reply, *lines, *([] if reply.applied or reply.needs_restart else ["  Nothing differs."]))
     if reply.refused:
         raise Failed("\n".join(reply.refused), Exit.NOT_YET)
 
 
-def _state_dir_for_reload(config_path: str | None) -> Path:
+@click.command()
+@state_option
+@on_this_host
+async def restart(config_path: str | None, screen: Screen, state_dir: str | None) -> None:
+    """Restart this host's poold in place, to take up an upgrade or keys that a reload cannot change.
+
+    Requests in flight finish, new connections wait, and the engines stay up. It needs no systemd. A bad config is
+    refused first. To restart a model's engines, see `poold models restart`.
+    """
+    folder = _state_dir(state_dir, config_path)
+    pid, before = running_pid(folder), _started_at(folder)
+    await _ask_here(folder, ops.RESTART_DAEMON)
+    with screen.progress() as report:
+        while (started_at := _started_at(folder)) in (before, None) or not running_pid(folder):
+            if not _lives(pid):
+                raise Failed("poold has exited, and its log says why. Start it again, and it adopts the engines.")
+            report("finishing the requests in flight" if started_at == before else "starting")
+            await asyncio.sleep(0.1)
+    screen.done(Done(message="poold has restarted."))
+
+
+def _started_at(state_dir: Path) -> int | None:
+    """A poold makes its control socket once it is up."""
     try:
-        return config_to_reach_it(config_path).state_dir
+        return (state_dir / SOCKET_FILE).stat().st_mtime_ns
+    except OSError:
+        return None
+
+
+def _lives(pid: int | None) -> bool:
+    stat = procfs.stat(pid) if pid else None
+    return stat is not None and not stat.gone
+
+
+def _state_dir(given: str | None, config_path: str | None) -> Path:
+    try:
+        return Path(given) if given else config_to_reach_it(config_path).state_dir
     except StartupError as error:
         raise StartupError(f"{error} Nothing was changed.") from None
 
 
-async def _reload_here(state_dir: Path) -> ReloadReply:
+async def _ask_here(state_dir: Path, operation: ops.Operation[Nothing, ops.Reply]) -> ops.Reply:
     with ExitStack() as stack:
         try:
             address = stack.enter_context(control_address(state_dir))
             _, probe = await asyncio.open_unix_connection(address)
             probe.close()
         except PermissionError:
-            raise Failed(f"{state_dir} belongs to another user. Use sudo, or --url.", Exit.DENIED) from None
+            raise Failed(f"{state_dir} belongs to another user. Use sudo.", Exit.DENIED) from None
         except OSError:
-            advice = "If one runs with another, give its --config, its --state-dir or its router's --url"
+            advice = "If one runs with another, give its --config or its --state-dir"
             raise Failed(
                 f"No poold is running with the state folder {state_dir}. {advice}.", Exit.UNREACHABLE
             ) from None
         async with aiohttp.ClientSession(connector=aiohttp.UnixConnector(address)) as session:
             daemon = RemotePeer(session, ["http://localhost"], "daemon", Code.MANAGER_UNAVAILABLE)
-            return await daemon.call(ops.RELOAD, Nothing())
+            return await daemon.call(operation, Nothing())
 
 
 @click.command("stop-engines")

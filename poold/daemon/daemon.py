@@ -18,11 +18,12 @@ from poold.daemon.progress import report_progress
 from poold.daemon.reloader import Reloader, Running
 from poold.daemon.state_lock import state_lock
 from poold.daemon.submitter import Submitter
+from poold.daemon.succession import KeptSocket, keep, kept_sockets
 from poold.daemon.systemd import Notifier, at_addresses, held_sockets
 from poold.domain import operations as ops
-from poold.domain.errors import PoolError, StartupError
+from poold.domain.errors import PoolError, StartupError, invalid
 from poold.domain.inference import Backend
-from poold.domain.messages import Nothing
+from poold.domain.messages import Done, Nothing
 from poold.domain.operations import Peer
 from poold.domain.tasks import Tasks, cancel, within
 from poold.manager.manager import Manager
@@ -56,6 +57,8 @@ _CLOSING_S = 30
 class Stop(Enum):
     WITH_ENGINES = auto()
     LEAVING_ENGINES = auto()
+    TO_RESTART = auto()
+    """The engines stay up, and the sockets open."""
 
 
 class Daemon:
@@ -78,6 +81,9 @@ class Daemon:
         self._notifier = Notifier(environ)
         self._stop: asyncio.Future[Stop] = asyncio.get_running_loop().create_future()
         self._hurry = asyncio.Event()
+        self._how = Stop.WITH_ENGINES
+        self.kept: tuple[KeptSocket, ...] = ()
+        """After `run`, the sockets for a successor, if there is to be one."""
         self._files = StateFiles()
         self._audit = AuditLog(config.state_dir / "audit.jsonl", config.audit)
         self._monitoring = Monitoring(lambda: self.config, self._audit.record)
@@ -93,6 +99,8 @@ class Daemon:
 
     def stop(self, how: Stop) -> None:
         """Asked a second time, it no longer waits for requests to finish."""
+        if not self._stop.done() or self._how is Stop.TO_RESTART:
+            self._how = how
         if self._stop.done():
             self._hurry.set()
         else:
@@ -115,12 +123,21 @@ class Daemon:
             stack.push_async_callback(cancel, asyncio.create_task(self._notifier.feed_watchdog()))
             await self._start(stack)
             self.ready.set()
-            await self._wind_down(await self._stop)
+            if await self._stop is Stop.TO_RESTART:
+                self.kept = tuple(
+                    keep(role, sock, self.config, from_systemd=role in self._held_at)
+                    for role, sock in self._sockets.items()
+                )
+            await self._wind_down()
+        if self._how is not Stop.TO_RESTART:
+            self.kept = ()
 
     async def _start(self, stack: AsyncExitStack) -> None:
         held = stack.enter_context(held_sockets(self._environ, self.config, self.roles))
+        held |= kept_sockets(self._environ, self.config, from_systemd=True)
         self._held_at: dict[Role, tuple[str, int]] = {role: sock.getsockname()[:2] for role, sock in held.items()}
         self.config = config = at_addresses(self.config, self._held_at)
+        held |= kept_sockets(self._environ, config, from_systemd=False)
         topology.check_closed(config, self.roles)
         self._certificate = Certificate(tls) if (tls := server_tls(config)) else None
         stack.enter_context(state_lock(config))
@@ -175,9 +192,25 @@ class Daemon:
             return
         api = Api("daemon", self._audit.record)
         api.mount(ops.DAEMON, self._reloader, None)
+        restarter = ops.Service()
+        restarter.on(ops.RESTART_DAEMON, self._restart)
+        api.mount([ops.RESTART_DAEMON], restarter, None)
         listener = Listener(api.finish(), sock, None)
         await listener.start()
         stack.push_async_callback(listener.close)
+
+    async def _restart(self, _: Nothing) -> Done:
+        """Not into a config that the successor would refuse."""
+        try:
+            config = await asyncio.to_thread(self._config_now) if self._read_config else self.config
+            topology.check_closed(config, self.roles)
+            await asyncio.to_thread(lambda: (server_tls(config), client_tls(config.tls, config.origin)))
+        except StartupError as error:
+            raise invalid(f"{error} poold was not restarted.") from None
+        if self._stop.done():
+            raise invalid("poold is stopping.")
+        self.stop(Stop.TO_RESTART)
+        return Done(message=f"{self.config.node.id} is restarting.")
 
     def _config_now(self) -> Config:
         if self._stop.done():
@@ -261,27 +294,29 @@ class Daemon:
         if not task.cancelled() and (error := task.exception()) and not self._stop.done():
             self._stop.set_exception(error)
 
-    async def _wind_down(self, how: Stop) -> None:
-        engines = "stop" if how is Stop.WITH_ENGINES else "stay up for the next poold"
+    async def _wind_down(self) -> None:
+        engines = "stop" if self._how is Stop.WITH_ENGINES else "stay up for the next poold"
         log.info("Stopping once the requests in flight have finished. The engines %s.", engines)
         serving = [role for role in self._traffic if role in self._listeners]
         for role in serving:
             self._listeners[role].stop_accepting()
         timeout_s = self.config.node.drain_timeout_s
-        self._notifier.stopping(timeout_s + self.config.worker.stop_timeout_s + _CLOSING_S)
-        await asyncio.gather(*(self._drain(role, timeout_s, how) for role in serving))
+        # To systemd, a restart in place is a reload: the process stays, and says that it is ready again.
+        announce = self._notifier.reloading if self._how is Stop.TO_RESTART else self._notifier.stopping
+        announce(timeout_s + self.config.worker.stop_timeout_s + _CLOSING_S)
+        await asyncio.gather(*(self._drain(role, timeout_s) for role in serving))
         for role in serving:
             await self._listeners[role].close()
-        if self.worker and self._link and how is Stop.WITH_ENGINES:
+        if self.worker and self._link and self._how is Stop.WITH_ENGINES:
             await cancel(self._reporting)
             await self.worker.halt()
             if self.manager is None or self.config.manager.etcd:
                 # So that its models are placed elsewhere now, and not after heartbeat_timeout_s.
                 await self._link.report_now(_MANAGER_PATIENCE_S)
 
-    async def _drain(self, role: Role, timeout_s: float, how: Stop) -> None:
+    async def _drain(self, role: Role, timeout_s: float) -> None:
         """Where another poold follows, a client on a kept connection gets time to ask again and be sent on."""
-        is_followed = how is Stop.LEAVING_ENGINES or role in self._held_at
+        is_followed = self._how is not Stop.WITH_ENGINES or role in self._held_at
         await self._traffic[role].drain(
             timeout_s, self._hurry, lambda: is_followed and self._listeners[role].has_clients()
         )

@@ -15,6 +15,7 @@ import uvloop
 from poold.config.loading import find_config, load_config
 from poold.config.schema import Config, Role
 from poold.daemon.daemon import Daemon, Stop
+from poold.daemon.succession import KeptSocket, become_successor
 from poold.daemon.topology import choose_roles
 from poold.telemetry import logs
 
@@ -30,10 +31,14 @@ def serve(role: str, config_path: str | None, models: Sequence[str], managers: S
         config = read_config()
         logs.set_style(config.log)
         _allow_many_connections()
-        uvloop.run(_run(config, choose_roles(role, config), read_config if file else None))
+        kept = uvloop.run(_run(config, choose_roles(role, config), read_config if file else None))
+    if kept:
+        become_successor(kept, os.environ)
 
 
-async def _run(config: Config, roles: frozenset[Role], read_config: Callable[[], Config] | None) -> None:
+async def _run(
+    config: Config, roles: frozenset[Role], read_config: Callable[[], Config] | None
+) -> tuple[KeptSocket, ...]:
     daemon = Daemon(config, roles, dict(os.environ), read_config)
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, daemon.stop, Stop.WITH_ENGINES)
@@ -41,6 +46,7 @@ async def _run(config: Config, roles: frozenset[Role], read_config: Callable[[],
     loop.add_signal_handler(signal.SIGUSR2, daemon.stop, Stop.LEAVING_ENGINES)
     loop.add_signal_handler(signal.SIGHUP, daemon.reload)
     await daemon.run()
+    return daemon.kept
 
 
 def _allow_many_connections() -> None:

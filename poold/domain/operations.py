@@ -129,6 +129,9 @@ RELOAD = Operation("POST", "/reload", m.Nothing, m.ReloadReply, "Read this host'
 
 DAEMON: tuple[Operation[Any, Any], ...] = (RELOAD,)
 
+# Only on the control socket.
+RESTART_DAEMON = Operation("POST", "/restart", m.Nothing, m.Done, "Become a new poold, keeping engines and ports")
+
 # The manager's, for other daemons.
 REGISTER_WORKER = Operation("POST", "/workers/register", HostReport, m.HeartbeatReply, "Join the pool", internal=True)
 HEARTBEAT = Operation(

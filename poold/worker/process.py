@@ -106,7 +106,16 @@ class ProcessGroup:
         self.unwatch()
         if self._child:
             self._child.poll()
+        else:
+            self._reap()
         await asyncio.to_thread(self._remove_shared_memory)
+
+    def _reap(self) -> None:
+        """After a restart in place, an adopted engine is still this process's child."""
+        leader = procfs.stat(self.identity.pid)
+        if leader and leader.started == self.identity.started:
+            with suppress(ChildProcessError):
+                os.waitpid(leader.pid, os.WNOHANG)
 
     def _members(self) -> list[int]:
         leader = procfs.stat(self.identity.pid)

@@ -1,8 +1,10 @@
 """`poold check`, `reload`, `doctor`, `stop-engines` and `store`."""
 
+import asyncio
 import signal
 import socket
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -51,7 +53,7 @@ async def test_reload_reaches_a_lone_worker_whose_port_and_token_were_edited(nod
     worker.write_config(worker={"port": free_port(), "labels": {"rack": "b"}}, cluster={"token": "new"})
     reloaded = await poold(worker, "reload")
 
-    assert reloaded.out.splitlines()[1:] == [
+    assert reloaded.out.splitlines()[1:-1] == [
         "  changed: worker.labels",
         "  needs a restart: worker.port",
         "  needs a restart: cluster.token",
@@ -69,6 +71,40 @@ async def test_reload_reaches_a_lone_worker_whose_port_and_token_were_edited(nod
     del worker.config["sleep"]
     worker.write_config(models={"m": FAKE})
     assert "keeps trying" in (await poold(worker, "reload", code=5)).err
+
+
+async def test_restart_takes_up_a_new_port_but_not_a_bad_config(nodes):
+    node = await nodes(models={"m": FAKE})
+    [before] = (await node.running("m"))["instances"]
+    old_port = node.config["router"]["port"]
+
+    node.write_config(sleep={"mistyped": 1})
+    assert "was not restarted" in (await poold(node, "restart", code=2)).err
+    del node.config["sleep"]
+    node.write_config(router={"port": free_port()})
+    await poold(node, "restart")
+
+    assert (await node.chat("m")).text and (await node.instance("m"))["pid"] == before["pid"]
+    socket.create_server(("127.0.0.1", old_port)).close()
+    await poold(node, "models", "stop", "m")
+    await until(lambda: not Path(f"/proc/{before['pid']}").exists())
+
+    with socket.create_server(("127.0.0.1", old_port)):
+        node.write_config(router={"port": old_port})
+        assert "has exited" in (await poold(node, "restart", code=1)).err
+
+
+async def test_sigterm_during_a_restart_stops_poold_and_its_engines(nodes):
+    node = await nodes(models={"m": FAKE})
+    stream = await node.stream("m", fake={"hold_after": 1})
+    [pid] = node.recorded_pids()
+
+    restarting = asyncio.create_task(poold(node, "restart", code=1))
+    await until(lambda: "Stopping once" in node.log)
+
+    assert await node.exit(signal.SIGTERM) == 0 and not processes_in(pid)
+    await restarting
+    stream.close()
 
 
 async def test_reload_works_in_a_deep_state_folder(nodes, tmp_path):

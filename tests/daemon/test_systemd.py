@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.commands import poold
 from tests.support.pool import say
 from tests.support.programs import program
 from tests.support.waiting import free_port, until
@@ -185,9 +186,11 @@ class StrictClient:
 
 
 @pytest.mark.slow
-async def test_restarts_under_load_fail_no_request_and_reload_no_model(nodes, hold):
+@pytest.mark.parametrize("has_systemd", [True, False])
+async def test_restarts_under_load_fail_no_request_and_reload_no_model(nodes, hold, has_systemd):
     node = nodes.make(models={"m": {"fake": True, "fake_delay_ms": 40}})
-    hold(node)
+    if has_systemd:
+        hold(node)
     await node.start()
     await node.register("stored", fake_delay_ms=300)
     await node.running("m")
@@ -212,12 +215,15 @@ async def test_restarts_under_load_fail_no_request_and_reload_no_model(nodes, ho
     async with asyncio.TaskGroup() as group:
         for number, client in enumerate(clients):
             group.create_task(load(number, *client))
-        for _ in range(3):
+        for in_place in (not has_systemd, True, not has_systemd):
             await all_are_answered_again()
-            assert await node.exit(signal.SIGUSR2) == 0
-            await node.start()
+            if in_place:
+                await poold(node, "restart")
+            else:
+                assert await node.exit(signal.SIGUSR2) == 0
+                await node.start()
         await all_are_answered_again()
         enough.set()
 
-    assert sorted(node.recorded_pids()) == pids
+    assert sorted(node.recorded_pids()) == pids and node.log.count("poold is up") == 4
     print(f"{answered.total()} requests were answered.")
