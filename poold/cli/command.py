@@ -21,7 +21,7 @@ from poold.domain.tasks import within
 
 Command = Callable[..., Coroutine[Any, Any, None]]
 
-_COMPLETION_TIMEOUT_S = 2
+_COMPLETION_TIMEOUT_S = 5
 
 
 def on_this_host(command: Command) -> Callable[..., None]:

@@ -233,6 +233,9 @@ class Instance:
             self.lost_gpu_at = self._began
             if self._began - self.awake_since >= self._around.config().worker.crash_cooldown_s:
                 record.crashes = 0
+        if left is Phase.EXITING:
+            # Not sooner: a report in between would say RUNNING, and the engine that it is to replace would be stopped.
+            self._failure = None
         if trigger is Trigger.FAULT:
             self._failure = self._failure or Exited()
             self._lose_trust(left)
@@ -345,7 +348,7 @@ class Instance:
         record = self.record
         had_process = record.process is not None
         failure = await self.driver.terminate(self._failure)
-        self._failure, record.holds_ram = None, False
+        record.holds_ram = False
         if failure is None or record.leaving or self._halting:
             if had_process:
                 self._tell(EventKind.UNLOADED)

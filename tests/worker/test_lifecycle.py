@@ -1,6 +1,11 @@
+import asyncio
+from contextlib import closing
 from pathlib import Path
 
+from poold.domain.instance import Status
 from poold.worker.lifecycle import TRANSITIONS, Phase, Trigger, diagram
+from poold.worker.views import status_of
+from tests.support.virtual import START_S, VirtualHost
 
 
 def reachable(start):
@@ -25,3 +30,26 @@ def test_a_phase_with_a_process_is_left_for_one_without_only_through_exiting():
 
 def test_the_diagram_in_the_docs_is_the_table():
     assert diagram() in (Path(__file__).parents[2] / "docs/architecture.md").read_text()
+
+
+def test_an_engine_that_crashes_while_starting_is_never_reported_as_running():
+    """The manager would stop the engine that this one is to replace."""
+    seen = set()
+
+    async def look_at_every_turn_of_the_loop(instance):
+        while instance.phase is not Phase.BACKING_OFF:
+            seen.add(status_of(instance, stranded=False))
+            await asyncio.sleep(0)
+
+    async def end_at_once(failure):
+        return failure
+
+    with closing(VirtualHost()) as host:
+        instance = host.add("m", 4)
+        host.advance(START_S / 2)
+        assert instance.phase is Phase.LAUNCHING
+        host.engines["m"].terminate = end_at_once
+        host.do(host.engines["m"].crash)
+        host.loop.run_until_complete(look_at_every_turn_of_the_loop(instance))
+
+    assert seen == {Status.STARTING}
