@@ -7,7 +7,7 @@ import pytest
 
 from poold.worker import procfs
 from tests.support.pool import processes_in, say
-from tests.support.real import CHAT, EMBED, KV_CACHE_BYTES, START_TIMEOUT_S
+from tests.support.real import CHAT, EMBED, KV_CACHE_BYTES
 from tests.support.waiting import until
 
 QUESTION = {"model": CHAT, "messages": say("What is the capital of France?"), "max_tokens": 16, "temperature": 0}
@@ -99,8 +99,9 @@ async def test_the_answer_is_the_same_after_a_wake_from_each_level(real):
     rungs = {"level1_after_s": "SLEEP_1", "level2_after_s": "SLEEP_2", "unload_after_s": "UNLOADED"}
 
     async def set_ladder(times):
-        real.config["models"][CHAT] = file_says | {"sleep": dict.fromkeys(rungs, 0) | times | {"allow_level2": True}}
-        await real.restart(signal.SIGUSR2)
+        real.config["models"][CHAT] = file_says | ({"sleep": times | {"allow_level2": True}} if times else {})
+        real.write_config()
+        assert (await real.post("/admin/reload")).status == 200
 
     try:
         # Each round goes down from the top, one rung further than the last.
@@ -113,6 +114,4 @@ async def test_the_answer_is_the_same_after_a_wake_from_each_level(real):
                 await set_ladder({})
             assert await answer(real) == expected
     finally:
-        real.config["models"][CHAT] = file_says
-        await real.restart(signal.SIGUSR2)
-        await real.running(CHAT, timeout=START_TIMEOUT_S)
+        await set_ladder({})
