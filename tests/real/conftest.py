@@ -7,6 +7,7 @@ import asyncio
 
 import pytest
 
+from tests.support.otlp import OtlpReceiver
 from tests.support.pool import Node
 from tests.support.programs import vllm_python
 from tests.support.real import ADAPTER, CHAT, EMBED, START_TIMEOUT_S, real_spec, write_adapter
@@ -21,17 +22,27 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
-def real_node(tmp_path_factory):
+def real_traces():
+    with OtlpReceiver() as receiver:
+        yield receiver
+
+
+@pytest.fixture(scope="session")
+def real_node(tmp_path_factory, real_traces):
+    export = "--otlp-traces-endpoint", f"{real_traces.url}/v1/traces"
     node = Node(
         tmp_path_factory.mktemp("real"),
         "real",
-        env={"CUDA_VISIBLE_DEVICES": ""},
+        env={"CUDA_VISIBLE_DEVICES": "", "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf"},
+        # Only a request that brings a sampled traceparent is traced.
+        tracing={"endpoint": real_traces.url, "sample_ratio": 0},
         vllm={"python": vllm_python()},
         models={
             CHAT: real_spec(
                 "HuggingFaceTB/SmolLM2-135M-Instruct",
                 "--enable-auto-tool-choice",
                 "--tool-call-parser=hermes",
+                *export,
                 max_model_len=1024,
                 loras={ADAPTER: str(write_adapter(tmp_path_factory.mktemp("adapter")))},
                 sleep={"allow_level2": True},
