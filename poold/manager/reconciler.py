@@ -238,13 +238,15 @@ class _Reconciler:
 
     def _place(self, offer: Offer, survey: Survey, why: str, old: InstanceReport | None) -> None:
         dormant = old is not None and old.status is Status.RUNNING and old.pid is None
+        # A drain or a new spec must not wait for ever for a GPU that is never idle.
+        ordered = old is not None and not dormant and self._fault_of(old) is not None
         assignment = evolve(
             self._assignment(self._situation.new_id()),
             facts=survey.facts,
             allocation=offer.fit.allocation,
             replaces=old.id if old else None,
             warm=not dormant,
-            urgent=old.awake if old else self._situation.scale.awake > 0,
+            urgent=(old.awake or ordered) if old else self._situation.scale.awake > 0,
         )
         self._plan.place = Place(offer.site.id, assignment, f"placed {self._spec.alias} on {offer}: {why}")
 

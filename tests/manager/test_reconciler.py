@@ -211,3 +211,9 @@ def test_a_quiet_models_spare_leaves_only_a_gpu_that_is_full():
         spare = pool.put(defined, "b", level=Level.SLEEP_1)
         fill_with_sleepers(pool, "b", sleepers)
         assert stopped(pool.plan()) == [spare] * leaves
+
+
+def test_the_successor_of_an_outdated_sleeper_does_not_wait_for_an_idle_gpu():
+    pool = pool_with(spec(memory_gib=5), a=[24], b=[24])
+    pool.put(spec(), "a", level=Level.SLEEP_1)
+    assert pool.plan().place.assignment.urgent
