@@ -7,7 +7,7 @@ import time
 from contextlib import AsyncExitStack
 
 from benchmarks import harness
-from benchmarks.harness import TOKEN, cpu_s, poold, resident_mb
+from benchmarks.harness import TOKEN, cpu_s, poold, progress, resident_mb
 from benchmarks.simulated_workers import RACK_SIZE, SimulatedWorker, SimulatedWorkers
 from poold.config.schema import ClusterConfig
 from poold.domain import operations as ops
@@ -90,7 +90,10 @@ async def figures_for(count, folder, repeats):
         manager, pid = network.managers(cluster["managers"]), node.process.pid
         workers = await stack.enter_async_context(SimulatedWorkers(count, manager))
         beating = asyncio.create_task(workers.in_turn(lambda _: None, HEARTBEAT_S))
+        progress(f"filling {count} workers")
+        stack.push_async_callback(cancel, beating)
         await fill(manager, workers)
+        progress("measuring")
         figures = await effects_of_idle_heartbeats(node, manager, workers)
         await cancel(beating)
 

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from benchmarks import harness, proxies
-from benchmarks.harness import API_KEY, cpu_s, poold, resident_mb
+from benchmarks.harness import API_KEY, cpu_s, poold, progress, resident_mb
 from benchmarks.proxies import CHAT, chat, pace
 from tests.support.waiting import until
 
@@ -56,13 +56,13 @@ def open_stream(proxy, seed):
     return sock
 
 
-async def until_still(session, proxy, streams, progress):
-    """Wait until that many streams are open, and neither the backends nor `progress()` move any more."""
+async def until_still(session, proxy, streams, received):
+    """Wait until that many streams are open, and neither the backends nor `received()` move any more."""
     last = None
 
     async def still():
         nonlocal last
-        before, last = last, (*await pace(session, proxy.engines), progress())
+        before, last = last, (*await pace(session, proxy.engines), received())
         return before == last and last[1] == streams
 
     await until(still, timeout=300, every=1)
@@ -83,7 +83,7 @@ async def many_streams(folder, session):
 
 async def stalled_readers(folder, session):
     """Endless streams to clients that read nothing: once the buffers are full, and a while later."""
-    async with proxies.one_host(folder, "stalled") as proxy:
+    async with proxies.one_host(folder, "stalled", router={"client_stall_timeout_s": 3600}) as proxy:
         await pace(session, proxy.engines, step_s=0.001, tokens=10**9, tokens_a_step=50)
         clients = [open_stream(proxy, seed) for seed in range(STALLED)]
         await until_still(session, proxy, STALLED, lambda: None)
@@ -97,9 +97,12 @@ async def stalled_readers(folder, session):
 
 async def measure(options, folder, report):
     ready_s = statistics.median([await start_s(folder, repeat) for repeat in range(options.repeats)])
+    progress("idling")
     idle_mb, idle_percent = await idle(folder)
     async with aiohttp.ClientSession() as session:
+        progress("opening streams")
         busy_mb = await many_streams(folder, session)
+        progress("stalling readers")
         full_mb, later_mb = await stalled_readers(folder, session)
     memory = {
         f"poold, idle with {INSTANCES} instances": idle_mb,

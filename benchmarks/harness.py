@@ -9,6 +9,7 @@ import signal
 import statistics
 import sys
 import tempfile
+import time
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -35,12 +36,16 @@ def pinned(command, *, measured):
 async def poold(folder, name, *, role="all", pin=False, **tables):
     """A daemon with keys. Metrics, audit, prefix affinity and stream resumption are on by default."""
     command = [sys.executable, "-m", "poold"]
-    tables["router"] = {"api_keys": [API_KEY], "admin_key": TOKEN}
+    tables["router"] = {"api_keys": [API_KEY], "admin_key": TOKEN, **tables.get("router", {})}
     node = Node(folder / name, name, role=role, command=pinned(command, measured=True) if pin else command, **tables)
     try:
         yield await node.start()
     finally:
         await node.close()
+
+
+def progress(doing):
+    print(time.strftime("%T"), doing, file=sys.stderr, flush=True)
 
 
 def cpu_s(*pids):

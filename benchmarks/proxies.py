@@ -81,8 +81,8 @@ async def _serve(router, *others):
 
 
 @asynccontextmanager
-async def one_host(folder, name="one"):
-    async with poold(folder, name, pin=True, **_worker_tables()) as node:
+async def one_host(folder, name="one", **tables):
+    async with poold(folder, name, pin=True, **_worker_tables(), **tables) as node:
         yield await _serve(node)
 
 

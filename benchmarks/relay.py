@@ -15,7 +15,7 @@ from pathlib import Path
 import aiohttp
 
 from benchmarks import harness, proxies
-from benchmarks.harness import API_KEY, cpu_s, median_ratio, pinned
+from benchmarks.harness import API_KEY, cpu_s, median_ratio, pinned, progress
 from benchmarks.proxies import CHAT, Proxy, chat, pace
 from tests.support.waiting import until
 
@@ -98,6 +98,7 @@ async def measure(options, folder, report):
         for proxy in contenders.values():
             await load.lone_us(proxy)
         for repeat in range(options.repeats):
+            progress(f"repeat {repeat + 1} of {options.repeats}")
             for figure, take in ((REQUEST, load.request_us), (LONE, load.lone_us), (TOKEN, load.token_us)):
                 for name, proxy in list(contenders.items())[:: -1 if repeat % 2 else 1]:
                     runs[figure][name].append(await take(proxy))
