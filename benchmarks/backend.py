@@ -52,7 +52,7 @@ _PAGES = {
 
 class Engine:
     def __init__(self):
-        self.pace = {"step_s": 0.01, "tokens": 256, "tokens_a_step": 1, "hold": False}
+        self.pace = {"step_s": 0.003, "tokens": 1000, "tokens_a_step": 1, "hold": False}
         self.streams = {}
         """The tokens that each connection has still to get."""
         self.sent = 0

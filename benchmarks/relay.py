@@ -24,7 +24,7 @@ ROUND_ROBIN, CACHE_AWARE = "vllm-router, round_robin", "vllm-router, cache_aware
 REQUEST, LONE, TOKEN = "µs of CPU for a request", "µs for a lone request", "µs of CPU for a streamed token"
 PROMPT_SIZES = {"1 KB": 1000, "10 KB": 10_000, "100 KB": 100_000, "1 MB": 1_000_000}
 CONNECTIONS = 32
-STREAMS = 128
+STREAMS = 64
 
 
 class Load:
@@ -49,7 +49,7 @@ class Load:
             return not streams and [sent]
 
         (before,) = await until(sent_once_quiet)
-        counts, spent_s = await self._wrk(proxy, self._bodies(1000, stream=True), STREAMS, self._seconds + 1)
+        counts, spent_s = await self._wrk(proxy, self._bodies(1000, stream=True), STREAMS, 2 * self._seconds)
         tokens = (await pace(self._session, proxy.engines))[0] - before
         if counts["bytes"] < 150 * tokens:
             sys.exit(f"{proxy.url} passed on only {counts['bytes']} bytes for {tokens} tokens.")

@@ -2,6 +2,7 @@
 
 import asyncio
 import faulthandler
+import gc
 import os
 import resource
 import signal
@@ -31,6 +32,7 @@ def serve(role: str, config_path: str | None, models: Sequence[str], managers: S
         config = read_config()
         logs.set_style(config.log)
         _allow_many_connections()
+        _collect_garbage_seldom()
         kept = uvloop.run(_run(config, choose_roles(role, config), read_config if file else None))
     if kept:
         become_successor(kept, os.environ)
@@ -47,6 +49,12 @@ async def _run(
     loop.add_signal_handler(signal.SIGHUP, daemon.reload)
     await daemon.run()
     return daemon.kept
+
+
+def _collect_garbage_seldom() -> None:
+    """By default, the collector walks the requests in flight again and again, and now and then every module."""
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 def _allow_many_connections() -> None:

@@ -8,7 +8,8 @@ from poold.domain.budget import Budget
 from poold.net import sse
 
 _BATCH_BYTES = 8 * 1024
-_LARGEST_BATCH_BYTES = 128 * 1024
+_LARGEST_BATCH_BYTES = 512 * 1024
+_OBJECT_BYTES = 48
 
 
 class _Delta(msgspec.Struct, gc=False):
@@ -43,15 +44,17 @@ class Transcript:
         """Whether its usage has been sent, in an event without choices."""
         self._budget = budget
         self._reserved = 0
-        self._unread = bytearray()
+        self._unread: list[bytes] = []
+        self._unread_bytes = 0
         self._texts: list[str] = []
         self._batch = _BATCH_BYTES
         self._reserve(_BATCH_BYTES)
 
     def add(self, events: bytes) -> None:
         if self.intact:
-            self._unread += events
-            if len(self._unread) >= self._batch:
+            self._unread.append(events)
+            self._unread_bytes += len(events) + _OBJECT_BYTES
+            if self._unread_bytes >= self._batch:
                 self._make_room()
 
     def text(self) -> str | None:
@@ -71,7 +74,7 @@ class Transcript:
         if (
             batch < _LARGEST_BATCH_BYTES
             and budget.left - batch > budget.limit * 3 // 4
-            and len(self._unread) < 2 * batch
+            and self._unread_bytes < 2 * batch
         ):
             self._batch *= 2
             self._reserve(batch)
@@ -81,8 +84,9 @@ class Transcript:
             self._read()
 
     def _read(self) -> None:
-        events = bytes(self._unread).removesuffix(sse.DONE)
+        events = b"".join(self._unread).removesuffix(sse.DONE)
         self._unread.clear()
+        self._unread_bytes = 0
         if not events:
             return None
         self.first = self.first or sse.payload(next(sse.split(events)))
