@@ -103,6 +103,6 @@ def plot(study: Study, path: Path) -> None:
         axes.set(xlabel="GPUs", xlim=(0, None), ylim=(0, None))
         axes.locator_params(axis="x", integer=True)
         axes.grid(alpha=0.25)
-    waits.legend()
+    figure.legend(*waits.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     figure.suptitle(f"Simulated waiting time against GPUs ({len(study.scenario.models)} models)")
     figure.savefig(path, dpi=120)
