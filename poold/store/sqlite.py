@@ -11,7 +11,7 @@ from typing import TypeVar
 from poold.domain.errors import PoolError, StartupError
 from poold.domain.term import Term
 from poold.store.errors import not_leading, unavailable
-from poold.store.state_file import StateFile
+from poold.store.sqlite_file import SqliteFile
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ _BEFORE_THE_COMMIT = (*_NO_ROOM, "SQLITE_BUSY", "SQLITE_CANTOPEN", "SQLITE_READO
 class SqliteStore:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._file = StateFile(path)
+        self._file = SqliteFile(path)
         # With one thread, a load always follows a write that was given up on.
         self._thread: ThreadPoolExecutor | None = None
         self._store_id = ""

@@ -27,8 +27,8 @@ _SCHEMA = f"""
 """
 
 
-class StateFile:
-    """One process's exclusive use of a state file."""
+class SqliteFile:
+    """One process's exclusive use of a SQLite file."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
