@@ -16,6 +16,7 @@ from poold.domain import operations as ops
 from poold.domain.errors import Code, PoolError, StartupError
 from poold.domain.messages import EventQuery, PoolView
 from poold.domain.operations import Operation, Peer, Reply, Request
+from poold.net.guard import is_wildcard
 from poold.net.listener import client_tls
 from poold.net.peers import Refused, RemotePeer
 
@@ -52,7 +53,7 @@ def own_url(config: Config, role: Role) -> str:
     host, port = config.address_of(role)
     if config.tls.cert and config.node.advertise_host:
         host = config.node.advertise_host  # The name on its certificate.
-    elif host in ("0.0.0.0", "::", ""):
+    elif is_wildcard(host):
         host = "127.0.0.1"
     return str(URL.build(scheme=config.tls.scheme, host=host, port=port))
 

@@ -10,9 +10,7 @@ from yarl import URL
 from poold.config.schema import Config, Role
 from poold.domain.checks import did_you_mean, shown
 from poold.domain.errors import StartupError
-from poold.net.guard import is_loopback
-
-_EVERYWHERE = ("0.0.0.0", "::", "")
+from poold.net.guard import is_loopback, is_wildcard
 
 
 def choose_roles(text: str, config: Config) -> frozenset[Role]:
@@ -45,12 +43,12 @@ def is_this_manager(url: str, config: Config) -> bool:
         return False
     if address.host in (host, config.node.advertise_host):
         return True
-    if host in _EVERYWHERE or is_loopback(host):
+    if is_wildcard(host) or is_loopback(host):
         own = {each.address for addresses in psutil.net_if_addrs().values() for each in addresses}
     else:
         own = _resolved(host)
     listed = _resolved(address.host or "")
-    return bool(listed & own) or (host in _EVERYWHERE and any(map(is_loopback, listed)))
+    return bool(listed & own) or (is_wildcard(host) and any(map(is_loopback, listed)))
 
 
 def manager_urls(config: Config, roles: Collection[Role]) -> tuple[str, ...]:
@@ -64,7 +62,7 @@ def url_of(role: Role, config: Config) -> str:
     host, port = config.address_of(role)
     if config.node.advertise_host and not is_loopback(host):
         host = config.node.advertise_host
-    elif host in _EVERYWHERE:
+    elif is_wildcard(host):
         host = _address_facing(config.cluster.managers) or socket.getfqdn()
     return str(URL.build(scheme=config.tls.scheme, host=host, port=port))
 

@@ -17,6 +17,10 @@ def presented_key(request: web.BaseRequest) -> str:
     return (key if scheme.lower() == "bearer" else request.headers.get("x-api-key", "")).strip()
 
 
+def is_wildcard(host: str) -> bool:
+    return host in ("0.0.0.0", "::", "")
+
+
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
