@@ -51,7 +51,7 @@ def config_from(
 
 def find_config(path: str | None, environ: Mapping[str, str]) -> Path | None:
     if named := path or environ.get("POOLD_CONFIG"):
-        return Path(named).expanduser().absolute()
+        return Path(expand_home(named)).absolute()
     return next((file for file in (Path.cwd() / "poold.toml", Path("/etc/poold/poold.toml")) if _is_there(file)), None)
 
 
@@ -117,7 +117,7 @@ def _complete(
         _table(tables, "cluster").setdefault("managers", listed)
     for model in models:
         local = model.startswith(("/", "~", ".")) or Path(model).exists()
-        source = str(Path(model).expanduser().resolve()) if local else model
+        source = str(Path(expand_home(model)).resolve()) if local else model
         _table(tables, "models").setdefault(alias_for(source), {"model_path" if local else "model_name": source})
 
 

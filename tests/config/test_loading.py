@@ -115,6 +115,11 @@ def test_the_file_is_found_by_flag_then_variable_then_folder(tmp_path, monkeypat
         load_config("absent.toml", {})
 
 
+def test_a_path_in_the_home_of_an_unknown_user_is_a_missing_file():
+    with pytest.raises(StartupError, match=r"~no-such-user/poold\.toml: No such file"):
+        load_config("~no-such-user/poold.toml", {})
+
+
 def test_the_environment_fills_in_what_the_file_leaves_out(load):
     environ = {"POOLD_ADMIN_KEY": "admin\n", "STATE_DIRECTORY": "/var/lib/x:/other", "XDG_STATE_HOME": "/xdg"}
     config = load("", environ)
