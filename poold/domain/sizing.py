@@ -15,6 +15,8 @@ ASSUMED_RESIDUE = 3 * GIB // 2
 
 FULL_LENGTH_REQUESTS = 4
 SHORTEST_CONTEXT = 2048
+AS_LONG_AS_FITS = -1
+"""As a `max_model_len`, it has vLLM choose."""
 UNKNOWN_MODEL_FRACTION = 0.9
 _SLEEPERS_PROVIDED_FOR = 3
 
@@ -31,6 +33,8 @@ class ModelFacts:
     kv_heads: int = 0
     """With more GPUs than these, the KV cache is copied instead of divided."""
     quantized: bool = False
+    sees_images: bool = False
+    """The engine then sets memory aside for the largest that it accepts."""
     overhead_bytes: int | None = None
     """On each device, where the engine's differs from vLLM's."""
     fixed_cache: bool = False
@@ -114,7 +118,9 @@ class Sizer:
                 tokens = cache // self._per_token
                 sums += f" + {gib(cache)} of KV cache ({tokens:,} tokens of {self._per_token:,} bytes)"
                 if self._shortest_context <= tokens < self._context:
-                    context = tokens // 1024 * 1024
+                    # CUDA's total, of which the engine takes the fraction, is a little below NVML's.
+                    safe = tokens if self.facts.fixed_cache else tokens - share // 50 // self._per_token
+                    context = max(safe // 1024 * 1024, self._shortest_context)
                     sums += f"; max_model_len lowered from {self._context:,} to {context:,} to fit"
                 elif self.facts.fixed_cache and tokens < self._context:
                     context = self._shortest_context
@@ -153,7 +159,7 @@ class Sizer:
         if self.facts.overhead_bytes is not None:
             return self.facts.overhead_bytes
         base = 5 * GIB // 2 if self.device.kind is DeviceKind.CPU else 3 * GIB // 2
-        return base + self._weights // 20
+        return base + self._weights // 20 + (2 * GIB if self.facts.sees_images else 0)
 
     @property
     def _fixed(self) -> int:

@@ -18,6 +18,8 @@ Progress = Callable[[str], None]
 class Retry(StrEnum):
     SOON = "soon"
     WHEN_FILES_APPEAR = "when_files_appear"
+    WITH_LESS_CONTEXT = "with_less_context"
+    """If the context was poold's estimate, and not the user's choice."""
     NEVER = "never"
     """Not until someone asks, since the same thing would happen again."""
 
@@ -52,6 +54,8 @@ class Probe:
     path: str
     text: str | None = None
     vector: tuple[float, ...] = ()
+    warm_up_path: str | None = None
+    """The route that suits the model's task, where that may be another."""
 
     @property
     def comparable(self) -> bool:

@@ -5,9 +5,11 @@ import re
 import secrets
 import wave
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import aiohttp
+from attrs import evolve
 
 from poold.domain.instance import Level
 from poold.engines.base import Failure, Probe
@@ -15,16 +17,18 @@ from poold.engines.client import EngineClient, Refused, json_object
 
 _PROMPT = "The first three planets are"
 _GREEDY = {"max_tokens": 6, "temperature": 0}
+_CHAT = "/v1/chat/completions"
+_COMPLETIONS = "/v1/completions"
 _TRANSCRIPTIONS = "/v1/audio/transcriptions"
 
 # In the order tried. An engine refuses the routes that do not suit its model.
 _PROBES: dict[str, dict[str, Any]] = {
-    "/v1/chat/completions": {"messages": [{"role": "user", "content": _PROMPT}], **_GREEDY},
+    _CHAT: {"messages": [{"role": "user", "content": _PROMPT}], **_GREEDY},
     "/v1/embeddings": {"input": _PROMPT},
     "/v1/rerank": {"query": _PROMPT, "documents": ["Mercury, Venus and Earth.", "A recipe for soup."]},
     "/classify": {"input": _PROMPT},
     _TRANSCRIPTIONS: {},
-    "/v1/completions": {"prompt": _PROMPT, **_GREEDY},
+    _COMPLETIONS: {"prompt": _PROMPT, **_GREEDY},
 }
 _TOKEN_COUNTERS = re.compile(rb"^vllm:(?:generation|prompt)_tokens_total(?:\{.*\})? (\S+)$", re.MULTILINE)
 
@@ -46,8 +50,13 @@ class VllmControl(EngineClient):
                 first = await self.repeat(Probe(path=path))
             except Refused:
                 continue
+            if path == _CHAT:
+                # A chat template can hold today's date, which would change the answer at midnight.
+                with suppress(Refused):
+                    first = await self.repeat(Probe(path=_COMPLETIONS))
             # An answer that differs by itself would make every wake look broken.
-            return first if first.comparable and first.matches(await self.repeat(first)) else Probe(path=path)
+            steady = first.comparable and first.matches(await self.repeat(first))
+            return evolve(first if steady else Probe(path=first.path), warm_up_path=path)
         return None
 
     async def repeat(self, probe: Probe) -> Probe:
@@ -69,7 +78,7 @@ class VllmControl(EngineClient):
             counters = _TOKEN_COUNTERS.findall(await self._call("GET", "/metrics"))
         except Failure:
             return None
-        return sum(map(float, counters))
+        return sum(map(float, counters)) if counters else None
 
     async def sleep(self, level: Level) -> None:
         await self._call("POST", f"/sleep?level={level.value}")

@@ -45,6 +45,7 @@ def facts_of(files: ModelFiles, args: Sequence[str]) -> ModelFacts:
         attention_heads=heads,
         kv_heads=kv_heads,
         quantized=quantized,
+        sees_images="vision_config" in outer,
     )
 
 
@@ -79,11 +80,9 @@ def _cached_layers(config: dict[str, Any]) -> int:
 
 
 def _context(config: dict[str, Any]) -> int:
-    context = _count(config, *_CONTEXT_KEYS) or 2048
+    # Multimodal configs leave out what equals their family's default, which is long.
+    context = _count(config, *_CONTEXT_KEYS) or (131_072 if "text_config" in config else 2048)
     rope = _table(config, "rope_scaling") or _table(config, "rope_parameters")
     kind, factor = rope.get("rope_type") or rope.get("type"), rope.get("factor")
-    stretched = kind in ("linear", "dynamic", "yarn") and "gemma3" not in str(config.get("model_type"))
-    if not stretched or not isinstance(factor, int | float) or not 1 <= factor <= 4096:
-        return context
-    original = _count(rope, "original_max_position_embeddings") if kind == "yarn" else 0
-    return int((original or context) * factor)
+    stretched = kind in ("linear", "dynamic") and "gemma3" not in str(config.get("model_type"))
+    return int(context * factor) if stretched and isinstance(factor, int | float) and 1 <= factor <= 4096 else context

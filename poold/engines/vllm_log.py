@@ -26,10 +26,16 @@ _CAUSES = (
         Code.ENGINE_FAILED,
     ),
     (r": error: ", "The engine refused its args", Retry.NEVER, Code.ENGINE_FAILED),
-    (r"max_model_len \(\d+\) is greater", "Lower max_model_len", Retry.NEVER, Code.ENGINE_FAILED),
+    (r"max_model_len \(\d+\) is greater", "Lower max_model_len", Retry.WITH_LESS_CONTEXT, Code.ENGINE_FAILED),
     (
-        r"larger than the available KV cache|No available memory for the cache|less than requested memory for kv",
+        r"larger than the available KV cache",
         f"{_MEMORY}; give it more, or lower max_model_len",
+        Retry.WITH_LESS_CONTEXT,
+        Code.RESOURCE_INSUFFICIENT,
+    ),
+    (
+        r"No available memory for the cache|less than requested memory for kv|Cannot auto-fit",
+        f"{_MEMORY}; give it more with memory_gib",
         Retry.NEVER,
         Code.RESOURCE_INSUFFICIENT,
     ),

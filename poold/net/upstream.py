@@ -33,7 +33,7 @@ class Upstream:
     def __init__(self, name: str, host: str, port: int, tls: ssl.SSLContext | None = None) -> None:
         self.name = name
         self.reads = 0
-        """Rises whenever bytes arrive: a sign of life that costs nothing to keep."""
+        """Rises whenever bytes of a body arrive: a sign of life that costs nothing to keep."""
         self._address = host, port
         self._tls = tls
         self.host_header = (f"[{host}]:{port}" if ":" in host else f"{host}:{port}").encode()
@@ -151,11 +151,11 @@ class _Connection(asyncio.Protocol):
         if listener is None or self._done.done():
             self.abort()
             return
-        self._upstream.reads += 1
         pieces = self._pieces
         try:
             self._parser.feed_data(data)
             if pieces:
+                self._upstream.reads += 1
                 body = b"".join(pieces)
                 pieces.clear()
                 listener.on_data(body)

@@ -49,7 +49,7 @@ class DeviceMonitor:
         self._turn = asyncio.Lock()
         self._complaint = Complaint(log, "The GPUs can be read again.")
 
-    async def discover(self, config: Config, environ: Mapping[str, str], *, had_gpus: bool) -> str | None:
+    async def discover(self, config: Config, environ: Mapping[str, str], *, known: Sequence[Device]) -> str | None:
         """Return why the host can take no work, if it cannot."""
         simulated = config.worker.simulated_gpus
         # Nothing really leaves a simulated GPU for RAM, so only sleep_ram_gib limits that.
@@ -59,7 +59,9 @@ class DeviceMonitor:
             readings, cause = await self._read((), _FIRST_READING_DEADLINE_S), "NVML finds none"
         except SensorError as error:
             readings, cause = [], str(error)
-        if not readings and had_gpus:
+        if not readings and known:
+            # Engines that run outlive a driver's upgrade, which breaks NVML, and they still need a ledger.
+            self.devices = {device.index: device for device in known}
             return f"This host had GPUs and now has none ({cause}). Mend the driver, then restart poold."
         if not readings:
             log.info("No GPU is in use (%s), so models run on the CPU.", cause)

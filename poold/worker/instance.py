@@ -76,7 +76,7 @@ class Instance:
         self._suspicion = asyncio.Event()
         self._failure: Failure | None = None
         self._granted: Step | None = None
-        self._began = self._now()
+        self._began = self._started_at = self._now()
         self._retry = False
         self._halting = False
         driver.on_exit = self._notice
@@ -231,8 +231,9 @@ class Instance:
         self._suspicion.clear()
         if left is Phase.ACTIVE:
             self.lost_gpu_at = self._began
-            if self._began - self.awake_since >= self._around.config().worker.crash_cooldown_s:
-                record.crashes = 0
+        if record.phase is Phase.EXITING and left not in (Phase.PREPARING, Phase.LAUNCHING):
+            lived_s = self._began - self._started_at
+            record.crashes = 0 if lived_s >= self._around.config().worker.crash_cooldown_s else record.crashes
         if left is Phase.EXITING:
             # Not sooner: a report in between would say RUNNING, and the engine that it is to replace would be stopped.
             self._failure = None
@@ -311,7 +312,7 @@ class Instance:
         self._progress("loading")
         await self.driver.launch()
         self.record.has_run, self.record.trouble = True, None
-        self.idle_since = self._now()
+        self.idle_since = self._started_at = self._now()
         self._tell(EventKind.STARTED)
 
     async def _sleep(self) -> None:

@@ -16,7 +16,7 @@ from poold.config.schema import Config
 from poold.domain.errors import PoolError
 from poold.domain.inference import Answer, Call, NotDelivered, Sink
 from poold.domain.instance import Assignment, Level
-from poold.domain.sizing import Allocation
+from poold.domain.sizing import AS_LONG_AS_FITS, Allocation
 from poold.domain.tasks import Complaint, within
 from poold.engines.base import Control, Failure, Progress, Retry, SleepControl
 from poold.engines.catalog import Catalog
@@ -73,7 +73,6 @@ class ProcessDriver:
         self._group: ProcessGroup | None = None
         self._upstream: Upstream | None = None
         self._saved: Record | None = None
-        self._seen_reads = 0
         self._aborted_at = 0.0
         self._complaint = Complaint(log, f"{self._path} is being written again.")
 
@@ -144,6 +143,9 @@ class ProcessDriver:
             # With nothing new in the files, its share stands, and the ledger says when there is room for it.
             if facts != record.assignment.facts:
                 raise Failure(error.message, Retry.NEVER, error.code) from None
+        if record.engine_fits_context:
+            allocation = evolve(record.assignment.allocation, max_model_len=AS_LONG_AS_FITS)
+            record.assignment = evolve(record.assignment, allocation=allocation)
 
     async def files_appeared(self) -> None:
         while True:
@@ -189,10 +191,10 @@ class ProcessDriver:
 
     async def check_progress(self) -> None:
         """A frozen engine still says that it is healthy, and an overloaded one may not get to a probe."""
-        if self._has_sent_bytes():
-            return
         probe, timeout_s = self._record.probe, self._host.config().worker.hang_timeout_s
-        work_before = await self._work_done()
+        upstream = self._upstream
+        assert upstream
+        work_before, reads_before = await self._work_done(), upstream.reads
         try:
             async with asyncio.timeout(timeout_s):
                 await (self._control().repeat(probe) if probe else self._control().healthy())
@@ -200,7 +202,9 @@ class ProcessDriver:
             await self.check_health()
         except TimeoutError:
             self._aborted_at = time.monotonic()
-            if not self._has_sent_bytes() and await self._work_done() in (work_before, None):
+            work = await self._work_done()
+            # Bytes are the weaker sign: a frozen engine's front still refuses requests, and tokenizes.
+            if upstream.reads == reads_before if None in (work, work_before) else work == work_before:
                 raise Failure(f"The engine hung: it did no work for {timeout_s:g} s.") from None
 
     async def terminate(self, failure: Failure | None) -> Failure | None:
@@ -267,7 +271,7 @@ class ProcessDriver:
 
     def _attach(self, group: ProcessGroup) -> None:
         assert self._record.port
-        self._group, self._seen_reads = group, 0
+        self._group = group
         self._upstream = Upstream(
             f"the engine of {self._record.assignment.spec.alias!r}", "127.0.0.1", self._record.port
         )
@@ -299,6 +303,11 @@ class ProcessDriver:
         if was_serving:
             # It did start as it is set up, and its log may hold old errors that were only some request's.
             return Failure(f"{plainly}; its log says: {found.message}", excerpt=found.excerpt)
+        record = self._record
+        if found.retry is Retry.WITH_LESS_CONTEXT and not (
+            record.assignment.spec.max_model_len or record.engine_fits_context
+        ):
+            record.engine_fits_context, found.retry = True, Retry.SOON
         return found
 
     def _control(self) -> Control:
@@ -312,10 +321,6 @@ class ProcessDriver:
 
     async def _measure(self) -> None:
         await self._host.monitor.refresh(self._group.identity.pid if self._group else None)
-
-    def _has_sent_bytes(self) -> bool:
-        seen, self._seen_reads = self._seen_reads, self._upstream.reads if self._upstream else 0
-        return seen != self._seen_reads
 
     async def _work_done(self) -> float | None:
         with suppress(TimeoutError):

@@ -57,5 +57,7 @@ class Record:
 
     crashes: int = 0
     trouble: Trouble | None = None
+    engine_fits_context: bool = False
+    """The estimated context was too long, so the engine is left to find one."""
     level1_failed: bool = False
     level2_failed: bool = False

@@ -94,7 +94,11 @@ class Scheduler:
                 instance.settle(ledger.occupants[instance.id].level)
             instance.set_yielding(instance.id in decision.yielding)
             # Until its files have been read, it may yet be given a share that fits.
-            if ledger.occupants[instance.id].can_rise and (error := self.no_room_for(instance)):
+            if (
+                ledger.occupants[instance.id].can_rise
+                and instance.asked is None
+                and (error := self.no_room_for(instance))
+            ):
                 instance.slots.refuse_all(error)
                 instance.changes.announce()
         return decision.review_at

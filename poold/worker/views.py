@@ -141,7 +141,7 @@ def report_of(
         base,
         alias=alias,
         engine_version=record.engine_version,
-        warm_up_path=record.probe.path if record.probe else None,
+        warm_up_path=(record.probe.warm_up_path or record.probe.path) if record.probe else None,
         status=status_of(instance, no_room is not None),
         sleep_level=level,
         level_name=level.name,

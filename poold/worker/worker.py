@@ -16,7 +16,7 @@ from poold.config.schema import Config
 from poold.domain.errors import Code, PoolError
 from poold.domain.events import EventKind
 from poold.domain.fitting import fit, spaces_of
-from poold.domain.gpus import DeviceKind, GpuSet
+from poold.domain.gpus import Device, DeviceKind, GpuSet
 from poold.domain.host import HostReport
 from poold.domain.instance import Assignment, new_instance_id
 from poold.domain.messages import Orders
@@ -46,7 +46,7 @@ _QUICK_INSPECTION_S = 3
 
 @frozen
 class _History:
-    had_gpus: bool = False
+    gpus: tuple[Device, ...] = ()
 
 
 class Worker:
@@ -86,15 +86,15 @@ class Worker:
         known = await files.read(path, _History) or _History()
         records = await self._read_records()
         problem, engines = await asyncio.gather(
-            self.monitor.discover(config, self._environ, had_gpus=known.had_gpus),
+            self.monitor.discover(config, self._environ, known=known.gpus),
             self._host.catalog.installed(),
         )
         if problem:
             log.error("%s To use its CPU from now on, remove %s.", problem, path)
-        has_gpus = any(device.kind is DeviceKind.GPU for device in self.monitor.devices.values())
-        if has_gpus and not known.had_gpus:
+        gpus = tuple(each for each in self.monitor.devices.values() if each.kind is DeviceKind.GPU)
+        if gpus and gpus != known.gpus:
             with suppress(OSError):
-                await files.write(path, _History(had_gpus=True))
+                await files.write(path, _History(gpus))
         self._base = HostReport(
             worker_id=config.node.id,
             worker_url=self.url,
@@ -245,7 +245,9 @@ class Worker:
             devices = tuple(sorted(index_of[uuid] for uuid in record.gpu_uuids if uuid in index_of))
             if assignment.spec.gpu_id and record.process is None:
                 devices = tuple(index for index in assignment.spec.gpu_id if index in self.monitor.devices)
-            if len(devices) != len(assignment.allocation.devices):
+            if len(devices) != len(assignment.allocation.devices) or (
+                devices and self._base.problem and not carries_on
+            ):
                 log.warning("%s is removed from this host, since its GPUs are gone.", name)
                 record.leaving = True
             record.assignment = evolve(assignment, allocation=evolve(assignment.allocation, devices=devices))

@@ -69,7 +69,8 @@ def test_weights_are_counted_as_they_will_be_loaded():
 def test_the_context_is_the_one_that_vllm_derives():
     yarn = {"rope_scaling": {"type": "yarn", "factor": 4, "original_max_position_embeddings": 32768}}
     assert LLAMA_8B.context == 131072
-    assert facts(known.QWEN_SMALL | yarn).context == 131072
+    assert facts(known.QWEN_SMALL | yarn).context == 32768
+    assert facts(known.QWEN_SMALL | {"rope_scaling": {"type": "linear", "factor": 2}}).context == 65536
     assert facts(BERT, **{"sentence_bert_config.json": {"max_seq_length": 256}}).context == 256
 
 
@@ -91,9 +92,9 @@ def test_the_cache_shrinks_towards_one_request_before_the_context_does():
 
 def test_an_8b_model_with_a_128k_context_fits_a_24_gib_card_with_a_desktop_on_it():
     allocation = allocate(LLAMA_8B, [24], foreign_gib=1.2)
-    assert allocation.max_model_len == 16384
+    assert allocation.max_model_len == 13312
     assert allocation.fraction * 24 <= 24 - 1.2 - 0.5 - 3
-    assert "max_model_len lowered from 131,072 to 16,384" in allocation.sums
+    assert "max_model_len lowered from 131,072 to 13,312" in allocation.sums
 
 
 def test_the_room_for_sleepers_goes_last():

@@ -24,7 +24,7 @@ AFTERMATH = (
             "ValidationError: 1 validation error for ModelConfig\n  Value error, User-specified max_model_len (9999) "
             "is greater than the derived max_model_len (8192)\n    For further information visit ...\n",
             "Lower max_model_len",
-            Retry.NEVER,
+            Retry.WITH_LESS_CONTEXT,
             Code.ENGINE_FAILED,
         ),
         (

@@ -199,7 +199,7 @@ class VirtualHost:
         return [task.exception() or task.result() for task in tasks]
 
     def add(self, alias, gib, gpus=(0,), *, weights_gib=None, **fields):
-        spec = ModelSpec(alias=alias, fake=True, gpu_id=GpuSet(gpus), **fields)
+        spec = ModelSpec(alias=alias, fake=True, gpu_id=GpuSet(gpus), memory_gib=gib, **fields)
         allocation = Allocation(devices=tuple(gpus), fraction=gib * GIB / self.devices[gpus[0]].total_bytes)
         facts = ModelFacts(weights_bytes=int((weights_gib or gib / 2) * GIB))
         record = Record(assignment=Assignment(id=alias, spec=spec, facts=facts, allocation=allocation), created_at=0)

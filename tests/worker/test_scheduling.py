@@ -211,3 +211,12 @@ def test_restarts_back_off_and_end_at_the_crash_limit_until_a_cool_down_has_pass
     assert host.use("a")[0].code is Code.ENGINE_FAILED
     host.advance(60)
     assert host.use("a") == [0]
+
+
+def test_crashes_are_forgotten_by_a_model_that_sleeps_between_them(make_host):
+    host = started(make_host(crash_limit=2, crash_cooldown_s=600, sleep=NO_LADDER | {"level1_after_s": 100}), a=4)
+    for _ in range(3):
+        host.advance(700)
+        host.do(host.engines["a"].crash)
+    host.advance(60)
+    assert host.use("a") == [0]

@@ -46,7 +46,7 @@ def parse(argv: Sequence[str]) -> Options:
     add("--port", type=int, default=8000)
     add("--gpu-memory-utilization", type=fraction, default=1.0)
     add("--tensor-parallel-size", type=positive, default=1)
-    add("--max-model-len", type=positive, default=131_072)
+    add("--max-model-len", type=lambda text: 131_072 if text == "-1" else positive(text), default=131_072)
     add("--enable-sleep-mode", action="store_true")
     add("--enable-lora", action="store_true")
     add("--lora-modules", type=lora_module, nargs="+", default=[])

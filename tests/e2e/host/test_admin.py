@@ -181,7 +181,7 @@ async def test_a_plan_shows_the_sums_and_why_each_other_gpu_lost(host, tmp_path)
 
     plan = await node.post("/admin/models/plan", spec)
 
-    assert (plan["fits"], plan["gpu_id"], plan["allocation"]["max_model_len"]) == (True, "3", 26624)
+    assert (plan["fits"], plan["gpu_id"], plan["allocation"]["max_model_len"]) == (True, "3", 23552)
     assert "15.0 GiB of weights + 2.2 GiB of overhead + 3.3 GiB of KV cache" in plan["reason"]
     assert {each["device"]: each["reason"] for each in plan["verdicts"]} == {
         "GPU 0": "has room for 7.5 GiB, and 18.5 GiB are needed",

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from poold.domain.units import GIB
+from tests.support.model_folders import QWEN_SMALL, model_folder
 from tests.support.pool import ROOT
 from tests.support.programs import program
 from tests.support.waiting import until
@@ -121,3 +122,24 @@ async def test_an_instance_follows_its_gpu_when_the_indices_change(nodes, driver
     await until(lambda: node.recorded_pids())
     assert (await node.chat("m")).status == 200
     assert (await node.engine("m"))["env"]["CUDA_VISIBLE_DEVICES"] == "0"
+
+
+async def test_engines_serve_on_when_poold_restarts_with_a_broken_driver(nodes, driver):
+    node = await nodes(env=driver.says(gpu("a")))
+    pid = (await node.register("m", memory_gib=8))["instances"][0]["pid"]
+    driver.says(f"init {DRIVER_NOT_LOADED}")
+    await node.restart(signal.SIGUSR2)
+    assert ((await node.chat("m")).status, (await node.instance("m"))["pid"]) == (200, pid)
+
+
+async def test_a_sleeper_whose_estimated_share_no_longer_fits_is_sized_anew(nodes, driver, tmp_path):
+    node = await nodes(env=driver.says(gpu("a", 8)), worker={"sleep_ram_gib": 100})
+    path = model_folder(tmp_path / "model", QWEN_SMALL, 1000)
+    before = (await node.register("m", model_path=path))["instances"][0]["allocation"]["fraction"]
+    await node.admin("m", "sleep")
+    core = (await node.engine("m"))["core_pid"]
+    driver.says(gpu("a", 8, 5), f"process 0 {core} 1")
+    await node.instance_when("m", stranded=True)
+
+    assert (await node.chat("m")).status == 200
+    assert (await node.instance("m"))["allocation"]["fraction"] == 2.5 / 8 < before

@@ -258,3 +258,31 @@ async def test_an_engines_log_is_kept_within_its_limit(nodes):
     with log.open("a") as file:
         file.write("noise\n" * 100_000)
     await until(lambda: sum(path.stat().st_size for path in log.parent.iterdir()) <= 0.01 * 2**20)
+
+
+async def test_a_frozen_engine_is_replaced_although_its_front_keeps_answering(host):
+    node = await host(worker={"hang_timeout_s": 2})
+    pid = (await node.register("m"))["instances"][0]["pid"]
+    os.kill((await node.engine("m"))["core_pid"], signal.SIGSTOP)
+
+    async def replaced():
+        await node.post("/tokenize", {"model": "m", "prompt": "Hi"})
+        return (await node.instance("m"))["pid"] != pid
+
+    await until(replaced)
+
+
+async def test_vllm_chooses_the_context_if_poolds_estimate_was_too_long_but_not_if_the_users_was(host, tmp_path):
+    wrapper = tmp_path / "short-of-cache"
+    wrapper.write_text(
+        '#!/bin/sh\ncase "$*" in *"--max-model-len -1"*) exec "$@";; esac\n'
+        "echo 'ValueError: 4 GiB KV cache is needed, which is larger than the available KV cache memory'; exit 1\n"
+    )
+    wrapper.chmod(0o755)
+    node = await host(vllm={"command": [str(wrapper), *FAKE_AS_VLLM["command"]]})
+    path = model_folder(tmp_path / "model", QWEN_SMALL, 1000)
+    await node.register("set", fake=False, model_path=path, max_model_len=4096, wait=False)
+    assert (await node.register("estimated", fake=False, model_path=path))["instances"][0]["allocation"][
+        "max_model_len"
+    ] == -1
+    assert "lower max_model_len" in (await node.model_when("set", lambda model: model["status"] == "ERROR"))["error"]
