@@ -17,7 +17,7 @@ async def copy_to_etcd(source: SqliteStore, target: EtcdStore) -> int:
     `PoolError`, after which the copy can be run again.
     """
     if not await asyncio.to_thread(source.path.exists):
-        raise StartupError(f"There is no state file at {source.path} to copy.")
+        raise StartupError(f"There is no store at {source.path} to copy.")
     async with AsyncExitStack() as stack:
         for store in (source, target):
             stack.push_async_callback(store.close)

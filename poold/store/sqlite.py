@@ -67,7 +67,7 @@ class SqliteStore:
         try:
             return await self._run(self._file.read)
         except sqlite3.Error as error:
-            raise unavailable(f"Cannot read the state file {self.path}: {error}.") from error
+            raise unavailable(f"Cannot read the store {self.path}: {error}.") from error
 
     async def commit(self, changes: Mapping[str, bytes | None]) -> None:
         if not self.leading:
@@ -80,7 +80,7 @@ class SqliteStore:
             if not name.startswith(_BEFORE_THE_COMMIT):
                 self._over.set()
             fix = " Nothing was changed. Make room on its disk and try again." if name in _NO_ROOM else ""
-            raise unavailable(f"Cannot write the state file {self.path}: {error}.{fix}") from error
+            raise unavailable(f"Cannot write the store {self.path}: {error}.{fix}") from error
         except (PoolError, asyncio.CancelledError):
             self._over.set()  # The thread may yet finish the write.
             raise

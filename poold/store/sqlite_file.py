@@ -51,7 +51,7 @@ class SqliteFile:
                 return store_id
         except (OSError, sqlite3.Error) as error:
             raise StartupError(
-                f"Cannot open the state file {self._path}: {error}. "
+                f"Cannot open the store {self._path}: {error}. "
                 "Check that its disk has room and that this user may write to its folder."
             ) from error
 
@@ -85,7 +85,7 @@ class SqliteFile:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise StartupError(
-                f"Another poold is using the state file {self._path}. Stop it first, or give each its own state_dir."
+                f"Another poold is using the store {self._path}. Stop it first, or give each its own state_dir."
             ) from None
 
     def _create(self) -> None:
@@ -116,7 +116,7 @@ class SqliteFile:
         if magic != _MAGIC or application_id != _APPLICATION_ID or version == 0:
             raise self._damaged("it is not a poold database")
         if version > FORMAT_VERSION:
-            raise newer_format(f"The state file {self._path}", version)
+            raise newer_format(f"The store {self._path}", version)
 
     def _check_contents(self) -> str:
         # The default rollback journal, unlike WAL, needs no room on disk for reading. EXTRA also syncs
@@ -145,7 +145,7 @@ class SqliteFile:
 
     def _damaged(self, why: str) -> StartupError:
         return StartupError(
-            f"The state file {self._path} is damaged: {why}. It was left untouched. "
+            f"The store {self._path} is damaged: {why}. It was left untouched. "
             "Restore it from a backup, or move it away to start with an empty one."
         )
 

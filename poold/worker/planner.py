@@ -164,7 +164,9 @@ class _Planner:
                 verb = "start" if target.level is Level.UNLOADED else "wake"
                 self._grant(victim, level, f"to {verb} {target.name}; {state}", evicts=True)
             else:
-                self._grant(target, Level.ACTIVE, "" if target.waiting_since is None else "for a request")
+                self._grant(
+                    target, Level.ACTIVE, "" if target.waiting_since is None or target.always_on else "for a request"
+                )
                 return
         self._decision.waits.setdefault(target.id, f"waiting for its turn on {label(target.shares)}")
 
