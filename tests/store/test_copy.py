@@ -99,7 +99,7 @@ async def test_an_interrupted_copy_is_never_led_and_can_be_run_again(etcd, prefi
 
 
 async def test_a_source_that_is_missing_or_in_use_is_refused(source, target, tmp_path):
-    with pytest.raises(StartupError, match="no state file"):
+    with pytest.raises(StartupError, match="no store"):
         await copy_to_etcd(SqliteStore(tmp_path / "typo.db"), await target())
     await source.open()
     with pytest.raises(StartupError, match="Another poold is using"):

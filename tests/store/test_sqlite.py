@@ -123,7 +123,7 @@ async def test_a_newer_format_is_refused_untouched(path):
 
 
 async def test_a_path_that_cannot_be_made_is_named(path):
-    with pytest.raises(StartupError, match=r"Cannot open the state file .*below"):
+    with pytest.raises(StartupError, match=r"Cannot open the store .*below"):
         await SqliteStore(path / "below" / "state.db").open()
 
 
@@ -159,7 +159,7 @@ assert run(store.load()) == before | {"later": b"1"}
 def check_full_disk(command):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.startswith("manager_unavailable Cannot write the state file")
+    assert result.stdout.startswith("manager_unavailable Cannot write the store")
     assert "Make room" in result.stdout
 
 
