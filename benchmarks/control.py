@@ -79,10 +79,12 @@ async def effects_of_idle_heartbeats(node, manager, workers):
 
 async def figures_for(count, folder, repeats):
     async with AsyncExitStack() as stack:
-        node = await stack.enter_async_context(poold(folder, f"manager-{count}", role="manager"))
+        node = await stack.enter_async_context(poold(folder, f"manager-{count}", role="manager", measured=True))
         cluster = {"managers": [node.url("manager")]}
         routers = [
-            await stack.enter_async_context(poold(folder, f"router-{count}-{number}", role="router", cluster=cluster))
+            await stack.enter_async_context(
+                poold(folder, f"router-{count}-{number}", role="router", measured=False, cluster=cluster)
+            )
             for number in range(ROUTERS)
         ]
         network = Network(TOKEN, None)

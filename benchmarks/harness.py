@@ -33,11 +33,13 @@ def pinned(command, *, measured):
 
 
 @asynccontextmanager
-async def poold(folder, name, *, role="all", pin=False, **tables):
+async def poold(folder, name, *, role="all", measured=None, **tables):
     """A daemon with keys. Metrics, audit, prefix affinity and stream resumption are on by default."""
     command = [sys.executable, "-m", "poold"]
+    if measured is not None:
+        command = pinned(command, measured=measured)
     tables["router"] = {"api_keys": [API_KEY], "admin_key": TOKEN, **tables.get("router", {})}
-    node = Node(folder / name, name, role=role, command=pinned(command, measured=True) if pin else command, **tables)
+    node = Node(folder / name, name, role=role, command=command, **tables)
     try:
         yield await node.start()
     finally:

@@ -82,15 +82,15 @@ async def _serve(router, *others):
 
 @asynccontextmanager
 async def one_host(folder, name="one", **tables):
-    async with poold(folder, name, pin=True, **_worker_tables(), **tables) as node:
+    async with poold(folder, name, measured=True, **_worker_tables(), **tables) as node:
         yield await _serve(node)
 
 
 @asynccontextmanager
 async def two_hosts(folder):
-    async with poold(folder, "head", role="router,manager", pin=True) as head:
+    async with poold(folder, "head", role="router,manager", measured=True) as head:
         cluster = {"managers": [head.url("manager")]}
-        async with poold(folder, "far", role="worker", pin=True, cluster=cluster, **_worker_tables()) as far:
+        async with poold(folder, "far", role="worker", measured=True, cluster=cluster, **_worker_tables()) as far:
             yield await _serve(head, far)
 
 

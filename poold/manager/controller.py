@@ -114,8 +114,9 @@ class Controller:
     def tick(self) -> None:
         self._ticks += 1
         self.touch_restless()
-        if self._ticks % _SWEEP_EVERY_TICKS == 0:
-            self.touch_all()
+        # The sweep takes a few models on each tick, since all of a large pool's would hold up placements and routes.
+        aliases = list(dict.fromkeys([*self._registry.models, *self.fleet.models()]))
+        self.touch(aliases[self._ticks % _SWEEP_EVERY_TICKS :: _SWEEP_EVERY_TICKS])
 
     async def run(self) -> None:
         while True:
