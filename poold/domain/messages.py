@@ -65,6 +65,8 @@ class ModelView(ModelSpec):
     instances: tuple[InstanceReport, ...] = ()
     worker_id: str | None = None
     """The first instance's worker, or else the one that the spec asks for."""
+    wanted_launch_hash: str = ""
+    """An instance whose `launch_hash` differs is still to be replaced."""
     pinned_worker_id: str | None = None
     """The spec's own `worker_id`."""
     worker_url: str | None = None

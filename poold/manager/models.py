@@ -187,6 +187,7 @@ class Models:
             created_at=record.created_at,
             sources=self._registry.describe(record.sources),
             instances=tuple(instances),
+            wanted_launch_hash=record.launch_hash if record.sources or not first else first.launch_hash,
             pinned_worker_id=record.spec.worker_id,
             worker_url=self._controller.fleet.members[first.worker_id].report.worker_url if first else None,
             vllm_port=first.port if first else None,

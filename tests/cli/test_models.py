@@ -110,6 +110,7 @@ async def test_a_pending_model_says_why(nodes):
     assert "500" in (await poold(node, "models", "add", "huge", "--fake", "--memory-gib", "500", code=1)).err
     assert [model["alias"] for model in (await poold(node, "models", "--json")).json["models"]] == ["m"]
     assert "is ready" in (await poold(node, "models", "set", "m", "--unset", "labels.rack")).out
+    assert "has no runtime 'next'" in (await poold(node, "models", "set", "m", "runtime=next", code=5)).err
 
 
 async def test_a_crash_is_explained_in_plain_text_and_can_be_mended(nodes):
