@@ -237,6 +237,8 @@ class Instance:
         if left is Phase.EXITING:
             # Not sooner: a report in between would say RUNNING, and the engine that it is to replace would be stopped.
             self._failure = None
+        if record.phase is Phase.PREPARING:
+            record.awake_use = {}
         if trigger is Trigger.FAULT:
             self._failure = self._failure or Exited()
             self._lose_trust(left)
@@ -246,6 +248,7 @@ class Instance:
             assert self._granted
             record.depth = self._granted.level
             record.holds_ram |= record.depth is Level.SLEEP_1
+            record.awake_use = {str(index): size for index, size in self.driver.measured.items()}
         elif trigger is Trigger.RETRY:
             record.crashes, record.trouble, record.wanted = 0, None, True
         elif trigger is Trigger.GAVE_UP:

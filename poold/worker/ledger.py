@@ -11,6 +11,10 @@ Bytes = Mapping[int, int]
 """By device."""
 
 
+def larger_of(sizes: Bytes, others: Bytes) -> Bytes:
+    return {device: max(size, others.get(device, 0)) for device, size in sizes.items()} if others else sizes
+
+
 @frozen(kw_only=True)
 class SleepPolicy:
     level1_after_s: float = 0
@@ -28,7 +32,9 @@ class Occupant:
     id: str
     name: str
     shares: Bytes
-    """What it holds while awake."""
+    """What it is given while awake."""
+    grown_to: Bytes = field(factory=dict)
+    """What it was last seen to hold while awake. An engine can take more than its share, and will do so again."""
     residue: Bytes
     """What it holds while asleep."""
     held: Bytes = field(factory=dict)
@@ -79,7 +85,7 @@ class Occupant:
     def held_at(self, level: Level) -> Bytes:
         if level is Level.UNLOADED:
             return {}
-        return self.shares if level is Level.ACTIVE else self.residue
+        return larger_of(self.shares, self.grown_to) if level is Level.ACTIVE else self.residue
 
     def touches(self, devices: Iterable[int]) -> bool:
         return not self.shares.keys().isdisjoint(devices)
@@ -105,11 +111,16 @@ class Ledger:
 
     def shortfall(self, occupant: Occupant) -> dict[int, int]:
         """What must be freed on each device before it can be awake. Less than 0 is room to spare."""
-        others = self.neighbours(occupant)
+        others, needs = self.neighbours(occupant), occupant.shares
+        if occupant.grown_to:
+            # It did run with that much, so what no eviction could free must not keep it asleep.
+            needs = larger_of(
+                needs, {at: min(size, self._most_room(at, others)) for at, size in occupant.grown_to.items()}
+            )
         return {
-            device: share + sum(other.held.get(device, 0) for other in others) - self.room.get(device, 0)
-            for device, share in occupant.shares.items()
-            if share
+            device: need + sum(other.held.get(device, 0) for other in others) - self.room.get(device, 0)
+            for device, need in needs.items()
+            if need
         }
 
     def fits(self, occupant: Occupant) -> bool:
@@ -143,12 +154,14 @@ class Ledger:
 
     def hopeless_on(self, occupant: Occupant) -> tuple[int, int] | None:
         """A device on which no eviction could make room for it, and the room that there is."""
-        staying = [other for other in self.neighbours(occupant) if other.immovable]
+        others = self.neighbours(occupant)
         for device, share in occupant.shares.items():
-            room = self.room.get(device, 0) - sum(other.shares.get(device, 0) for other in staying)
-            if share and share > room:
+            if share and share > (room := self._most_room(device, others)):
                 return device, room
         return None
+
+    def _most_room(self, device: int, others: Iterable[Occupant]) -> int:
+        return self.room.get(device, 0) - sum(other.held.get(device, 0) for other in others if other.immovable)
 
     def lightest_sleep(self, occupant: Occupant, at_least: Level = Level.SLEEP_1) -> Level | None:
         """The sleep that it can take now, as near to `at_least` as its policy and host RAM allow."""

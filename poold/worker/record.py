@@ -53,6 +53,8 @@ class Record:
     probe: Probe | None = None
     residue: dict[str, int] = field(factory=dict)
     """As measured, by device."""
+    awake_use: dict[str, int] = field(factory=dict)
+    """What it held when it last began to fall asleep, by device."""
     holds_ram: bool = False
 
     crashes: int = 0

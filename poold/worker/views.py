@@ -10,7 +10,7 @@ from poold.domain.gpus import Device, DeviceKind
 from poold.domain.instance import Holdup, InstanceReport, Level, Status
 from poold.domain.sizing import ASSUMED_RESIDUE
 from poold.worker.instance import Instance
-from poold.worker.ledger import Occupant, SleepPolicy
+from poold.worker.ledger import Occupant, SleepPolicy, larger_of
 from poold.worker.lifecycle import MOVING, Phase
 
 _RISING_OR_UP = (Phase.LAUNCHING, Phase.WAKING, Phase.ACTIVE)
@@ -52,13 +52,15 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
         for index, share in shares.items()
     }
     level = _destination(instance)
-    held = {} if level is Level.UNLOADED else shares if level is Level.ACTIVE else residue
+    grown_to = {int(index): size for index, size in record.awake_use.items()} if on_gpu else {}
+    held = {} if level is Level.UNLOADED else larger_of(shares, grown_to) if level is Level.ACTIVE else residue
     if instance.phase in (Phase.ACTIVE, Phase.ASLEEP) and instance.step is None:
-        held = {index: max(size, instance.driver.measured.get(index, 0)) for index, size in held.items()}
+        held = larger_of(held, instance.driver.measured)
     return Occupant(
         id=instance.id,
         name=spec.alias,
         shares=shares,
+        grown_to=grown_to,
         residue=residue if on_gpu else held or shares,
         held=held,
         ram=(record.assignment.facts.weights_bytes or sum(shares.values())) if on_gpu else 0,

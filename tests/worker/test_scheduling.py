@@ -7,6 +7,7 @@ import pytest
 from poold.domain.errors import Code
 from poold.domain.instance import Level
 from poold.domain.spec import SleepOverrides
+from poold.domain.units import GIB
 from tests.support.virtual import SLEEP_S, START_S, WAKE_S, VirtualHost
 
 NO_LADDER = {"level1_after_s": 0, "level2_after_s": 0, "unload_after_s": 0}
@@ -186,6 +187,37 @@ def test_memory_that_other_programs_use_is_respected_and_used_again_once_free(ma
     assert host.levels() == {"a": "SLEEP_1", "b": "ACTIVE"}
     host.set_foreign(0, 0)
     assert host.use("a") == [SLEEP_S + WAKE_S]
+
+
+def put_to_sleep_after_growing(host, alias, gib):
+    engine, instance = host.engines[alias], host.supervisor.instances[alias]
+    engine.measured = {0: int(gib * GIB)}
+    host.do(lambda: instance.ask(Level.SLEEP_1))
+    host.advance(SLEEP_S + 1)
+    engine.measured = {}
+
+
+def test_a_wake_makes_room_for_what_the_engine_took_beyond_its_share(make_host):
+    host = started(make_host(), greedy=11, other=11)
+    put_to_sleep_after_growing(host, "greedy", 14)
+    assert host.use("greedy") == [SLEEP_S + WAKE_S]
+    assert host.levels() == {"greedy": "ACTIVE", "other": "SLEEP_1"}
+    assert host.use("other") == [SLEEP_S + WAKE_S]
+
+
+def test_an_engine_that_grew_into_the_reserve_still_wakes(make_host):
+    host = started(make_host(), greedy=15, pinned={"gib": 8, "always_on": True})
+    put_to_sleep_after_growing(host, "greedy", 15.9)
+    assert host.use("greedy") == [WAKE_S]
+
+
+def test_an_always_on_model_that_has_outgrown_its_share_gives_a_quick_refusal(make_host):
+    host = started(make_host(), other=15, pinned={"gib": 8, "always_on": True})
+    put_to_sleep_after_growing(host, "other", 15)
+    host.engines["pinned"].measured = {0: 10 * GIB}
+    [error] = host.use("other")
+    assert error.code is Code.RESOURCE_INSUFFICIENT
+    assert "13.5 GiB is available" in error.message
 
 
 def test_capacity_is_enforced_and_the_queue_has_a_length_and_a_patience(make_host):
