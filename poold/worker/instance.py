@@ -57,6 +57,7 @@ class Instance:
         self.previous_phase = Phase.UNLOADED
         self.yielding = False
         self.probing = False
+        self.resizing = False
         self.detail: str | None = None
         self.urgent = record.assignment.urgent and not record.has_run
         self.awake_since = self.lost_gpu_at = surroundings.now()
@@ -120,6 +121,14 @@ class Instance:
         self.asked = level
         self.urgent = self.record.wanted = False
         self.reconsider()
+
+    def size_anew(self) -> None:
+        """Its share no longer fits, and only a new start can give it a smaller one."""
+        if self.phase is Phase.ASLEEP:
+            self.ask(Level.UNLOADED)
+        elif self.phase is Phase.PREPARED:
+            self.resizing = True
+            self._notice()
 
     def settle(self, level: Level) -> None:
         """It is as near to the level asked for as it can get."""
@@ -216,6 +225,7 @@ class Instance:
             Trigger.WAKE: granted is Level.ACTIVE,
             Trigger.SLEEP: granted in (Level.SLEEP_1, Level.SLEEP_2),
             Trigger.UNLOAD: granted is Level.UNLOADED,
+            Trigger.RESIZE: self.resizing,
             Trigger.NEEDED: self.needed,
             Trigger.UNNEEDED: not self.needed,
             Trigger.RETRY: self._retry or (self.phase is Phase.FAILED and self.slots.queued > 0),
@@ -227,7 +237,8 @@ class Instance:
         record, left = self.record, self.phase
         self.previous_phase, record.phase = left, TRANSITIONS[left][trigger]
         self._granted, self.step = self.step, None
-        self._began, self.detail, self._retry = self._now(), None, False
+        self._began, self.detail = self._now(), None
+        self._retry = self.resizing = False
         self._suspicion.clear()
         if left is Phase.ACTIVE:
             self.lost_gpu_at = self._began

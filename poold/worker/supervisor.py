@@ -163,9 +163,8 @@ class Supervisor:
     ) -> None:
         instance.check_can_serve()
         sized_by_poold = not (instance.spec.memory_gib or instance.spec.gpu_memory_utilization)
-        if sized_by_poold and instance.phase is Phase.ASLEEP and self.scheduler.no_room_for(instance):
-            # Its share no longer fits, and only a new start can give it a smaller one.
-            instance.ask(Level.UNLOADED)
+        if sized_by_poold and self.scheduler.no_room_for(instance):
+            instance.size_anew()
         began = self.now()
         if sink:
             sink.queued()

@@ -70,7 +70,7 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
         loading=instance.phase in _STARTING and level is Level.ACTIVE,
         can_rise=instance.phase in (Phase.PREPARED, Phase.ASLEEP)
         and instance.step is None
-        and not instance.driver.exited,
+        and not (instance.driver.exited or instance.resizing),
         inflight=instance.slots.inflight + instance.probing,
         waiting_since=_waiting_since(instance),
         wanted=record.wanted,

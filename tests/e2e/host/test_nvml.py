@@ -143,3 +143,18 @@ async def test_a_sleeper_whose_estimated_share_no_longer_fits_is_sized_anew(node
 
     assert (await node.chat("m")).status == 200
     assert (await node.instance("m"))["allocation"]["fraction"] == 2.5 / 8 < before
+
+
+async def test_a_model_whose_share_stopped_fitting_while_it_waited_to_start_is_sized_anew(nodes, driver, tmp_path):
+    node = await nodes(env=driver.says(gpu("a", 8)), sleep={"min_awake_s": 1000})
+    await node.register("in-use", memory_gib=7)
+    await node.chat("in-use")
+    path = model_folder(tmp_path / "model", QWEN_SMALL, 1000)
+    await node.post("/admin/models/register", {"alias": "m", "fake": True, "model_path": path})
+    await node.instance_when("m", detail="waiting for GPU 0 to fall idle")
+    core = (await node.engine("in-use"))["core_pid"]
+    driver.says(gpu("a", 8, 5), f"process 0 {core} 1")
+    await node.instance_when("m", stranded=True)
+
+    assert (await node.chat("m")).status == 200
+    assert (await node.instance("m"))["allocation"]["fraction"] == 2.5 / 8
