@@ -156,7 +156,8 @@ class Daemon:
             await self._start_worker(stack)
         manager = await self._start_manager(stack, store)
         stack.push_async_callback(self._tasks.close)
-        self._submitter = submitter = Submitter(config, manager)
+        self._link = link = ManagerLink(self.worker, manager) if self.worker else None
+        self._submitter = submitter = Submitter(config, manager, link.joined if link else None)
         self._reloader = Reloader(
             Running(
                 config=config,
@@ -168,11 +169,10 @@ class Daemon:
                 tasks=self._tasks,
             )
         )
-        if self.worker:
-            self._link = ManagerLink(self.worker, manager)
-            await self._link.report_now(_MANAGER_PATIENCE_S)
-            self._reporting = self._tasks.spawn(self._link.run())
-        self._tasks.spawn(submitter.run(self._link.joined if self._link else None))
+        if link:
+            await link.report_now(_MANAGER_PATIENCE_S)
+            self._reporting = self._tasks.spawn(link.run())
+        self._tasks.spawn(submitter.run())
         if self.manager and self.manager.leader:
             with suppress(TimeoutError):
                 await within(submitter.accepted.wait(), _MANAGER_PATIENCE_S)

@@ -19,20 +19,21 @@ _REPEAT_S = 30
 
 
 class Submitter:
-    def __init__(self, config: Config, manager: Peer) -> None:
+    def __init__(self, config: Config, manager: Peer, joined: asyncio.Event | None) -> None:
+        """A worker submits only once it has `joined`: with another host's id, it would replace that host's models."""
         self.config = config
         self.accepted = asyncio.Event()
         self._manager = manager
+        self._joined = joined
         self._turn = asyncio.Lock()
         self._outstanding = asyncio.Event()
         self._objections: tuple[str, ...] = ()
         self._had_some = False
         self._refusals = Complaint(log, "The manager now accepts all that this host's config defines.")
 
-    async def run(self, joined: asyncio.Event | None = None) -> None:
-        """A worker waits until it has `joined`: with another host's id, it would replace that host's models."""
-        if joined:
-            await joined.wait()
+    async def run(self) -> None:
+        if self._joined:
+            await self._joined.wait()
         while True:
             if await self.submit():
                 await set_within(self._outstanding, _REPEAT_S)
@@ -50,6 +51,8 @@ class Submitter:
         return ("No manager has taken the file's models and splits yet. poold keeps trying; its log says why.",)
 
     async def submit(self) -> bool:
+        if self._joined and not self._joined.is_set():
+            return False
         # In turn, so that an old config cannot overtake a new one.
         async with self._turn:
             return await self._submit(self.config)

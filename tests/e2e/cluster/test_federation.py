@@ -49,6 +49,8 @@ async def test_a_duplicate_id_is_refused_and_harms_nothing(nodes):
     before = await head.running("m")
     duplicate = await nodes("twin", role="worker", cluster=cluster, models={"other": {"fake": True}})
     await until(lambda: f"The worker at {original.url('worker')} already has the id 'twin'" in duplicate.log)
+    duplicate.process.send_signal(signal.SIGHUP)
+    await until(lambda: "Reloaded" in duplicate.log)
     assert [each["alias"] for each in (await head.get("/admin/models"))["models"]] == ["m"]
     assert pids_of(await head.running("m")) == pids_of(before)
 
