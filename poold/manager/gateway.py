@@ -69,7 +69,8 @@ class Gateway:
             yield keys.change(digests[request.name], None)
 
         await self._registry.edit(plan)
-        return m.Done(message=f"{request.name} is revoked.")
+        warning = "" if keys else " It was the last key, so a router without api_keys is open again."
+        return m.Done(message=f"{request.name} is revoked.{warning}")
 
     async def put_split(self, split: Split) -> Split:
         registry = self._registry

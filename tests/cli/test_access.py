@@ -30,7 +30,8 @@ async def test_a_limited_key_is_made_counted_and_revoked(nodes):
     assert "in the past" in (await poold(node, "keys", "add", "old", "--expires", "2001-01-01", code=2)).err
     assert "no model 'c'" in (await poold(node, "keys", "add", "early", "--model", "c")).err
     await poold(node, "keys", "add", "intern", code=1)
-    await poold(node, "keys", "rm", "intern")
+    assert "open again" not in (await poold(node, "keys", "rm", "early")).out
+    assert "open again" in (await poold(node, "keys", "rm", "intern")).out
     assert (await node.chat("a", headers=as_intern)).error == (401, "invalid_api_key")
 
 
