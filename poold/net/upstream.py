@@ -123,7 +123,7 @@ class _Connection(asyncio.Protocol):
         self._listener, self._done = listener, done
         self._status, self._complete = 0, False
         if self._transport.is_closing():
-            self.connection_lost(None)
+            self.connection_lost(ConnectionResetError())
         elif len(body) < _JOIN_BELOW:
             self._transport.write(head + body)
         else:
@@ -176,6 +176,9 @@ class _Connection(asyncio.Protocol):
             self._finish(reusable=False)
         elif self._status == 0 and self.idle_since:
             self._fail(_ClosedWhileIdle())
+        elif self._status == 0 and isinstance(exc, ConnectionError):
+            # The kernel still accepts for a dying process, and then resets. One that had read it all would just close.
+            self._fail(NotDelivered(f"The connection to {self._upstream.name} was reset before the request was read."))
         else:
             self._fail(Broken(f"The connection to {self._upstream.name} broke before the reply was whole."))
 

@@ -1,6 +1,8 @@
 """The relay against servers that misbehave, byte by byte."""
 
 import asyncio
+import select
+import socket
 
 import pytest
 from hypothesis import given, seed, settings
@@ -11,7 +13,7 @@ from poold.domain.inference import Broken, Call, NotDelivered
 from poold.net import sse
 from poold.net.relay import relay
 from poold.net.upstream import Upstream
-from tests.support.waiting import free_port
+from tests.support.waiting import free_port, until
 
 CALL = Call(CHAT, b"{}", b"")
 STREAM = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
@@ -105,6 +107,16 @@ async def test_an_error_event_that_blames_the_request_passes_through(upstream_th
     events, sink = b'data: {"error": {"message": "too long", "code": 400}}\n\n' + sse.DONE, Sink()
     await relay(await upstream_that([STREAM + chunks(events, b"")]), CALL, sink)
     assert sink.written == events
+
+
+async def test_a_request_that_a_dying_server_never_read_was_not_delivered():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        relaying = asyncio.create_task(relay(Upstream("the worker", *listener.getsockname()), CALL, Sink()))
+        await until(lambda: select.select([listener], [], [], 0)[0])
+        with listener.accept()[0] as unread:
+            await until(lambda: select.select([unread], [], [], 0)[0])
+    with pytest.raises(NotDelivered, match="reset before the request was read"):
+        await relaying
 
 
 async def test_a_refused_connection_was_not_delivered():
