@@ -3,6 +3,7 @@ import logging
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
 
@@ -22,7 +23,8 @@ def own_level():
 
 
 def written(tmp_path, config, write):
-    with (tmp_path / "log").open("w") as file, logging_to(file):
+    # Without pytest's handlers, since xdist cannot send a report that holds a lone surrogate.
+    with patch.object(logging.getLogger(), "handlers", []), (tmp_path / "log").open("w") as file, logging_to(file):
         set_style(config)
         write()
     return (tmp_path / "log").read_text().splitlines()
