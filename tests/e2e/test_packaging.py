@@ -9,13 +9,14 @@ import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from tests.support.pool import ROOT
 from tests.support.programs import program
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900), pytest.mark.xdist_group("packaging")]
 
 # Node would otherwise point the daemon at the checkout.
 AWAY = {"PYTHONPATH": ""}
@@ -58,7 +59,7 @@ def as_binary(folder, repository):
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
-    """All three at once, since they mostly wait for downloads. They are made from what a commit would hold."""
+    """All three are made from what a commit would hold."""
     for name in ("git", "make"):
         program(name, f"install {name}")
     repository = tmp_path_factory.mktemp("repository")
@@ -69,7 +70,11 @@ def installed(tmp_path_factory):
     committer = ["-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
     for step in (["init"], ["add", "."], [*committer, "commit", "--message=test"]):
         run("git", *step, cwd=repository)
-    with ThreadPoolExecutor() as threads:
+    # Reading an index is most of pip's work, so that is done once.
+    wheels = tmp_path_factory.mktemp("wheels")
+    run(sys.executable, "-m", "pip", "download", "--dest", wheels, ".[tracing]", "shiv", "setuptools", cwd=repository)
+    offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(wheels)}
+    with patch.dict(os.environ, offline), ThreadPoolExecutor() as threads:
         ways = (from_wheel, from_git, as_binary)
         made = {way: threads.submit(way, tmp_path_factory.mktemp(way.__name__), repository) for way in ways}
     shutil.rmtree(repository)

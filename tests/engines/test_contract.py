@@ -12,6 +12,7 @@ import pytest
 
 from tests.support.bare_engine import BareEngine, wait_for
 from tests.support.programs import vllm_python
+from tests.support.real import NO_WORKER_PROCESS, ONE_THREAD
 
 pytestmark = [pytest.mark.timeout(420), pytest.mark.xdist_group("contract")]
 
@@ -29,8 +30,9 @@ FLAGS = [
 ENV = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "OMP_NUM_THREADS": "1",
     "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "1",
+    **ONE_THREAD,
+    **NO_WORKER_PROCESS,
 }
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 STORY = [{"role": "user", "content": "Write a very long story."}]

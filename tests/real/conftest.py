@@ -10,7 +10,7 @@ import pytest
 from tests.support.otlp import OtlpReceiver
 from tests.support.pool import Node
 from tests.support.programs import vllm_python
-from tests.support.real import ADAPTER, CHAT, EMBED, START_TIMEOUT_S, real_spec, write_adapter
+from tests.support.real import ADAPTER, CHAT, EMBED, ONE_THREAD, START_TIMEOUT_S, real_spec, write_adapter
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -47,7 +47,8 @@ def real_node(tmp_path_factory, real_traces):
                 loras={ADAPTER: str(write_adapter(tmp_path_factory.mktemp("adapter")))},
                 sleep={"allow_level2": True},
             ),
-            EMBED: real_spec("sentence-transformers/all-MiniLM-L6-v2"),
+            # With its worker process and shared memory, since this is the one whose remains are looked for.
+            EMBED: real_spec("sentence-transformers/all-MiniLM-L6-v2", env=ONE_THREAD),
         },
     )
     node.launch()

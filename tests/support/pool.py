@@ -389,6 +389,8 @@ class Nodes:
 
     def make(self, name=None, **options):
         name = name or f"node-{len(self.all) + 1}"
+        # These nodes call no public host, and loading the system's CA bundle is a fifth of a start.
+        options["env"] = {"SSL_CERT_FILE": ""} | options.get("env", {})
         self.all.append(Node(self.folder / f"{len(self.all) + 1}-{name}", name, **options))
         return self.all[-1]
 

@@ -9,11 +9,14 @@ ADAPTER = "smollm2-tuned"
 EMBED = "minilm"
 START_TIMEOUT_S = 600
 KV_CACHE_BYTES = 200_000_000
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+# The model then runs inside the engine's core, as on one GPU. That saves a third of a start.
+NO_WORKER_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 
 def real_spec(model_name, *args, **fields):
     quick = ["--enforce-eager", "--dtype", "float32", "--kv-cache-memory-bytes", str(KV_CACHE_BYTES)]
-    return {"model_name": model_name, "args": [*quick, *args], "env": {"OMP_NUM_THREADS": "1"}, **fields}
+    return {"model_name": model_name, "args": [*quick, *args], "env": ONE_THREAD | NO_WORKER_PROCESS, **fields}
 
 
 def write_adapter(folder, rank=8, width=576, layers=30):

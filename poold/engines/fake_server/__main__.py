@@ -1,5 +1,6 @@
 """Starts the fake engine in vLLM's order: bind, fork the core, take the memory, load, and then listen."""
 
+import os
 import signal
 import socket
 import sys
@@ -13,6 +14,8 @@ from .options import Options, parse
 
 def main(argv: Sequence[str]) -> int:
     options = parse(argv)
+    # It speaks no TLS, and aiohttp would spend a third of the start on loading the system's CA bundle.
+    os.environ["SSL_CERT_FILE"] = ""
     print(f"INFO Fake engine, loading model {options.model}", flush=True)
     try:
         return _run(options, argv)
