@@ -52,7 +52,7 @@ class Space:
             tenants,
             room,
             min(free, room),
-            heat=sum(tenant.heat for tenant in tenants),
+            heat=round(sum(tenant.heat for tenant in tenants), 2),
             models=frozenset(tenant.model for tenant in tenants),
             has_exclusive=any(tenant.exclusive for tenant in tenants),
             largest_share=max((device.share(each.allocation.fraction) for each in loaded), default=0),
@@ -91,6 +91,22 @@ def spaces_of(host: HostReport, without: Collection[str] = ()) -> list[Space]:
     return [Space.of(device, staying, host.reserve_bytes) for device in host.gpu_info]
 
 
+class Outline(NamedTuple):
+    """A host whose devices are alike and open to all, at a glance. Each list has the best first."""
+
+    device: Device
+    rooms: list[int]
+    frees: list[int]
+    heats: list[float]
+
+    @classmethod
+    def of(cls, spaces: Sequence[Space]) -> "Outline | None":
+        if len(set(map(_size, spaces))) != 1 or any(space.has_exclusive for space in spaces):
+            return None
+        rooms, frees = (sorted(map(attrgetter(name), spaces), reverse=True) for name in ("room", "free"))
+        return cls(spaces[0].device, rooms, frees, sorted(space.heat for space in spaces))
+
+
 class Crowding(NamedTuple):
     """How bad a device is for a model. Less is better, and earlier fields weigh more."""
 
@@ -111,7 +127,7 @@ class Crowding(NamedTuple):
             spec.alias in space.models,
             must_evict,
             must_evict and space.is_full_of_sleepers(share),
-            round(space.heat, 2) if must_evict else 0,
+            space.heat if must_evict else 0,
             len(space.tenants),
             -space.free,
             space.device.utilization,
@@ -187,6 +203,20 @@ class Fitter:
             message = f"{spec.alias!r} cannot share a GPU on {host}: {'; '.join(taken)}."
             raise PoolError(Code.GPU_CONFLICT, f"{message} Stop that model, or choose other GPUs.", param="gpu_id")
         raise _insufficient(spec, self.facts, spaces, host)
+
+    def at_best(self, outline: Outline) -> Fit | None:
+        """Quickly, something at least as good as what `fit` would find. None means that only `fit` can tell."""
+        spec, (device, rooms, frees, heats) = self.spec, outline
+        if spec.gpu_id or spec.exclusive or not needs_device(spec, self.facts):
+            return None
+        for sizer in self._ways(device, len(rooms)):
+            if sizer.count <= len(rooms) and sizer.fits(rooms[sizer.count - 1]):
+                share = sizer.share(sizer.least_room)
+                to_clear = len([free for free in frees[: sizer.count] if free < share])
+                heat = heats[to_clear - 1] if to_clear else 0
+                crowding = Crowding(must_evict=to_clear > 0, heat=heat, taken=-frees[0])
+                return Fit(spec, tuple(range(sizer.count)), 0, crowding, sizer)
+        return None
 
     def _search(self, spaces: Sequence[Space]) -> Fit | None:
         # The engine takes one fraction for all its GPUs, so only equal ones are grouped, unless they are pinned.

@@ -1,5 +1,6 @@
 """Chooses a host and its devices for an instance."""
 
+from bisect import insort
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 from attrs import evolve, field, frozen
 
 from poold.domain.errors import Code, PoolError
-from poold.domain.fitting import Fit, Fitter, Space, emptied, spaces_of
+from poold.domain.fitting import Fit, Fitter, Outline, Space, emptied, spaces_of
 from poold.domain.gpus import label
 from poold.domain.host import HostReport
 from poold.domain.instance import InstanceReport
@@ -32,6 +33,10 @@ class Site:
     @cached_property
     def spaces(self) -> list[Space]:
         return spaces_of(self.report)
+
+    @cached_property
+    def outline(self) -> Outline | None:
+        return Outline.of(self.spaces)
 
     @cached_property
     def staying(self) -> list[InstanceReport]:
@@ -150,20 +155,32 @@ def place(
     sites: Collection[Site],
     without: Collection[str] = (),
     outgoing: Collection[str] = (),
+    *,
+    only_best: bool = False,
 ) -> Placement:
-    """`without` names instances that are taken to be gone, and `outgoing` those that need their room a while yet."""
+    """`without` names instances that are taken to be gone, and `outgoing` those that need their room a while yet.
+
+    With `only_best`, the workers that cannot win are left out, which in a large pool is most of the work.
+    """
     placement, fitter = Placement(), Fitter(spec, survey.facts)
     pool_has_gpus = any(site.report.has_gpus for site in sites)
+    hopefuls = []
     for site in sites:
         unable = "is draining" if site.draining else site.closed
         if reason := _unsuited(site, spec, survey, pool_has_gpus) or unable:
             placement.passed_over[site.id] = reason
-            continue
-        try:
-            placement.offers.append(_offer(site, fitter, without, outgoing))
-        except PoolError as error:
-            placement.refusals[site.id] = error
-    placement.offers.sort(key=lambda offer: (offer.rank, offer.site.id))
+        elif only_best and (hope := _rank_at_best(site, fitter, without)):
+            hopefuls.append((hope, site.id, site))
+        else:
+            try:
+                placement.offers.append(_offer(site, fitter, without, outgoing))
+            except PoolError as error:
+                placement.refusals[site.id] = error
+    placement.offers.sort(key=_standing)
+    for hope, _, site in sorted(hopefuls):
+        if placement.best and _standing(placement.best) < (hope, site.id):
+            break
+        insort(placement.offers, _offer(site, fitter, without, outgoing), key=_standing)
     return placement
 
 
@@ -204,22 +221,38 @@ def _offer(site: Site, fitter: Fitter, without: Collection[str], outgoing: Colle
     if replicas := [each for each in staying if each.model == spec.alias]:
         spaces = [space.beside(spec.alias) for space in spaces]
     found = fitter.fit(spaces, site.id)
-    crowding = found.crowding
-    rank = Rank(
+    rank = _rank(site, found, len([each for each in replicas if each.id not in outgoing]), len(staying))
+    return Offer(site, found, rank, spaces)
+
+
+def _rank_at_best(site: Site, fitter: Fitter, without: Collection[str]) -> Rank | None:
+    alias = fitter.spec.alias
+    if site.outline is None or [each for each in site.staying if each.model == alias or each.id in without]:
+        return None
+    found = fitter.at_best(site.outline)
+    return found and _rank(site, found, 0, len(site.staying))
+
+
+def _rank(site: Site, found: Fit, replicas: int, instances: int) -> Rank:
+    report, spec, crowding = site.report, found.spec, found.crowding
+    return Rank(
         lacks_engine=not spec.fake and spec.engine not in report.engines and not spec.runtime,
         squeeze=found.squeeze.value,
         strands=crowding.strands,
         must_evict=crowding.must_evict,
         must_unload=crowding.must_unload,
-        replicas=len([each for each in replicas if each.id not in outgoing]),
+        replicas=replicas,
         devices=len(found.devices),
         heat=crowding.heat,
-        instances=len(staying),
+        instances=instances,
         taken=crowding.taken,
         lacks_weights=not spec.fake and not spec.model_path and spec.model_name not in report.cached_models,
         utilization=crowding.utilization,
     )
-    return Offer(site, found, rank, spaces)
+
+
+def _standing(offer: Offer) -> tuple[Rank, str]:
+    return offer.rank, offer.site.id
 
 
 def most_free(sites: Iterable[Site]) -> int:

@@ -174,13 +174,13 @@ class _Reconciler:
         sites = self._situation.sites.values()
         leaving = [stop.instance.id for stop in self._plan.stop]
         outgoing = [each.id for each in self._outdated]
-        beside = place(self._spec, survey, sites, leaving, outgoing)
+        beside = place(self._spec, survey, sites, leaving, outgoing, only_best=True)
         offer = beside.best
         if old is None:
             why = f"replica {len(self._current) + 1} of {self._replicas}"
         else:
             why = self._fault_of(old) or ""
-            instead = place(self._spec, survey, sites, [*leaving, old.id], outgoing).best
+            instead = place(self._spec, survey, sites, [*leaving, old.id], outgoing, only_best=True).best
             if instead and (offer is None or _is_cramped(offer, instead)):
                 offer = instead
                 self._plan.stop.append(Stop(old, f"{why}, and there is no room for both"))

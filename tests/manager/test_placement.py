@@ -1,3 +1,6 @@
+import random
+from itertools import product
+
 import pytest
 from attrs import evolve
 from hypothesis import given, settings
@@ -6,6 +9,7 @@ from hypothesis import strategies as st
 from poold.domain.errors import Code
 from poold.domain.gpus import HOST_RAM, Device, DeviceKind
 from poold.domain.instance import Level
+from poold.domain.sizing import ModelFacts
 from poold.domain.units import GIB
 from poold.manager.placement import Survey, never_fits, place
 from tests.support.tabletop import Tabletop, spec, specs, tabletops
@@ -114,3 +118,24 @@ def test_every_offer_is_sound_and_every_worker_is_accounted_for(pool, wanted, dr
 
     shuffled = place(wanted, Survey(), dice.sample(list(pool.sites().values()), len(pool.hosts)))
     assert list(map(str, shuffled.offers)) == list(map(str, found.offers))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_leaving_out_the_workers_that_cannot_win_changes_no_choice(seed):
+    dice, pool = random.Random(seed), Tabletop()
+    for host in map(str, range(12)):
+        gpus = dice.choice([[24], [80, 80], [80] * 4, [48] * 4, [24, 80]])
+        pool.join(host, gpus, dice.randrange(3), cached_models=dice.choice([(), ("org/m",)]))
+        for gpu in list(range(len(gpus))) * dice.randint(1, 2):
+            tenant = spec(dice.choice("mabcdefghijkl"), memory_gib=dice.choice([4, 12, 20]))
+            rare = {flag: dice.random() < 0.05 for flag in ("always_on", "exclusive")}
+            pool.put(tenant, host, gpu, dice.choice([Level.ACTIVE] * 3 + list(Level)), busy_share=dice.random(), **rare)
+    sites, skipped = pool.sites().values(), 0
+    for gib, wish in product([4, 22, 40, 70, 100], [{}, {"tensor_parallel_size": 2}, {"always_on": True}]):
+        facts = ModelFacts(weights_bytes=gib * GIB, kv_bytes_per_token=2**17, context=32768, attention_heads=8)
+        for wanted, survey in (spec(memory_gib=gib, **wish), Survey()), (spec(memory_gib=None, **wish), Survey(facts)):
+            without = dice.sample(list(pool.instances), 2)
+            whole, quick = (place(wanted, survey, sites, without, only_best=only) for only in (False, True))
+            assert (str(quick.best), quick.refusals.keys()) == (str(whole.best), whole.refusals.keys())
+            skipped += len(whole.offers) - len(quick.offers)
+    assert skipped
