@@ -34,7 +34,8 @@ _SWEEP_EVERY_TICKS = 20
 _IMPROVE_EVERY_S = 2
 _REFUSAL_LASTS_S = 5
 _WAKE_EVERY_S = 1
-_SLICE_S = 0.02
+_SLICE_S = 0.002
+"""A registration takes several turns of the event loop, and waits this long at each."""
 
 
 @define
@@ -73,6 +74,8 @@ class Controller:
         self._tasks = tasks
         self._notes: defaultdict[str, _Notes] = defaultdict(_Notes)
         self._due: dict[str, None] = {}
+        self._to_sweep: dict[str, None] = {}
+        """Models of which nothing is known to have changed. No edit waits for these."""
         self._restless: set[str] = set()
         """The models to look at on every tick."""
         self._wake = asyncio.Event()
@@ -116,16 +119,17 @@ class Controller:
         self.touch_restless()
         # The sweep takes a few models on each tick, since all of a large pool's would hold up placements and routes.
         aliases = list(dict.fromkeys([*self._registry.models, *self.fleet.models()]))
-        self.touch(aliases[self._ticks % _SWEEP_EVERY_TICKS :: _SWEEP_EVERY_TICKS])
+        self._to_sweep.update(dict.fromkeys(aliases[self._ticks % _SWEEP_EVERY_TICKS :: _SWEEP_EVERY_TICKS]))
+        self._wake.set()
 
     async def run(self) -> None:
         while True:
             await self._wake.wait()
             self._wake.clear()
-            while self._due:
+            while self._due or self._to_sweep:
                 until = time.monotonic() + _SLICE_S
-                while self._due and time.monotonic() < until:
-                    self.attend(next(iter(self._due)))
+                while (waiting := self._due or self._to_sweep) and time.monotonic() < until:
+                    self.attend(next(iter(waiting)))
                 await asyncio.sleep(0)
 
     def attend_all(self) -> None:
@@ -134,6 +138,7 @@ class Controller:
 
     def attend(self, alias: str) -> None:
         self._due.pop(alias, None)
+        self._to_sweep.pop(alias, None)
         try:
             self._attend(alias)
         except Exception:
