@@ -66,7 +66,7 @@ class Squeeze(Enum):
     ROOM_FOR_SLEEPERS = auto()
 
 
-@frozen
+@frozen(slots=False)
 class Sizer:
     """Sizes one model over `count` devices like `device`. It is asked about every such device in the pool."""
 

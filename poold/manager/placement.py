@@ -3,6 +3,7 @@
 from bisect import insort
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
+from heapq import heapify, heappop
 from typing import NamedTuple
 
 from attrs import evolve, field, frozen
@@ -17,7 +18,8 @@ from poold.domain.sizing import ModelFacts, needs_device
 from poold.domain.spec import ModelSpec
 
 
-@frozen
+# With slots, a cached property would slow down the reading of every attribute.
+@frozen(slots=False)
 class Site:
     """A worker, as placement sees it."""
 
@@ -41,6 +43,14 @@ class Site:
     @cached_property
     def staying(self) -> list[InstanceReport]:
         return [each for each in self.report.instances.values() if not each.leaving]
+
+    @cached_property
+    def models(self) -> frozenset[str]:
+        return frozenset(each.model for each in self.staying)
+
+    @cached_property
+    def has_gpus(self) -> bool:
+        return self.report.has_gpus
 
     @cached_property
     def most_free(self) -> int:
@@ -163,7 +173,7 @@ def place(
     With `only_best`, the workers that cannot win are left out, which in a large pool is most of the work.
     """
     placement, fitter = Placement(), Fitter(spec, survey.facts)
-    pool_has_gpus = any(site.report.has_gpus for site in sites)
+    pool_has_gpus = any(site.has_gpus for site in sites)
     hopefuls = []
     for site in sites:
         unable = "is draining" if site.draining else site.closed
@@ -177,17 +187,16 @@ def place(
             except PoolError as error:
                 placement.refusals[site.id] = error
     placement.offers.sort(key=_standing)
-    for hope, _, site in sorted(hopefuls):
-        if placement.best and _standing(placement.best) < (hope, site.id):
-            break
-        insort(placement.offers, _offer(site, fitter, without, outgoing), key=_standing)
+    heapify(hopefuls)
+    while hopefuls and not (placement.best and _standing(placement.best) < hopefuls[0][:2]):
+        insort(placement.offers, _offer(heappop(hopefuls)[2], fitter, without, outgoing), key=_standing)
     return placement
 
 
 def never_fits(spec: ModelSpec, survey: Survey, sites: Collection[Site]) -> PoolError | None:
     """Why the model would fit on none of its workers, even if they were empty."""
     refusals, fitter = {}, Fitter(spec, survey.facts)
-    pool_has_gpus = any(site.report.has_gpus for site in sites)
+    pool_has_gpus = any(site.has_gpus for site in sites)
     for site in sites:
         if _unsuited(site, spec, survey, pool_has_gpus):
             continue
@@ -207,7 +216,7 @@ def _unsuited(site: Site, spec: ModelSpec, survey: Survey, pool_has_gpus: bool) 
     if reason := site.mismatch(spec):
         return reason
     asked_for = spec.worker_id or spec.labels
-    if pool_has_gpus and not site.report.has_gpus and not asked_for and needs_device(spec, survey.facts):
+    if pool_has_gpus and not site.has_gpus and not asked_for and needs_device(spec, survey.facts):
         return "has no GPU, so it takes only models that name it by worker_id or labels"
     if survey.holders and site.id not in survey.holders:
         return f"does not have {spec.model_path}"
@@ -226,8 +235,9 @@ def _offer(site: Site, fitter: Fitter, without: Collection[str], outgoing: Colle
 
 
 def _rank_at_best(site: Site, fitter: Fitter, without: Collection[str]) -> Rank | None:
-    alias = fitter.spec.alias
-    if site.outline is None or [each for each in site.staying if each.model == alias or each.id in without]:
+    if site.outline is None or fitter.spec.alias in site.models:
+        return None
+    if without and any(each.id in without for each in site.staying):
         return None
     found = fitter.at_best(site.outline)
     return found and _rank(site, found, 0, len(site.staying))
