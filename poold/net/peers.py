@@ -2,6 +2,7 @@
 
 import ssl
 from collections.abc import Sequence
+from functools import lru_cache
 from string import Formatter
 from typing import Any
 from urllib.parse import quote
@@ -152,8 +153,12 @@ class RemoteBackend:
             f"{self._authorization}{KEY_HEADER}: {call.key}\r\n"
             f"{PRIORITY_HEADER}: {call.priority}\r\n{PATIENCE_HEADER}: {call.patience_s:.3f}\r\n"
         )
-        prefix = b"/proxy/" + quote(instance, safe="").encode()
-        return await relay(self._upstream, call, sink, prefix, headers.encode())
+        return await relay(self._upstream, call, sink, _proxy_path(instance), headers.encode())
 
     def close(self) -> None:
         self._upstream.close()
+
+
+@lru_cache(maxsize=4096)
+def _proxy_path(instance: str) -> bytes:
+    return b"/proxy/" + quote(instance, safe="").encode()

@@ -1,7 +1,6 @@
 """The worker's listener: its operations, and /proxy, through which routers on other hosts reach engines."""
 
 import math
-from contextlib import suppress
 from functools import partial
 
 from aiohttp import web
@@ -68,7 +67,7 @@ async def _proxy(
 
 
 def _number(text: str | None, default: float) -> float:
-    with suppress(ValueError):
-        if text and math.isfinite(number := float(text)):
-            return number
-    return default
+    try:
+        return number if text and math.isfinite(number := float(text)) else default
+    except ValueError:
+        return default
