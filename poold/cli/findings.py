@@ -124,6 +124,7 @@ def _ports(config: Config, roles: Collection[Role], pid: int | None) -> Iterator
             bind(config, role).close()
         except StartupError as error:
             found, _, fix = str(error).removeprefix(f"{config.origin}: ").partition(". ")
+            fix += " If a poold runs here with another config, give that one as --config."
             yield ok("ports", f"{role}: {host}:{port} is served") if pid else problem("ports", f"{found}.", fix)
         else:
             found = f"{role}: {host}:{port} is free"
