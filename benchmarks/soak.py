@@ -61,6 +61,8 @@ class Soak:
         self.expected = {prompt: (await head.chat("m0", prompt)).text for prompt in PROMPTS}
         self.began = time.monotonic()
         await asyncio.gather(*(self.client() for _ in range(CLIENTS)), self.disturb(), self.sample())
+        # Before the shutdown, which stops all engines at once since no start can follow.
+        self.failures += [f"{node.name}: engines saw: {seen}" for node in self.pool if (seen := node.violations())]
         self.check_the_end([await node.exit(signal.SIGTERM) for node in reversed(self.pool)])
 
     async def client(self):
@@ -127,7 +129,7 @@ class Soak:
     def check_the_end(self, exit_codes):
         for node, code in zip(reversed(self.pool), exit_codes, strict=True):
             left = [each.pid for each in psutil.process_iter() if writes_to(each.pid, node.state_dir)]
-            troubles = {"exit code": code, "left behind": left, "engines saw": node.violations()}
+            troubles = {"exit code": code, "left behind": left}
             troubles["logged"] = node.log[node.log.find("Traceback") :][:3000] if "Traceback" in node.log else ""
             self.failures += [f"{node.name}: {what}: {value}" for what, value in troubles.items() if value]
 
