@@ -2,11 +2,10 @@
 
 Equal definitions merge. A name keeps its definition for as long as any source still has it, and a different
 one is refused meanwhile. Refused ones stay submitted, so that a change rolled out to one file after another
-takes hold with the last.
+takes hold with the last. A definition is also refused while another has its name or one of its adapters'.
 """
 
 from collections.abc import Iterator, Mapping
-from typing import TypeVar
 
 from attrs import evolve
 
@@ -17,75 +16,75 @@ from poold.domain.splits import Split
 from poold.manager.records import API, ModelRecord, SplitRecord
 from poold.manager.registry import Change, Registry
 
-Definition = TypeVar("Definition", ModelSpec, Split)
-
-
-def _settle(
-    current: Definition | None, from_api: bool, claims: Mapping[str, Definition]
-) -> tuple[Definition | None, tuple[str, ...]]:
-    if not from_api and current not in claims.values():
-        current = next(iter(claims.values()), None)
-    agreeing: tuple[str, ...] = tuple(sorted(node for node, claim in claims.items() if claim == current))
-    return current, (API, *agreeing) if from_api else agreeing
+Definition = ModelSpec | Split
+Sources = tuple[str, ...]
 
 
 def merge(
     registry: Registry, submissions: Mapping[str, Submission], now: float
 ) -> tuple[list[Change], dict[str, list[str]]]:
     """The changes that bring models and splits into line with `submissions`, and the refusals by node."""
+    held: dict[str, ModelRecord | SplitRecord] = {**registry.models, **registry.splits}
+    claims: dict[str, dict[str, Definition]] = {name: {} for name in held}
+    for node, submission in submissions.items():
+        submitted: tuple[Definition, ...] = (*submission.models, *submission.splits)
+        for claim in submitted:
+            claims.setdefault(_names(claim)[0], {})[node] = claim
+    from_api = {name for name, record in held.items() if API in record.sources}
+    standing = {name for name, record in held.items() if name in from_api or record.defined in claims[name].values()}
+    taken = {name: (name, record.sources) for name, record in held.items() if name in from_api or claims[name]}
     changes: list[Change] = []
     refusals: dict[str, list[str]] = {}
-    model_claims: dict[str, dict[str, ModelSpec]] = {}
-    split_claims: dict[str, dict[str, Split]] = {}
-    for node, submission in submissions.items():
-        for spec in submission.models:
-            model_claims.setdefault(spec.alias, {})[node] = spec
-        for split in submission.splits:
-            split_claims.setdefault(split.name, {})[node] = split
+
+    def clash(name: str, claim: Definition) -> str | None:
+        return next((each for each in _names(claim) if each in taken and taken[each][0] != name), None)
 
     def where(source: str) -> str:
         return f"{submissions[source].origin} on {source}" if source in submissions else API
 
-    def refuse(name: str, claimants: Mapping[str, object], holders: tuple[str, ...]) -> None:
-        for node in claimants.keys() - set(holders):
-            refusals.setdefault(node, []).append(
-                f"{name!r} from {where(node)} is refused, since {' and '.join(map(where, holders))} "
-                "defines that name differently. Make them equal, or remove one."
-            )
+    def refuse(node: str, name: str, contested: str) -> None:
+        holders = " and ".join(map(where, taken[contested][1]))
+        if taken[contested][0] == name:
+            why = "defines that name differently. Make them equal, or remove one."
+        else:
+            why = f"uses {contested!r} for another model, adapter or split. Rename one."
+        refusals.setdefault(node, []).append(f"{name!r} from {where(node)} is refused, since {holders} {why}")
 
-    taken: dict[str, tuple[str, ...]] = {
-        name: split.sources for name, split in registry.splits.items() if API in split.sources or name in split_claims
-    }
-    for alias in registry.models | model_claims:
-        record, claims = registry.models.get(alias), model_claims.get(alias, {})
-        if record is None and alias in taken:
-            refuse(alias, claims, taken[alias])
-            continue
-        defined, sources = _settle(record.defined if record else None, bool(record and API in record.sources), claims)
-        refuse(alias, claims, sources)
-        if defined is None:
-            changes.append(registry.models.change(alias, None))
-            continue
-        taken[alias] = sources
-        if record is None:
-            record = ModelRecord(defined=defined, sources=sources, created_at=now)
-        elif (defined, sources) != (record.defined, record.sources):
-            record = evolve(record.redefined(defined), sources=sources)
-        changes.append(registry.models.change(alias, record))
-    for name in registry.splits | split_claims:
-        held, offers = registry.splits.get(name), split_claims.get(name, {})
-        if held is None and name in taken:
-            refuse(name, offers, taken[name])
-            continue
-        split_now, sources = _settle(held.defined if held else None, bool(held and API in held.sources), offers)
-        refuse(name, offers, sources)
-        changes.append(
-            registry.splits.change(name, SplitRecord(defined=split_now, sources=sources) if split_now else None)
-        )
+    # Those that stand go first, so that a newcomer cannot take the name of their adapters.
+    for name in sorted(claims, key=lambda name: name not in standing):
+        offers = claims[name]
+        old = held[name].defined if name in held and name in taken else None
+        free = (claim for claim in offers.values() if not clash(name, claim))
+        defined = old if name in standing else next(free, old)
+        agreeing = tuple(sorted(node for node, claim in offers.items() if claim == defined))
+        # An old definition that only refused ones would replace stays with the files that hold those.
+        sources = (API, *agreeing) if name in from_api else agreeing or tuple(sorted(offers))
+        if defined:
+            taken |= dict.fromkeys(_names(defined), (name, sources))
+        for node in offers.keys() - set(agreeing):
+            refuse(node, name, clash(name, offers[node]) or name)
+        changes += _stored(registry, name, defined, sources, now)
     return changes, refusals
 
 
-def check_not_from_a_file(registry: Registry, name: str, sources: tuple[str, ...]) -> None:
+def _names(definition: Definition) -> tuple[str, ...]:
+    """Its own comes first."""
+    return (definition.name,) if isinstance(definition, Split) else (definition.alias, *definition.loras)
+
+
+def _stored(registry: Registry, name: str, defined: Definition | None, sources: Sources, now: float) -> list[Change]:
+    model = registry.models.get(name)
+    if not isinstance(defined, ModelSpec):
+        model = None
+    elif model is None:
+        model = ModelRecord(defined=defined, sources=sources, created_at=now)
+    elif (defined, sources) != (model.defined, model.sources):
+        model = evolve(model.redefined(defined), sources=sources)
+    split = SplitRecord(defined=defined, sources=sources) if isinstance(defined, Split) else None
+    return [registry.models.change(name, model), registry.splits.change(name, split)]
+
+
+def check_not_from_a_file(registry: Registry, name: str, sources: Sources) -> None:
     if files := registry.describe(source for source in sources if source != API):
         message = f"{name!r} is defined in {' and '.join(files)}. Change it there, and reload that poold."
         raise PoolError(Code.FORBIDDEN, message)
