@@ -20,6 +20,8 @@ from poold.store.files import StateFiles
 _ROWS_IN_A_BATCH = 90
 _SECONDS_A_DAY = 86_400
 _PROMPT_TOKENS = re.compile(rb'"(?:prompt|input)_tokens": ?(\d+)')
+# Anthropic's input_tokens leaves these out.
+_CACHED_TOKENS = re.compile(rb'"cache_(?:read|creation)_input_tokens": ?(\d+)')
 _COMPLETION_TOKENS = re.compile(rb'"(?:completion|output)_tokens": ?(\d+)')
 
 
@@ -33,7 +35,8 @@ def usage_in(data: bytes, earlier: tuple[int, int] | None = None) -> tuple[int, 
     if prompt is None:
         # An Anthropic stream may count its prompt only in its first event.
         return (earlier[0], int(completion[1])) if earlier and completion else None
-    return int(prompt[1]), int(completion[1]) if completion else 0
+    cached = sum(map(int, _CACHED_TOKENS.findall(data, at, at + 2000)))
+    return int(prompt[1]) + cached, int(completion[1]) if completion else 0
 
 
 @frozen

@@ -17,6 +17,11 @@ from poold.store.files import StateFiles
         (b'{"usage":{"prompt_tokens":31,"total_tokens":33,"completion_tokens":2}}', (31, 2)),
         (b'{"usage": {"input_tokens": 31, "output_tokens": 2}, "user": "usage"}', (31, 2)),
         (rb'{"usage":{"prompt_tokens":6},"results":[{"text":"\"usage\":{\"prompt_tokens\":0}"}]}', (6, 0)),
+        (
+            b'{"usage":{"input_tokens":8,"output_tokens":2,"cache_creation_input_tokens":96,'
+            b'"cache_read_input_tokens":4000}}',
+            (4104, 2),
+        ),
         (b'{"meta":{"billed_units":{"input_tokens":3,"image_tokens":0}}}', (3, 0)),
         (b'{"text":"Hello","usage":{"type":"duration","seconds":2}}', None),
         (b'{"input_tokens":31}', None),
