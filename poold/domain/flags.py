@@ -61,6 +61,11 @@ def first_reserved(args: Sequence[str], reserved: dict[str, str], *, abbreviated
     return None
 
 
+def vllm_loads_other_weights(args: Sequence[str]) -> bool:
+    """Adapters or a draft model. A wake from level 2 reloads only the main model's."""
+    return any(flag.startswith(("--enable-lora", "--spec", "-sc")) for flag, _ in _flags(args))
+
+
 def llamacpp_slots(args: Sequence[str]) -> int:
     """The requests that llama-server runs at once."""
     return _parallel(args) or _LLAMACPP_DEFAULT_SLOTS

@@ -74,7 +74,7 @@ class SleepOverrides:
     unload_after_s: float | None = field(default=None, validator=not_negative)
     min_awake_s: float | None = field(default=None, validator=not_negative)
     allow_level2: bool | None = None
-    """By default, quantized and LoRA models and those with no usable probe skip level 2."""
+    """By default, quantized, LoRA and speculating models and those with no usable probe skip level 2."""
 
 
 @frozen(kw_only=True)

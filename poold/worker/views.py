@@ -6,6 +6,7 @@ from attrs import evolve
 
 from poold.config.schema import SleepConfig
 from poold.domain.errors import PoolError
+from poold.domain.flags import vllm_loads_other_weights
 from poold.domain.gpus import Device, DeviceKind
 from poold.domain.instance import Holdup, InstanceReport, Level, Status
 from poold.domain.sizing import ASSUMED_RESIDUE
@@ -22,10 +23,8 @@ def sleep_policy(instance: Instance, defaults: SleepConfig) -> SleepPolicy:
     trusted = own.allow_level2
     if trusted is None:
         checkable = record.probe is not None and record.probe.comparable
-        lora = instance.spec.loras or any(
-            arg.startswith(("--enable-lora", "--enable_lora")) for arg in instance.spec.args
-        )
-        trusted = checkable and not record.assignment.facts.quantized and not lora
+        other_weights = instance.spec.loras or vllm_loads_other_weights(instance.spec.args)
+        trusted = checkable and not record.assignment.facts.quantized and not other_weights
 
     def chosen(override: float | None, default: float) -> float:
         return default if override is None else override

@@ -100,17 +100,18 @@ async def test_a_bad_wake_restarts_the_engine_under_the_waiting_request_and_ends
     assert (refused["level"], "not trusted" in refused["message"]) == (1, True)
 
 
-async def test_quantized_lora_and_unprobed_models_skip_level_2_unless_told_otherwise(host, tmp_path):
+async def test_quantized_lora_speculating_and_unprobed_models_skip_level_2_unless_told_otherwise(host, tmp_path):
     node = await host()
     quantized = model_folder(tmp_path / "awq", QWEN_SMALL | {"quantization_config": {"bits": 4}}, 1000)
     specs = {
         "quantized": {"model_path": quantized},
         "lora": {"loras": {"tuned": "/adapters/tuned"}},
+        "draft": {"args": ["--speculative_config.model=org/draft"]},
         "audio": {"args": ["--fake-task=transcribe"]},
         "told": {"model_path": quantized, "sleep": {"allow_level2": True}},
     }
     await asyncio.gather(*(node.register(alias, **fields) for alias, fields in specs.items()))
-    assert [(await node.admin(alias, "sleep", {"level": 2}))["level"] for alias in specs] == [1, 1, 1, 2]
+    assert [(await node.admin(alias, "sleep", {"level": 2}))["level"] for alias in specs] == [1, 1, 1, 1, 2]
 
 
 async def test_on_a_host_without_gpus_room_is_made_by_unloading(nodes):
