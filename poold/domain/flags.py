@@ -61,6 +61,16 @@ def first_reserved(args: Sequence[str], reserved: dict[str, str], *, abbreviated
     return None
 
 
+def vllm_stages(args: Sequence[str]) -> int:
+    """The parts into which the model's layers are cut, each on GPUs of its own."""
+    return _count(args, "--pipeline-parallel-size", "-pp") or 1
+
+
+def vllm_copies(args: Sequence[str]) -> int:
+    """The whole copies of the model that one engine runs, each on GPUs of its own."""
+    return _count(args, "--data-parallel-size", "-dp") or 1
+
+
 def vllm_loads_other_weights(args: Sequence[str]) -> bool:
     """Adapters or a draft model. A wake from level 2 reloads only the main model's."""
     return any(flag.startswith(("--enable-lora", "--spec", "-sc")) for flag, _ in _flags(args))
@@ -77,5 +87,9 @@ def llamacpp_contexts(args: Sequence[str]) -> int:
 
 
 def _parallel(args: Sequence[str]) -> int:
-    value = value_of(args, "--parallel", "-np") or ""
+    return _count(args, "--parallel", "-np")
+
+
+def _count(args: Sequence[str], *spellings: str) -> int:
+    value = value_of(args, *spellings) or ""
     return int(value) if value.isdecimal() and len(value) < 6 else 0

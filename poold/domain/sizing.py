@@ -6,6 +6,7 @@ from functools import cached_property
 
 from attrs import frozen
 
+from poold.domain.flags import vllm_stages
 from poold.domain.gpus import Device, DeviceKind, GpuSet
 from poold.domain.spec import ModelSpec
 from poold.domain.units import GIB, gib
@@ -149,9 +150,9 @@ class Sizer:
             return self._context
         return min(self._context, SHORTEST_CONTEXT)
 
-    @property
+    @cached_property
     def _weights(self) -> int:
-        return self._on_devices(self.facts.weights_bytes or 0) // self.count
+        return self._on_one_stage(self.facts.weights_bytes or 0) // self.spec.tensor_parallel_on(self.count)
 
     @property
     def _overhead(self) -> int:
@@ -165,12 +166,15 @@ class Sizer:
     def _fixed(self) -> int:
         return self._weights + self._overhead
 
-    @property
+    @cached_property
     def _per_token(self) -> int:
-        return self._on_devices(self.facts.kv_bytes_per_token) // min(self.count, self.facts.kv_heads or self.count)
+        ranks = self.spec.tensor_parallel_on(self.count)
+        return self._on_one_stage(self.facts.kv_bytes_per_token) // min(ranks, self.facts.kv_heads or ranks)
 
-    def _on_devices(self, size: int) -> int:
-        return size if self.device.kind is DeviceKind.CPU else int(size * self.facts.share_on_gpus)
+    def _on_one_stage(self, size: int) -> int:
+        if self.device.kind is DeviceKind.CPU:
+            return size
+        return int(size * self.facts.share_on_gpus) // vllm_stages(self.spec.args)
 
     @cached_property
     def _kept_for_sleepers(self) -> int:
@@ -182,15 +186,12 @@ class Sizer:
 
 def device_counts(spec: ModelSpec, facts: ModelFacts, available: int) -> Iterator[int]:
     """The numbers of devices over which the model can be spread, the fewest first."""
-    if spec.gpu_id or spec.tensor_parallel_size:
-        yield len(spec.gpu_id) if spec.gpu_id else spec.tensor_parallel_size or 1
-    elif facts.weights_bytes is None:
-        yield 1
-    else:
-        heads, kv_heads = facts.attention_heads, facts.kv_heads
-        for count in range(1, available + 1):
-            if heads % count == 0 and (kv_heads % count == 0 or count % kv_heads == 0):
-                yield count
+    yield spec.fewest_gpus
+    if not (spec.gpu_id or spec.tensor_parallel_size or facts.weights_bytes is None):
+        heads, kv_heads, groups = facts.attention_heads, facts.kv_heads, spec.tensor_groups
+        for ranks in range(2, available // groups + 1):
+            if heads % ranks == 0 and (kv_heads % ranks == 0 or ranks % kv_heads == 0):
+                yield ranks * groups
 
 
 def needs_memory(spec: ModelSpec, facts: ModelFacts) -> bool:

@@ -10,9 +10,8 @@ from typing import Any, Self
 import msgspec
 from attrs import Factory, evolve, field, frozen
 
-from poold.domain import checks, codec
+from poold.domain import checks, codec, flags
 from poold.domain.checks import FieldError, between, must_be, not_negative, positive
-from poold.domain.flags import RESERVED_LLAMACPP_FLAGS, RESERVED_VLLM_FLAGS, first_reserved, llamacpp_slots
 from poold.domain.gpus import GpuSet
 
 log = logging.getLogger(__name__)
@@ -156,8 +155,8 @@ class ModelSpec:
     def _check_what_the_engine_gets(self) -> None:
         if self.args and not self.args[0].startswith("-"):
             raise FieldError("args", f"must begin with a flag, not {checks.shown(self.args[0])}")
-        reserved = RESERVED_VLLM_FLAGS if self.engine is EngineName.VLLM else RESERVED_LLAMACPP_FLAGS
-        if flag := first_reserved(self.args, reserved, abbreviated=self.engine is EngineName.VLLM):
+        reserved = flags.RESERVED_VLLM_FLAGS if self.engine is EngineName.VLLM else flags.RESERVED_LLAMACPP_FLAGS
+        if flag := flags.first_reserved(self.args, reserved, abbreviated=self.engine is EngineName.VLLM):
             raise FieldError("args", f"must not hold {flag}: {reserved[flag]}")
         for variable in self.env:
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable):
@@ -183,7 +182,22 @@ class ModelSpec:
         if self.fake:
             return self.fake_capacity or self.capacity
         # More would wait inside llama-server, where priorities do not count and no other replica can take them.
-        return min(self.capacity, llamacpp_slots(self.args)) if self.engine is EngineName.LLAMACPP else self.capacity
+        most = flags.llamacpp_slots(self.args) if self.engine is EngineName.LLAMACPP else self.capacity
+        return min(self.capacity, most)
+
+    @property
+    def tensor_groups(self) -> int:
+        """How many times `tensor_parallel_size` GPUs the engine takes."""
+        return flags.vllm_stages(self.args) * flags.vllm_copies(self.args)
+
+    @property
+    def fewest_gpus(self) -> int:
+        return len(self.gpu_id) if self.gpu_id else (self.tensor_parallel_size or 1) * self.tensor_groups
+
+    def tensor_parallel_on(self, gpus: int) -> int:
+        """llama.cpp spreads a model over all the GPUs that it sees."""
+        chosen = self.tensor_parallel_size if self.engine is EngineName.VLLM else None
+        return chosen or max(gpus // self.tensor_groups, 1)
 
     def launch_hash(self) -> str:
         fields = codec.write_briefly(self)

@@ -138,7 +138,7 @@ def vllm_command(program: tuple[str, ...], spec: ModelSpec, allocation: Allocati
     ]
     if gpus:
         # On a CPU, vLLM refuses to start with sleep mode.
-        argv += ["--tensor-parallel-size", str(spec.tensor_parallel_size or len(gpus)), "--enable-sleep-mode"]
+        argv += ["--tensor-parallel-size", str(spec.tensor_parallel_on(len(gpus))), "--enable-sleep-mode"]
     if allocation.max_model_len:
         argv += ["--max-model-len", str(allocation.max_model_len)]
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "PYTHONUNBUFFERED": "1"}

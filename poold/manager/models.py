@@ -149,7 +149,7 @@ class Models:
             facts=survey.facts,
             worker_id=best.site.id,
             gpu_id=allocation.gpus or None,
-            tensor_parallel_size=spec.tensor_parallel_size or max(len(allocation.gpus), 1),
+            tensor_parallel_size=spec.tensor_parallel_on(len(allocation.gpus)),
             allocation=allocation,
             verdicts=verdicts,
         )

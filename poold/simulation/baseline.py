@@ -44,7 +44,7 @@ def stop_and_start(scenario: Scenario, gpus: int) -> Run:
 
     def choose(spec: ModelSpec) -> tuple[float, list[_Gpu], list[_Engine]]:
         share = spec.gpu_memory_utilization or (spec.memory_gib or 0) / scenario.gpu_gib
-        count, room = spec.tensor_parallel_size or 1, usable - share
+        count, room = spec.fewest_gpus, usable - share
         if room < 0 or count > gpus:
             return share, [], []
         chosen = sorted(pool, key=lambda gpu: gpu.free_since(room))[:count]

@@ -159,5 +159,5 @@ class Host:
 
 def _gpus_are_linked(scenario: Scenario) -> bool:
     """By a model that spans several, or by host RAM for which their sleepers compete."""
-    spanning = any((spec.tensor_parallel_size or 1) > 1 for spec in scenario.models.values())
+    spanning = any(spec.fewest_gpus > 1 for spec in scenario.models.values())
     return spanning or scenario.config.worker.sleep_ram_gib is not None

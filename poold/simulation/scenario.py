@@ -63,7 +63,9 @@ def _unpinned(spec: ModelSpec, share: float) -> ModelSpec:
     return evolve(
         spec,
         gpu_id=None,
-        tensor_parallel_size=len(spec.gpu_id) if spec.gpu_id else spec.tensor_parallel_size,
+        tensor_parallel_size=max(len(spec.gpu_id) // spec.tensor_groups, 1)
+        if spec.gpu_id
+        else spec.tensor_parallel_size,
         gpu_memory_utilization=spec.gpu_memory_utilization or (None if spec.memory_gib else share),
         worker_id=None,
         labels={},

@@ -94,7 +94,7 @@ def search(meets_goal: Callable[[int], bool], first: int, most: int) -> None:
 
 def _gpus_for(scenario: Scenario, *, replicas: bool) -> int:
     specs = {spec.alias: spec for spec in scenario.models.values()}.values()
-    return sum((spec.tensor_parallel_size or 1) * (spec.most_replicas if replicas else 1) for spec in specs)
+    return sum(spec.fewest_gpus * (spec.most_replicas if replicas else 1) for spec in specs)
 
 
 def _check_fit(scenario: Scenario) -> None:

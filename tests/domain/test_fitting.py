@@ -7,11 +7,13 @@ from hypothesis import strategies as st
 from poold.domain import codec
 from poold.domain.errors import Code, PoolError
 from poold.domain.fitting import Space, fit
+from poold.domain.flags import value_of
 from poold.domain.gpus import Device
 from poold.domain.sizing import ModelFacts
 from poold.domain.spec import ModelSpec
 from poold.domain.units import GIB
 from poold.engines.model_files import ModelFiles
+from poold.engines.vllm import vllm_command
 from poold.engines.vllm_facts import facts_of
 from tests.support import model_folders as known
 
@@ -22,8 +24,12 @@ def facts(config, weights_bytes=GIB, *args, **other_files):
     return facts_of(ModelFiles(weights_bytes, {"config.json": config} | other_files), args)
 
 
+def spec_of(**fields):
+    return codec.read_strictly({"alias": "m", "model_name": "org/m"} | fields, ModelSpec)
+
+
 def allocate(model, gpus_gib, foreign_gib=0, **fields):
-    spec = codec.read_strictly({"alias": "m", "model_name": "org/m"} | fields, ModelSpec)
+    spec = spec_of(**fields)
     devices = [
         Device(index=at, total_bytes=size * GIB, foreign_bytes=int(foreign_gib * GIB))
         for at, size in enumerate(gpus_gib)
@@ -120,6 +126,25 @@ def test_a_context_that_the_user_set_is_never_lowered():
 )
 def test_the_fewest_equal_gpus_that_divide_the_heads_are_taken(model, gpus, devices):
     assert allocate(model, gpus).devices == devices
+
+
+@pytest.mark.parametrize(
+    ("model", "fields", "gpus", "tensor_parallel", "weights"),
+    [
+        (LLAMA_8B, {"args": ["-pp", "2"]}, 2, 1, "7.5 GiB"),
+        (LLAMA_70B, {"args": ["--pipeline-parallel-size=2"]}, 4, 2, "32.9 GiB"),
+        (LLAMA_8B, {"args": ["-pp", "2"], "tensor_parallel_size": 2}, 4, 2, "3.7 GiB"),
+        (LLAMA_8B, {"args": ["--data-parallel-size", "3"]}, 3, 1, "15.0 GiB"),
+        (LLAMA_8B, {"args": ["-dp", "2"], "gpu_id": "0,1,2,3"}, 4, 2, "7.5 GiB"),
+        (LLAMA_8B, {"gpu_id": "0,1", "tensor_parallel_size": 1}, 2, 1, "15.0 GiB"),
+    ],
+)
+def test_the_gpus_and_the_flags_agree_on_vllms_world(model, fields, gpus, tensor_parallel, weights):
+    allocation = allocate(model, [80] * 8, **fields)
+    argv = vllm_command((), spec_of(**fields), allocation, port=1).argv
+
+    assert (len(allocation.devices), value_of(argv, "--tensor-parallel-size")) == (gpus, str(tensor_parallel))
+    assert f": {weights} of weights" in allocation.sums
 
 
 def test_a_share_that_the_user_set_is_kept():
