@@ -20,6 +20,9 @@ AS_LONG_AS_FITS = -1
 """As a `max_model_len`, it has vLLM choose."""
 UNKNOWN_MODEL_FRACTION = 0.9
 _SLEEPERS_PROVIDED_FOR = 3
+# vLLM wants its whole fraction free when its CUDA context, and NCCL's buffers, are there already.
+_BEFORE_THE_FRACTION = GIB // 2
+_BEFORE_THE_FRACTION_WITH_NCCL = 2 * GIB
 
 
 @frozen(kw_only=True)
@@ -104,7 +107,7 @@ class Sizer:
 
     def share(self, room: int) -> int:
         """What the model takes of `room`, which must fit."""
-        return self.given or min(self._ample, room - self._kept_for_sleepers)
+        return self.given or min(self._ample, max(room - self._left_free, self.least))
 
     def allocate(self, devices: tuple[int, ...], room: int) -> Allocation:
         share = self.share(room)
@@ -175,6 +178,12 @@ class Sizer:
         if self.device.kind is DeviceKind.CPU:
             return size
         return int(size * self.facts.share_on_gpus) // vllm_stages(self.spec.args)
+
+    @cached_property
+    def _left_free(self) -> int:
+        if self.device.kind is DeviceKind.CPU or self.facts.fixed_cache:
+            return self._kept_for_sleepers
+        return max(self._kept_for_sleepers, _BEFORE_THE_FRACTION_WITH_NCCL if self.count > 1 else _BEFORE_THE_FRACTION)
 
     @cached_property
     def _kept_for_sleepers(self) -> int:

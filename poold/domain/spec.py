@@ -199,6 +199,12 @@ class ModelSpec:
         chosen = self.tensor_parallel_size if self.engine is EngineName.VLLM else None
         return chosen or max(gpus // self.tensor_groups, 1)
 
+    def decides(self, flag: str) -> bool:
+        """Whether the model's owner chose this flag's value, which poold then leaves alone."""
+        if flag == "--gpu-memory-utilization":
+            return bool(self.gpu_memory_utilization or self.memory_gib)
+        return flags.value_of(self.args, flag) is not None
+
     def launch_hash(self) -> str:
         fields = codec.write_briefly(self)
         return _digest({name: value for name, value in fields.items() if name in _LAUNCH_FIELDS})

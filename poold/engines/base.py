@@ -33,10 +33,13 @@ class Failure(PoolError):
         retry: Retry = Retry.SOON,
         code: Code = Code.ENGINE_FAILED,
         excerpt: str | None = None,
+        remedy: tuple[str, str] | None = None,
     ) -> None:
         super().__init__(code, message)
         self.retry = retry
         self.excerpt = excerpt
+        self.remedy = remedy
+        """A flag and its value with which, by the engine's own figures, it would start."""
 
 
 @frozen

@@ -39,6 +39,12 @@ _CAUSES = (
         Retry.NEVER,
         Code.RESOURCE_INSUFFICIENT,
     ),
+    (
+        r"exceeds available Mamba cache",
+        f"{_MEMORY}; give it more, or lower --max-num-seqs",
+        Retry.NEVER,
+        Code.RESOURCE_INSUFFICIENT,
+    ),
     (r"is less than desired|out of memory", _MEMORY, Retry.SOON, Code.RESOURCE_INSUFFICIENT),
     (
         r"are not supported for now|Value error, ",
@@ -47,6 +53,12 @@ _CAUSES = (
         Code.ENGINE_FAILED,
     ),
 )
+_STATES_THAT_FIT = re.compile(r"available Mamba cache blocks \(([1-9]\d*)\)")
+_FREE_AT_START = re.compile(r"\((\d+\.\d+)/([1-9]\d*\.\d+) GiB\) on startup .*\([\d.]+, (\d+\.\d+) GiB\)")
+# What CUDA and NCCL may take before vLLM looks. A larger shortfall is another program's doing, and may pass.
+_OWN_SHORTFALL_GIB = 3
+# The GPUs of one engine differ a little, and the log names only one.
+_MARGIN_GIB = 0.25
 
 
 def diagnose(log: str) -> Failure | None:
@@ -55,11 +67,21 @@ def diagnose(log: str) -> Failure | None:
     said = [line for line in lines if not re.match(r"(INFO|WARNING|DEBUG)\b|raise |f?[\"']|File ", line)]
     for pattern, meaning, retry, code in _CAUSES:
         if telling := next((line for line in said if re.search(pattern, line)), None):
-            return Failure(f"{meaning}: {telling[:400]}", retry, code, _excerpt(lines, telling))
+            return Failure(f"{meaning}: {telling[:400]}", retry, code, _excerpt(lines, telling), _remedy(telling))
     causes = [line for line in said if _EXCEPTION.search(line) and not _ECHOES.search(line)]
     if not causes:
         return None
     return Failure(f"The engine failed: {causes[-1][:400]}", excerpt=_excerpt(lines, causes[-1]))
+
+
+def _remedy(telling: str) -> tuple[str, str] | None:
+    if found := _STATES_THAT_FIT.search(telling):
+        return "--max-num-seqs", found[1]
+    if found := _FREE_AT_START.search(telling):
+        free, total, wanted = map(float, found.groups())
+        if free > 1 and wanted - free <= _OWN_SHORTFALL_GIB:
+            return "--gpu-memory-utilization", f"{(free - _MARGIN_GIB) / total:.4f}"
+    return None
 
 
 def _excerpt(lines: list[str], telling: str) -> str:

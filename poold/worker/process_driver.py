@@ -6,6 +6,7 @@ import shlex
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from itertools import chain
 from pathlib import Path
 
 import aiohttp
@@ -143,6 +144,8 @@ class ProcessDriver:
             # With nothing new in the files, its share stands, and the ledger says when there is room for it.
             if facts != record.assignment.facts:
                 raise Failure(error.message, Retry.NEVER, error.code) from None
+        if record.assignment.allocation.fraction != assignment.allocation.fraction:
+            record.remedies = {}
         if record.engine_fits_context:
             allocation = evolve(record.assignment.allocation, max_model_len=AS_LONG_AS_FITS)
             record.assignment = evolve(record.assignment, allocation=allocation)
@@ -257,10 +260,12 @@ class ProcessDriver:
         record.port = host.ports.take(record.assignment.id, allocation.gpus)
         command = await self._engine.command(spec, allocation, record.port)
         gpus = {"CUDA_VISIBLE_DEVICES": str(allocation.gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+        # Of a flag that is given twice, the last value holds.
+        argv = (*command.argv, *chain.from_iterable(record.remedies.items()))
         env = command.default_env | host.catalog.environ | spec.env | command.env | gpus
         try:
-            await asyncio.to_thread(self.log.mark_launch, spec.hide_secrets(shlex.join(command.argv)))
-            group = await asyncio.to_thread(ProcessGroup.spawn, command.argv, env, self.log.path)
+            await asyncio.to_thread(self.log.mark_launch, spec.hide_secrets(shlex.join(argv)))
+            group = await asyncio.to_thread(ProcessGroup.spawn, argv, env, self.log.path)
         except OSError as error:
             raise Failure(f"The engine cannot be launched: {error}.") from None
         record.process = group.identity
@@ -303,11 +308,11 @@ class ProcessDriver:
         if was_serving:
             # It did start as it is set up, and its log may hold old errors that were only some request's.
             return Failure(f"{plainly}; its log says: {found.message}", excerpt=found.excerpt)
-        record = self._record
-        if found.retry is Retry.WITH_LESS_CONTEXT and not (
-            record.assignment.spec.max_model_len or record.engine_fits_context
-        ):
+        record, spec = self._record, self._record.assignment.spec
+        if found.retry is Retry.WITH_LESS_CONTEXT and not (spec.max_model_len or record.engine_fits_context):
             record.engine_fits_context, found.retry = True, Retry.SOON
+        elif found.remedy and not spec.decides(found.remedy[0]):
+            record.remedies, found.retry = record.remedies | dict([found.remedy]), Retry.SOON
         return found
 
     def _control(self) -> Control:

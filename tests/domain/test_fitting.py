@@ -104,7 +104,12 @@ def test_an_8b_model_with_a_128k_context_fits_a_24_gib_card_with_a_desktop_on_it
 
 
 def test_the_room_for_sleepers_goes_last():
-    assert allocate(LLAMA_8B, [20]).fraction * 20 == pytest.approx(19.5, abs=0.01)
+    assert allocate(LLAMA_8B, [20]).fraction * 20 == pytest.approx(19, abs=0.01)
+
+
+def test_a_model_that_has_its_gpus_to_itself_leaves_room_for_cuda_and_nccl():
+    assert allocate(LLAMA_8B, [48], exclusive=True).fraction * 48 == pytest.approx(48 - 0.5 - 0.5, abs=0.01)
+    assert allocate(LLAMA_8B, [24] * 2, exclusive=True).fraction * 24 == pytest.approx(24 - 0.5 - 2, abs=0.01)
 
 
 def test_a_context_that_the_user_set_is_never_lowered():

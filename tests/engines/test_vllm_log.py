@@ -57,5 +57,28 @@ def test_the_telling_line_is_found_wherever_it_stands(log, says, retry, code):
     assert (failure.retry, failure.code) == (retry, code)
 
 
+@pytest.mark.parametrize(
+    ("line", "remedy"),
+    [
+        (
+            "max_num_seqs (1024) exceeds available Mamba cache blocks (62). Each decode sequence requires one",
+            ("--max-num-seqs", "62"),
+        ),
+        (
+            "Free memory on device cuda:1 (77.25/80.0 GiB) on startup is less than desired GPU memory utilization "
+            "(0.9878, 79.02 GiB). Decrease GPU memory utilization",
+            ("--gpu-memory-utilization", "0.9625"),
+        ),
+        (
+            "Free memory on device cuda:0 (40.0/80.0 GiB) on startup is less than desired GPU memory utilization "
+            "(0.9, 72.0 GiB).",
+            None,
+        ),
+    ],
+)
+def test_a_remedy_is_read_from_vllms_own_figures(line, remedy):
+    assert diagnose(f"{CORE}ValueError: {line}\n{AFTERMATH}").remedy == remedy
+
+
 def test_a_log_without_a_cause_gives_none():
     assert diagnose("INFO 12-25 [x.py:1] Application startup complete.\n") is None

@@ -286,3 +286,34 @@ async def test_vllm_chooses_the_context_if_poolds_estimate_was_too_long_but_not_
         "max_model_len"
     ] == -1
     assert "lower max_model_len" in (await node.model_when("set", lambda model: model["status"] == "ERROR"))["error"]
+
+
+@pytest.mark.parametrize(
+    ("complaint", "remedy", "chosen"),
+    [
+        (
+            "max_num_seqs (256) exceeds available Mamba cache blocks (62).",
+            "--max-num-seqs 62",
+            {"args": ["--max-num-seqs=256"]},
+        ),
+        (
+            "Free memory on device cuda:0 (6.25/24.0 GiB) on startup is less than desired (0.3, 7.2 GiB).",
+            "--gpu-memory-utilization 0.2500",
+            {"memory_gib": 7.2},
+        ),
+    ],
+)
+async def test_the_next_start_takes_vllms_advice_unless_the_user_chose(host, tmp_path, complaint, remedy, chosen):
+    wrapper = tmp_path / "particular"
+    wrapper.write_text(
+        f'#!/bin/sh\ncase "$*" in *"{remedy}") exec "$@";; esac\necho "ValueError: {complaint}"; exit 1\n'
+    )
+    wrapper.chmod(0o755)
+    node = await host(vllm={"command": [str(wrapper), *FAKE_AS_VLLM["command"]]}, worker={"crash_limit": 2})
+    path = model_folder(tmp_path / "model", QWEN_SMALL, 1000)
+
+    await node.register("set", fake=False, model_path=path, wait=False, **chosen)
+    await node.register("estimated", fake=False, model_path=path)
+
+    assert (await node.chat("estimated")).text
+    assert complaint in (await node.model_when("set", lambda model: model["status"] == "ERROR"))["error"]
