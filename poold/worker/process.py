@@ -86,6 +86,10 @@ class ProcessGroup:
         """Whether they are all its own. This blocks."""
         return sockets <= {file for pid in self._members() for file in procfs.open_files(pid)}
 
+    def resident_bytes(self) -> int:
+        """This blocks."""
+        return sum(each.resident_bytes for each in procfs.in_sessions({self.identity.pid}))
+
     def note_shared_memory(self) -> None:
         """A killed process leaves its files in /dev/shm, and by then it is too late to ask. This blocks."""
         self._shared_memory.update(file for pid in self._members() for file in procfs.shared_memory_files(pid))

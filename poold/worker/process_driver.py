@@ -177,6 +177,8 @@ class ProcessDriver:
             await self._sleep_control().sleep(level)
         await self._measure()
         self._record.residue = {str(index): size for index, size in self.measured.items()}
+        if level is Level.SLEEP_1 and self._group:
+            self._record.resident_bytes = await asyncio.to_thread(self._group.resident_bytes)
 
     async def wake(self, level: Level) -> None:
         probe, control = self._record.probe, self._sleep_control()

@@ -10,6 +10,7 @@ from attrs import frozen
 
 _PROC = Path("/proc")
 _LISTENING = "0A"
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
 @frozen
@@ -17,6 +18,7 @@ class Stat:
     pid: int
     session: int
     started: int
+    resident_bytes: int
     gone: bool
     """It has given back all that it held, and only waits to be reaped."""
 
@@ -28,7 +30,8 @@ def boot_id() -> str:
 def stat(pid: int) -> Stat | None:
     try:
         fields = (_PROC / f"{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        return Stat(pid, int(fields[3]), int(fields[19]), fields[0] in b"ZX" and int(fields[17]) <= 1)
+        gone = fields[0] in b"ZX" and int(fields[17]) <= 1
+        return Stat(pid, int(fields[3]), int(fields[19]), int(fields[21]) * _PAGE_BYTES, gone)
     except (OSError, IndexError):
         return None
 
@@ -70,7 +73,7 @@ def private_bytes(pid: int) -> int:
         _, resident, shared, *_ = (_PROC / f"{pid}/statm").read_text().split()
     except (OSError, ValueError):
         return 0
-    return (int(resident) - int(shared)) * os.sysconf("SC_PAGE_SIZE")
+    return (int(resident) - int(shared)) * _PAGE_BYTES
 
 
 def listeners(port: int) -> set[str]:

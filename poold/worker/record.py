@@ -56,6 +56,8 @@ class Record:
     awake_use: dict[str, int] = field(factory=dict)
     """What it held when it last began to fall asleep, by device."""
     holds_ram: bool = False
+    resident_bytes: int | None = None
+    """Its host RAM, as measured after its last sleep at level 1."""
 
     crashes: int = 0
     trouble: Trouble | None = None

@@ -6,13 +6,14 @@ from attrs import evolve
 
 from poold.config.schema import SleepConfig
 from poold.domain.errors import PoolError
-from poold.domain.flags import vllm_loads_other_weights
+from poold.domain.flags import vllm_copies, vllm_loads_other_weights
 from poold.domain.gpus import Device, DeviceKind
 from poold.domain.instance import Holdup, InstanceReport, Level, Status
 from poold.domain.sizing import ASSUMED_RESIDUE
 from poold.worker.instance import Instance
 from poold.worker.ledger import Occupant, SleepPolicy, larger_of
 from poold.worker.lifecycle import MOVING, Phase
+from poold.worker.record import Record
 
 _RISING_OR_UP = (Phase.LAUNCHING, Phase.WAKING, Phase.ACTIVE)
 _STARTING = (Phase.PREPARING, Phase.PREPARED, Phase.LAUNCHING, Phase.BACKING_OFF)
@@ -62,7 +63,7 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
         grown_to=grown_to,
         residue=residue if on_gpu else held or shares,
         held=held,
-        ram=(record.assignment.facts.weights_bytes or sum(shares.values())) if on_gpu else 0,
+        ram=(_pinned_at_level1(record) or sum(shares.values())) if on_gpu else 0,
         holds_ram=record.holds_ram or level is Level.SLEEP_1,
         level=level,
         moving=instance.phase in MOVING or instance.step is not None or instance.driver.exited,
@@ -83,6 +84,12 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
         exclusive=spec.exclusive,
         policy=sleep_policy(instance, defaults),
     )
+
+
+def _pinned_at_level1(record: Record) -> int:
+    """PyTorch rounds each pinned tensor up to a power of two, so it may take up to twice the weights."""
+    weights = (record.assignment.facts.weights_bytes or 0) * vllm_copies(record.assignment.spec.args)
+    return min(max(record.resident_bytes or 2 * weights, weights), 2 * weights)
 
 
 def _destination(instance: Instance) -> Level:

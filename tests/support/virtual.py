@@ -54,6 +54,7 @@ class Engine:
         self.level = Level.UNLOADED
         self.holds = 0
         self.pins_ram = False
+        self.pinned = int(record.assignment.facts.weights_bytes * host.pinned_per_weight)
         self.exited = False
         self.measured = {}
         self.requests = set()
@@ -85,6 +86,8 @@ class Engine:
         self.pins_ram |= level is Level.SLEEP_1
         await self._transition("sleep", SLEEP_S, self.holds)
         self.holds = min(self.share, ASSUMED_RESIDUE)
+        if level is Level.SLEEP_1:
+            self.record.resident_bytes = self.pinned
 
     async def wake(self, level):
         self.host.check(self.level is level, f"{self.name} was woken from {level} while at {self.level}")
@@ -170,6 +173,8 @@ class Ignored:
 class VirtualHost:
     """Its methods are synchronous: each runs the loop as far as it needs to."""
 
+    pinned_per_weight = 1
+
     def __init__(self, gpus_gib=(24,), *, sleep=None, **worker):
         self.loop = VirtualLoop()
         self.devices = {at: Device(index=at, total_bytes=size * GIB) for at, size in enumerate(gpus_gib)}
@@ -239,7 +244,7 @@ class VirtualHost:
             used = sum(engine.holds for engine in self.engines.values() if index in engine.devices)
             self.check(used <= device.total_bytes - settings.reserve_gib * GIB, f"GPU {index} is overcommitted")
         if settings.sleep_ram_gib is not None:
-            pinned = sum(each.record.assignment.facts.weights_bytes for each in self.engines.values() if each.pins_ram)
+            pinned = sum(each.pinned for each in self.engines.values() if each.pins_ram)
             self.check(pinned <= settings.sleep_ram_gib * GIB, "host RAM is overcommitted")
 
     def close(self):

@@ -32,12 +32,13 @@ class Worker(RuleBasedStateMachine):
     @initialize(
         models=st.lists(shapes, min_size=2, max_size=7),
         always_on_gib=st.sampled_from([0, 0, 2, 6]),
-        sleep_ram_gib=st.sampled_from([None, 12, 0]),
+        sleep_ram_gib=st.sampled_from([None, 24, 0]),
         min_awake_s=st.sampled_from([0, MIN_AWAKE_S]),
     )
     def set_up(self, models, always_on_gib, sleep_ram_gib, min_awake_s):
         ladder = {"level1_after_s": 20, "level2_after_s": 60, "unload_after_s": 300, "min_awake_s": min_awake_s}
         self.host = VirtualHost((24, 24, 24), sleep=ladder, sleep_ram_gib=sleep_ram_gib, crash_limit=10_000)
+        self.host.pinned_per_weight = 1.9
         self.requests = []
         self.crashed = set()
         self.stopped = set()

@@ -40,6 +40,15 @@ async def test_a_program_whose_pid_was_never_recorded_does_not_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+async def test_the_resident_memory_of_every_process_counts_also_where_it_is_shared(spawn):
+    # CUDA's pinned memory is such a mapping.
+    pins = "import mmap, time; kept = mmap.mmap(-1, 1 << 26, mmap.MAP_SHARED | mmap.MAP_POPULATE); time.sleep(600)"
+    group = spawn(f"for _ in 1 2; do {sys.executable} -c '{pins}' & done; wait")
+    assert group.resident_bytes() < 1 << 26
+    group.release()
+    await until(lambda: group.resident_bytes() > 2 << 26)
+
+
 async def test_processes_that_ignore_sigterm_or_left_the_group_are_killed(spawn):
     own_group = f"{sys.executable} -c 'import os, time; os.setpgid(0, 0); time.sleep(600)'"
     group = spawn(f"trap '' TERM; {own_group} & sleep 600 & wait")

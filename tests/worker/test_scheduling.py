@@ -131,12 +131,20 @@ def test_a_model_over_two_gpus_takes_turns_with_those_on_each(make_host):
 
 def test_when_host_ram_is_spent_a_victim_goes_to_level_2_or_else_is_unloaded(make_host):
     untrusted = {"gib": 16, "sleep": SleepOverrides(allow_level2=False)}
-    host = started(make_host(sleep_ram_gib=10), first=16, second=16, third=untrusted, last=16)
+    host = started(make_host(sleep_ram_gib=20), first=16, second=16, third=untrusted, last=16)
     assert host.levels() == {"first": "SLEEP_1", "second": "SLEEP_2", "third": "UNLOADED", "last": "ACTIVE"}
 
 
+@pytest.mark.parametrize(("pinned_per_weight", "second"), [(1.1, "SLEEP_1"), (1.9, "SLEEP_2")])
+def test_weights_count_twice_against_host_ram_until_they_are_measured(make_host, pinned_per_weight, second):
+    host = make_host(sleep_ram_gib=26)
+    host.pinned_per_weight = pinned_per_weight
+    started(host, first=16, second=16, last=16)
+    assert host.levels() == {"first": "SLEEP_1", "second": second, "last": "ACTIVE"}
+
+
 def test_host_ram_stays_taken_after_a_wake(make_host):
-    host = started(make_host(sleep_ram_gib=10), a=16, b=16)
+    host = started(make_host(sleep_ram_gib=20), a=16, b=16)
     host.use("a", "b")
     host.use("a")
     assert host.levels() == {"a": "ACTIVE", "b": "SLEEP_2"}
