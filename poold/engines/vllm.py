@@ -147,4 +147,7 @@ def vllm_command(program: tuple[str, ...], spec: ModelSpec, allocation: Allocati
         defaults["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
     # Stored responses are never freed, and no route of poold's could read them.
     forced = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_RESPONSES_API_STORE": "0"}
+    if (folder := value_of(spec.args, "--download-dir")) and "HF_HUB_CACHE" not in spec.env:
+        # vLLM looks there only for the weights, and offline it would miss the files beside them.
+        forced["HF_HUB_CACHE"] = folder
     return Command((*argv, *spec.args), forced, defaults)

@@ -1,11 +1,16 @@
 """The real Hub library, against a small hub on loopback."""
 
+import subprocess
+import sys
+
 import pytest
 
+from poold.domain.sizing import Allocation
 from poold.domain.spec import ModelSpec
 from poold.engines.base import Failure, Retry
 from poold.engines.files_job import weight_files
 from poold.engines.model_files import cached_models, fetch_files, inspect_files
+from poold.engines.vllm import vllm_command
 from tests.support.hub import Hub
 from tests.support.model_folders import QWEN_SMALL, model_folder
 
@@ -69,6 +74,17 @@ async def test_only_what_vllm_needs_is_downloaded_and_the_cache_then_serves_offl
 
     await hub.server.close()
     assert (await fetch_files(spec("org/open"), hub.environ, print)).offline
+
+
+async def test_vllm_finds_offline_what_was_fetched_into_a_download_dir(hub, tmp_path):
+    elsewhere = spec("org/open", args=("--download-dir", str(tmp_path / "large-disk")))
+    await fetch_files(elsewhere, hub.environ, print)
+    env = hub.environ | vllm_command((), elsewhere, Allocation(), port=1).env | {"HF_HUB_OFFLINE": "1"}
+
+    as_vllm_does = "import huggingface_hub as hub; print(hub.hf_hub_download('org/open', 'config.json'))"
+    found = subprocess.run([sys.executable, "-c", as_vllm_does], env=env, capture_output=True, text=True)
+
+    assert found.stdout.startswith(str(tmp_path / "large-disk")), found.stderr
 
 
 async def test_a_mistyped_or_gated_model_is_named_as_such_and_env_gives_the_token(hub):
