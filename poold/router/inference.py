@@ -89,7 +89,7 @@ class Inference:
         exchange.session = request.headers.get("X-Session-Id") or (user if isinstance(user, str) and user else None)
         name, route = self._resolve(body.model, key, exchange.session)
         if key.rpm or key.tpm:
-            headers, refusal = self._limits.admit(key, exchange.guessed_prompt_tokens, exchange.began)
+            headers, refusal = self._limits.admit(key, exchange.guessed_prompt_tokens, time.monotonic())
             exchange.own_headers += headers
             if refusal:
                 raise refusal

@@ -58,7 +58,8 @@ class _Bucket:
         self._at = now
 
     def refill(self, now: float) -> None:
-        self.left, self._at = min(self.left + (now - self._at) * self.limit / 60, self.limit), now
+        if now > self._at:
+            self.left, self._at = min(self.left + (now - self._at) * self.limit / 60, self.limit), now
 
     def seconds_until(self, amount: float) -> float:
         return max(amount - self.left, 0) * 60 / self.limit

@@ -36,3 +36,10 @@ def test_the_wait_that_is_named_is_long_enough_for_both_limits():
     limits, key = Limits(), KeySpec(name="k", rpm=1, tpm=600)
     admitted(limits, key, [0], tokens=610)
     assert limits.admit(key, 1, 0)[1].retry_after_s == 60
+
+
+def test_a_moment_from_before_the_last_takes_no_allowance_away():
+    limits, key = Limits(), KeySpec(name="k", rpm=60)
+    assert all(limits.admit(key, 1, now=100)[1] is None for _ in range(46))
+
+    assert b"remaining-requests: 13\r\n" in limits.admit(key, 1, now=80)[0]
