@@ -115,10 +115,15 @@ def _complete(
         _table(tables, "cluster")["managers"] = list(managers)
     elif listed := environ.get("POOLD_MANAGERS", "").replace(",", " ").split():
         _table(tables, "cluster").setdefault("managers", listed)
+    sources: dict[str, str] = {}
     for model in models:
         local = model.startswith(("/", "~", ".")) or Path(model).exists()
         source = str(Path(expand_home(model)).resolve()) if local else model
-        _table(tables, "models").setdefault(alias_for(source), {"model_path" if local else "model_name": source})
+        alias = alias_for(source)
+        if sources.setdefault(alias, source) != source:
+            both = f"{sources[alias]} and {source} would both be served as {alias!r}"
+            raise invalid(f"With --model, {both}. Give them aliases in a config file.")
+        _table(tables, "models").setdefault(alias, {"model_path" if local else "model_name": source})
 
 
 def _name_entries(tables: dict[str, Any]) -> None:
@@ -140,17 +145,23 @@ def _resolve_paths(tables: dict[str, Any], folder: Path) -> None:
     def resolve(table: object, *keys: str, keep_home: bool = False) -> None:
         for key in keys:
             if isinstance(table, dict) and isinstance(path := table.get(key), str) and path:
-                if not path.startswith("~"):
-                    table[key] = str(folder / path)
-                elif not keep_home:
-                    table[key] = expand_home(path)
+                table[key] = path if keep_home and path.startswith("~") else absolute(path)
+
+    def absolute(path: str) -> str:
+        return expand_home(path) if path.startswith("~") else str(folder / path)
+
+    def program(name: object) -> object:
+        """A bare name is looked up in PATH."""
+        return absolute(name) if isinstance(name, str) and "/" in name else name
 
     resolve(_table(tables, "node"), "state_dir")
     resolve(_table(tables, "tls"), "cert", "key", "ca")
     vllm = _table(tables, "vllm")
-    for runtime in (vllm, *_table(vllm, "runtimes").values()):
-        if isinstance(runtime, dict) and "/" in str(runtime.get("python", "")):
-            resolve(runtime, "python")
+    for runtime in (vllm, *_table(vllm, "runtimes").values(), _table(tables, "llamacpp")):
+        if isinstance(runtime, dict) and "python" in runtime:
+            runtime["python"] = program(runtime["python"])
+        if isinstance(runtime, dict) and isinstance(command := runtime.get("command"), list) and command:
+            command[0] = program(command[0])
     for model in _table(tables, "models").values():
         # A model may run on another host, so its worker expands "~".
         resolve(model, "model_path", keep_home=True)
@@ -178,9 +189,11 @@ def _with_full_urls(config: Config) -> Config:
 def full_url(text: str, scheme: str, port: int, key: str) -> str:
     """A URL as people write it, with no scheme, no port or a trailing slash, made whole."""
     text = text.strip().rstrip("/")
+    if "@" in text:
+        raise invalid(f"{key} holds a user or a password. Give those as their own settings.")
     try:
         url = urlsplit(text if "://" in text else f"{scheme}://{text}")
-        if url.scheme in ("http", "https") and url.hostname and not (url.path or url.query or url.username):
+        if url.scheme in ("http", "https") and url.hostname and not (url.path or url.query):
             return url.geturl() if url.port or "://" in text else f"{url.geturl()}:{port}"
     except ValueError:
         pass

@@ -54,7 +54,7 @@ class LlamaCpp:
 
     @property
     def _program(self) -> tuple[str, ...]:
-        return expand_home(self.config.command[0]), *self.config.command[1:]
+        return self.config.command
 
     async def installed(self) -> bool:
         return bool(await asyncio.to_thread(shutil.which, self._program[0], path=self._environ.get("PATH")))

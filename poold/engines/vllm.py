@@ -89,7 +89,7 @@ class Vllm:
 
 def _find_program(runtime: Runtime, environ: Mapping[str, str]) -> tuple[str, ...]:
     if runtime.command:
-        program = expand_home(runtime.command[0])
+        program = runtime.command[0]
         if not shutil.which(program, path=environ.get("PATH")):
             raise Failure(f"The command {program!r} under [vllm] is not an executable program.", Retry.NEVER)
         return program, *runtime.command[1:], "--model"

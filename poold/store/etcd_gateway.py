@@ -11,11 +11,10 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any
-from urllib.parse import urlsplit
 
 import aiohttp
 
-from poold.domain.errors import Code, PoolError, StartupError
+from poold.domain.errors import Code, PoolError
 from poold.store.errors import unavailable
 
 Json = dict[str, Any]
@@ -64,10 +63,8 @@ class Gateway:
     def __init__(
         self, endpoints: Sequence[str], tls: ssl.SSLContext | None, user: str | None, password: str | None
     ) -> None:
-        if not endpoints:
-            raise StartupError("No etcd endpoint is given.")
         # The first is the one in use.
-        self._endpoints = deque(_base_url(endpoint, "https" if tls else "http") for endpoint in endpoints)
+        self._endpoints = deque(endpoints)
         self._tls = tls
         self._login = {"name": user, "password": password or ""} if user else None
         self._token: str | None = None
@@ -169,14 +166,3 @@ def _parse(message: bytes) -> Json:
         ):
             raise Refused(code, reason.removeprefix("etcdserver: "))
     raise ValueError(f"it answered {message[:200].decode(errors='replace')!r}")
-
-
-def _base_url(endpoint: str, default_scheme: str) -> str:
-    if "@" in endpoint:
-        raise StartupError("An etcd endpoint holds a user or a password. Give those as their own settings.")
-    url = endpoint if "://" in endpoint else f"{default_scheme}://{endpoint}"
-    with suppress(ValueError):
-        parts = urlsplit(url)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return url.rstrip("/")
-    raise StartupError(f"The etcd endpoint {endpoint!r} is not a URL like http://host:2379.")

@@ -155,6 +155,33 @@ def test_manager_urls_as_people_write_them(load, written, meant):
     assert load("", managers=[written]).cluster.managers == (meant,)
 
 
+def test_an_etcd_endpoint_needs_no_scheme_or_port(load):
+    assert load('[manager]\netcd = ["a/", "b:2479"]').manager.etcd == ("http://a:2379", "http://b:2479")
+
+
+@pytest.mark.parametrize("endpoint", ["", "ftp://a", "a:port", "http://me:secret@a:2379", "me:secret@a"])
+def test_a_bad_etcd_endpoint_is_refused_without_showing_a_password(load, endpoint):
+    with pytest.raises(StartupError, match=r"manager\.etcd holds") as refused:
+        load(f'[manager]\netcd = ["{endpoint}"]')
+    assert "secret" not in str(refused.value)
+
+
+def test_two_model_folders_of_one_name_are_refused(load):
+    assert list(load("", models=["/a/final", "/a/final/"]).models) == ["final"]
+    with pytest.raises(StartupError, match="/a/final and /b/final would both be served as 'final'"):
+        load("", models=["/a/final", "/b/final"])
+
+
+def test_a_relative_command_starts_at_the_files_folder(load):
+    config = load(
+        '[vllm]\ncommand = ["./wrap", "./arg"]\n[vllm.runtimes.old]\ncommand = ["docker"]\n'
+        '[llamacpp]\ncommand = ["bin/llama-server"]'
+    )
+    folder = Path(config.origin).parent
+    assert (config.vllm.command, config.vllm.runtimes["old"].command) == ((f"{folder}/wrap", "./arg"), ("docker",))
+    assert config.llamacpp.command == (f"{folder}/bin/llama-server",)
+
+
 @pytest.mark.parametrize(
     ("table", "ports", "legacy"),
     [

@@ -13,7 +13,6 @@ from aiohttp import web
 
 from poold.domain.errors import PoolError, StartupError
 from poold.store import etcd_election, etcd_gateway, etcd_tenure
-from poold.store.etcd import EtcdStore
 from tests.support.waiting import until
 
 
@@ -296,16 +295,3 @@ async def test_pools_under_different_prefixes_are_apart(etcd, connect, prefix):
     assert (await one.lead("http://a")).store_id != (await other.lead("http://b")).store_id
     await other.commit({"key": b"1"})
     assert await one.load() == {}
-
-
-async def test_an_endpoint_needs_no_scheme(etcd, connect):
-    store = await connect([etcd.endpoints[0].removeprefix("http://") + "/"])
-    await store.lead("http://a")
-    assert store.leading
-
-
-@pytest.mark.parametrize("endpoints", [[], [""], ["ftp://a"], ["a:port"], ["http://me:secret@a:2379"]])
-def test_a_bad_endpoint_is_refused(endpoints):
-    with pytest.raises(StartupError, match="etcd endpoint") as refused:
-        EtcdStore(endpoints)
-    assert "secret" not in str(refused.value)
