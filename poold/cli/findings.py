@@ -31,7 +31,7 @@ from poold.domain.spec import ModelSpec
 from poold.domain.tasks import within
 from poold.domain.units import GIB, gib
 from poold.engines.vllm import Vllm
-from poold.net.listener import bind, client_tls, server_tls
+from poold.net.listener import PortInUse, bind, client_tls
 from poold.net.peers import Network
 from poold.worker.sensors import Nvml, SensorError
 
@@ -65,9 +65,7 @@ ok, warning, problem = (partial(Finding, verdict) for verdict in Verdict)
 async def examine(config_path: str | None, role: str, environ: Mapping[str, str]) -> list[Finding]:
     try:
         config = load_config(config_path, environ)
-        roles = topology.choose_roles(role, config)
-        topology.check_closed(config, roles)
-        server_tls(config)
+        roles = topology.check_startable(role, config)
         network = Network(config.token, client_tls(config.tls, config.origin))
     except StartupError as error:
         return [problem("config", str(error), "Mend the file, and run this again for the other checks.")]
@@ -124,8 +122,13 @@ def _ports(config: Config, roles: Collection[Role], pid: int | None) -> Iterator
             bind(config, role).close()
         except StartupError as error:
             found, _, fix = str(error).removeprefix(f"{config.origin}: ").partition(". ")
-            fix += " If a poold runs here with another config, give that one as --config."
-            yield ok("ports", f"{role}: {host}:{port} is served") if pid else problem("ports", f"{found}.", fix)
+            if not isinstance(error, PortInUse):
+                yield problem("ports", f"{found}.", fix)
+            elif pid:
+                yield ok("ports", f"{role}: {host}:{port} is served")
+            else:
+                hint = "If a poold runs here with another config, give that one as --config."
+                yield problem("ports", f"{found}.", f"{fix} {hint}")
         else:
             found = f"{role}: {host}:{port} is free"
             fix = "Restart poold if the config has changed, or give --role as poold has it."

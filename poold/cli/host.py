@@ -22,7 +22,6 @@ from poold.daemon.state_lock import state_lock
 from poold.domain import operations as ops
 from poold.domain.errors import Code, StartupError
 from poold.domain.messages import Done, Nothing
-from poold.net.listener import client_tls, server_tls
 from poold.net.peers import RemotePeer
 from poold.store.copy import copy_to_etcd
 from poold.store.sqlite import SqliteStore
@@ -44,10 +43,7 @@ async def check(config_path: str | None, screen: Screen, file: str | None, role:
     if path is None:
         raise StartupError("There is no ./poold.toml or /etc/poold/poold.toml. Name the file: poold check FILE")
     config = load_config(str(path), os.environ)
-    roles = topology.choose_roles(role, config)
-    topology.check_closed(config, roles)
-    server_tls(config)
-    client_tls(config.tls, config.origin)
+    roles = topology.check_startable(role, config)
     value = {
         "file": config.origin,
         "roles": sorted(roles),

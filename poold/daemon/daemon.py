@@ -68,8 +68,12 @@ class Daemon:
         roles: Collection[Role],
         environ: Mapping[str, str],
         read_config: Callable[[], Config] | None = None,
+        role_option: str | None = None,
     ) -> None:
-        """A reload calls `read_config`, which there is none of without a file."""
+        """A reload calls `read_config`, which there is none of without a file.
+
+        `role_option` is what `roles` were chosen by. A successor chooses anew, from the config as it is then.
+        """
         self.config = config
         self.roles = [role for role in Role if role in roles]
         self.ready = asyncio.Event()
@@ -78,6 +82,7 @@ class Daemon:
         self.worker: Worker | None = None
         self._environ = environ
         self._read_config = read_config
+        self._role_option = role_option or ",".join(self.roles)
         self._notifier = Notifier(environ)
         self._stop: asyncio.Future[Stop] = asyncio.get_running_loop().create_future()
         self._hurry = asyncio.Event()
@@ -203,8 +208,7 @@ class Daemon:
         """Not into a config that the successor would refuse."""
         try:
             config = await asyncio.to_thread(self._config_now) if self._read_config else self.config
-            topology.check_closed(config, self.roles)
-            await asyncio.to_thread(lambda: (server_tls(config), client_tls(config.tls, config.origin)))
+            await asyncio.to_thread(topology.check_startable, self._role_option, config)
         except StartupError as error:
             raise invalid(f"{error} poold was not restarted.") from None
         if self._stop.done():

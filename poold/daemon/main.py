@@ -14,7 +14,7 @@ from functools import partial
 import uvloop
 
 from poold.config.loading import find_config, load_config
-from poold.config.schema import Config, Role
+from poold.config.schema import Config
 from poold.daemon.daemon import Daemon, Stop
 from poold.daemon.succession import KeptSocket, become_successor
 from poold.daemon.topology import choose_roles
@@ -33,15 +33,13 @@ def serve(role: str, config_path: str | None, models: Sequence[str], managers: S
         logs.set_style(config.log)
         _allow_many_connections()
         _collect_garbage_seldom()
-        kept = uvloop.run(_run(config, choose_roles(role, config), read_config if file else None))
+        kept = uvloop.run(_run(config, role, read_config if file else None))
     if kept:
         become_successor(kept, os.environ)
 
 
-async def _run(
-    config: Config, roles: frozenset[Role], read_config: Callable[[], Config] | None
-) -> tuple[KeptSocket, ...]:
-    daemon = Daemon(config, roles, dict(os.environ), read_config)
+async def _run(config: Config, role: str, read_config: Callable[[], Config] | None) -> tuple[KeptSocket, ...]:
+    daemon = Daemon(config, choose_roles(role, config), dict(os.environ), read_config, role)
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, daemon.stop, Stop.WITH_ENGINES)
     loop.add_signal_handler(signal.SIGINT, daemon.stop, Stop.WITH_ENGINES)

@@ -11,6 +11,16 @@ from poold.config.schema import Config, Role
 from poold.domain.checks import did_you_mean, shown
 from poold.domain.errors import StartupError
 from poold.net.guard import is_loopback, is_wildcard
+from poold.net.listener import client_tls, server_tls
+
+
+def check_startable(role: str, config: Config) -> frozenset[Role]:
+    """Raise `StartupError` for all that a start would refuse in the config itself. Return the roles."""
+    roles = choose_roles(role, config)
+    check_closed(config, roles)
+    server_tls(config)
+    client_tls(config.tls, config.origin)
+    return roles
 
 
 def choose_roles(text: str, config: Config) -> frozenset[Role]:

@@ -18,6 +18,10 @@ _BACKLOG = 4096
 _KEEP_ALIVE_S = 120
 
 
+class PortInUse(StartupError):
+    pass
+
+
 def bind(config: Config, role: Role) -> socket.socket:
     host, port = config.address_of(role)
     try:
@@ -26,7 +30,8 @@ def bind(config: Config, role: Role) -> socket.socket:
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             problem = f"{role}.port {port} is in use on {host}. Stop what listens there, or set another port"
-        elif error.errno == errno.EACCES:
+            raise PortInUse(f"{config.origin}: {problem}.") from None
+        if error.errno == errno.EACCES:
             problem = f"{role}.port {port} needs privileges. Set a port from 1024 up"
         else:
             key = f"{role}.host" if getattr(config, role).host else "node.host"

@@ -81,7 +81,9 @@ async def test_restart_takes_up_a_new_port_but_not_a_bad_config(nodes):
     node.write_config(sleep={"mistyped": 1})
     assert "was not restarted" in (await poold(node, "restart", code=2)).err
     del node.config["sleep"]
-    node.write_config(router={"port": free_port()})
+    node.write_config(cluster={"managers": [node.url("manager"), f"127.0.0.1:{free_port()}"]})
+    assert "Set manager.etcd" in (await poold(node, "restart", code=2)).err
+    node.write_config(router={"port": free_port()}, cluster={"managers": []})
     await poold(node, "restart")
 
     assert (await node.chat("m")).text and (await node.instance("m"))["pid"] == before["pid"]
@@ -130,6 +132,34 @@ async def test_doctor_names_each_problem_with_its_fix(nodes, tmp_path):
         assert expected in problems
     node.write_config(router={"prot": 1})
     assert "Did you mean" in (await poold(node, "doctor", code=1)).out
+
+
+async def test_doctor_blames_another_config_only_for_a_port_that_is_taken(nodes):
+    node = await nodes()
+    node.write_config(node={"insecure": True}, router={"host": "192.0.2.1"})
+
+    [ports] = [
+        each
+        for each in (await poold(node, "doctor", "--json", code=1)).json["findings"]
+        if (each["subject"], each["verdict"]) == ("ports", "problem")
+    ]
+
+    assert "not an address of this host" in ports["found"] and "--config" not in ports["fix"]
+
+
+@pytest.mark.slow
+async def test_doctor_says_whether_etcd_answers_and_who_leads(nodes, tmp_path):
+    async with EtcdCluster(tmp_path, members=1) as etcd:
+        node = await nodes(role="router,manager", manager={"etcd": etcd.endpoints})
+
+        async def led():
+            return (await node.get("/admin/models")).status == 200
+
+        await until(led)
+        doctor = ("doctor", "--role=router,manager", "--json")
+        assert f"{node.url('manager')} leads" in findings(await poold(node, *doctor), "ok")
+
+    assert "etcd: " in findings(await poold(node, *doctor, code=1), "problem")
 
 
 async def test_doctor_passes_a_sound_running_host(nodes, tmp_path):

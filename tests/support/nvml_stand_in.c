@@ -40,6 +40,7 @@ static Gpu gpu(void *handle) { return host().gpus[(size_t)handle - 1]; }
 
 int nvmlInitWithFlags(unsigned flags) { return host().init_error; }
 const char *nvmlErrorString(int error) { return "stand-in error"; }
+int nvmlSystemGetDriverVersion(char *version, unsigned size) { snprintf(version, size, "570.86.10"); return SUCCESS; }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = host().gpu_count; return SUCCESS; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **handle) { *handle = (void *)(size_t)(index + 1); return SUCCESS; }
 int nvmlDeviceGetName(void *handle, char *name, unsigned size) { snprintf(name, size, "Stand-in GPU"); return SUCCESS; }

@@ -1,11 +1,13 @@
 """The real NVML binding in a real daemon, against a compiled stand-in for the driver's library."""
 
+import json
 import signal
 import subprocess
 
 import pytest
 
 from poold.domain.units import GIB
+from tests.support.commands import running
 from tests.support.model_folders import QWEN_SMALL, model_folder
 from tests.support.pool import ROOT
 from tests.support.programs import program
@@ -158,3 +160,22 @@ async def test_a_model_whose_share_stopped_fitting_while_it_waited_to_start_is_s
 
     assert (await node.chat("m")).status == 200
     assert (await node.instance("m"))["allocation"]["fraction"] == 2.5 / 8
+
+
+async def test_doctor_reads_the_driver_and_its_gpus(nodes, driver):
+    node = nodes.make()
+    node.write_config()
+
+    async def findings(*state):
+        with running(node, "doctor", "--json", env=driver.says(*state)) as doctor:
+            await doctor.exit()
+        found = json.loads(doctor.output)["findings"]
+        return [(each["verdict"], each["found"]) for each in found if each["subject"] in ("driver", "GPUs")]
+
+    assert await findings(gpu("a", 24, 2)) == [
+        ("ok", "NVIDIA 570.86.10"),
+        ("ok", "GPU 0: Stand-in GPU, 2.0 GiB of 24.0 GiB in use"),
+    ]
+    assert await findings() == [("ok", "NVIDIA 570.86.10"), ("warning", "The driver shows none.")]
+    [(verdict, found)] = await findings(f"init {DRIVER_NOT_LOADED}")
+    assert verdict == "problem" and "Driver Not Loaded" in found
