@@ -26,6 +26,12 @@ class _Finding:
     good_until: float
 
 
+def _key_of(spec: ModelSpec) -> str:
+    """Only the workers that a spec allows are asked whether they have its path."""
+    allowed = (spec.worker_id, sorted(spec.labels.items())) if spec.model_path else ()
+    return f"{spec.launch_hash()} {allowed}"
+
+
 class Surveyor:
     """A survey that fails finds nothing. The model is placed all the same, and its worker says what is wrong."""
 
@@ -42,7 +48,7 @@ class Surveyor:
         """If this is None, a survey is under way, and `done` will be called."""
         if spec.fake and not spec.model_path:
             return Survey()
-        key = spec.launch_hash()
+        key = _key_of(spec)
         finding = self._findings.get(key)
         if finding and finding.good_until > time.monotonic():
             return finding.survey
@@ -53,7 +59,7 @@ class Surveyor:
     async def within(self, spec: ModelSpec, timeout_s: float) -> Survey:
         if survey := self.known(spec):
             return survey
-        done, _ = await asyncio.wait([self._running[spec.launch_hash()]], timeout=timeout_s)
+        done, _ = await asyncio.wait([self._running[_key_of(spec)]], timeout=timeout_s)
         return done.pop().result() if done else Survey()
 
     def forget(self) -> None:

@@ -5,6 +5,7 @@ import json
 import signal
 
 from tests.support.cluster import Load, held_on, hosts_of, pids_of, running_on, workers_when
+from tests.support.model_folders import QWEN_SMALL, model_folder
 from tests.support.pool import Nodes
 from tests.support.waiting import until
 
@@ -189,3 +190,12 @@ async def test_a_waiting_request_moves_to_the_replica_that_frees_a_slot(nodes):
     assert json.loads((await until(audited))[0])["queue_s"] >= 0.3, "the wait that was given up counts too"
     for each in holders:
         each.close()
+
+
+async def test_a_model_with_a_path_follows_its_worker_id(nodes, tmp_path):
+    head, *_ = await nodes.cluster(2, **ONE_GPU)
+    await head.register("m", model_path=model_folder(tmp_path / "model", QWEN_SMALL, 1000), worker_id="w1")
+
+    await patch(head, "m", worker_id="w2")
+
+    await running_on(head, "m", "w2")
