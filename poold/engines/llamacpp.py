@@ -52,12 +52,8 @@ class LlamaCpp:
         self.config = config
         self._environ = environ
 
-    @property
-    def _program(self) -> tuple[str, ...]:
-        return self.config.command
-
     async def installed(self) -> bool:
-        return bool(await asyncio.to_thread(shutil.which, self._program[0], path=self._environ.get("PATH")))
+        return bool(await asyncio.to_thread(shutil.which, self.config.command[0], path=self._environ.get("PATH")))
 
     async def inspect(self, spec: ModelSpec) -> ModelFacts:
         return facts_of(await inspect_files(spec, self._environ, gguf=True), spec)
@@ -67,13 +63,13 @@ class LlamaCpp:
         files = await fetch_files(spec, self._environ, progress, gguf=True)
         if not await self.installed():
             fix = "install llama.cpp, or set command under [llamacpp] to its llama-server"
-            raise Failure(f"The program {self._program[0]!r} was not found; {fix}.", Retry.NEVER)
+            raise Failure(f"The program {self.config.command[0]!r} was not found; {fix}.", Retry.NEVER)
         return facts_of(files, spec)
 
     async def command(self, spec: ModelSpec, allocation: Allocation, port: int) -> Command:
         gpus = allocation.gpus
         layers = _ALL_LAYERS if spec.gpu_layers is None else spec.gpu_layers
-        argv = [*self._program, "--model", expand_home(spec.source), "--alias", spec.alias]
+        argv = [*self.config.command, "--model", expand_home(spec.source), "--alias", spec.alias]
         argv += ["--host", "127.0.0.1", "--port", str(port), "--no-webui", "--no-slots", "--metrics"]
         argv += ["--ctx-size", str((allocation.max_model_len or 0) * llamacpp_contexts(spec.args))]
         argv += ["--n-gpu-layers", str(layers if gpus else 0)]
