@@ -15,6 +15,7 @@ from poold.cli.exits import Exit, Failed
 from poold.cli.fields import spec_fields
 from poold.cli.screen import Screen
 from poold.config.loading import config_from, read_toml
+from poold.config.schema import Settings
 from poold.domain import codec
 from poold.domain import messages as m
 from poold.domain import operations as ops
@@ -70,7 +71,9 @@ async def apply(pool: Pool, screen: Screen, file: Path, prune: bool, dry_run: bo
     FILE is what `poold export` prints, or a config, whose other tables are ignored. What is already so is left
     alone, so that it can be applied twice.
     """
-    wanted = config_from(read_toml(file), file, {})
+    # A mistyped table is still refused, or --prune would remove what it holds.
+    ignored = attrs.fields_dict(Settings).keys() - {"models", "splits"}
+    wanted = config_from({name: table for name, table in read_toml(file).items() if name not in ignored}, file, {})
     models, splits = await _defined(pool)
     steps = [
         *_model_steps(wanted.models, models),
@@ -130,14 +133,13 @@ def _differences(spec: ModelSpec, model: m.ModelView) -> dict[str, Any]:
 
 
 def _has_this_env(model: m.ModelView, spec: ModelSpec) -> bool:
-    """The pool shows no values, but its instances carry a hash of them. In doubt, they are sent again."""
+    """The pool shows no values, but a hash that covers them."""
     if model.env.keys() != spec.env.keys():
         return False
     if all(value == HIDDEN for value in spec.env.values()):
         return True
     guess = evolve(codec.read_strictly(spec_fields(model), ModelSpec), env=spec.env).launch_hash()
-    hashes = {each.launch_hash for each in model.instances if not each.leaving}
-    return hashes == {guess} if hashes else _is_from_a_file(model)
+    return guess == model.wanted_launch_hash
 
 
 def _removals(splits: list[str], models: Mapping[str, m.ModelView], kept: Mapping[str, ModelSpec]) -> Iterator[Step]:

@@ -112,6 +112,7 @@ async def rm(pool: Pool, screen: Screen, alias: str) -> None:
 @alias_argument
 @click.option("--gpu", metavar="0,1", help="Move it to these GPUs.")
 @click.option("--exclusive/--shared", default=None, help="Keep other models off its GPUs. Default with --gpu: yes.")
+@click.option("--unpin", is_flag=True, help="Undo an earlier --gpu or --exclusive.")
 @wait_options
 @with_pool
 async def load(
@@ -120,11 +121,13 @@ async def load(
     alias: str,
     gpu: str | None,
     exclusive: bool | None,
+    unpin: bool,
     no_wait: bool,
     timeout: float | None,
 ) -> None:
     """Bring up a model that is stopped or has failed."""
-    request = codec.read_strictly({"model_id": alias, "gpu_id": gpu, "exclusive": exclusive}, m.LoadRequest)
+    fields = {"model_id": alias, "gpu_id": gpu, "exclusive": exclusive, "unpin": unpin}
+    request = codec.read_strictly(fields, m.LoadRequest)
     await until_ready(pool, screen, await pool.call(ops.LOAD_MODEL, request), no_wait, timeout)
 
 

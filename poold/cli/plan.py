@@ -27,9 +27,7 @@ async def plan(pool: Pool, screen: Screen, source: str, **given: Any) -> None:
       poold plan qwen --gpu 1
     """
     known = next((each for each in (await pool.call(ops.LIST_MODELS, Nothing())).models if each.alias == source), None)
-    # Its env is hidden, and the pool remembers what it has read of its files.
-    base = {name: value for name, value in spec_fields(known).items() if name != "env"} if known else None
-    view = await pool.call(ops.PLAN_MODEL, spec_from(source, base=base, **given))
+    view = await pool.call(ops.PLAN_MODEL, spec_from(source, base=spec_fields(known) if known else None, **given))
     rows = [(each.worker_id, each.device, each.reason) for each in view.verdicts]
     details: list[RenderableType] = ["", table(("HOST", "DEVICE", "VERDICT"), rows)] if rows else []
     screen.result(view, text(view.reason, "green" if view.fits else "yellow"), *details)

@@ -7,15 +7,13 @@ from contextlib import suppress
 from poold.config.schema import Config
 from poold.domain import operations as ops
 from poold.domain.errors import PoolError
-from poold.domain.messages import Submission
+from poold.domain.messages import SUBMIT_EVERY_S, Submission
 from poold.domain.operations import Peer
 from poold.domain.tasks import Complaint, set_within, within
 
 log = logging.getLogger(__name__)
 
 _RETRY_S = 1
-# A manager may have been given a new store meanwhile. An unchanged submission writes nothing.
-_REPEAT_S = 30
 
 
 class Submitter:
@@ -36,7 +34,7 @@ class Submitter:
             await self._joined.wait()
         while True:
             if await self.submit():
-                await set_within(self._outstanding, _REPEAT_S)
+                await set_within(self._outstanding, SUBMIT_EVERY_S)
             else:
                 await asyncio.sleep(_RETRY_S)
 
@@ -61,6 +59,7 @@ class Submitter:
         submission = Submission(
             node_id=config.node.id,
             origin=config.origin,
+            state_dir=str(config.state_dir),
             models=tuple(config.models.values()),
             splits=tuple(config.splits.values()),
         )

@@ -15,7 +15,12 @@ BATCHES_REMEMBERED = 20
 """For each router."""
 
 # Under these names are counted the requests with no key, with one from the config, and with the admin key.
-ANONYMOUS, FROM_CONFIG, ADMIN = RESERVED_NAMES = "anonymous", "config", "admin"
+ANONYMOUS, FROM_CONFIG, ADMIN = "anonymous", "config", "admin"
+
+
+def is_reserved(name: str) -> bool:
+    """Requests that come with no made key are counted under these."""
+    return name in (ANONYMOUS, ADMIN) or name.partition(":")[0] == FROM_CONFIG
 
 
 def hash_key(secret: str) -> str:

@@ -44,6 +44,8 @@ class ByWorker:
     worker_id: str
 
 
+# A manager may have been given a new store meanwhile. An unchanged submission writes nothing.
+SUBMIT_EVERY_S = 30
 API_SOURCE = "the API"
 
 
@@ -90,6 +92,8 @@ class LoadRequest:
     model_id: str
     gpu_id: GpuSet | None = None
     exclusive: bool | None = None
+    unpin: bool = False
+    """Drop the GPUs and the exclusiveness that an earlier load gave it."""
 
 
 @frozen(kw_only=True)
@@ -248,6 +252,8 @@ class Submission:
 
     node_id: str = field(validator=checks.name)
     origin: str
+    state_dir: str | None = None
+    """It tells two daemons of one host apart."""
     models: tuple[ModelSpec, ...] = ()
     splits: tuple[Split, ...] = ()
 

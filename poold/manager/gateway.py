@@ -10,12 +10,12 @@ from poold.domain import messages as m
 from poold.domain.access import (
     BATCHES_REMEMBERED,
     KEY_PREFIX,
-    RESERVED_NAMES,
     KeySpec,
     KeyView,
     NewKey,
     UsageBatch,
     hash_key,
+    is_reserved,
     without_keys,
 )
 from poold.domain.checks import did_you_mean, shown
@@ -24,7 +24,7 @@ from poold.domain.routes import Policy
 from poold.domain.splits import Split
 from poold.manager.definitions import check_not_from_a_file, holders_of
 from poold.manager.fleet import Fleet
-from poold.manager.records import API, SeenBatches, SplitRecord
+from poold.manager.records import API, SeenBatches, SplitRecord, with_api
 from poold.manager.registry import Change, Registry
 
 MAX_KEYS = 10_000
@@ -46,7 +46,7 @@ class Gateway:
         view = KeyView(**asdict(spec, recurse=False), created_at=time.time(), hint=secret[-4:])
 
         def plan() -> Iterable[Change]:
-            if spec.name in RESERVED_NAMES or any(key.name == spec.name for key in keys.values()):
+            if is_reserved(spec.name) or any(key.name == spec.name for key in keys.values()):
                 message = f"The name {spec.name!r} is taken. Revoke that key first, or choose another name."
                 raise PoolError(Code.ALIAS_EXISTS, message, param="name")
             if len(keys) >= MAX_KEYS:
@@ -78,6 +78,7 @@ class Gateway:
         def plan() -> Iterable[Change]:
             held = registry.splits.get(split.name)
             if held and held.defined == split:
+                yield registry.splits.change(split.name, SplitRecord(defined=split, sources=with_api(held.sources)))
                 return
             if held:
                 check_not_from_a_file(registry, split.name, held.sources)

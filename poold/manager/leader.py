@@ -17,6 +17,7 @@ from poold.manager.membership import Membership
 from poold.manager.models import Models
 from poold.manager.overview import Overview
 from poold.manager.registry import Registry
+from poold.manager.submissions import Submissions
 from poold.store.base import Store
 from poold.telemetry.events import EventFeed
 
@@ -83,7 +84,7 @@ class Leader(ops.Service):
         self.on(ops.DRAIN_WORKER, membership.drain)
         self.on(ops.UNDRAIN_WORKER, membership.undrain)
         self.on(ops.FORGET_WORKER, membership.forget)
-        self.on(ops.SUBMIT, models.submit)
+        self.on(ops.SUBMIT, Submissions(self.registry, self.controller.attend_all).submit)
         self.on(ops.REGISTER_MODEL, models.register)
         self.on(ops.PLAN_MODEL, models.plan)
         self.on(ops.LOAD_MODEL, models.load)

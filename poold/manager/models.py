@@ -17,7 +17,7 @@ from poold.domain.spec import HIDDEN, ModelSpec, is_absolute, is_hub_id
 from poold.manager.controller import Controller
 from poold.manager.definitions import check_names_free, check_not_from_a_file, merge
 from poold.manager.placement import Survey, never_fits, place
-from poold.manager.records import API, ModelRecord, Pin
+from poold.manager.records import ModelRecord, Pin, with_api
 from poold.manager.registry import Change, Registry
 from poold.telemetry.events import EventFeed
 
@@ -26,6 +26,7 @@ MAX_MODELS = 20_000
 # and then reported.
 _QUICK_SURVEY_S = 3
 _PLAN_SURVEY_S = 15
+_PINNED_FIELDS = frozenset({"gpu_id", "exclusive", "tensor_parallel_size"})
 
 
 class Models:
@@ -49,8 +50,7 @@ class Models:
                 raise PoolError(
                     Code.ALIAS_EXISTS, f"{message} Change that model, or choose another alias.", param="alias"
                 )
-            sources_now = record.sources if API in record.sources else (API, *record.sources)
-            yield self._table.change(spec.alias, evolve(record, sources=sources_now))
+            yield self._table.change(spec.alias, evolve(record, sources=with_api(record.sources)))
 
         await self._edit(spec.alias, "registered", plan)
         return self.view(spec.alias)
@@ -59,6 +59,9 @@ class Models:
         def changed() -> ModelRecord:
             record = self.record(request.alias)
             check_not_from_a_file(self._registry, request.alias, record.sources)
+            if record.pin and not _PINNED_FIELDS.isdisjoint(request.changes):
+                # The caller sees the pinned values, and means to change those.
+                record = evolve(record, defined=record.spec, pin=None)
             return record.redefined(_patched(record.defined, request.changes))
 
         survey = await self._controller.surveyor.within(changed().spec, _QUICK_SURVEY_S)
@@ -100,6 +103,7 @@ class Models:
         alias = request.model_id
 
         def loaded(record: ModelRecord) -> ModelRecord:
+            record = evolve(record, pin=None) if request.unpin else record
             if request.gpu_id is None and request.exclusive is None:
                 return evolve(record, stopped=False)
             gpu_id = request.gpu_id or (record.pin.gpu_id if record.pin else None)
@@ -120,21 +124,9 @@ class Models:
                 await asyncio.shield(self._controller.order(each.worker_id, alias, load=[each.id]))
         return self.view(alias)
 
-    async def submit(self, submission: m.Submission) -> m.SubmissionReply:
-        registry = self._registry
-        refused: list[str] = []
-
-        def plan() -> Iterable[Change]:
-            changes, refusals = merge(registry, registry.submissions | {submission.node_id: submission}, time.time())
-            refused.extend(refusals.get(submission.node_id, ()))
-            kept = submission if submission.models or submission.splits else None
-            return [registry.submissions.change(submission.node_id, kept), *changes]
-
-        await registry.edit(plan)
-        self._controller.attend_all()
-        return m.SubmissionReply(tuple(refused))
-
     async def plan(self, spec: ModelSpec) -> m.PlanView:
+        if record := self._table.get(spec.alias):
+            spec = evolve(spec, env=_unhidden(spec.env, record.spec))
         survey = await self._controller.surveyor.within(spec, _PLAN_SURVEY_S)
         placement = place(spec, survey, self._controller.fleet.sites.values(), self._own_ids(spec.alias))
         verdicts = tuple(placement.verdicts(spec))
@@ -268,6 +260,11 @@ def _record_of_stray(instance: InstanceReport) -> ModelRecord:
     return ModelRecord(defined=spec, sources=(), created_at=instance.created_at)
 
 
+def _unhidden(env: dict[str, Any], known: ModelSpec) -> dict[str, Any]:
+    """What was read from the API and is sent back keeps its hidden values."""
+    return {name: known.env.get(name, value) if value == HIDDEN else value for name, value in env.items()}
+
+
 def _patched(spec: ModelSpec, changes: dict[str, Any]) -> ModelSpec:
     if changes.get("alias", spec.alias) != spec.alias:
         raise invalid("alias cannot change. Register the new name, and point a split at it.", "alias")
@@ -280,8 +277,7 @@ def _patched(spec: ModelSpec, changes: dict[str, Any]) -> ModelSpec:
     if isinstance(sleep := changes.get("sleep"), dict):
         fields["sleep"] = old.get("sleep", {}) | sleep
     if isinstance(env := changes.get("env"), dict):
-        # What was read from the API and is sent back keeps its hidden values.
-        fields["env"] = {name: spec.env.get(name, value) if value == HIDDEN else value for name, value in env.items()}
+        fields["env"] = _unhidden(env, spec)
     known = codec.write(spec)
     return codec.read_strictly(
         {name: value for name, value in fields.items() if value is not None or name not in known}, ModelSpec

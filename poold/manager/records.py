@@ -12,6 +12,10 @@ from poold.domain.splits import Split
 API = API_SOURCE
 
 
+def with_api(sources: tuple[str, ...]) -> tuple[str, ...]:
+    return sources if API in sources else (API, *sources)
+
+
 @frozen
 class Pin:
     """GPUs given with `load`. They are kept beside the spec, which may belong to a file."""

@@ -81,3 +81,44 @@ async def test_apply_adds_changes_and_prunes(nodes):
     assert str(node.config_file) in refused.err
     await applying(node, {"models": {"fine": IDLE, "bad": {"fakke": True}}}, code=2)
     assert "error" in await node.model("fine") and "status" not in await node.model("fine")
+
+
+async def test_apply_knows_the_env_of_a_model_without_instances_and_ignores_other_tables(nodes):
+    node = await nodes(models={"filed": IDLE | {"env": {"HF_TOKEN": SECRET}}})
+    wanted = {"models": {"m": IDLE | {"env": {"HF_TOKEN": SECRET}}}, "router": {"of_a_newer_version": 1}}
+
+    assert [(await applying(node, wanted)).json["changes"] for _ in range(2)] == [["add model m"], []]
+    differing = {"models": {"filed": IDLE | {"env": {"HF_TOKEN": "another"}}}}
+    assert str(node.config_file) in (await applying(node, differing, code=1)).err
+    assert "Did you mean 'models'?" in (await applying(node, {"model": {"m": IDLE}}, "--prune", code=2)).err
+
+
+async def test_a_split_that_was_put_outlives_its_twin_in_a_file(nodes):
+    node = await nodes(models={"m": IDLE}, splits={"s": {"targets": {"m": 1}}})
+    await poold(node, "splits", "set", "s", "m=1")
+
+    del node.config["splits"]
+    node.write_config()
+    await poold(node, "reload")
+
+    assert [split["name"] for split in (await node.get("/admin/splits"))["splits"]] == ["s"]
+
+
+async def test_the_gpus_of_a_load_can_be_given_up(nodes):
+    sized = IDLE | {"memory_gib": 4}
+    node = await nodes(worker={"simulated_gpus": [24, 24]}, models={"filed": sized})
+    await node.register("m", wait=False, **sized)
+
+    async def after(*command):
+        await poold(node, "models", *command, "--no-wait")
+        model = await node.model(command[1])
+        return model["gpu_id"], model["exclusive"]
+
+    assert await after("load", "m", "--gpu", "1") == ("1", True)
+    assert await after("set", "m", "priority=1") == ("1", True)
+    assert await after("set", "m", "exclusive=false") == ("1", False)
+    assert await after("load", "m", "--gpu", "0") == ("0", True)
+    assert await after("set", "m", "--unset", "gpu_id", "--unset", "exclusive") == (None, False)
+    assert await after("load", "filed", "--gpu", "1", "--shared") == ("1", False)
+    assert await after("load", "filed") == ("1", False)
+    assert await after("load", "filed", "--unpin") == (None, False)

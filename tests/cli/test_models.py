@@ -8,6 +8,7 @@ import pytest
 from poold.cli.fields import fields_from, spec_from
 from poold.domain.errors import PoolError
 from tests.support.commands import poold, running
+from tests.support.hub import Hub
 from tests.support.waiting import alive, until
 
 GPUS = {"simulated_gpus": [24, 24]}
@@ -173,3 +174,12 @@ async def test_lack_of_room_does_not_hide_why_a_model_failed(nodes):
     await poold(node, "reload")
 
     assert (await node.instance("m"))["error"] == cause
+
+
+async def test_the_plan_of_a_gated_model_uses_the_token_that_the_pool_has(nodes, aiohttp_server, tmp_path):
+    hub = await Hub.serve(aiohttp_server, tmp_path)
+    node = await nodes(env=hub.environ, worker={"simulated_gpus": [24]})
+    gated = {"model_name": "org/gated", "env": {"HF_TOKEN": hub.TOKEN}}
+    await node.register("m", fake=False, wait=False, min_replicas=0, **gated)
+
+    assert (await poold(node, "plan", "m", "--json")).json["facts"]["weights_bytes"] == len(hub.WEIGHTS)

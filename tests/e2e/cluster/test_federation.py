@@ -180,3 +180,14 @@ async def test_several_managers_without_etcd_are_refused(nodes):
     node.launch()
     assert await node.exit() == 2
     assert "manager.etcd" in node.log
+
+
+async def test_a_router_with_the_id_of_another_daemon_leaves_its_models_alone(nodes):
+    host = await nodes("host", models={"m": {"fake": True}})
+    before = await host.running("m")
+
+    twin = await nodes("twin", role="router", node={"id": "host"}, cluster={"managers": [host.url("manager")]})
+
+    await until(lambda: f"{host.state_dir} has the id 'host' too" in twin.log)
+    assert (await twin.chat("m")).text
+    assert (await host.instance("m"))["pid"] == before["instances"][0]["pid"]

@@ -41,6 +41,7 @@ async def test_a_key_expires(pool, make_key):
     ("fields", "status", "param"),
     [
         ({"name": "admin"}, 409, "name"),
+        ({"name": "config:1"}, 409, "name"),
         ({"name": "two words"}, 400, "name"),
         ({"name": "k", "rpm": 0}, 400, "rpm"),
         ({"name": "k", "models": "a"}, 400, "models"),
