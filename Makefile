@@ -19,7 +19,7 @@ demo: .venv/installed ## Serve fake models on simulated GPUs
 
 test: .venv/installed-dev ## Run every test, also those on the CPU build of vLLM
 	vllm="$${VLLM_PYTHON:-$$(scripts/install-vllm --cpu)}" && \
-	VLLM_PYTHON="$$vllm" $(BIN)/python -m pytest $(PYTEST_ARGS)
+	VLLM_PYTHON="$$vllm" $(BIN)/python -m pytest $(or $(PYTEST_ARGS),--numprocesses=3 --dist=loadgroup)
 
 test-fast: .venv/installed-dev ## Run the quick tests
 	$(BIN)/python -m pytest -m "not vllm and not slow" $(PYTEST_ARGS)
