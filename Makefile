@@ -8,7 +8,7 @@ export PYTHON
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
-	@echo "VLLM_PYTHON=PATH takes an existing vLLM, PYTHON=PATH another Python, PYTEST_ARGS=... goes to pytest."
+	@echo "VLLM_PYTHON=PATH takes an existing vLLM, PYTHON=PATH another Python, PYTEST_ARGS=... replaces pytest's options."
 
 run: .venv/installed ## Serve a small chat model with real vLLM, installing that if needed
 	@vllm="$${VLLM_PYTHON:-$$(scripts/install-vllm)}" && \

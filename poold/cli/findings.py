@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from threading import Thread
 
+import psutil
 import pynvml
 from attrs import frozen
 
@@ -30,6 +31,7 @@ from poold.domain.sizing import Allocation
 from poold.domain.spec import ModelSpec
 from poold.domain.tasks import within
 from poold.domain.units import GIB, gib
+from poold.engines.model_files import hub_cache
 from poold.engines.vllm import Vllm
 from poold.net.listener import PortInUse, bind, client_tls
 from poold.net.peers import Network
@@ -69,7 +71,10 @@ async def examine(config_path: str | None, role: str, environ: Mapping[str, str]
         network = Network(config.token, client_tls(config.tls, config.origin))
     except StartupError as error:
         return [problem("config", str(error), "Mend the file, and run this again for the other checks.")]
-    pid = running_pid(config.state_dir)
+    if pid := running_pid(config.state_dir):
+        with suppress(psutil.Error):
+            # A service has its own PATH, caches and visible GPUs.
+            environ = psutil.Process(pid).environ()
     checks: dict[str, Awaitable[list[Finding]]] = {
         "ports": _off_the_loop(_ports, config, roles, pid),
         "disk": _off_the_loop(_disks, config, roles, environ),
@@ -150,9 +155,7 @@ def _is_free(port: int) -> bool:
 def _disks(config: Config, roles: Collection[Role], environ: Mapping[str, str]) -> Iterator[Finding]:
     yield _disk("state", config.state_dir, _ROOM_FOR_STATE, "state_dir under [node]")
     if Role.WORKER in roles:
-        home = environ.get("HF_HOME") or f"{environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-        cache = Path(environ.get("HF_HUB_CACHE") or home).expanduser()
-        yield _disk("models", cache, _ROOM_FOR_MODELS, "HF_HOME")
+        yield _disk("models", hub_cache(environ), _ROOM_FOR_MODELS, "HF_HOME")
 
 
 def _disk(purpose: str, folder: Path, room: int, setting: str) -> Finding:
@@ -204,7 +207,7 @@ async def _runtimes(config: Config, environ: Mapping[str, str]) -> list[Finding]
         if (config.vllm.runtimes[runtime] if runtime else config.vllm).command:
             return ok("vLLM", f"{name}run through {program}")
         asked = await asyncio.to_thread(
-            subprocess.run, [program, "-c", _PRINT_VERSION], capture_output=True, text=True, cwd="/"
+            subprocess.run, [program, "-c", _PRINT_VERSION], capture_output=True, text=True, cwd="/", env=environ
         )
         return ok("vLLM", f"{name}{asked.stdout.strip() or 'an unknown version'} in {program}")
 

@@ -123,12 +123,17 @@ async def _follow(output: asyncio.StreamReader, spec: ModelSpec, progress: Progr
     raise Failure(f"Reading the files of {spec.source} failed: {spec.hide_secrets(noise)}")
 
 
+def hub_cache(environ: Mapping[str, str]) -> Path:
+    """Where a process with this environment keeps the Hub's models."""
+    caches = environ.get("XDG_CACHE_HOME") or Path(environ.get("HOME") or "~") / ".cache"
+    home = environ.get("HF_HOME") or Path(caches) / "huggingface"
+    return Path(expand_home(environ.get("HF_HUB_CACHE") or str(Path(home) / "hub")))
+
+
 def cached_models(environ: Mapping[str, str]) -> tuple[str, ...]:
     """The ids in this host's Hub cache. It reads the disk."""
-    home = environ.get("HF_HOME") or Path(environ.get("XDG_CACHE_HOME") or "~/.cache") / "huggingface"
-    cache = expand_home(environ.get("HF_HUB_CACHE") or str(Path(home) / "hub"))
     try:
-        with os.scandir(cache) as entries:
+        with os.scandir(hub_cache(environ)) as entries:
             folders = sorted(entry.name for entry in entries if entry.name.startswith("models--"))
     except OSError:
         return ()

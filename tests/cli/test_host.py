@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.commands import poold
 from tests.support.etcd import EtcdCluster
-from tests.support.pool import processes_in
+from tests.support.pool import ROOT, processes_in
 from tests.support.waiting import alive, free_port, until
 
 FAKE = {"fake": True}
@@ -162,15 +162,18 @@ async def test_doctor_says_whether_etcd_answers_and_who_leads(nodes, tmp_path):
     assert "etcd: " in findings(await poold(node, *doctor, code=1), "problem")
 
 
-async def test_doctor_passes_a_sound_running_host(nodes, tmp_path):
+async def test_doctor_passes_a_sound_running_host_by_the_daemons_environment(nodes, tmp_path):
     site = tmp_path / "site"
     for name, content in (("vllm/__init__.py", ""), ("vllm-9.9.dist-info/METADATA", "Name: vllm\nVersion: 9.9\n")):
         (site / name).parent.mkdir(parents=True)
         (site / name).write_text(content)
-    node = await nodes(worker={"simulated_gpus": [24]}, vllm={"python": sys.executable})
+    only_the_daemons = {"PYTHONPATH": f"{site}:{ROOT}", "HF_HUB_CACHE": str(tmp_path / "its-cache")}
+    node = await nodes(env=only_the_daemons, worker={"simulated_gpus": [24]}, vllm={"python": sys.executable})
 
-    sound = findings(await poold(node, "doctor", "--json", env={"PYTHONPATH": str(site)}), "ok")
+    examined = await poold(node, "doctor", "--json")
 
+    sound = findings(examined, "ok")
+    assert "its-cache" in sound + findings(examined, "warning")
     for expected in (f"pid {node.process.pid}", "vLLM: 9.9", f"the worker {node.name} at", "1 simulated"):
         assert expected in sound
 

@@ -77,6 +77,7 @@ async def container(tmp_path):
         for init in process.children():
             if (await Container(init).attempt("systemctl is-active sysinit.target")).stdout == "active\n":
                 return Container(init)
+        return None
 
     try:
         yield await until(booted, every=0.2)
