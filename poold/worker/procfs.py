@@ -61,11 +61,16 @@ def open_files(pid: int) -> set[str]:
 
 
 def shared_memory_files(pid: int) -> set[str]:
+    """They are found by inode, since a semaphore is mapped under a name that it then gives up."""
     try:
         lines = (_PROC / f"{pid}/maps").read_text(errors="replace").splitlines()
+        inodes = {int(line.split()[4]) for line in lines if " /dev/shm/" in line}
+        if not inodes:
+            return set()
+        with os.scandir("/dev/shm") as entries:
+            return {entry.path for entry in entries if entry.inode() in inodes}
     except OSError:
         return set()
-    return {line[line.index("/dev/shm/") :] for line in lines if " /dev/shm/" in line}
 
 
 def private_bytes(pid: int) -> int:

@@ -104,6 +104,18 @@ async def test_shared_memory_is_removed_unless_another_process_maps_it(spawn, tm
         shared.unlink(missing_ok=True)
 
 
+async def test_a_killed_engines_semaphore_is_removed(spawn, tmp_path):
+    holder = "from multiprocessing import *; s = get_context('spawn').Lock(); print(s._semlock.name)"
+    engine = spawn(f'exec {sys.executable} -uc "{holder}; import time; time.sleep(600)"')
+    engine.release()
+    semaphore = Path("/dev/shm/sem." + (await until((tmp_path / "log").read_text)).strip("/\n"))
+    assert semaphore.exists()
+
+    await engine.terminate(0)
+
+    assert not semaphore.exists()
+
+
 async def test_an_exit_is_noticed_on_a_kernel_without_pidfd(spawn, monkeypatch):
     monkeypatch.delattr(os, "pidfd_open")
     group, noticed = spawn("exit 3"), asyncio.Event()
