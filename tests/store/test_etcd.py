@@ -36,7 +36,7 @@ async def relay(etcd, aiohttp_server):
     relay, app = SimpleNamespace(faults=[]), web.Application(client_max_size=1 << 23)
     app.router.add_post("/{path:.*}", handle)
     async with aiohttp.ClientSession() as session:
-        relay.endpoints = [str((await aiohttp_server(app)).make_url("/"))]
+        relay.endpoints = [f"http://127.0.0.1:{(await aiohttp_server(app)).port}"]
         yield relay
 
 
