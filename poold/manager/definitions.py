@@ -53,7 +53,7 @@ def merge(
     # Those that stand go first, so that a newcomer cannot take the name of their adapters.
     for name in sorted(claims, key=lambda name: name not in standing):
         offers = claims[name]
-        old = held[name].defined if name in held and name in taken else None
+        old = held[name].defined if name in held and (name in from_api or offers) else None
         free = (claim for claim in offers.values() if not clash(name, claim))
         defined = old if name in standing else next(free, old)
         agreeing = tuple(sorted(node for node, claim in offers.items() if claim == defined))

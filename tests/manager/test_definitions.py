@@ -91,6 +91,7 @@ def test_a_model_whose_new_adapter_is_refused_serves_on_as_it_was():
         ([model("chat")], [split("chat")]),
         ([split("chat")], [model("chat")]),
         ([model("legal")], [model("base", "legal")]),
+        ([model("base"), model("legal")], [model("base", "legal")]),
         ([model("base", "legal")], [model("base"), model("legal")]),
     ],
 )
