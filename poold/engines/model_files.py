@@ -125,8 +125,7 @@ async def _follow(output: asyncio.StreamReader, spec: ModelSpec, progress: Progr
 
 def hub_cache(environ: Mapping[str, str]) -> Path:
     """Where a process with this environment keeps the Hub's models."""
-    caches = environ.get("XDG_CACHE_HOME") or Path(environ.get("HOME") or "~") / ".cache"
-    home = environ.get("HF_HOME") or Path(caches) / "huggingface"
+    home = environ.get("HF_HOME") or Path(environ.get("XDG_CACHE_HOME") or "~/.cache") / "huggingface"
     return Path(expand_home(environ.get("HF_HUB_CACHE") or str(Path(home) / "hub")))
 
 

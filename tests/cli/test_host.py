@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.commands import poold
 from tests.support.etcd import EtcdCluster
-from tests.support.pool import ROOT, processes_in
+from tests.support.pool import processes_in
 from tests.support.waiting import alive, free_port, until
 
 FAKE = {"fake": True}
@@ -162,15 +162,15 @@ async def test_doctor_says_whether_etcd_answers_and_who_leads(nodes, tmp_path):
     assert "etcd: " in findings(await poold(node, *doctor, code=1), "problem")
 
 
-async def test_doctor_passes_a_sound_running_host_by_the_daemons_environment(nodes, tmp_path):
+async def test_doctor_passes_a_sound_running_host_with_the_daemons_key_and_cache(nodes, tmp_path):
     site = tmp_path / "site"
     for name, content in (("vllm/__init__.py", ""), ("vllm-9.9.dist-info/METADATA", "Name: vllm\nVersion: 9.9\n")):
         (site / name).parent.mkdir(parents=True)
         (site / name).write_text(content)
-    only_the_daemons = {"PYTHONPATH": f"{site}:{ROOT}", "HF_HUB_CACHE": str(tmp_path / "its-cache")}
+    only_the_daemons = {"POOLD_ADMIN_KEY": "secret", "HF_HUB_CACHE": str(tmp_path / "its-cache")}
     node = await nodes(env=only_the_daemons, worker={"simulated_gpus": [24]}, vllm={"python": sys.executable})
 
-    examined = await poold(node, "doctor", "--json")
+    examined = await poold(node, "doctor", "--json", env={"PYTHONPATH": str(site)})
 
     sound = findings(examined, "ok")
     assert "its-cache" in sound + findings(examined, "warning")
