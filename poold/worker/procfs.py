@@ -9,6 +9,7 @@ from pathlib import Path
 from attrs import frozen
 
 _PROC = Path("/proc")
+_SHARED_MEMORY = Path("/dev/shm")
 _LISTENING = "0A"
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
@@ -64,11 +65,14 @@ def shared_memory_files(pid: int) -> set[str]:
     """They are found by inode, since a semaphore is mapped under a name that it then gives up."""
     try:
         lines = (_PROC / f"{pid}/maps").read_text(errors="replace").splitlines()
-        inodes = {int(line.split()[4]) for line in lines if " /dev/shm/" in line}
-        if not inodes:
+        mapped = {tuple(line.split()[3:5]) for line in lines if f" {_SHARED_MEMORY}/" in line}
+        if not mapped:
             return set()
-        with os.scandir("/dev/shm") as entries:
-            return {entry.path for entry in entries if entry.inode() in inodes}
+        # A process may have a /dev/shm of its own, whose inodes have the same numbers.
+        number = _SHARED_MEMORY.stat().st_dev
+        device = f"{os.major(number):02x}:{os.minor(number):02x}"
+        with os.scandir(_SHARED_MEMORY) as entries:
+            return {entry.path for entry in entries if (device, str(entry.inode())) in mapped}
     except OSError:
         return set()
 

@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -102,6 +103,18 @@ async def test_shared_memory_is_removed_unless_another_process_maps_it(spawn, tm
     finally:
         own.unlink(missing_ok=True)
         shared.unlink(missing_ok=True)
+
+
+def test_a_file_of_another_dev_shm_is_not_taken_for_one_here(tmp_path, monkeypatch):
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as bystander:
+        found = os.fstat(bystander.fileno())
+        (tmp_path / "1").mkdir()
+        monkeypatch.setattr(procfs, "_PROC", tmp_path)
+        for minor, files in ((os.minor(found.st_dev), {bystander.name}), (os.minor(found.st_dev) + 1, set())):
+            (tmp_path / "1/maps").write_text(
+                f"1000-2000 rw-s 00000000 00:{minor:02x} {found.st_ino} /dev/shm/its-own\n"
+            )
+            assert procfs.shared_memory_files(1) == files
 
 
 async def test_a_killed_engines_semaphore_is_removed(spawn, tmp_path):
