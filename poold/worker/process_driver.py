@@ -35,6 +35,8 @@ from poold.worker.record import Record
 
 log = logging.getLogger(__name__)
 
+# A share follows other programs' use, which is never quite the same twice.
+_DRIFT = 0.02
 _HEALTH_TIMEOUT_S = 2
 _PATH_CHECK_EVERY_S = 1
 # An engine aborts a request a moment after its connection closes, and can crash if it sleeps before that.
@@ -144,7 +146,7 @@ class ProcessDriver:
             # With nothing new in the files, its share stands, and the ledger says when there is room for it.
             if facts != record.assignment.facts:
                 raise Failure(error.message, Retry.NEVER, error.code) from None
-        if record.assignment.allocation.fraction != assignment.allocation.fraction:
+        if abs(record.assignment.allocation.fraction - assignment.allocation.fraction) > _DRIFT:
             record.remedies = {}
         if record.engine_fits_context:
             allocation = evolve(record.assignment.allocation, max_model_len=AS_LONG_AS_FITS)
@@ -314,7 +316,9 @@ class ProcessDriver:
         if found.retry is Retry.WITH_LESS_CONTEXT and not (spec.max_model_len or record.engine_fits_context):
             record.engine_fits_context, found.retry = True, Retry.SOON
         elif found.remedy and not spec.decides(found.remedy[0]):
-            record.remedies, found.retry = record.remedies | dict([found.remedy]), Retry.SOON
+            record.remedies = record.remedies | dict([found.remedy])
+            message = f"{found.message} From now on it starts with {' '.join(found.remedy)}."
+            return Failure(message, Retry.SOON, found.code, found.excerpt)
         return found
 
     def _control(self) -> Control:

@@ -64,6 +64,6 @@ class Record:
     engine_fits_context: bool = False
     """The estimated context was too long, so the engine is left to find one."""
     remedies: dict[str, str] = field(factory=dict)
-    """Flags that failed starts asked for. They hold for as long as its share is the same."""
+    """Flags that failed starts asked for. They hold for as long as its share is much the same."""
     level1_failed: bool = False
     level2_failed: bool = False

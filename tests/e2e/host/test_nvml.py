@@ -7,8 +7,9 @@ import subprocess
 import pytest
 
 from poold.domain.units import GIB
+from poold.engines.own_module import own_module
 from tests.support.commands import running
-from tests.support.model_folders import QWEN_SMALL, model_folder
+from tests.support.model_folders import LLAMA_8B, QWEN_SMALL, model_folder
 from tests.support.pool import ROOT
 from tests.support.programs import program
 from tests.support.waiting import until
@@ -179,3 +180,21 @@ async def test_doctor_reads_the_driver_and_its_gpus(nodes, driver):
     assert await findings() == [("ok", "NVIDIA 570.86.10"), ("warning", "The driver shows none.")]
     [(verdict, found)] = await findings(f"init {DRIVER_NOT_LOADED}")
     assert verdict == "problem" and "Driver Not Loaded" in found
+
+
+async def test_vllms_advice_is_taken_although_other_programs_use_has_drifted(nodes, driver, tmp_path):
+    (wrapper := tmp_path / "hybrid").write_text(
+        f"""#!/bin/sh
+        case "$*" in *"--max-num-seqs 62") exec "$@";; esac
+        echo '{gpu("a", 24, 1.1)}' >{driver.path}.new && mv {driver.path}.new {driver.path}
+        echo 'ValueError: max_num_seqs (256) exceeds available Mamba cache blocks (62).'; exit 1"""
+    )
+    wrapper.chmod(0o755)
+    command = [str(wrapper), *own_module("poold.engines.fake_server")]
+    node = await nodes(env=driver.says(gpu("a", 24, 1)), vllm={"command": command}, worker={"crash_limit": 2})
+
+    await node.register("m", fake=False, model_path=model_folder(tmp_path / "model", LLAMA_8B, 15 * GIB), wait=False)
+
+    model = await node.model_when("m", lambda model: model["status"] in ("RUNNING", "ERROR"))
+    assert model["status"] == "RUNNING"
+    assert "From now on it starts with --max-num-seqs 62." in node.log
