@@ -232,7 +232,7 @@ class Fitter:
         """The ways to size the model, in the order in which they are tried."""
         key = device.total_bytes, device.kind, available
         if key not in self._sizers:
-            counts = list(device_counts(self.spec, self.facts, available))
+            counts = list(device_counts(self.spec, self.facts, available, on_cpu=device.kind is DeviceKind.CPU))
             self._sizers[key] = [
                 Sizer(self.spec, self.facts, device, count, squeeze) for squeeze in Squeeze for count in counts
             ]
@@ -252,6 +252,9 @@ def _pinned(spec: ModelSpec, spaces: Sequence[Space], host: str) -> list[Space]:
     present = {space.device.index: space for space in spaces if space.device.kind is not DeviceKind.CPU}
     if absent := [index for index in spec.gpu_id if index not in present]:
         message = f"gpu_id names {label(absent)}, but {host} has {label(present)}."
+        raise PoolError(Code.INVALID_REQUEST, message, param="gpu_id")
+    if len(spec.gpu_id) % (ranks := (spec.tensor_parallel_size or 1) * spec.tensor_groups):
+        message = f"gpu_id names {len(spec.gpu_id)} GPU(s), and the parallel sizes in args need a multiple of {ranks}."
         raise PoolError(Code.INVALID_REQUEST, message, param="gpu_id")
     return [present[index] for index in spec.gpu_id]
 
@@ -287,7 +290,8 @@ def _held(space: Space, holders: Sequence[InstanceReport]) -> str:
 
 
 def _insufficient(spec: ModelSpec, facts: ModelFacts, spaces: Sequence[Space], host: str) -> PoolError:
-    count = max(device_counts(spec, facts, max(len(spaces), 1)))
+    on_cpu = any(space.device.kind is DeviceKind.CPU for space in spaces)
+    count = max(device_counts(spec, facts, len(spaces), on_cpu=on_cpu))
     if count > len(spaces):
         message = f"{spec.alias!r} needs {count} GPU(s), and {host} has {len(spaces)} available."
         return PoolError(Code.RESOURCE_INSUFFICIENT, message)

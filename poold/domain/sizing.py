@@ -193,9 +193,9 @@ class Sizer:
         return min(_SLEEPERS_PROVIDED_FOR * ASSUMED_RESIDUE, self.device.total_bytes // 8)
 
 
-def device_counts(spec: ModelSpec, facts: ModelFacts, available: int) -> Iterator[int]:
+def device_counts(spec: ModelSpec, facts: ModelFacts, available: int, *, on_cpu: bool = False) -> Iterator[int]:
     """The numbers of devices over which the model can be spread, the fewest first."""
-    yield spec.fewest_gpus
+    yield (spec.tensor_parallel_size or 1) if on_cpu else spec.fewest_gpus
     if not (spec.gpu_id or spec.tensor_parallel_size or facts.weights_bytes is None):
         heads, kv_heads, groups = facts.attention_heads, facts.kv_heads, spec.tensor_groups
         for ranks in range(2, available // groups + 1):

@@ -8,7 +8,7 @@ from poold.domain import codec
 from poold.domain.errors import Code, PoolError
 from poold.domain.fitting import Space, fit
 from poold.domain.flags import value_of
-from poold.domain.gpus import Device
+from poold.domain.gpus import Device, DeviceKind
 from poold.domain.sizing import ModelFacts
 from poold.domain.spec import ModelSpec
 from poold.domain.units import GIB
@@ -150,6 +150,17 @@ def test_the_gpus_and_the_flags_agree_on_vllms_world(model, fields, gpus, tensor
 
     assert (len(allocation.devices), value_of(argv, "--tensor-parallel-size")) == (gpus, str(tensor_parallel))
     assert f": {weights} of weights" in allocation.sums
+
+
+@pytest.mark.parametrize("fields", [{"gpu_id": "0"}, {"gpu_id": "0,1", "tensor_parallel_size": 2}])
+def test_too_few_pinned_gpus_for_a_pipeline_are_refused(fields):
+    with pytest.raises(PoolError, match="the parallel sizes in args need a multiple of"):
+        allocate(QWEN_SMALL, [24] * 4, args=["-pp", "2"], **fields)
+
+
+def test_a_pipeline_on_a_cpu_shares_the_one_ram():
+    ram = Space.of(Device(index=-1, kind=DeviceKind.CPU, total_bytes=64 * GIB), (), 0)
+    assert fit(spec_of(args=["-pp", "2"]), QWEN_SMALL, [ram], "host").devices == (-1,)
 
 
 def test_a_share_that_the_user_set_is_kept():
