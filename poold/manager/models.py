@@ -26,7 +26,6 @@ MAX_MODELS = 20_000
 # and then reported.
 _QUICK_SURVEY_S = 3
 _PLAN_SURVEY_S = 15
-_PINNED_FIELDS = frozenset({"gpu_id", "exclusive", "tensor_parallel_size"})
 
 
 class Models:
@@ -59,8 +58,10 @@ class Models:
         def changed() -> ModelRecord:
             record = self.record(request.alias)
             check_not_from_a_file(self._registry, request.alias, record.sources)
-            if record.pin and not _PINNED_FIELDS.isdisjoint(request.changes):
-                # The caller sees the pinned values, and means to change those.
+            if "gpu_id" in request.changes:
+                record = evolve(record, pin=None)
+            elif request.changes.keys() & {"exclusive", "tensor_parallel_size"}:
+                # The caller sees the pinned GPUs, and means to keep those.
                 record = evolve(record, defined=record.spec, pin=None)
             return record.redefined(_patched(record.defined, request.changes))
 

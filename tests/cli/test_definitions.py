@@ -118,7 +118,7 @@ async def test_the_gpus_of_a_load_can_be_given_up(nodes):
     assert await after("set", "m", "priority=1") == ("1", True)
     assert await after("set", "m", "exclusive=false") == ("1", False)
     assert await after("load", "m", "--gpu", "0") == ("0", True)
-    assert await after("set", "m", "--unset", "gpu_id", "--unset", "exclusive") == (None, False)
+    assert await after("set", "m", "--unset", "gpu_id") == (None, False)
     assert await after("load", "filed", "--gpu", "1", "--shared") == ("1", False)
     assert await after("load", "filed") == ("1", False)
     assert await after("load", "filed", "--unpin") == (None, False)
