@@ -17,6 +17,7 @@ from poold.worker.worker import Worker
 
 log = logging.getLogger(__name__)
 
+_EVENTS_IN_A_REPORT = 200
 _SHORTEST_GAP_S = 0.02
 _LONGEST_RETRY_S = 2
 # While requests queue, the autoscaler needs to see how that develops.
@@ -61,7 +62,7 @@ class ManagerLink:
             await within(self._send(self._report()), timeout_s)
 
     def _report(self) -> HostReport:
-        return evolve(self._worker.report(), events=self._worker.events.after(self._events_sent, 200))
+        return evolve(self._worker.report(), events=self._worker.events.after(self._events_sent)[:_EVENTS_IN_A_REPORT])
 
     async def _send(self, report: HostReport) -> bool:
         worker = self._worker
@@ -78,6 +79,8 @@ class ManagerLink:
             return False
         self._registered, self._told = True, told
         self._events_sent = max((event.number for event in report.events), default=self._events_sent)
+        if len(report.events) == _EVENTS_IN_A_REPORT:
+            self._changed.set()
         if worker.term == term_before:
             # Only a leader answers, so this holds even where a restored backup has lowered the number.
             worker.term = reply.term
