@@ -19,7 +19,7 @@ from poold.domain.errors import PoolError, StartupError
 from poold.domain.spec import MAX_REPLICAS
 from poold.simulation import report
 from poold.simulation.outcome import Goal, Outcome
-from poold.simulation.scenario import Scenario, Timings, models_for
+from poold.simulation.scenario import Scenario, Timings, models_for, past_splits
 from poold.simulation.study import study
 from poold.simulation.tables import TraceError
 from poold.simulation.traces import Sampling, read_trace
@@ -125,11 +125,16 @@ def _scenario(traces: tuple[Path, ...], options: dict[str, Any]) -> Scenario:
     config = load_config(options["config"], os.environ) if options["config"] else Config()
     sampling = Sampling(**{each.name: options[each.name] for each in fields(Sampling)})
     trace = read_trace(traces, sampling)
+    arrivals = past_splits(trace.arrivals, config)
+    names = sorted({*trace.models, *(each.model for each in arrivals)} - config.splits.keys())
     for note in trace.notes:
         click.echo(note, err=True)
+    known = {name for spec in config.models.values() for name in (spec.alias, *spec.loras)}
+    if known and (others := [shown(name) for name in names if name not in known]):
+        click.echo(f"Not in {config.origin}, and so each a model of its own: {', '.join(others)}.", err=True)
     return Scenario(
-        arrivals=trace.arrivals,
-        models=models_for(trace.models, config, options["share"], options["max_replicas"]),
+        arrivals=arrivals,
+        models=models_for(names, config, options["share"], options["max_replicas"]),
         config=config,
         timings=Timings(**{each.name: options[each.name] for each in fields(Timings)}),
         gpu_gib=options["gpu_gib"],

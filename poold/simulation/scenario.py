@@ -46,6 +46,14 @@ class Scenario:
         return self.timings.request_s if arrival.takes_s is None else arrival.takes_s
 
 
+def past_splits(arrivals: Sequence[Arrival], config: Config) -> list[Arrival]:
+    """Each request for a split goes to one of its models, and to the same one in every run."""
+    return [
+        each._replace(model=split.choose(str(place))) if (split := config.splits.get(each.model)) else each
+        for place, each in enumerate(arrivals)
+    ]
+
+
 def models_for(names: Iterable[str], config: Config, share: float, max_replicas: int) -> dict[str, ModelSpec]:
     """The config's models, and one of the given size for each other name."""
     models = {alias: _unpinned(spec, share) for alias, spec in config.models.items()}
@@ -60,12 +68,11 @@ def models_for(names: Iterable[str], config: Config, share: float, max_replicas:
 
 def _unpinned(spec: ModelSpec, share: float) -> ModelSpec:
     """Simulated hosts are all alike, and have no files to size a model from."""
+    ranks = max(len(spec.gpu_id) // spec.tensor_groups, 1) if spec.gpu_id else spec.tensor_parallel_size
     return evolve(
         spec,
         gpu_id=None,
-        tensor_parallel_size=max(len(spec.gpu_id) // spec.tensor_groups, 1)
-        if spec.gpu_id
-        else spec.tensor_parallel_size,
+        tensor_parallel_size=ranks,
         gpu_memory_utilization=spec.gpu_memory_utilization or (None if spec.memory_gib else share),
         worker_id=None,
         labels={},

@@ -6,10 +6,10 @@ import gzip
 import math
 import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
 
 from attrs import frozen
@@ -130,18 +130,29 @@ def _find_header(
 
 
 def _split(path: Path, lines: Sequence[str], first: int, delimiter: str) -> Iterator[tuple[str, list[str]]]:
-    for number, line in enumerate(lines[first:], first + 1):
+    numbered = enumerate(lines[first:], first + 1)
+
+    def rest_of_quote(where: str) -> Iterator[str]:
+        for _, line in numbered:
+            yield line
+        raise TraceError(f"{where}: a quote opens here and never closes.")
+
+    for number, line in numbered:
+        if line.lstrip().startswith("#"):
+            continue
+        where = f"{path}, line {number}"
         try:
-            cells = _cells(line, delimiter)
+            cells = _cells(line, delimiter, rest_of_quote(where))
         except csv.Error as error:
-            raise TraceError(f"{path}, line {number}: {error}.") from None
-        if any(cells) and not line.lstrip().startswith("#"):
-            yield f"{path}, line {number}", cells
+            raise TraceError(f"{where}: {error}.") from None
+        if any(cells):
+            yield where, cells
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    line = line.strip() if delimiter == " " else line
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+def _cells(line: str, delimiter: str, more: Iterable[str] = ()) -> list[str]:
+    """It takes from `more` only while a quoted cell is open."""
+    lines = chain([line.strip() if delimiter == " " else line], more)
+    return [cell.strip() for cell in next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), [])]
 
 
 def _named(cells: Sequence[str], columns: Mapping[str, Sequence[str]]) -> list[str]:

@@ -9,15 +9,16 @@ from pathlib import Path
 from attrs import frozen
 
 from poold.config.schema import Role
+from poold.domain.checks import shown
 from poold.simulation.scenario import Arrival
 from poold.simulation.tables import LATEST_S, Row, TraceError, read_lines, read_rows
 
 _COLUMNS = {
     "model": ("client", "alias"),
     "time": ("time_s", "timestamp", "start_s", "arrival_s"),
-    "rate_per_s": ("rate",),
+    "rate_per_s": ("rate", "rps", "qps"),
     "cv": (),
-    "duration_s": (),
+    "duration_s": ("duration",),
 }
 _MOST_REQUESTS = 20_000_000
 _LONGEST_S = 366 * 86_400
@@ -84,6 +85,9 @@ def read_trace(paths: Sequence[Path], sampling: Sampling) -> Trace:
 
 def _doubts(rows: Sequence[Row]) -> Iterator[str]:
     """What spreadsheets leave behind, and can also be read as a trace."""
+    if rows and (unknown := [name for name in rows[0].cells if name and name not in _COLUMNS]):
+        known = ", ".join(_COLUMNS)
+        yield f"{rows[0].where}: {', '.join(map(shown, unknown))} is ignored. The columns that count are {known}."
     if rows and rows[-1].cells["model"].lower() in ("total", "sum"):
         yield f"{rows[-1].where} is taken for a model. If it sums the others, remove it."
     moments = [row.moment("time") for row in rows]

@@ -107,3 +107,14 @@ async def test_a_real_pools_audit_log_gives_its_wakes_again(nodes, simulate):
     quick = ["--sleep-s=0", "--wake1-s=0", "--gpus=1", "--json"]
     (run,) = json.loads(simulate(*quick, trace=str(log)).stdout)["poold"]["runs"]
     assert (run["requests"], run["wakes"]) == (6, len(await node.events("woke"))) == (6, 3)
+
+
+def test_a_split_sends_its_requests_to_its_models_and_other_names_are_pointed_out(simulate, tmp_path):
+    models = "".join(f"[models.{name}]\nfake = true\n" for name in "ab")
+    (tmp_path / "pool.toml").write_text(models + "[splits.chat]\ntargets = { a = 50, b = 50 }\n")
+    (tmp_path / "chat.csv").write_text("time,model,duration_s\n" + "0,chat,60\n" * 20 + "1000,A,1\n")
+
+    result = simulate("--config", "pool.toml", trace="chat.csv")
+
+    assert result.stdout.startswith("Simulated: 21 requests for 3 models") and "poold: 2\n" in result.stdout
+    assert result.stderr.endswith("each a model of its own: 'A'.\n")

@@ -42,6 +42,7 @@ def read(tmp_path):
         "sep=;\n" + PLAIN.replace(",", ";"),
         "Requests of Monday\n\n" + PLAIN + "# the end\n",
         '"Model","Note","Duration (s)","Timestamp"\norg/b,"x, y",,12.5\na,,1.5,1e1',
+        'time,model,duration,prompt\n10,a,1.5,"Hi\n11,there\n\n# yes"\n# 5" disks\n12.5,org/b,,5" disks\n',
         "time,model,duration_s\n10,a,1.5\ntime,model,duration_s\n12.5,org/b\n",
         "time,model,duration_s\n2030-01-31 23:59:59,a,1.5\n2030-02-01T01:00:01.5+01:00,org/b\n",
     ],
@@ -61,6 +62,7 @@ def test_arrivals_as_people_save_them(read, content):
         ("time,model\n1,a\n\nsoon,b\n", "line 4: time must be seconds, or a time .* not 'soon'"),
         ("time,model\n01/02/2030 10:00,a\n", "line 2: time must be seconds"),
         ("time,model\n-1,a\n", "line 2: time must be a plain number, 0 or more"),
+        ('time,model,prompt\n1,a,"Hi\n2,b,x\n', "line 2: a quote opens here and never closes"),
         ("time,model\n1,\n", "line 2: model is empty"),
         ("time,model\n1,5,a\n", "line 2: there are 3 cells"),
         ("time;model\n1,200;a\n", "line 2: time must be a number whose separator"),
@@ -89,6 +91,11 @@ def test_what_a_spreadsheet_may_have_left_is_pointed_out(read):
     assert "line 3 is taken for a model" in total
     assert "line 2: the times are taken as seconds" in days
     assert read(PLAIN).notes == []
+
+
+def test_a_column_is_not_ignored_in_silence(read):
+    [note] = read("model,start_s,rate_per_min\na,0,120\n").notes
+    assert "'rate_per_min' is ignored" in note and "rate_per_s" in note
 
 
 def test_options_for_rates_are_not_ignored_in_silence(read):
