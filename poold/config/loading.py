@@ -14,7 +14,7 @@ from poold.config.schema import Config, ManagerConfig, Settings
 from poold.domain import codec
 from poold.domain.checks import shown
 from poold.domain.errors import PoolError, StartupError, invalid
-from poold.domain.spec import alias_for
+from poold.domain.spec import ModelSpec, alias_for
 
 _FROM_ENVIRONMENT = {
     "POOLD_ADMIN_KEY": ("router", "admin_key"),
@@ -87,9 +87,10 @@ def _syntax_hint(text: str, error: tomllib.TOMLDecodeError) -> str:
     hints = (
         (r"^\s*gpu_id\s*=\s*\d+\s*,", 'Put the GPUs in quotes, as in gpu_id = "0,1".'),
         (r"^\s*(---|[\w-]+:(\s|$))", "This looks like YAML. Write [table] and key = value."),
+        (r'^\s*\{\s*("|$)', "This looks like JSON. Write [table] and key = value."),
         (r"[\u201c\u201d\u2018\u2019]", 'The line has curly quotes. Use straight ones: ".'),
         (r"[\u00a0\u200b\u3000]", "The line has a special space. Type it again with plain ones."),
-        (r"^\s*\[models\.[^\"']*[^\w.\]\s-]", 'Put the alias in quotes, as in [models."org/name"].'),
+        (r"^\s*\[models\.[^\"']*[^A-Za-z0-9_.\]\s-]", 'Put the alias in quotes, as in [models."org/name"].'),
         (r"=\s*(True|False|yes|no)\b", "Write true or false."),
         (r"=\s*[A-Za-z/~]", "Put text in quotes."),
     )
@@ -132,11 +133,21 @@ def _name_entries(tables: dict[str, Any]) -> None:
             if not isinstance(entry, dict):
                 continue
             at = codec.path_to(kind, name)
-            nested = [sub for sub, value in entry.items() if isinstance(value, dict)]
-            if kind == "models" and len(entry) == len(nested) == 1 and nested[0] not in ("env", "sleep"):
-                raise invalid(f'{at} has a dot in its alias. Put it in quotes: [models."{name}.{nested[0]}"].')
+            if kind == "models" and (rest := _rest_of_alias(entry)):
+                raise invalid(f'{at} has a dot in its alias. Put it in quotes: [models."{name}.{rest}"].')
             if entry.setdefault(key, name) != name:
                 raise invalid(f"{at}.{key} differs from the table's name, which is the {key}. Remove it.")
+
+
+def _rest_of_alias(entry: dict[str, Any]) -> str | None:
+    """TOML reads [models.llama-3.1] as a table "1" inside "llama-3"."""
+    for key, value in entry.items():
+        if isinstance(value, dict) and key not in attrs.fields_dict(ModelSpec):
+            if value.keys() & {"model_name", "model_path", "fake"}:
+                return key
+            if rest := _rest_of_alias(value):
+                return f"{key}.{rest}"
+    return None
 
 
 def _resolve_paths(tables: dict[str, Any], folder: Path) -> None:
@@ -148,6 +159,8 @@ def _resolve_paths(tables: dict[str, Any], folder: Path) -> None:
                 table[key] = path if keep_home and path.startswith("~") else absolute(path)
 
     def absolute(path: str) -> str:
+        if path.startswith("$"):
+            raise invalid(f"{shown(path)} begins with a variable, and none is expanded. Write ~ or the whole path.")
         return expand_home(path) if path.startswith("~") else str(folder / path)
 
     def program(name: object) -> object:

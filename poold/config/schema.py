@@ -1,5 +1,6 @@
 """Every setting with its default. Each class is one table of the config file."""
 
+import ipaddress
 import logging
 import re
 import socket
@@ -37,19 +38,29 @@ def _secrets(_: object, attribute: Any, value: str | tuple[str, ...] | None) -> 
         raise FieldError(attribute.name, "must be ASCII text without spaces, and not empty")
 
 
+def _is_host(text: str) -> bool:
+    try:
+        return bool(ipaddress.ip_address(text))
+    except ValueError:
+        return not re.search(r"[\s:/@?#\[\]]", text)
+
+
+_host = must_be("a name or an address alone, with no scheme, port or brackets", _is_host)
+
+
 @frozen(kw_only=True)
 class NodeConfig:
     id: str = field(factory=socket.gethostname, validator=checks.name)
     state_dir: str = ""
-    host: str = "127.0.0.1"
-    advertise_host: str | None = None
+    host: str = field(default="127.0.0.1", validator=_host)
+    advertise_host: str | None = field(default=None, validator=_host)
     drain_timeout_s: float = field(default=30, validator=not_negative)
     insecure: bool = False
 
 
 @frozen(kw_only=True)
 class RouterConfig:
-    host: str | None = None
+    host: str | None = field(default=None, validator=_host)
     port: int = field(default=8000, validator=checks.port)
     api_keys: tuple[str, ...] = field(default=(), repr=False, validator=_secrets)
     admin_key: str | None = field(default=None, repr=False, validator=_secrets)
@@ -75,7 +86,7 @@ class RouterConfig:
 
 @frozen(kw_only=True)
 class ManagerConfig:
-    host: str | None = None
+    host: str | None = field(default=None, validator=_host)
     port: int = field(default=9000, validator=checks.port)
     etcd: tuple[str, ...] = ()
     etcd_prefix: str = "/poold"
@@ -118,7 +129,7 @@ class GpuPorts:
 
 @frozen(kw_only=True)
 class WorkerConfig:
-    host: str | None = None
+    host: str | None = field(default=None, validator=_host)
     port: int = field(default=7000, validator=checks.port)
     engine_ports: tuple[int, ...] = field(
         default=(8001, 8999),

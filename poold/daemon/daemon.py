@@ -144,6 +144,7 @@ class Daemon:
         self.config = config = at_addresses(self.config, self._held_at)
         held |= kept_sockets(self._environ, config, from_systemd=False)
         topology.check_closed(config, self.roles)
+        topology.check_ports_differ(config, self.roles)
         self._certificate = Certificate(tls) if (tls := server_tls(config)) else None
         stack.enter_context(state_lock(config))
         for role in self.roles:

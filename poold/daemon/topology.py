@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Collection
 from contextlib import suppress
+from itertools import combinations
 
 import psutil
 from yarl import URL
@@ -18,6 +19,7 @@ def check_startable(role: str, config: Config) -> frozenset[Role]:
     """Raise `StartupError` for all that a start would refuse in the config itself. Return the roles."""
     roles = choose_roles(role, config)
     check_closed(config, roles)
+    check_ports_differ(config, roles)
     server_tls(config)
     client_tls(config.tls, config.origin)
     return roles
@@ -94,6 +96,13 @@ def check_closed(config: Config, roles: Collection[Role]) -> None:
                 f"{config.origin}: the {role} would listen on {host or 'all addresses'} with nothing to keep others "
                 f"out. Set {' and '.join(missing)}, or node.insecure = true on a network that you trust."
             )
+
+
+def check_ports_differ(config: Config, roles: Collection[Role]) -> None:
+    for first, second in combinations(sorted(roles), 2):
+        (host, port), (other_host, other_port) = config.address_of(first), config.address_of(second)
+        if port == other_port and (host == other_host or is_wildcard(host) or is_wildcard(other_host)):
+            raise StartupError(f"{config.origin}: {first}.port and {second}.port are both {port}. Change one.")
 
 
 def _resolved(host: str) -> set[str]:

@@ -28,6 +28,7 @@ def findings(outcome, verdict):
         ("[router]\nprot = 1", "Did you mean 'port'?"),
         ("[router", "not valid TOML"),
         ('[node]\nhost = "0.0.0.0"', "router.api_keys"),
+        ("[manager]\nport = 8000", "manager.port and router.port are both 8000"),
         ('[tls]\ncert = "no.pem"\nkey = "no.key"', "tls.cert"),
     ],
 )
