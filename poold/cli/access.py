@@ -154,6 +154,8 @@ async def _names_served(pool: Pool) -> set[str]:
 
 
 def _expiry_from(when: str | None) -> float | str | None:
+    if when and re.fullmatch(r"[0-9]{10,20}", when):
+        return float(when)
     span = re.fullmatch(r"([0-9]{1,6})([mhd])", when or "")
     return time.time() + int(span[1]) * _UNITS_S[span[2]] if span else when
 

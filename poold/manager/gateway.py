@@ -29,6 +29,7 @@ from poold.manager.registry import Change, Registry
 
 MAX_KEYS = 10_000
 MAX_SPLITS = 1_000
+_YEAR_10000_S = 253_402_300_800
 
 
 class Gateway:
@@ -41,6 +42,8 @@ class Gateway:
         return Policy(keys=dict(self._registry.keys), splits=splits)
 
     async def create_key(self, spec: KeySpec) -> NewKey:
+        if (spec.expires_at or 0) > _YEAR_10000_S:
+            raise invalid("expires_at must be in seconds, and not in milliseconds.", "expires_at")
         keys = self._registry.keys
         secret = KEY_PREFIX + secrets.token_urlsafe(32)
         view = KeyView(**asdict(spec, recurse=False), created_at=time.time(), hint=secret[-4:])

@@ -101,7 +101,10 @@ def _find_model(data: bytes, boundary: bytes) -> slice:
         if end != -1 and data.startswith(b"--", start):
             return found
         head_end = data.find(b"\r\n\r\n", start, start + _MAX_PART_HEAD)
-        if -1 in (end, head_end) or not data.startswith(b"\r\n", start):
+        begins = end != -1 and data.startswith(b"\r\n", start)
+        if begins and head_end == -1 and len(data) > start + _MAX_PART_HEAD:
+            raise invalid(f"A part of the multipart body has more than {_MAX_PART_HEAD} bytes of headers.")
+        if not begins or head_end == -1:
             raise invalid("The multipart body is cut short, or does not use the boundary in its Content-Type.")
         end = data.find(delimiter, head_end + 2)
         if _name_of_part(data[start:head_end]) == b"model":

@@ -28,6 +28,7 @@ async def test_a_limited_key_is_made_counted_and_revoked(nodes):
     assert "must be a day" in (await poold(node, "usage", "--since", "yesterday", code=2)).err
 
     assert "in the past" in (await poold(node, "keys", "add", "old", "--expires", "2001-01-01", code=2)).err
+    assert "in the past" in (await poold(node, "keys", "add", "old", "--expires", "1000000000", code=2)).err
     assert "no model 'c'" in (await poold(node, "keys", "add", "early", "--model", "c")).err
     await poold(node, "keys", "add", "intern", code=1)
     assert "open again" not in (await poold(node, "keys", "rm", "early")).out

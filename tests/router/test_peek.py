@@ -116,3 +116,9 @@ def test_damaged_json_is_read_as_python_reads_it_or_refused(text, noise, at):
     body = body[:at] + noise + body[at:]
     with suppress(PoolError):
         assert JsonBody(body, CHAT).model == json.loads(body.decode(errors="replace"))["model"]
+
+
+def test_a_part_with_too_many_headers_is_refused_for_that():
+    body = b"--b\r\nX-Long: " + b"x" * 4200 + b"\r\n\r\nm\r\n--b--\r\n"
+    with pytest.raises(PoolError, match="more than 4096 bytes of headers"):
+        FormBody(body, "multipart/form-data; boundary=b")

@@ -47,6 +47,7 @@ async def test_a_key_expires(pool, make_key):
         ({"name": "k", "models": "a"}, 400, "models"),
         ({"name": "k", "modles": ["a"]}, 400, "modles"),
         ({"name": "k", "expires_at": "tomorrow"}, 400, "expires_at"),
+        ({"name": "k", "expires_at": 1_900_000_000_000}, 400, "expires_at"),
     ],
 )
 async def test_a_bad_key_is_refused_by_field(pool, fields, status, param):
