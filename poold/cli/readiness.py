@@ -92,6 +92,7 @@ def _is_moving(model: ModelView) -> bool:
 def _is_ready(model: ModelView, old: Collection[str]) -> bool:
     return (
         len(model.instances) >= max(model.min_replicas, 1)
+        and not model.misplaced
         and all(each.launch_hash == model.wanted_launch_hash for each in model.instances)
         and all(each.status is Status.RUNNING and each.id not in old for each in model.instances)
     )

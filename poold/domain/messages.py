@@ -67,6 +67,8 @@ class ModelView(ModelSpec):
     instances: tuple[InstanceReport, ...] = ()
     worker_id: str | None = None
     """The first instance's worker, or else the one that the spec asks for."""
+    misplaced: tuple[str, ...] = ()
+    """The ids of the instances on workers that its `worker_id` or `labels` now rule out."""
     wanted_launch_hash: str = ""
     """An instance whose `launch_hash` differs is still to be replaced."""
     pinned_worker_id: str | None = None

@@ -170,6 +170,7 @@ class Models:
         first = instances[0] if instances else None
         record = _record_of_stray(first) if first and alias not in self._table else self.record(alias)
         status, error = self.status(alias, record)
+        sites = self._controller.fleet.sites
         fields = asdict(record.spec.without_secrets(), recurse=False)
         if first:
             fields["worker_id"] = first.worker_id
@@ -180,6 +181,9 @@ class Models:
             created_at=record.created_at,
             sources=self._registry.describe(record.sources),
             instances=tuple(instances),
+            misplaced=tuple(
+                each.id for each in instances if (site := sites.get(each.worker_id)) and site.mismatch(record.spec)
+            ),
             wanted_launch_hash=record.launch_hash if record.sources or not first else first.launch_hash,
             pinned_worker_id=record.spec.worker_id,
             worker_url=self._controller.fleet.members[first.worker_id].report.worker_url if first else None,

@@ -183,3 +183,11 @@ async def test_the_plan_of_a_gated_model_uses_the_token_that_the_pool_has(nodes,
     await node.register("m", fake=False, wait=False, min_replicas=0, **gated)
 
     assert (await poold(node, "plan", "m", "--json")).json["facts"]["weights_bytes"] == len(hub.WEIGHTS)
+
+
+async def test_a_move_that_cannot_happen_is_not_reported_as_done(nodes):
+    node = await nodes()
+    await node.register("m")
+
+    assert "is not the worker_id 'absent'" in (await poold(node, "models", "set", "m", "worker_id=absent", code=5)).err
+    assert "is ready" in (await poold(node, "models", "set", "m", "--unset", "worker_id")).out
