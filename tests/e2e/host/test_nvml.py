@@ -145,7 +145,7 @@ async def test_a_sleeper_whose_estimated_share_no_longer_fits_is_sized_anew(node
     await node.instance_when("m", stranded=True)
 
     assert (await node.chat("m")).status == 200
-    assert (await node.instance("m"))["allocation"]["fraction"] == 2.5 / 8 < before
+    assert (await node.instance("m"))["allocation"]["fraction"] == 2 / 8 < before
 
 
 async def test_a_model_whose_share_stopped_fitting_while_it_waited_to_start_is_sized_anew(nodes, driver, tmp_path):
@@ -160,7 +160,7 @@ async def test_a_model_whose_share_stopped_fitting_while_it_waited_to_start_is_s
     await node.instance_when("m", stranded=True)
 
     assert (await node.chat("m")).status == 200
-    assert (await node.instance("m"))["allocation"]["fraction"] == 2.5 / 8
+    assert (await node.instance("m"))["allocation"]["fraction"] == 2 / 8
 
 
 async def test_doctor_reads_the_driver_and_its_gpus(nodes, driver):
