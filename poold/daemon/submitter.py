@@ -60,6 +60,7 @@ class Submitter:
             node_id=config.node.id,
             origin=config.origin,
             state_dir=str(config.state_dir),
+            from_worker=self._joined is not None,
             models=tuple(config.models.values()),
             splits=tuple(config.splits.values()),
         )

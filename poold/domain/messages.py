@@ -256,6 +256,7 @@ class Submission:
     origin: str
     state_dir: str | None = None
     """It tells two daemons of one host apart."""
+    from_worker: bool = False
     models: tuple[ModelSpec, ...] = ()
     splits: tuple[Split, ...] = ()
 

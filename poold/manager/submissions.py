@@ -43,4 +43,7 @@ class Submissions:
         held = self._registry.submissions.get(submission.node_id)
         if held is None or held.state_dir in (None, submission.state_dir):
             return None
+        if held.from_worker and submission.from_worker:
+            # A worker submits only once it has won the id.
+            return None
         return held if time.monotonic() - self._heard_at.get(held.node_id, 0) < _GONE_AFTER_S else None
