@@ -25,6 +25,12 @@ _CAUSES = (
         Retry.NEVER,
         Code.ENGINE_FAILED,
     ),
+    (
+        r"PermissionError: .*\.lock'",
+        "Another user's vLLM has left its lock; remove that file, or set TMPDIR in the model's env",
+        Retry.NEVER,
+        Code.ENGINE_FAILED,
+    ),
     (r": error: ", "The engine refused its args", Retry.NEVER, Code.ENGINE_FAILED),
     (r"max_model_len \(\d+\) is greater", "Lower max_model_len", Retry.WITH_LESS_CONTEXT, Code.ENGINE_FAILED),
     (

@@ -96,6 +96,8 @@ async def test_engines_outlive_restarts_and_crashes_but_not_a_stop(container):
     await run(ASK)
     engines = container.engines()
     assert engines and await run("systemctl show --value --property=WatchdogTimestamp poold")
+    temporary = psutil.Process(min(engines)).environ()["TMPDIR"]
+    assert await run(f"stat --format=%U {temporary}") == "poold"
 
     load = asyncio.create_task(run(f"until [ -e /tmp/enough ]; do {ASK}; done"))
     await run("systemctl restart poold; poold restart; systemctl reload poold; touch /tmp/enough")

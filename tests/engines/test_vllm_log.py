@@ -43,6 +43,13 @@ AFTERMATH = (
             Code.RESOURCE_INSUFFICIENT,
         ),
         (
+            f"{CORE}PermissionError: [Errno 13] lock file belongs to uid 1000, not to this process's account or the "
+            f"directory's owner: '/tmp/f5bforg-name.lock'\n{AFTERMATH}",
+            "remove that file",
+            Retry.NEVER,
+            Code.ENGINE_FAILED,
+        ),
+        (
             f"{CORE}KeyError: 'lm_head.weight'\n{AFTERMATH}",
             "KeyError: 'lm_head.weight'",
             Retry.SOON,
