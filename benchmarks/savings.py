@@ -73,6 +73,8 @@ def main(argv=None):
         trace = read_trace([args.trace], Sampling(rate_scale=0.01, max_cv=4, seed=args.seed))
     except TraceError as error:
         parser.error(str(error))
+    if not args.tune and trace.arrivals[-1].at < HALF_DAY_S:
+        parser.error(f"{args.trace} ends before noon, and the second half of its day is what counts")
     args.out.mkdir(parents=True, exist_ok=True)
 
     if args.replay:
