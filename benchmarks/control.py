@@ -10,12 +10,12 @@ from benchmarks import harness
 from benchmarks.harness import TOKEN, cpu_s, poold, progress, resident_mb
 from benchmarks.simulated_workers import RACK_SIZE, SimulatedWorker, SimulatedWorkers
 from poold.config.schema import ClusterConfig
-from poold.domain import operations as ops
-from poold.domain.instance import Assignment
-from poold.domain.routes import RouteQuery
-from poold.domain.spec import ModelSpec
-from poold.domain.tasks import cancel
-from poold.net.peers import Network
+from poold.domain.models.instance import Assignment
+from poold.domain.models.spec import ModelSpec
+from poold.domain.wire import operations as ops
+from poold.domain.wire.routes import RouteQuery
+from poold.net.client.peers import Network
+from poold.util.tasks import cancel
 from tests.support.waiting import until
 
 INSTANCES_A_WORKER, REPLICAS, ROUTERS = 10, 2, 2

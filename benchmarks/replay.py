@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 
 from attrs import asdict, evolve
 
-from poold.simulation.outcome import REFUSED, Goal, Outcome, Run
+from poold.simulation.outcome import REFUSED, Goal, Run, RunSummary
 from poold.simulation.pool import simulate
 from tests.support.pool import Nodes
 from tests.support.waiting import until
@@ -89,7 +89,7 @@ async def compare(scenario, gpus, speed):
     simulated = await asyncio.to_thread(simulate, evolve(scenario, timings=timings), gpus)
 
     def figures(run):
-        outcome = asdict(Outcome.of(gpus, scenario.arrivals, run, Goal()))
+        outcome = asdict(RunSummary.of(gpus, scenario.arrivals, run, Goal()))
         kept = ("on_time_percent", "median_s", "p95_s", "refused", "cold_starts", "wakes")
         return {"mean_s": statistics.fmean(run.waits)} | {key: outcome[key] for key in kept}
 

@@ -9,13 +9,13 @@ from aiohttp import web
 from attrs import evolve
 
 from poold.domain import codec
-from poold.domain import operations as ops
 from poold.domain.gpus import Device
-from poold.domain.host import HostReport
-from poold.domain.instance import InstanceReport, Level, Status
-from poold.domain.messages import Orders
-from poold.domain.units import GIB
-from poold.net.api import json_reply
+from poold.domain.models.host import HostReport
+from poold.domain.models.instance import InstanceReport, Level, Status
+from poold.domain.wire import operations as ops
+from poold.domain.wire.messages import Orders
+from poold.net.server.api import json_reply
+from poold.util.units import GIB
 
 GPUS, GPU_BYTES = 8, 80 * GIB
 RACK_SIZE = 10

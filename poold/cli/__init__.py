@@ -6,7 +6,7 @@ import sys
 import click
 
 import poold
-from poold.cli.catalog import Catalog
+from poold.cli.catalog import LazyGroup
 from poold.cli.exits import EXIT_CODES, Exit, Failed
 from poold.domain.errors import StartupError
 
@@ -20,7 +20,7 @@ poold. SIGHUP reloads the config.
 
 
 @click.group(
-    cls=Catalog, epilog=_EPILOG, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]}
+    cls=LazyGroup, epilog=_EPILOG, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]}
 )
 @click.option("--role", default="all", show_default=True, help="all, or a comma list of router, manager, worker.")
 @click.option(

@@ -10,7 +10,7 @@ from click.shell_completion import CompletionItem
 class Entry(NamedTuple):
     name: str
     module: str
-    """In `poold.cli`. It holds a click command under `name`."""
+    """In `poold.cli.commands`. It holds a click command under `name`."""
     summary: str
 
 
@@ -37,14 +37,14 @@ COMMANDS: tuple[Entry, ...] = (
 )
 
 
-class Catalog(click.Group):
+class LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [entry.name for entry in COMMANDS]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         for entry in COMMANDS:
             if entry.name == cmd_name:
-                module = importlib.import_module(f"poold.cli.{entry.module}")
+                module = importlib.import_module(f"poold.cli.commands.{entry.module}")
                 command: click.Command = getattr(module, entry.name.replace("-", "_"))
                 return command
         return None

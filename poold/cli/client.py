@@ -12,15 +12,15 @@ from yarl import URL
 from poold.cli.exits import Exit, Failed
 from poold.config.loading import config_from, find_config, full_url, read_toml
 from poold.config.schema import Config, Role, RouterConfig
-from poold.domain import operations as ops
 from poold.domain.errors import Code, PoolError, StartupError
-from poold.domain.messages import EventQuery, PoolView
-from poold.domain.operations import Operation, Peer, Reply, Request
-from poold.net.guard import is_wildcard
-from poold.net.listener import client_tls
-from poold.net.peers import Refused, RemotePeer
+from poold.domain.wire import operations as ops
+from poold.domain.wire.messages import EventQuery, PoolView
+from poold.domain.wire.operations import Operation, Peer, ReplyT, RequestT
+from poold.net.client.peers import ConnectionRefused, RemotePeer
+from poold.net.server.guard import is_wildcard
+from poold.net.tls import client_tls
 
-_KEYS_TO_REACH_IT = {
+_CONNECTION_KEYS = {
     "node": ("state_dir", "host", "advertise_host"),
     "router": ("host", "port", "admin_key"),
     "manager": ("host", "port"),
@@ -31,19 +31,19 @@ _KEYS_TO_REACH_IT = {
 
 
 @frozen(kw_only=True)
-class Target:
+class PoolAddress:
     url: str | None = None
     admin_key: str | None = None
     config_path: str | None = None
 
 
-def config_to_reach_it(path: str | None) -> Config:
-    """Only the keys that say where poold is, so that a mistake elsewhere in the file locks nobody out."""
+def connection_config(path: str | None) -> Config:
+    """Reads only the keys that say where poold listens, so that a mistake elsewhere in the file blocks no command."""
     file = find_config(path, os.environ)
     tables = read_toml(file) if file else {}
     kept = {
         name: {key: table[key] for key in keys if key in table}
-        for name, keys in _KEYS_TO_REACH_IT.items()
+        for name, keys in _CONNECTION_KEYS.items()
         if isinstance(table := tables.get(name), dict)
     }
     return config_from(kept, file, os.environ)
@@ -66,26 +66,26 @@ class Pool:
         self._router = router
         self._managers = managers
 
-    async def call(self, operation: Operation[Request, Reply], request: Request) -> Reply:
+    async def call(self, operation: Operation[RequestT, ReplyT], request: RequestT) -> ReplyT:
         try:
             return await self._router.call(operation, request)
-        except Refused as no_router:
+        except ConnectionRefused as no_router:
             message = no_router.message
         if self._managers and operation in ops.ADMIN:
             try:
                 return await self._managers.call(operation, request)
-            except Refused:
+            except ConnectionRefused:
                 pass
         advice = "Is poold running? To reach another, give --url or --config."
-        raise Refused(Code.MANAGER_UNAVAILABLE, f"{message} {advice}")
+        raise ConnectionRefused(Code.MANAGER_UNAVAILABLE, f"{message} {advice}")
 
     async def overview(self) -> PoolView:
-        """Unlike the lists, it has the workers' figures of this moment."""
+        """Unlike the list operations, this has the workers' current statistics."""
         return await self.call(ops.GET_OVERVIEW, EventQuery(limit=1))
 
 
 @asynccontextmanager
-async def connect(target: Target) -> AsyncIterator[Pool]:
+async def connect(target: PoolAddress) -> AsyncIterator[Pool]:
     config = _config_for(target)
     key = target.admin_key or config.router.admin_key
     for secret in filter(None, [key, config.token]):
@@ -115,9 +115,9 @@ async def connect(target: Target) -> AsyncIterator[Pool]:
         yield Pool(url, RemotePeer(as_admin, [url], "router", Code.MANAGER_UNAVAILABLE, "/admin"), managers)
 
 
-def _config_for(target: Target) -> Config:
+def _config_for(target: PoolAddress) -> Config:
     try:
-        return config_to_reach_it(target.config_path)
+        return connection_config(target.config_path)
     except StartupError as error:
         if target.url and not target.config_path:
             return Config()

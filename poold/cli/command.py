@@ -1,4 +1,4 @@
-"""What the commands share: their options, an event loop, and the way from an error to an exit code."""
+"""What the commands share: their options, an event loop, and the mapping from errors to exit codes."""
 
 import asyncio
 import functools
@@ -10,21 +10,21 @@ from typing import Any
 
 import click
 
-from poold.cli.client import Target, connect, is_outage
+from poold.cli.client import PoolAddress, connect, is_outage
 from poold.cli.exits import Exit, Failed
-from poold.cli.screen import Screen
-from poold.domain import operations as ops
+from poold.cli.output.screen import Screen
 from poold.domain.checks import FieldError
 from poold.domain.errors import Code, PoolError, StartupError
-from poold.domain.messages import Nothing
-from poold.domain.tasks import within
+from poold.domain.wire import operations as ops
+from poold.domain.wire.messages import Nothing
+from poold.util.tasks import within
 
-Command = Callable[..., Coroutine[Any, Any, None]]
+CommandFunction = Callable[..., Coroutine[Any, Any, None]]
 
 _COMPLETION_TIMEOUT_S = 5
 
 
-def on_this_host(command: Command) -> Callable[..., None]:
+def on_this_host(command: CommandFunction) -> Callable[..., None]:
     """Adds --config and --json, and calls `command(config_path, screen, ...)`."""
 
     @functools.wraps(command)
@@ -38,7 +38,7 @@ def on_this_host(command: Command) -> Callable[..., None]:
     return click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")(run)
 
 
-def with_target(command: Command) -> Callable[..., None]:
+def with_target(command: CommandFunction) -> Callable[..., None]:
     """Also adds --url and --admin-key, and calls `command(target, screen, ...)`."""
 
     @functools.wraps(command)
@@ -52,11 +52,11 @@ def with_target(command: Command) -> Callable[..., None]:
     return on_this_host(aimed)
 
 
-def with_pool(command: Command) -> Callable[..., None]:
+def with_pool(command: CommandFunction) -> Callable[..., None]:
     """Calls `command(pool, screen, ...)`."""
 
     @functools.wraps(command)
-    async def connected(target: Target, screen: Screen, **arguments: Any) -> None:
+    async def connected(target: PoolAddress, screen: Screen, **arguments: Any) -> None:
         async with connect(target) as pool:
             await command(pool, screen, **arguments)
 
@@ -111,8 +111,8 @@ async def follow(screen: Screen, poll: Callable[[], Awaitable[None]], every_s: f
             away = True
 
 
-def _target(config_path: str | None, url: str | None, admin_key: str | None) -> Target:
-    return Target(
+def _target(config_path: str | None, url: str | None, admin_key: str | None) -> PoolAddress:
+    return PoolAddress(
         url=url or os.environ.get("POOLD_URL"),
         admin_key=admin_key or os.environ.get("POOLD_ADMIN_KEY", "").strip(),
         config_path=config_path,

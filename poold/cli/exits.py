@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import click
 
-from poold.cli.plain import plain
+from poold.cli.output.plain import plain
 
 
 class Exit(IntEnum):

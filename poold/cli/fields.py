@@ -13,15 +13,15 @@ import click
 from poold.domain import codec
 from poold.domain.checks import shown
 from poold.domain.errors import invalid
-from poold.domain.messages import ModelView
-from poold.domain.spec import ModelSpec, alias_for
+from poold.domain.models.spec import ModelSpec, alias_for
+from poold.domain.wire.messages import ModelView
 
 TABLES = ("env", "labels", "loras", "sleep")
 
 FIELDS_HELP = (
     f"Fields: {', '.join(field.name for field in attrs.fields(ModelSpec) if field.name != 'alias')}. "
     "Write an entry of a table as labels.rack=a or sleep.level1_after_s=60, a list as fallbacks=a,b, "
-    'and flags as args="--dtype float32".'
+    'and flags as args="--flag value".'
 )
 
 

@@ -9,17 +9,17 @@ import click
 
 from poold.cli.client import Pool, is_outage
 from poold.cli.exits import Exit, Failed
-from poold.cli.model_views import level_of, next_step, place_of
-from poold.cli.screen import Screen
-from poold.domain import operations as ops
+from poold.cli.output.model_views import level_of, next_step, place_of
+from poold.cli.output.screen import Screen
 from poold.domain.errors import PoolError
-from poold.domain.instance import InstanceReport, Status
-from poold.domain.messages import ByAlias, ModelStatus, ModelView
+from poold.domain.models.instance import InstanceReport, Status
+from poold.domain.wire import operations as ops
+from poold.domain.wire.messages import ByAlias, ModelStatus, ModelView
 
 _POLL_S = 0.2
-# Room that a leaving instance still holds is free a moment later.
-_PENDING_PATIENCE_S = 2
-_OUTAGE_PATIENCE_S = 60
+# A pending model is given a moment, since a leaving instance may be about to free its room.
+_PENDING_TIMEOUT_S = 2
+_OUTAGE_TIMEOUT_S = 60
 
 
 def wait_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -43,14 +43,14 @@ async def until_ready(
             try:
                 model = await pool.call(ops.GET_MODEL, ByAlias(model.alias))
             except PoolError as error:
-                if not is_outage(error) or time.monotonic() > min(deadline, moved_at + _OUTAGE_PATIENCE_S):
+                if not is_outage(error) or time.monotonic() > min(deadline, moved_at + _OUTAGE_TIMEOUT_S):
                     raise
                 report("waiting for poold to answer again")
             else:
                 failed = _failed(model, old)
                 if _is_moving(model):
                     moved_at = time.monotonic()
-                stuck = time.monotonic() - moved_at > _PENDING_PATIENCE_S
+                stuck = time.monotonic() - moved_at > _PENDING_TIMEOUT_S
                 if failed or stuck or _is_ready(model, old) or time.monotonic() > deadline:
                     break
                 report(f"{model.alias}: {_doing(model)}")
@@ -78,7 +78,7 @@ def _conclude(screen: Screen, model: ModelView, old: Collection[str]) -> None:
 
 
 def _failed(model: ModelView, old: Collection[str]) -> InstanceReport | None:
-    """One that is about to be replaced failed under the spec from before."""
+    """The first failed instance. One that is about to be replaced is ignored, since it failed with the old spec."""
     replaced = {*old, *(each.replaces for each in model.instances)}
     return next((each for each in model.instances if each.status is Status.ERROR and each.id not in replaced), None)
 

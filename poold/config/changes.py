@@ -9,7 +9,7 @@ from poold.config.schema import Config, Settings
 from poold.domain.codec import path_to
 
 _WHOLE_TABLES = frozenset({"sleep", "vllm", "llamacpp", "audit", "log", "webhook"})
-# A key is listed once the code that uses it follows a reload. Any other is named as needing a restart.
+# These keys take effect on a reload. A change to any other is reported as needing a restart.
 _KEYS = {
     "node": {"drain_timeout_s", "insecure"},
     "router": {
@@ -43,14 +43,14 @@ _KEYS = {
 
 
 @frozen(kw_only=True)
-class Changes:
+class ConfigDiff:
     config: Config
-    """The running config, with all that can change live taken from the new one."""
+    """The running config, with the new values of all keys that can change without a restart."""
     applied: tuple[str, ...]
     needs_restart: tuple[str, ...]
 
 
-def changes_between(running: Config, new: Config) -> Changes:
+def changes_between(running: Config, new: Config) -> ConfigDiff:
     tables: dict[str, Any] = {}
     applied, needs_restart = [], []
     for table in (field.name for field in attrs.fields(Settings)):
@@ -65,7 +65,7 @@ def changes_between(running: Config, new: Config) -> Changes:
         tables[table] = evolve(before, **{key: getattr(after, key) for key in live})
         applied += [f"{table}.{key}" for key in live]
         needs_restart += [f"{table}.{key}" for key in changed if key not in live]
-    return Changes(config=evolve(running, **tables), applied=tuple(applied), needs_restart=tuple(needs_restart))
+    return ConfigDiff(config=evolve(running, **tables), applied=tuple(applied), needs_restart=tuple(needs_restart))
 
 
 def _is_live(table: str, key: str, running: Config, new: Config) -> bool:

@@ -14,7 +14,7 @@ from poold.config.schema import Config, ManagerConfig, Settings
 from poold.domain import codec
 from poold.domain.checks import shown
 from poold.domain.errors import PoolError, StartupError, invalid
-from poold.domain.spec import ModelSpec, alias_for
+from poold.domain.models.spec import ModelSpec, alias_for
 
 _FROM_ENVIRONMENT = {
     "POOLD_ADMIN_KEY": ("router", "admin_key"),
@@ -59,7 +59,7 @@ def _is_there(file: Path) -> bool:
     try:
         return file.exists()
     except PermissionError:
-        # The service's folder is closed to other users, whose own poold needs no file.
+        # Other users cannot read the service's folder. Their own poold runs without a file.
         return False
 
 
@@ -98,7 +98,7 @@ def _syntax_hint(text: str, error: tomllib.TOMLDecodeError) -> str:
 
 
 def _table(tables: dict[str, Any], name: str) -> dict[str, Any]:
-    """The named table. Something else under that name is left for the schema to refuse."""
+    """The named table. If the value is no table, the schema refuses it later."""
     table = tables.setdefault(name, {})
     return table if isinstance(table, dict) else {}
 
@@ -200,7 +200,7 @@ def _with_full_urls(config: Config) -> Config:
 
 
 def full_url(text: str, scheme: str, port: int, key: str) -> str:
-    """A URL as people write it, with no scheme, no port or a trailing slash, made whole."""
+    """Completes a URL that may lack its scheme or port, or end in a slash."""
     text = text.strip().rstrip("/")
     if "@" in text:
         raise invalid(f"{key} holds a user or a password. Give those as their own settings.")

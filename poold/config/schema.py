@@ -16,7 +16,7 @@ from poold.domain import checks
 from poold.domain.checks import FieldError, must_be, not_negative, positive
 from poold.domain.events import EventKind
 from poold.domain.gpus import GpuSet
-from poold.domain.spec import ModelSpec
+from poold.domain.models.spec import ModelSpec
 from poold.domain.splits import Split
 
 log = logging.getLogger(__name__)
@@ -71,10 +71,10 @@ class RouterConfig:
     max_queued_mb: float = field(default=1024, validator=positive)
     """For the bodies of all waiting requests, in the router and again in the worker."""
     resume_memory_mb: float = field(default=128, validator=not_negative)
-    """For what is kept in order to continue streams elsewhere. 0 turns that off."""
+    """The memory for the text that is kept to resume broken streams. 0 turns resuming off."""
     prefix_affinity: bool = True
     probe_timeout_s: float = field(default=5, validator=positive)
-    """A worker that holds requests and does not answer for this long loses them."""
+    """If a worker with requests does not answer probes for this long, its requests are sent elsewhere."""
     cors_origins: tuple[str, ...] = field(
         default=(),
         validator=must_be(
@@ -141,12 +141,12 @@ class WorkerConfig:
     gpu_ports: GpuPorts = GpuPorts()
     start_timeout_s: float = field(default=1800, validator=positive)
     stop_timeout_s: float = field(default=10, validator=not_negative)
-    """Between SIGTERM and SIGKILL."""
+    """The time between SIGTERM and SIGKILL."""
     hang_timeout_s: float = field(default=120, validator=positive)
     crash_limit: int = field(default=5, validator=positive)
     crash_cooldown_s: float = field(default=600, validator=positive)
     restart_backoff_s: float = field(default=1, validator=not_negative)
-    """Before the first restart. It doubles with each further crash."""
+    """The pause before the first restart. It doubles with each further crash."""
     max_queue: int = field(default=1024, validator=not_negative)
     max_log_mb: float = field(default=20, validator=positive)
     reserve_gib: float = field(default=0.5, validator=not_negative)
@@ -219,7 +219,7 @@ class AuditConfig:
     enabled: bool = True
     max_mb: float = field(default=100, validator=positive)
     keep: int = field(default=5, validator=checks.between(1, 1000))
-    """Rotated files."""
+    """The number of rotated files to keep."""
 
 
 class LogFormat(StrEnum):
@@ -320,7 +320,7 @@ class Settings:
 @frozen(kw_only=True)
 class Config(Settings):
     origin: str = "the command line"
-    """The file, for messages."""
+    """The config file's path, for messages."""
 
     @property
     def state_dir(self) -> Path:

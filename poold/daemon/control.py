@@ -15,7 +15,7 @@ SOCKET_FILE = "control.sock"
 
 @contextmanager
 def control_address(state_dir: Path) -> Iterator[str]:
-    """A socket's address is limited to 107 bytes, and this one is short however deep the folder lies."""
+    """A short path to the socket, since a Unix address is limited to 107 bytes and the folder may lie deep."""
     folder = os.open(state_dir, os.O_PATH | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{folder}/{SOCKET_FILE}"

@@ -15,46 +15,47 @@ from poold.daemon import topology
 from poold.daemon.control import control_socket
 from poold.daemon.monitoring import Monitoring
 from poold.daemon.progress import report_progress
-from poold.daemon.reloader import Reloader, Running
+from poold.daemon.reloader import ReloadContext, Reloader
+from poold.daemon.restart import InheritedSocket, inherited_sockets, keep_open
 from poold.daemon.state_lock import state_lock
 from poold.daemon.submitter import Submitter
-from poold.daemon.succession import KeptSocket, keep, kept_sockets
 from poold.daemon.systemd import Notifier, at_addresses, held_sockets
-from poold.domain import operations as ops
 from poold.domain.errors import PoolError, StartupError, invalid
 from poold.domain.inference import Backend
-from poold.domain.messages import Done, Nothing
-from poold.domain.operations import Peer
-from poold.domain.tasks import Tasks, cancel, within
+from poold.domain.wire import operations as ops
+from poold.domain.wire.messages import Done, Nothing
+from poold.domain.wire.operations import Peer
 from poold.manager.manager import Manager
-from poold.net.api import Api
-from poold.net.listener import Certificate, Listener, bind, client_tls, load_certificate, server_tls
-from poold.net.peers import Network
-from poold.net.reply import Traffic
+from poold.net.client.peers import Network
+from poold.net.server.api import Api
+from poold.net.server.listener import Listener, bind
+from poold.net.server.reply import OpenReplies
+from poold.net.tls import Certificate, client_tls, load_certificate, server_tls
 from poold.router.router import Router
 from poold.store.base import Store
-from poold.store.etcd import EtcdStore
+from poold.store.etcd.store import EtcdStore
 from poold.store.files import StateFiles
-from poold.store.sqlite import SqliteStore
+from poold.store.sqlite.store import SqliteStore
 from poold.telemetry.audit import AuditLog
 from poold.telemetry.logs import set_style
-from poold.worker.api import worker_api
+from poold.util.tasks import Tasks, cancel, within
+from poold.worker.api.routes import worker_api
+from poold.worker.api.service import WorkerService
 from poold.worker.link import ManagerLink
-from poold.worker.service import WorkerService
 from poold.worker.worker import Worker
 
 log = logging.getLogger(__name__)
 
 STORE_FILE = "poold.db"
 # How long a start or a stop waits for a manager that does not answer.
-_MANAGER_PATIENCE_S = 2
-# Behind a router, it is the router that must notice a stalled client first.
+_MANAGER_TIMEOUT_S = 2
+# A worker waits longer than a router, so that the router notices a stalled client first.
 _STALL_FACTORS = {Role.ROUTER: 1, Role.WORKER: 3}
-# Beyond the drain and the engines' stop, for closing the store and the files.
+# The time for closing the store and the files, after the drain and the engines' stop.
 _CLOSING_S = 30
 
 
-class Stop(Enum):
+class StopMode(Enum):
     WITH_ENGINES = auto()
     LEAVING_ENGINES = auto()
     TO_RESTART = auto()
@@ -70,9 +71,9 @@ class Daemon:
         read_config: Callable[[], Config] | None = None,
         role_option: str | None = None,
     ) -> None:
-        """A reload calls `read_config`, which there is none of without a file.
+        """A reload calls `read_config`, which is None if there is no config file.
 
-        `role_option` is what `roles` were chosen by. A successor chooses anew, from the config as it is then.
+        `role_option` is the text of --role. After a restart, the roles are chosen from it and the new config.
         """
         self.config = config
         self.roles = [role for role in Role if role in roles]
@@ -84,11 +85,11 @@ class Daemon:
         self._read_config = read_config
         self._role_option = role_option or ",".join(self.roles)
         self._notifier = Notifier(environ)
-        self._stop: asyncio.Future[Stop] = asyncio.get_running_loop().create_future()
-        self._hurry = asyncio.Event()
-        self._how = Stop.WITH_ENGINES
-        self.kept: tuple[KeptSocket, ...] = ()
-        """After `run`, the sockets for a successor, if there is to be one."""
+        self._stop: asyncio.Future[StopMode] = asyncio.get_running_loop().create_future()
+        self._stop_now = asyncio.Event()
+        self._stop_mode = StopMode.WITH_ENGINES
+        self.kept: tuple[InheritedSocket, ...] = ()
+        """After `run`, the sockets that the next poold inherits in a restart."""
         self._files = StateFiles()
         self._audit = AuditLog(config.state_dir / "audit.jsonl", config.audit)
         self._monitoring = Monitoring(lambda: self.config, self._audit.record)
@@ -100,14 +101,14 @@ class Daemon:
         self._link: ManagerLink | None = None
         self._worker_service: WorkerService | None = None
         stall_s = config.router.client_stall_timeout_s
-        self._traffic = {role: Traffic(factor * stall_s) for role, factor in _STALL_FACTORS.items()}
+        self._traffic = {role: OpenReplies(factor * stall_s) for role, factor in _STALL_FACTORS.items()}
 
-    def stop(self, how: Stop) -> None:
-        """Asked a second time, it no longer waits for requests to finish."""
-        if not self._stop.done() or self._how is Stop.TO_RESTART:
-            self._how = how
+    def stop(self, how: StopMode) -> None:
+        """A second call ends the wait for requests in flight."""
+        if not self._stop.done() or self._stop_mode is StopMode.TO_RESTART:
+            self._stop_mode = how
         if self._stop.done():
-            self._hurry.set()
+            self._stop_now.set()
         else:
             self._stop.set_result(how)
 
@@ -128,21 +129,21 @@ class Daemon:
             stack.push_async_callback(cancel, asyncio.create_task(self._notifier.feed_watchdog()))
             await self._start(stack)
             self.ready.set()
-            if await self._stop is Stop.TO_RESTART:
+            if await self._stop is StopMode.TO_RESTART:
                 self.kept = tuple(
-                    keep(role, sock, self.config, from_systemd=role in self._held_at)
+                    keep_open(role, sock, self.config, from_systemd=role in self._held_at)
                     for role, sock in self._sockets.items()
                 )
-            await self._wind_down()
-        if self._how is not Stop.TO_RESTART:
+            await self._shut_down()
+        if self._stop_mode is not StopMode.TO_RESTART:
             self.kept = ()
 
     async def _start(self, stack: AsyncExitStack) -> None:
         held = stack.enter_context(held_sockets(self._environ, self.config, self.roles))
-        held |= kept_sockets(self._environ, self.config, from_systemd=True)
+        held |= inherited_sockets(self._environ, self.config, from_systemd=True)
         self._held_at: dict[Role, tuple[str, int]] = {role: sock.getsockname()[:2] for role, sock in held.items()}
         self.config = config = at_addresses(self.config, self._held_at)
-        held |= kept_sockets(self._environ, config, from_systemd=False)
+        held |= inherited_sockets(self._environ, config, from_systemd=False)
         topology.check_closed(config, self.roles)
         topology.check_ports_differ(config, self.roles)
         self._certificate = Certificate(tls) if (tls := server_tls(config)) else None
@@ -163,25 +164,25 @@ class Daemon:
         manager = await self._start_manager(stack, store)
         stack.push_async_callback(self._tasks.close)
         self._link = link = ManagerLink(self.worker, manager) if self.worker else None
-        self._submitter = submitter = Submitter(config, manager, link.joined if link else None)
+        self._submitter = submitter = Submitter(config, manager, link.joined if link else None, self.roles)
         self._reloader = Reloader(
-            Running(
+            ReloadContext(
                 config=config,
                 roles=self.roles,
                 read_config=self._config_now,
-                adopt=self._adopt,
+                adopt=self._apply_config,
                 submitter=submitter,
                 notifier=self._notifier,
                 tasks=self._tasks,
             )
         )
         if link:
-            await link.report_now(_MANAGER_PATIENCE_S)
+            await link.report_now(_MANAGER_TIMEOUT_S)
             self._reporting = self._tasks.spawn(link.run())
         self._tasks.spawn(submitter.run())
         if self.manager and self.manager.leader:
             with suppress(TimeoutError):
-                await within(submitter.accepted.wait(), _MANAGER_PATIENCE_S)
+                await within(submitter.accepted.wait(), _MANAGER_TIMEOUT_S)
         if Role.ROUTER in self.roles:
             await self._start_router(stack, manager)
             self._tasks.spawn(report_progress(config, manager, self._urls[Role.ROUTER], submitter.accepted))
@@ -206,7 +207,7 @@ class Daemon:
         stack.push_async_callback(listener.close)
 
     async def _restart(self, _: Nothing) -> Done:
-        """Not into a config that the successor would refuse."""
+        """Refuses to restart if the next poold would reject the config."""
         try:
             config = await asyncio.to_thread(self._config_now) if self._read_config else self.config
             await asyncio.to_thread(topology.check_startable, self._role_option, config)
@@ -214,7 +215,7 @@ class Daemon:
             raise invalid(f"{error} poold was not restarted.") from None
         if self._stop.done():
             raise invalid("poold is stopping.")
-        self.stop(Stop.TO_RESTART)
+        self.stop(StopMode.TO_RESTART)
         return Done(message=f"{self.config.node.id} is restarting.")
 
     def _config_now(self) -> Config:
@@ -224,7 +225,7 @@ class Daemon:
             raise StartupError("This poold was started without a config file. Restart it with --config.")
         return at_addresses(self._read_config(), self._held_at)
 
-    def _adopt(self, config: Config, tls: ssl.SSLContext | None) -> None:
+    def _apply_config(self, config: Config, tls: ssl.SSLContext | None) -> None:
         self.config = self._submitter.config = config
         self._audit.config = config.audit
         set_style(config.log)
@@ -299,31 +300,31 @@ class Daemon:
         if not task.cancelled() and (error := task.exception()) and not self._stop.done():
             self._stop.set_exception(error)
 
-    async def _wind_down(self) -> None:
-        engines = "stop" if self._how is Stop.WITH_ENGINES else "stay up for the next poold"
+    async def _shut_down(self) -> None:
+        engines = "stop" if self._stop_mode is StopMode.WITH_ENGINES else "stay up for the next poold"
         log.info("Stopping once the requests in flight have finished. The engines %s.", engines)
         serving = [role for role in self._traffic if role in self._listeners]
         for role in serving:
             self._listeners[role].stop_accepting()
         timeout_s = self.config.node.drain_timeout_s
         # To systemd, a restart in place is a reload: the process stays, and says that it is ready again.
-        announce = self._notifier.reloading if self._how is Stop.TO_RESTART else self._notifier.stopping
+        announce = self._notifier.reloading if self._stop_mode is StopMode.TO_RESTART else self._notifier.stopping
         announce(timeout_s + self.config.worker.stop_timeout_s + _CLOSING_S)
         await asyncio.gather(*(self._drain(role, timeout_s) for role in serving))
         for role in serving:
             await self._listeners[role].close()
-        if self.worker and self._link and self._how is Stop.WITH_ENGINES:
+        if self.worker and self._link and self._stop_mode is StopMode.WITH_ENGINES:
             await cancel(self._reporting)
             await self.worker.halt()
             if self.manager is None or self.config.manager.etcd:
-                # So that its models are placed elsewhere now, and not after heartbeat_timeout_s.
-                await self._link.report_now(_MANAGER_PATIENCE_S)
+                # Tell the manager, so that it places the models elsewhere now and not after heartbeat_timeout_s.
+                await self._link.report_now(_MANAGER_TIMEOUT_S)
 
     async def _drain(self, role: Role, timeout_s: float) -> None:
-        """Where another poold follows, a client on a kept connection gets time to ask again and be sent on."""
-        is_followed = self._how is not Stop.WITH_ENGINES or role in self._held_at
+        """If another poold follows, a client on a keep-alive connection gets time to be told to reconnect."""
+        is_followed = self._stop_mode is not StopMode.WITH_ENGINES or role in self._held_at
         await self._traffic[role].drain(
-            timeout_s, self._hurry, lambda: is_followed and self._listeners[role].has_clients()
+            timeout_s, self._stop_now, lambda: is_followed and self._listeners[role].has_clients()
         )
 
 

@@ -15,8 +15,8 @@ import uvloop
 
 from poold.config.loading import find_config, load_config
 from poold.config.schema import Config
-from poold.daemon.daemon import Daemon, Stop
-from poold.daemon.succession import KeptSocket, become_successor
+from poold.daemon.daemon import Daemon, StopMode
+from poold.daemon.restart import InheritedSocket, exec_new_daemon
 from poold.daemon.topology import choose_roles
 from poold.telemetry import logs
 
@@ -31,31 +31,31 @@ def serve(role: str, config_path: str | None, models: Sequence[str], managers: S
     with logs.logging_to(sys.stderr):
         config = read_config()
         logs.set_style(config.log)
-        _allow_many_connections()
-        _collect_garbage_seldom()
+        _raise_open_file_limit()
+        _tune_garbage_collector()
         kept = uvloop.run(_run(config, role, read_config if file else None))
     if kept:
-        become_successor(kept, os.environ)
+        exec_new_daemon(kept, os.environ)
 
 
-async def _run(config: Config, role: str, read_config: Callable[[], Config] | None) -> tuple[KeptSocket, ...]:
+async def _run(config: Config, role: str, read_config: Callable[[], Config] | None) -> tuple[InheritedSocket, ...]:
     daemon = Daemon(config, choose_roles(role, config), dict(os.environ), read_config, role)
     loop = asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGTERM, daemon.stop, Stop.WITH_ENGINES)
-    loop.add_signal_handler(signal.SIGINT, daemon.stop, Stop.WITH_ENGINES)
-    loop.add_signal_handler(signal.SIGUSR2, daemon.stop, Stop.LEAVING_ENGINES)
+    loop.add_signal_handler(signal.SIGTERM, daemon.stop, StopMode.WITH_ENGINES)
+    loop.add_signal_handler(signal.SIGINT, daemon.stop, StopMode.WITH_ENGINES)
+    loop.add_signal_handler(signal.SIGUSR2, daemon.stop, StopMode.LEAVING_ENGINES)
     loop.add_signal_handler(signal.SIGHUP, daemon.reload)
     await daemon.run()
     return daemon.kept
 
 
-def _collect_garbage_seldom() -> None:
-    """By default, the collector walks the requests in flight again and again, and now and then every module."""
+def _tune_garbage_collector() -> None:
+    """By default, the collector scans the requests in flight again and again, and sometimes every module too."""
     gc.freeze()
     gc.set_threshold(10_000)
 
 
-def _allow_many_connections() -> None:
+def _raise_open_file_limit() -> None:
     """The usual soft limit of 1,024 files would be a hidden cap of about 500 streams."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):

@@ -10,16 +10,17 @@ import poold
 from poold.config.schema import Config
 from poold.dashboard.routes import add_dashboard
 from poold.domain.errors import StartupError
+from poold.domain.events import AuditSink
 from poold.domain.inference import Backend
-from poold.domain.tasks import Tasks
 from poold.manager.manager import Manager
 from poold.manager.metrics import pool_families
-from poold.net.api import Admit, Api, Record
+from poold.net.server.api import Admit, Api
 from poold.router.metrics import RouterMetrics
 from poold.telemetry import metrics
 from poold.telemetry.logs import log_request
 from poold.telemetry.webhook import Webhook
-from poold.worker.metrics import WorkerMetrics
+from poold.util.tasks import Tasks
+from poold.worker.api.metrics import WorkerMetrics
 from poold.worker.worker import Worker
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class Monitoring:
-    def __init__(self, config: Callable[[], Config], audit: Record) -> None:
+    def __init__(self, config: Callable[[], Config], audit: AuditSink) -> None:
         """Raises `StartupError`."""
         self.router: RouterMetrics | None = None
         self._worker: WorkerMetrics | None = None
@@ -47,7 +48,7 @@ class Monitoring:
         self._audit(entry)
 
     def watch_worker(self, worker: Worker) -> Backend:
-        """Returns the way in for requests."""
+        """Returns the backend through which requests reach this worker."""
         self._worker = WorkerMetrics(worker)
         return self._tracing.around(worker.supervisor) if self._tracing else worker.supervisor
 
@@ -83,7 +84,7 @@ class Monitoring:
             await self._tracing.close()
 
     async def _scrape(self) -> bytes:
-        # One at a time, so that an open route cannot take the threads that write the state.
+        # One scrape at a time, so that clients of this open route cannot use up the shared threads.
         async with self._scraping:
             about = self._config().node.id, poold.__version__
             families = [metrics.gauge("poold_info", "This daemon.", ("node", "version"), {about: 1})]

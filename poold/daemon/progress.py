@@ -1,4 +1,4 @@
-"""Tells whoever started poold how its models are coming along, and then how to try one."""
+"""Logs the progress of the config's models at start-up, and then a command with which to try one."""
 
 import asyncio
 import json
@@ -8,10 +8,10 @@ import time
 from contextlib import suppress
 
 from poold.config.schema import Config
-from poold.domain import operations as ops
 from poold.domain.errors import PoolError
-from poold.domain.messages import ByAlias, ModelStatus, ModelView
-from poold.domain.operations import Peer
+from poold.domain.wire import operations as ops
+from poold.domain.wire.messages import ByAlias, ModelStatus, ModelView
+from poold.domain.wire.operations import Peer
 
 log = logging.getLogger(__name__)
 

@@ -12,11 +12,11 @@ from poold.config.schema import Config, Role
 from poold.daemon import topology
 from poold.daemon.submitter import Submitter
 from poold.daemon.systemd import Notifier
-from poold.domain import operations as ops
 from poold.domain.errors import Code, PoolError, StartupError, invalid
-from poold.domain.messages import Nothing, ReloadReply
-from poold.domain.tasks import Tasks, within
-from poold.net.listener import server_tls
+from poold.domain.wire import operations as ops
+from poold.domain.wire.messages import Nothing, ReloadReply
+from poold.net.tls import server_tls
+from poold.util.tasks import Tasks, within
 
 log = logging.getLogger(__name__)
 
@@ -25,14 +25,14 @@ _SUBMIT_TIMEOUT_S = 5
 
 
 @frozen(kw_only=True)
-class Running:
+class ReloadContext:
     """The parts of a daemon that a reload works with."""
 
     config: Config
-    """As it was at the start."""
+    """The config with which the daemon started."""
     roles: Collection[Role]
     read_config: Callable[[], Config]
-    """It blocks, and raises `StartupError`."""
+    """This blocks, and raises `StartupError`."""
     adopt: Callable[[Config, ssl.SSLContext | None], None]
     """Hands a config and its certificate to every part at once. It cannot fail."""
     submitter: Submitter
@@ -41,19 +41,19 @@ class Running:
 
 
 class Reloader(ops.Service):
-    def __init__(self, running: Running) -> None:
+    def __init__(self, running: ReloadContext) -> None:
         super().__init__()
         self._running = running
         self._config = running.config
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self.on(ops.RELOAD, self.reload)
 
     async def reload(self, _: Nothing) -> ReloadReply:
-        return await self._running.tasks.to_the_end(self._announced())
+        return await self._running.tasks.run_shielded(self._reload_and_notify())
 
-    async def _announced(self) -> ReloadReply:
+    async def _reload_and_notify(self) -> ReloadReply:
         notifier = self._running.notifier
-        async with self._turn:
+        async with self._lock:
             notifier.reloading()
             try:
                 reply = await self._reload()

@@ -1,4 +1,4 @@
-"""One poold to a state folder."""
+"""The lock that allows only one poold in a state folder."""
 
 import fcntl
 import os
@@ -29,7 +29,7 @@ def state_lock(config: Config) -> Iterator[None]:
             problem = f"another poold (pid {holder}) is using node.state_dir {folder}"
             raise StartupError(f"{config.origin}: {problem}. Stop it, or set another state_dir.") from None
         with suppress(OSError):
-            # At a fixed width it overwrites the last one in place, which works on a full disk too.
+            # A pid of fixed width overwrites the last one in place, which works on a full disk too.
             os.write(descriptor, b"%10d\n" % os.getpid())
         yield
     finally:

@@ -2,14 +2,18 @@
 
 import asyncio
 import logging
+from collections.abc import Collection
 from contextlib import suppress
 
-from poold.config.schema import Config
-from poold.domain import operations as ops
-from poold.domain.errors import PoolError
-from poold.domain.messages import SUBMIT_EVERY_S, Submission
-from poold.domain.operations import Peer
-from poold.domain.tasks import Complaint, set_within, within
+from poold.config.schema import Config, Role
+from poold.domain.errors import Code, PoolError
+from poold.domain.models.features import missing_features, own_features
+from poold.domain.models.spec import ModelSpec
+from poold.domain.wire import operations as ops
+from poold.domain.wire.messages import SUBMIT_EVERY_S, Nothing, Submission
+from poold.domain.wire.operations import Peer
+from poold.util.tasks import restart_on_error, set_within, within
+from poold.util.warn_once import WarnOnce
 
 log = logging.getLogger(__name__)
 
@@ -17,18 +21,25 @@ _RETRY_S = 1
 
 
 class Submitter:
-    def __init__(self, config: Config, manager: Peer, joined: asyncio.Event | None) -> None:
-        """A worker submits only once it has `joined`: with another host's id, it would replace that host's models."""
+    def __init__(
+        self, config: Config, manager: Peer, joined: asyncio.Event | None, roles: Collection[Role] = ()
+    ) -> None:
+        """A worker submits only after it has `joined`.
+
+        If its id were another host's, it would replace that host's models.
+        """
         self.config = config
         self.accepted = asyncio.Event()
         self._manager = manager
         self._joined = joined
-        self._turn = asyncio.Lock()
+        self._roles = tuple(map(str, roles))
+        self._lock = asyncio.Lock()
         self._outstanding = asyncio.Event()
-        self._objections: tuple[str, ...] = ()
-        self._had_some = False
-        self._refusals = Complaint(log, "The manager now accepts all that this host's config defines.")
+        self._refused: tuple[str, ...] = ()
+        self._had_definitions = False
+        self._refusals = WarnOnce(log, "The manager now accepts all that this host's config defines.")
 
+    @restart_on_error
     async def run(self) -> None:
         if self._joined:
             await self._joined.wait()
@@ -39,42 +50,65 @@ class Submitter:
                 await asyncio.sleep(_RETRY_S)
 
     async def submit_within(self, timeout_s: float) -> tuple[str, ...]:
-        """Return what keeps some of the config's models from holding."""
+        """Submit now, and return the reasons why some of the config's models are not in effect."""
         with suppress(TimeoutError):
             if await within(self.submit(), timeout_s):
-                return self._objections
+                return self._refused
         self._outstanding.set()
-        if not (self.config.models or self.config.splits or self._had_some):
+        if not (self.config.models or self.config.splits or self._had_definitions):
             return ()
         return ("No manager has taken the file's models and splits yet. poold keeps trying; its log says why.",)
 
     async def submit(self) -> bool:
         if self._joined and not self._joined.is_set():
             return False
-        # In turn, so that an old config cannot overtake a new one.
-        async with self._turn:
+        # The lock keeps an old config from arriving after a new one.
+        async with self._lock:
             return await self._submit(self.config)
 
     async def _submit(self, config: Config) -> bool:
-        submission = Submission(
-            node_id=config.node.id,
-            origin=config.origin,
-            state_dir=str(config.state_dir),
-            from_worker=self._joined is not None,
-            models=tuple(config.models.values()),
-            splits=tuple(config.splits.values()),
-        )
         try:
+            models, withheld = await self._models_for_the_manager(config)
+            submission = Submission(
+                node_id=config.node.id,
+                origin=config.origin,
+                state_dir=str(config.state_dir),
+                from_worker=self._joined is not None,
+                roles=self._roles,
+                features=own_features(),
+                models=models,
+                splits=tuple(config.splits.values()),
+            )
             reply = await self._manager.call(ops.SUBMIT, submission)
         except PoolError as error:
             if config.models or config.splits:
-                self._refusals.make(f"This host's models are not submitted yet. {error.message}")
+                self._refusals.warn(f"This host's models are not submitted yet. {error.message}")
             return False
-        self._objections, self._had_some = reply.refused, bool(config.models or config.splits)
+        self._refused, self._had_definitions = withheld + reply.refused, bool(config.models or config.splits)
         self._outstanding.clear()
-        if reply.refused:
-            self._refusals.make(" ".join(reply.refused))
+        if self._refused:
+            self._refusals.warn(" ".join(self._refused))
         else:
-            self._refusals.withdraw()
+            self._refusals.clear()
         self.accepted.set()
         return True
+
+    async def _models_for_the_manager(self, config: Config) -> tuple[tuple[ModelSpec, ...], tuple[str, ...]]:
+        """The models to submit, and why the others are withheld.
+
+        An older manager would reject all of them for one unknown engine, and drop an unknown field in silence.
+        """
+        declared: tuple[str, ...] = ()
+        if any(missing_features(spec, ()) for spec in config.models.values()):
+            try:
+                declared = (await self._manager.call(ops.LIST_FEATURES, Nothing())).features
+            except PoolError as error:
+                if error.code is not Code.NOT_FOUND:
+                    raise
+        lacking = {alias: missing_features(spec, declared) for alias, spec in config.models.items()}
+        managers = ", ".join(config.cluster.managers) or "this host"
+        return tuple(spec for alias, spec in config.models.items() if not lacking[alias]), tuple(
+            f"{alias!r} uses the {features}, which needs a newer poold on the manager at {managers}."
+            for alias, features in lacking.items()
+            if features
+        )

@@ -12,7 +12,8 @@ from attrs import evolve
 
 from poold.config.schema import Config, Role
 from poold.domain.errors import StartupError
-from poold.domain.tasks import Complaint
+from poold.util.tasks import restart_on_error
+from poold.util.warn_once import WarnOnce
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ class Notifier:
         self._address = "\0" + address[1:] if address.startswith("@") else address
         is_ours = environ.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
         self._watchdog_s = _whole_number(environ, "WATCHDOG_USEC") / 1e6 if is_ours else 0
-        self._complaint = Complaint(log, "systemd can be notified again.")
+        self._warning = WarnOnce(log, "systemd can be notified again.")
 
     def ready(self, status: str) -> None:
         self._send(READY=1, STATUS=" ".join(status.split()))
@@ -34,11 +35,12 @@ class Notifier:
         self._send(RELOADING=1, MONOTONIC_USEC=time.monotonic_ns() // 1000, EXTEND_TIMEOUT_USEC=int(within_s * 1e6))
 
     def stopping(self, within_s: float) -> None:
-        """So that a long drain_timeout_s needs no change to the unit."""
+        """Extends systemd's timeout, so that a long drain_timeout_s needs no change to the unit."""
         self._send(STOPPING=1, STATUS="Finishing the requests in flight", EXTEND_TIMEOUT_USEC=int(within_s * 1e6))
 
+    @restart_on_error
     async def feed_watchdog(self) -> None:
-        """It runs on the event loop, so it stops when that hangs."""
+        """This runs on the event loop, so the watchdog fires if the loop hangs."""
         while self._watchdog_s:
             self._send(WATCHDOG=1)
             await asyncio.sleep(self._watchdog_s / 2)
@@ -51,9 +53,9 @@ class Notifier:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
                 channel.sendto(message, socket.MSG_DONTWAIT, self._address)
         except OSError as error:
-            self._complaint.make(f"systemd cannot be notified through NOTIFY_SOCKET: {error.strerror or error}.")
+            self._warning.warn(f"systemd cannot be notified through NOTIFY_SOCKET: {error.strerror or error}.")
         else:
-            self._complaint.withdraw()
+            self._warning.clear()
 
 
 @contextmanager
@@ -88,7 +90,7 @@ def held_sockets(
 
 
 def at_addresses(config: Config, addresses: Mapping[Role, tuple[str, int]]) -> Config:
-    """Where a held socket listens is what decides whether keys are needed, whatever the file says."""
+    """The config with the real addresses of the held sockets, since those decide whether keys are needed."""
     for role, (host, port) in addresses.items():
         config = evolve(config, **{role.value: evolve(getattr(config, role), host=host, port=port)})
     return config

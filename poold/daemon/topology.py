@@ -11,8 +11,8 @@ from yarl import URL
 from poold.config.schema import Config, Role
 from poold.domain.checks import did_you_mean, shown
 from poold.domain.errors import StartupError
-from poold.net.guard import is_loopback, is_wildcard
-from poold.net.listener import client_tls, server_tls
+from poold.net.server.guard import is_loopback, is_wildcard
+from poold.net.tls import client_tls, server_tls
 
 
 def check_startable(role: str, config: Config) -> frozenset[Role]:

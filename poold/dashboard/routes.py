@@ -10,7 +10,7 @@ from attrs import frozen
 
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError
-from poold.net.api import Api
+from poold.net.server.api import Api
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
@@ -52,7 +52,7 @@ def add_dashboard(api: Api) -> None:
 
 
 def _read_files() -> dict[str, _File]:
-    """All at once, so that an upgrade on disk cannot mix two versions. The package may be in a zip file."""
+    """Reads all files at once, so that an upgrade on disk cannot mix two versions. The package may be in a zip file."""
     files = {}
     for entry in (resources.files("poold.dashboard") / "static").iterdir():
         if content_type := _TYPES.get(PurePosixPath(entry.name).suffix):

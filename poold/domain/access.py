@@ -12,14 +12,14 @@ from poold.domain.checks import FieldError, positive
 
 KEY_PREFIX = "sk-poold-"
 BATCHES_REMEMBERED = 20
-"""For each router."""
+"""How many usage batch ids the manager keeps for each router, so that it can skip repeats."""
 
-# Under these names are counted the requests with no key, with one from the config, and with the admin key.
+# Usage is counted under these names for requests with no key, a key from the config, or the admin key.
 ANONYMOUS, FROM_CONFIG, ADMIN = "anonymous", "config", "admin"
 
 
 def is_reserved(name: str) -> bool:
-    """Requests that come with no made key are counted under these."""
+    """Whether usage is already counted under this name, so that no created key may have it."""
     return name in (ANONYMOUS, ADMIN) or name.partition(":")[0] == FROM_CONFIG
 
 
@@ -29,7 +29,7 @@ def hash_key(secret: str) -> str:
 
 
 def without_keys(text: str) -> str:
-    """For text from a client, who may have put a key where a name belongs."""
+    """Masks API keys in a client's text, since a client may send its key where a name belongs."""
     return re.sub(KEY_PREFIX + r"[\w-]+", KEY_PREFIX + "***", text) if KEY_PREFIX in text else text
 
 
@@ -37,13 +37,13 @@ def without_keys(text: str) -> str:
 class KeySpec:
     name: str = field(validator=checks.name)
     models: tuple[str, ...] | None = field(default=None, validator=checks.names)
-    """The names that it may ask for. None allows all."""
+    """The model names that the key may use. None allows all."""
     rpm: int | None = field(default=None, validator=positive)
     """Requests per minute, at each router."""
     tpm: int | None = field(default=None, validator=positive)
     """Prompt and completion tokens per minute, at each router."""
     priority: int = 0
-    """Queues serve higher ones first."""
+    """Queues serve keys of higher priority first."""
     expires_at: float | None = None
     """Unix time. An ISO 8601 date or time is accepted too, in UTC unless it says otherwise."""
 
@@ -66,7 +66,7 @@ class KeySpec:
 class KeyView(KeySpec):
     created_at: float = 0
     hint: str = ""
-    """The key's last characters, by which its holder can tell it."""
+    """The key's last characters, so that its holder can recognise it."""
 
 
 @frozen(kw_only=True)
@@ -87,7 +87,7 @@ class UsageRow:
 
 @frozen(kw_only=True)
 class UsageBatch:
-    """What a router has counted since its last batch. A repeated one is recognised by its id."""
+    """What a router has counted since its last batch. The id makes it idempotent."""
 
     router: str = field(validator=checks.name)
     id: str

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from poold.domain.errors import Code, PoolError
-from poold.domain.units import MIB
+from poold.util.units import MIB
 
 
 class Budget:
@@ -12,7 +12,7 @@ class Budget:
         self.limit = self.left = int(limit_mb * MIB)
 
     def take(self, size: int) -> None:
-        """For the body of a request that has to wait."""
+        """Reserve bytes for the body of a waiting request. Raises `PoolError` if they do not fit."""
         if size > self.left:
             raise out_of_room()
         self.left -= size

@@ -3,10 +3,10 @@
 import difflib
 import re
 from bisect import bisect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from attrs import Attribute
+from attrs import Attribute, frozen
 
 Check = Callable[[Any, "Attribute[Any]", Any], None]
 
@@ -24,15 +24,22 @@ class FieldError(ValueError):
         self.problem = problem
 
 
+@frozen
+class OneOf:
+    """Annotates a text field whose values are known only at run time. The codec treats the field as an enum."""
+
+    choices: Callable[[], Sequence[str]]
+
+
 def shown(value: object) -> str:
-    """A user's value, quoted and cut short, so that it stays one harmless piece of a message."""
+    """A user's value, quoted and shortened, so that it is safe to put into a message."""
     text = repr(value)
     return text if len(text) <= 80 else text[:77] + "..."
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     word = word[:MAX_NAME_LENGTH]
-    # Comparing with thousands of names would hold up the event loop, so those that sort nearest stand for them.
+    # Comparing with thousands of names would block the event loop, so only the nearest in sort order are compared.
     names = sorted(choices)
     start = max(min(bisect(names, word) - _MOST_COMPARED // 2, len(names) - _MOST_COMPARED), 0)
     close = difflib.get_close_matches(word, names[start : start + _MOST_COMPARED], n=1)
@@ -40,7 +47,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 
 def must_be(wanted: str, holds: Callable[[Any], object]) -> Check:
-    """A check that lets None pass, since the field's type says whether it is optional."""
+    """Makes a validator. None always passes, since the field's type says whether it is optional."""
 
     def check(_: object, field: "Attribute[Any]", value: Any) -> None:
         if value is not None and not holds(value):

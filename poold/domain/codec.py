@@ -1,8 +1,14 @@
-"""Turns JSON and TOML values into attrs classes and back."""
+"""Turns JSON and TOML values into attrs classes and back.
 
-from collections.abc import Callable
+What people write is read strictly. What daemons write may come from a newer version, so an unknown field is
+skipped, and an unknown enum value is kept. Code that acts on such a value asks `is_known` first.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
 from enum import Enum
-from typing import Any, TypeVar, get_origin
+from functools import cache, lru_cache
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import attrs
 import cattrs
@@ -14,18 +20,30 @@ from poold.domain.checks import FieldError, did_you_mean, shown
 from poold.domain.errors import PoolError, invalid
 from poold.domain.gpus import GpuSet
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 _Hook = Callable[[Any, Any], Any]
 
 
 def read_strictly(value: object, cls: type[T], at: str = "") -> T:
-    """For what people write: an unknown field is a mistake. `at` is the value's place in a larger one."""
+    """Read what a person wrote. `at` is the path to this value, for error messages."""
     return _read(_STRICT, value, cls, at)
 
 
 def read(value: object, cls: type[T]) -> T:
-    """For what daemons write: an unknown field comes from a newer version, and is skipped."""
+    """Read what a daemon wrote."""
     return _read(_TOLERANT, value, cls, "")
+
+
+def is_known(value: Enum) -> bool:
+    """Whether this version has the enum value that `read` returned."""
+    return value in _members(type(value))
+
+
+@cache
+def _members(cls: type[Enum]) -> frozenset[Enum]:
+    return frozenset(cls)
 
 
 def write(value: object) -> Any:
@@ -33,7 +51,7 @@ def write(value: object) -> Any:
 
 
 def write_briefly(value: object) -> Any:
-    """Leaves defaults out, so that the result means the same to versions that have more or fewer fields."""
+    """Leaves defaults out, so that versions with more or fewer fields read the result alike."""
     return _STRICT.unstructure(value)
 
 
@@ -66,9 +84,9 @@ def _read(converter: cattrs.Converter, value: object, cls: type[T], at: str) -> 
 
 
 def _explain(error: BaseException, at: str) -> PoolError:
-    """The first fault in cattrs's tree of errors, as one sentence."""
+    """The first error in cattrs's tree of errors, as one sentence."""
     if isinstance(error, cattrs.BaseValidationError):
-        # A misspelt field also makes the right one missing, and the misspelling is the better message.
+        # A misspelt field also makes the intended field missing. The misspelling is the more useful error.
         first = min(error.exceptions, key=lambda inner: not isinstance(inner, cattrs.ForbiddenExtraKeysError))
         for note in getattr(first, "__notes__", ()):
             if isinstance(note, cattrs.AttributeValidationNote):
@@ -132,15 +150,32 @@ def _boolean(value: object, _: type) -> bool:
     return value
 
 
-def _member(value: object, cls: type[Enum]) -> Enum:
+def _one_of(value: object, choices: Sequence[object], *, strict: bool) -> None:
+    if strict or type(value) not in (str, int):
+        raise ValueError(f"must be one of {', '.join(map(repr, choices))}, not {shown(value)}")
+    _warn_of_unknown(shown(value), ", ".join(map(str, choices)))
+
+
+@lru_cache(maxsize=256)
+def _warn_of_unknown(value: str, known: str) -> None:
+    """The cache limits the warning to once for each value."""
+    log.warning("A newer poold wrote %s where this one knows only %s. Upgrade this poold.", value, known)
+
+
+def _member(value: Any, cls: type[Enum], *, strict: bool) -> Enum:
     for member in cls:
         if type(value) in (cls, type(member.value)) and value == member.value:
             return member
-    raise ValueError(f"must be one of {', '.join(repr(member.value) for member in cls)}, not {shown(value)}")
+    _one_of(value, [member.value for member in cls], strict=strict)
+    # This object has the enum's type and keeps the value, but it is none of the members.
+    number = value if isinstance(value, int) else -1
+    unknown: Enum = str.__new__(cls, value) if issubclass(cls, str) else int.__new__(cls, number)  # type: ignore[type-var]
+    unknown._name_, unknown._value_ = str(value), value
+    return unknown
 
 
 def _only(shape: type | tuple[type, ...], wanted: str, hook: _Hook) -> _Hook:
-    """Left alone, cattrs would take a text for a list of its letters."""
+    """Checks the value's type first. cattrs alone would read a string as a list of its letters."""
 
     def structure(value: Any, cls: Any) -> Any:
         if not isinstance(value, shape):
@@ -165,12 +200,24 @@ def _converter(*, strict: bool) -> cattrs.Converter:
     def mapping(cls: Any) -> _Hook:
         return _only(dict, "a table", cattrs.cols.mapping_structure_factory(cls, converter))
 
+    def choice(value: object, cls: Any) -> object:
+        choices = get_args(cls)[1].choices()
+        if value not in choices:
+            _one_of(value, choices, strict=strict or not isinstance(value, str))
+        return value
+
+    def or_member(hook: _Hook) -> _Hook:
+        """Enums derive from str or int, so they arrive at those types' hooks."""
+        return lambda value, cls: _member(value, cls, strict=strict) if issubclass(cls, Enum) else hook(value, cls)
+
+    converter.register_structure_hook_func(_generic(Annotated), choice)
+    converter.register_unstructure_hook_func(_generic(Annotated), str)
     converter.register_structure_hook_factory(attrs.has, record)
     converter.register_structure_hook_factory(_generic(tuple), sequence)
     converter.register_structure_hook_factory(_generic(dict), mapping)
     scalars: dict[type, _Hook] = {str: _text, int: _whole_number, float: _number, bool: _boolean}
     for cls, hook in scalars.items():
-        converter.register_structure_hook(cls, _or_member(hook))
+        converter.register_structure_hook(cls, or_member(hook))
     converter.register_structure_hook(GpuSet, lambda value, _: GpuSet.parse(value))
     converter.register_unstructure_hook(GpuSet, str)
     return converter
@@ -178,11 +225,6 @@ def _converter(*, strict: bool) -> cattrs.Converter:
 
 def _generic(origin: object) -> Callable[[Any], bool]:
     return lambda cls: get_origin(cls) is origin
-
-
-def _or_member(hook: _Hook) -> _Hook:
-    """Enums derive from str or int, so they arrive at those types' hooks."""
-    return lambda value, cls: _member(value, cls) if issubclass(cls, Enum) else hook(value, cls)
 
 
 _STRICT = _converter(strict=True)

@@ -1,4 +1,4 @@
-"""The only paths that reach an engine. Its other routes can put it to sleep or run code."""
+"""The only paths that are relayed to an engine. An engine's other routes can put it to sleep or run code."""
 
 from enum import Enum, auto
 

@@ -1,7 +1,18 @@
 """The errors that poold shows to clients and operators."""
 
+import logging
 from enum import StrEnum
 from typing import Any, Self
+
+from poold.util.errors import ExpectedError
+
+log = logging.getLogger(__name__)
+
+CLIENT_LEFT = 499
+"""The status in the audit log for a call whose client left before the reply."""
+
+# Released daemons send no `in_doubt` field, and say the same with this sentence.
+_RELEASED_IN_DOUBT = "The change may have been made."
 
 
 class Code(StrEnum):
@@ -56,26 +67,32 @@ _TYPE = {
 }
 
 
-class PoolError(Exception):
+class PoolError(ExpectedError):
     """A refusal or failure whose message names the cause and, where there is one, the fix."""
 
-    def __init__(self, code: Code, message: str, *, param: str | None = None, retry_after_s: float = 1) -> None:
+    def __init__(
+        self, code: Code, message: str, *, param: str | None = None, retry_after_s: float = 1, in_doubt: bool = False
+    ) -> None:
         super().__init__(message)
         self.code = code
         self.message = message
         self.param = param
         self.retry_after_s = retry_after_s
+        self.in_doubt = in_doubt
+        """The call may have taken effect, so it must not be repeated unless it is idempotent."""
 
     @property
     def status(self) -> int:
-        return _STATUS[self.code]
+        # A newer peer may name a code that this version lacks.
+        return _STATUS.get(self.code, 503)
 
     @property
     def type(self) -> str:
         return _TYPE.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
 
     def as_json(self) -> dict[str, Any]:
-        return {"error": {"message": self.message, "type": self.type, "param": self.param, "code": self.code}}
+        error = {"message": self.message, "type": self.type, "param": self.param, "code": self.code}
+        return {"error": error, "in_doubt": True} if self.in_doubt else {"error": error}
 
     @classmethod
     def from_json(cls, reply: Any, fallback: Code) -> Self:
@@ -84,12 +101,22 @@ class PoolError(Exception):
         if not isinstance(error, dict):
             return cls(fallback, f"The peer's reply is not poold's: {str(reply)[:200]!r}.")
         code = next((known for known in Code if known == error.get("code")), fallback)
-        return cls(code, str(error.get("message")), param=error.get("param"))
+        message = str(error.get("message"))
+        in_doubt = reply.get("in_doubt") is True or _RELEASED_IN_DOUBT in message
+        return cls(code, message, param=error.get("param"), in_doubt=in_doubt)
 
 
 def invalid(message: str, param: str | None = None) -> PoolError:
     return PoolError(Code.INVALID_REQUEST, message, param=param)
 
 
+def as_pool_error(error: Exception, request_id: str | None = None) -> PoolError:
+    if isinstance(error, PoolError):
+        return error
+    about = {"fields": {"request_id": request_id}}
+    log.error("A request failed in a way that poold did not expect.", exc_info=error, extra=about)
+    return PoolError(Code.INTERNAL_ERROR, f"poold failed with {type(error).__name__}. Its log has the details.")
+
+
 class StartupError(Exception):
-    """The daemon cannot run as it is set up. It exits 2 with this message."""
+    """The daemon cannot run with its settings or its state. It prints this message and exits with code 2."""

@@ -1,8 +1,13 @@
-"""Things that happened, each with a sentence that says why."""
+"""Events of the pool. Each has a sentence that says why it happened."""
 
+from collections.abc import Callable
 from enum import StrEnum
+from typing import Any
 
 from attrs import frozen
+
+AuditSink = Callable[[dict[str, Any]], None]
+"""Takes the audit entry of one call."""
 
 
 class EventKind(StrEnum):
@@ -30,7 +35,7 @@ class EventKind(StrEnum):
 @frozen(kw_only=True)
 class Event:
     number: int = 0
-    """Rises in the feed that holds the event."""
+    """Increases with each event of a feed."""
     time: float
     kind: str
     """An `EventKind`, or a kind that only a newer peer knows."""

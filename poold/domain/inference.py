@@ -17,7 +17,7 @@ class Call:
     key: str = ""
     priority: int = 0
     patience_s: float = 600
-    """How long it may still wait for a slot."""
+    """How long the call may still wait for a slot."""
 
 
 @define
@@ -45,12 +45,12 @@ class Sink(Protocol):
         """The request has to wait for a slot."""
 
     def admitted(self, queue_s: float, wake_s: float) -> None:
-        """The wait is over. `wake_s` is the part of it during which the instance was not awake."""
+        """The request has its slot. `wake_s` is the part of `queue_s` during which the instance was not awake."""
 
     def attach(self, source: Source) -> None:
         """A stream begins."""
 
-    def write(self, events: bytes) -> None:
+    def write(self, events: bytes, /) -> None:
         """Take one or more whole server-sent events."""
 
 
@@ -62,14 +62,14 @@ class Backend(Protocol):
 
 
 class NotDelivered(PoolError):
-    """The request never left, so it is blameless and can be sent anywhere."""
+    """The request was not received, so it caused no failure and is safe to send elsewhere."""
 
     def __init__(self, message: str) -> None:
         super().__init__(Code.WORKER_UNAVAILABLE, message)
 
 
-class Broken(PoolError):
-    """The other side failed while it had the request."""
+class UpstreamFailed(PoolError):
+    """The engine or the worker failed after it had received the request."""
 
     def __init__(self, message: str) -> None:
         super().__init__(Code.ENGINE_FAILED, message)

@@ -1,1 +1,1 @@
-"""What poold knows about each engine: its command line, and how to talk to it."""
+"""What poold knows about each kind of engine. No other package names an engine or holds one of its flags."""

@@ -1,122 +1,108 @@
-"""What a worker needs from an engine. Each engine is one implementation of `Engine`."""
+"""The Engine seam: all that poold knows about one kind of server."""
 
-from collections.abc import Callable
-from enum import StrEnum
-from typing import Protocol, runtime_checkable
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from itertools import chain
+from typing import ClassVar, Protocol, Self
 
 import aiohttp
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
-from poold.domain.errors import Code, PoolError
-from poold.domain.instance import Level
-from poold.domain.sizing import Allocation, ModelFacts
-from poold.domain.spec import ModelSpec
+from poold.config.schema import Config
+from poold.domain.checks import FieldError
+from poold.domain.models.rules import EngineRules
+from poold.domain.models.sizing import Allocation, ModelFacts
+from poold.domain.models.spec import ModelSpec
+from poold.engines.client import EngineClient
+from poold.engines.control import Control
+from poold.engines.errors import EngineFailure, Remedy
 
 Progress = Callable[[str], None]
-
-
-class Retry(StrEnum):
-    SOON = "soon"
-    WHEN_FILES_APPEAR = "when_files_appear"
-    WITH_LESS_CONTEXT = "with_less_context"
-    """If the context was poold's estimate, and not the user's choice."""
-    NEVER = "never"
-    """Not until someone asks, since the same thing would happen again."""
-
-
-class Failure(PoolError):
-    """An engine did not start, or stopped working. The message is one sentence with the real cause."""
-
-    def __init__(
-        self,
-        message: str,
-        retry: Retry = Retry.SOON,
-        code: Code = Code.ENGINE_FAILED,
-        excerpt: str | None = None,
-        remedy: tuple[str, str] | None = None,
-    ) -> None:
-        super().__init__(code, message)
-        self.retry = retry
-        self.excerpt = excerpt
-        self.remedy = remedy
-        """A flag and its value with which, by the engine's own figures, it would start."""
 
 
 @frozen
 class Command:
     argv: tuple[str, ...]
     env: dict[str, str] = field(factory=dict)
-    """Set whatever the host's environment and the spec say."""
+    """These override the host's environment and the spec's `env`."""
     default_env: dict[str, str] = field(factory=dict)
+    launcher: str = "process"
 
 
-@frozen(kw_only=True)
-class Probe:
-    """A tiny request that the engine serves, with its answer where that can be compared."""
+@frozen
+class Installation:
+    """One installed copy of an engine, as `poold doctor` shows it."""
 
-    path: str
-    text: str | None = None
-    vector: tuple[float, ...] = ()
-    warm_up_path: str | None = None
-    """The route that suits the model's task, where that may be another."""
-
-    @property
-    def comparable(self) -> bool:
-        return bool(self.text or self.vector)
-
-    def matches(self, other: "Probe") -> bool:
-        # Kernels do not repeat to the last bit, while lost weights change every number.
-        tolerance = 0.02 * max(map(abs, self.vector), default=0)
-        return (
-            self.text == other.text
-            and len(self.vector) == len(other.vector)
-            and all(abs(a - b) <= tolerance for a, b in zip(self.vector, other.vector, strict=True))
-        )
+    engine: str
+    description: str
+    fix: str | None = None
+    """Set if the copy cannot be used."""
+    required: bool = True
 
 
-class Control(Protocol):
-    """Talks to one running engine. Calls have no deadline of their own, and raise `Failure`."""
+class Engine(EngineRules, Protocol):
+    """The class methods are pure, so a manager uses them too. Only a worker makes an instance and does I/O."""
 
-    async def healthy(self) -> bool: ...
+    own_fields: ClassVar[tuple[str, ...]] = ()
+    """Which of the spec's `gpu_layers`, `loras` and `runtime` the engine takes."""
 
-    async def version(self) -> str | None: ...
+    @classmethod
+    def check(cls, spec: ModelSpec) -> None:
+        if not (spec.model_name or spec.model_path or spec.fake):
+            raise FieldError("model_name", "is required, unless model_path is set")
+        for name in ("gpu_layers", "runtime", "loras"):
+            if name not in cls.own_fields and getattr(spec, name) not in (None, {}):
+                raise FieldError(name, cls._why_not(name))
 
-    async def warm_up(self) -> Probe | None:
-        """Find a request that suits the model's task, and serve it."""
+    @classmethod
+    def _why_not(cls, field: str) -> str:
+        return f'is not for engine = "{cls.name}"'
 
-    async def repeat(self, probe: Probe) -> Probe: ...
+    @classmethod
+    def from_config(cls, config: Config, environ: Mapping[str, str]) -> Self:
+        return cls()
 
-    async def work_done(self) -> float | None:
-        """A number that changes while the engine makes progress."""
+    def reconfigure(self, config: Config) -> None:
+        """Take the settings of a reload."""
+        return
 
+    def runtimes(self) -> tuple[str, ...]:
+        """The values that a spec's `runtime` can have on this host."""
+        return ()
 
-@runtime_checkable
-class SleepControl(Control, Protocol):
-    """The control of an engine that `can_sleep`."""
+    async def installed(self) -> bool:
+        return True
 
-    async def sleep(self, level: Level) -> None: ...
-
-    async def wake(self, level: Level) -> None:
-        """Wake from `level`. This and `sleep` are safe to repeat after an interruption."""
-
-    async def is_sleeping(self) -> bool: ...
-
-
-class Engine(Protocol):
-    @property
-    def can_sleep(self) -> bool: ...
-
-    async def installed(self) -> bool: ...
+    async def installations(self) -> list[Installation]:
+        return []
 
     async def inspect(self, spec: ModelSpec) -> ModelFacts:
-        """Read the model's size, downloading no weights."""
+        """Read the model's size, without downloading its weights."""
+        return ModelFacts()
 
     async def fetch(self, spec: ModelSpec, progress: Progress) -> ModelFacts:
-        """Do all that a start needs but that takes no GPU."""
+        """Do the part of a start that needs no GPU, such as a download. Long work must keep calling `progress`."""
+        return await self.inspect(spec)
 
-    async def command(self, spec: ModelSpec, allocation: Allocation, port: int) -> Command: ...
+    @abstractmethod
+    async def command(self, spec: ModelSpec, allocation: Allocation, port: int) -> Command:
+        """The command that serves `spec.alias` on 127.0.0.1 at `port`."""
 
-    def control(self, spec: ModelSpec, url: str, session: aiohttp.ClientSession) -> Control: ...
+    def control(self, spec: ModelSpec, url: str, session: aiohttp.ClientSession) -> Control:
+        return EngineClient(url, session)
 
-    def diagnose(self, log: str) -> Failure | None:
-        """The cause of an exit, from what the engine wrote since it was launched."""
+    def diagnose(self, log: str) -> EngineFailure | None:
+        """Find the cause of an exit in what the engine has logged since its launch."""
+        return None
+
+    def remedy_for(self, spec: ModelSpec, failure: EngineFailure) -> Remedy | None:
+        """What the next start should do differently, after a start that `diagnose` has explained."""
+        return failure.remedy
+
+    def corrected_allocation(self, allocation: Allocation, remedies: Mapping[str, str]) -> Allocation:
+        """The allocation as it will be with these remedies, for reports and for `command`."""
+        return allocation
+
+    def corrected_command(self, command: Command, remedies: Mapping[str, str]) -> Command:
+        # If a flag is given twice, the last value holds.
+        return evolve(command, argv=(*command.argv, *chain.from_iterable(remedies.items())))

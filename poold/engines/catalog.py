@@ -1,15 +1,15 @@
-"""The engines that a worker can run."""
+"""Every registered engine, set up for one host."""
 
 from collections.abc import Mapping
 
 from poold.config.schema import Config
-from poold.domain.spec import EngineName, ModelSpec
-from poold.engines.base import Engine
+from poold.domain.models.rules import EngineRules
+from poold.domain.models.spec import ModelSpec
+from poold.engines.base import Engine, Installation
 from poold.engines.fake import Fake
-from poold.engines.llamacpp import LlamaCpp
-from poold.engines.vllm import Vllm
+from poold.engines.registry import ENGINES
 
-# systemd's channels belong to poold alone, and an engine that asked for a key would refuse the relay.
+# Engines must not get poold's secrets or systemd's channels. An engine with an API key would refuse relayed requests.
 _NOT_FOR_CHILDREN = ("POOLD_", "NOTIFY_SOCKET", "WATCHDOG_", "LISTEN_", "VLLM_API_KEY", "LLAMA_API_KEY")
 
 
@@ -17,17 +17,23 @@ class Catalog:
     def __init__(self, config: Config, environ: Mapping[str, str]) -> None:
         self.environ = {name: value for name, value in environ.items() if not name.startswith(_NOT_FOR_CHILDREN)}
         """What child processes inherit."""
-        self._fake = Fake(config.worker.simulated_gpus, config.state_dir / "simulated-gpus", self.environ)
-        self._vllm = Vllm(config.vllm, self.environ)
-        self._llamacpp = LlamaCpp(config.llamacpp, self.environ)
-        self._engines: dict[EngineName, Engine] = {EngineName.VLLM: self._vllm, EngineName.LLAMACPP: self._llamacpp}
+        engines: list[type[Engine]] = [*ENGINES.values(), Fake]
+        self._engines: dict[type[EngineRules], Engine] = {
+            engine: engine.from_config(config, self.environ) for engine in engines
+        }
 
     def reconfigure(self, config: Config) -> None:
-        self._vllm.config = config.vllm
-        self._llamacpp.config = config.llamacpp
+        for engine in self._engines.values():
+            engine.reconfigure(config)
 
     def engine_for(self, spec: ModelSpec) -> Engine:
-        return self._fake if spec.fake else self._engines[spec.engine]
+        return self._engines[spec.rules]
+
+    def runtimes(self) -> tuple[str, ...]:
+        return tuple(name for engine in self._engines.values() for name in engine.runtimes())
 
     async def installed(self) -> tuple[str, ...]:
-        return tuple([name.value for name, engine in self._engines.items() if await engine.installed()])
+        return tuple([str(name) for name, engine in ENGINES.items() if await self._engines[engine].installed()])
+
+    async def installations(self) -> list[Installation]:
+        return [each for engine in self._engines.values() for each in await engine.installations()]

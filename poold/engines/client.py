@@ -5,15 +5,16 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from poold.engines.base import Failure
+from poold.engines.control import Probe
+from poold.engines.errors import EngineFailure
 
 
-class Refused(Failure):
-    """The engine answered, and does not serve that request."""
+class RequestRejected(EngineFailure):
+    """The engine answered that it does not serve this request."""
 
 
 class EngineClient:
-    """The part of `Control` that all engines share."""
+    """A `Control` that needs only `GET /health`. An engine with more to offer extends it."""
 
     def __init__(self, url: str, session: aiohttp.ClientSession) -> None:
         self._url = url
@@ -22,19 +23,31 @@ class EngineClient:
     async def healthy(self) -> bool:
         try:
             await self._call("GET", "/health")
-        except Failure:
+        except EngineFailure:
             return False
         return True
+
+    async def version(self) -> str | None:
+        return None
+
+    async def warm_up(self) -> Probe | None:
+        return None
+
+    async def repeat(self, probe: Probe) -> Probe:
+        return probe
+
+    async def work_done(self) -> float | None:
+        return None
 
     async def _call(self, method: str, path: str, **options: Any) -> bytes:
         try:
             async with self._session.request(method, self._url + path, **options) as response:
                 body = await response.read()
         except aiohttp.ClientError as error:
-            raise Failure(f"The engine did not answer {path}: {error or type(error).__name__}.") from None
+            raise EngineFailure(f"The engine did not answer {path}: {error or type(error).__name__}.") from None
         if response.status < 300:
             return body
-        kind = Refused if response.status < 500 or response.status == 501 else Failure
+        kind = RequestRejected if response.status < 500 or response.status == 501 else EngineFailure
         raise kind(f"The engine answered {path} with {response.status}: {body[:300].decode(errors='replace')}")
 
 
@@ -42,4 +55,4 @@ def json_object(body: bytes) -> dict[str, Any]:
     try:
         return msgspec.json.decode(body, type=dict[str, Any])
     except ValueError:
-        raise Failure(f"The engine's reply is not a JSON object: {body[:200]!r}") from None
+        raise EngineFailure(f"The engine's reply is not a JSON object: {body[:200]!r}") from None

@@ -3,31 +3,71 @@
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Self
 
-import aiohttp
-
-from poold.domain.sizing import Allocation, ModelFacts
-from poold.domain.spec import ModelSpec
-from poold.engines import vllm_log
-from poold.engines.base import Command, Control, Failure, Progress
-from poold.engines.model_files import fetch_files, inspect_files
+from poold.config.schema import Config
+from poold.domain.models.rules import Parallelism, rules_named
+from poold.domain.models.sizing import Allocation, ModelFacts
+from poold.domain.models.spec import ModelSpec
+from poold.engines.base import Command, Progress
 from poold.engines.own_module import own_module
-from poold.engines.vllm import vllm_command
-from poold.engines.vllm_control import VllmControl
-from poold.engines.vllm_facts import facts_of
+from poold.engines.vllm.command import vllm_command
+from poold.engines.vllm.engine import VllmCompatible
+from poold.engines.vllm.facts import facts_of
+from poold.engines.weights.files import fetch_files, inspect_files
 
 
-class Fake:
-    """With a `model_path`, a fake model is sized from those files, so that a plan can be tried out."""
+class Fake(VllmCompatible):
+    """Takes any spec with `fake = true`, and follows the rules of the engine that the spec names.
 
-    can_sleep = True
+    With a `model_path`, a fake model is sized from those files, so that a plan can be tried out.
+    """
+
+    name = "fake"
+
+    @classmethod
+    def check(cls, spec: ModelSpec) -> None:
+        rules_named(spec.engine).check(spec)
+
+    @classmethod
+    def slots(cls, spec: ModelSpec) -> int:
+        return spec.fake_capacity or spec.capacity
+
+    @classmethod
+    def parallelism(cls, spec: ModelSpec) -> Parallelism:
+        return rules_named(spec.engine).parallelism(spec)
+
+    @classmethod
+    def tensor_parallel_on(cls, spec: ModelSpec, gpus: int) -> int:
+        return rules_named(spec.engine).tensor_parallel_on(spec, gpus)
+
+    @classmethod
+    def tensor_split(cls, spec: ModelSpec, gpus: Sequence[int]) -> str | None:
+        return rules_named(spec.engine).tensor_split(spec, gpus)
+
+    @classmethod
+    def reloads_all_weights(cls, spec: ModelSpec) -> bool:
+        return rules_named(spec.engine).reloads_all_weights(spec)
+
+    @classmethod
+    def has_files(cls, spec: ModelSpec) -> bool:
+        return spec.model_path is not None
+
+    @classmethod
+    def needs_memory(cls, spec: ModelSpec) -> bool:
+        return False
+
+    @classmethod
+    def is_installed(cls, spec: ModelSpec, installed: Sequence[str]) -> bool:
+        return True
 
     def __init__(self, simulated_gib: Sequence[float], folder: Path, environ: Mapping[str, str]) -> None:
         self._gpus = {"dir": str(folder), "gib": list(simulated_gib)} if simulated_gib else None
         self._environ = environ
 
-    async def installed(self) -> bool:
-        return True
+    @classmethod
+    def from_config(cls, config: Config, environ: Mapping[str, str]) -> Self:
+        return cls(config.worker.simulated_gpus, config.state_dir / "simulated-gpus", environ)
 
     async def inspect(self, spec: ModelSpec) -> ModelFacts:
         if not spec.model_path:
@@ -47,9 +87,3 @@ class Fake:
         if self._gpus:
             command.env["POOLD_SIMULATED_GPUS"] = json.dumps(self._gpus)
         return command
-
-    def control(self, spec: ModelSpec, url: str, session: aiohttp.ClientSession) -> Control:
-        return VllmControl(spec.alias, url, session)
-
-    def diagnose(self, log: str) -> Failure | None:
-        return vllm_log.diagnose(log)

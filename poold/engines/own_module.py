@@ -14,5 +14,8 @@ _BOOT = (
 
 
 def own_module(name: str) -> tuple[str, ...]:
-    """Works however poold was installed, and never imports from the working directory."""
+    """The argv that runs a module.
+
+    It works however poold was installed, and never imports from the working directory.
+    """
     return sys.executable, "-P", "-c", _BOOT, str(Path(poold.__file__).parent.parent), name

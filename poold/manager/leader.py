@@ -1,25 +1,26 @@
-"""A manager during one term. All of it is built from the store and the workers, and dropped with the term."""
+"""A manager during one term. Its state is built from the store and the workers, and dropped when the term ends."""
 
 import time
 from collections.abc import Callable
 
 from poold.config.schema import Config
-from poold.domain import messages as m
-from poold.domain import operations as ops
-from poold.domain.routes import RouteQuery, RouteUpdate
-from poold.domain.tasks import Tasks
-from poold.domain.term import Term
-from poold.manager.controller import Controller
-from poold.manager.definitions import merge
-from poold.manager.fanout import Fanout
-from poold.manager.gateway import Gateway
-from poold.manager.membership import Membership
-from poold.manager.models import Models
-from poold.manager.overview import Overview
-from poold.manager.registry import Registry
-from poold.manager.submissions import Submissions
+from poold.domain.models.features import own_features
+from poold.domain.wire import messages as m
+from poold.domain.wire import operations as ops
+from poold.domain.wire.routes import RouteQuery, RouteUpdate
+from poold.domain.wire.term import Term
+from poold.manager.api.access import Access
+from poold.manager.api.fanout import Fanout
+from poold.manager.api.models import Models
+from poold.manager.api.overview import Overview
+from poold.manager.api.submissions import Submissions
+from poold.manager.cluster.controller import Controller
+from poold.manager.cluster.membership import Membership
+from poold.manager.state.definitions import merge
+from poold.manager.state.registry import Registry
 from poold.store.base import Store
 from poold.telemetry.events import EventFeed
+from poold.util.tasks import Tasks
 
 _TICK_S = 0.5
 
@@ -47,26 +48,26 @@ class Leader(ops.Service):
         membership = Membership(self._config, registry, controller, self._events, self._connect, self._tasks)
         self._membership = membership
         self.models = models = Models(registry, controller, self._events)
-        gateway = Gateway(registry, controller.fleet)
+        gateway = Access(registry, controller.fleet)
         self._serve(membership, models, Fanout(controller, models), gateway)
 
         def publish_policy(_: str = "") -> None:
             controller.feed.set_policy(gateway.policy())
 
-        registry.models.on_change = lambda alias: controller.touch([alias])
+        registry.models.on_change = lambda alias: controller.mark_due([alias])
         registry.workers.on_change = membership.follow_record
         registry.keys.on_change = registry.splits.on_change = publish_policy
         publish_policy()
         # A large submission is stored in several steps, and the last leader may have died between them.
         registry.edit_later(lambda: merge(registry, registry.submissions, time.time())[0])
-        controller.touch_all()
-        controller.attend_all()
+        controller.mark_all_due()
+        controller.reconcile_due()
 
         async def tick() -> None:
             membership.tick(_TICK_S)
             controller.tick()
 
-        self._tasks.spawn(membership.call_the_roll())
+        self._tasks.spawn(membership.ask_known_workers())
         self._tasks.spawn(controller.run())
         self._tasks.every(_TICK_S, tick)
 
@@ -77,14 +78,15 @@ class Leader(ops.Service):
         self.controller.feed.close()
         await self._tasks.close()
 
-    def _serve(self, membership: Membership, models: Models, fanout: Fanout, gateway: Gateway) -> None:
+    def _serve(self, membership: Membership, models: Models, fanout: Fanout, gateway: Access) -> None:
         self.on(ops.REGISTER_WORKER, membership.register)
         self.on(ops.HEARTBEAT, membership.heartbeat)
         self.on(ops.LIST_WORKERS, membership.list_workers)
         self.on(ops.DRAIN_WORKER, membership.drain)
         self.on(ops.UNDRAIN_WORKER, membership.undrain)
         self.on(ops.FORGET_WORKER, membership.forget)
-        self.on(ops.SUBMIT, Submissions(self.registry, self.controller.attend_all).submit)
+        self.on(ops.SUBMIT, Submissions(self.registry, self.controller.reconcile_due, self.controller.versions).submit)
+        self.on(ops.LIST_FEATURES, _list_features)
         self.on(ops.REGISTER_MODEL, models.register)
         self.on(ops.PLAN_MODEL, models.plan)
         self.on(ops.LOAD_MODEL, models.load)
@@ -111,6 +113,7 @@ class Leader(ops.Service):
         self.on(ops.GET_OVERVIEW, Overview(self, self.controller, self._tasks).get)
 
     async def _watch_routes(self, query: RouteQuery) -> RouteUpdate:
+        self.controller.versions.note_router(query)
         return await self.controller.feed.since(query)
 
     async def _demand(self, request: m.ByAlias) -> m.Done:
@@ -120,3 +123,7 @@ class Leader(ops.Service):
 
     async def _list_events(self, query: m.EventQuery) -> m.EventList:
         return m.EventList(self._events.after(query.after, query.limit))
+
+
+async def _list_features(_: m.Nothing) -> m.FeatureList:
+    return m.FeatureList(own_features())

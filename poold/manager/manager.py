@@ -7,20 +7,20 @@ from collections.abc import Callable
 from aiohttp import web
 
 from poold.config.schema import Config, Role
-from poold.domain import operations as ops
 from poold.domain.errors import Code, PoolError
-from poold.domain.events import EventKind
-from poold.domain.operations import Operation, Peer, Reply, Request
+from poold.domain.events import AuditSink, EventKind
+from poold.domain.wire import operations as ops
+from poold.domain.wire.operations import Operation, Peer, ReplyT, RequestT
 from poold.manager.leader import Leader
-from poold.net.api import Api, MoreRoutes, Record
-from poold.net.guard import cluster_guard
-from poold.net.peers import IN_DOUBT, Network
+from poold.net.client.peers import IN_DOUBT, Network
+from poold.net.server.api import Api, MoreRoutes
+from poold.net.server.guard import cluster_guard
 from poold.store.base import Store
 from poold.telemetry.events import EventFeed
 
 log = logging.getLogger(__name__)
 
-# A call that has been passed on arrives under this prefix, and is not passed on again.
+# A forwarded call arrives under this prefix, and is not forwarded again.
 _FORWARDED = "/leader"
 
 
@@ -50,7 +50,7 @@ class Manager:
                 leader.reconfigure(self._config)  # A reload may have come while it started.
                 self.has_led.set()
                 if self._config.manager.etcd:
-                    self.events.tell(EventKind.LEADER, f"{self._config.node.id} leads the pool")
+                    self.events.emit(EventKind.LEADER, f"{self._config.node.id} leads the pool")
                 await self._store.deposed()
                 log.warning("This manager no longer leads.")
             except PoolError as error:
@@ -65,12 +65,12 @@ class Manager:
         if self.leader:
             self.leader.reconfigure(config)
 
-    async def call(self, operation: Operation[Request, Reply], request: Request) -> Reply:
-        if self.leader is None and (others := self._towards_the_leader()):
+    async def call(self, operation: Operation[RequestT, ReplyT], request: RequestT) -> ReplyT:
+        if self.leader is None and (others := self._leader_peer()):
             return await others.call(operation, request)
         return await self.call_here(operation, request)
 
-    async def call_here(self, operation: Operation[Request, Reply], request: Request) -> Reply:
+    async def call_here(self, operation: Operation[RequestT, ReplyT], request: RequestT) -> ReplyT:
         if self.leader is None or not self._store.leading:
             raise _no_leader()
         try:
@@ -83,20 +83,20 @@ class Manager:
             task = asyncio.current_task()
             if task and task.cancelling():
                 raise
-            # It was the term that ended, and took the work with it.
+            # The caller was not cancelled. The term ended, and that cancelled the work.
             raise _no_leader(in_doubt=True) from None
 
-    def api(self, record: Record, more: MoreRoutes | None = None) -> web.Application:
+    def api(self, record: AuditSink, more: MoreRoutes | None = None) -> web.Application:
         guard = cluster_guard(self._config.token, self._config.address_of(Role.MANAGER)[0])
         api = Api(Role.MANAGER, record)
         api.add_health()
         api.mount(ops.MANAGER, self, guard)
-        api.mount(ops.MANAGER, _Here(self), guard, _FORWARDED)
+        api.mount(ops.MANAGER, _LocalPeer(self), guard, _FORWARDED)
         if more:
             more(api, guard)
         return api.finish()
 
-    def _towards_the_leader(self) -> Peer | None:
+    def _leader_peer(self) -> Peer | None:
         """The listed managers are tried too: this one may be cut off from etcd, and not know who leads now."""
         known = self._store.leader_url
         urls = [url for url in dict.fromkeys((known, *self._config.cluster.managers)) if url and url != self._url]
@@ -105,11 +105,11 @@ class Manager:
         return self._others[1] if urls and self._config.manager.etcd else None
 
 
-class _Here:
+class _LocalPeer:
     def __init__(self, manager: Manager) -> None:
         self.call = manager.call_here
 
 
 def _no_leader(*, in_doubt: bool = False) -> PoolError:
     message = "No manager leads at the moment, so nothing can change, though models serve on. If it lasts, check etcd."
-    return PoolError(Code.MANAGER_UNAVAILABLE, f"{message} {IN_DOUBT}" if in_doubt else message)
+    return PoolError(Code.MANAGER_UNAVAILABLE, f"{message} {IN_DOUBT}" if in_doubt else message, in_doubt=in_doubt)

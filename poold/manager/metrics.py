@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from poold.domain import operations as ops
-from poold.domain.messages import ModelStatus, Nothing, WorkerStatus, WorkerView
+from poold.domain.wire import operations as ops
+from poold.domain.wire.messages import ModelStatus, Nothing, WorkerStatus, WorkerView
 from poold.manager.leader import Leader
 from poold.manager.manager import Manager
 from poold.telemetry.metrics import Family, Labels, gauge
@@ -32,6 +32,6 @@ def _models(leader: Leader) -> Iterator[Family]:
     for alias, record in leader.registry.models.items():
         current, _ = leader.models.status(alias, record)
         statuses |= {(alias, status.lower()): current is status for status in ModelStatus}
-        unplaced[alias,] = not record.stopped and leader.controller.why_short(alias) is not None
+        unplaced[alias,] = not record.stopped and leader.controller.shortage_of(alias) is not None
     yield gauge("poold_model_status", "1 for the status that a model has.", ("model", "status"), statuses)
     yield gauge("poold_model_unplaced", "1 while a model needs an instance that has no place.", ("model",), unplaced)

@@ -8,15 +8,16 @@ from typing import Any
 
 from attrs import frozen
 
-from poold.router.balancer import Loads
+from poold.router.dispatch.balancer import Loads
 from poold.router.table import RouteTable
 from poold.telemetry.metrics import Family, Histogram, Labels, counter, gauge, histogram
+from poold.util.tasks import restart_on_error
 
 _STEP_S = 2
 _QUEUE_LOOK_S = 0.5
 _WINDOW_S = 300
 _NO_MODEL = ""
-"""Stands for every name that is no model's, so that clients cannot make series."""
+"""The label for all unknown model names, so that clients cannot create time series."""
 
 
 @frozen(kw_only=True)
@@ -99,6 +100,7 @@ class RouterMetrics:
             tally.ttft.add(entry["ttft_s"] or 0)
             tally.duration.add(entry["duration_s"])
 
+    @restart_on_error
     async def keep_history(self) -> None:
         """Steps end at multiples of their length, so that a plot's bins each hold the same number of them."""
         while True:

@@ -8,27 +8,30 @@ from typing import Any
 from aiohttp import web
 
 from poold.config.schema import Config, Role
-from poold.domain import operations as ops
 from poold.domain.endpoints import ENDPOINTS
 from poold.domain.errors import Code, PoolError
+from poold.domain.events import AuditSink
 from poold.domain.inference import Backend
-from poold.domain.operations import Operation, Peer, Reply, Request
-from poold.domain.routes import Route
-from poold.domain.tasks import Tasks, within
-from poold.net.api import Api, MoreRoutes, Record, json_reply
-from poold.net.guard import Guard
-from poold.net.peers import Network
-from poold.net.reply import Traffic
-from poold.router.backends import Backends
-from poold.router.cors import cors_headers, preflight_headers
-from poold.router.dispatch import Dispatcher, no_such_model
-from poold.router.inference import Inference
-from poold.router.keys import Keyring
+from poold.domain.wire import operations as ops
+from poold.domain.wire.operations import Operation, Peer, ReplyT, RequestT
+from poold.domain.wire.routes import Route
+from poold.net.client.peers import Network
+from poold.net.server.api import Api, MoreRoutes, json_reply
+from poold.net.server.guard import Guard
+from poold.net.server.reply import OpenReplies
+from poold.router.admission.keys import Keyring
+from poold.router.api.cors import cors_headers, preflight_headers
+from poold.router.api.inference import InferenceRoutes
+from poold.router.api.openapi import describe
+from poold.router.dispatch.accounting import Accounting
+from poold.router.dispatch.backends import Backends
+from poold.router.dispatch.dispatcher import Dispatcher, no_such_model
+from poold.router.dispatch.pipeline import Pipeline
 from poold.router.metrics import RouterMetrics
-from poold.router.openapi import describe
 from poold.router.table import RouteTable
 from poold.router.usage import UsageMeter
 from poold.store.files import StateFiles
+from poold.util.tasks import Tasks, within
 
 _USAGE_FLUSH_EVERY_S = 2
 _USAGE_FLUSH_TIMEOUT_S = 2
@@ -42,8 +45,8 @@ class Router:
         local: dict[str, Backend],
         network: Network,
         files: StateFiles,
-        traffic: Traffic,
-        record: Record,
+        traffic: OpenReplies,
+        record: AuditSink,
     ) -> None:
         """`local` holds the worker of this process, if there is one."""
         self.config = config
@@ -57,15 +60,9 @@ class Router:
         self._backends = Backends(self.table, network, local, lambda: self.config.router.probe_timeout_s, self._tasks)
         self.dispatcher = Dispatcher(lambda: self.config.router, self.table, self._backends, manager, self._tasks)
         self.metrics = RouterMetrics(self.table, self.dispatcher.loads)
-        self._inference = Inference(
-            lambda: self.config.router,
-            self.table,
-            self._keyring,
-            self.dispatcher,
-            self._meter,
-            traffic,
-            self._record_inference,
-        )
+        accounting = Accounting(self._meter, self._record_inference)
+        self.pipeline = Pipeline(lambda: self.config.router, self.table, self.dispatcher, accounting)
+        self._inference = InferenceRoutes(lambda: self.config.router, self._keyring, self.pipeline, traffic)
 
     async def start(self) -> None:
         await self.table.load()
@@ -83,8 +80,8 @@ class Router:
         await self.table.save()
         self._backends.close()
 
-    async def call(self, operation: Operation[Request, Reply], request: Request) -> Reply:
-        """An admin operation: the manager's, with this router's own state kept in step."""
+    async def call(self, operation: Operation[RequestT, ReplyT], request: RequestT) -> ReplyT:
+        """Pass an admin operation to the manager, and bring this router's usage and routes up to date around it."""
         if operation is ops.GET_USAGE:
             await self._flush_usage()
         reply = await self._manager.call(operation, request)
@@ -131,11 +128,11 @@ class Router:
             await within(self._meter.flush(), _USAGE_FLUSH_TIMEOUT_S)
 
     async def _list_models(self, request: web.Request) -> web.Response:
-        names = self._inference.names_for(self._keyring.identify(request))
+        names = self.pipeline.names_for(self._keyring.identify(request))
         return json_reply({"object": "list", "data": [_card(name, route) for name, route in names.items()]})
 
     async def _get_model(self, request: web.Request) -> web.Response:
-        name, names = request.match_info["alias"], self._inference.names_for(self._keyring.identify(request))
+        name, names = request.match_info["alias"], self.pipeline.names_for(self._keyring.identify(request))
         if name not in names:
             raise no_such_model(name, names)
         return json_reply(_card(name, names[name]))

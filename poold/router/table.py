@@ -1,4 +1,7 @@
-"""The router's copy of the route table. It follows the manager, and outlives it on disk."""
+"""The router's copy of the route table.
+
+It follows the manager, and is saved so that the router can start without one.
+"""
 
 import asyncio
 import logging
@@ -8,12 +11,14 @@ from pathlib import Path
 
 from attrs import evolve
 
-from poold.domain import operations as ops
+from poold.domain.codec import is_known
 from poold.domain.errors import PoolError, StartupError
-from poold.domain.operations import Peer
-from poold.domain.routes import Policy, Route, RouteQuery, RouteUpdate
-from poold.domain.tasks import Changes, Complaint, within
+from poold.domain.wire import operations as ops
+from poold.domain.wire.operations import Peer
+from poold.domain.wire.routes import PROTOCOL, Policy, Route, RouteQuery, RouteUpdate
 from poold.store.files import StateFiles
+from poold.util.tasks import ChangeSignal, restart_on_error, within
+from poold.util.warn_once import WarnOnce
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +36,8 @@ class RouteTable:
         self.workers: dict[str, str] = {}
         self.policy = Policy()
         self.known = False
-        """Whether there has been any table, from the manager or the disk."""
-        self.changes = Changes()
+        """Whether a table has been loaded, from the manager or from disk."""
+        self.changes = ChangeSignal()
         self.listeners: list[Callable[[Collection[str]], None]] = []
         """Called with the models whose routes have changed."""
         self._manager = manager
@@ -41,7 +46,7 @@ class RouteTable:
         self._position = RouteQuery()
         self._reported: Collection[str] = ()
         self._unsaved = asyncio.Event()
-        self._complaint = Complaint(log, "The router follows the manager again.")
+        self._warning = WarnOnce(log, "The router follows the manager again.")
 
     def route_for(self, name: str) -> Route | None:
         return self.routes.get(name) or self.routes.get(self.adapters.get(name, ""))
@@ -53,13 +58,14 @@ class RouteTable:
         except StartupError as error:
             log.warning("%s It is only a copy, so the routes will come from the manager.", error)
 
+    @restart_on_error
     async def follow(self) -> None:
         while True:
             try:
                 await self._fetch(_WATCH_S)
-                self._complaint.withdraw()
+                self._warning.clear()
             except PoolError as error:
-                self._complaint.make(f"{error.message} The router serves on from its last routes.")
+                self._warning.warn(f"{error.message} The router serves on from its last routes.")
                 await asyncio.sleep(_RETRY_S)
 
     async def sync(self) -> None:
@@ -67,6 +73,7 @@ class RouteTable:
         with suppress(PoolError, TimeoutError):
             await within(self._fetch(0), _SYNC_TIMEOUT_S)
 
+    @restart_on_error
     async def keep_saved(self) -> None:
         while True:
             await self._unsaved.wait()
@@ -83,12 +90,14 @@ class RouteTable:
 
     async def _fetch(self, wait_s: float) -> None:
         asked = self._position
-        update = await self._manager.call(ops.WATCH_ROUTES, evolve(asked, wait_s=wait_s))
-        # Another fetch may have overtaken this one.
+        update = await self._manager.call(ops.WATCH_ROUTES, evolve(asked, wait_s=wait_s, protocol=PROTOCOL))
+        # A concurrent fetch may already have applied a later update.
         same_epoch = update.epoch == self._position.epoch
         if update.version > self._position.version if same_epoch else asked is self._position:
-            self._position = RouteQuery(epoch=update.epoch, version=update.version)
+            # If applying fails halfway, the next fetch asks for the whole table.
+            self._position = RouteQuery()
             self._apply(update)
+            self._position = RouteQuery(epoch=update.epoch, version=update.version)
             self._unsaved.set()
 
     def _apply(self, update: RouteUpdate) -> None:
@@ -103,6 +112,7 @@ class RouteTable:
             for adapter in old.loras if old else ():
                 if self.adapters.get(adapter) == alias:
                     del self.adapters[adapter]
+            route = route and _without_unknown_targets(route)
             if old and not update.settled:
                 route = self._with_unreported(old, route)
             if route:
@@ -114,8 +124,16 @@ class RouteTable:
         self.changes.announce()
 
     def _with_unreported(self, old: Route, new: Route | None) -> Route | None:
-        """A new manager knows nothing yet of some workers, whose instances serve on all the same."""
+        """Keeps the targets on workers that a new manager has not heard from yet, since they still serve."""
         kept = tuple(target for target in old.targets if target.worker_id not in self._reported)
         if not kept or (new and new.refusal):
             return new
         return evolve(new, targets=new.targets + kept) if new else evolve(old, targets=kept)
+
+
+def _without_unknown_targets(route: Route) -> Route:
+    """A readiness that only a newer manager knows does not say whether the instance can take requests."""
+    unknown = [target for target in route.targets if not is_known(target.readiness)]
+    for target in unknown:
+        log.warning("The instance %s of %s gets no requests, since its state is unknown here.", target.id, route.alias)
+    return evolve(route, targets=tuple(each for each in route.targets if each not in unknown)) if unknown else route

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from attrs import frozen
 
-from poold.domain import operations as ops
 from poold.domain.access import BATCHES_REMEMBERED, UsageBatch, UsageRow
 from poold.domain.errors import PoolError
-from poold.domain.operations import Peer
+from poold.domain.wire import operations as ops
+from poold.domain.wire.operations import Peer
 from poold.store.files import StateFiles
 
-# The store writes this many changes at once, which keeps a batch and the note of its id together.
+# The store writes about this many changes atomically, so a batch and its id are stored together.
 _ROWS_IN_A_BATCH = 90
 _SECONDS_A_DAY = 86_400
 _PROMPT_TOKENS = re.compile(rb'"(?:prompt|input)_tokens": ?(\d+)')
@@ -27,7 +27,7 @@ _COMPLETION_TOKENS = re.compile(rb'"(?:completion|output)_tokens": ?(\d+)')
 
 def usage_in(data: bytes, earlier: tuple[int, int] | None = None) -> tuple[int, int] | None:
     """Prompt and completion tokens, from the last usage object in any of the APIs' shapes."""
-    # With the colon it can only be a member's name, and no text that a client had echoed.
+    # With the colon, this matches only a JSON key, and never text that the model wrote.
     at = data.rfind(b'"usage":')
     if at < 0 and (at := data.rfind(b'"billed_units":')) < 0:
         return None
@@ -42,7 +42,7 @@ def usage_in(data: bytes, earlier: tuple[int, int] | None = None) -> tuple[int, 
 @frozen
 class _Outbox:
     batches: tuple[UsageBatch, ...] = ()
-    """Sealed: the manager may have them already."""
+    """These have their ids and must not change, since the manager may have them already."""
     rows: tuple[UsageRow, ...] = ()
 
 
@@ -56,10 +56,10 @@ class UsageMeter:
         self._batches: list[UsageBatch] = []
         self._saved = _Outbox()
         self._day = (0, "")
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def load(self) -> None:
-        self._saved = await self._files.read(self._path, _Outbox) or _Outbox()
+        self._saved = await self._files.read_or_set_aside(self._path, _Outbox) or _Outbox()
         self._batches = list(self._saved.batches)
         for row in self._saved.rows:
             self._counts[row.day, row.key, row.model] = [
@@ -78,8 +78,8 @@ class UsageMeter:
         counts[2] += completion_tokens
 
     async def flush(self) -> None:
-        async with self._turn:
-            # While the manager is away, counts go on adding up in place, so that they take no more room.
+        async with self._lock:
+            # While the manager is unreachable, no new batch is made, so the counts take no more memory.
             more = True
             while await self._send() and self._counts and more:
                 more = self._seal()
@@ -94,7 +94,7 @@ class UsageMeter:
                 self._saved = outbox
 
     def _seal(self) -> bool:
-        """Make no more batches than the manager would recognise if they all came again. Says if rows are left."""
+        """Make at most as many batches as the manager remembers ids for. Return whether rows are left."""
         rows = self._rows()[: BATCHES_REMEMBERED * _ROWS_IN_A_BATCH]
         self._counts = dict(islice(self._counts.items(), len(rows), None))
         self._batches = [

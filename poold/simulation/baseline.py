@@ -1,4 +1,4 @@
-"""The yardstick: engines that cannot sleep, and are stopped to make room, the least recently used first.
+"""The baseline: engines that cannot sleep, and are stopped to make room, the least recently used first.
 
 It has advantages that a real system would lack. Any model starts on any GPUs of the pool, an engine takes any
 number of requests at once, and the busiest models of the trace are loaded when it begins.
@@ -8,7 +8,7 @@ from collections import Counter
 
 from attrs import define, field
 
-from poold.domain.spec import ModelSpec
+from poold.domain.models.spec import ModelSpec
 from poold.simulation.outcome import REFUSED, Run
 from poold.simulation.scenario import Scenario
 
@@ -26,7 +26,7 @@ class _Gpu:
     engines: list[_Engine] = field(factory=list)
 
     def victims(self, room: float) -> list[_Engine]:
-        """Who must stop so that the rest fit into `room`."""
+        """The engines that must stop so that the rest fit into `room`."""
         staying = sorted(self.engines, key=lambda engine: engine.busy_until)
         stopped = []
         while staying and sum(engine.share for engine in staying) > room:

@@ -7,30 +7,32 @@ from attrs import evolve
 
 from poold.domain.budget import Budget
 from poold.domain.gpus import Device, DeviceKind
-from poold.domain.host import HostReport
-from poold.domain.instance import Assignment, Holdup, InstanceReport
-from poold.domain.units import GIB
+from poold.domain.models.features import own_features
+from poold.domain.models.host import HostReport
+from poold.domain.models.instance import Assignment, Holdup, InstanceReport
 from poold.simulation.clock import Clock
 from poold.simulation.instance import Reported, SimulatedInstance
 from poold.simulation.scenario import Scenario
 from poold.telemetry.events import EventFeed
-from poold.worker.instance import Instance, Surroundings
-from poold.worker.ledger import Ledger, Occupant
-from poold.worker.lifecycle import Phase
-from poold.worker.record import Record
+from poold.util.units import GIB
+from poold.worker.instance.context import InstanceContext
+from poold.worker.instance.instance import Instance
+from poold.worker.instance.lifecycle import Phase
+from poold.worker.instance.record import InstanceRecord
 from poold.worker.scheduler import Scheduler
+from poold.worker.scheduling.ledger import Ledger, Occupant
 from poold.worker.views import occupant_of, report_of
 
 _AMPLE_RAM = 1 << 60
-# The figures of an instance at rest only fade, and slowly.
-_FIGURES_KEEP_S = 120
+# The statistics of an idle instance only decay, and slowly, so its report is reused for this long.
+_STATS_VALID_S = 120
 
 Entered = Callable[[SimulatedInstance, Phase], None]
 Planned = Callable[[Iterable[SimulatedInstance]], None]
 
 
-class Bay:
-    """GPUs of one host that must be planned together. What happens in one bay cannot change another's plan."""
+class GpuGroup:
+    """The GPUs of one host that must be planned together. Nothing in one group affects the plan of another."""
 
     ram_bytes = _AMPLE_RAM
 
@@ -39,7 +41,7 @@ class Bay:
         self.devices = {device.index: device for device in devices}
         self.instances: dict[str, SimulatedInstance] = {}
         self.scheduler = Scheduler(self.instances, self, lambda: config, clock.now, lambda: None)
-        self.surroundings = Surroundings(
+        self.surroundings = InstanceContext(
             config=lambda: config,
             now=clock.now,
             events=EventFeed(),
@@ -61,11 +63,11 @@ class Bay:
             self._clock.soon(self._plan)
 
     def report(self, instance: SimulatedInstance) -> InstanceReport:
-        """Making reports would take most of the time, so one stands until the instance or its rivals change."""
+        """Building reports is slow, so each is cached until the instance or its rivals change."""
         now = self._clock.time
         occupant, (rivals, holdup) = self._view(instance), self._obstacles(instance)
         last = instance.reported
-        stands = last and last.view is occupant and now - last.at < _FIGURES_KEEP_S
+        stands = last and last.view is occupant and now - last.at < _STATS_VALID_S
         if last and stands and (last.report.rivals, last.report.holdup) == (rivals, holdup):
             return last.report
         report = report_of(
@@ -98,7 +100,7 @@ class Bay:
 
     def _load_changed(self, instance: Instance) -> None:
         if not instance.slots.inflight:
-            instance.figures.fell_idle(self._clock.time)
+            instance.stats.mark_idle(self._clock.time)
         if self.scheduler.contended or instance.slots.queued:
             self.kick()
 
@@ -123,7 +125,7 @@ class Bay:
                 self._set_timer()
 
 
-class Host:
+class SimulatedHost:
     def __init__(
         self, name: str, gpus: int, scenario: Scenario, clock: Clock, entered: Entered, planned: Planned
     ) -> None:
@@ -131,33 +133,34 @@ class Host:
         devices = [Device(index=index, kind=DeviceKind.SIMULATED, total_bytes=size) for index in range(gpus)]
         groups = [devices] if _gpus_are_linked(scenario) else [[device] for device in devices]
         self.id = name
-        self._bays = [Bay(group, scenario, clock, planned) for group in groups]
+        self._groups = [GpuGroup(group, scenario, clock, planned) for group in groups]
         self._base = HostReport(
             worker_id=name,
             gpu_info=tuple(devices),
             reserve_bytes=int(scenario.config.worker.reserve_gib * GIB),
-            engines=tuple({spec.engine.value for spec in scenario.models.values()}),
+            engines=tuple({spec.engine for spec in scenario.models.values()}),
+            features=own_features(),
             cached_models=tuple(spec.model_name for spec in scenario.models.values() if spec.model_name),
         )
         self._timings = scenario.timings
         self._clock = clock
         self._entered = entered
 
-    def add(self, assignment: Assignment) -> tuple[SimulatedInstance, Bay]:
-        bay = next(bay for bay in self._bays if assignment.allocation.devices[0] in bay.devices)
-        record = Record(assignment=assignment, created_at=self._clock.time, wanted=assignment.warm)
+    def add(self, assignment: Assignment) -> tuple[SimulatedInstance, GpuGroup]:
+        group = next(group for group in self._groups if assignment.allocation.devices[0] in group.devices)
+        record = InstanceRecord(assignment=assignment, created_at=self._clock.time, wanted=assignment.warm)
         base = InstanceReport.expected(assignment, self.id)
-        instance = SimulatedInstance(record, bay.surroundings, self._clock, self._timings, base, self._entered)
-        bay.instances[instance.id] = instance
-        bay.kick()
-        return instance, bay
+        instance = SimulatedInstance(record, group.surroundings, self._clock, self._timings, base, self._entered)
+        group.instances[instance.id] = instance
+        group.kick()
+        return instance, group
 
     def report(self) -> HostReport:
-        reports = {each.id: bay.report(each) for bay in self._bays for each in bay.instances.values()}
+        reports = {each.id: group.report(each) for group in self._groups for each in group.instances.values()}
         return evolve(self._base, instances=reports)
 
 
 def _gpus_are_linked(scenario: Scenario) -> bool:
-    """By a model that spans several, or by host RAM for which their sleepers compete."""
+    """Whether a host's GPUs affect each other, through a model on several of them or a limit on the sleepers' RAM."""
     spanning = any(spec.fewest_gpus > 1 for spec in scenario.models.values())
     return spanning or scenario.config.worker.sleep_ram_gib is not None

@@ -6,19 +6,19 @@ from itertools import count
 from attrs import define, field
 
 from poold.domain.errors import PoolError
-from poold.domain.instance import InstanceReport, Status
-from poold.domain.routes import Route
-from poold.manager import autoscaler
-from poold.manager.placement import Site, Survey
-from poold.manager.reconciler import Plan, Situation, reconcile
-from poold.manager.records import API, ModelRecord
-from poold.manager.routing import route_of
+from poold.domain.models.instance import InstanceReport, Status
+from poold.domain.wire.routes import Route
+from poold.manager.cluster.routing import route_of
+from poold.manager.scheduling import autoscaler
+from poold.manager.scheduling.placement import Site, Survey
+from poold.manager.scheduling.reconciler import ModelSnapshot, Plan, reconcile
+from poold.manager.state.records import API, ModelRecord
 from poold.simulation.clock import Clock
-from poold.simulation.host import Bay, Host
+from poold.simulation.host import GpuGroup, SimulatedHost
 from poold.simulation.instance import SimulatedInstance
 from poold.simulation.outcome import Run
 from poold.simulation.scenario import Scenario
-from poold.worker.lifecycle import Phase
+from poold.worker.instance.lifecycle import Phase
 
 _STORE = "simulation"
 _TICK_S = 0.5
@@ -28,72 +28,72 @@ _IMPROVE_ALL_EVERY_S = 600
 
 
 @define(eq=False)
-class Model:
+class SimulatedModel:
     record: ModelRecord
-    instances: dict[str, tuple[SimulatedInstance, Bay]] = field(factory=dict)
+    instances: dict[str, tuple[SimulatedInstance, GpuGroup]] = field(factory=dict)
     scale: autoscaler.Scale | None = None
     blocked: PoolError | None = None
     route: Route | None = None
-    """Kept until it may have changed."""
+    """Cached until the route may have changed."""
     ticking: bool = False
 
     def reports(self) -> list[InstanceReport]:
         return [bay.report(instance) for instance, bay in self.instances.values()]
 
 
-class Manager:
+class SimulatedManager:
     def __init__(self, scenario: Scenario, gpus: int, clock: Clock, run: Run) -> None:
         self.models = {
-            spec.alias: Model(ModelRecord(defined=spec, sources=(API,), created_at=0))
+            spec.alias: SimulatedModel(ModelRecord(defined=spec, sources=(API,), created_at=0))
             for spec in scenario.models.values()
         }
-        self.route_changed: Callable[[Model], None] = lambda _: None
+        self.route_changed: Callable[[SimulatedModel], None] = lambda _: None
         self._config = scenario.config.manager
         self._clock = clock
         self._run = run
-        self._hosts: dict[str, Host] = {}
+        self._hosts: dict[str, SimulatedHost] = {}
         for number, first in enumerate(range(0, gpus, scenario.gpus_per_host), 1):
             size = min(scenario.gpus_per_host, gpus - first)
-            host = Host(f"host-{number}", size, scenario, clock, self._entered, self._planned)
+            host = SimulatedHost(f"host-{number}", size, scenario, clock, self._entered, self._planned)
             self._hosts[host.id] = host
         self._sites: dict[str, Site] = {}
         self._sites_at: dict[str, float] = {}
         self._replaced: set[str] = set()
-        self._due: set[Model] = set()
-        self._stirred: dict[Model, None] = {}
-        """Those that have moved since they last looked for better places."""
+        self._due: set[SimulatedModel] = set()
+        self._recently_changed: dict[SimulatedModel, None] = {}
+        """The models that have changed since they last looked for better places."""
         self._ids = map(str, count(1))
         self._survey()
         for model in self.models.values():
             self.touch(model)
         clock.every(_IMPROVE_EVERY_S, self._improve)
-        clock.every(_IMPROVE_ALL_EVERY_S, lambda: self._stirred.update(dict.fromkeys(self.models.values())))
+        clock.every(_IMPROVE_ALL_EVERY_S, lambda: self._recently_changed.update(dict.fromkeys(self.models.values())))
 
     @property
     def is_starting(self) -> bool:
         return any(each.status is Status.STARTING for model in self.models.values() for each in model.reports())
 
-    def route(self, model: Model) -> Route:
+    def route(self, model: SimulatedModel) -> Route:
         if model.route is None:
             replicas = model.scale.replicas if model.scale else 0
             model.route = route_of(model.record.spec.alias, model.record, model.reports(), replicas, model.blocked)
             assert model.route
         return model.route
 
-    def touch(self, model: Model) -> None:
+    def touch(self, model: SimulatedModel) -> None:
         if model not in self._due:
             self._due.add(model)
-            self._clock.soon(lambda: self._attend(model, may_improve=False))
+            self._clock.soon(lambda: self._reconcile(model, may_improve=False))
 
-    def demand(self, model: Model) -> None:
+    def demand(self, model: SimulatedModel) -> None:
         model.scale = autoscaler.on_demand(model.scale, self._clock.time)
         if not model.blocked:
             self.touch(model)
-        self._stirred[model] = None
+        self._recently_changed[model] = None
 
     def _entered(self, instance: SimulatedInstance, left: Phase) -> None:
         model, phase = self.models[instance.spec.alias], instance.phase
-        self._stirred[model] = None
+        self._recently_changed[model] = None
         if phase in (Phase.LAUNCHING, Phase.WAKING):
             (self._run.starts if phase is Phase.LAUNCHING else self._run.wakes).append(self._clock.time)
         elif phase is Phase.STOPPED:
@@ -107,16 +107,16 @@ class Manager:
         for instance in instances:
             self._forget_route(self.models[instance.base.model])
 
-    def _forget_route(self, model: Model) -> None:
+    def _forget_route(self, model: SimulatedModel) -> None:
         model.route = None
         self.route_changed(model)
 
     def _improve(self) -> None:
-        stirred, self._stirred = self._stirred, {}
-        if stirred:
+        changed, self._recently_changed = self._recently_changed, {}
+        if changed:
             self._survey()
-        for model in stirred:
-            self._attend(model, may_improve=True)
+        for model in changed:
+            self._reconcile(model, may_improve=True)
 
     def _survey(self) -> Survey:
         for name, host in self._hosts.items():
@@ -124,13 +124,13 @@ class Manager:
                 self._sites[name], self._sites_at[name] = Site(host.report()), self._clock.time
         return Survey()
 
-    def _attend(self, model: Model, *, may_improve: bool) -> None:
+    def _reconcile(self, model: SimulatedModel, *, may_improve: bool) -> None:
         self._due.discard(model)
         spec, reports = model.record.spec, model.reports()
         staying = [each for each in reports if not each.leaving]
         model.scale = autoscaler.rescale(model.scale, spec, staying, self._clock.time, self._config)
         plan = reconcile(
-            Situation(
+            ModelSnapshot(
                 record=model.record,
                 instances=reports,
                 scale=model.scale,
@@ -146,16 +146,16 @@ class Manager:
         self._carry_out(model, plan)
         self._forget_route(model)
         if model.blocked:
-            self._stirred[model] = None
+            self._recently_changed[model] = None
         elif not model.scale.is_settled(spec) and not model.ticking:
             model.ticking = True
             self._clock.after(_TICK_S, lambda: self._tick(model))
 
-    def _tick(self, model: Model) -> None:
+    def _tick(self, model: SimulatedModel) -> None:
         model.ticking = False
         self.touch(model)
 
-    def _carry_out(self, model: Model, plan: Plan) -> None:
+    def _carry_out(self, model: SimulatedModel, plan: Plan) -> None:
         for stop in plan.stop:
             model.instances[stop.instance.id][0].retire()
             self._sites_at.pop(stop.instance.worker_id, None)

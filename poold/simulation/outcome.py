@@ -1,4 +1,4 @@
-"""What came of a run."""
+"""The results of a simulated run."""
 
 import math
 from collections import Counter
@@ -41,7 +41,7 @@ class Run:
 
 
 @frozen(kw_only=True)
-class Outcome:
+class RunSummary:
     gpus: int
     requests: int
     refused: int
@@ -57,7 +57,7 @@ class Outcome:
     """The models with the most late requests."""
 
     @classmethod
-    def of(cls, gpus: int, arrivals: Sequence[Arrival], run: Run, goal: Goal) -> "Outcome":
+    def of(cls, gpus: int, arrivals: Sequence[Arrival], run: Run, goal: Goal) -> "RunSummary":
         counted = [(wait, each.model) for each, wait in zip(arrivals, run.waits, strict=True) if goal.counts(each.at)]
         waits = sorted(wait for wait, _ in counted)
         late = Counter(model for wait, model in counted if goal.is_late(wait))

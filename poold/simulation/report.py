@@ -7,7 +7,7 @@ from typing import Any
 
 from attrs import asdict
 
-from poold.simulation.outcome import Outcome
+from poold.simulation.outcome import RunSummary
 from poold.simulation.study import Curve, Study
 
 PLOT_FORMATS = (".svg", ".png", ".pdf")
@@ -65,7 +65,7 @@ def as_text(study: Study) -> str:
     )
 
 
-def _row(name: str, outcome: Outcome) -> list[str]:
+def _row(name: str, outcome: RunSummary) -> list[str]:
     waits = (outcome.median_s, outcome.goal_percentile_s, outcome.longest_s)
     return [
         name,

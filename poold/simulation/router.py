@@ -6,18 +6,19 @@ from collections.abc import Callable
 from attrs import define, field
 
 from poold.domain.errors import Code, PoolError
-from poold.router.balancer import WITHDRAWALS_AT_MOST, Loads, in_turn, worth_leaving
+from poold.router.dispatch.balancer import WITHDRAWALS_AT_MOST, Loads, in_turn, worth_leaving
 from poold.simulation.clock import Clock
 from poold.simulation.instance import SimulatedInstance
-from poold.simulation.manager import Manager, Model
+from poold.simulation.manager import SimulatedManager, SimulatedModel
 from poold.simulation.outcome import Run
 from poold.simulation.scenario import Scenario
+from poold.worker.instance.lease import Lease
 
 
 @define(eq=False)
 class _Request:
     number: int
-    model: Model
+    model: SimulatedModel
     key: str
     began: float
     takes_s: float
@@ -29,12 +30,12 @@ class _Request:
 
 @define(eq=False)
 class _Place:
-    """A request's place in a queue. It stands in for the future that a real one awaits."""
+    """A request's place in a queue. It replaces the future that a real request awaits."""
 
     request: _Request
     instance: SimulatedInstance
+    lease: Lease
     resolved: Callable[["_Place"], None]
-    leave: Callable[[], None] = lambda: None
     error: BaseException | None = None
 
     def cancelled(self) -> bool:
@@ -51,16 +52,16 @@ class _Place:
         self.resolved(self)
 
 
-class Router:
-    def __init__(self, scenario: Scenario, manager: Manager, clock: Clock, run: Run) -> None:
+class SimulatedRouter:
+    def __init__(self, scenario: Scenario, manager: SimulatedManager, clock: Clock, run: Run) -> None:
         self._scenario = scenario
         self._manager = manager
         self._clock = clock
         self._waits = run.waits
         self._loads = Loads()
-        self._waiting: dict[Model, dict[_Request, None]] = {}
-        """In a worker's queue, or held here for want of an instance."""
-        self._due: set[Model] = set()
+        self._waiting: dict[SimulatedModel, dict[_Request, None]] = {}
+        """The requests that are in a worker's queue, or wait here because the model has no instance."""
+        self._due: set[SimulatedModel] = set()
         self._turn = 0
         manager.route_changed = self._reconsider
 
@@ -82,14 +83,15 @@ class Router:
                 self._wait(request)
             return
         self._loads.sent[instance.id] += 1
-        if instance.slots.take():
-            self._serve(request, instance)
+        lease = instance.slots.new_lease(request.key)
+        if instance.slots.try_acquire(lease):
+            self._serve(request, instance, lease)
             return
-        place = request.place = _Place(request, instance, self._resolved)
+        place = request.place = _Place(request, instance, lease, self._resolved)
         self._loads.waiting[instance.id] += 1
         self._wait(request)
         try:
-            place.leave = instance.slots.join(request.key, 0, place)
+            instance.slots.enqueue(lease, place)
         except PoolError as error:
             place.set_exception(error)
         instance.view = None
@@ -131,13 +133,13 @@ class Router:
             if place:
                 _decrement(self._loads.sent, place.instance.id)
                 place.instance.view = None
-                place.leave()
+                place.lease.release()
 
     def _resolved(self, place: _Place) -> None:
         request, instance = place.request, place.instance
         self._stop_waiting(request)
         if place.error is None:
-            self._serve(request, instance)
+            self._serve(request, instance, place.lease)
             return
         _decrement(self._loads.sent, instance.id)
         instance.view = None
@@ -145,25 +147,25 @@ class Router:
             request.declined.add(instance.id)
         self._clock.soon(lambda: self._dispatch(request))
 
-    def _serve(self, request: _Request, instance: SimulatedInstance) -> None:
+    def _serve(self, request: _Request, instance: SimulatedInstance, lease: Lease) -> None:
         self._waits[request.number] = self._clock.time - request.began
-        instance.figures.fell_busy(self._clock.time)
+        instance.stats.mark_busy(self._clock.time)
         instance.view = None
-        self._clock.after(request.takes_s, lambda: self._finish(request, instance))
+        self._clock.after(request.takes_s, lambda: self._finish(request, instance, lease))
 
-    def _finish(self, request: _Request, instance: SimulatedInstance) -> None:
-        instance.idle_since = instance.record.last_used = self._clock.time
+    def _finish(self, request: _Request, instance: SimulatedInstance, lease: Lease) -> None:
+        instance.mark_used()
         instance.view = None
-        instance.slots.release()
+        lease.release()
         _decrement(self._loads.sent, instance.id)
         self._reconsider(request.model)
 
-    def _reconsider(self, model: Model) -> None:
+    def _reconsider(self, model: SimulatedModel) -> None:
         if model in self._waiting and model not in self._due:
             self._due.add(model)
             self._clock.soon(lambda: self._rebalance(model))
 
-    def _rebalance(self, model: Model) -> None:
+    def _rebalance(self, model: SimulatedModel) -> None:
         self._due.remove(model)
         line = self._waiting.get(model, {})
         moving = [each for each in line if each.place is None] if model.instances else []

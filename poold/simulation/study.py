@@ -5,27 +5,27 @@ from collections.abc import Callable, Sequence
 
 from attrs import evolve, frozen
 
-from poold.domain.fitting import Space, fit
 from poold.domain.gpus import Device
-from poold.domain.sizing import ModelFacts
-from poold.domain.units import GIB
+from poold.domain.models.fitting import DeviceSpace, fit
+from poold.domain.models.sizing import ModelFacts
 from poold.simulation.baseline import stop_and_start
-from poold.simulation.outcome import Goal, Outcome, Run
+from poold.simulation.outcome import Goal, Run, RunSummary
 from poold.simulation.pool import simulate
 from poold.simulation.scenario import Scenario
 from poold.simulation.tables import TraceError
+from poold.util.units import GIB
 
 POOLD = "poold"
 BASELINE = "stop and start"
 
-# Pools that are far too small take the longest to simulate, so the search comes from above, in short steps.
+# Pools that are far too small take the longest to simulate, so the search goes down from large ones in short steps.
 _STEP = 0.75
 
 
 @frozen
 class Curve:
     name: str
-    outcomes: list[Outcome]
+    outcomes: list[RunSummary]
     """The smallest pool first."""
 
     @property
@@ -49,7 +49,7 @@ class Study:
 
 
 def study(
-    scenario: Scenario, goal: Goal, sizes: Sequence[int] = (), tell: Callable[[str, Outcome], None] = lambda *_: None
+    scenario: Scenario, goal: Goal, sizes: Sequence[int] = (), tell: Callable[[str, RunSummary], None] = lambda *_: None
 ) -> Study:
     """Without `sizes`, it looks for the fewest GPUs. Raises `PoolError` for a model that fits on no host."""
     _check_fit(scenario)
@@ -60,10 +60,10 @@ def study(
     most = _gpus_for(scenario, replicas=True)
 
     def curve(name: str, run: Callable[[Scenario, int], Run], first: int, given: Sequence[int]) -> Curve:
-        outcomes: dict[int, Outcome] = {}
+        outcomes: dict[int, RunSummary] = {}
 
         def meets_goal(gpus: int) -> bool:
-            outcomes[gpus] = Outcome.of(gpus, scenario.arrivals, run(scenario, gpus), goal)
+            outcomes[gpus] = RunSummary.of(gpus, scenario.arrivals, run(scenario, gpus), goal)
             tell(name, outcomes[gpus])
             return outcomes[gpus].meets_goal
 
@@ -99,6 +99,8 @@ def _gpus_for(scenario: Scenario, *, replicas: bool) -> int:
 
 def _check_fit(scenario: Scenario) -> None:
     size, reserve = int(scenario.gpu_gib * GIB), int(scenario.config.worker.reserve_gib * GIB)
-    host = [Space.of(Device(index=index, total_bytes=size), (), reserve) for index in range(scenario.gpus_per_host)]
+    host = [
+        DeviceSpace.of(Device(index=index, total_bytes=size), (), reserve) for index in range(scenario.gpus_per_host)
+    ]
     for spec in scenario.models.values():
         fit(spec, ModelFacts(), host, "a simulated host")

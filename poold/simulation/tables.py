@@ -52,7 +52,7 @@ class Row:
     where: str
     cells: Mapping[str, str]
     decimal_comma: bool
-    """Commas do not part the cells, so they may stand in numbers."""
+    """The delimiter is not a comma, so a comma may be a decimal separator."""
     comma_is_proven: bool
     """The file holds a number, such as 0,5, whose comma cannot be a thousands separator."""
 
@@ -150,7 +150,7 @@ def _split(path: Path, lines: Sequence[str], first: int, delimiter: str) -> Iter
 
 
 def _cells(line: str, delimiter: str, more: Iterable[str] = ()) -> list[str]:
-    """It takes from `more` only while a quoted cell is open."""
+    """Splits a line into cells. Further lines are read from `more` only while a quoted cell is open."""
     lines = chain([line.strip() if delimiter == " " else line], more)
     return [cell.strip() for cell in next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), [])]
 

@@ -64,7 +64,7 @@ def read_trace(paths: Sequence[Path], sampling: Sampling) -> Trace:
             arrivals += _audited(path, lines, notes)
             continue
         rows = read_rows(path, lines, _COLUMNS, ("model", "time"))
-        notes += _doubts(rows)
+        notes += _warnings(rows)
         for row in rows:
             if "rate_per_s" not in row.cells:
                 arrivals.append(Arrival(row.moment("time"), row.text("model"), row.optional("duration_s")))
@@ -83,8 +83,8 @@ def read_trace(paths: Sequence[Path], sampling: Sampling) -> Trace:
     return Trace(arrivals, sorted({each.model for each in arrivals} | {model for model, _ in windows}), notes)
 
 
-def _doubts(rows: Sequence[Row]) -> Iterator[str]:
-    """What spreadsheets leave behind, and can also be read as a trace."""
+def _warnings(rows: Sequence[Row]) -> Iterator[str]:
+    """Warnings about spreadsheet leftovers that are valid in a trace, but probably not meant."""
     if rows and (unknown := [name for name in rows[0].cells if name and name not in _COLUMNS]):
         known = ", ".join(_COLUMNS)
         yield f"{rows[0].where}: {', '.join(map(shown, unknown))} is ignored. The columns that count are {known}."
@@ -110,7 +110,7 @@ def _drawn(windows: Sequence[_Window], sampling: Sampling) -> Iterator[Arrival]:
     if (expected := sum(each.rate_per_s for each in windows) * sampling.rate_scale * length_s) > _MOST_REQUESTS:
         raise TraceError(f"The rates make {expected:,.0f} requests. Shorten the trace, or lower --rate-scale.")
     for each in windows:
-        # With chance of its own for each row, a shortened trace keeps the requests that the whole one has.
+        # Each row has its own random generator, so a shortened trace has the same requests as the whole one.
         chance = random.Random(f"{sampling.seed} {each.model} {each.start_s}")
         cv = each.cv if sampling.max_cv is None else min(each.cv, sampling.max_cv)
         for at in gamma_arrivals(each.rate_per_s * sampling.rate_scale, cv, length_s, chance):
@@ -118,7 +118,10 @@ def _drawn(windows: Sequence[_Window], sampling: Sampling) -> Iterator[Arrival]:
 
 
 def gamma_arrivals(rate_per_s: float, cv: float, length_s: float, chance: random.Random) -> Iterable[float]:
-    """A stretch of an endless process. One that began afresh would open with a burst, and exceed the rate."""
+    """Arrival times from a stationary gamma process.
+
+    One that started at time 0 would open with a burst, and exceed the rate.
+    """
     if not rate_per_s:
         return
     shape = min(max(cv, 1e-3), 100) ** -2
@@ -147,7 +150,10 @@ def _audited(path: Path, lines: Sequence[str], notes: list[str]) -> Iterator[Arr
 
 
 def _arrival_in(entry: object) -> Arrival | None:
-    """An entry is written when its request ends. Other calls, and those refused at the door, are no demand."""
+    """An entry's time is the end of its request.
+
+    Admin calls, and requests refused before dispatch, are not arrivals.
+    """
     if not isinstance(entry, dict) or "role" not in entry:
         raise TypeError
     if "queue_s" not in entry or Role(entry["role"]) is not Role.ROUTER or not entry["model"]:
@@ -155,7 +161,7 @@ def _arrival_in(entry: object) -> Arrival | None:
     ended, duration_s, queue_s = float(entry["time"]), float(entry["duration_s"]), float(entry["queue_s"])
     if not all(0 <= each < LATEST_S for each in (ended, duration_s, queue_s)):
         raise ValueError
-    # One that was never answered shows the demand, but not how long it would have taken.
+    # An unanswered request counts as demand, but its duration is unknown.
     answered = entry.get("ttft_s") is not None
     takes_s = max(duration_s - queue_s, 0) if answered else None
     return Arrival(ended - duration_s, str(entry["model"]), takes_s, str(entry.get("key") or ""))

@@ -1,1 +1,1 @@
-"""Where a manager keeps what it has acknowledged."""
+"""Durable state: the manager's stores, and the small files of the other roles."""

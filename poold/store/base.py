@@ -1,9 +1,9 @@
-"""The one interface that SQLite and etcd stand behind."""
+"""The interface of the SQLite and etcd stores."""
 
 from collections.abc import Mapping
 from typing import Protocol
 
-from poold.domain.term import Term
+from poold.domain.wire.term import Term
 
 FORMAT_VERSION = 1
 

@@ -4,10 +4,10 @@ import asyncio
 from contextlib import AsyncExitStack
 
 from poold.domain.errors import StartupError
-from poold.store.etcd import EtcdStore
-from poold.store.etcd_election import Election, Survey
-from poold.store.etcd_layout import Identity
-from poold.store.sqlite import SqliteStore
+from poold.store.etcd.election import Election, StoreSnapshot
+from poold.store.etcd.layout import Identity
+from poold.store.etcd.store import EtcdStore
+from poold.store.sqlite.store import SqliteStore
 
 
 async def copy_to_etcd(source: SqliteStore, target: EtcdStore) -> int:
@@ -34,7 +34,7 @@ async def _fill(election: Election, store_id: str, entries: dict[str, bytes]) ->
     tenure = None
     while not tenure:
         await election.resign()
-        seen = await election.survey()
+        seen = await election.snapshot()
         _check_vacant(election, seen, store_id)
         if seen.leader_url is None:
             copied_before = seen.identity == whole
@@ -49,7 +49,7 @@ async def _fill(election: Election, store_id: str, entries: dict[str, bytes]) ->
         raise _occupied(election, "an earlier copy of this store, and the two have come to differ")
 
 
-def _check_vacant(election: Election, seen: Survey, store_id: str) -> None:
+def _check_vacant(election: Election, seen: StoreSnapshot, store_id: str) -> None:
     if seen.leader_url:
         raise StartupError(
             f"{election.layout.title} has a leader at {seen.leader_url}. Stop its managers before copying."

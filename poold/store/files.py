@@ -1,7 +1,9 @@
 """Small state files, each replaced whole and marked with its format."""
 
 import asyncio
+import logging
 import os
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -9,15 +11,16 @@ from typing import TypeVar
 
 from poold.domain import codec
 from poold.domain.errors import PoolError, StartupError
-from poold.domain.tasks import within
 from poold.store.base import FORMAT_VERSION
+from poold.util.tasks import within
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _DEADLINE_S = 10
 
 
-class Damaged(StartupError):
+class DamagedFile(StartupError):
     pass
 
 
@@ -30,19 +33,33 @@ class StateFiles:
     async def read(self, path: Path, cls: type[T]) -> T | None:
         return await asyncio.wrap_future(self._thread.submit(_read, path, cls))
 
+    async def read_or_set_aside(self, path: Path, cls: type[T]) -> T | None:
+        """For a file that poold can start without. A damaged one is renamed, so that nothing overwrites it."""
+        try:
+            return await self.read(path, cls)
+        except DamagedFile:
+            aside = path.with_name(f"{path.name}.damaged-{int(time.time())}")
+            with suppress(OSError):
+                await _wait_for_change(self._thread.submit(os.rename, path, aside))
+            log.warning("%s is damaged, so poold starts without its contents. It is set aside as %s.", path, aside.name)
+            return None
+
     async def write(self, path: Path, value: object, *, durable: bool = True) -> None:
         """A write that is not durable survives the death of poold, but a power cut may undo it."""
-        await _outcome(self._thread.submit(_write, path, value, durable))
+        await _wait_for_change(self._thread.submit(_write, path, value, durable))
 
     async def remove(self, path: Path) -> None:
-        await _outcome(self._thread.submit(_remove, path))
+        await _wait_for_change(self._thread.submit(_remove, path))
 
     async def close(self) -> None:
         await asyncio.to_thread(self._thread.shutdown)
 
 
-async def _outcome(change: Future[None]) -> None:
-    """The change is made even if its caller stops waiting, and then nobody is left to hear of a failure."""
+async def _wait_for_change(change: Future[None]) -> None:
+    """The change continues if its caller is cancelled.
+
+    Its error is then retrieved here, so that asyncio does not log it.
+    """
     outcome = asyncio.wrap_future(change)
     outcome.add_done_callback(lambda _: outcome.cancelled() or outcome.exception())
     await within(asyncio.shield(outcome), _DEADLINE_S)
@@ -52,7 +69,7 @@ def _read(path: Path, cls: type[T]) -> T | None:
     try:
         data = path.read_bytes()
         if not data.strip(b"\0") and _last_durable(path).exists():
-            # What some file systems leave of a file that was renamed, but not synced, before a power cut.
+            # After a power cut, some file systems leave an empty or zeroed file where a rename was not synced.
             data = _last_durable(path).read_bytes()
         stored = codec.parse_json(data)
         version = stored["format"]
@@ -65,7 +82,7 @@ def _read(path: Path, cls: type[T]) -> T | None:
     except OSError as error:
         raise StartupError(f"{path} cannot be read: {error.strerror}.") from None
     except (PoolError, KeyError, TypeError):
-        raise Damaged(f"{path} is damaged. Restore it from a backup, or move it away.") from None
+        raise DamagedFile(f"{path} is damaged. Restore it from a backup, or move it away.") from None
 
 
 def _write(path: Path, value: object, durable: bool) -> None:

@@ -11,10 +11,12 @@ from typing import Any
 import msgspec
 
 from poold.config.schema import AuditConfig
-from poold.domain.tasks import Complaint
-from poold.domain.units import MIB
+from poold.util.tasks import restart_on_error
+from poold.util.units import MIB
+from poold.util.warn_once import WarnOnce
 
 log = logging.getLogger(__name__)
+
 
 _FLUSH_AFTER_S = 0.25
 _MAX_WAITING = 16 * MIB
@@ -29,13 +31,13 @@ class AuditLog:
         self._encoder = msgspec.json.Encoder()
         self._waiting = bytearray()
         self._writer: asyncio.Task[None] | None = None
-        self._complaint = Complaint(log, "The audit log is being written again.")
+        self._warning = WarnOnce(log, "The audit log is being written again.")
 
     def record(self, entry: dict[str, Any]) -> None:
         if not self.config.enabled:
             return
         if len(self._waiting) > _MAX_WAITING:
-            self._complaint.make(f"The disk of {self._path} is too slow, so audit lines are being lost.")
+            self._warning.warn(f"The disk of {self._path} is too slow, so audit lines are being lost.")
             return
         entry["time"] = round(time.time(), 3)
         try:
@@ -50,6 +52,7 @@ class AuditLog:
         if self._writer:
             await asyncio.wait([self._writer], timeout=5)
 
+    @restart_on_error
     async def _write_until_done(self) -> None:
         while self._waiting:
             await asyncio.sleep(_FLUSH_AFTER_S)
@@ -57,9 +60,9 @@ class AuditLog:
             try:
                 await asyncio.to_thread(self._append, lines)
             except OSError as error:
-                self._complaint.make(f"Audit lines are being lost: {self._path}: {error.strerror}.")
+                self._warning.warn(f"Audit lines are being lost: {self._path}: {error.strerror}.")
             else:
-                self._complaint.withdraw()
+                self._warning.clear()
         self._writer = None
 
     def _append(self, lines: bytearray) -> None:
@@ -68,7 +71,7 @@ class AuditLog:
         with open(self._path, "ab", buffering=0, opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             end = file.tell()
             if file.write(lines) < len(lines):
-                # Half a line would spoil the next one too.
+                # A partial line would corrupt the next line too.
                 file.truncate(end)
                 raise OSError(0, "the disk is full")
 

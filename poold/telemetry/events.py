@@ -1,4 +1,4 @@
-"""The recent past, in sentences."""
+"""The feed of recent events."""
 
 import logging
 import time
@@ -30,7 +30,7 @@ class EventFeed:
         # Starting from the clock keeps the numbers rising over a restart.
         self._number = int(time.time() * 1000)
 
-    def tell(
+    def emit(
         self,
         kind: EventKind,
         message: str,

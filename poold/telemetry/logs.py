@@ -28,15 +28,15 @@ def log_request(config: LogConfig, entry: Mapping[str, Any]) -> None:
     failed = entry["status"] >= 500
     if config.requests is LoggedRequests.ALL or (failed and config.requests is LoggedRequests.FAILED):
         words = (entry.get("method", "POST"), *map(entry.get, ("path", "model", "status", "error")))
-        story = " ".join(str(word) for word in words if word)
+        summary = " ".join(str(word) for word in words if word)
         level = logging.WARNING if failed else logging.INFO
-        _requests.log(level, "%s in %.3f s", story, entry["duration_s"], extra=with_fields(**entry))
+        _requests.log(level, "%s in %.3f s", summary, entry["duration_s"], extra=with_fields(**entry))
 
 
 @contextmanager
 def logging_to(stream: TextIO) -> Iterator[None]:
     """Until `set_style` is called, the log has the default style."""
-    handler, root = _Background(stream), logging.getLogger()
+    handler, root = _ThreadHandler(stream), logging.getLogger()
     root.addHandler(handler)
     logging.captureWarnings(True)
     set_style(LogConfig())
@@ -50,7 +50,7 @@ def logging_to(stream: TextIO) -> Iterator[None]:
 def set_style(config: LogConfig) -> None:
     root = logging.getLogger()
     for handler in root.handlers:
-        if isinstance(handler, _Background):
+        if isinstance(handler, _ThreadHandler):
             handler.setFormatter(_Json() if config.format is LogFormat.JSON else _Text())
             root.setLevel(config.level.upper())
 
@@ -60,7 +60,7 @@ class _Text(logging.Formatter):
         request_id = getattr(record, "fields", {}).get("request_id")
         about = f"[{request_id}] " if request_id else ""
         line = f"{self.formatTime(record, '%F %T')} {record.levelname} {about}{_cut(record.getMessage())}"
-        # A traceback keeps its lines, which can quote users too, so they are set in.
+        # A traceback can quote a user's text, so its lines are indented and cannot pass for log lines.
         trace = self.formatException(record.exc_info).split("\n") if record.exc_info else ()
         return "\n    | ".join(map(_printable, (line, *map(_cut, trace))))
 
@@ -90,12 +90,12 @@ def _printable(text: str) -> str:
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
 
 
-class _Background(logging.Handler):
-    """A thread writes the lines. While the stream takes none, as a full pipe does, new ones are counted and lost."""
+class _ThreadHandler(logging.Handler):
+    """A thread writes the lines. While the stream blocks, as a full pipe does, new lines are counted and dropped."""
 
     def __init__(self, stream: TextIO) -> None:
         super().__init__()
-        # Past Python's buffer, whose lock a stuck thread would still hold when the interpreter exits.
+        # This bypasses Python's buffer, whose lock a blocked thread would still hold when the interpreter exits.
         self._file = open(stream.fileno(), "wb", buffering=0, closefd=False)  # noqa: SIM115
         self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._lost = 0
@@ -106,19 +106,19 @@ class _Background(logging.Handler):
         if self._lines.qsize() >= _MAX_WAITING_LINES:
             self._lost += 1
             return
-        self._own_up()
+        self._report_lost_lines()
         try:
             self._lines.put(self.format(record))
         except Exception:
             self.handleError(record)
 
     def close(self) -> None:
-        self._own_up()
+        self._report_lost_lines()
         self._lines.put(None)
         self._writer.join(_FLUSH_TIMEOUT_S)
         super().close()
 
-    def _own_up(self) -> None:
+    def _report_lost_lines(self) -> None:
         if self._lost:
             message = f"{self._lost} log lines were lost, since nothing read the log."
             self._lines.put(self.format(logging.LogRecord(__name__, logging.WARNING, "", 0, message, None, None)))

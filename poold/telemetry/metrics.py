@@ -73,7 +73,7 @@ def merge(pages: Iterable[tuple[Mapping[str, str], str]]) -> bytes:
         try:
             found = list(text_string_to_metric_families(page))
         except (ValueError, IndexError):
-            # One engine's nonsense must not hide the others.
+            # One engine's invalid page must not hide the metrics of the others.
             continue
         for each in found:
             metric = merged.setdefault(each.name, Metric(each.name, each.documentation, each.type))

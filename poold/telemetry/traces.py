@@ -104,7 +104,7 @@ class _TracedBackend:
     async def infer(self, instance: str, call: Call, sink: Sink) -> Answer:
         if not trace.get_current_span().is_recording():
             return await self._backend.infer(instance, call, sink)
-        visit = _Visit(self._tracer, instance, evolve(call), sink)
+        visit = _TracingSink(self._tracer, instance, evolve(call), sink)
         try:
             answer = await self._backend.infer(instance, visit.call, visit)
             visit.span.set_attribute("http.response.status_code", answer.status)
@@ -118,7 +118,7 @@ class _TracedBackend:
             visit.span.end()
 
 
-class _Visit:
+class _TracingSink:
     """A sink that follows a call from a worker's queue to its engine. `span` is where the call is now."""
 
     def __init__(self, tracer: Tracer, instance: str, call: Call, sink: Sink) -> None:
@@ -131,7 +131,7 @@ class _Visit:
         self._go_upstream()
 
     def queued(self) -> None:
-        # It has not gone upstream after all. A span that is never ended is never exported.
+        # The request was queued, so the upstream span is dropped. A span that is never ended is never exported.
         self._queued_at = time.time_ns()
         self.span = self._tracer.start_span(
             "queue", self._parent, attributes=self._attributes, start_time=self._queued_at

@@ -13,25 +13,26 @@ import aiohttp
 from poold.config.schema import WebhookConfig
 from poold.domain import codec
 from poold.domain.events import Event
-from poold.domain.tasks import Complaint
 from poold.telemetry.metrics import Family, Labels, counter
+from poold.util.tasks import restart_on_error
+from poold.util.warn_once import WarnOnce
 
 log = logging.getLogger(__name__)
 
 _MAX_WAITING = 1000
 _TIMEOUT_S = 10
 _PAUSES_S = (0.5, 2, 10, 30, 60)
-"""Before each further try."""
+"""The pause before each retry."""
 
 
 class Webhook:
-    """Events go out one at a time and in order. The URL often is the secret, so it is never logged."""
+    """Posts events one at a time and in order. The URL often contains a secret, so it is never logged."""
 
     def __init__(self, config: Callable[[], WebhookConfig]) -> None:
         self._config = config
         self._waiting: asyncio.Queue[Event] = asyncio.Queue(_MAX_WAITING)
         self._outcomes = Counter(delivered=0, lost=0)
-        self._complaint = Complaint(log, "The webhook takes events again.")
+        self._warning = WarnOnce(log, "The webhook takes events again.")
 
     def offer(self, event: Event) -> None:
         config = self._config()
@@ -41,6 +42,7 @@ class Webhook:
             else:
                 self._waiting.put_nowait(event)
 
+    @restart_on_error
     async def run(self) -> None:
         while True:
             delivered = await self._deliver(await self._waiting.get())
@@ -59,14 +61,14 @@ class Webhook:
             try:
                 status = await self._post(body)
             except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-                self._complaint.make(f"The webhook cannot be reached ({type(error).__name__}). Check webhook.url.")
+                self._warning.warn(f"The webhook cannot be reached ({type(error).__name__}). Check webhook.url.")
                 continue
             if status is None:
                 return False
             if status < 300:
-                self._complaint.withdraw()
+                self._warning.clear()
                 return True
-            self._complaint.make(f"The webhook answers {status}. Check url and headers under [webhook].")
+            self._warning.warn(f"The webhook answers {status}. Check url and headers under [webhook].")
             if status < 500 and status not in (408, 429):
                 return False
         return False

@@ -1,1 +1,1 @@
-"""The worker owns what does exist on its host: processes, ports, GPU memory and sleep."""
+"""The worker role. It owns what runs on its host: processes, ports, GPU memory and sleep."""

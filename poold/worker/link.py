@@ -7,12 +7,13 @@ from contextlib import suppress
 
 from attrs import evolve
 
-from poold.domain import operations as ops
 from poold.domain.errors import Code, PoolError
-from poold.domain.host import HostReport
-from poold.domain.operations import Peer
-from poold.domain.tasks import Complaint, set_within, within
-from poold.domain.units import GIB
+from poold.domain.models.host import HostReport
+from poold.domain.wire import operations as ops
+from poold.domain.wire.operations import Peer
+from poold.util.tasks import restart_on_error, set_within, within
+from poold.util.units import GIB
+from poold.util.warn_once import WarnOnce
 from poold.worker.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 _EVENTS_IN_A_REPORT = 200
 _SHORTEST_GAP_S = 0.02
 _LONGEST_RETRY_S = 2
-# While requests queue, the autoscaler needs to see how that develops.
+# While requests queue, the autoscaler needs frequent reports.
 _GAP_UNDER_LOAD_S = 1
 
 
@@ -32,13 +33,14 @@ class ManagerLink:
         self._registered = False
         self._events_sent = 0
         self._asked_interval_s = math.inf
-        self._told: object = None
+        self._last_sent: object = None
         self._changed = asyncio.Event()
-        self._trouble = Complaint(log, "The manager answers again.")
-        self._warning = Complaint(log, "The manager can reach this worker again.")
+        self._outage = WarnOnce(log, "The manager answers again.")
+        self._warning = WarnOnce(log, "The manager can reach this worker again.")
         worker.on_change = self._changed.set
         worker.events.listeners.append(lambda _: self._changed.set())
 
+    @restart_on_error
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
         due, retry_s = 0.0, 0.1
@@ -46,7 +48,11 @@ class ManagerLink:
             await set_within(self._changed, max(due - loop.time(), 0))
             self._changed.clear()
             report = self._report()
-            if loop.time() >= due or report.events or (_gist(report), self._worker.orders_taken) != self._told:
+            if (
+                loop.time() >= due
+                or report.events
+                or (_change_key(report), self._worker.orders_taken) != self._last_sent
+            ):
                 sent = await self._send(report)
                 interval_s = min(self._worker.config.cluster.heartbeat_interval_s, self._asked_interval_s)
                 if not sent:
@@ -67,35 +73,38 @@ class ManagerLink:
     async def _send(self, report: HostReport) -> bool:
         worker = self._worker
         term_before = worker.term
-        # The reply to an order is a report too, after which the manager may know something else than this one.
-        told = _gist(report), worker.orders_taken
+        # The reply to an order is a report too. So after an order, this report is sent even if it equals the last one.
+        sent_key = _change_key(report), worker.orders_taken
         try:
             reply = await self._manager.call(ops.HEARTBEAT if self._registered else ops.REGISTER_WORKER, report)
         except PoolError as error:
             if error.code is Code.NOT_FOUND and self._registered:
                 self._registered = False
             else:
-                self._trouble.make(f"{error.message} This worker serves on, and keeps trying.")
+                self._outage.warn(f"{error.message} This worker serves on, and keeps trying.")
             return False
-        self._registered, self._told = True, told
+        self._registered, self._last_sent = True, sent_key
         self._events_sent = max((event.number for event in report.events), default=self._events_sent)
         if len(report.events) == _EVENTS_IN_A_REPORT:
             self._changed.set()
         if worker.term == term_before:
-            # Only a leader answers, so this holds even where a restored backup has lowered the number.
+            # Only a leader answers, so its term is accepted even if a restored backup has lowered the number.
             worker.term = reply.term
         self._asked_interval_s = reply.heartbeat_interval_s or math.inf
         self.joined.set()
-        self._trouble.withdraw()
+        self._outage.clear()
         if reply.warning:
-            self._warning.make(reply.warning)
+            self._warning.warn(reply.warning)
         else:
-            self._warning.withdraw()
+            self._warning.clear()
         return True
 
 
-def _gist(report: HostReport) -> object:
-    """What is worth a message of its own. Figures that move with each request wait for the next one."""
+def _change_key(report: HostReport) -> object:
+    """The parts of a report whose change is sent at once.
+
+    Counters that change with each request wait for the next report.
+    """
     return (
         [device.foreign_bytes // GIB for device in report.gpu_info],
         report.labels,

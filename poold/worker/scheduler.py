@@ -1,19 +1,24 @@
-"""The thin loop around the planner. Nothing here polls: it runs after a change, or when the planner said."""
+"""Runs the planner after each change, and at the time that the planner asks for. It never polls."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from poold.config.schema import Config
 from poold.domain.errors import PoolError
-from poold.domain.fitting import too_little_room
 from poold.domain.gpus import Device
-from poold.domain.instance import Level
-from poold.domain.units import GIB, gib
-from poold.worker.instance import Instance
-from poold.worker.ledger import Ledger
-from poold.worker.planner import Decision, decide
+from poold.domain.models.fitting import too_little_room
+from poold.domain.models.instance import Level
+from poold.util.units import GIB, gib
+from poold.worker.instance.instance import Instance
+from poold.worker.scheduling.ledger import Ledger
+from poold.worker.scheduling.planner import Decision, decide
 from poold.worker.views import occupant_of
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 1
 
 
 class Hardware(Protocol):
@@ -35,7 +40,7 @@ class Scheduler:
     ) -> None:
         self.decision = Decision()
         self.contended = False
-        """Someone waits, so the end of any request may matter."""
+        """Some instance waits for a GPU, so the planner must run when any request ends."""
         self._instances = instances
         self._hardware = hardware
         self._config = config
@@ -79,7 +84,7 @@ class Scheduler:
         return too_little_room(needs, room, device, always_on, self._config().node.id)
 
     def act(self, ledger: Ledger, now: float) -> float | None:
-        """Decide, and tell the instances. Return when to do so again."""
+        """Run the planner, and pass its decisions to the instances. Return when to run it again."""
         self.decision = decision = decide(ledger, now)
         self.contended = any(each.waiting_since is not None or each.wanted or each.asked is not None for each in ledger)
         self._collided = {each for each in self._collided if each in self._instances} | decision.colliding
@@ -88,12 +93,13 @@ class Scheduler:
             instance.grant(step)
             if step.level is Level.ACTIVE and instance.id in self._collided:
                 self._collided.remove(instance.id)
-                instance.figures.collisions.add(1, now)
+                instance.stats.collisions.add(1, now)
         for instance in self._instances.values():
             if instance.id in decision.settled and instance.asked is not None:
                 instance.settle(ledger.occupants[instance.id].level)
             instance.set_yielding(instance.id in decision.yielding)
-            # Until its files have been read, it may yet be given a share that fits.
+            # Requests are refused only after the files have been read, since those may give the instance a share that
+            # fits.
             if (
                 ledger.occupants[instance.id].can_rise
                 and instance.asked is None
@@ -106,7 +112,11 @@ class Scheduler:
     def _run(self) -> None:
         self._soon = None
         now = self._now()
-        review_at = self.act(self.ledger(), now)
+        try:
+            review_at = self.act(self.ledger(), now)
+        except Exception:
+            log.exception("Scheduling failed, and runs again in %d s.", _RETRY_S)
+            review_at = now + _RETRY_S
         if self._later:
             self._later.cancel()
         if review_at is not None:

@@ -1,4 +1,4 @@
-"""A worker's instances, and the one way in to each. It reaches the outside world only through drivers."""
+"""A worker's instances, and the entry for every request to them. All its I/O goes through drivers."""
 
 import asyncio
 import time
@@ -9,14 +9,16 @@ from poold.config.schema import Config
 from poold.domain.budget import Budget
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError, invalid
-from poold.domain.inference import Answer, Broken, Call, NotDelivered, Sink
-from poold.domain.instance import Assignment, InstanceReport, Level
-from poold.domain.tasks import Tasks
+from poold.domain.inference import Answer, Call, NotDelivered, Sink, UpstreamFailed
+from poold.domain.models.instance import Assignment, InstanceReport, Level
 from poold.telemetry.events import EventFeed
-from poold.worker.driver import Driver
-from poold.worker.instance import Instance, Surroundings
-from poold.worker.lifecycle import Phase
-from poold.worker.record import Record
+from poold.util.tasks import Tasks
+from poold.worker.instance.context import InstanceContext
+from poold.worker.instance.driver import Driver
+from poold.worker.instance.instance import Instance
+from poold.worker.instance.lease import Lease
+from poold.worker.instance.lifecycle import Phase
+from poold.worker.instance.record import InstanceRecord
 from poold.worker.scheduler import Hardware, Scheduler
 from poold.worker.views import level_of, report_of
 
@@ -27,14 +29,14 @@ class Supervisor:
     def __init__(
         self, config: Config, hardware: Hardware, events: EventFeed, changed: Callable[[], None], epoch: float
     ) -> None:
-        """`epoch` is the Unix time now. `changed` is called when a report may have come to differ."""
+        """`epoch` is the current Unix time. `changed` is called when the worker's report may have changed."""
         self.config = config
         self.instances: dict[str, Instance] = {}
         loop_time = asyncio.get_running_loop().time
         offset = epoch - loop_time()
         self.now: Callable[[], float] = lambda: loop_time() + offset
         self.scheduler = Scheduler(self.instances, hardware, lambda: self.config, self.now, changed)
-        self._surroundings = Surroundings(
+        self._context = InstanceContext(
             config=lambda: self.config,
             now=self.now,
             events=events,
@@ -46,14 +48,17 @@ class Supervisor:
         self._tasks = Tasks()
         self._runs: dict[str, asyncio.Task[None]] = {}
 
-    def add(self, record: Record, driver: Driver) -> Instance:
-        instance = self.instances[record.assignment.id] = Instance(record, driver, self._surroundings)
+    def add(self, record: InstanceRecord, driver: Driver) -> Instance:
+        instance = self.instances[record.assignment.id] = Instance(record, driver, self._context)
         self._runs[instance.id] = self._tasks.spawn(self._run(instance))
         self.scheduler.kick()
         return instance
 
     def names(self) -> dict[str, Instance]:
-        """A model's first instance has its alias, which passes to the next when that one leaves."""
+        """The instances by name.
+
+        A model's first instance is named by the alias, and the next takes that name when it leaves.
+        """
         seen: Counter[str] = Counter()
         names = {}
         for instance in sorted(self.instances.values(), key=lambda each: each.record.leaving):
@@ -90,33 +95,36 @@ class Supervisor:
         target = self.find(instance)
         began = time.monotonic()
         for _ in range(_DELIVERY_TRIES):
-            if not target.slots.take():
-                patience_s = call.patience_s - (time.monotonic() - began)
-                await self._wait_for_slot(target, call.key, call.priority, len(call.body), patience_s, sink)
-            target.figures.fell_busy(self.now())
+            lease = target.slots.new_lease(call.key, call.priority, len(call.body))
+            if not target.slots.try_acquire(lease):
+                await self._wait_for_slot(target, lease, call.patience_s - (time.monotonic() - began), sink)
+            target.stats.mark_busy(self.now())
             try:
-                answer = await target.driver.relay(call, sink)
+                answer = await lease.attempt(target.driver.relay(call, sink))
             except NotDelivered:
-                # It died a moment ago. The request waits for the restart, like any that comes now.
+                # The engine has just died. The request waits for the restart, as a new request would.
                 target.suspect()
-            except Broken:
+            except UpstreamFailed:
                 target.suspect()
                 raise
             else:
                 if answer.status == 200:
-                    target.figures.ttft.add(answer.first_byte_at - began)
-                    target.figures.e2e.add(time.monotonic() - began)
+                    target.stats.ttft.add(answer.first_byte_at - began)
+                    target.stats.e2e.add(time.monotonic() - began)
                 return answer
             finally:
-                self._release(target)
-        raise Broken(f"The engine of {target.spec.alias!r} refuses connections.")
+                target.mark_used()
+                lease.release()
+        raise UpstreamFailed(f"The engine of {target.spec.alias!r} refuses connections.")
 
     async def wake(self, instance: Instance) -> None:
         if instance.phase is Phase.ACTIVE and instance.step is None and instance.asked is None:
             instance.idle_since = self.now()
             return
-        await self._wait_for_slot(instance, "", 0, 0, self.config.router.queue_timeout_s, None)
-        self._release(instance)
+        lease = instance.slots.new_lease()
+        await self._wait_for_slot(instance, lease, self.config.router.queue_timeout_s, None)
+        instance.mark_used()
+        lease.release()
 
     async def sleep(self, instance: Instance, level: Level) -> Level:
         """Return the level reached, once the requests in flight have finished."""
@@ -146,7 +154,7 @@ class Supervisor:
             await asyncio.wait(self._runs.values(), timeout=self.config.worker.stop_timeout_s + 30)
 
     async def close(self) -> None:
-        """Let go of the engines as they are."""
+        """Stop supervising, and leave the engines running."""
         self.scheduler.stop()
         await self._tasks.close()
 
@@ -158,19 +166,17 @@ class Supervisor:
             instance.changes.announce()
             self.scheduler.kick()
 
-    async def _wait_for_slot(
-        self, instance: Instance, key: str, priority: int, size: int, patience_s: float, sink: Sink | None
-    ) -> None:
+    async def _wait_for_slot(self, instance: Instance, lease: Lease, patience_s: float, sink: Sink | None) -> None:
         instance.check_can_serve()
         sized_by_poold = not (instance.spec.memory_gib or instance.spec.gpu_memory_utilization)
         if sized_by_poold and self.scheduler.no_room_for(instance):
-            instance.size_anew()
+            instance.resize()
         began = self.now()
         if sink:
             sink.queued()
         try:
             async with asyncio.timeout(patience_s):
-                await instance.slots.wait(key, priority, size)
+                await instance.slots.acquire(lease)
         except TimeoutError:
             doing = self.scheduler.decision.waits.get(instance.id) or instance.detail
             doing = doing or ("busy" if instance.phase is Phase.ACTIVE else f"at {level_of(instance).name}")
@@ -182,13 +188,9 @@ class Supervisor:
         if sink:
             sink.admitted(self.now() - began, max(instance.awake_since - began, 0))
 
-    def _release(self, instance: Instance) -> None:
-        instance.idle_since = instance.record.last_used = self.now()
-        instance.slots.release()
-
     def _load_changed(self, instance: Instance) -> None:
         if not instance.slots.inflight:
-            instance.figures.fell_idle(self.now())
+            instance.stats.mark_idle(self.now())
         if self.scheduler.contended or instance.slots.queued:
             self.scheduler.kick()
 

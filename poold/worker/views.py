@@ -1,4 +1,4 @@
-"""An instance as the planner sees it, and as the rest of the pool does."""
+"""Builds the two views of an instance: the planner's `Occupant`, and the `InstanceReport` for the rest of the pool."""
 
 from collections.abc import Mapping
 
@@ -6,14 +6,13 @@ from attrs import evolve
 
 from poold.config.schema import SleepConfig
 from poold.domain.errors import PoolError
-from poold.domain.flags import vllm_copies, vllm_loads_other_weights
 from poold.domain.gpus import Device, DeviceKind
-from poold.domain.instance import Holdup, InstanceReport, Level, Status
-from poold.domain.sizing import ASSUMED_RESIDUE
-from poold.worker.instance import Instance
-from poold.worker.ledger import Occupant, SleepPolicy, larger_of
-from poold.worker.lifecycle import MOVING, Phase
-from poold.worker.record import Record
+from poold.domain.models.instance import Holdup, InstanceReport, Level, Status
+from poold.domain.models.sizing import ASSUMED_RESIDUE
+from poold.worker.instance.instance import Instance
+from poold.worker.instance.lifecycle import MOVING, Phase
+from poold.worker.instance.record import InstanceRecord
+from poold.worker.scheduling.ledger import Occupant, SleepPolicy, larger_of
 
 _RISING_OR_UP = (Phase.LAUNCHING, Phase.WAKING, Phase.ACTIVE)
 _STARTING = (Phase.PREPARING, Phase.PREPARED, Phase.LAUNCHING, Phase.BACKING_OFF)
@@ -24,8 +23,8 @@ def sleep_policy(instance: Instance, defaults: SleepConfig) -> SleepPolicy:
     trusted = own.allow_level2
     if trusted is None:
         checkable = record.probe is not None and record.probe.comparable
-        other_weights = instance.spec.loras or vllm_loads_other_weights(instance.spec.args)
-        trusted = checkable and not record.assignment.facts.quantized and not other_weights
+        reloadable = instance.spec.rules.reloads_all_weights(instance.spec) and not record.assignment.facts.quantized
+        trusted = checkable and reloadable
 
     def chosen(override: float | None, default: float) -> float:
         return default if override is None else override
@@ -71,7 +70,7 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
         can_rise=instance.phase in (Phase.PREPARED, Phase.ASLEEP)
         and instance.step is None
         and not (instance.driver.exited or instance.resizing),
-        inflight=instance.slots.inflight + instance.probing,
+        inflight=instance.slots.inflight + len(instance.slots.background),
         waiting_since=_waiting_since(instance),
         wanted=record.wanted,
         asked=Level.UNLOADED if record.leaving else instance.asked,
@@ -86,9 +85,10 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
     )
 
 
-def _pinned_at_level1(record: Record) -> int:
+def _pinned_at_level1(record: InstanceRecord) -> int:
     """PyTorch rounds each pinned tensor up to a power of two, so it may take up to twice the weights."""
-    weights = (record.assignment.facts.weights_bytes or 0) * vllm_copies(record.assignment.spec.args)
+    spec = record.assignment.spec
+    weights = (record.assignment.facts.weights_bytes or 0) * spec.rules.parallelism(spec).copies
     return min(max(record.resident_bytes or 2 * weights, weights), 2 * weights)
 
 
@@ -102,14 +102,14 @@ def _destination(instance: Instance) -> Level:
 
 def _waiting_since(instance: Instance) -> float | None:
     if (oldest := instance.slots.oldest) is not None:
-        # Losing the GPU sends a model to the back, or one with a long backlog would keep jumping the line.
+        # An evicted model goes to the back of the line. Otherwise one with a long backlog would always be first.
         return max(oldest, instance.lost_gpu_at)
     insists = instance.urgent or instance.spec.always_on
     return instance.lost_gpu_at if insists and instance.phase is not Phase.ACTIVE else None
 
 
 def level_of(instance: Instance) -> Level:
-    """The level that it has reached."""
+    """The level that the instance has reached, as opposed to the one that it is moving to."""
     unloading = instance.phase is Phase.EXITING and not instance.failing
     phase = instance.previous_phase if unloading else instance.phase
     if phase in (Phase.ACTIVE, Phase.FALLING_ASLEEP):
@@ -142,8 +142,9 @@ def report_of(
     holdup: Holdup,
     now: float,
 ) -> InstanceReport:
-    record, figures, level = instance.record, instance.figures, level_of(instance)
-    # Lack of room must not hide why it has failed: a mistyped model is sized as an unknown one, and so is large.
+    record, stats, level = instance.record, instance.stats, level_of(instance)
+    # A failure is reported before a lack of room. A mistyped model has no known size, so it would seem merely too
+    # large.
     trouble = record.trouble if instance.phase is Phase.FAILED else no_room or record.trouble
     return evolve(
         base,
@@ -169,12 +170,12 @@ def report_of(
         last_used=record.last_used,
         inflight_requests=instance.slots.inflight,
         queued_requests=instance.slots.queued,
-        busy_share=round(figures.busy_share(now), 3),
-        collisions=round(figures.collisions.value(now), 1),
-        ttft_last=figures.ttft.last,
-        ttft_avg=figures.ttft.average,
-        e2e_last=figures.e2e.last,
-        e2e_avg=figures.e2e.average,
+        busy_share=round(stats.busy_share(now), 3),
+        collisions=round(stats.collisions.value(now), 1),
+        ttft_last=stats.ttft.last,
+        ttft_avg=stats.ttft.average,
+        e2e_last=stats.e2e.last,
+        e2e_avg=stats.e2e.average,
     )
 
 

@@ -1,4 +1,4 @@
-"""The worker role: takes instances on, brings them back after a restart, and accounts for the host."""
+"""The worker role: creates instances, adopts them after a restart, and reports on the host."""
 
 import asyncio
 import logging
@@ -15,27 +15,32 @@ import poold
 from poold.config.schema import Config
 from poold.domain.errors import Code, PoolError
 from poold.domain.events import EventKind
-from poold.domain.fitting import fit, spaces_of
 from poold.domain.gpus import Device, DeviceKind, GpuSet
-from poold.domain.host import HostReport
-from poold.domain.instance import Assignment, new_instance_id
-from poold.domain.messages import Orders
-from poold.domain.sizing import Allocation, ModelFacts
-from poold.domain.spec import ModelSpec
-from poold.domain.tasks import Tasks, within
-from poold.domain.term import Term
-from poold.domain.units import GIB, MIB
-from poold.engines.base import Failure
+from poold.domain.models.features import missing_features, own_features
+from poold.domain.models.fitting import fit, spaces_of
+from poold.domain.models.host import HostReport
+from poold.domain.models.instance import Assignment, new_instance_id
+from poold.domain.models.sizing import Allocation, ModelFacts
+from poold.domain.models.spec import ModelSpec
+from poold.domain.wire.messages import Orders
+from poold.domain.wire.term import Term
 from poold.engines.catalog import Catalog
-from poold.engines.model_files import cached_models
+from poold.engines.errors import EngineFailure
+from poold.engines.weights.files import cached_models
+from poold.launchers.ports import Ports
 from poold.store.files import StateFiles
 from poold.telemetry.events import EventFeed
-from poold.worker.devices import Claim, DeviceMonitor
-from poold.worker.instance import Instance
-from poold.worker.logs import remove_old_logs
-from poold.worker.ports import Ports
-from poold.worker.process_driver import Host, ProcessDriver
-from poold.worker.record import Record
+from poold.util.tasks import Tasks, within
+from poold.util.threads import in_own_thread
+from poold.util.units import GIB, MIB
+from poold.worker.devices.monitor import Claim, DeviceMonitor
+from poold.worker.instance.adoption import Adoption, adopt
+from poold.worker.instance.context import DriverContext
+from poold.worker.instance.engine_driver import EngineDriver
+from poold.worker.instance.instance import Instance
+from poold.worker.instance.logs import remove_old_logs
+from poold.worker.instance.record import InstanceRecord
+from poold.worker.instance.record_file import read_records
 from poold.worker.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
@@ -45,7 +50,7 @@ _QUICK_INSPECTION_S = 3
 
 
 @frozen
-class _History:
+class _KnownGpus:
     gpus: tuple[Device, ...] = ()
 
 
@@ -59,7 +64,7 @@ class Worker:
         self.monitor = DeviceMonitor(self._claims, lambda: self.supervisor.scheduler.kick())
         self.supervisor = Supervisor(config, self.monitor, self.events, lambda: self.on_change(), time.time())
         self._environ = environ
-        self._host = Host(
+        self._context = DriverContext(
             config=lambda: self.config,
             catalog=Catalog(config, environ),
             monitor=self.monitor,
@@ -81,43 +86,47 @@ class Worker:
         return self.supervisor.config
 
     async def start(self) -> None:
-        config, files = self.config, self._host.files
+        config, files = self.config, self._context.files
         path = config.state_dir / "worker.json"
-        known = await files.read(path, _History) or _History()
-        records = await self._read_records()
+        known = await files.read_or_set_aside(path, _KnownGpus) or _KnownGpus()
+        records = await read_records(self._context.records, files)
         problem, engines = await asyncio.gather(
             self.monitor.discover(config, self._environ, known=known.gpus),
-            self._host.catalog.installed(),
+            self._context.catalog.installed(),
         )
         if problem:
             log.error("%s To use its CPU from now on, remove %s.", problem, path)
         gpus = tuple(each for each in self.monitor.devices.values() if each.kind is DeviceKind.GPU)
         if gpus and gpus != known.gpus:
             with suppress(OSError):
-                await files.write(path, _History(gpus))
+                await files.write(path, _KnownGpus(gpus))
         self._base = HostReport(
             worker_id=config.node.id,
             worker_url=self.url,
             engines=engines,
             problem=problem,
             version=poold.__version__,
+            features=own_features(),
             run=secrets.token_hex(8),
         )
         await self._restore(records)
-        await self._keep_house()
-        self._tasks.every(_HOUSEKEEPING_EVERY_S, self._keep_house)
+        await self._housekeeping()
+        await asyncio.wait([self._tasks.spawn(self._list_cached_models())], timeout=_QUICK_INSPECTION_S)
+        # This has a loop of its own, since the cache may be on a mount that hangs.
+        self._tasks.every(_HOUSEKEEPING_EVERY_S, self._list_cached_models)
+        self._tasks.every(_HOUSEKEEPING_EVERY_S, self._housekeeping)
 
     def reconfigure(self, config: Config) -> None:
-        """Engines that run keep the program and the port that they were started with."""
+        """Running engines keep the program and the port that they were started with."""
         self.supervisor.config = config
-        self._host.catalog.reconfigure(config)
-        self._host.ports.config = config.worker
+        self._context.catalog.reconfigure(config)
+        self._context.ports.config = config.worker
         self.supervisor.scheduler.kick()
         self.on_change()
         self._tasks.spawn(self._find_engines())
 
     async def _find_engines(self) -> None:
-        engines = await self._host.catalog.installed()
+        engines = await self._context.catalog.installed()
         self._base = evolve(self._base, engines=engines)
         self.on_change()
 
@@ -131,8 +140,8 @@ class Worker:
         await self.supervisor.close()
         for instance in self.supervisor.instances.values():
             await instance.driver.save()
-            self.driver_of(instance).let_go()
-        await self._host.session.close()
+            self.driver_of(instance).detach()
+        await self._context.session.close()
 
     def report(self) -> HostReport:
         self._sequence += 1
@@ -141,25 +150,26 @@ class Worker:
             gpu_info=tuple(self.monitor.devices.values()),
             instances=self.supervisor.reports(),
             labels=self.config.worker.labels,
-            runtimes=tuple(self.config.vllm.runtimes),
+            runtimes=self._context.catalog.runtimes(),
             reserve_bytes=int(self.config.worker.reserve_gib * GIB),
             sequence=self._sequence,
         )
 
-    def driver_of(self, instance: Instance) -> ProcessDriver:
-        return cast(ProcessDriver, instance.driver)
+    def driver_of(self, instance: Instance) -> EngineDriver:
+        return cast(EngineDriver, instance.driver)
 
     async def inspect(self, spec: ModelSpec) -> ModelFacts:
-        return await self._host.catalog.engine_for(spec).inspect(spec)
+        _check_supported(spec)
+        return await self._context.catalog.engine_for(spec).inspect(spec)
 
     async def start_instance(self, spec: ModelSpec) -> Instance:
         """Start a model that no manager owns."""
         try:
             facts = await within(self.inspect(spec), _QUICK_INSPECTION_S)
-        except (Failure, TimeoutError):
-            # The instance will read the files again, and say what is wrong with them.
+        except (EngineFailure, TimeoutError):
+            # The instance reads the files again, and then reports the error.
             facts = ModelFacts()
-        return await self._tasks.to_the_end(self._start_instance(spec, facts))
+        return await self._tasks.run_shielded(self._start_instance(spec, facts))
 
     async def take_orders(self, orders: Orders) -> HostReport:
         if self.term and self.term.store_id == orders.term.store_id and orders.term.number < self.term.number:
@@ -167,7 +177,9 @@ class Worker:
         self.term = orders.term
         if any(orders.spec_hashes.get(each.id) not in (None, each.spec.spec_hash()) for each in orders.assign):
             raise PoolError(Code.INVALID_REQUEST, "Its poold is too old for a field of this spec. Upgrade it.")
-        await self._tasks.to_the_end(self._obey(orders))
+        for assignment in orders.assign:
+            _check_supported(assignment.spec)
+        await self._tasks.run_shielded(self._apply_orders(orders))
         self.orders_taken += 1
         return self.report()
 
@@ -182,7 +194,7 @@ class Worker:
             allocation = fit(spec, facts, spaces_of(host), host.worker_id).allocation
             return await self._add(Assignment(id=new_instance_id(), spec=spec, facts=facts, allocation=allocation))
 
-    async def _obey(self, orders: Orders) -> None:
+    async def _apply_orders(self, orders: Orders) -> None:
         async with self._admission:
             instances = self.supervisor.instances
             for instance in filter(None, map(instances.get, orders.stop)):
@@ -190,11 +202,7 @@ class Worker:
                 await instance.driver.save()
             for assignment in orders.assign:
                 if existing := instances.get(assignment.id):
-                    held = existing.record.assignment
-                    existing.record.assignment = evolve(
-                        held, spec=assignment.spec, level2_failed=assignment.level2_failed
-                    )
-                    existing.reconsider()
+                    existing.update(assignment)
                     await existing.driver.save()
                 else:
                     self._check_devices(assignment)
@@ -203,7 +211,7 @@ class Worker:
                 instance.load()
 
     def _check_devices(self, assignment: Assignment) -> None:
-        """The manager chose from a report, and an instance may have been started here directly since."""
+        """The manager chose from an older report, and an instance may have been started here directly since then."""
         for space in spaces_of(self.report()):
             if space.device.index in assignment.allocation.devices and space.holders_against(assignment.spec):
                 raise PoolError(Code.GPU_CONFLICT, f"GPU {space.device.index} has been taken meanwhile.")
@@ -214,13 +222,16 @@ class Worker:
         if self._base.leaving:
             raise PoolError(Code.WORKER_UNAVAILABLE, f"{self.config.node.id} is shutting down.")
         uuids = tuple(self.monitor.devices[index].uuid for index in assignment.allocation.devices)
-        record = Record(assignment=assignment, created_at=time.time(), gpu_uuids=uuids, wanted=assignment.warm)
-        driver = ProcessDriver(record, self._host)
+        port = self._context.ports.take(assignment.id, assignment.allocation.gpus)
+        record = InstanceRecord(
+            assignment=assignment, created_at=time.time(), gpu_uuids=uuids, wanted=assignment.warm, port=port
+        )
+        driver = EngineDriver(record, self._context)
         try:
-            await driver.create()
+            await driver.file.create(record)
         except OSError as error:
             driver.give_up_port()
-            message = f"{self._host.records} cannot be written: {error.strerror or 'the disk does not answer'}."
+            message = f"{self._context.records} cannot be written: {error.strerror or 'the disk does not answer'}."
             raise PoolError(Code.RESOURCE_INSUFFICIENT, message) from None
         return self.supervisor.add(record, driver)
 
@@ -231,31 +242,38 @@ class Worker:
             spec = evolve(spec, gpu_id=GpuSet(allocation.gpus))
         return fit(spec, assignment.facts, spaces, self.config.node.id).allocation
 
-    async def _read_records(self) -> list[Record]:
-        paths = await asyncio.to_thread(lambda: list(self._host.records.glob("*.json")))
-        records = [record for path in paths if (record := await self._host.files.read(path, Record))]
-        return sorted(records, key=lambda record: record.created_at)
+    async def _restore(self, records: list[InstanceRecord]) -> None:
+        for record in records:
+            if record.port:
+                self._context.ports.keep(record.assignment.id, record.port)
+            if not record.is_usable:
+                name = record.assignment.spec.alias
+                log.warning(
+                    "An instance of %s needs a newer poold. Its record and its engine are left as they are.", name
+                )
+        for adoption in await asyncio.gather(*(adopt(each, self._context) for each in records if each.is_usable)):
+            record = self._on_present_devices(adoption)
+            self.supervisor.add(record, EngineDriver(record, self._context, adoption.running))
+            if adoption.continues and record.process:
+                name = record.assignment.spec.alias
+                message = f"adopted {name} on {self.config.node.id} (pid {record.process.pid}, {record.phase})"
+                self.events.emit(EventKind.ADOPTED, message, model=name)
 
-    async def _restore(self, records: list[Record]) -> None:
-        drivers = [ProcessDriver(record, self._host) for record in records]
-        adopted = await asyncio.gather(*(driver.adopt() for driver in drivers))
-        index_of = {device.uuid: index for index, device in self.monitor.devices.items()}
-        for record, driver, carries_on in zip(records, drivers, adopted, strict=True):
-            assignment, name = record.assignment, record.assignment.spec.alias
-            devices = tuple(sorted(index_of[uuid] for uuid in record.gpu_uuids if uuid in index_of))
-            if assignment.spec.gpu_id and record.process is None:
-                devices = tuple(index for index in assignment.spec.gpu_id if index in self.monitor.devices)
-            if len(devices) != len(assignment.allocation.devices) or (
-                devices and self._base.problem and not carries_on
-            ):
-                log.warning("%s is removed from this host, since its GPUs are gone.", name)
-                record.leaving = True
-            record.assignment = evolve(assignment, allocation=evolve(assignment.allocation, devices=devices))
-            record.gpu_uuids = tuple(self.monitor.devices[index].uuid for index in devices)
-            self.supervisor.add(record, driver)
-            if carries_on and record.process:
-                story = f"adopted {name} on {self.config.node.id} (pid {record.process.pid}, {record.phase})"
-                self.events.tell(EventKind.ADOPTED, story, model=name)
+    def _on_present_devices(self, adoption: Adoption) -> InstanceRecord:
+        """GPU indices can change over a reboot, and GPUs can be gone."""
+        record, assignment, present = adoption.record, adoption.record.assignment, self.monitor.devices
+        devices = tuple(sorted(index for index, device in present.items() if device.uuid in record.gpu_uuids))
+        if assignment.spec.gpu_id and record.process is None:
+            devices = tuple(index for index in assignment.spec.gpu_id if index in present)
+        unusable = bool(devices and self._base.problem and not adoption.continues)
+        if gone := unusable or len(devices) != len(assignment.allocation.devices):
+            log.warning("%s is removed from this host, since its GPUs are gone.", assignment.spec.alias)
+        return evolve(
+            record,
+            assignment=evolve(assignment, allocation=evolve(assignment.allocation, devices=devices)),
+            gpu_uuids=tuple(present[index].uuid for index in devices),
+            leaving=record.leaving or gone,
+        )
 
     def _claims(self) -> list[Claim]:
         ledger = self.supervisor.scheduler.ledger()
@@ -269,18 +287,25 @@ class Worker:
             if (process := self.supervisor.instances[occupant.id].record.process)
         ]
 
-    async def _keep_house(self) -> None:
+    async def _housekeeping(self) -> None:
         await self.monitor.refresh()
         for instance in list(self.supervisor.instances.values()):
-            # For the time of its last use, and for what a full disk kept from being written.
+            # This stores the time of last use, and retries writes that failed on a full disk.
             await instance.driver.save()
         logs = [self.driver_of(instance).log for instance in self.supervisor.instances.values()]
 
-        def on_disk() -> tuple[str, ...]:
+        def trim_logs() -> None:
             for each in logs:
                 each.limit(int(self.config.worker.max_log_mb * MIB))
-            remove_old_logs(self._host.logs, {each.path for each in logs})
-            return cached_models(self._environ)
+            remove_old_logs(self._context.logs, {each.path for each in logs})
 
-        cached = await asyncio.to_thread(on_disk)
+        await asyncio.to_thread(trim_logs)
+
+    async def _list_cached_models(self) -> None:
+        cached = await in_own_thread(cached_models, self._environ)
         self._base = evolve(self._base, cached_models=cached)
+
+
+def _check_supported(spec: ModelSpec) -> None:
+    if lacking := missing_features(spec, own_features()):
+        raise PoolError(Code.INVALID_REQUEST, f"Its poold is too old for the {lacking}. Upgrade it.")

@@ -10,8 +10,8 @@ import pytest
 
 from poold.cli import main
 from poold.cli.catalog import COMMANDS
-from poold.cli.plain import plain
-from poold.cli.status import bar_cells
+from poold.cli.commands.status import bar_cells
+from poold.cli.output.plain import plain
 from tests.support.commands import poold
 from tests.support.pool import ROOT
 from tests.support.waiting import free_port

@@ -8,10 +8,10 @@ import anthropic
 import psutil
 import pytest
 
-from poold.domain.flags import value_of
+from poold.engines.flags import value_of
 from tests.support.pool import say
 from tests.support.programs import program
-from tests.support.tiny_gguf import write_model
+from tests.support.stand_ins.tiny_gguf import write_model
 from tests.support.waiting import alive, until
 
 LONG = 32_768

@@ -7,10 +7,10 @@ import asyncio
 
 import pytest
 
-from tests.support.otlp import OtlpReceiver
 from tests.support.pool import Node
 from tests.support.programs import vllm_python
 from tests.support.real import ADAPTER, CHAT, EMBED, ONE_THREAD, START_TIMEOUT_S, real_spec, write_adapter
+from tests.support.stand_ins.otlp import OtlpReceiver
 
 
 @pytest.hookimpl(tryfirst=True)

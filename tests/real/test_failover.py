@@ -5,9 +5,9 @@ import signal
 
 import pytest
 
-from tests.support.cutter import Cutter, check_every_cut
 from tests.support.pool import say
 from tests.support.real import CHAT, START_TIMEOUT_S
+from tests.support.stand_ins.cutter import Cutter, check_every_cut
 
 STORY = "Write a long story about a lighthouse."
 USAGE = {"include_usage": True}

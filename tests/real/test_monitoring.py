@@ -1,9 +1,9 @@
 import re
 
-from tests.support.otlp import traceparent
 from tests.support.pool import ROOT
 from tests.support.real import CHAT
 from tests.support.scrape import scrape
+from tests.support.stand_ins.otlp import traceparent
 
 
 async def test_a_trace_goes_on_inside_vllm(real, real_traces):

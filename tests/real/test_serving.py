@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from poold.worker import procfs
+from poold.launchers import procfs
 from tests.support.pool import processes_in, say
 from tests.support.real import CHAT, EMBED, KV_CACHE_BYTES
 from tests.support.waiting import until

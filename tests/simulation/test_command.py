@@ -5,7 +5,7 @@ from click.testing import CliRunner
 
 from benchmarks import savings
 from poold.cli import main
-from poold.simulation.outcome import REFUSED, Goal, Outcome, Run
+from poold.simulation.outcome import REFUSED, Goal, Run, RunSummary
 from poold.simulation.scenario import Arrival
 from poold.simulation.study import search
 from tests.support.waiting import until
@@ -83,7 +83,7 @@ def test_the_search_ends_beside_a_size_that_fails(first):
 
 @pytest.mark.parametrize(("late", "met", "p99"), [([], True, 10), ([REFUSED] * 2, True, 10), ([11] * 3, False, 11)])
 def test_the_goal_allows_exactly_its_share_of_misses(late, met, p99):
-    outcome = Outcome.of(1, [Arrival(0, "a")] * 200, Run([10] * (200 - len(late)) + late), Goal())
+    outcome = RunSummary.of(1, [Arrival(0, "a")] * 200, Run([10] * (200 - len(late)) + late), Goal())
     assert (outcome.meets_goal, outcome.goal_percentile_s) == (met, p99)
 
 

@@ -8,7 +8,7 @@ from attrs import asdict, evolve
 
 from poold.config.schema import Config, RouterConfig, SleepConfig, WorkerConfig
 from poold.simulation.baseline import stop_and_start
-from poold.simulation.outcome import REFUSED, Goal, Outcome
+from poold.simulation.outcome import REFUSED, Goal, RunSummary
 from poold.simulation.pool import simulate
 from poold.simulation.scenario import Arrival, Scenario, models_for
 from tests.support.virtual import VirtualHost
@@ -119,7 +119,7 @@ def test_each_wait_is_what_the_real_workers_tasks_give(min_awake_s):
 def test_spare_sleeping_copies_shorten_the_waits():
     trace = crowd(models=16, seconds=2400, gap_s=3)
     scenarios = [scenario(*trace, max_replicas=most) for most in (1, 3)]
-    alone, spared = (Outcome.of(8, each.arrivals, simulate(each, 8), Goal(from_s=1200)) for each in scenarios)
+    alone, spared = (RunSummary.of(8, each.arrivals, simulate(each, 8), Goal(from_s=1200)) for each in scenarios)
     assert alone.on_time_percent < 90
     assert spared.on_time_percent > 97
 

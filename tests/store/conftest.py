@@ -3,7 +3,7 @@ import uuid
 
 import pytest
 
-from poold.store.etcd import EtcdStore
+from poold.store.etcd.store import EtcdStore
 from tests.support.etcd import EtcdCluster
 
 

@@ -2,8 +2,8 @@ import pytest
 
 from poold.domain.errors import PoolError, StartupError
 from poold.store.copy import copy_to_etcd
-from poold.store.etcd_gateway import Gateway, NoAnswer
-from poold.store.sqlite import SqliteStore
+from poold.store.etcd.client import EtcdClient, NoAnswer
+from poold.store.sqlite.store import SqliteStore
 from tests.support.waiting import free_port
 
 ENTRIES = {f"models/{index:03}": str(index).encode() for index in range(250)}
@@ -75,7 +75,7 @@ async def test_changes_made_since_an_earlier_copy_are_kept(source, target):
 
 
 async def test_an_interrupted_copy_is_never_led_and_can_be_run_again(etcd, prefix, source, target, monkeypatch):
-    call_once, writes = Gateway.call_once, []
+    call_once, writes = EtcdClient.call_once, []
 
     async def cut_off_after_the_first_batch(self, method, body, *timeout):
         if len(writes) == 2:  # The claim, and one batch.
@@ -86,7 +86,7 @@ async def test_an_interrupted_copy_is_never_led_and_can_be_run_again(etcd, prefi
         return reply
 
     with monkeypatch.context() as patch, pytest.raises(PoolError, match="cable"):
-        patch.setattr(Gateway, "call_once", cut_off_after_the_first_batch)
+        patch.setattr(EtcdClient, "call_once", cut_off_after_the_first_batch)
         await copy_to_etcd(source, await target(lease_s=2))
     assert "kvs" in await etcd.get(f"{prefix}/data/models/099")
     assert "kvs" not in await etcd.get(f"{prefix}/data/models/100")

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from poold.domain.errors import Code, PoolError
-from poold.store.sqlite import SqliteStore
+from poold.store.sqlite.store import SqliteStore
 
 
 @pytest.fixture(params=["sqlite", "etcd"])

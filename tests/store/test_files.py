@@ -1,7 +1,7 @@
 import pytest
 
-from poold.domain.term import Term
-from poold.store.files import Damaged, StateFiles
+from poold.domain.wire.term import Term
+from poold.store.files import DamagedFile, StateFiles
 
 
 @pytest.fixture
@@ -30,5 +30,5 @@ async def test_other_damage_is_not_papered_over(files, tmp_path):
     for durable in (True, False):
         await files.write(path, Term("store", 1), durable=durable)
     path.write_bytes(path.read_bytes()[:-5])
-    with pytest.raises(Damaged, match=r"state\.json is damaged"):
+    with pytest.raises(DamagedFile, match=r"state\.json is damaged"):
         await files.read(path, Term)

@@ -6,15 +6,15 @@ from attrs import evolve
 from hypothesis import strategies as st
 
 from poold.domain.gpus import Device
-from poold.domain.host import HostReport
-from poold.domain.instance import InstanceReport, Level, Status
-from poold.domain.sizing import Allocation
-from poold.domain.spec import ModelSpec
-from poold.domain.units import GIB
-from poold.manager.autoscaler import Scale
-from poold.manager.placement import Site, Survey
-from poold.manager.reconciler import Situation, reconcile
-from poold.manager.records import API, ModelRecord
+from poold.domain.models.host import HostReport
+from poold.domain.models.instance import InstanceReport, Level, Status
+from poold.domain.models.sizing import Allocation
+from poold.domain.models.spec import ModelSpec
+from poold.manager.scheduling.autoscaler import Scale
+from poold.manager.scheduling.placement import Site, Survey
+from poold.manager.scheduling.reconciler import ModelSnapshot, reconcile
+from poold.manager.state.records import API, ModelRecord
+from poold.util.units import GIB
 
 STORE = "store"
 
@@ -102,7 +102,7 @@ class Tabletop:
 
     def plan(self, alias="m", *, survey=Survey(), **scale):  # noqa: B008
         record = self.records.get(alias)
-        situation = Situation(
+        situation = ModelSnapshot(
             record=record,
             instances=self.of(alias),
             scale=Scale(**{"replicas": record.spec.min_replicas if record else 0, "needed_at": 0} | scale),

@@ -9,14 +9,17 @@ from attrs import evolve
 from poold.config.schema import Config, NodeConfig, SleepConfig, WorkerConfig
 from poold.domain.endpoints import CHAT
 from poold.domain.gpus import Device, GpuSet
-from poold.domain.inference import Answer, Broken, Call, NotDelivered
-from poold.domain.instance import Assignment, Level
-from poold.domain.sizing import ASSUMED_RESIDUE, Allocation, ModelFacts
-from poold.domain.spec import ModelSpec
-from poold.domain.units import GIB
-from poold.engines.base import Failure, Probe
+from poold.domain.inference import Answer, Call, NotDelivered, UpstreamFailed
+from poold.domain.models.instance import Assignment, Level
+from poold.domain.models.sizing import ASSUMED_RESIDUE, Allocation, ModelFacts
+from poold.domain.models.spec import ModelSpec
+from poold.engines.control import Probe
+from poold.engines.errors import EngineFailure
+from poold.launchers.base import Handle
 from poold.telemetry.events import EventFeed
-from poold.worker.record import ProcessId, Record
+from poold.util.units import GIB
+from poold.worker.instance.driver import Slept, Started
+from poold.worker.instance.record import InstanceRecord
 from poold.worker.supervisor import Supervisor
 
 START_S, SLEEP_S, WAKE_S, STOP_S = 40, 3, 1, 2
@@ -74,10 +77,10 @@ class Engine:
         await asyncio.sleep(0.5)
 
     async def launch(self):
-        self.record.process = ProcessId(1, 1, "")
+        await self.on_spawn(Handle(1, 1, ""), 8001)
         await self._transition("start", START_S, self.share)
-        self.record.probe = Probe(path="", text="the same")
         self._woke()
+        return Started(None, Probe(path="", text="the same"))
 
     async def sleep(self, level):
         self.host.check(self.level is Level.ACTIVE, f"{self.name} was told to sleep while not awake")
@@ -86,8 +89,7 @@ class Engine:
         self.pins_ram |= level is Level.SLEEP_1
         await self._transition("sleep", SLEEP_S, self.holds)
         self.holds = min(self.share, ASSUMED_RESIDUE)
-        if level is Level.SLEEP_1:
-            self.record.resident_bytes = self.pinned
+        return Slept({}, self.pinned if level is Level.SLEEP_1 else None)
 
     async def wake(self, level):
         self.host.check(self.level is level, f"{self.name} was woken from {level} while at {self.level}")
@@ -96,7 +98,7 @@ class Engine:
 
     async def check_health(self):
         if self.exited:
-            raise Failure("dead")
+            raise EngineFailure("dead")
 
     async def check_progress(self):
         await asyncio.sleep(0.1)
@@ -110,7 +112,7 @@ class Engine:
             self.level = Level.UNLOADED
             await asyncio.sleep(STOP_S)
         self._break_requests()
-        self.holds, self.pins_ram, self.exited, self.record.process = 0, False, False, None
+        self.holds, self.pins_ram, self.exited = 0, False, False
         return failure
 
     def give_up_port(self):
@@ -133,7 +135,7 @@ class Engine:
             return Answer(200, b"", b"", time.monotonic())
         finally:
             self.requests.discard(broken)
-        raise Broken("crashed")
+        raise UpstreamFailed("crashed")
 
     def _woke(self):
         self.level, self.awake_at, self.served_since_waking = Level.ACTIVE, self.host.now(), 0
@@ -207,7 +209,9 @@ class VirtualHost:
         spec = ModelSpec(alias=alias, fake=True, gpu_id=GpuSet(gpus), memory_gib=gib, **fields)
         allocation = Allocation(devices=tuple(gpus), fraction=gib * GIB / self.devices[gpus[0]].total_bytes)
         facts = ModelFacts(weights_bytes=int((weights_gib or gib / 2) * GIB))
-        record = Record(assignment=Assignment(id=alias, spec=spec, facts=facts, allocation=allocation), created_at=0)
+        record = InstanceRecord(
+            assignment=Assignment(id=alias, spec=spec, facts=facts, allocation=allocation), created_at=0
+        )
         record.wanted = True
         self.engines[alias] = engine = Engine(self, record)
         return self.do(lambda: self.supervisor.add(record, engine))

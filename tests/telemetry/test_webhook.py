@@ -7,8 +7,8 @@ from poold.config.schema import WebhookConfig
 from poold.domain import codec
 from poold.domain.errors import PoolError
 from poold.domain.events import Event
-from poold.domain.tasks import cancel
 from poold.telemetry import webhook
+from poold.util.tasks import cancel
 from tests.support.waiting import free_port, until
 
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from poold.domain.errors import Code, PoolError
-from poold.domain.instance import Level
-from poold.worker.lifecycle import MOVING, TRANSITIONS, Phase
+from poold.domain.models.instance import Level
+from poold.worker.instance.lifecycle import MOVING, TRANSITIONS, Phase
 from tests.support.virtual import START_S, STOP_S, VirtualHost
 
 LONGEST_REQUEST_S = 30

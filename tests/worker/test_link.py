@@ -3,11 +3,11 @@ from types import SimpleNamespace
 
 from poold.config.schema import Config
 from poold.domain.events import EventKind
-from poold.domain.host import HostReport
-from poold.domain.messages import HeartbeatReply
-from poold.domain.tasks import cancel
-from poold.domain.term import Term
+from poold.domain.models.host import HostReport
+from poold.domain.wire.messages import HeartbeatReply
+from poold.domain.wire.term import Term
 from poold.telemetry.events import EventFeed
+from poold.util.tasks import cancel
 from poold.worker.link import ManagerLink
 from tests.support.waiting import until
 
@@ -22,7 +22,7 @@ async def test_events_that_piled_up_all_reach_the_manager_in_order_without_waiti
         return HeartbeatReply(term=Term("store", 1), heartbeat_interval_s=30)
 
     for number in range(900):
-        worker.events.tell(EventKind.WOKE, str(number))
+        worker.events.emit(EventKind.WOKE, str(number))
     running = asyncio.create_task(ManagerLink(worker, SimpleNamespace(call=call)).run())
     try:
         await until(lambda: heard[-1:] == ["899"])

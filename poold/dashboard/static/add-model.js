@@ -92,7 +92,7 @@ function makeInputs() {
     more: h("textarea.code", {
       rows: 3,
       spellcheck: "false",
-      placeholder: '{"args": ["--dtype", "half"], "priority": 1}',
+      placeholder: '{"max_replicas": 2, "priority": 1}',
     }),
   };
 }

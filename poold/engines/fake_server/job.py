@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import NamedTuple, Self
 
-from .engine import Engine, Signal, fire
 from .errors import CoreDied
+from .state import EngineState, Signal, fire
 from .text import GARBAGE, tokenize
 
 
@@ -44,7 +44,7 @@ class _Aborted(Exception):
 class Job:
     """A request is in flight inside `with job:`."""
 
-    def __init__(self, engine: Engine, model: str, pace: Pace, *, is_probe: bool) -> None:
+    def __init__(self, engine: EngineState, model: str, pace: Pace, *, is_probe: bool) -> None:
         self.generated = 0
         self._engine = engine
         self._model = model

@@ -8,19 +8,19 @@ from collections.abc import Sequence
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from . import audio, completions, control, messages, pooling, responses
-from .call import ENGINE, reply
 from .core import Core
-from .engine import Engine
 from .errors import ApiError
 from .gpus import Gpus
 from .options import Options
+from .routes import audio, completions, control, messages, pooling, responses
+from .routes.call import ENGINE, reply
+from .state import EngineState
 
 
 def serve(options: Options, argv: Sequence[str], listener: socket.socket, core: Core, gpus: Gpus) -> None:
     async def run() -> None:
         app = web.Application(middlewares=[_errors], client_max_size=2**31)
-        app[ENGINE] = Engine(options, core, gpus)
+        app[ENGINE] = EngineState(options, core, gpus)
         app[control.ARGV] = list(argv)
         app.add_routes(_routes(options.fake_task))
         runner = web.AppRunner(

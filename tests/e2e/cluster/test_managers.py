@@ -9,7 +9,7 @@ import trustme
 from poold.config.loading import load_config
 from poold.daemon.daemon import STORE_FILE, open_etcd
 from poold.store.copy import copy_to_etcd
-from poold.store.sqlite import SqliteStore
+from poold.store.sqlite.store import SqliteStore
 from tests.support.cluster import Edits, leader_among, pids_of, running_on, workers_when
 from tests.support.etcd import EtcdCluster
 from tests.support.pool import Nodes

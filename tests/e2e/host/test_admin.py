@@ -8,9 +8,9 @@ import subprocess
 
 import pytest
 
-from tests.support import model_folders as known
 from tests.support.pool import processes_in, say
 from tests.support.programs import program
+from tests.support.stand_ins import model_folders as known
 from tests.support.waiting import free_port, until
 
 INSTANCE_FIELDS = {

@@ -5,7 +5,7 @@ import os
 
 from poold.config.loading import load_config
 from poold.config.schema import Role
-from poold.daemon.daemon import Daemon, Stop
+from poold.daemon.daemon import Daemon, StopMode
 from tests.support.pool import Node, say
 
 
@@ -42,7 +42,7 @@ def test_a_first_token_after_more_than_ten_minutes_is_answered(tmp_path):
             assert {routed.text, proxied.text, (await stream.rest()).text} == {"At last."}
             assert (await node.instance("m"))["pid"] == before["pid"]
         finally:
-            daemon.stop(Stop.WITH_ENGINES)
+            daemon.stop(StopMode.WITH_ENGINES)
             await running
             await node.close()
 

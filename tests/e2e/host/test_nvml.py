@@ -6,12 +6,12 @@ import subprocess
 
 import pytest
 
-from poold.domain.units import GIB
 from poold.engines.own_module import own_module
+from poold.util.units import GIB
 from tests.support.commands import running
-from tests.support.model_folders import LLAMA_8B, QWEN_SMALL, model_folder
 from tests.support.pool import ROOT
 from tests.support.programs import program
+from tests.support.stand_ins.model_folders import LLAMA_8B, QWEN_SMALL, model_folder
 from tests.support.waiting import until
 
 NOT_SUPPORTED, DRIVER_NOT_LOADED, GPU_IS_LOST = 3, 9, 15
@@ -21,7 +21,7 @@ NOT_AVAILABLE = 2**64 - 1
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
     folder = tmp_path_factory.mktemp("nvml")
-    source = ROOT / "tests/support/nvml_stand_in.c"
+    source = ROOT / "tests/support/stand_ins/nvml_stand_in.c"
     compiler = program("cc", "install a C compiler")
     subprocess.run([compiler, "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
     return folder

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from tests.support.otlp import CALLERS_SPAN, OtlpReceiver, traceparent
 from tests.support.pool import ROOT
+from tests.support.stand_ins.otlp import CALLERS_SPAN, OtlpReceiver, traceparent
 from tests.support.waiting import until
 
 ROUTER, WORKER = "POST /v1/chat/completions", "POST /proxy/{alias}/v1/chat/completions"

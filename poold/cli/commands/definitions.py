@@ -1,0 +1,156 @@
+"""`poold export` and its inverse, `poold apply`."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+import click
+import tomli_w
+from attrs import evolve, frozen
+
+from poold.cli.client import Pool
+from poold.cli.command import with_pool
+from poold.cli.exits import Exit, Failed
+from poold.cli.fields import spec_fields
+from poold.cli.output.screen import Screen
+from poold.config.loading import config_from, read_toml
+from poold.config.schema import Settings
+from poold.domain import codec
+from poold.domain.errors import Code, PoolError, invalid
+from poold.domain.models.spec import HIDDEN, ModelSpec, SleepOverrides
+from poold.domain.splits import Split
+from poold.domain.wire import messages as m
+from poold.domain.wire import operations as ops
+
+# TOML lets these control characters stand in a string, and a terminal would obey them.
+_ESCAPES = {code: f"\\u{code:04x}" for code in range(0x80, 0xA0)}
+_HEADING = "# A pool's models and splits, for `poold apply` or a config file.\n"
+_ABOUT_SECRETS = f'# "{HIDDEN}" stands for a hidden value. `poold apply` keeps the one that the pool has.\n'
+
+
+@click.command()
+@with_pool
+async def export(pool: Pool, screen: Screen) -> None:
+    """Print the pool's models and splits as TOML, with env values hidden.
+
+    API keys are left out, and so are instances that were started on a worker directly.
+    """
+    models, splits = await _defined(pool)
+    tables = {
+        "models": {
+            alias: {name: value for name, value in spec_fields(model).items() if name != "alias"}
+            for alias, model in models.items()
+        },
+        "splits": {name: {"targets": split.targets} for name, split in splits.items()},
+    }
+    if screen.as_json:
+        screen.result(tables)
+        return
+    heading = _HEADING + (_ABOUT_SECRETS if any(model.env for model in models.values()) else "")
+    toml = tomli_w.dumps({name: table for name, table in tables.items() if table})
+    click.echo(f"{heading}\n{toml.translate(_ESCAPES)}".encode(), nl=False)
+
+
+@frozen
+class ApplyStep:
+    verb: str
+    subject: str
+    operation: ops.Operation[Any, Any]
+    request: object
+
+
+@click.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path))
+@click.option("--prune", is_flag=True, help="Also remove the models and splits that FILE lacks, but for a config's.")
+@click.option("--dry-run", is_flag=True, help="Only say what would change.")
+@with_pool
+async def apply(pool: Pool, screen: Screen, file: Path, prune: bool, dry_run: bool) -> None:
+    """Make the pool's models and splits those of FILE.
+
+    FILE is what `poold export` prints, or a config, whose other tables are ignored. What is already so is left
+    alone, so that it can be applied twice.
+    """
+    # A mistyped table is still refused, or --prune would remove what it holds.
+    ignored = attrs.fields_dict(Settings).keys() - {"models", "splits"}
+    wanted = config_from({name: table for name, table in read_toml(file).items() if name not in ignored}, file, {})
+    models, splits = await _defined(pool)
+    steps = [
+        *_model_steps(wanted.models, models),
+        *(
+            ApplyStep("change" if name in splits else "add", f"split {name}", ops.PUT_SPLIT, split)
+            for name, split in wanted.splits.items()
+            if splits.get(name) != split
+        ),
+    ]
+    if prune:
+        # Removals go first, so that their names and their room are free for the other steps.
+        steps[:0] = _removals([name for name in splits if name not in wanted.splits], models, wanted.models)
+    done, refused = [], []
+    for step in steps:
+        try:
+            if not dry_run:
+                await pool.call(step.operation, step.request)
+            done.append(f"{step.verb} {step.subject}")
+        except PoolError as error:
+            if not (step.operation is ops.DELETE_SPLIT and error.code is Code.FORBIDDEN):
+                refused.append(f"Cannot {step.verb} {step.subject}: {error.message}")
+    lines = [f"{'Would' if dry_run else 'Done:'} {each}" for each in done]
+    screen.result({"changes": done, "refused": refused}, *lines or ([] if refused else ["Nothing to change."]))
+    if refused:
+        raise Failed("\n".join(refused), Exit.FAILED)
+
+
+async def _defined(pool: Pool) -> tuple[dict[str, m.ModelView], dict[str, Split]]:
+    models = (await pool.call(ops.LIST_MODELS, m.Nothing())).models
+    splits = (await pool.call(ops.LIST_SPLITS, m.Nothing())).splits
+    return {model.alias: model for model in models if model.sources}, {split.name: split for split in splits}
+
+
+def _model_steps(wanted: Mapping[str, ModelSpec], models: Mapping[str, m.ModelView]) -> Iterator[ApplyStep]:
+    for alias, spec in wanted.items():
+        model = models.get(alias)
+        for variable, value in spec.env.items():
+            if value == HIDDEN and not (model and variable in model.env):
+                problem = f"env.{variable} of {alias!r} is hidden, and this pool does not have its value"
+                raise invalid(f"{problem}. Write it into the file. Nothing was changed.")
+        if model is None:
+            yield ApplyStep("add", f"model {alias}", ops.REGISTER_MODEL, spec)
+        elif changes := _differences(spec, model):
+            request = m.ModelChange(alias=alias, changes=changes)
+            yield ApplyStep("change", f"model {alias} ({', '.join(changes)})", ops.CHANGE_MODEL, request)
+
+
+def _differences(spec: ModelSpec, model: m.ModelView) -> dict[str, Any]:
+    now, wanted = spec_fields(model), codec.write_briefly(spec)
+    if _has_this_env(model, spec):
+        now, wanted = now | {"env": None}, wanted | {"env": None}
+    changes = {name: wanted.get(name) for name in now | wanted if now.get(name) != wanted.get(name)}
+    if changes.get("sleep"):
+        # The pool merges this table, so each entry to remove has to be set to null.
+        changes["sleep"] = dict.fromkeys(attrs.fields_dict(SleepOverrides)) | changes["sleep"]
+    return changes
+
+
+def _has_this_env(model: m.ModelView, spec: ModelSpec) -> bool:
+    """The pool hides the values of `env`, so they are compared through the launch hash."""
+    if model.env.keys() != spec.env.keys():
+        return False
+    if all(value == HIDDEN for value in spec.env.values()):
+        return True
+    guess = evolve(codec.read_strictly(spec_fields(model), ModelSpec), env=spec.env).launch_hash()
+    return guess == model.wanted_launch_hash
+
+
+def _removals(
+    splits: list[str], models: Mapping[str, m.ModelView], kept: Mapping[str, ModelSpec]
+) -> Iterator[ApplyStep]:
+    for name in splits:
+        yield ApplyStep("remove", f"split {name}", ops.DELETE_SPLIT, m.ByName(name))
+    for alias, model in models.items():
+        if alias not in kept and not _is_from_a_file(model):
+            yield ApplyStep("remove", f"model {alias}", ops.DELETE_MODEL, m.ByAlias(alias))
+
+
+def _is_from_a_file(model: m.ModelView) -> bool:
+    return model.sources != (m.API_SOURCE,)

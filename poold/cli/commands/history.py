@@ -1,0 +1,77 @@
+"""`poold logs` and `poold events`."""
+
+import click
+from rich.text import Text
+
+from poold.cli.client import Pool
+from poold.cli.command import alias_argument, follow, with_pool
+from poold.cli.output.screen import Screen, moment, text
+from poold.domain.events import Event, EventKind
+from poold.domain.wire import operations as ops
+from poold.domain.wire.messages import ByAlias, EventQuery, LogQuery
+
+_FOLLOW_EVERY_S = 0.3
+_MOST_EVENTS = 2000
+_TROUBLE = {EventKind.CRASHED, EventKind.CRASH_LOOP, EventKind.START_FAILED, EventKind.WORKER_LOST}
+_WAITING = {EventKind.PENDING, EventKind.STILL_PENDING}
+
+follow_option = click.option("--follow", "-f", "following", is_flag=True, help="Keep printing, until Ctrl-C.")
+
+
+@click.command()
+@alias_argument
+@click.option("--lines", "-n", type=click.IntRange(0, 10_000), default=100, help="Of each replica. Default: 100.")
+@follow_option
+@with_pool
+async def logs(pool: Pool, screen: Screen, alias: str, lines: int, following: bool) -> None:
+    """Print the logs of a model's engines, from whichever hosts they run on.
+
+    Once there is more than one replica, each line begins with its host and instance.
+    """
+    model = await pool.call(ops.GET_MODEL, ByAlias(alias))
+    if not model.instances:
+        screen.note(f"{alias} has no engine, as it is {model.status}. {model.error or ''}".strip())
+    cursor, seen = "", {each.id for each in model.instances}
+
+    async def print_new() -> None:
+        nonlocal cursor
+        page = await pool.call(ops.MODEL_LOGS, LogQuery(alias=alias, lines=lines, cursor=cursor))
+        cursor = page.cursor
+        seen.update(line.instance for line in page.lines)
+        for line in page.lines:
+            origin = f"{line.worker_id} {line.instance[:6]} | " if len(seen) > 1 else ""
+            screen.item(line, Text.assemble(text(origin, "cyan"), text(line.text)))
+
+    await print_new()
+    if following:
+        await follow(screen, print_new, _FOLLOW_EVERY_S)
+
+
+@click.command()
+@click.option("--model", metavar="ALIAS", help="Only about this model.")
+@click.option("--worker", metavar="ID", help="Only on this host.")
+@click.option("--lines", "-n", type=click.IntRange(0, _MOST_EVENTS), default=40, help="How many. Default: 40.")
+@follow_option
+@with_pool
+async def events(
+    pool: Pool, screen: Screen, model: str | None, worker: str | None, lines: int, following: bool
+) -> None:
+    """Print what the pool did lately, and why: starts, sleeps, evictions, crashes."""
+    after = 0
+
+    async def print_new(most: int = _MOST_EVENTS) -> None:
+        nonlocal after
+        found = (await pool.call(ops.LIST_EVENTS, EventQuery(after=after, limit=_MOST_EVENTS))).events
+        after = max((event.number for event in found), default=after)
+        wanted = [event for event in found if model in (None, event.model) and worker in (None, event.worker_id)]
+        for event in wanted[max(len(wanted) - most, 0) :]:
+            screen.item(event, _line(event))
+
+    await print_new(lines)
+    if following:
+        await follow(screen, print_new, _FOLLOW_EVERY_S)
+
+
+def _line(event: Event) -> Text:
+    style = "red" if event.kind in _TROUBLE else "yellow" if event.kind in _WAITING else ""
+    return Text.assemble((moment(event.time), "dim"), "  ", text(event.message, style))

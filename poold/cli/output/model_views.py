@@ -1,0 +1,105 @@
+"""Models as the terminal shows them."""
+
+import json
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from poold.cli.fields import spec_fields
+from poold.cli.output.screen import ago, state, table, text
+from poold.domain.gpus import label
+from poold.domain.models.instance import InstanceReport, Level, Status
+from poold.domain.wire.messages import ModelStatus, ModelView
+from poold.util.units import gib
+
+_LEVELS = {Level.ACTIVE: "awake", Level.SLEEP_1: "sleep 1", Level.SLEEP_2: "sleep 2", Level.UNLOADED: "unloaded"}
+
+
+def place_of(instance: InstanceReport) -> str:
+    devices = instance.allocation.devices
+    return instance.worker_id + (f" {label(devices)}" if devices else "")
+
+
+def level_of(instance: InstanceReport) -> str:
+    level = _LEVELS.get(instance.sleep_level, instance.level_name.lower())
+    return level if instance.status is Status.RUNNING else instance.status.lower()
+
+
+def model_list(models: Sequence[ModelView]) -> Iterator[RenderableType]:
+    if not models:
+        yield text("No models. Add one: poold models add org/name", "dim")
+        return
+    rows = [
+        (
+            model.alias,
+            state(model.status),
+            _counted([level_of(each) for each in model.instances]),
+            _counted([place_of(each) for each in model.instances]),
+            sum(each.inflight_requests for each in model.instances),
+            sum(each.queued_requests for each in model.instances),
+        )
+        for model in models
+    ]
+    yield table(("MODEL", "STATUS", "LEVEL", "WHERE", "BUSY>", "QUEUED>"), rows)
+    if remarks := [remark for model in models for remark in _remarks(model)]:
+        yield text("")
+        yield from remarks
+
+
+def model_details(model: ModelView) -> Iterator[RenderableType]:
+    yield Text.assemble(text(model.alias, "bold"), " is ", state(model.status))
+    if model.error:
+        yield text(model.error)
+    fields = [
+        (name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+        for name, value in spec_fields(model).items()
+        if name != "alias"
+    ]
+    yield text("")
+    yield table((), [("defined by", " and ".join(model.sources) or "its worker"), *fields])
+    for instance in model.instances:
+        yield text("")
+        yield text(f"Instance {instance.id} on {place_of(instance)}", "bold")
+        yield table((), [(name, value) for name, value in _facts(instance) if value])
+        yield from (text(f"  | {line}", "dim") for line in (instance.log_excerpt or "").splitlines())
+
+
+def next_step(model: ModelView) -> str:
+    alias = shlex.quote(model.alias)
+    if model.status is ModelStatus.PENDING or not model.instances:
+        return f"`poold plan {alias}` says why, for each host."
+    if not any(each.log_excerpt or each.crashes for each in model.instances):
+        return f"Change it with `poold models set {alias}`, or try again with `poold models load {alias}`."
+    return f"`poold logs {alias}` has the engine's log, and `poold models load {alias}` tries again."
+
+
+def _remarks(model: ModelView) -> Iterator[Text]:
+    name = text(f"{model.alias}: ", "bold")
+    if model.error:
+        has_trouble = model.status is ModelStatus.ERROR or (model.min_replicas and not model.instances)
+        yield Text.assemble(name, text(model.error), text(f" {next_step(model)}" if has_trouble else "", "dim"))
+    elif doing := next((each.detail for each in model.instances if each.detail), None):
+        yield Text.assemble(name, text(doing))
+    elif crashes := sum(each.crashes for each in model.instances):
+        advice = f"`poold events --model {shlex.quote(model.alias)}` says why."
+        yield Text.assemble(name, text(f"It has crashed lately ({crashes}x), and was restarted. "), text(advice, "dim"))
+
+
+def _facts(instance: InstanceReport) -> Iterator[tuple[str, str | int | None]]:
+    yield "state", level_of(instance) + (f", {instance.detail}" if instance.detail else "")
+    yield "error", instance.error
+    yield "crashes", instance.crashes
+    yield "process", f"pid {instance.pid}, port {instance.port}" if instance.pid else None
+    yield "engine", instance.engine_version
+    yield "memory", f"holds {gib(instance.held_bytes)}; {instance.allocation.sums}"
+    yield "requests", f"{instance.inflight_requests} of {instance.capacity} running, {instance.queued_requests} queued"
+    yield "last used", ago(instance.last_used)
+    yield "first token", f"{instance.ttft_avg:.3f} s on average" if instance.ttft_avg else None
+    yield "whole reply", f"{instance.e2e_avg:.3f} s on average" if instance.e2e_avg else None
+
+
+def _counted(words: Sequence[str]) -> str | None:
+    return ", ".join(word if count == 1 else f"{word} ({count})" for word, count in Counter(words).items()) or None

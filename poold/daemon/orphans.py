@@ -1,0 +1,47 @@
+"""Ends the engines of a poold that is gone."""
+
+import asyncio
+import logging
+from pathlib import Path
+
+from poold.config.schema import Config
+from poold.daemon.state_lock import state_lock
+from poold.domain.errors import StartupError
+from poold.launchers.registry import LAUNCHERS, can_adopt
+from poold.store.files import StateFiles
+from poold.worker.instance.logs import EngineLog
+from poold.worker.instance.record import InstanceRecord
+
+log = logging.getLogger(__name__)
+
+
+async def stop_orphans(config: Config) -> list[str]:
+    """Return the models whose engines were stopped. The records stay, so that the next poold starts them again."""
+    files = StateFiles()
+
+    async def stop(path: Path) -> str | None:
+        try:
+            record = await files.read(path, InstanceRecord)
+        except StartupError as error:
+            log.warning("%s Its engine, if it has one, is left running.", error)
+            return None
+        if record is None or record.process is None:
+            return None
+        alias = record.assignment.spec.alias
+        if not can_adopt(record.process):
+            log.warning("The engine of %s is left running, since only a newer poold can stop it.", alias)
+            return None
+        engine_log = EngineLog(config.state_dir / "logs", alias, record.assignment.id)
+        running = await LAUNCHERS[record.process.launcher].adopt(record.process, engine_log.path)
+        if running is None:
+            return None
+        running.watch(lambda: None)
+        await running.terminate(config.worker.stop_timeout_s if record.serving else 0)
+        return alias
+
+    try:
+        with state_lock(config):
+            paths = await asyncio.to_thread(lambda: sorted((config.state_dir / "instances").glob("*.json")))
+            return [alias for alias in await asyncio.gather(*map(stop, paths)) if alias]
+    finally:
+        await files.close()

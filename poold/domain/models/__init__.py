@@ -1,0 +1,1 @@
+"""A model: its spec, its size, its instances, and the devices that they fit on."""

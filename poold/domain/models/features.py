@@ -1,0 +1,39 @@
+"""The engines and spec fields that were added after the first release.
+
+Each daemon declares the features that it has. A model that uses one runs only where it is declared.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import attrs
+
+from poold.domain.models.rules import engine_names, rules_named
+from poold.domain.models.spec import ModelSpec
+
+_IN_EVERY_RELEASE = """
+    alias model_name model_path gpu_id tensor_parallel_size gpu_memory_utilization memory_gib exclusive
+    max_model_len gpu_layers args env loras engine runtime min_replicas max_replicas always_on priority capacity
+    worker_id labels sleep request_timeout_s fallbacks fake fake_response fake_delay_ms fake_capacity
+"""
+_ADDED_FIELDS = [name for name in attrs.fields_dict(ModelSpec) if name not in _IN_EVERY_RELEASE.split()]
+
+
+def own_features() -> tuple[str, ...]:
+    return _features(engine_names(), _ADDED_FIELDS)
+
+
+def missing_features(spec: ModelSpec, declared: Collection[str]) -> str:
+    """The features that `spec` uses and `declared` lacks, in words. The text is empty if there are none."""
+    used = _features([spec.engine], [name for name in _ADDED_FIELDS if _is_set(spec, name)])
+    return " and ".join(feature for feature in used if feature not in declared)
+
+
+def _is_set(spec: ModelSpec, name: str) -> bool:
+    default: Any = getattr(attrs.fields(ModelSpec), name).default
+    return bool(getattr(spec, name) != (default.factory() if hasattr(default, "factory") else default))
+
+
+def _features(engines: Collection[str], fields: Collection[str]) -> tuple[str, ...]:
+    added_engines = [name for name in engines if not rules_named(name).in_every_release]
+    return *(f"engine {name}" for name in added_engines), *(f"field {name}" for name in fields)

@@ -1,0 +1,55 @@
+"""A worker's report on its host."""
+
+from typing import Any
+
+from attrs import field, frozen
+
+from poold.domain import checks
+from poold.domain.events import Event
+from poold.domain.gpus import Device, DeviceKind
+from poold.domain.models.instance import InstanceReport
+
+
+def _of_named_models(report: object, attribute: Any, instances: dict[str, InstanceReport]) -> None:
+    checks.names(report, attribute, [instance.model or name for name, instance in instances.items()])
+
+
+@frozen(kw_only=True)
+class HostReport:
+    """The body of a registration and of a heartbeat. It is a full snapshot, so a lost report does no harm."""
+
+    worker_id: str = field(validator=checks.name)
+    worker_url: str = ""
+    gpu_info: tuple[Device, ...] = ()
+    instances: dict[str, InstanceReport] = field(factory=dict, validator=_of_named_models)
+    labels: dict[str, str] = field(factory=dict)
+    runtimes: tuple[str, ...] = ()
+    engines: tuple[str, ...] = ()
+    """The engines that are installed."""
+    features: tuple[str, ...] = ()
+    """The engines and spec fields that its poold has beyond those of the first release."""
+    cached_models: tuple[str, ...] = ()
+    reserve_bytes: int = 0
+    problem: str | None = None
+    """Why the host takes no work."""
+    version: str = ""
+    run: str = ""
+    """Changes at each start of the daemon."""
+    sequence: int = 0
+    """Increases within a run, so that the manager can ignore a report that arrives out of order."""
+    leaving: bool = False
+    """The daemon is stopping its engines, and will exit."""
+    events: tuple[Event, ...] = ()
+
+    @staticmethod
+    def respell(fields: dict[str, Any]) -> dict[str, Any]:
+        """Scripts may send null, {} or [] for an empty value, and may send the instances as a list."""
+        fields = {name: value for name, value in fields.items() if value not in (None, {}, [])}
+        listed = fields.get("instances")
+        if isinstance(listed, list) and all(isinstance(entry, dict) for entry in listed):
+            fields["instances"] = {str(entry.get("alias")): entry for entry in listed}
+        return fields
+
+    @property
+    def has_gpus(self) -> bool:
+        return any(device.kind is not DeviceKind.CPU for device in self.gpu_info)

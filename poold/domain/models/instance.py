@@ -1,0 +1,186 @@
+"""An instance of a model: the assignment that creates it, and the worker's report on it."""
+
+import secrets
+from enum import IntEnum, StrEnum
+
+from attrs import field, frozen
+
+from poold.domain import checks
+from poold.domain.codec import is_known
+from poold.domain.errors import Code
+from poold.domain.gpus import GpuSet
+from poold.domain.models.rules import EngineChoice, default_engine, registered_name
+from poold.domain.models.sizing import Allocation, ModelFacts
+from poold.domain.models.spec import ModelSpec
+
+
+class Status(StrEnum):
+    STARTING = "STARTING"
+    RUNNING = "RUNNING"
+    STOPPING = "STOPPING"
+    STOPPED = "STOPPED"
+    ERROR = "ERROR"
+
+
+class Level(IntEnum):
+    ACTIVE = 0
+    SLEEP_1 = 1
+    SLEEP_2 = 2
+    UNLOADED = 3
+
+
+class Holdup(IntEnum):
+    """What must happen on an instance's GPUs before it can begin to get ready for a request."""
+
+    NOTHING = 0
+    A_TURN = 1
+    """The instance is yielding its GPUs, or another model has asked for them first."""
+    A_START = 2
+    """Another model's engine has to load."""
+
+
+def new_instance_id() -> str:
+    return secrets.token_hex(6)
+
+
+@frozen(kw_only=True)
+class Assignment:
+    """An instance that a worker should have. Sending the same id again updates the spec in place."""
+
+    id: str = field(
+        validator=checks.must_be("short and have no slash", lambda text: len(text) <= 200 and "/" not in text)
+    )
+    """The id is part of the names of the instance's files."""
+    spec: ModelSpec
+    facts: ModelFacts = ModelFacts()
+    allocation: Allocation = Allocation()
+    owner: str | None = None
+    """The id of the manager's store, or None for an instance started directly on the worker."""
+    generation: int = 0
+    """Rises each time that the model is restarted."""
+    replaces: str | None = None
+    """The instance that is to stop once this one runs."""
+    level2_failed: bool = False
+    warm: bool = True
+    """Start the engine without waiting for a request."""
+    urgent: bool = False
+    """Start the engine as if a request were waiting, so that a busy neighbour has to yield."""
+
+
+@frozen(kw_only=True)
+class InstanceReport:
+    id: str = ""
+    alias: str = ""
+    """The instance's name on the worker: the model's alias, then `alias~2` and so on."""
+    model: str = ""
+    model_name: str | None = None
+    worker_id: str = ""
+    engine: EngineChoice = field(factory=default_engine, converter=registered_name)
+    engine_version: str | None = None
+    is_fake: bool = False
+    warm_up_path: str | None = None
+    """The inference route that the engine answered at its warm-up."""
+
+    status: Status = Status.STARTING
+    sleep_level: Level = Level.UNLOADED
+    level_name: str = Level.UNLOADED.name
+    detail: str | None = None
+    """What the instance is doing or waiting for."""
+    error: str | None = None
+    error_code: Code | None = None
+    log_excerpt: str | None = None
+    crashes: int = 0
+    level2_failed: bool = False
+
+    gpu_id: GpuSet | None = None
+    tensor_split: str | None = None
+    """llama.cpp's share of the model on each GPU, by the host's index."""
+    allocation: Allocation = Allocation()
+    held_bytes: int = 0
+    """The bytes that the instance holds now. With several devices, this is the largest amount on any one."""
+    stranded: bool = False
+    """No eviction could make room for the instance on its devices."""
+    rivals: tuple[str, ...] = ()
+    """The awake instances that may have to be evicted before this one can wake."""
+    holdup: Holdup = Holdup.NOTHING
+    port: int | None = None
+    pid: int | None = None
+
+    created_at: float = 0
+    last_used: float | None = None
+    inflight_requests: int = 0
+    queued_requests: int = 0
+    capacity: int = 256
+    busy_share: float = 0
+    """The share of recent time in which the instance had requests, from 0 to 1."""
+    collisions: float = 0
+    """How often the instance has recently evicted a neighbour that was in use."""
+    ttft_last: float | None = None
+    ttft_avg: float | None = None
+    e2e_last: float | None = None
+    e2e_avg: float | None = None
+
+    owner: str | None = None
+    launch_hash: str = ""
+    spec_hash: str = ""
+    generation: int = 0
+    replaces: str | None = None
+    exclusive: bool = False
+    always_on: bool = False
+    loras: tuple[str, ...] = ()
+
+    @property
+    def has_known_state(self) -> bool:
+        """False if a newer worker reports a status or a level that this version lacks."""
+        return is_known(self.status) and is_known(self.sleep_level)
+
+    @property
+    def leaving(self) -> bool:
+        return self.status in (Status.STOPPING, Status.STOPPED)
+
+    @property
+    def awake(self) -> bool:
+        return self.status is Status.RUNNING and self.sleep_level is Level.ACTIVE
+
+    @property
+    def asleep(self) -> bool:
+        return self.sleep_level in (Level.SLEEP_1, Level.SLEEP_2)
+
+    @property
+    def load(self) -> int:
+        return self.inflight_requests + self.queued_requests
+
+    @property
+    def heat(self) -> float:
+        """How much the instance would delay a neighbour.
+
+        Collisions count, since short requests barely show in `busy_share`.
+        """
+        return self.busy_share + self.collisions / 100
+
+    @classmethod
+    def expected(cls, assignment: Assignment, worker_id: str) -> "InstanceReport":
+        """The report that the assignment implies, before the worker has acted on it."""
+        spec, gpus = assignment.spec, assignment.allocation.gpus
+        return cls(
+            id=assignment.id,
+            alias=spec.alias,
+            model=spec.alias,
+            model_name=spec.model_name or spec.model_path,
+            worker_id=worker_id,
+            engine=spec.engine,
+            is_fake=spec.fake,
+            level2_failed=assignment.level2_failed,
+            gpu_id=gpus or None,
+            tensor_split=spec.rules.tensor_split(spec, gpus),
+            allocation=assignment.allocation,
+            capacity=spec.slots,
+            owner=assignment.owner,
+            launch_hash=spec.launch_hash(),
+            spec_hash=spec.spec_hash(),
+            generation=assignment.generation,
+            replaces=assignment.replaces,
+            exclusive=spec.exclusive,
+            always_on=spec.always_on,
+            loras=tuple(spec.loras),
+        )

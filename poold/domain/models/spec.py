@@ -1,0 +1,193 @@
+"""A model as its owner describes it, in TOML or JSON."""
+
+import hashlib
+import logging
+import re
+from pathlib import PurePosixPath
+from typing import Any, Self
+
+import msgspec
+from attrs import Factory, evolve, field, frozen
+
+from poold.domain import checks, codec
+from poold.domain.checks import FieldError, between, must_be, not_negative, positive
+from poold.domain.gpus import GpuSet
+from poold.domain.models.rules import EngineChoice, EngineRules, default_engine, registered_name, rules_for
+
+log = logging.getLogger(__name__)
+
+HIDDEN = "***"
+MAX_REPLICAS = 1000
+
+# A change to one of these fields needs a new engine. The other fields change in place.
+_LAUNCH_FIELDS = frozenset(
+    {
+        "alias",
+        "model_name",
+        "model_path",
+        "gpu_id",
+        "tensor_parallel_size",
+        "gpu_memory_utilization",
+        "memory_gib",
+        "exclusive",
+        "max_model_len",
+        "gpu_layers",
+        "args",
+        "env",
+        "loras",
+        "engine",
+        "runtime",
+        "fake",
+        "fake_response",
+        "fake_delay_ms",
+    }
+)
+
+
+def is_absolute(path: str) -> bool:
+    return path.startswith(("/", "~"))
+
+
+def is_hub_id(text: str) -> bool:
+    return checks.is_name(text) and text.count("/") <= 1 and ".." not in text
+
+
+@frozen(kw_only=True)
+class SleepOverrides:
+    level1_after_s: float | None = field(default=None, validator=not_negative)
+    level2_after_s: float | None = field(default=None, validator=not_negative)
+    unload_after_s: float | None = field(default=None, validator=not_negative)
+    min_awake_s: float | None = field(default=None, validator=not_negative)
+    allow_level2: bool | None = None
+    """By default, quantized, LoRA and speculating models and those with no usable probe skip level 2."""
+
+
+@frozen(kw_only=True)
+class ModelSpec:
+    alias: str = field(validator=checks.name)
+    model_name: str | None = field(
+        default=None,
+        validator=must_be("a Hugging Face id such as 'org/name' (a path goes in model_path)", is_hub_id),
+    )
+    model_path: str | None = field(
+        default=None, validator=must_be("an absolute path on the worker's host", is_absolute)
+    )
+
+    gpu_id: GpuSet | None = None
+    tensor_parallel_size: int | None = field(default=None, validator=between(1, 1024))
+    gpu_memory_utilization: float | None = field(
+        default=None, validator=must_be("a fraction above 0 and at most 1", lambda value: 0 < value <= 1)
+    )
+    memory_gib: float | None = field(default=None, validator=positive)
+    exclusive: bool = False
+
+    max_model_len: int | None = field(default=None, validator=positive)
+    gpu_layers: int | None = field(default=None, validator=between(0, 9999))
+    """For llama.cpp: the rest of the layers run on the CPU. By default all are on the GPUs."""
+    args: tuple[str, ...] = ()
+    env: dict[str, str] = field(factory=dict, repr=False)
+    loras: dict[str, str] = field(factory=dict, validator=checks.names)
+    engine: EngineChoice = field(default=Factory(default_engine, takes_self=True), converter=registered_name)
+    runtime: str | None = field(default=None, validator=checks.name)
+
+    min_replicas: int = field(default=1, validator=between(0, MAX_REPLICAS))
+    max_replicas: int | None = field(default=None, validator=between(1, MAX_REPLICAS))
+    always_on: bool = False
+    priority: int = 0
+    capacity: int = field(default=256, validator=positive)
+    worker_id: str | None = field(default=None, validator=checks.name)
+    labels: dict[str, str] = field(factory=dict)
+    sleep: SleepOverrides = SleepOverrides()
+    request_timeout_s: float | None = field(default=None, validator=not_negative)
+    fallbacks: tuple[str, ...] = field(default=(), validator=checks.names)
+
+    fake: bool = False
+    fake_response: str | None = None
+    fake_delay_ms: float = field(default=0, validator=not_negative)
+    fake_capacity: int | None = field(default=None, validator=positive)
+
+    @staticmethod
+    def respell(fields: dict[str, Any]) -> dict[str, Any]:
+        if str(fields.get("gpu_id")).strip().lower() == "both":
+            log.warning('gpu_id = "both" is a legacy spelling; write "0,1".')
+        return fields
+
+    def __attrs_post_init__(self) -> None:
+        self.rules.check(self)
+        if self.gpu_memory_utilization and self.memory_gib:
+            raise FieldError("memory_gib", "says the same as gpu_memory_utilization; keep one of them")
+        if self.min_replicas > self.most_replicas:
+            raise FieldError("max_replicas", f"must be at least min_replicas, which is {self.min_replicas}")
+        if self.gpu_id and len(self.gpu_id) % (self.tensor_parallel_size or 1):
+            raise FieldError("tensor_parallel_size", f"must divide the {len(self.gpu_id)} GPU(s) in gpu_id")
+        if self.alias in self.fallbacks or self.alias in self.loras:
+            where = "loras" if self.alias in self.loras else "fallbacks"
+            raise FieldError(where, "must not hold the model's own alias")
+        self._check_env_and_loras()
+
+    def _check_env_and_loras(self) -> None:
+        for variable in self.env:
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable):
+                raise FieldError("env", f"holds {checks.shown(variable)}, which is no variable's name")
+        if "CUDA_VISIBLE_DEVICES" in self.env:
+            raise FieldError("env", "must not set CUDA_VISIBLE_DEVICES: set gpu_id")
+        for adapter, source in self.loras.items():
+            if "=" in source or not (is_absolute(source) or is_hub_id(source)):
+                raise FieldError("loras", f"must give {adapter!r} an absolute path or a Hugging Face id")
+
+    @property
+    def rules(self) -> type[EngineRules]:
+        return rules_for(self)
+
+    @property
+    def source(self) -> str:
+        """What the engine is told to load."""
+        return self.model_path or self.model_name or self.alias
+
+    @property
+    def most_replicas(self) -> int:
+        return self.max_replicas or max(self.min_replicas, 1)
+
+    @property
+    def slots(self) -> int:
+        """The number of requests that one instance runs at once."""
+        return self.rules.slots(self)
+
+    @property
+    def tensor_groups(self) -> int:
+        """How many times `tensor_parallel_size` GPUs the engine takes."""
+        stages, copies = self.rules.parallelism(self)
+        return stages * copies
+
+    @property
+    def fewest_gpus(self) -> int:
+        return len(self.gpu_id) if self.gpu_id else (self.tensor_parallel_size or 1) * self.tensor_groups
+
+    def tensor_parallel_on(self, gpus: int) -> int:
+        return self.rules.tensor_parallel_on(self, gpus)
+
+    def launch_hash(self) -> str:
+        fields = codec.write_briefly(self)
+        return _digest({name: value for name, value in fields.items() if name in _LAUNCH_FIELDS})
+
+    def spec_hash(self) -> str:
+        return _digest(codec.write_briefly(self))
+
+    def without_secrets(self) -> Self:
+        return evolve(self, env=dict.fromkeys(self.env, HIDDEN))
+
+    def hide_secrets(self, text: str) -> str:
+        # Short values such as "1" are not secrets, and masking them would garble the text.
+        for value in self.env.values():
+            if len(value) >= 8:
+                text = text.replace(value, HIDDEN)
+        return text
+
+
+def alias_for(source: str) -> str:
+    """The name under which a Hub id or a path is served, when no other is given."""
+    return re.sub(r"[^\w.:@+-]", "-", PurePosixPath(source).name) if is_absolute(source) else source
+
+
+def _digest(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(msgspec.json.encode(fields, order="sorted")).hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""The messages and operations that daemons and clients exchange."""

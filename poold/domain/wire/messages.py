@@ -1,0 +1,322 @@
+"""The requests and replies of the admin, manager and worker routes."""
+
+from enum import StrEnum
+from typing import Any
+
+from attrs import field, frozen
+
+from poold.domain import checks
+from poold.domain.access import KeyView, UsageRow
+from poold.domain.checks import FieldError
+from poold.domain.errors import Code
+from poold.domain.events import Event
+from poold.domain.gpus import Device, GpuSet
+from poold.domain.models.instance import Assignment, InstanceReport, Level
+from poold.domain.models.sizing import Allocation, ModelFacts
+from poold.domain.models.spec import ModelSpec
+from poold.domain.splits import Split
+from poold.domain.wire.term import Term
+
+
+@frozen
+class Nothing:
+    pass
+
+
+@frozen(kw_only=True)
+class Done:
+    status: str = "ok"
+    message: str = ""
+
+
+@frozen
+class ByAlias:
+    alias: str
+
+
+@frozen
+class ByName:
+    name: str
+
+
+@frozen
+class ByWorker:
+    worker_id: str
+
+
+# Daemons submit again on a timer, since the manager may have a new store. An unchanged submission writes nothing.
+SUBMIT_EVERY_S = 30
+API_SOURCE = "the API"
+
+
+class ModelStatus(StrEnum):
+    RUNNING = "RUNNING"
+    STARTING = "STARTING"
+    PENDING = "PENDING"
+    ERROR = "ERROR"
+    STOPPED = "STOPPED"
+
+
+@frozen(kw_only=True)
+class ModelView(ModelSpec):
+    status: ModelStatus
+    error: str | None = None
+    created_at: float = 0
+    sources: tuple[str, ...] = ()
+    """Where the model is defined: `API_SOURCE`, and config files."""
+    instances: tuple[InstanceReport, ...] = ()
+    worker_id: str | None = None
+    """The first instance's worker, or else the one that the spec asks for."""
+    misplaced: tuple[str, ...] = ()
+    """The ids of the instances on workers that the spec's `worker_id` or `labels` now rule out."""
+    wanted_launch_hash: str = ""
+    """An instance whose `launch_hash` differs is still to be replaced."""
+    pinned_worker_id: str | None = None
+    """The spec's own `worker_id`."""
+    worker_url: str | None = None
+    vllm_port: int | None = None
+
+
+@frozen
+class ModelList:
+    models: tuple[ModelView, ...]
+
+
+@frozen(kw_only=True)
+class ModelChange:
+    alias: str
+    changes: dict[str, Any]
+    """Fields of the spec. Null restores a field's default."""
+
+
+@frozen(kw_only=True)
+class LoadRequest:
+    model_id: str
+    gpu_id: GpuSet | None = None
+    exclusive: bool | None = None
+    unpin: bool = False
+    """Undo the `gpu_id` and `exclusive` of an earlier load."""
+
+
+@frozen(kw_only=True)
+class SleepRequest:
+    alias: str
+    level: Level | None = None
+    level_name: str | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if self.level_name is None:
+            return
+        if self.level_name.upper() not in Level.__members__:
+            known = ", ".join(Level.__members__)
+            raise FieldError("level_name", f"must be one of {known}, not {checks.shown(self.level_name)}")
+        if self.level not in (None, self.wanted):
+            raise FieldError("level", "and level_name disagree; send one of them")
+
+    @property
+    def wanted(self) -> Level:
+        if self.level_name is not None:
+            return Level[self.level_name.upper()]
+        return Level.SLEEP_1 if self.level is None else self.level
+
+
+@frozen(kw_only=True)
+class SleepReply(Done):
+    """The level really reached. `message` says why, if it is not the one asked for."""
+
+    level: Level
+    level_name: str
+
+
+@frozen(kw_only=True)
+class Verdict:
+    worker_id: str
+    device: str | None = None
+    reason: str
+
+
+@frozen(kw_only=True)
+class PlanView:
+    fits: bool
+    reason: str
+    code: Code | None = None
+    facts: ModelFacts = ModelFacts()
+    worker_id: str | None = None
+    gpu_id: GpuSet | None = None
+    tensor_parallel_size: int | None = None
+    allocation: Allocation | None = None
+    verdicts: tuple[Verdict, ...] = ()
+
+
+class WorkerStatus(StrEnum):
+    ACTIVE = "ACTIVE"
+    DRAINING = "DRAINING"
+    INACTIVE = "INACTIVE"
+
+
+@frozen(kw_only=True)
+class WorkerView:
+    worker_id: str
+    worker_url: str
+    status: WorkerStatus
+    gpu_info: tuple[Device, ...] = ()
+    labels: dict[str, str] = field(factory=dict)
+    runtimes: tuple[str, ...] = ()
+    engines: tuple[str, ...] = ()
+    reserve_bytes: int = 0
+    instances_count: int = 0
+    last_seen: float | None = None
+    version: str = ""
+    error: str | None = None
+
+
+@frozen
+class WorkerList:
+    workers: tuple[WorkerView, ...]
+
+
+@frozen(kw_only=True)
+class DrainReply(Done):
+    moving: tuple[str, ...] = ()
+    stuck: dict[str, str] = field(factory=dict)
+    """The models that cannot move, with the reason for each."""
+
+
+@frozen
+class KeyList:
+    keys: tuple[KeyView, ...]
+
+
+@frozen
+class SplitList:
+    splits: tuple[Split, ...]
+
+
+_day = checks.must_be("a day such as '2030-01-31'", checks.is_day)
+
+
+@frozen(kw_only=True)
+class UsageQuery:
+    key: str | None = None
+    model: str | None = None
+    since: str | None = field(default=None, validator=_day)
+    until: str | None = field(default=None, validator=_day)
+
+
+@frozen
+class UsageList:
+    usage: tuple[UsageRow, ...]
+
+
+@frozen(kw_only=True)
+class EventQuery:
+    after: int = 0
+    limit: int = field(default=200, validator=checks.between(1, 2000))
+
+
+@frozen
+class EventList:
+    events: tuple[Event, ...]
+
+
+@frozen(kw_only=True)
+class PoolView:
+    now: float
+    workers: tuple[WorkerView, ...]
+    models: tuple[ModelView, ...]
+    events: tuple[Event, ...]
+
+
+@frozen(kw_only=True)
+class LogQuery:
+    alias: str
+    lines: int = field(default=100, validator=checks.between(0, 10_000))
+    cursor: str = ""
+    """The cursor of the last reply, to get only the lines written since."""
+
+
+@frozen(kw_only=True)
+class LogLine:
+    instance: str
+    worker_id: str
+    text: str
+
+
+@frozen(kw_only=True)
+class LogPage:
+    lines: tuple[LogLine, ...] = ()
+    cursor: str = ""
+
+
+@frozen(kw_only=True)
+class Submission:
+    """All that one daemon's config file and command line define."""
+
+    node_id: str = field(validator=checks.name)
+    origin: str
+    state_dir: str | None = None
+    """This distinguishes two daemons that run on one host with the same id."""
+    from_worker: bool = False
+    roles: tuple[str, ...] = ()
+    """A daemon of the first release sends neither these nor its features."""
+    features: tuple[str, ...] = ()
+    models: tuple[ModelSpec, ...] = ()
+    splits: tuple[Split, ...] = ()
+
+
+@frozen
+class FeatureList:
+    features: tuple[str, ...] = ()
+
+
+@frozen
+class SubmissionReply:
+    refused: tuple[str, ...] = ()
+
+
+@frozen(kw_only=True)
+class ReloadReply(Done):
+    node_id: str
+    file: str
+    applied: tuple[str, ...] = ()
+    """The keys, models and splits that have changed."""
+    needs_restart: tuple[str, ...] = ()
+    """The keys that keep their old values until then."""
+    refused: tuple[str, ...] = ()
+    """Why some of the file's models or splits are not in effect yet. poold keeps submitting them."""
+
+
+@frozen(kw_only=True)
+class HeartbeatReply:
+    status: str = "ok"
+    term: Term
+    heartbeat_interval_s: float | None = None
+    """The manager's interval. A worker uses it if its own is longer."""
+    warning: str | None = None
+
+
+@frozen(kw_only=True)
+class WorkerHealth:
+    status: str = "ok"
+    worker_id: str
+    gpu_info: tuple[Device, ...]
+    instances_count: int
+
+
+@frozen(kw_only=True)
+class StartReply:
+    status: str = "starting"
+    instance: InstanceReport
+
+
+@frozen(kw_only=True)
+class Orders:
+    """A manager's orders for one worker. Orders are idempotent."""
+
+    term: Term
+    stop: tuple[str, ...] = ()
+    assign: tuple[Assignment, ...] = ()
+    load: tuple[str, ...] = ()
+    """The instances to start or wake, with their crash counts reset."""
+    spec_hashes: dict[str, str] = field(factory=dict)
+    """By assignment id. A worker's own hash differs if the worker has skipped a field that it does not know."""

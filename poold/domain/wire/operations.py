@@ -1,0 +1,212 @@
+"""Every call that a role takes, apart from inference.
+
+Servers, clients and the OpenAPI description are all made from these tables. A role in the same process is
+called through the same `Peer` interface, with no serialising.
+"""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, Generic, Protocol, TypeVar
+
+from attrs import field, frozen
+
+from poold.domain.access import KeySpec, NewKey, UsageBatch
+from poold.domain.models.host import HostReport
+from poold.domain.models.instance import InstanceReport
+from poold.domain.models.sizing import ModelFacts
+from poold.domain.models.spec import ModelSpec
+from poold.domain.splits import Split
+from poold.domain.wire import messages as m
+from poold.domain.wire.routes import RouteQuery, RouteUpdate
+
+RequestT = TypeVar("RequestT")
+ReplyT = TypeVar("ReplyT")
+
+
+@frozen(eq=False)
+class Operation(Generic[RequestT, ReplyT]):
+    """The request's fields come from the path, and from the query of a GET or the JSON body of the others."""
+
+    method: str
+    path: str
+    request: type[RequestT]
+    reply: type[ReplyT]
+    summary: str
+    status: int = field(default=200, kw_only=True)
+    body: str | None = field(default=None, kw_only=True)
+    """The one field that the whole body goes into."""
+    internal: bool = field(default=False, kw_only=True)
+    """Only daemons call this operation, so its request is read tolerantly."""
+    routine: bool = field(default=False, kw_only=True)
+    """A heartbeat or probe, which the audit log leaves out."""
+    timeout_s: float | None = field(default=20, kw_only=True)
+    """None where the call waits for requests to finish or for an engine to start."""
+
+
+class Peer(Protocol):
+    async def call(self, operation: Operation[RequestT, ReplyT], request: RequestT) -> ReplyT: ...
+
+
+class Service:
+    """A role's handlers: its `Peer` form for callers in the same process."""
+
+    def __init__(self) -> None:
+        self._handlers: dict[Operation[Any, Any], Callable[[Any], Awaitable[Any]]] = {}
+
+    def on(self, operation: Operation[RequestT, ReplyT], handler: Callable[[RequestT], Awaitable[ReplyT]]) -> None:
+        self._handlers[operation] = handler
+
+    async def call(self, operation: Operation[RequestT, ReplyT], request: RequestT) -> ReplyT:
+        reply: ReplyT = await self._handlers[operation](request)
+        return reply
+
+
+# The manager's admin operations. Routers serve them too, under /admin.
+REGISTER_MODEL = Operation("POST", "/models/register", ModelSpec, m.ModelView, "Add a model", status=202)
+PLAN_MODEL = Operation("POST", "/models/plan", ModelSpec, m.PlanView, "Say where a model would go, and why")
+LOAD_MODEL = Operation("POST", "/models/load", m.LoadRequest, m.ModelView, "Bring a model up", status=202)
+LIST_MODELS = Operation("GET", "/models", m.Nothing, m.ModelList, "List the models")
+GET_MODEL = Operation("GET", "/models/{alias}", m.ByAlias, m.ModelView, "Show a model")
+CHANGE_MODEL = Operation("PATCH", "/models/{alias}", m.ModelChange, m.ModelView, "Change fields", body="changes")
+DELETE_MODEL = Operation("DELETE", "/models/{alias}", m.ByAlias, m.Done, "Drain, stop and forget a model")
+STOP_MODEL = Operation("POST", "/models/{alias}/stop", m.ByAlias, m.Done, "Keep it stopped until it is loaded")
+RESTART_MODEL = Operation("POST", "/models/{alias}/restart", m.ByAlias, m.Done, "Replace its engines in turn")
+SLEEP_MODEL = Operation(
+    "POST",
+    "/models/{alias}/sleep",
+    m.SleepRequest,
+    m.SleepReply,
+    "Put every instance to sleep",
+    timeout_s=None,
+)
+WAKE_MODEL = Operation("POST", "/models/{alias}/wake", m.ByAlias, m.Done, "Wake every instance", timeout_s=None)
+MODEL_LOGS = Operation("GET", "/logs/{alias}", m.LogQuery, m.LogPage, "Read the logs of a model's engines")
+LIST_WORKERS = Operation("GET", "/workers", m.Nothing, m.WorkerList, "List the workers")
+DRAIN_WORKER = Operation("POST", "/workers/{worker_id}/drain", m.ByWorker, m.DrainReply, "Move its models away")
+UNDRAIN_WORKER = Operation("POST", "/workers/{worker_id}/undrain", m.ByWorker, m.Done, "Let it take work again")
+FORGET_WORKER = Operation("DELETE", "/workers/{worker_id}", m.ByWorker, m.Done, "Forget a host that is gone")
+LIST_SPLITS = Operation("GET", "/splits", m.Nothing, m.SplitList, "List the splits")
+PUT_SPLIT = Operation("PUT", "/splits/{name}", Split, Split, "Give weighted models one name")
+DELETE_SPLIT = Operation("DELETE", "/splits/{name}", m.ByName, m.Done, "Remove a split")
+CREATE_KEY = Operation("POST", "/keys", KeySpec, NewKey, "Make an API key, which is shown once")
+LIST_KEYS = Operation("GET", "/keys", m.Nothing, m.KeyList, "List the API keys")
+DELETE_KEY = Operation("DELETE", "/keys/{name}", m.ByName, m.Done, "Revoke an API key")
+GET_USAGE = Operation("GET", "/usage", m.UsageQuery, m.UsageList, "Requests and tokens by day, key and model")
+LIST_EVENTS = Operation("GET", "/events", m.EventQuery, m.EventList, "What the pool did lately, and why")
+GET_OVERVIEW = Operation(
+    "GET", "/overview", m.EventQuery, m.PoolView, "Workers, models and events, with fresh figures", routine=True
+)
+
+ADMIN: tuple[Operation[Any, Any], ...] = (
+    REGISTER_MODEL,
+    PLAN_MODEL,
+    LOAD_MODEL,
+    LIST_MODELS,
+    GET_MODEL,
+    CHANGE_MODEL,
+    DELETE_MODEL,
+    STOP_MODEL,
+    RESTART_MODEL,
+    SLEEP_MODEL,
+    WAKE_MODEL,
+    MODEL_LOGS,
+    LIST_WORKERS,
+    DRAIN_WORKER,
+    UNDRAIN_WORKER,
+    FORGET_WORKER,
+    LIST_SPLITS,
+    PUT_SPLIT,
+    DELETE_SPLIT,
+    CREATE_KEY,
+    LIST_KEYS,
+    DELETE_KEY,
+    GET_USAGE,
+    LIST_EVENTS,
+    GET_OVERVIEW,
+)
+
+# The operations of every daemon, on its control socket. A router serves them too, under /admin.
+RELOAD = Operation("POST", "/reload", m.Nothing, m.ReloadReply, "Read this host's config file again", timeout_s=60)
+
+DAEMON: tuple[Operation[Any, Any], ...] = (RELOAD,)
+
+# Only on the control socket.
+RESTART_DAEMON = Operation("POST", "/restart", m.Nothing, m.Done, "Become a new poold, keeping engines and ports")
+
+# The manager's operations for other daemons.
+REGISTER_WORKER = Operation("POST", "/workers/register", HostReport, m.HeartbeatReply, "Join the pool", internal=True)
+HEARTBEAT = Operation(
+    "POST",
+    "/workers/{worker_id}/heartbeat",
+    HostReport,
+    m.HeartbeatReply,
+    "Report a host's state",
+    internal=True,
+    routine=True,
+    timeout_s=5,
+)
+SUBMIT = Operation(
+    "PUT", "/submissions/{node_id}", m.Submission, m.SubmissionReply, "Submit a file's models", internal=True
+)
+LIST_FEATURES = Operation(
+    "GET", "/features", m.Nothing, m.FeatureList, "List its newer engines and fields", internal=True, routine=True
+)
+WATCH_ROUTES = Operation(
+    "GET",
+    "/routes",
+    RouteQuery,
+    RouteUpdate,
+    "Wait for route changes",
+    internal=True,
+    routine=True,
+    timeout_s=10,
+)
+DEMAND = Operation(
+    "POST", "/demand/{alias}", m.ByAlias, m.Done, "Say that a request waits", internal=True, routine=True
+)
+ADD_USAGE = Operation("POST", "/usage", UsageBatch, m.Done, "Add a router's counts", internal=True, routine=True)
+
+MANAGER: tuple[Operation[Any, Any], ...] = (
+    REGISTER_WORKER,
+    HEARTBEAT,
+    SUBMIT,
+    LIST_FEATURES,
+    WATCH_ROUTES,
+    DEMAND,
+    ADD_USAGE,
+    *ADMIN,
+)
+
+# The worker's operations. Here `alias` is an instance's name or id.
+WORKER_HEALTH = Operation("GET", "/health", m.Nothing, m.WorkerHealth, "Liveness", routine=True)
+WORKER_INFO = Operation("GET", "/info", m.Nothing, HostReport, "The host and its instances", routine=True, timeout_s=3)
+START_INSTANCE = Operation("POST", "/instances/start", ModelSpec, m.StartReply, "Start a model here", status=202)
+INSTANCE_STATUS = Operation("GET", "/instances/{alias}/status", m.ByAlias, InstanceReport, "Show an instance")
+STOP_INSTANCE = Operation("POST", "/instances/{alias}/stop", m.ByAlias, m.Done, "Drain and stop", timeout_s=None)
+SLEEP_INSTANCE = Operation(
+    "POST", "/instances/{alias}/sleep", m.SleepRequest, m.SleepReply, "Drain and sleep", timeout_s=None
+)
+WAKE_INSTANCE = Operation("POST", "/instances/{alias}/wake", m.ByAlias, m.Done, "Wake", timeout_s=None)
+INSTANCE_LOGS = Operation("GET", "/instances/{alias}/logs", m.LogQuery, m.LogPage, "Read its log", timeout_s=5)
+INSPECT_MODEL = Operation(
+    "POST",
+    "/inspect",
+    ModelSpec,
+    ModelFacts,
+    "Read a model's size from its files",
+    internal=True,
+    timeout_s=40,
+)
+GIVE_ORDERS = Operation("POST", "/orders", m.Orders, HostReport, "Take a manager's orders", internal=True)
+
+WORKER: tuple[Operation[Any, Any], ...] = (
+    WORKER_HEALTH,
+    WORKER_INFO,
+    START_INSTANCE,
+    INSTANCE_STATUS,
+    STOP_INSTANCE,
+    SLEEP_INSTANCE,
+    WAKE_INSTANCE,
+    INSTANCE_LOGS,
+    INSPECT_MODEL,
+    GIVE_ORDERS,
+)

@@ -1,0 +1,85 @@
+"""The route table: all that a router needs in order to serve without the manager."""
+
+from enum import IntEnum
+
+from attrs import field, frozen
+
+from poold.domain.access import KeyView
+from poold.domain.errors import Code
+from poold.domain.models.instance import Holdup
+from poold.domain.splits import Split
+
+PROTOCOL = 2
+
+
+class Readiness(IntEnum):
+    AWAKE = 0
+    ASLEEP = 1
+    STARTING = 2
+    UNLOADED = 3
+    FAILED = 4
+
+
+@frozen(kw_only=True)
+class Target:
+    """One instance of a model. It has no counters, so that requests do not change the route table."""
+
+    id: str
+    worker_id: str
+    readiness: Readiness
+    capacity: int
+    rivals: tuple[str, ...] = ()
+    holdup: Holdup = Holdup.NOTHING
+    loras: tuple[str, ...] = ()
+    """The adapters of this instance. They differ from the model's while its engines are being replaced."""
+    spare: bool = False
+    """The load does not need this instance. It gets only the requests for which the others have no slot."""
+
+
+@frozen(kw_only=True)
+class Route:
+    alias: str
+    targets: tuple[Target, ...] = ()
+    created_at: float = 0
+    loras: tuple[str, ...] = ()
+    fallbacks: tuple[str, ...] = ()
+    request_timeout_s: float | None = None
+    resumable: bool = True
+    """The model's engines can continue a broken stream."""
+    why_none: str | None = None
+    """Why there is no target."""
+    refusal: Code | None = None
+    """Set if no target will appear, so that requests fail at once with this code."""
+
+
+@frozen(kw_only=True)
+class Policy:
+    keys: dict[str, KeyView] = field(factory=dict)
+    """By the hash of the secret."""
+    splits: dict[str, Split] = field(factory=dict)
+
+
+@frozen(kw_only=True)
+class RouteQuery:
+    epoch: str = ""
+    version: int = 0
+    wait_s: float = 0
+    """How long to wait for a version after this one."""
+    protocol: int = 1
+    """Routers of protocol 1 reject a whole update that holds a value which they do not know."""
+
+
+@frozen(kw_only=True)
+class RouteUpdate:
+    """What has changed since the version asked about. A part that is None has not."""
+
+    epoch: str
+    """Identifies the manager's term. Versions of different epochs cannot be compared."""
+    version: int
+    whole: bool = False
+    routes: dict[str, Route | None] = field(factory=dict)
+    workers: dict[str, str] | None = None
+    """URLs by worker id."""
+    policy: Policy | None = None
+    settled: bool = True
+    """False until a new manager has heard from all workers. Until then, a router keeps the routes to the others."""

@@ -1,0 +1,59 @@
+"""How poold talks to a running engine: health checks, probes, sleep and wake."""
+
+from typing import Protocol, runtime_checkable
+
+from attrs import frozen
+
+from poold.domain.models.instance import Level
+
+
+@frozen(kw_only=True)
+class Probe:
+    """A tiny request that the engine serves, with its answer if that is repeatable."""
+
+    path: str
+    text: str | None = None
+    vector: tuple[float, ...] = ()
+    warm_up_path: str | None = None
+    """The route that suits the model's task. It can differ from `path`."""
+
+    @property
+    def comparable(self) -> bool:
+        return bool(self.text or self.vector)
+
+    def matches(self, other: "Probe") -> bool:
+        # GPU kernels are not bit-exact from run to run, while lost weights change every number.
+        tolerance = 0.02 * max(map(abs, self.vector), default=0)
+        return (
+            self.text == other.text
+            and len(self.vector) == len(other.vector)
+            and all(abs(a - b) <= tolerance for a, b in zip(self.vector, other.vector, strict=True))
+        )
+
+
+class Control(Protocol):
+    """Talks to one running engine. Calls have no timeout of their own, and raise `EngineFailure`."""
+
+    async def healthy(self) -> bool: ...
+
+    async def version(self) -> str | None: ...
+
+    async def warm_up(self) -> Probe | None:
+        """Find a request that suits the model's task, and serve it."""
+
+    async def repeat(self, probe: Probe) -> Probe: ...
+
+    async def work_done(self) -> float | None:
+        """A number that changes while the engine makes progress."""
+
+
+@runtime_checkable
+class SleepControl(Control, Protocol):
+    """The control of an engine that `can_sleep`."""
+
+    async def sleep(self, level: Level) -> None: ...
+
+    async def wake(self, level: Level) -> None:
+        """Wake from `level`. This and `sleep` are idempotent."""
+
+    async def is_sleeping(self) -> bool: ...

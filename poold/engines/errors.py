@@ -1,0 +1,34 @@
+"""How an engine fails, and when to try again."""
+
+from enum import StrEnum
+
+from poold.domain.errors import Code, PoolError
+
+Remedy = tuple[str, str]
+"""A flag and its value, which correct a start that failed."""
+
+
+class Retry(StrEnum):
+    SOON = "soon"
+    WHEN_FILES_APPEAR = "when_files_appear"
+    WITH_LESS_CONTEXT = "with_less_context"
+    """If the context was poold's estimate, and not the user's choice."""
+    NEVER = "never"
+    """Not until an operator or a request asks, since the start would fail in the same way."""
+
+
+class EngineFailure(PoolError):
+    """An engine did not start, or stopped working. The message is one sentence with the real cause."""
+
+    def __init__(
+        self,
+        message: str,
+        retry: Retry = Retry.SOON,
+        code: Code = Code.ENGINE_FAILED,
+        excerpt: str | None = None,
+        remedy: Remedy | None = None,
+    ) -> None:
+        super().__init__(code, message)
+        self.retry = retry
+        self.excerpt = excerpt
+        self.remedy = remedy

@@ -1,0 +1,1 @@
+"""The fake server's HTTP routes, one module for each API."""

@@ -1,0 +1,8 @@
+"""The names of the engines that every release has."""
+
+from enum import StrEnum
+
+
+class EngineName(StrEnum):
+    VLLM = "vllm"
+    LLAMACPP = "llamacpp"

@@ -1,0 +1,115 @@
+"""vLLM's HTTP routes for health, probes and sleep."""
+
+import io
+import re
+import secrets
+import wave
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import aiohttp
+from attrs import evolve
+
+from poold.domain.models.instance import Level
+from poold.engines.client import EngineClient, RequestRejected, json_object
+from poold.engines.control import Probe
+from poold.engines.errors import EngineFailure
+
+_PROMPT = "The first three planets are"
+_GREEDY = {"max_tokens": 6, "temperature": 0}
+_CHAT = "/v1/chat/completions"
+_COMPLETIONS = "/v1/completions"
+_TRANSCRIPTIONS = "/v1/audio/transcriptions"
+
+# In the order tried. An engine refuses the routes that do not suit its model.
+_PROBES: dict[str, dict[str, Any]] = {
+    _CHAT: {"messages": [{"role": "user", "content": _PROMPT}], **_GREEDY},
+    "/v1/embeddings": {"input": _PROMPT},
+    "/v1/rerank": {"query": _PROMPT, "documents": ["Mercury, Venus and Earth.", "A recipe for soup."]},
+    "/classify": {"input": _PROMPT},
+    _TRANSCRIPTIONS: {},
+    _COMPLETIONS: {"prompt": _PROMPT, **_GREEDY},
+}
+_TOKEN_COUNTERS = re.compile(rb"^vllm:(?:generation|prompt)_tokens_total(?:\{.*\})? (\S+)$", re.MULTILINE)
+
+
+class VllmControl(EngineClient):
+    def __init__(self, model: str, url: str, session: aiohttp.ClientSession) -> None:
+        super().__init__(url, session)
+        self._model = model
+
+    async def version(self) -> str | None:
+        try:
+            return str(json_object(await self._call("GET", "/version"))["version"])
+        except (EngineFailure, KeyError):
+            return None
+
+    async def warm_up(self) -> Probe | None:
+        for path in _PROBES:
+            try:
+                first = await self.repeat(Probe(path=path))
+            except RequestRejected:
+                continue
+            if path == _CHAT:
+                # A chat template can hold today's date, which would change the answer at midnight.
+                with suppress(RequestRejected):
+                    first = await self.repeat(Probe(path=_COMPLETIONS))
+            # If the answer varies between two calls, comparing it would make every wake look broken.
+            steady = first.comparable and first.matches(await self.repeat(first))
+            return evolve(first if steady else Probe(path=first.path), warm_up_path=path)
+        return None
+
+    async def repeat(self, probe: Probe) -> Probe:
+        headers = {"X-Request-Id": f"poold-probe-{secrets.token_hex(6)}"}
+        if probe.path == _TRANSCRIPTIONS:
+            # The transcript of silence is arbitrary, so this probe shows only that the engine answers.
+            await self._call("POST", probe.path, headers=headers, data=self._silence())
+            return Probe(path=probe.path)
+        request = {"model": self._model, **_PROBES[probe.path]}
+        reply = json_object(await self._call("POST", probe.path, headers=headers, json=request))
+        if choices := reply.get("choices"):
+            said = choices[0].get("message") or choices[0]
+            text = "".join(said.get(key) or "" for key in ("reasoning", "reasoning_content", "content", "text"))
+            return Probe(path=probe.path, text=text)
+        return Probe(path=probe.path, vector=tuple(_floats(reply.get("data") or reply.get("results"))))
+
+    async def work_done(self) -> float | None:
+        try:
+            counters = _TOKEN_COUNTERS.findall(await self._call("GET", "/metrics"))
+        except EngineFailure:
+            return None
+        return sum(map(float, counters)) if counters else None
+
+    async def sleep(self, level: Level) -> None:
+        await self._call("POST", f"/sleep?level={level.value}")
+
+    async def wake(self, level: Level) -> None:
+        if level is Level.SLEEP_1:
+            await self._call("POST", "/wake_up")
+            return
+        # A plain wake from level 2 would succeed without the weights, and the engine would answer garbage.
+        await self._call("POST", "/wake_up?tags=weights")
+        await self._call("POST", "/collective_rpc", json={"method": "reload_weights"})
+        await self._call("POST", "/wake_up?tags=kv_cache")
+        await self._call("POST", "/reset_prefix_cache")
+
+    async def is_sleeping(self) -> bool:
+        return bool(json_object(await self._call("GET", "/is_sleeping")).get("is_sleeping"))
+
+    def _silence(self) -> aiohttp.FormData:
+        sound = io.BytesIO()
+        with wave.open(sound, "wb") as writer:
+            writer.setparams((1, 2, 16_000, 0, "NONE", ""))
+            writer.writeframes(bytes(16_000))
+        form = aiohttp.FormData({"model": self._model, "language": "en", "max_completion_tokens": "4"})
+        form.add_field("file", sound.getvalue(), filename="silence.wav", content_type="audio/wav")
+        return form
+
+
+def _floats(value: Any) -> Iterator[float]:
+    if isinstance(value, float):
+        yield value
+    elif isinstance(value, list | dict):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _floats(inner)

@@ -1,0 +1,95 @@
+"""Finds the line of vLLM's log that says why it exited, which is seldom the last."""
+
+import re
+
+from poold.domain.errors import Code
+from poold.engines.errors import EngineFailure, Retry
+
+_PREFIX = re.compile(r"\x1b\[[0-9;]*m|\(\w+ pid=\d+\) ?|(ERROR|CRITICAL) \d\d-\d\d [\d:]+ \[[^\]]*\] ?")
+_EXCEPTION = re.compile(r"^[\w.]*(Error|Exception): |^ERROR\b|: error: ")
+# These errors follow the real cause, and only refer to it.
+_FOLLOW_UP_ERRORS = re.compile(r"See (root cause|stack trace)|Engine core initialization failed|EngineDeadError")
+
+_MEMORY = "The engine has too little memory"
+_CAUSES = (
+    (r"No module named '?vllm", "vLLM is not installed for that Python", Retry.NEVER, Code.ENGINE_FAILED),
+    (
+        r"GatedRepoError|gated repo",
+        "The model is gated; set HF_TOKEN in its env",
+        Retry.NEVER,
+        Code.ENGINE_FAILED,
+    ),
+    (
+        r"RepositoryNotFoundError|is not a valid model identifier|Invalid repository ID|403 Forbidden",
+        "The model was not found; check its id",
+        Retry.NEVER,
+        Code.ENGINE_FAILED,
+    ),
+    (
+        r"PermissionError: .*\.lock'",
+        "Another user's vLLM has left its lock; remove that file, or set TMPDIR in the model's env",
+        Retry.NEVER,
+        Code.ENGINE_FAILED,
+    ),
+    (r": error: ", "The engine refused its args", Retry.NEVER, Code.ENGINE_FAILED),
+    (r"max_model_len \(\d+\) is greater", "Lower max_model_len", Retry.WITH_LESS_CONTEXT, Code.ENGINE_FAILED),
+    (
+        r"larger than the available KV cache",
+        f"{_MEMORY}; give it more, or lower max_model_len",
+        Retry.WITH_LESS_CONTEXT,
+        Code.RESOURCE_INSUFFICIENT,
+    ),
+    (
+        r"No available memory for the cache|less than requested memory for kv|Cannot auto-fit",
+        f"{_MEMORY}; give it more with memory_gib",
+        Retry.NEVER,
+        Code.RESOURCE_INSUFFICIENT,
+    ),
+    (
+        r"exceeds available Mamba cache",
+        f"{_MEMORY}; give it more, or lower --max-num-seqs",
+        Retry.NEVER,
+        Code.RESOURCE_INSUFFICIENT,
+    ),
+    (r"is less than desired|out of memory", _MEMORY, Retry.SOON, Code.RESOURCE_INSUFFICIENT),
+    (
+        r"are not supported for now|Value error, ",
+        "vLLM cannot run it as set",
+        Retry.NEVER,
+        Code.ENGINE_FAILED,
+    ),
+)
+_STATES_THAT_FIT = re.compile(r"available Mamba cache blocks \(([1-9]\d*)\)")
+_FREE_AT_START = re.compile(r"\((\d+\.\d+)/([1-9]\d*\.\d+) GiB\) on startup .*\([\d.]+, (\d+\.\d+) GiB\)")
+# CUDA and NCCL may take this much before vLLM measures. A larger shortfall comes from another program, and may pass.
+_OWN_SHORTFALL_GIB = 3
+# The GPUs of one engine differ a little, and the log names only one.
+_MARGIN_GIB = 0.25
+
+
+def diagnose(log: str) -> EngineFailure | None:
+    lines = [line for raw in log.splitlines() if (line := _PREFIX.sub("", raw).strip())]
+    # Source lines in tracebacks, and harmless warnings, contain the same words as real errors.
+    messages = [line for line in lines if not re.match(r"(INFO|WARNING|DEBUG)\b|raise |f?[\"']|File ", line)]
+    for pattern, meaning, retry, code in _CAUSES:
+        if cause := next((line for line in messages if re.search(pattern, line)), None):
+            return EngineFailure(f"{meaning}: {cause[:400]}", retry, code, _excerpt(lines, cause), _remedy(cause))
+    causes = [line for line in messages if _EXCEPTION.search(line) and not _FOLLOW_UP_ERRORS.search(line)]
+    if not causes:
+        return None
+    return EngineFailure(f"The engine failed: {causes[-1][:400]}", excerpt=_excerpt(lines, causes[-1]))
+
+
+def _remedy(cause: str) -> tuple[str, str] | None:
+    if found := _STATES_THAT_FIT.search(cause):
+        return "--max-num-seqs", found[1]
+    if found := _FREE_AT_START.search(cause):
+        free, total, wanted = map(float, found.groups())
+        if free > 1 and wanted - free <= _OWN_SHORTFALL_GIB:
+            return "--gpu-memory-utilization", f"{(free - _MARGIN_GIB) / total:.4f}"
+    return None
+
+
+def _excerpt(lines: list[str], cause: str) -> str:
+    at = lines.index(cause)
+    return "\n".join(line[:500] for line in lines[max(at - 5, 0) : at + 3])

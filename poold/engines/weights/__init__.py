@@ -1,0 +1,1 @@
+"""Finding, measuring and downloading a model's files."""

@@ -1,0 +1,140 @@
+"""A model's files, in a folder or on the Hugging Face Hub."""
+
+import asyncio
+import json
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from attrs import field, frozen
+
+from poold.config.loading import expand_home
+from poold.domain import codec
+from poold.domain.models.spec import ModelSpec
+from poold.engines.base import Progress
+from poold.engines.errors import EngineFailure, Retry
+from poold.engines.flags import value_of
+from poold.engines.own_module import own_module
+from poold.util.tasks import within
+
+_INSPECT_TIMEOUT_S = 30
+
+_PROBLEMS = {
+    "no_path": (
+        Retry.WHEN_FILES_APPEAR,
+        "{source} does not exist or is empty; the model starts once it is there.",
+    ),
+    "unreadable": (Retry.NEVER, "The files of {source} cannot be read: {detail}."),
+    "bad_gguf": (Retry.NEVER, "{source} {detail}."),
+    "not_found": (
+        Retry.NEVER,
+        "Hugging Face has no model {source!r} that this host may read ({detail}); "
+        "check the id, or set HF_TOKEN in the model's env if it is private.",
+    ),
+    "gated": (
+        Retry.NEVER,
+        "{source!r} is a gated model; accept its terms on huggingface.co, and set HF_TOKEN in the model's env.",
+    ),
+    "offline": (
+        Retry.NEVER,
+        "{source!r} is not in the Hugging Face cache, and HF_HUB_OFFLINE forbids downloading it; "
+        "copy it into the cache, or set model_path.",
+    ),
+    "unreachable": (
+        Retry.SOON,
+        "{source!r} cannot be downloaded, as Hugging Face does not answer: {detail}.",
+    ),
+    "disk": (Retry.SOON, "{source!r} cannot be saved to the Hugging Face cache: {detail}."),
+}
+
+
+@frozen
+class ModelFiles:
+    weights_bytes: int | None = None
+    configs: dict[str, Any] = field(factory=dict)
+    """Parsed, by file name. A GGUF file's header is under "gguf"."""
+    offline: bool = False
+    """The Hub did not answer, so the copy in the cache is used."""
+
+
+async def inspect_files(spec: ModelSpec, environ: Mapping[str, str], *, gguf: bool = False) -> ModelFiles:
+    try:
+        async with asyncio.timeout(_INSPECT_TIMEOUT_S):
+            return await _run_job(spec, environ, None, gguf)
+    except TimeoutError:
+        raise EngineFailure(f"The files of {spec.source} could not be read in {_INSPECT_TIMEOUT_S} s.") from None
+
+
+async def fetch_files(
+    spec: ModelSpec, environ: Mapping[str, str], progress: Progress, *, gguf: bool = False
+) -> ModelFiles:
+    return await _run_job(spec, environ, progress, gguf)
+
+
+async def _run_job(spec: ModelSpec, environ: Mapping[str, str], progress: Progress | None, gguf: bool) -> ModelFiles:
+    job = {
+        "name": spec.model_name,
+        "path": spec.model_path and expand_home(spec.model_path),
+        "revision": value_of(spec.args, "--revision"),
+        "cache_dir": value_of(spec.args, "--download-dir"),
+        "fetch": progress is not None,
+        "gguf": gguf,
+    }
+    quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    # The model's PYTHON* and LD_* variables are meant for the engine's Python, and could break this one.
+    own_env = {name: value for name, value in spec.env.items() if not name.startswith(("PYTHON", "LD_"))}
+    child = await asyncio.create_subprocess_exec(
+        *own_module("poold.engines.weights.job"),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.STDOUT,
+        env=quiet | dict(environ) | own_env,
+        start_new_session=True,
+        limit=1 << 26,
+    )
+    assert child.stdin and child.stdout
+    try:
+        child.stdin.write(json.dumps(job).encode() + b"\n")
+        return await _follow(child.stdout, spec, progress)
+    finally:
+        child.stdin.close()
+        with suppress(ProcessLookupError):
+            child.kill()
+        with suppress(TimeoutError):
+            await within(child.wait(), 1)
+
+
+async def _follow(output: asyncio.StreamReader, spec: ModelSpec, progress: Progress | None) -> ModelFiles:
+    noise = "no output"
+    async for line in output:
+        if not line.startswith(b'{"'):
+            noise = line.decode(errors="replace").strip() or noise
+            continue
+        message = json.loads(line)
+        if "files" in message:
+            return codec.read(message["files"], ModelFiles)
+        if "problem" in message:
+            retry, sentence = _PROBLEMS[message["problem"]]
+            detail = spec.hide_secrets(message["detail"]).rstrip(".")
+            raise EngineFailure(sentence.format(source=spec.source, detail=detail), retry)
+        if progress:
+            progress(message["progress"])
+    raise EngineFailure(f"Reading the files of {spec.source} failed: {spec.hide_secrets(noise)}")
+
+
+def hub_cache(environ: Mapping[str, str]) -> Path:
+    """Where a process with this environment keeps the Hub's models."""
+    home = environ.get("HF_HOME") or Path(environ.get("XDG_CACHE_HOME") or "~/.cache") / "huggingface"
+    return Path(expand_home(environ.get("HF_HUB_CACHE") or str(Path(home) / "hub")))
+
+
+def cached_models(environ: Mapping[str, str]) -> tuple[str, ...]:
+    """The model ids in this host's Hub cache. This blocks."""
+    try:
+        with os.scandir(hub_cache(environ)) as entries:
+            folders = sorted(entry.name for entry in entries if entry.name.startswith("models--"))
+    except OSError:
+        return ()
+    return tuple(folder.removeprefix("models--").replace("--", "/") for folder in folders)

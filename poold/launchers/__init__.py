@@ -1,0 +1,1 @@
+"""The ways to run an engine: start, adopt, watch and stop it."""

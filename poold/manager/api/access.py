@@ -1,0 +1,152 @@
+"""The operations on what routers enforce and count: keys, splits and usage."""
+
+import secrets
+import time
+from collections.abc import Iterable
+
+from attrs import asdict, evolve
+
+from poold.domain.access import (
+    BATCHES_REMEMBERED,
+    KEY_PREFIX,
+    KeySpec,
+    KeyView,
+    NewKey,
+    UsageBatch,
+    hash_key,
+    is_reserved,
+    without_keys,
+)
+from poold.domain.checks import did_you_mean, shown
+from poold.domain.errors import Code, PoolError, invalid
+from poold.domain.splits import Split
+from poold.domain.wire import messages as m
+from poold.domain.wire.routes import Policy
+from poold.manager.cluster.fleet import Fleet
+from poold.manager.state.definitions import check_not_from_a_file, holders_of
+from poold.manager.state.records import API, SeenBatches, SplitRecord, with_api
+from poold.manager.state.registry import Change, Registry
+
+MAX_KEYS = 10_000
+MAX_SPLITS = 1_000
+_YEAR_10000_S = 253_402_300_800
+
+
+class Access:
+    def __init__(self, registry: Registry, fleet: Fleet) -> None:
+        self._registry = registry
+        self._fleet = fleet
+
+    def policy(self) -> Policy:
+        splits = {name: record.defined for name, record in self._registry.splits.items()}
+        return Policy(keys=dict(self._registry.keys), splits=splits)
+
+    async def create_key(self, spec: KeySpec) -> NewKey:
+        if (spec.expires_at or 0) > _YEAR_10000_S:
+            raise invalid("expires_at must be in seconds, and not in milliseconds.", "expires_at")
+        keys = self._registry.keys
+        secret = KEY_PREFIX + secrets.token_urlsafe(32)
+        view = KeyView(**asdict(spec, recurse=False), created_at=time.time(), hint=secret[-4:])
+
+        def plan() -> Iterable[Change]:
+            if is_reserved(spec.name) or any(key.name == spec.name for key in keys.values()):
+                message = f"The name {spec.name!r} is taken. Revoke that key first, or choose another name."
+                raise PoolError(Code.ALIAS_EXISTS, message, param="name")
+            if len(keys) >= MAX_KEYS:
+                raise invalid(f"The pool already has {MAX_KEYS} keys. Revoke some first.")
+            yield keys.change(hash_key(secret), view)
+
+        await self._registry.edit(plan)
+        return NewKey(**asdict(view, recurse=False), key=secret)
+
+    async def list_keys(self, _: m.Nothing) -> m.KeyList:
+        return m.KeyList(tuple(sorted(self._registry.keys.values(), key=lambda key: key.name)))
+
+    async def delete_key(self, request: m.ByName) -> m.Done:
+        keys = self._registry.keys
+
+        def plan() -> Iterable[Change]:
+            digests = {key.name: digest for digest, key in keys.items()}
+            if request.name not in digests:
+                raise _no_such("key named", without_keys(request.name), digests)
+            yield keys.change(digests[request.name], None)
+
+        await self._registry.edit(plan)
+        warning = "" if keys else " It was the last key, so a router without api_keys is open again."
+        return m.Done(message=f"{request.name} is revoked.{warning}")
+
+    async def put_split(self, split: Split) -> Split:
+        registry = self._registry
+
+        def plan() -> Iterable[Change]:
+            held = registry.splits.get(split.name)
+            if held and held.defined == split:
+                yield registry.splits.change(split.name, SplitRecord(defined=split, sources=with_api(held.sources)))
+                return
+            if held:
+                check_not_from_a_file(registry, split.name, held.sources)
+            elif len(registry.splits) >= MAX_SPLITS:
+                raise invalid(f"The pool already has {MAX_SPLITS} splits. Delete some first.")
+            for holder in holders_of(registry, split.name):
+                raise PoolError(Code.ALIAS_EXISTS, f"{split.name!r} already names {holder}. Choose another name.")
+            for target in split.targets:
+                if target in registry.splits:
+                    raise invalid(f"targets names the split {target!r}. Name that split's models instead.", "targets")
+                if target not in self._fleet.models() and not any(holders_of(registry, target)):
+                    message = f"targets names {target!r}, which is no model.{did_you_mean(target, registry.models)}"
+                    raise PoolError(Code.MODEL_NOT_FOUND, message, param="targets")
+            yield registry.splits.change(split.name, SplitRecord(defined=split, sources=(API,)))
+
+        await registry.edit(plan)
+        return split
+
+    async def list_splits(self, _: m.Nothing) -> m.SplitList:
+        return m.SplitList(tuple(record.defined for _, record in sorted(self._registry.splits.items())))
+
+    async def delete_split(self, request: m.ByName) -> m.Done:
+        splits = self._registry.splits
+
+        def plan() -> Iterable[Change]:
+            if request.name not in splits:
+                raise _no_such("split", request.name, splits)
+            check_not_from_a_file(self._registry, request.name, splits[request.name].sources)
+            yield splits.change(request.name, None)
+
+        await self._registry.edit(plan)
+        return m.Done(message=f"{request.name} is deleted.")
+
+    async def add_usage(self, batch: UsageBatch) -> m.Done:
+        registry = self._registry
+
+        def plan() -> Iterable[Change]:
+            seen = registry.batches.get(batch.router, SeenBatches()).ids
+            if batch.id in seen:
+                return
+            yield registry.batches.change(batch.router, SeenBatches((*seen, batch.id)[-BATCHES_REMEMBERED:]))
+            for row in batch.rows:
+                key = f"{row.day} {row.key} {row.model}"
+                if before := registry.usage.get(key):
+                    row = evolve(
+                        row,
+                        requests=before.requests + row.requests,
+                        prompt_tokens=before.prompt_tokens + row.prompt_tokens,
+                        completion_tokens=before.completion_tokens + row.completion_tokens,
+                    )
+                yield registry.usage.change(key, row)
+
+        await registry.edit(plan)
+        return m.Done()
+
+    async def usage(self, query: m.UsageQuery) -> m.UsageList:
+        rows = [
+            row
+            for row in self._registry.usage.values()
+            if query.key in (None, row.key)
+            and query.model in (None, row.model)
+            and (query.since or row.day) <= row.day <= (query.until or row.day)
+        ]
+        return m.UsageList(tuple(sorted(rows, key=lambda row: (row.day, row.key, row.model))))
+
+
+def _no_such(kind: str, name: str, names: Iterable[str]) -> PoolError:
+    return PoolError(Code.NOT_FOUND, f"There is no {kind} {shown(name)}.{did_you_mean(name, names)}")

@@ -1,0 +1,68 @@
+"""The operations that the manager passes on to the workers of a model's instances."""
+
+import asyncio
+from contextlib import suppress
+from typing import TypeVar
+
+from attrs import evolve
+
+from poold.domain.errors import PoolError, invalid
+from poold.domain.models.instance import InstanceReport
+from poold.domain.wire import messages as m
+from poold.domain.wire import operations as ops
+from poold.manager.api.models import Models
+from poold.manager.cluster.controller import Controller
+
+_RequestT = TypeVar("_RequestT", m.ByAlias, m.SleepRequest)
+_ReplyT = TypeVar("_ReplyT")
+
+
+class Fanout:
+    def __init__(self, controller: Controller, models: Models) -> None:
+        self._controller = controller
+        self._models = models
+
+    async def sleep(self, request: m.SleepRequest) -> m.SleepReply:
+        """Returns the reply of the instance with the lightest sleep."""
+        return min(await self._to_all(ops.SLEEP_INSTANCE, request), key=lambda reply: reply.level)
+
+    async def wake(self, request: m.ByAlias) -> m.Done:
+        return (await self._to_all(ops.WAKE_INSTANCE, request))[0]
+
+    async def logs(self, query: m.LogQuery) -> m.LogPage:
+        instances = self._models.view(query.alias).instances
+        cursors = dict(part.partition(":")[::2] for part in query.cursor.split(",") if part)
+
+        async def page_of(instance: InstanceReport) -> m.LogPage:
+            # When a client follows the log, an instance that it has not seen yet is read from the beginning.
+            cursor = cursors.get(instance.id, "0" if query.cursor else "")
+            with suppress(PoolError):
+                worker = self._controller.worker(instance.worker_id)
+                return await worker.call(ops.INSTANCE_LOGS, evolve(query, alias=instance.id, cursor=cursor))
+            return m.LogPage(cursor=cursor)
+
+        pages = await asyncio.gather(*map(page_of, instances))
+        cursor = ",".join(f"{each.id}:{page.cursor}" for each, page in zip(instances, pages, strict=True))
+        return m.LogPage(lines=tuple(line for page in pages for line in page.lines), cursor=cursor or ":")
+
+    async def _to_all(self, operation: ops.Operation[_RequestT, _ReplyT], request: _RequestT) -> list[_ReplyT]:
+        view = self._models.view(request.alias)
+        instances = [each for each in view.instances if not each.leaving]
+        if not instances:
+            message = f"{view.alias!r} has no instance; it is {view.status}. {view.error or 'Load it first.'}"
+            raise invalid(message)
+
+        async def ask(instance: InstanceReport) -> _ReplyT:
+            await self._controller.catch_up(instance)
+            worker = self._controller.worker(instance.worker_id)
+            reply = await worker.call(operation, evolve(request, alias=instance.id))
+            # Fetch a fresh report, so that the caller's next read of the model agrees with this reply.
+            await self._controller.catch_up(instance)
+            return reply
+
+        outcomes = await asyncio.gather(*map(ask, instances), return_exceptions=True)
+        self._controller.reconcile_model(view.alias)
+        for outcome in outcomes:
+            if isinstance(outcome, BaseException):
+                raise outcome
+        return [outcome for outcome in outcomes if not isinstance(outcome, BaseException)]

@@ -1,0 +1,298 @@
+"""The operations that define models, and those that show them."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from attrs import asdict, evolve
+
+from poold.domain import codec
+from poold.domain.checks import did_you_mean, shown
+from poold.domain.errors import Code, PoolError, invalid
+from poold.domain.events import EventKind
+from poold.domain.models.instance import InstanceReport, Status
+from poold.domain.models.spec import HIDDEN, ModelSpec, is_absolute, is_hub_id
+from poold.domain.wire import messages as m
+from poold.manager.cluster.controller import Controller
+from poold.manager.scheduling.placement import Survey, never_fits, place
+from poold.manager.state.definitions import check_names_free, check_not_from_a_file, merge
+from poold.manager.state.records import ModelRecord, Pin, with_api
+from poold.manager.state.registry import Change, Registry
+from poold.telemetry.events import EventFeed
+
+MAX_MODELS = 20_000
+# A registration waits this long for the model's size. If the Hub is slower, a model that is too large is accepted, and
+# fails later.
+_QUICK_SURVEY_S = 3
+_PLAN_SURVEY_S = 15
+
+
+class Models:
+    def __init__(self, registry: Registry, controller: Controller, events: EventFeed) -> None:
+        self._registry = registry
+        self._table = registry.models
+        self._controller = controller
+        self._events = events
+
+    async def register(self, spec: ModelSpec) -> m.ModelView:
+        survey = await self._controller.surveyor.within(spec, _QUICK_SURVEY_S)
+
+        def plan() -> Iterable[Change]:
+            record = self._table.get(spec.alias)
+            if record is None:
+                self._check_new(spec, survey)
+                record = ModelRecord(defined=spec, sources=(), created_at=time.time())
+            elif record.defined != spec:
+                sources = " and ".join(self._registry.describe(record.sources))
+                message = f"{spec.alias!r} is already defined by {sources}, and this request to the API differs."
+                raise PoolError(
+                    Code.ALIAS_EXISTS, f"{message} Change that model, or choose another alias.", param="alias"
+                )
+            yield self._table.change(spec.alias, evolve(record, sources=with_api(record.sources)))
+
+        await self._edit(spec.alias, "registered", plan)
+        return self.view(spec.alias)
+
+    async def change(self, request: m.ModelChange) -> m.ModelView:
+        def changed() -> ModelRecord:
+            record = self.record(request.alias)
+            check_not_from_a_file(self._registry, request.alias, record.sources)
+            if "gpu_id" in request.changes:
+                record = evolve(record, pin=None)
+            elif request.changes.keys() & {"exclusive", "tensor_parallel_size"}:
+                # The caller sees the pinned GPUs as part of the spec, so they become part of it.
+                record = evolve(record, defined=record.spec, pin=None)
+            return record.redefined(_patched(record.defined, request.changes))
+
+        survey = await self._controller.surveyor.within(changed().spec, _QUICK_SURVEY_S)
+
+        def plan() -> Iterable[Change]:
+            record = changed()
+            check_names_free(self._registry, record.spec)
+            self._check_versions(record.spec)
+            if record.launch_hash != self.record(request.alias).launch_hash:
+                self._check_fits(record.spec, survey)
+            yield self._table.change(request.alias, record)
+
+        await self._edit(request.alias, "changed", plan)
+        return self.view(request.alias)
+
+    async def delete(self, request: m.ByAlias) -> m.Done:
+        def plan() -> Iterable[Change]:
+            check_not_from_a_file(self._registry, request.alias, self.record(request.alias).sources)
+            yield self._table.change(request.alias, None)
+
+        await self._edit(request.alias, "deleted", plan)
+        # A file's definition of this name was refused until now, and can take effect.
+        await self._registry.edit(lambda: merge(self._registry, self._registry.submissions, time.time())[0])
+        return m.Done(message=f"{request.alias} is deleted. Its engines stop once their requests have finished.")
+
+    async def stop(self, request: m.ByAlias) -> m.Done:
+        await self._amend(request.alias, "stopped", lambda record: evolve(record, stopped=True))
+        return m.Done(message=f"{request.alias} stays stopped until it is loaded.")
+
+    async def restart(self, request: m.ByAlias) -> m.Done:
+        def restarted(record: ModelRecord) -> ModelRecord:
+            if record.stopped:
+                raise invalid(f"{request.alias!r} is stopped. Load it instead.")
+            return evolve(record, generation=record.generation + 1)
+
+        await self._amend(request.alias, "restarted", restarted)
+        return m.Done(message=f"The engines of {request.alias} are being replaced, one at a time.")
+
+    async def load(self, request: m.LoadRequest) -> m.ModelView:
+        alias = request.model_id
+
+        def loaded(record: ModelRecord) -> ModelRecord:
+            record = evolve(record, pin=None) if request.unpin else record
+            if request.gpu_id is None and request.exclusive is None:
+                return evolve(record, stopped=False)
+            gpu_id = request.gpu_id or (record.pin.gpu_id if record.pin else None)
+            return evolve(record, stopped=False, pin=Pin(gpu_id, request.exclusive is not False))
+
+        survey = await self._controller.surveyor.within(loaded(self.record(alias)).spec, _QUICK_SURVEY_S)
+
+        def checked(record: ModelRecord) -> ModelRecord:
+            self._check_fits(loaded(record).spec, survey)
+            return loaded(record)
+
+        await self._amend(alias, "loaded", checked)
+        self._controller.demand(alias)
+        self._controller.reconcile_model(alias)
+        launch_hash = self.record(alias).launch_hash
+        for each in self._controller.instances_of(alias):
+            if each.launch_hash == launch_hash and not each.leaving:
+                await asyncio.shield(self._controller.order(each.worker_id, alias, load=[each.id]))
+        return self.view(alias)
+
+    async def plan(self, spec: ModelSpec) -> m.PlanView:
+        if record := self._table.get(spec.alias):
+            spec = evolve(spec, env=_with_real_secrets(spec.env, record.spec))
+        survey = await self._controller.surveyor.within(spec, _PLAN_SURVEY_S)
+        placement = place(spec, survey, self._controller.fleet.sites.values(), self._own_ids(spec.alias))
+        verdicts = tuple(placement.verdicts(spec))
+        refusal = self._controller.versions.refusal(spec)
+        if refusal or (best := placement.best) is None:
+            error = refusal or placement.why_none(spec)
+            return m.PlanView(fits=False, reason=error.message, code=error.code, facts=survey.facts, verdicts=verdicts)
+        allocation = best.fit.allocation
+        sharing = " It would take turns with the models there." if best.rank.must_evict else ""
+        return m.PlanView(
+            fits=True,
+            reason=f"{spec.alias} would go to {best}: {allocation.sums}.{sharing}",
+            facts=survey.facts,
+            worker_id=best.site.id,
+            gpu_id=allocation.gpus or None,
+            tensor_parallel_size=spec.tensor_parallel_on(len(allocation.gpus)),
+            allocation=allocation,
+            verdicts=verdicts,
+        )
+
+    async def get(self, request: m.ByAlias) -> m.ModelView:
+        return self.view(request.alias)
+
+    async def list_models(self, _: m.Nothing) -> m.ModelList:
+        aliases = sorted({*self._table, *self._controller.fleet.models()})
+        return m.ModelList(
+            tuple(self.view(each) for each in aliases if each in self._table or self._controller.instances_of(each))
+        )
+
+    def record(self, alias: str) -> ModelRecord:
+        if record := self._table.get(alias):
+            return record
+        if alias in self._table.set_aside:
+            raise PoolError(Code.FORBIDDEN, self._registry.why_set_aside(alias))
+        if unmanaged := self._controller.instances_of(alias):
+            message = f"{alias!r} was started on {unmanaged[0].worker_id} directly. Use that worker's routes."
+            raise PoolError(Code.FORBIDDEN, message)
+        hint = did_you_mean(alias, self._table)
+        raise PoolError(Code.MODEL_NOT_FOUND, f"There is no model {shown(alias)}.{hint}", param="model")
+
+    def view(self, alias: str) -> m.ModelView:
+        instances = self._controller.instances_of(alias)
+        first = instances[0] if instances else None
+        record = _record_of_unmanaged(first) if first and alias not in self._table else self.record(alias)
+        status, error = self.status(alias, record)
+        sites = self._controller.fleet.sites
+        fields = asdict(record.spec.without_secrets(), recurse=False)
+        if first:
+            fields["worker_id"] = first.worker_id
+        return m.ModelView(
+            **fields,
+            status=status,
+            error=error,
+            created_at=record.created_at,
+            sources=self._registry.describe(record.sources),
+            instances=tuple(instances),
+            misplaced=tuple(
+                each.id for each in instances if (site := sites.get(each.worker_id)) and site.mismatch(record.spec)
+            ),
+            wanted_launch_hash=record.launch_hash if record.sources or not first else first.launch_hash,
+            pinned_worker_id=record.spec.worker_id,
+            worker_url=self._controller.fleet.members[first.worker_id].report.worker_url if first else None,
+            vllm_port=first.port if first else None,
+        )
+
+    def status(self, alias: str, record: ModelRecord) -> tuple[m.ModelStatus, str | None]:
+        if record.stopped:
+            return m.ModelStatus.STOPPED, None
+        instances = [each for each in self._controller.instances_of(alias) if not each.leaving]
+        short = self._controller.shortage_of(alias)
+        error = next((each.error for each in instances if each.error), short.message if short else None)
+        for status in (Status.RUNNING, Status.STARTING, Status.ERROR):
+            if any(each.status is status for each in instances):
+                return m.ModelStatus(status), error
+        if short is None:
+            if record.spec.min_replicas:
+                return m.ModelStatus.STARTING, None
+            return m.ModelStatus.PENDING, "It waits for its first request, since min_replicas is 0."
+        never_fits_anywhere = short.code in (Code.RESOURCE_INSUFFICIENT, Code.INVALID_REQUEST) and self._never_fits(
+            record.spec, self._controller.surveyor.known(record.spec) or Survey()
+        )
+        return m.ModelStatus.ERROR if never_fits_anywhere else m.ModelStatus.PENDING, error
+
+    async def _amend(self, alias: str, verb: str, amend: Callable[[ModelRecord], ModelRecord]) -> None:
+        await self._edit(alias, verb, lambda: [self._table.change(alias, amend(self.record(alias)))])
+
+    async def _edit(self, alias: str, verb: str, plan: Callable[[], Iterable[Change]]) -> None:
+        def after_earlier_edits() -> Iterable[Change]:
+            # The instances of earlier edits must be placed before this edit is checked against the pool.
+            self._controller.reconcile_due()
+            return plan()
+
+        await self._registry.edit(after_earlier_edits)
+        self._events.emit(EventKind.MODEL_CHANGED, f"{alias} was {verb} through the API", model=alias)
+        self._controller.reconcile_model(alias)
+
+    def _check_new(self, spec: ModelSpec, survey: Survey) -> None:
+        if len(self._table) >= MAX_MODELS:
+            raise invalid(f"The pool already has {MAX_MODELS} models. Delete some first.")
+        check_names_free(self._registry, spec)
+        self._check_versions(spec)
+        for other in self._controller.instances_of(spec.alias):
+            if not other.leaving and other.launch_hash != spec.launch_hash():
+                message = (
+                    f"Another model was started as {spec.alias!r} on {other.worker_id} directly. Stop it there first."
+                )
+                raise PoolError(Code.ALIAS_EXISTS, message, param="alias")
+        self._check_fits(spec, survey)
+
+    def _check_versions(self, spec: ModelSpec) -> None:
+        if error := self._controller.versions.refusal(spec):
+            raise error
+
+    def _check_fits(self, spec: ModelSpec, survey: Survey) -> None:
+        """Refuse a spec that can never run. One that only lacks room now is accepted as pending."""
+        if error := self._never_fits(spec, survey):
+            raise error
+        if spec.gpu_id:
+            placement = place(spec, survey, self._controller.fleet.sites.values(), self._own_ids(spec.alias))
+            if placement.best is None and (error := placement.why_none(spec)).code is Code.GPU_CONFLICT:
+                raise error
+
+    def _never_fits(self, spec: ModelSpec, survey: Survey) -> PoolError | None:
+        sites = self._controller.fleet.sites
+        all_known = self._registry.workers.keys() <= sites.keys()
+        return never_fits(spec, survey, sites.values()) if all_known else None
+
+    def _own_ids(self, alias: str) -> list[str]:
+        return [each.id for each in self._controller.fleet.instances_of(alias)]
+
+
+def _record_of_unmanaged(instance: InstanceReport) -> ModelRecord:
+    """Only the worker has the spec of an instance that was started on it directly."""
+    source = instance.model_name or ""
+    model_name, model_path = source if is_hub_id(source) else None, source if is_absolute(source) else None
+    spec = ModelSpec(
+        alias=instance.model,
+        model_name=model_name,
+        model_path=model_path,
+        gpu_id=instance.gpu_id,
+        fake=instance.is_fake or not (model_name or model_path),
+    )
+    return ModelRecord(defined=spec, sources=(), created_at=instance.created_at)
+
+
+def _with_real_secrets(env: dict[str, Any], known: ModelSpec) -> dict[str, Any]:
+    """Restores the values that a client read as hidden and has sent back unchanged."""
+    return {name: known.env.get(name, value) if value == HIDDEN else value for name, value in env.items()}
+
+
+def _patched(spec: ModelSpec, changes: dict[str, Any]) -> ModelSpec:
+    if changes.get("alias", spec.alias) != spec.alias:
+        raise invalid("alias cannot change. Register the new name, and point a split at it.", "alias")
+    old = codec.write_briefly(spec)
+    fields = old | changes
+    # Both fields set the share, so setting one clears the other.
+    for given, other in (("memory_gib", "gpu_memory_utilization"), ("gpu_memory_utilization", "memory_gib")):
+        if changes.get(given) is not None and other not in changes:
+            fields.pop(other, None)
+    if isinstance(sleep := changes.get("sleep"), dict):
+        fields["sleep"] = old.get("sleep", {}) | sleep
+    if isinstance(env := changes.get("env"), dict):
+        fields["env"] = _with_real_secrets(env, spec)
+    known = codec.write(spec)
+    return codec.read_strictly(
+        {name: value for name, value in fields.items() if value is not None or name not in known}, ModelSpec
+    )

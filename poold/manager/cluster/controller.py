@@ -1,0 +1,311 @@
+"""Runs the reconciler for each model that is due, and carries out its plan."""
+
+import asyncio
+import logging
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from attrs import define, evolve, field
+
+from poold.config.schema import Config
+from poold.domain.errors import Code, PoolError
+from poold.domain.events import EventKind
+from poold.domain.models.instance import Assignment, InstanceReport, new_instance_id
+from poold.domain.wire import operations as ops
+from poold.domain.wire.messages import Orders
+from poold.domain.wire.operations import Peer
+from poold.domain.wire.term import Term
+from poold.manager.cluster.fleet import Fleet
+from poold.manager.cluster.routing import RouteFeed, route_of, serving
+from poold.manager.cluster.surveyor import Surveyor
+from poold.manager.cluster.versions import Versions
+from poold.manager.scheduling import autoscaler
+from poold.manager.scheduling.placement import Survey
+from poold.manager.scheduling.reconciler import ModelSnapshot, Plan, reconcile
+from poold.manager.state.records import ModelRecord
+from poold.manager.state.registry import Change, Registry
+from poold.telemetry.events import EventFeed
+from poold.util.tasks import Tasks, restart_on_error
+
+log = logging.getLogger(__name__)
+
+_SWEEP_EVERY_TICKS = 20
+_IMPROVE_EVERY_S = 2
+_REFUSAL_LASTS_S = 5
+_WAKE_EVERY_S = 1
+_SLICE_S = 0.002
+"""The longest time for which reconciling blocks the event loop. A registration waits for several such slices."""
+
+
+@define
+class _ModelState:
+    """What the controller remembers about a model between passes. It can all be rebuilt."""
+
+    scale: autoscaler.Scale | None = None
+    blocked: PoolError | None = None
+    blocked_at: float = math.inf
+    """When the model became pending. It is infinite once the `still_pending` event has been sent."""
+    improved_at: float = 0
+    woke_at: float = 0
+    refused: dict[str, tuple[float, str]] = field(factory=dict)
+    """The workers that refused an order: until when each gets no more, and its error."""
+
+
+class Controller:
+    def __init__(
+        self,
+        config: Config,
+        term: Term,
+        registry: Registry,
+        events: EventFeed,
+        connect: Callable[[str, str], Peer],
+        tasks: Tasks,
+    ) -> None:
+        self.term = term
+        self.fleet = Fleet(self.mark_due)
+        self.feed = RouteFeed()
+        self.versions = Versions(config, self.fleet)
+        self.surveyor = Surveyor(self.fleet, self.worker, tasks, lambda alias: self.mark_due([alias]))
+        self.may_place: Callable[[ModelRecord], bool] = lambda _: True
+        self.config = config
+        self._registry = registry
+        self._events = events
+        self._connect = connect
+        self._tasks = tasks
+        self._states: defaultdict[str, _ModelState] = defaultdict(_ModelState)
+        self._due: dict[str, None] = {}
+        self._to_sweep: dict[str, None] = {}
+        """The models that are due for a routine check. They go after `_due`, and no edit waits for them."""
+        self._unsettled: set[str] = set()
+        """The models to look at on every tick."""
+        self._wake = asyncio.Event()
+        self._ticks = 0
+        self._order_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    def worker(self, worker_id: str) -> Peer:
+        member = self.fleet.members.get(worker_id)
+        if member is None or member.lost:
+            raise PoolError(Code.WORKER_UNAVAILABLE, f"The worker {worker_id} has left the pool.")
+        return self._connect(worker_id, member.report.worker_url)
+
+    def instances_of(self, alias: str) -> list[InstanceReport]:
+        if alias in self._registry.models.set_aside:
+            return [each for each in self.fleet.instances_of(alias) if each.has_known_state]
+        return serving(self._registry.models.get(alias), self.fleet.instances_of(alias), self.term.store_id)
+
+    def shortage_of(self, alias: str) -> PoolError | None:
+        """Why a model has fewer instances than it should."""
+        record = self._registry.models.get(alias)
+        if record and record.stopped:
+            return PoolError(Code.MODEL_NOT_READY, f"{alias!r} is stopped. Load it to use it.", retry_after_s=60)
+        return self._states[alias].blocked if alias in self._states else None
+
+    def mark_due(self, aliases: Iterable[str]) -> None:
+        self._due.update(dict.fromkeys(aliases))
+        if self._due:
+            self._wake.set()
+
+    def mark_all_due(self) -> None:
+        self.mark_due([*self._registry.models, *self.fleet.models()])
+
+    def mark_unsettled_due(self) -> None:
+        self.mark_due(self._unsettled)
+
+    def demand(self, alias: str) -> None:
+        state = self._states[alias]
+        state.scale = autoscaler.on_demand(state.scale, time.monotonic())
+        self.mark_due([alias])
+
+    def tick(self) -> None:
+        self._ticks += 1
+        self.mark_unsettled_due()
+        # Each tick checks only some models, since checking a whole large pool would delay placements and routes.
+        aliases = list(dict.fromkeys([*self._registry.models, *self.fleet.models()]))
+        self._to_sweep.update(dict.fromkeys(aliases[self._ticks % _SWEEP_EVERY_TICKS :: _SWEEP_EVERY_TICKS]))
+        self._wake.set()
+
+    @restart_on_error
+    async def run(self) -> None:
+        while True:
+            await self._wake.wait()
+            self._wake.clear()
+            while self._due or self._to_sweep:
+                until = time.monotonic() + _SLICE_S
+                while (waiting := self._due or self._to_sweep) and time.monotonic() < until:
+                    self.reconcile_model(next(iter(waiting)))
+                await asyncio.sleep(0)
+
+    def reconcile_due(self) -> None:
+        for alias in list(self._due):
+            self.reconcile_model(alias)
+
+    def reconcile_model(self, alias: str) -> None:
+        self._due.pop(alias, None)
+        self._to_sweep.pop(alias, None)
+        try:
+            self._reconcile(alias)
+        except Exception:
+            log.exception("Reconciling %s failed. The other models go on.", alias)
+
+    def order(
+        self,
+        worker_id: str,
+        alias: str,
+        *,
+        stop: Iterable[str] = (),
+        assign: Iterable[Assignment] = (),
+        load: Iterable[str] = (),
+    ) -> asyncio.Task[None]:
+        assign = tuple(assign)
+        hashes = {each.id: each.spec.spec_hash() for each in assign}
+        orders = Orders(term=self.term, stop=tuple(stop), assign=assign, load=tuple(load), spec_hashes=hashes)
+        return self._tasks.spawn(self._deliver(worker_id, alias, orders))
+
+    async def catch_up(self, instance: InstanceReport) -> None:
+        """Wait until its worker has taken the orders given so far, and has reported afresh."""
+        await asyncio.shield(self.order(instance.worker_id, instance.model))
+
+    def _reconcile(self, alias: str) -> None:
+        if alias in self._registry.models.set_aside:
+            # Its engines serve on as they are, until a newer manager takes over.
+            self.feed.set_route(alias, route_of(alias, None, self.instances_of(alias), 0, None))
+            return
+        record, state, now = self._registry.models.get(alias), self._states[alias], time.monotonic()
+        instances = self.fleet.instances_of(alias)
+        scale = self._rescale(alias, record, now)
+        state.refused = {worker: each for worker, each in state.refused.items() if each[0] > now}
+        refusing = {
+            worker: evolve(self.fleet.sites[worker], closed=f"refused it ({said.rstrip('.')})")
+            for worker, (_, said) in state.refused.items()
+            if worker in self.fleet.sites
+        }
+        may_improve = now - state.improved_at >= _IMPROVE_EVERY_S
+
+        def survey() -> Survey | None:
+            assert record
+            found = self.surveyor.known(record.spec) if self.may_place(record) else None
+            state.improved_at = now if found else state.improved_at
+            return found
+
+        plan = reconcile(
+            ModelSnapshot(
+                record=record,
+                instances=instances,
+                scale=scale,
+                sites=self.fleet.sites | refusing if refusing else self.fleet.sites,
+                store_id=self.term.store_id,
+                new_id=new_instance_id,
+                survey=survey,
+                replaced=self.fleet.replaced,
+                may_improve=may_improve,
+            )
+        )
+        self._report_pending(alias, plan.blocked)
+        self._carry_out(alias, plan)
+        if record and not record.level2_failed:
+            self._record_level2_failure(record, instances)
+        unsettled = record and (plan.blocked or state.refused or not may_improve or not scale.is_settled(record.spec))
+        (self._unsettled.add if unsettled else self._unsettled.discard)(alias)
+        self.feed.set_route(
+            alias, route_of(alias, record, self.instances_of(alias), scale.replicas, self._why_none(alias))
+        )
+        if record is None and not instances:
+            del self._states[alias]
+
+    def _rescale(self, alias: str, record: ModelRecord | None, now: float) -> autoscaler.Scale:
+        state = self._states[alias]
+        before = state.scale
+        if record is None:
+            state.scale = None
+            return autoscaler.Scale(replicas=0, needed_at=now)
+        staying = [each for each in self.instances_of(alias) if not each.leaving]
+        state.scale = scale = autoscaler.rescale(before, record.spec, staying, now, self.config.manager)
+        if before and scale.replicas != before.replicas:
+            load = sum(each.load for each in staying)
+            message = f"{alias} now needs {scale.replicas} replica(s), with {load} request(s) running or waiting"
+            self._events.emit(EventKind.SCALED, message, model=alias)
+        return scale
+
+    def _why_none(self, alias: str) -> PoolError | None:
+        """The error for a model without targets.
+
+        While a worker is lost, requests wait, since it may come back with room.
+        """
+        error = self.shortage_of(alias)
+        if error and any(member.lost for member in self.fleet.members.values()):
+            return PoolError(Code.MODEL_NOT_READY, error.message)
+        return error
+
+    def _report_pending(self, alias: str, blocked: PoolError | None) -> None:
+        state = self._states[alias]
+        if blocked and not state.blocked:
+            self._events.emit(EventKind.PENDING, f"{alias} is pending: {blocked.message}", model=alias)
+            state.blocked_at = time.monotonic()
+        elif blocked and (lasted_s := time.monotonic() - state.blocked_at) >= self.config.webhook.pending_after_s:
+            message = f"{alias} has been pending for {lasted_s:.0f} s: {blocked.message}"
+            self._events.emit(EventKind.STILL_PENDING, message, model=alias, duration_s=lasted_s)
+            state.blocked_at = math.inf
+        state.blocked = blocked
+
+    def _record_level2_failure(self, record: ModelRecord, instances: list[InstanceReport]) -> None:
+        alias = record.spec.alias
+
+        def plan() -> Iterable[Change]:
+            if self._registry.models.get(alias) is record:
+                yield self._registry.models.change(alias, evolve(record, level2_failed=True))
+
+        if any(each.level2_failed and each.launch_hash == record.launch_hash for each in instances):
+            self._registry.edit_later(plan)
+
+    def _carry_out(self, alias: str, plan: Plan) -> None:
+        state = self._states[alias]
+
+        def takes_no_orders(instance: InstanceReport) -> bool:
+            member = self.fleet.members[instance.worker_id]
+            return bool(member.unreachable) or instance.worker_id in state.refused or instance.id in member.expected
+
+        for stop in plan.stop:
+            if not takes_no_orders(gone := stop.instance):
+                message = f"removed {alias} from {gone.worker_id}: {stop.why}"
+                self._events.emit(EventKind.REMOVED, message, model=alias, worker_id=gone.worker_id)
+                self.fleet.expect_stop(gone)
+                self.order(gone.worker_id, alias, stop=[gone.id])
+            elif plan.place and plan.place.assignment.replaces == gone.id:
+                # The replacement needs the room of the instance that could not be stopped.
+                plan.place = None
+        stopping = {stop.instance.id for stop in plan.stop}
+        for instance, assignment in plan.update:
+            if not takes_no_orders(instance) and instance.id not in stopping:
+                self.fleet.expect(instance)
+                self.order(instance.worker_id, alias, assign=[assignment])
+        if place := plan.place:
+            self._events.emit(EventKind.PLACED, place.why, model=alias, worker_id=place.worker_id)
+            self.fleet.expect(InstanceReport.expected(place.assignment, place.worker_id))
+            self.order(place.worker_id, alias, assign=[place.assignment])
+        # A sleeper is reported as asleep until it has woken, so without this limit every pass would repeat the order.
+        for instance in plan.wake if time.monotonic() - state.woke_at >= _WAKE_EVERY_S else ():
+            if not takes_no_orders(instance):
+                state.woke_at = time.monotonic()
+                self.fleet.expect(instance)
+                self.order(instance.worker_id, alias, load=[instance.id])
+
+    async def _deliver(self, worker_id: str, alias: str, orders: Orders) -> None:
+        async with self._order_locks[worker_id]:
+            if not self._registry.leading:
+                # This manager may have been frozen and replaced, and the worker may not know the new term yet.
+                return
+            try:
+                report = await self.worker(worker_id).call(ops.GIVE_ORDERS, orders)
+            except PoolError as error:
+                report = None
+                log.warning("%s did not take the orders for %s: %s", worker_id, alias, error.message)
+                self._states[alias].refused[worker_id] = time.monotonic() + _REFUSAL_LASTS_S, error.message
+        if member := self.fleet.members.get(worker_id):
+            for instance_id in (*orders.stop, *orders.load, *(each.id for each in orders.assign)):
+                member.expected.pop(instance_id, None)
+            if report and report.run == member.report.run:
+                self.fleet.accept(member, report)
+            self.fleet.refresh(worker_id)
+        self.mark_due([alias])

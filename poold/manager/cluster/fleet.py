@@ -1,0 +1,108 @@
+"""What the workers have reported, and what they have been told since. None of it is stored."""
+
+import logging
+from collections.abc import Callable, Iterable
+
+from attrs import define, evolve, field
+
+from poold.domain.models.host import HostReport
+from poold.domain.models.instance import InstanceReport, Status
+from poold.manager.scheduling.placement import Site
+
+log = logging.getLogger(__name__)
+
+
+@define
+class Member:
+    report: HostReport
+    seen_at: float
+    lost: bool = False
+    draining: bool = False
+    unreachable: str | None = None
+    being_called: bool = False
+    being_given_up: bool = False
+    last_event: int = 0
+    expected: dict[str, InstanceReport] = field(factory=dict)
+    """Instances as they will be once the orders under way have been carried out."""
+
+    def instances(self) -> list[InstanceReport]:
+        reported = {each.id: each for each in self.report.instances.values()}
+        return [] if self.lost else list((reported | self.expected).values())
+
+
+class Fleet:
+    """`touched` is called with the models whose instances may have changed."""
+
+    def __init__(self, touched: Callable[[Iterable[str]], None]) -> None:
+        self.members: dict[str, Member] = {}
+        self.sites: dict[str, Site] = {}
+        self.replaced: set[str] = set()
+        self._by_model: dict[str, dict[str, list[InstanceReport]]] = {}
+        self._touched = touched
+
+    def instances_of(self, model: str) -> list[InstanceReport]:
+        found = [each for on_worker in self._by_model.get(model, {}).values() for each in on_worker]
+        return sorted(found, key=lambda each: (each.leaving, each.created_at or float("inf")))
+
+    def models(self) -> Iterable[str]:
+        return self._by_model.keys()
+
+    def accept(self, member: Member, report: HostReport) -> None:
+        """Take a report, unless a later one has already arrived."""
+        if report.run == member.report.run and report.sequence < member.report.sequence:
+            return
+        # A script that acts as a worker may leave out the ids, model names and URL, so they are filled in.
+        instances = {
+            name: each
+            if each.id and each.model and each.worker_id == report.worker_id
+            else evolve(each, id=each.id or name, model=each.model or name, worker_id=report.worker_id)
+            for name, each in report.instances.items()
+        }
+        member.report = evolve(report, instances=instances, worker_url=member.report.worker_url, events=())
+        self.refresh(report.worker_id)
+
+    def expect(self, instance: InstanceReport) -> None:
+        self.members[instance.worker_id].expected[instance.id] = instance
+        self.refresh(instance.worker_id)
+
+    def expect_stop(self, instance: InstanceReport) -> None:
+        self.expect(evolve(instance, status=Status.STOPPING))
+
+    def forget(self, worker_id: str) -> None:
+        if member := self.members.get(worker_id):
+            member.lost = True
+            self.refresh(worker_id)
+            del self.members[worker_id], self.sites[worker_id]
+
+    def refresh(self, worker_id: str) -> None:
+        """Rebuild the site and the indexes that are derived from a member."""
+        member, before = self.members[worker_id], self.sites.get(worker_id)
+        old = before.report.instances if before else {}
+        new = {each.id: each for each in member.instances()}
+        closed = "is INACTIVE" if member.lost else member.unreachable or member.report.problem
+        site = self.sites[worker_id] = Site(evolve(member.report, instances=new), member.draining, closed)
+
+        for each in old.values():
+            self.replaced.discard(each.replaces or "")
+            if (workers := self._by_model.get(each.model)) is not None:
+                workers.pop(worker_id, None)
+                if not workers:
+                    del self._by_model[each.model]
+        for each in new.values():
+            self._by_model.setdefault(each.model, {}).setdefault(worker_id, []).append(each)
+            if not each.has_known_state and (each.id not in old or old[each.id].has_known_state):
+                log.warning(
+                    "The instance %s of %s on %s is set aside, since its state is unknown here.",
+                    each.id,
+                    each.model,
+                    worker_id,
+                )
+            if each.replaces:
+                self.replaced.add(each.replaces)
+
+        host_changed = before is None or (before.draining, before.report.labels) != (
+            site.draining,
+            site.report.labels,
+        )
+        both = old | new
+        self._touched({each.model for key, each in both.items() if host_changed or old.get(key) != new.get(key)})

@@ -1,0 +1,142 @@
+"""Makes the route table, and hands routers what has changed in it."""
+
+import secrets
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from poold.domain.errors import Code, PoolError
+from poold.domain.models.instance import InstanceReport, Level, Status
+from poold.domain.models.rules import rules_named
+from poold.domain.wire.routes import Policy, Readiness, Route, RouteQuery, RouteUpdate, Target
+from poold.manager.state.records import ModelRecord
+from poold.util.tasks import ChangeSignal
+
+_LONGEST_WAIT_S = 30
+_CHANGES_KEPT = 20_000
+
+
+def serving(record: ModelRecord | None, instances: Sequence[InstanceReport], store_id: str) -> list[InstanceReport]:
+    """The instances that may get the model's requests. One of another owner must have the same launch spec."""
+    known = [each for each in instances if each.has_known_state]
+    if record is None:
+        return [each for each in known if each.owner != store_id]
+    return [each for each in known if each.owner == store_id or each.launch_hash == record.launch_hash]
+
+
+def route_of(
+    alias: str,
+    record: ModelRecord | None,
+    instances: Sequence[InstanceReport],
+    replicas: int,
+    why_none: PoolError | None,
+) -> Route | None:
+    staying = sorted((each for each in instances if not each.leaving), key=_readiness)
+    if record is None and not staying:
+        return None
+    targets = tuple(
+        Target(
+            id=each.id,
+            worker_id=each.worker_id,
+            readiness=_readiness(each),
+            capacity=each.capacity,
+            rivals=each.rivals,
+            holdup=each.holdup,
+            loras=each.loras,
+            spare=record is not None and place >= max(replicas, 1),
+        )
+        for place, each in enumerate(staying)
+    )
+    resumable = all(rules_named(each.engine).can_resume_streams for each in instances)
+    if record is None:
+        first = staying[0]
+        return Route(alias=alias, targets=targets, created_at=first.created_at, loras=first.loras, resumable=resumable)
+    if record.stopped:
+        targets = ()
+    hopeless = why_none is not None and (record.stopped or why_none.code is not Code.MODEL_NOT_READY)
+    return Route(
+        alias=alias,
+        targets=targets,
+        created_at=record.created_at,
+        loras=tuple(record.spec.loras),
+        fallbacks=record.spec.fallbacks,
+        request_timeout_s=record.spec.request_timeout_s,
+        resumable=resumable and rules_named(record.spec.engine).can_resume_streams,
+        why_none=why_none.message if why_none and not targets else None,
+        refusal=why_none.code if why_none and hopeless and not targets else None,
+    )
+
+
+def _readiness(instance: InstanceReport) -> Readiness:
+    if instance.status is Status.ERROR or instance.stranded:
+        return Readiness.FAILED
+    if instance.status is Status.STARTING:
+        return Readiness.STARTING
+    if instance.sleep_level is Level.UNLOADED:
+        return Readiness.UNLOADED
+    return Readiness.AWAKE if instance.sleep_level is Level.ACTIVE else Readiness.ASLEEP
+
+
+class RouteFeed:
+    def __init__(self) -> None:
+        self._epoch = secrets.token_hex(6)
+        self._version = 1
+        self._routes: dict[str, Route] = {}
+        self._changed_at: OrderedDict[str, int] = OrderedDict()
+        self._complete_since = 1
+        """A router that is further behind than this gets the whole table."""
+        self._workers: tuple[int, dict[str, str]] = (1, {})
+        self._policy = (1, Policy())
+        self._settled = False
+        self._changes = ChangeSignal()
+
+    def set_route(self, alias: str, route: Route | None) -> None:
+        if self._routes.get(alias) == route:
+            return
+        if route is None:
+            del self._routes[alias]
+        else:
+            self._routes[alias] = route
+        self._changed_at[alias] = self._advance()
+        self._changed_at.move_to_end(alias)
+        if len(self._changed_at) > _CHANGES_KEPT:
+            self._complete_since = max(self._complete_since, self._changed_at.popitem(last=False)[1])
+
+    def set_workers(self, urls: dict[str, str]) -> None:
+        if urls != self._workers[1]:
+            self._workers = self._advance(), urls
+
+    def set_policy(self, policy: Policy) -> None:
+        if policy != self._policy[1]:
+            self._policy = self._advance(), policy
+
+    def settle(self) -> None:
+        if not self._settled:
+            self._settled, self._complete_since = True, self._advance()
+
+    def close(self) -> None:
+        self._changes.announce()
+
+    async def since(self, query: RouteQuery) -> RouteUpdate:
+        if (query.epoch, query.version) == (self._epoch, self._version) and query.wait_s > 0:
+            await self._changes.next(min(query.wait_s, _LONGEST_WAIT_S))
+        whole = query.epoch != self._epoch or not self._complete_since <= query.version <= self._version
+        seen = 0 if whole else query.version
+        routes: dict[str, Route | None] = dict(self._routes) if whole else {}
+        for alias, version in () if whole else reversed(self._changed_at.items()):
+            if version <= seen:
+                break
+            routes[alias] = self._routes.get(alias)
+        return RouteUpdate(
+            epoch=self._epoch,
+            version=self._version,
+            whole=whole,
+            routes=routes,
+            workers=self._workers[1] if self._workers[0] > seen else None,
+            policy=self._policy[1] if self._policy[0] > seen else None,
+            settled=self._settled,
+        )
+
+    def _advance(self) -> int:
+        self._version += 1
+        self._changes.announce()
+        return self._version

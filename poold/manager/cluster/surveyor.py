@@ -1,0 +1,96 @@
+"""Has workers read models' files, which the manager's own host may not have."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from attrs import frozen
+
+from poold.domain.errors import PoolError
+from poold.domain.models.sizing import ModelFacts
+from poold.domain.models.spec import ModelSpec
+from poold.domain.wire import operations as ops
+from poold.domain.wire.operations import Peer
+from poold.manager.cluster.fleet import Fleet
+from poold.manager.scheduling.placement import Survey
+from poold.util.tasks import Tasks
+
+_GOOD_FOR_S = 600
+_FAILURE_GOOD_FOR_S = 10
+_AT_ONCE = 8
+
+
+@frozen
+class _CachedSurvey:
+    survey: Survey
+    good_until: float
+
+
+def _key_of(spec: ModelSpec) -> str:
+    """Only the workers that a spec allows are asked whether they have its path."""
+    allowed = (spec.worker_id, sorted(spec.labels.items())) if spec.model_path else ()
+    return f"{spec.launch_hash()} {allowed}"
+
+
+class Surveyor:
+    """A failed survey is empty. The model is still placed, and its worker then reports the error."""
+
+    def __init__(self, fleet: Fleet, worker: Callable[[str], Peer], tasks: Tasks, done: Callable[[str], None]) -> None:
+        self._fleet = fleet
+        self._worker = worker
+        self._tasks = tasks
+        self._done = done
+        self._cache: dict[str, _CachedSurvey] = {}
+        self._running: dict[str, asyncio.Task[Survey]] = {}
+        self._semaphore = asyncio.Semaphore(_AT_ONCE)
+
+    def known(self, spec: ModelSpec) -> Survey | None:
+        """If this is None, a survey is under way, and `done` will be called."""
+        if not spec.rules.has_files(spec):
+            return Survey()
+        key = _key_of(spec)
+        cached = self._cache.get(key)
+        if cached and cached.good_until > time.monotonic():
+            return cached.survey
+        if key not in self._running:
+            self._running[key] = self._tasks.spawn(self._survey(key, spec))
+        return None
+
+    async def within(self, spec: ModelSpec, timeout_s: float) -> Survey:
+        if survey := self.known(spec):
+            return survey
+        done, _ = await asyncio.wait([self._running[_key_of(spec)]], timeout=timeout_s)
+        return done.pop().result() if done else Survey()
+
+    def forget(self) -> None:
+        """A worker has joined, and may have files that the others lack."""
+        self._cache = {
+            key: each
+            for key, each in self._cache.items()
+            if each.survey.facts.weights_bytes and not each.survey.holders
+        }
+
+    async def _survey(self, key: str, spec: ModelSpec) -> Survey:
+        sites = [site for site in self._fleet.sites.values() if not site.closed and not site.mismatch(spec)]
+        if not spec.model_path:
+            # One worker is enough for a Hub model. One that has it cached is preferred.
+            sites = sorted(sites, key=lambda site: spec.model_name not in site.report.cached_models)[:1]
+        try:
+            answers = await asyncio.gather(*(self._ask(site.id, spec) for site in sites))
+        finally:
+            del self._running[key]
+        found = {site.id: facts for site, facts in zip(sites, answers, strict=True) if facts is not None}
+        survey = Survey(next(iter(found.values()), ModelFacts()), frozenset(found if spec.model_path else ()))
+        now = time.monotonic()
+        self._cache = {key: each for key, each in self._cache.items() if each.good_until > now}
+        complete = found and len(found) == len(sites)
+        self._cache[key] = _CachedSurvey(survey, now + (_GOOD_FOR_S if complete else _FAILURE_GOOD_FOR_S))
+        self._done(spec.alias)
+        return survey
+
+    async def _ask(self, worker_id: str, spec: ModelSpec) -> ModelFacts | None:
+        async with self._semaphore:
+            try:
+                return await self._worker(worker_id).call(ops.INSPECT_MODEL, spec)
+            except PoolError:
+                return None

@@ -1,0 +1,273 @@
+"""Chooses a host and its devices for an instance."""
+
+from bisect import insort
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
+from heapq import heapify, heappop
+from typing import NamedTuple
+
+from attrs import evolve, field, frozen
+
+from poold.domain.errors import Code, PoolError
+from poold.domain.gpus import label
+from poold.domain.models.features import missing_features
+from poold.domain.models.fitting import DeviceSpace, Fit, Fitter, HostSummary, emptied, spaces_of
+from poold.domain.models.host import HostReport
+from poold.domain.models.instance import InstanceReport
+from poold.domain.models.sizing import ModelFacts, needs_device
+from poold.domain.models.spec import ModelSpec
+from poold.domain.wire.messages import Verdict
+
+
+# With slots, a cached property would slow down the reading of every attribute.
+@frozen(slots=False)
+class Site:
+    """A worker, as placement sees it."""
+
+    report: HostReport
+    draining: bool = False
+    closed: str | None = None
+    """Why the worker takes no work, unless the reason is a drain."""
+
+    @property
+    def id(self) -> str:
+        return self.report.worker_id
+
+    @cached_property
+    def spaces(self) -> list[DeviceSpace]:
+        return spaces_of(self.report)
+
+    @cached_property
+    def outline(self) -> HostSummary | None:
+        return HostSummary.of(self.spaces)
+
+    @cached_property
+    def staying(self) -> list[InstanceReport]:
+        return [each for each in self.report.instances.values() if not each.leaving]
+
+    @cached_property
+    def models(self) -> frozenset[str]:
+        return frozenset(each.model for each in self.staying)
+
+    @cached_property
+    def has_gpus(self) -> bool:
+        return self.report.has_gpus
+
+    @cached_property
+    def most_free(self) -> int:
+        return max((space.free for space in self.spaces), default=0)
+
+    def mismatch(self, spec: ModelSpec) -> str | None:
+        """Why this worker cannot run the spec, or None if it can."""
+        if spec.worker_id not in (None, self.id):
+            return f"is not the worker_id {spec.worker_id!r}"
+        for name, value in spec.labels.items():
+            if self.report.labels.get(name) != value:
+                return f"lacks the label {name} = {value!r}"
+        if spec.runtime and spec.runtime not in self.report.runtimes:
+            return f"has no runtime {spec.runtime!r}"
+        if lacking := missing_features(spec, self.report.features):
+            return f"runs a poold without the {lacking}"
+        return None
+
+
+@frozen
+class Survey:
+    """What the workers have found out about a model's files."""
+
+    facts: ModelFacts = ModelFacts()
+    holders: frozenset[str] = frozenset()
+    """The workers that have its `model_path`."""
+
+
+class Rank(NamedTuple):
+    """Less is better, and earlier fields weigh more."""
+
+    lacks_engine: bool
+    squeeze: int
+    strands: bool
+    must_evict: bool
+    must_unload: bool
+    replicas: int
+    devices: int
+    heat: float
+    instances: int
+    taken: int
+    lacks_weights: bool
+    utilization: int
+
+    def lost_to(self, winner: "Rank") -> str:
+        reasons = (
+            (self.lacks_engine > winner.lacks_engine, "does not have the engine installed"),
+            (self.squeeze > winner.squeeze, "would leave the model less memory than it can use"),
+            (self.strands > winner.strands, "would have no room left for another of its models"),
+            (self.must_evict > winner.must_evict, "would have to put another model to sleep"),
+            (self.must_unload > winner.must_unload, "has no room for another sleeper"),
+            (self.replicas > winner.replicas, "already holds a replica"),
+            (self.devices > winner.devices, "would need more GPUs"),
+            (self.heat > winner.heat, "has busier models"),
+            (self.instances > winner.instances, "holds more instances"),
+            (self.taken > winner.taken, "has less free memory"),
+            (self.lacks_weights > winner.lacks_weights, "would have to download the weights"),
+            (self.utilization > winner.utilization, "is more heavily used"),
+        )
+        return next((reason for applies, reason in reasons if applies), "is as good, but comes later")
+
+
+class Offer(NamedTuple):
+    site: Site
+    fit: Fit
+    rank: Rank
+    spaces: Sequence[DeviceSpace]
+
+    def __str__(self) -> str:
+        devices = self.fit.devices
+        return f"{self.site.id} {label(devices)}" if devices else self.site.id
+
+
+@frozen
+class Placement:
+    offers: list[Offer] = field(factory=list)
+    """The best first."""
+    refusals: dict[str, PoolError] = field(factory=dict)
+    """The errors of the workers that the model may use, but does not fit on."""
+    passed_over: dict[str, str] = field(factory=dict)
+
+    @property
+    def best(self) -> Offer | None:
+        return self.offers[0] if self.offers else None
+
+    def why_none(self, spec: ModelSpec) -> PoolError:
+        if self.refusals:
+            # An error about a taken or small GPU is more useful than one about a GPU that does not exist.
+            error = min(self.refusals.values(), key=lambda error: error.code is Code.INVALID_REQUEST)
+            others = len(self.refusals) - 1
+            more = f" It fits on none of the {others} other worker(s) either." if others else ""
+            return PoolError(error.code, error.message + more, param=error.param)
+        reasons = [f"{worker} {reason}" for worker, reason in list(self.passed_over.items())[:3]]
+        why = "; ".join(reasons) + ("; ..." if len(self.passed_over) > 3 else "") or "none has joined the pool"
+        return PoolError(Code.MODEL_NOT_READY, f"No worker can take {spec.alias!r}: {why}.")
+
+    def verdicts(self, spec: ModelSpec) -> Iterator[Verdict]:
+        if best := self.best:
+            for space in best.spaces:
+                reason = best.fit.verdict(space, spec)
+                yield Verdict(worker_id=best.site.id, device=label([space.device.index]), reason=reason)
+            for offer in self.offers[1:]:
+                device = label(offer.fit.devices)
+                yield Verdict(worker_id=offer.site.id, device=device, reason=offer.rank.lost_to(best.rank))
+        for worker, reason in (
+            {each: error.message for each, error in self.refusals.items()} | self.passed_over
+        ).items():
+            yield Verdict(worker_id=worker, reason=reason)
+
+
+def place(
+    spec: ModelSpec,
+    survey: Survey,
+    sites: Collection[Site],
+    without: Collection[str] = (),
+    outgoing: Collection[str] = (),
+    *,
+    only_best: bool = False,
+) -> Placement:
+    """`without` names instances to treat as gone, and `outgoing` those being replaced and still hold memory.
+
+    With `only_best`, the workers that cannot win are left out, which in a large pool is most of the work.
+    """
+    placement, fitter = Placement(), Fitter(spec, survey.facts)
+    pool_has_gpus = any(site.has_gpus for site in sites)
+    candidates = []
+    for site in sites:
+        unable = "is draining" if site.draining else site.closed
+        if reason := _why_unsuitable(site, spec, survey, pool_has_gpus) or unable:
+            placement.passed_over[site.id] = reason
+        elif only_best and (bound := _rank_at_best(site, fitter, without)):
+            candidates.append((bound, site.id, site))
+        else:
+            try:
+                placement.offers.append(_offer(site, fitter, without, outgoing))
+            except PoolError as error:
+                placement.refusals[site.id] = error
+    placement.offers.sort(key=_sort_key)
+    heapify(candidates)
+    while candidates and not (placement.best and _sort_key(placement.best) < candidates[0][:2]):
+        insort(placement.offers, _offer(heappop(candidates)[2], fitter, without, outgoing), key=_sort_key)
+    return placement
+
+
+def never_fits(spec: ModelSpec, survey: Survey, sites: Collection[Site]) -> PoolError | None:
+    """Why the model would fit on none of its workers, even if they were empty."""
+    refusals, fitter = {}, Fitter(spec, survey.facts)
+    pool_has_gpus = any(site.has_gpus for site in sites)
+    for site in sites:
+        if _why_unsuitable(site, spec, survey, pool_has_gpus):
+            continue
+        if not site.report.gpu_info:
+            return None
+        bare = [evolve(space, device=evolve(space.device, foreign_bytes=0)) for space in site.spaces]
+        try:
+            fitter.fit(emptied(bare), site.id)
+        except PoolError as error:
+            refusals[site.id] = error
+        else:
+            return None
+    return Placement(refusals=refusals).why_none(spec) if refusals else None
+
+
+def _why_unsuitable(site: Site, spec: ModelSpec, survey: Survey, pool_has_gpus: bool) -> str | None:
+    if reason := site.mismatch(spec):
+        return reason
+    asked_for = spec.worker_id or spec.labels
+    if pool_has_gpus and not site.has_gpus and not asked_for and needs_device(spec, survey.facts):
+        return "has no GPU, so it takes only models that name it by worker_id or labels"
+    if survey.holders and site.id not in survey.holders:
+        return f"does not have {spec.model_path}"
+    return None
+
+
+def _offer(site: Site, fitter: Fitter, without: Collection[str], outgoing: Collection[str]) -> Offer:
+    report, spec = site.report, fitter.spec
+    staying = [each for each in site.staying if each.id not in without] if without else site.staying
+    spaces = site.spaces if len(staying) == len(site.staying) else spaces_of(report, without)
+    if replicas := [each for each in staying if each.model == spec.alias]:
+        spaces = [space.beside(spec.alias) for space in spaces]
+    found = fitter.fit(spaces, site.id)
+    rank = _rank(site, found, len([each for each in replicas if each.id not in outgoing]), len(staying))
+    return Offer(site, found, rank, spaces)
+
+
+def _rank_at_best(site: Site, fitter: Fitter, without: Collection[str]) -> Rank | None:
+    if site.outline is None or fitter.spec.alias in site.models:
+        return None
+    if without and any(each.id in without for each in site.staying):
+        return None
+    found = fitter.at_best(site.outline)
+    return found and _rank(site, found, 0, len(site.staying))
+
+
+def _rank(site: Site, found: Fit, replicas: int, instances: int) -> Rank:
+    report, spec, crowding = site.report, found.spec, found.crowding
+    rules = spec.rules
+    return Rank(
+        lacks_engine=not rules.is_installed(spec, report.engines),
+        squeeze=found.squeeze.value,
+        strands=crowding.strands,
+        must_evict=crowding.must_evict,
+        must_unload=crowding.must_unload,
+        replicas=replicas,
+        devices=len(found.devices),
+        heat=crowding.heat,
+        instances=instances,
+        taken=crowding.taken,
+        lacks_weights=not spec.model_path and rules.has_files(spec) and spec.model_name not in report.cached_models,
+        utilization=crowding.utilization,
+    )
+
+
+def _sort_key(offer: Offer) -> tuple[Rank, str]:
+    return offer.rank, offer.site.id
+
+
+def most_free(sites: Iterable[Site]) -> int:
+    return max((site.most_free for site in sites), default=0)

@@ -1,0 +1,279 @@
+"""Compares one model's instances with what should exist, and says what to do next.
+
+It places at most one instance at a time, since each placement changes the pool that the next one sees.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from attrs import define, evolve, field, frozen
+
+from poold.domain.errors import PoolError
+from poold.domain.models.instance import Assignment, InstanceReport, Level, Status
+from poold.manager.scheduling.autoscaler import Scale
+from poold.manager.scheduling.placement import Offer, Site, Survey, most_free, place
+from poold.manager.state.records import ModelRecord
+
+COLLISIONS_TO_PART = 3
+# This is a third of the heat at which a model gets a spare, so that spares do not flap.
+_QUIET_HEAT = 0.01
+
+
+@frozen
+class Place:
+    worker_id: str
+    assignment: Assignment
+    why: str
+
+
+@frozen
+class Stop:
+    instance: InstanceReport
+    why: str
+
+
+@define
+class Plan:
+    place: Place | None = None
+    stop: list[Stop] = field(factory=list)
+    update: list[tuple[InstanceReport, Assignment]] = field(factory=list)
+    wake: list[InstanceReport] = field(factory=list)
+    blocked: PoolError | None = None
+    """Why an instance that should exist has no place."""
+
+
+@frozen(kw_only=True)
+class ModelSnapshot:
+    record: ModelRecord | None
+    """None once the model has been deleted."""
+    instances: Sequence[InstanceReport]
+    """The model's instances on all workers that are not lost, whoever owns them."""
+    scale: Scale
+    sites: Mapping[str, Site]
+    store_id: str
+    new_id: Callable[[], str]
+    survey: Callable[[], Survey | None]
+    """Called only when needed. It returns None while nothing may be placed yet."""
+    replaced: Collection[str] = ()
+    """The ids of the instances, of any model, that already have a replacement."""
+    may_improve: bool = True
+    """Also look for better places. That is too costly for every pass."""
+
+
+def reconcile(situation: ModelSnapshot) -> Plan:
+    record = situation.record
+    own = [each for each in situation.instances if each.owner == situation.store_id and not each.leaving]
+    if record is None or record.stopped:
+        why = "the model was deleted" if record is None else "the model was stopped"
+        return Plan(stop=[Stop(each, why) for each in own])
+    return _Reconciler(situation, record, [each for each in own if each.has_known_state]).run()
+
+
+def _is_ready(instance: InstanceReport) -> bool:
+    """Whether the instance serves well enough that another may be stopped."""
+    return instance.status is Status.RUNNING and not instance.error
+
+
+def _keep_rank(instance: InstanceReport) -> tuple[bool, bool, int, int, float]:
+    """A sort key that puts the least useful instance first."""
+    running = instance.status is Status.RUNNING
+    return (
+        instance.status is not Status.ERROR,
+        running,
+        -instance.sleep_level,
+        instance.load,
+        -instance.created_at,
+    )
+
+
+class _Reconciler:
+    def __init__(self, situation: ModelSnapshot, record: ModelRecord, own: list[InstanceReport]) -> None:
+        self._snapshot = situation
+        self._record = record
+        self._spec = record.spec
+        self._plan = Plan()
+        own.sort(key=_keep_rank)
+        up_to_date = [each for each in own if self._why_outdated(each) is None]
+        self._successors = {each.replaces: each for each in up_to_date if each.replaces}
+        self._current = [each for each in up_to_date if each.id not in self._successors]
+        self._outdated = [each for each in own if each not in self._current]
+        # An equal instance with another owner or an unknown state counts as a replica, but is never stopped.
+        foreign = sum(
+            (each.owner != situation.store_id or not each.has_known_state)
+            and not each.leaving
+            and each.launch_hash == record.launch_hash
+            for each in situation.instances
+        )
+        in_use = any(each.sleep_level is not Level.UNLOADED for each in self._outdated)
+        self._replicas = max(situation.scale.replicas, in_use) - foreign
+        self._most = self._spec.most_replicas - foreign
+
+    def run(self) -> Plan:
+        self._update_in_place()
+        self._trim()
+        self._retire()
+        if len(self._current) < self._replicas:
+            self._add()
+        elif self._snapshot.may_improve and not self._outdated and not self._plan.stop:
+            self._improve()
+        self._wake_for_load()
+        return self._plan
+
+    def _why_outdated(self, instance: InstanceReport) -> str | None:
+        site = self._snapshot.sites[instance.worker_id]
+        if instance.launch_hash != self._record.launch_hash:
+            return "its spec changed"
+        if instance.generation != self._record.generation:
+            return "the model was restarted"
+        if reason := "is draining" if site.draining else site.mismatch(self._spec):
+            return f"{site.id} {reason}"
+        return None
+
+    def _update_in_place(self) -> None:
+        record = self._record
+        for each in (*self._current, *self._outdated):
+            differs = each.spec_hash != record.spec_hash or record.level2_failed > each.level2_failed
+            if differs and each.launch_hash == record.launch_hash:
+                self._plan.update.append((each, self._assignment(each.id)))
+
+    def _trim(self) -> None:
+        while len(self._current) > max(self._most, 0) and (extra := self._most_dispensable()):
+            self._drop(extra, "there are more replicas than max_replicas")
+        for each in list(self._current):
+            unused = each.status is Status.ERROR or (each.status is Status.RUNNING and each.pid is None)
+            if self._replicas < len(self._current) <= self._most and unused and not each.load:
+                self._drop(each, "the load no longer needs it")
+
+    def _most_dispensable(self) -> InstanceReport | None:
+        """The replica to stop.
+
+        One that shares its host with another goes first, but only once enough others are ready.
+        """
+        per_host = Counter(each.worker_id for each in self._current)
+        extra = min(self._current, key=lambda each: (each.status is not Status.ERROR, -per_host[each.worker_id]))
+        ready = sum(map(_is_ready, self._current))
+        return None if _is_ready(extra) and ready <= self._most else extra
+
+    def _drop(self, instance: InstanceReport, why: str) -> None:
+        self._current.remove(instance)
+        self._plan.stop.append(Stop(instance, why))
+
+    def _retire(self) -> None:
+        """Stop the outdated instances whose work others have taken over."""
+        ready = sum(map(_is_ready, self._current))
+        for each in sorted(self._outdated, key=lambda each: each.id not in self._successors):
+            successor = self._successors.get(each.id)
+            taken_over = _is_ready(successor) if successor else ready + len(self._outdated) > self._replicas
+            stale = each.launch_hash != self._record.launch_hash or each.generation != self._record.generation
+            if taken_over or (each.pid is None and (stale or successor)):
+                self._outdated.remove(each)
+                self._plan.stop.append(Stop(each, self._why_outdated(each) or "it has moved"))
+
+    def _add(self) -> None:
+        old = next((each for each in self._outdated if each.id not in self._successors), None)
+        if old and any(each.replaces and not _is_ready(each) for each in self._current):
+            # Replace one instance at a time, and stop if a replacement has failed.
+            return
+        if (survey := self._snapshot.survey()) is None:
+            return
+        sites = self._snapshot.sites.values()
+        leaving = [stop.instance.id for stop in self._plan.stop]
+        outgoing = [each.id for each in self._outdated]
+        beside = place(self._spec, survey, sites, leaving, outgoing, only_best=True)
+        offer = beside.best
+        if old is None:
+            why = f"replica {len(self._current) + 1} of {self._replicas}"
+        else:
+            why = self._why_outdated(old) or ""
+            instead = place(self._spec, survey, sites, [*leaving, old.id], outgoing, only_best=True).best
+            if instead and (offer is None or _is_cramped(offer, instead)):
+                offer = instead
+                self._plan.stop.append(Stop(old, f"{why}, and there is no room for both"))
+        if offer is None:
+            self._plan.blocked = beside.why_none(self._spec)
+        else:
+            self._place(offer, survey, why, old)
+
+    def _improve(self) -> None:
+        sites = self._snapshot.sites
+        for each in self._current:
+            devices = each.allocation.devices
+            spaces = [space for space in sites[each.worker_id].spaces if space.device.index in devices]
+            share = max((space.device.share(each.allocation.fraction) for space in spaces), default=0)
+            crowded_out = each.pid is None and each.rivals and each.status is not Status.ERROR
+            neighbours = {other.id: other for space in spaces for other in space.tenants if other.id != each.id}
+            heat = sum(other.heat for other in neighbours.values() if other.id not in self._snapshot.replaced)
+            colliding = heat and each.collisions >= COLLISIONS_TO_PART
+            if each.stranded:
+                self._move(each, "it no longer fits there", lambda _: True)
+            elif crowded_out and share <= most_free(sites.values()):
+                self._move(each, "its GPUs are taken", lambda offer: not offer.rank.must_evict)
+            elif self._is_surplus(each) and any(space.is_full_of_sleepers(share) for space in spaces):
+                self._plan.stop.append(Stop(each, "the model is quiet, and another may need the room of this spare"))
+                return
+            elif colliding and all(other.collisions >= COLLISIONS_TO_PART for other in self._current):
+                self._separate(each, heat)
+            if self._plan.place:
+                return
+
+    def _is_surplus(self, instance: InstanceReport) -> bool:
+        quiet = sum(each.heat for each in self._current) < _QUIET_HEAT
+        spare = len(self._current) > max(self._replicas, 1) and all(each.pid for each in self._current)
+        settled = all(each.status is Status.RUNNING and not each.load for each in self._current)
+        return quiet and spare and settled and instance.asleep
+
+    def _separate(self, instance: InstanceReport, heat: float) -> None:
+        another = len(self._current) < self._most
+
+        def is_less_busy(offer: Offer) -> bool:
+            return offer.rank.heat < heat / 2 and not offer.rank.must_unload
+
+        self._move(instance, "it keeps colliding", is_less_busy, keep=another)
+
+    def _move(self, old: InstanceReport, why: str, good: Callable[[Offer], bool], *, keep: bool = False) -> None:
+        if (survey := self._snapshot.survey()) is None:
+            return
+        for offer in place(self._spec, survey, self._snapshot.sites.values()).offers:
+            # A download is not worth it for an instance that nobody is asking for.
+            costly = offer.rank.lacks_engine or (offer.rank.lacks_weights and old.pid is None and not old.stranded)
+            shrunk = (offer.fit.allocation.max_model_len or 1 << 60) < (old.allocation.max_model_len or 1 << 60)
+            if good(offer) and not (costly or offer.fit.crowding.has_replica or (shrunk and not old.stranded)):
+                self._place(offer, survey, f"{why} on {old.worker_id}", None if keep else old)
+                return
+
+    def _place(self, offer: Offer, survey: Survey, why: str, old: InstanceReport | None) -> None:
+        dormant = old is not None and old.status is Status.RUNNING and old.pid is None
+        # The start is urgent for a drain or a new spec, which must not wait for ever for a busy GPU.
+        ordered = old is not None and not dormant and self._why_outdated(old) is not None
+        assignment = evolve(
+            self._assignment(self._snapshot.new_id()),
+            facts=survey.facts,
+            allocation=offer.fit.allocation,
+            replaces=old.id if old else None,
+            warm=not dormant,
+            urgent=(old.awake or ordered) if old else self._snapshot.scale.awake > 0,
+        )
+        self._plan.place = Place(offer.site.id, assignment, f"placed {self._spec.alias} on {offer}: {why}")
+
+    def _wake_for_load(self) -> None:
+        up = sum(each.awake or each.status is Status.STARTING or each.load > 0 for each in self._current)
+        resting = [each for each in reversed(self._current) if each.status is Status.RUNNING and not each.awake]
+        self._plan.wake = [each for each in resting if not each.load][: max(self._snapshot.scale.awake - up, 0)]
+
+    def _assignment(self, instance_id: str) -> Assignment:
+        return Assignment(
+            id=instance_id,
+            spec=self._spec,
+            owner=self._snapshot.store_id,
+            generation=self._record.generation,
+            level2_failed=self._record.level2_failed,
+        )
+
+
+def _is_cramped(beside: Offer, instead: Offer) -> bool:
+    """Whether the new instance would get less memory, or need more GPUs, beside the old one than in its place."""
+    return (
+        beside.rank.squeeze > instead.rank.squeeze
+        or beside.rank.devices > instead.rank.devices
+        or beside.fit.allocation.max_model_len != instead.fit.allocation.max_model_len
+    )

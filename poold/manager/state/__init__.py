@@ -1,0 +1,1 @@
+"""What the manager keeps in its store."""

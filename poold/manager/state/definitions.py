@@ -1,0 +1,112 @@
+"""Which definition of a name holds, when the API and several hosts' files can each have one.
+
+Equal definitions merge. A name keeps its definition for as long as any source still has it, and a different
+one is refused meanwhile. Refused ones stay submitted, so that a change rolled out to one file after another
+takes hold with the last. A definition is also refused while another has its name or one of its adapters'.
+"""
+
+from collections.abc import Iterator, Mapping
+
+from attrs import evolve
+
+from poold.domain.errors import Code, PoolError
+from poold.domain.models.rules import engine_names
+from poold.domain.models.spec import ModelSpec
+from poold.domain.splits import Split
+from poold.domain.wire.messages import Submission
+from poold.manager.state.records import API, ModelRecord, SplitRecord
+from poold.manager.state.registry import Change, Registry
+
+Definition = ModelSpec | Split
+Sources = tuple[str, ...]
+
+
+def merge(
+    registry: Registry, submissions: Mapping[str, Submission], now: float
+) -> tuple[list[Change], dict[str, list[str]]]:
+    """The changes that bring models and splits into line with `submissions`, and the refusals by node."""
+    held: dict[str, ModelRecord | SplitRecord] = {**registry.models, **registry.splits}
+    claims: dict[str, dict[str, Definition]] = {name: {} for name in held}
+    for node, submission in submissions.items():
+        submitted: tuple[Definition, ...] = (*submission.models, *submission.splits)
+        for claim in submitted:
+            name = _names(claim)[0]
+            if name not in registry.models.set_aside and (isinstance(claim, Split) or claim.engine in engine_names()):
+                claims.setdefault(name, {})[node] = claim
+    from_api = {name for name, record in held.items() if API in record.sources}
+    standing = {name for name, record in held.items() if name in from_api or record.defined in claims[name].values()}
+    taken = {name: (name, record.sources) for name, record in held.items() if name in from_api or claims[name]}
+    changes: list[Change] = []
+    refusals: dict[str, list[str]] = {}
+
+    def clash(name: str, claim: Definition) -> str | None:
+        return next((each for each in _names(claim) if each in taken and taken[each][0] != name), None)
+
+    def where(source: str) -> str:
+        return f"{submissions[source].origin} on {source}" if source in submissions else API
+
+    def refuse(node: str, name: str, contested: str) -> None:
+        holders = " and ".join(map(where, taken[contested][1]))
+        if taken[contested][0] == name:
+            why = "defines that name differently. Make them equal, or remove one."
+        else:
+            why = f"uses {contested!r} for another model, adapter or split. Rename one."
+        refusals.setdefault(node, []).append(f"{name!r} from {where(node)} is refused, since {holders} {why}")
+
+    # Definitions that stay go first, so that a new model cannot take the name of one of their adapters.
+    for name in sorted(claims, key=lambda name: name not in standing):
+        offers = claims[name]
+        old = held[name].defined if name in held and (name in from_api or offers) else None
+        free = (claim for claim in offers.values() if not clash(name, claim))
+        defined = old if name in standing else next(free, old)
+        agreeing = tuple(sorted(node for node, claim in offers.items() if claim == defined))
+        # If every new definition is refused, the old one stays, and belongs to the files that submitted them.
+        sources = (API, *agreeing) if name in from_api else agreeing or tuple(sorted(offers))
+        if defined:
+            taken |= dict.fromkeys(_names(defined), (name, sources))
+        for node in offers.keys() - set(agreeing):
+            refuse(node, name, clash(name, offers[node]) or name)
+        changes += _stored(registry, name, defined, sources, now)
+    return changes, refusals
+
+
+def _names(definition: Definition) -> tuple[str, ...]:
+    """The definition's own name, and then those of its adapters."""
+    return (definition.name,) if isinstance(definition, Split) else (definition.alias, *definition.loras)
+
+
+def _stored(registry: Registry, name: str, defined: Definition | None, sources: Sources, now: float) -> list[Change]:
+    model = registry.models.get(name)
+    if not isinstance(defined, ModelSpec):
+        model = None
+    elif model is None:
+        model = ModelRecord(defined=defined, sources=sources, created_at=now)
+    elif (defined, sources) != (model.defined, model.sources):
+        model = evolve(model.redefined(defined), sources=sources)
+    split = SplitRecord(defined=defined, sources=sources) if isinstance(defined, Split) else None
+    return [registry.models.change(name, model), registry.splits.change(name, split)]
+
+
+def check_not_from_a_file(registry: Registry, name: str, sources: Sources) -> None:
+    if files := registry.describe(source for source in sources if source != API):
+        message = f"{name!r} is defined in {' and '.join(files)}. Change it there, and reload that poold."
+        raise PoolError(Code.FORBIDDEN, message)
+
+
+def check_names_free(registry: Registry, spec: ModelSpec) -> None:
+    """Models, their adapters and splits are all asked for by `model`, so they share their names."""
+    for name in (spec.alias, *spec.loras):
+        for holder in holders_of(registry, name, but=spec.alias):
+            raise PoolError(Code.ALIAS_EXISTS, f"{name!r} already names {holder}. Choose another name.")
+        if name in registry.splits:
+            raise PoolError(Code.ALIAS_EXISTS, f"{name!r} already names a split. Choose another name.")
+
+
+def holders_of(registry: Registry, name: str, but: str | None = None) -> Iterator[str]:
+    if name in registry.models and name != but:
+        yield "a model"
+    if name in registry.models.set_aside:
+        yield "a model that needs a newer poold"
+    for alias, record in registry.models.items():
+        if name in record.defined.loras and alias != but:
+            yield f"an adapter of {alias!r}"

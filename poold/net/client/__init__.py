@@ -1,0 +1,1 @@
+"""Calling engines and other daemons."""

@@ -1,0 +1,161 @@
+"""Clients for roles in other processes. They have the same interfaces as the roles in this process."""
+
+import ssl
+from collections.abc import Sequence
+from functools import lru_cache
+from string import Formatter
+from typing import Any
+from urllib.parse import quote
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from poold.domain import codec
+from poold.domain.errors import Code, PoolError
+from poold.domain.inference import Answer, Call, Sink
+from poold.domain.wire.operations import Operation, ReplyT, RequestT
+from poold.net.client.relay import relay
+from poold.net.client.upstream import CONNECT_TIMEOUT_S, Upstream
+from poold.net.headers import KEY_HEADER, PATIENCE_HEADER, PRIORITY_HEADER
+
+IN_DOUBT = "The change may have been made."
+"""Ends the message of an error that is `in_doubt`. Released daemons look for this sentence."""
+
+
+class ConnectionRefused(PoolError):
+    """The peer's host is up, and nothing listens on the port."""
+
+
+class Network:
+    """The HTTP session, token and TLS settings with which this daemon calls others."""
+
+    def __init__(self, token: str | None, tls: ssl.SSLContext | None) -> None:
+        self.token = token
+        self.tls = tls
+        self.session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, ssl=tls or True),
+            headers={"Authorization": f"Bearer {token}"} if token else None,
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+
+    def managers(self, urls: Sequence[str], prefix: str = "") -> "RemotePeer":
+        return RemotePeer(self.session, urls, "manager", Code.MANAGER_UNAVAILABLE, prefix)
+
+    def worker(self, url: str) -> "RemotePeer":
+        return RemotePeer(self.session, [url], "worker", Code.WORKER_UNAVAILABLE)
+
+    async def close(self) -> None:
+        await self.session.close()
+
+
+class RemotePeer:
+    """Calls whichever of `urls` answers, beginning with the one that last did."""
+
+    def __init__(
+        self, session: aiohttp.ClientSession, urls: Sequence[str], role: str, down: Code, prefix: str = ""
+    ) -> None:
+        self._session = session
+        self._urls = list(urls)
+        self._role = role
+        self._down = down
+        self._prefix = prefix
+
+    async def call(self, operation: Operation[RequestT, ReplyT], request: RequestT) -> ReplyT:
+        repeatable = operation.internal or operation.method == "GET"
+        failures, refused = [], False
+        for url in list(self._urls):
+            try:
+                return await self._call_at(url, operation, request)
+            except PoolError as error:
+                if error.code is not self._down:
+                    raise
+                failures.append(error.message)
+                delivered = error.in_doubt
+            except (aiohttp.ClientError, TimeoutError) as error:
+                failures.append(f"The {self._role} at {url} cannot be reached: {_cause(error)}.")
+                refused = isinstance(getattr(error, "os_error", None), ConnectionRefusedError)
+                delivered = not isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+            self._urls.sort(key=lambda each: each == url)
+            if delivered and not repeatable:
+                raise PoolError(self._down, f"{failures[-1].removesuffix(IN_DOUBT).strip()} {IN_DOUBT}", in_doubt=True)
+        raise (ConnectionRefused if refused else PoolError)(self._down, _summary(failures))
+
+    async def _call_at(self, url: str, operation: Operation[RequestT, ReplyT], request: RequestT) -> ReplyT:
+        path, fields = _split(operation, request)
+        target = URL(url + self._prefix + path, encoded=True)
+        as_query = operation.method == "GET"
+        async with self._session.request(
+            operation.method,
+            target.with_query(fields) if as_query else target,
+            data=None if as_query else msgspec.json.encode(fields),
+            headers=None if as_query else {"Content-Type": "application/json"},
+            timeout=aiohttp.ClientTimeout(total=operation.timeout_s, sock_connect=CONNECT_TIMEOUT_S),
+            allow_redirects=False,
+        ) as response:
+            body = await response.read()
+        if response.status == 401:
+            fix = "Give every host the same token under [cluster], or in POOLD_CLUSTER_TOKEN"
+            raise PoolError(self._down, f"The {self._role} at {url} refused the token. {fix}.")
+        try:
+            reply = codec.parse_json(body)
+            if response.status < 300:
+                return codec.read(reply, operation.reply)
+        except PoolError as error:
+            message = f"{url} does not answer like a poold {self._role} (status {response.status}). {error}"
+            raise PoolError(self._down, message) from None
+        raise PoolError.from_json(reply, self._down)
+
+
+def _summary(failures: Sequence[str]) -> str:
+    """Joins the failures in a fixed order and without repeats, so that one outage always gives the same message."""
+    distinct = sorted(set(failures))
+    return " ".join(each for each in distinct if not any(each in other for other in distinct if other != each))
+
+
+def _split(operation: Operation[RequestT, Any], request: RequestT) -> tuple[str, dict[str, Any]]:
+    """The request's URL path, and the fields that are not part of that path."""
+    fields = codec.write_briefly(request)
+    in_path = [name for _, name, _, _ in Formatter().parse(operation.path) if name]
+    path = operation.path.format_map({name: quote(fields.pop(name), safe="") for name in in_path})
+    return path, fields[operation.body] if operation.body else fields
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return "no answer in time"
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return f"its certificate is not trusted ({error.certificate_error}); check ca under [tls]"
+    if isinstance(error, aiohttp.ClientSSLError):
+        return "it does not speak HTTPS"
+    if isinstance(error, aiohttp.ServerDisconnectedError):
+        return "it closed the connection, as it does when it stops, or when it expects https://"
+    if isinstance(error, aiohttp.ClientConnectorError):
+        refused = isinstance(error.os_error, ConnectionRefusedError)
+        return "connection refused" if refused else error.os_error.strerror or str(error.os_error)
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
+class RemoteBackend:
+    """A worker on another host, reached through its /proxy route."""
+
+    def __init__(self, worker_id: str, url: str, network: Network) -> None:
+        address = URL(url)
+        tls = (network.tls or ssl.create_default_context()) if address.scheme == "https" else None
+        self._upstream = Upstream(f"worker {worker_id}", address.raw_host or "", address.port or 80, tls)
+        self._authorization = f"Authorization: Bearer {network.token}\r\n" if network.token else ""
+
+    async def infer(self, instance: str, call: Call, sink: Sink) -> Answer:
+        headers = (
+            f"{self._authorization}{KEY_HEADER}: {call.key}\r\n"
+            f"{PRIORITY_HEADER}: {call.priority}\r\n{PATIENCE_HEADER}: {call.patience_s:.3f}\r\n"
+        )
+        return await relay(self._upstream, call, sink, _proxy_path(instance), headers.encode())
+
+    def close(self) -> None:
+        self._upstream.close()
+
+
+@lru_cache(maxsize=4096)
+def _proxy_path(instance: str) -> bytes:
+    return b"/proxy/" + quote(instance, safe="").encode()

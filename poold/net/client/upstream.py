@@ -1,0 +1,212 @@
+"""Keep-alive connections to an engine or a worker. Data goes from the socket to its handler with no task switch."""
+
+import asyncio
+import ssl
+from collections import deque
+from typing import Protocol, cast
+
+import httptools
+
+from poold.domain.inference import NotDelivered, Source, UpstreamFailed
+
+CONNECT_TIMEOUT_S = 5
+# vLLM closes a connection after 5 idle seconds.
+_MAX_IDLE_S = 4
+_JOIN_BELOW = 64 * 1024
+
+
+class ResponseHandler(Protocol):
+    def on_head(self, status: int, headers: dict[bytes, bytes], source: Source) -> None:
+        """Called for each interim reply too. Names are in lower case."""
+
+    def on_data(self, data: bytes) -> None:
+        """May raise `UpstreamFailed` to end the exchange."""
+
+
+class _ClosedWhileIdle(Exception):
+    """The peer closed a kept connection as we reused it, so it never read the request."""
+
+
+class Upstream:
+    """The connections to one address. Their number is not limited."""
+
+    def __init__(self, name: str, host: str, port: int, tls: ssl.SSLContext | None = None) -> None:
+        self.name = name
+        self.reads = 0
+        """Increases whenever bytes of a body arrive. It is a cheap sign that the peer is working."""
+        self._address = host, port
+        self._tls = tls
+        self.host_header = (f"[{host}]:{port}" if ":" in host else f"{host}:{port}").encode()
+        self._idle: deque[_Connection] = deque()
+        self._busy: set[_Connection] = set()
+        self._loop = asyncio.get_running_loop()
+        self._sweep: asyncio.TimerHandle | None = None
+
+    async def exchange(self, head: bytes, body: bytes, listener: ResponseHandler) -> None:
+        """Send one request and feed its reply to `listener`. Cancelling closes the connection."""
+        while self._idle:
+            connection = self._idle.pop()
+            if connection.usable:
+                try:
+                    return await self._use(connection, head, body, listener)
+                except _ClosedWhileIdle:
+                    break
+        return await self._use(await self._connect(), head, body, listener)
+
+    def close(self) -> None:
+        """Close every connection, which fails the exchanges in flight."""
+        if self._sweep:
+            self._sweep.cancel()
+            self._sweep = None
+        for connection in (*self._idle, *self._busy):
+            connection.abort()
+        self._idle.clear()
+
+    async def _connect(self) -> "_Connection":
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                _, connection = await self._loop.create_connection(
+                    lambda: _Connection(self), *self._address, ssl=self._tls
+                )
+        except OSError as error:
+            cause = str(error) or "timed out"
+            raise NotDelivered(f"Cannot connect to {self.name}: {cause}.") from None
+        return connection
+
+    async def _use(self, connection: "_Connection", head: bytes, body: bytes, listener: ResponseHandler) -> None:
+        self._busy.add(connection)
+        try:
+            reusable = await connection.send(head, body, listener, self._loop.create_future())
+        except BaseException:
+            connection.abort()
+            raise
+        finally:
+            self._busy.discard(connection)
+        if not reusable:
+            connection.abort()
+            return
+        connection.idle_since = self._loop.time()
+        self._idle.append(connection)
+        if self._sweep is None:
+            self._sweep = self._loop.call_later(1, self._close_idle)
+
+    def _close_idle(self) -> None:
+        oldest = self._loop.time() - (_MAX_IDLE_S - 1)
+        while self._idle and self._idle[0].idle_since < oldest:
+            self._idle.popleft().abort()
+        self._sweep = self._loop.call_later(1, self._close_idle) if self._idle else None
+
+
+class _Connection(asyncio.Protocol):
+    def __init__(self, upstream: Upstream) -> None:
+        self.idle_since = 0.0
+        self._upstream = upstream
+        self._transport: asyncio.Transport
+        self._listener: ResponseHandler | None = None
+        self._done: asyncio.Future[bool]
+        self._headers: dict[bytes, bytes] = {}
+        self._pieces: list[bytes] = []
+        self._status = 0
+        self._complete = False
+        self._keep_alive = False
+        self._paused = False
+        # The parser looks its callbacks up once, as it is made.
+        self.on_body = self._pieces.append
+        self._parser = httptools.HttpResponseParser(self)
+
+    @property
+    def usable(self) -> bool:
+        return not self._transport.is_closing()
+
+    def send(
+        self, head: bytes, body: bytes, listener: ResponseHandler, done: asyncio.Future[bool]
+    ) -> asyncio.Future[bool]:
+        """`done` will say whether the connection can be used again."""
+        self._listener, self._done = listener, done
+        self._status, self._complete = 0, False
+        if self._transport.is_closing():
+            self.connection_lost(ConnectionResetError())
+        elif len(body) < _JOIN_BELOW:
+            self._transport.write(head + body)
+        else:
+            self._transport.writelines((head, body))
+        return done
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def pause(self) -> None:
+        if self._listener and not self._paused:
+            self._paused = True
+            self._transport.pause_reading()
+
+    def resume(self) -> None:
+        if self._paused and self.usable:
+            self._paused = False
+            self._transport.resume_reading()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        listener = self._listener
+        if listener is None or self._done.done():
+            self.abort()
+            return
+        pieces = self._pieces
+        try:
+            self._parser.feed_data(data)
+            if pieces:
+                self._upstream.reads += 1
+                body = b"".join(pieces)
+                pieces.clear()
+                listener.on_data(body)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self._fail(UpstreamFailed(f"The reply of {self._upstream.name} is not valid HTTP: {error}."))
+        except Exception as error:
+            self._fail(error)
+        else:
+            if self._complete:
+                sent_all = not self._transport.get_write_buffer_size()
+                self._finish(reusable=self._keep_alive and sent_all and not self._paused)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._listener is None:
+            return
+        framed = b"content-length" in self._headers or b"transfer-encoding" in self._headers
+        if self._status >= 200 and not framed and exc is None:
+            self._finish(reusable=False)
+        elif self._status == 0 and self.idle_since:
+            self._fail(_ClosedWhileIdle())
+        elif self._status == 0 and isinstance(exc, ConnectionError):
+            # The kernel accepts connections for a dying process, and resets them. A process that had read the request
+            # would close normally.
+            self._fail(NotDelivered(f"The connection to {self._upstream.name} was reset before the request was read."))
+        else:
+            self._fail(UpstreamFailed(f"The connection to {self._upstream.name} broke before the reply was whole."))
+
+    def on_message_begin(self) -> None:
+        self._headers = {}
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        self._status = self._parser.get_status_code()
+        if self._listener:
+            self._listener.on_head(self._status, self._headers, self)
+
+    def on_message_complete(self) -> None:
+        if self._status >= 200:
+            self._complete = True
+            self._keep_alive = self._parser.should_keep_alive()
+
+    def _finish(self, *, reusable: bool) -> None:
+        self._listener = None
+        if not self._done.done():
+            self._done.set_result(reusable)
+
+    def _fail(self, error: Exception) -> None:
+        self._listener = None
+        if not self._done.done():
+            self._done.set_exception(error)

@@ -1,0 +1,12 @@
+"""The HTTP headers that poold adds between its own daemons."""
+
+OWN_ERROR_HEADER = "X-Poold-Error"
+"""Marks a reply as poold's own, since an engine's errors have the same shape."""
+
+
+SLOT_HEADER = "X-Poold-Slot"
+"""In an interim reply to a router: "queued", and later the seconds spent waiting and waking."""
+
+KEY_HEADER = "X-Poold-Key"
+PRIORITY_HEADER = "X-Poold-Priority"
+PATIENCE_HEADER = "X-Poold-Patience"

@@ -1,0 +1,145 @@
+"""Serves operations over HTTP, and gives every failure the one error shape."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+import attrs
+import msgspec
+from aiohttp import web
+
+from poold.domain import codec
+from poold.domain.access import without_keys
+from poold.domain.checks import did_you_mean, shown
+from poold.domain.errors import CLIENT_LEFT, Code, PoolError, as_pool_error, invalid
+from poold.domain.events import AuditSink
+from poold.domain.wire.operations import Operation, Peer
+from poold.net.server.reply import error_headers
+from poold.net.server.requests import given_request_id, read_body
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+Admit = Callable[[web.BaseRequest], object]
+MoreRoutes = Callable[["Api", Admit | None], None]
+"""Adds routes that belong to no role, such as /metrics. The second argument checks who may use them."""
+
+MAX_ADMIN_BODY_MB = 1
+_MAX_INTERNAL_BODY_MB = 32
+_BODY_STALL_S = 30
+
+
+def json_reply(value: object, status: int = 200) -> web.Response:
+    return web.Response(body=codec.to_json(value), status=status, content_type="application/json")
+
+
+def error_reply(error: PoolError) -> web.Response:
+    body = msgspec.json.encode(error.as_json())
+    headers = error_headers(error)
+    return web.Response(body=body, status=error.status, headers=headers, content_type="application/json")
+
+
+class Api:
+    """The routes of one role's listener."""
+
+    def __init__(self, role: str, record: AuditSink) -> None:
+        self.app = web.Application()
+        self._role = role
+        self._record = record
+
+    def add(
+        self, method: str, path: str, handler: Handler, admit: Admit | None = None, *, routine: bool = False
+    ) -> None:
+        async def guarded(request: web.Request) -> web.StreamResponse:
+            began = time.monotonic()
+            try:
+                if admit:
+                    admit(request)
+                response = await handler(request)
+            except asyncio.CancelledError:
+                # A change continues after its caller has left, so the call is still audited.
+                if not routine:
+                    self._audit(request, CLIENT_LEFT, began)
+                raise
+            except Exception as error:
+                response = error_reply(as_pool_error(error, given_request_id(request)))
+            if not routine or response.status in (401, 403):
+                self._audit(request, response.status, began)
+            return response
+
+        self.app.router.add_route(method, path, guarded)
+
+    def mount(
+        self, operations: Iterable[Operation[Any, Any]], peer: Peer, admit: Admit | None, prefix: str = ""
+    ) -> None:
+        for operation in operations:
+            # Names may hold slashes, which are also accepted unencoded.
+            path = prefix + operation.path.replace("}", ":.+}")
+            self.add(operation.method, path, _serving(operation, peer), admit, routine=operation.routine)
+
+    def add_health(self) -> None:
+        async def health(_: web.Request) -> web.Response:
+            return json_reply({"status": "ok", "role": self._role})
+
+        for method in ("GET", "HEAD"):
+            self.add(method, "/health", health, routine=True)
+
+    def finish(self) -> web.Application:
+        routes = [(route.method, route.resource) for route in self.app.router.routes() if route.resource]
+
+        async def unknown(request: web.Request) -> web.StreamResponse:
+            allowed = {method for method, resource in routes if (await resource.resolve(request))[1]}
+            if not allowed:
+                hint = did_you_mean(request.path, {resource.canonical for _, resource in routes})
+                raise PoolError(Code.NOT_FOUND, f"The {self._role} has no route {shown(request.path)}.{hint}")
+            message = f"{shown(request.path)} takes {' or '.join(sorted(allowed))}, not {request.method}."
+            response = error_reply(PoolError(Code.METHOD_NOT_ALLOWED, message))
+            response.headers["Allow"] = ", ".join(sorted(allowed))
+            return response
+
+        self.add("*", r"/{path:[\s\S]*}", unknown)
+        return self.app
+
+    def _audit(self, request: web.Request, status: int, began: float) -> None:
+        self._record(
+            {
+                "role": self._role,
+                "method": request.method,
+                "path": without_keys(request.raw_path.partition("?")[0][:500]),
+                "request_id": given_request_id(request),
+                "client": request.remote,
+                "status": status,
+                "duration_s": round(time.monotonic() - began, 4),
+            }
+        )
+
+
+def _serving(operation: Operation[Any, Any], peer: Peer) -> Handler:
+    async def serve(request: web.Request) -> web.Response:
+        fields = _query(request, operation) if operation.method == "GET" else await _body(request, operation)
+        read = codec.read if operation.internal else codec.read_strictly
+        reply = await peer.call(operation, read(fields | request.match_info, operation.request))
+        return json_reply(reply, operation.status)
+
+    return serve
+
+
+async def _body(request: web.Request, operation: Operation[Any, Any]) -> dict[str, Any]:
+    limit_mb = _MAX_INTERNAL_BODY_MB if operation.internal else MAX_ADMIN_BODY_MB
+    data = await read_body(request, limit_mb, _BODY_STALL_S)
+    fields = codec.parse_json(data) if data.strip() else {}
+    if not isinstance(fields, dict):
+        raise invalid("The body must be a JSON object.")
+    return {operation.body: fields} if operation.body else _query(request, operation) | fields
+
+
+def _query(request: web.Request, operation: Operation[Any, Any]) -> dict[str, Any]:
+    """A query holds only text, so its values are read as JSON where the field is not text."""
+    # A mistyped filter must be an error, but health checkers may add any parameter.
+    fields: dict[str, Any] = {} if operation.routine else dict(request.query)
+    for field in attrs.fields(operation.request):
+        if (text := request.query.get(field.name)) is not None:
+            try:
+                fields[field.name] = text if field.type in (str, str | None) else codec.parse_json(text.encode())
+            except (PoolError, UnicodeError):
+                fields[field.name] = text
+    return fields

@@ -1,0 +1,73 @@
+"""Who may use a listener."""
+
+import hmac
+import ipaddress
+import socket
+from collections.abc import Collection
+from functools import lru_cache
+
+from aiohttp import web
+
+from poold.domain.checks import shown
+from poold.domain.errors import Code, PoolError
+
+
+def presented_key(request: web.BaseRequest) -> str:
+    scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+    return (key if scheme.lower() == "bearer" else request.headers.get("x-api-key", "")).strip()
+
+
+def is_wildcard(host: str) -> bool:
+    return host in ("0.0.0.0", "::", "")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def refuse_foreign_pages(request: web.BaseRequest, host: str, origins: Collection[str] = ()) -> None:
+    """Without this check, any web page in a local browser could use a poold that has no keys."""
+    asked = request.headers.get("Host", "")
+    if not _is_own_name(asked, host):
+        message = f"A poold without keys answers only as localhost, not as {shown(asked)}. Set its keys."
+        raise PoolError(Code.FORBIDDEN, message)
+    origin = request.headers.get("Origin")
+    if origin and origin.partition("://")[2] != asked and origin not in origins and "*" not in origins:
+        message = f"Pages from {shown(origin)} may not use a poold without keys. Set keys or cors_origins."
+        raise PoolError(Code.FORBIDDEN, message)
+
+
+@lru_cache(maxsize=64)
+def _is_own_name(asked: str, host: str) -> bool:
+    """Blocks DNS rebinding: a page can point its own host name at 127.0.0.1, but not an IP address."""
+    if not is_loopback(host) or not asked or asked.startswith("["):
+        return True
+    name = asked.partition(":")[0].lower()
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return name in ("localhost", socket.gethostname().lower()) or name.endswith(".localhost")
+    return True
+
+
+class Guard:
+    """Admits requests that present the secret. If no secret is set, it admits all but those of foreign web pages."""
+
+    def __init__(self, secret: str | None, called: str, host: str) -> None:
+        self._secret = secret.encode() if secret else None
+        self._called = called
+        self._host = host
+
+    def __call__(self, request: web.BaseRequest) -> None:
+        if self._secret is None:
+            refuse_foreign_pages(request, self._host)
+        elif not hmac.compare_digest(presented_key(request).encode(errors="surrogateescape"), self._secret):
+            message = f"This route needs {self._called}. Send it as 'Authorization: Bearer ...'."
+            raise PoolError(Code.INVALID_API_KEY, message)
+
+
+def cluster_guard(token: str | None, host: str) -> Guard:
+    return Guard(token, "the cluster token", host)

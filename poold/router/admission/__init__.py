@@ -1,0 +1,1 @@
+"""The checks that a request must pass: its key, its limits and its body."""

@@ -1,0 +1,132 @@
+"""Reads the few fields of a body that routing needs. The body itself is relayed unchanged."""
+
+import re
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from poold.domain.codec import not_json
+from poold.domain.endpoints import RESPONSES, Endpoint
+from poold.domain.errors import invalid
+
+_BOM = b"\xef\xbb\xbf"
+_PARAMETER = re.compile(rb""";\s*+([^\s;=]++)\s*+=\s*+(?:"((?:[^"\\]|\\.)*+)"|([^;]*+))""")
+_MAX_PARTS = 200
+_MAX_PART_HEAD = 4 * 1024
+
+
+class Fields(msgspec.Struct, gc=False):
+    """A `Raw` is a view into the body, so a long prompt is neither copied nor decoded."""
+
+    model: str | None = None
+    stream: Any = None
+    stream_options: Any = None
+    user: Any = None
+    previous_response_id: Any = None
+    background: Any = None
+    system: Raw = Raw()
+    instructions: Raw = Raw()
+    messages: Raw = Raw()
+    prompt: Raw = Raw()
+    input: Raw = Raw()
+
+
+_decode_fields = msgspec.json.Decoder(Fields).decode
+_decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
+class JsonBody:
+    __slots__ = ("data", "fields", "model")
+
+    def __init__(self, data: bytes, endpoint: Endpoint) -> None:
+        self.data = data.removeprefix(_BOM)
+        try:
+            self.fields = fields = _decode_fields(self.data)
+        except msgspec.ValidationError as error:
+            if "$.model" in str(error):
+                raise invalid("model must be text: the name of a model.", "model") from None
+            raise (not_json(error) if "$." in str(error) else invalid("The body must be a JSON object.")) from None
+        except (ValueError, RecursionError) as error:
+            raise not_json(error) from None
+        self.model = _required(fields.model)
+        if endpoint is RESPONSES and (fields.previous_response_id or fields.background):
+            param = "background" if fields.background else "previous_response_id"
+            raise invalid(f"{param} needs stored responses, and poold keeps none. Send the whole input.", param)
+
+    def for_model(self, model: str) -> bytes:
+        return self.data if model == self.model else with_members(self.data, model=model)
+
+
+def members(data: bytes) -> dict[str, Raw]:
+    try:
+        return _decode_members(data)
+    except (ValueError, RecursionError) as error:
+        raise not_json(error) from None
+
+
+def with_members(data: bytes, **changes: object) -> bytes:
+    """The JSON object with some members set, and the values of all others byte for byte as they were."""
+    return msgspec.json.encode(members(data) | changes)
+
+
+class FormBody:
+    """A multipart form, whose `model` may come after a large file."""
+
+    __slots__ = ("_span", "data", "fields", "model")
+
+    def __init__(self, data: bytes, content_type: str) -> None:
+        boundary = _parameters(content_type.encode(errors="surrogateescape")).get(b"boundary")
+        if not content_type.lower().startswith("multipart/form-data") or not boundary:
+            raise invalid("This route takes a multipart/form-data body with the fields file and model.")
+        self.data = data
+        self.fields = Fields()
+        self._span = _find_model(data, boundary)
+        self.model = _required(data[self._span][:1000].decode(errors="replace"))
+
+    def for_model(self, model: str) -> bytes:
+        if model == self.model:
+            return self.data
+        return self.data[: self._span.start] + model.encode() + self.data[self._span.stop :]
+
+
+def _find_model(data: bytes, boundary: bytes) -> slice:
+    """The position of the last `model` field, which is the one that the engine reads."""
+    found = slice(0, 0)
+    delimiter = b"\r\n--" + boundary
+    # The first delimiter may stand at the very start, without its line break.
+    end = -2 if data.startswith(delimiter[2:]) else data.find(delimiter)
+    for _ in range(_MAX_PARTS + 1):
+        start = end + len(delimiter)
+        if end != -1 and data.startswith(b"--", start):
+            return found
+        head_end = data.find(b"\r\n\r\n", start, start + _MAX_PART_HEAD)
+        begins = end != -1 and data.startswith(b"\r\n", start)
+        if begins and head_end == -1 and len(data) > start + _MAX_PART_HEAD:
+            raise invalid(f"A part of the multipart body has more than {_MAX_PART_HEAD} bytes of headers.")
+        if not begins or head_end == -1:
+            raise invalid("The multipart body is cut short, or does not use the boundary in its Content-Type.")
+        end = data.find(delimiter, head_end + 2)
+        if _name_of_part(data[start:head_end]) == b"model":
+            found = slice(head_end + 4, max(end, head_end + 4))
+    raise invalid(f"The multipart body has more than {_MAX_PARTS} parts.")
+
+
+def _name_of_part(head: bytes) -> bytes | None:
+    lines = [line for line in head.split(b"\r\n") if line.lower().startswith(b"content-disposition:")]
+    parameters = _parameters(lines[-1]) if lines else {}
+    if any(name.startswith(b"name*") for name in parameters):
+        # Parsers disagree on these, and the engine must not find a model other than the one that was checked.
+        raise invalid('A part of the multipart body has an encoded name. Write it as name="...".')
+    return parameters.get(b"name")
+
+
+def _parameters(header: bytes) -> dict[bytes, bytes]:
+    found = _PARAMETER.findall(header)
+    return {name.lower(): re.sub(rb"\\(.)", rb"\1", quoted) or bare.strip() for name, quoted, bare in found}
+
+
+def _required(model: str | None) -> str:
+    if not model:
+        raise invalid("model is required. GET /v1/models lists the names.", "model")
+    return model

@@ -1,0 +1,46 @@
+"""Finds the API key that a request presents."""
+
+import time
+
+from aiohttp import web
+
+from poold.config.schema import Config, Role
+from poold.domain.access import ADMIN, ANONYMOUS, FROM_CONFIG, KEY_PREFIX, KeySpec, hash_key
+from poold.domain.errors import Code, PoolError
+from poold.net.server.guard import presented_key, refuse_foreign_pages
+from poold.router.table import RouteTable
+
+
+class Keyring:
+    """Keys are looked up by their hash, so the lookup's timing reveals nothing about a key."""
+
+    def __init__(self, config: Config, table: RouteTable) -> None:
+        self._table = table
+        self._anonymous = KeySpec(name=ANONYMOUS)
+        self.reconfigure(config)
+
+    def reconfigure(self, config: Config) -> None:
+        self._config = config
+        self._fixed = {
+            hash_key(secret): KeySpec(name=f"{FROM_CONFIG}:{place}")
+            for place, secret in enumerate(config.router.api_keys, 1)
+        }
+        if config.router.admin_key:
+            self._fixed.setdefault(hash_key(config.router.admin_key), KeySpec(name=ADMIN))
+
+    def identify(self, request: web.BaseRequest) -> KeySpec:
+        secret, made = presented_key(request), self._table.policy.keys
+        digest = hash_key(secret)
+        key = made.get(digest) or self._fixed.get(digest)
+        if key is not None:
+            if key.expires_at is not None and key.expires_at <= time.time():
+                raise PoolError(Code.INVALID_API_KEY, "This API key has expired. Ask for a new one.")
+            return key
+        if not self._table.known:
+            raise PoolError(Code.MANAGER_UNAVAILABLE, "This router has not reached a manager yet. Try again.")
+        # An open router accepts any text as a key, since clients must send one. A revoked poold key is still refused.
+        if self._config.router.api_keys or made or secret.startswith(KEY_PREFIX):
+            message = "This API key is not known." if secret else "An API key is needed."
+            raise PoolError(Code.INVALID_API_KEY, f"{message} Send a valid one as 'Authorization: Bearer ...'.")
+        refuse_foreign_pages(request, self._config.address_of(Role.ROUTER)[0], self._config.router.cors_origins)
+        return self._anonymous

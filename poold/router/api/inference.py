@@ -1,0 +1,89 @@
+"""The inference routes: they turn an HTTP request into an `InferenceRequest`, and its outcome into a reply."""
+
+import time
+from collections.abc import Callable
+from functools import lru_cache
+from urllib.parse import quote
+
+from aiohttp import web
+
+from poold.config.schema import RouterConfig
+from poold.domain.endpoints import Endpoint
+from poold.domain.errors import as_pool_error
+from poold.domain.wire.routes import Target
+from poold.net.server.reply import OpenReplies, Reply, header_lines
+from poold.net.server.requests import engine_headers, read_body, request_id
+from poold.router.admission.body import FormBody, JsonBody
+from poold.router.admission.keys import Keyring
+from poold.router.api.cors import cors_headers
+from poold.router.dispatch.pipeline import Pipeline
+from poold.router.dispatch.request import InferenceRequest, Outcome, ReplyWriter, RequestHead
+
+
+class HttpReplyWriter(Reply, ReplyWriter):
+    own_headers = b""
+    """The header lines that do not depend on the instance."""
+
+    def set_limits(self, headers: bytes) -> None:
+        self.own_headers += headers
+
+    def set_target(self, target: Target) -> None:
+        self.headers = self.own_headers + _instance_headers(target.worker_id, target.id)
+
+
+class InferenceRoutes:
+    def __init__(
+        self, config: Callable[[], RouterConfig], keyring: Keyring, pipeline: Pipeline, replies: OpenReplies
+    ) -> None:
+        self._config = config
+        self._keyring = keyring
+        self._pipeline = pipeline
+        self._replies = replies
+
+    async def handle(self, endpoint: Endpoint, request: web.Request) -> web.StreamResponse:
+        identifier = request_id(request)
+        writer = HttpReplyWriter(request, endpoint.dialect, self._replies)
+        writer.own_headers = b"X-Request-Id: %b\r\n" % identifier.encode()
+        if origins := self._config().cors_origins:
+            writer.own_headers += header_lines(cors_headers(request, origins))
+        with writer:
+            parsed = await self._read(request, endpoint, identifier)
+            outcome = parsed if isinstance(parsed, Outcome) else await self._pipeline.dispatch(parsed, writer)
+            if outcome.answer:
+                return await writer.send(outcome.answer)
+            assert outcome.error
+            writer.headers = writer.own_headers
+            return await writer.fail(outcome.error)
+
+    async def _read(self, request: web.Request, endpoint: Endpoint, identifier: str) -> InferenceRequest | Outcome:
+        """A request that is refused or abandoned here never reaches dispatch, so it is accounted for here."""
+        config, began, key = self._config(), time.monotonic(), None
+        try:
+            key = self._keyring.identify(request)
+            data = await read_body(request, config.max_body_mb, config.client_stall_timeout_s)
+            headers = request.headers
+            body = FormBody(data, headers.get("Content-Type", "")) if endpoint.multipart else JsonBody(data, endpoint)
+        except BaseException as failure:
+            outcome = Outcome(error=as_pool_error(failure, identifier) if isinstance(failure, Exception) else None)
+            head = RequestHead(id=identifier, endpoint=endpoint, key=key, client=request.remote, began=began)
+            self._pipeline.accounting.record(head, outcome)
+            if outcome.error is None:
+                raise
+            return outcome
+        user = body.fields.user
+        return InferenceRequest(
+            id=identifier,
+            endpoint=endpoint,
+            key=key,
+            client=request.remote,
+            began=began,
+            body=body,
+            headers=engine_headers(request, endpoint, identifier),
+            session=headers.get("X-Session-Id") or (user if isinstance(user, str) and user else None),
+        )
+
+
+@lru_cache(maxsize=4096)
+def _instance_headers(worker_id: str, instance_id: str) -> bytes:
+    worker, instance = quote(worker_id, safe="/:@+"), quote(instance_id, safe="/:@+")
+    return f"X-Poold-Worker: {worker}\r\nX-Poold-Instance: {instance}\r\n".encode()

@@ -1,0 +1,121 @@
+"""Remembers which instance has seen which prompt prefixes, and so has them in its prefix cache.
+
+It needs no tokenizer, since equal bytes give equal tokens. A mark is the hash of a prompt's prefix. The prefixes grow
+by a fifth each, so even a huge prompt has few marks.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from itertools import islice
+from zlib import crc32
+
+from poold.domain.wire.routes import Target
+from poold.router.admission.body import Fields
+
+_FIRST_MARK = 64
+_MARKS_IN_ALL = 400_000
+_MARKS_FOR_ONE = 50_000
+# A match is weak if it covers less than half of the prompt, that is, if it misses this many marks.
+_WEAK_BELOW = 4
+_RECENT_REQUESTS = 400
+
+
+def marks_of(model: str, fields: Fields) -> list[int]:
+    parts = [
+        part for part in (fields.system, fields.instructions, fields.messages, fields.prompt, fields.input) if part
+    ]
+    prompt = memoryview(parts[0] if len(parts) == 1 else b"".join(parts))
+    marks, mark, start, end = [], crc32(model.encode()), 0, _FIRST_MARK
+    while end < len(prompt):
+        mark = crc32(prompt[start:end], mark)
+        marks.append(mark)
+        start, end = end, end + max(end // 5, _FIRST_MARK)
+    return marks
+
+
+class _SeenPrefixes:
+    """The marks that one instance has seen.
+
+    The older of two generations is dropped whole, which is far cheaper than an LRU.
+    """
+
+    __slots__ = ("older", "recent", "requests")
+
+    def __init__(self) -> None:
+        self.recent: set[int] = set()
+        self.older: set[int] = set()
+        self.requests = 0.0
+
+    def depth(self, marks: Sequence[int]) -> int:
+        return max(len(self.recent.intersection(marks)), len(self.older.intersection(marks)))
+
+
+class Affinity:
+    def __init__(self) -> None:
+        self._memories: dict[str, dict[str, _SeenPrefixes]] = {}
+        self._count = 0
+        self._generation_size = _MARKS_FOR_ONE // 2
+
+    def choose(
+        self,
+        model: str,
+        targets: Sequence[Target],
+        sent: Mapping[str, int],
+        marks: Sequence[int],
+        session: str | None,
+    ) -> Target:
+        """`targets` are awake and have slots, the least loaded first."""
+        by_instance = self._memories.setdefault(model, {})
+        for target in targets:
+            if target.id not in by_instance:
+                by_instance[target.id] = _SeenPrefixes()
+                self._count += 1
+                self._rebalance_memory()
+        tag = [] if session is None else [hash(session)]
+        least = sent[targets[0].id]
+        fair_share = sum(by_instance[target.id].requests for target in targets) / len(targets)
+
+        def preference(target: Target) -> tuple[int, int, int, float]:
+            seen, load = by_instance[target.id], sent[target.id]
+            in_session, depth = seen.depth(tag), seen.depth(marks)
+            if load > 1.5 * least + 4:
+                in_session = depth = -1
+            elif depth <= len(marks) - _WEAK_BELOW and seen.requests > 1.2 * fair_share + 1:
+                # A system prompt that everyone shares must not draw everyone to one instance.
+                depth = 0
+            elif seen.requests < 1 and fair_share > 2:
+                # If a shared prompt is most of each request, an unused instance would never match. So it is given the
+                # prompt once.
+                depth = len(marks) + 1
+            return in_session, depth, -load, -seen.requests if marks or tag else 0
+
+        chosen = max(targets, key=preference)
+        self._remember(by_instance, by_instance[chosen.id], [*marks, *tag])
+        return chosen
+
+    def keep_only(self, model: str, awake: Collection[str]) -> None:
+        """Sleep drops an engine's prefix cache."""
+        before = self._memories.pop(model, {})
+        if kept := {instance: seen for instance, seen in before.items() if instance in awake}:
+            self._memories[model] = kept
+        self._count -= len(before) - len(kept)
+
+    def _rebalance_memory(self) -> None:
+        """Divide the memory among all instances.
+
+        Those over their new share are trimmed now, since they may stay unused.
+        """
+        size = min(_MARKS_IN_ALL // self._count, _MARKS_FOR_ONE) // 2
+        if size < self._generation_size:
+            for seen in (each for by_instance in self._memories.values() for each in by_instance.values()):
+                if len(seen.recent) + len(seen.older) > 2 * size:
+                    seen.older, seen.recent = set(islice(seen.recent or seen.older, size)), set()
+        self._generation_size = size
+
+    def _remember(self, by_instance: Mapping[str, _SeenPrefixes], seen: _SeenPrefixes, marks: list[int]) -> None:
+        if len(seen.recent) >= self._generation_size:
+            seen.older, seen.recent = seen.recent, set()
+        seen.recent.update(marks)
+        seen.requests += 1
+        if seen.requests > _RECENT_REQUESTS:
+            for each in by_instance.values():
+                each.requests /= 2

@@ -1,0 +1,141 @@
+"""The router's own view of the workers: how to reach each, and whether it still answers."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from attrs import define, field
+
+from poold.domain.errors import PoolError
+from poold.domain.inference import Backend, NotDelivered
+from poold.domain.wire import operations as ops
+from poold.domain.wire.messages import Nothing
+from poold.net.client.peers import ConnectionRefused, Network, RemoteBackend
+from poold.router.dispatch.job import DispatchJob
+from poold.router.table import RouteTable
+from poold.util.tasks import Tasks, restart_on_error
+
+log = logging.getLogger(__name__)
+
+_EJECTION_S = 3
+_PROBE_GAP_S = 1
+# Latency only breaks ties. It is rounded, so that the noise of a quiet network breaks none.
+_LATENCY_STEP_MS = 5
+# A latency expires. Only workers with requests are probed, so one slow answer would otherwise keep a worker unused.
+_LATENCY_LASTS_S = 10
+
+
+@define(eq=False)
+class WorkerLink:
+    url: str
+    backend: Backend
+    exchanges: set[DispatchJob] = field(factory=set)
+    watched: bool = False
+    silent: str | None = None
+    """Why its last probe failed."""
+
+
+class Backends:
+    def __init__(
+        self,
+        table: RouteTable,
+        network: Network,
+        local: dict[str, Backend],
+        timeout_s: Callable[[], float],
+        tasks: Tasks,
+    ) -> None:
+        self.ejected: dict[str, asyncio.TimerHandle | None] = {}
+        self.latency_ms: dict[str, int] = {}
+        self._table = table
+        self._network = network
+        self._timeout_s = timeout_s
+        self._tasks = tasks
+        self._local = {worker_id: WorkerLink("", backend, watched=True) for worker_id, backend in local.items()}
+        self._remote: dict[str, WorkerLink] = {}
+
+    def link_to(self, worker_id: str) -> WorkerLink:
+        if link := self._local.get(worker_id):
+            return link
+        url, link = self._table.workers.get(worker_id), self._remote.get(worker_id)
+        if url is None:
+            raise NotDelivered(f"The worker {worker_id} has left the pool.")
+        if link is None or link.url != url:
+            link = self._remote[worker_id] = WorkerLink(url, RemoteBackend(worker_id, url, self._network))
+        if link.silent:
+            raise _silent(worker_id, link)
+        if not link.watched:
+            link.watched = True
+            self._tasks.spawn(self._watch(worker_id, link))
+        return link
+
+    def eject(self, name: str) -> None:
+        """For a few seconds, an instance or a worker gets only the requests that have nowhere else to go."""
+        if name not in self.ejected:
+            self.ejected[name] = asyncio.get_running_loop().call_later(_EJECTION_S, self.ejected.pop, name, None)
+
+    def close(self) -> None:
+        for link in self._remote.values():
+            if isinstance(link.backend, RemoteBackend):
+                link.backend.close()
+
+    async def _watch(self, worker_id: str, link: WorkerLink) -> None:
+        try:
+            await self._probe_while_in_use(worker_id, link)
+        finally:
+            link.watched = False
+            self._set_silent(worker_id, link, None)
+
+    @restart_on_error
+    async def _probe_while_in_use(self, worker_id: str, link: WorkerLink) -> None:
+        """A frozen host keeps its connections open, so a worker is probed while it holds requests."""
+        while self._table.workers.get(worker_id) == link.url or link.exchanges:
+            failure = await self._probe(worker_id, link)
+            if bool(failure) != bool(link.silent):
+                self._set_silent(worker_id, link, failure)
+                log.warning("%s", _silent(worker_id, link) if failure else f"The worker {worker_id} answers again.")
+            await asyncio.sleep(_PROBE_GAP_S)
+            if not link.exchanges and not link.silent:
+                return
+
+    async def _probe(self, worker_id: str, link: WorkerLink) -> str | None:
+        failure = f"{link.url} has been silent for probe_timeout_s."
+        # The probe is tried twice, since the first may have timed out because this process was blocked.
+        for _ in range(2):
+            began = time.monotonic()
+            try:
+                async with asyncio.timeout(self._timeout_s() / 2):
+                    await self._network.worker(link.url).call(ops.WORKER_HEALTH, Nothing())
+            except TimeoutError:
+                continue
+            except ConnectionRefused:
+                # The host is alive. A worker that is shutting down refuses connections, but finishes its requests.
+                return None
+            except PoolError as error:
+                failure = error.message
+                continue
+            if not link.silent:
+                self._note_latency(worker_id, time.monotonic() - began)
+            return None
+        return failure
+
+    def _note_latency(self, worker_id: str, seconds: float) -> None:
+        ms = int(seconds * 1000 / _LATENCY_STEP_MS) * _LATENCY_STEP_MS
+        if worker_id not in self.latency_ms:
+            asyncio.get_running_loop().call_later(_LATENCY_LASTS_S, self.latency_ms.pop, worker_id)
+        self.latency_ms[worker_id] = min(ms, self.latency_ms.get(worker_id, ms))
+
+    def _set_silent(self, worker_id: str, link: WorkerLink, silent: str | None) -> None:
+        if silent == link.silent:
+            return
+        link.silent = silent
+        if timer := self.ejected.pop(worker_id, None):
+            timer.cancel()
+        if silent:
+            self.ejected[worker_id] = None
+            for job in link.exchanges:
+                job.writer.interrupt(_silent(worker_id, link))
+
+
+def _silent(worker_id: str, link: WorkerLink) -> NotDelivered:
+    return NotDelivered(f"The worker {worker_id} does not answer. {link.silent}")

@@ -1,0 +1,96 @@
+"""Chooses the instance that can answer soonest."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from enum import IntEnum
+
+from attrs import define, field
+
+from poold.domain.models.instance import Holdup
+from poold.domain.wire.routes import Readiness, Target
+
+WITHDRAWALS_AT_MOST = 3
+"""How often one request may be moved from a queue to another instance."""
+
+
+class Wait(IntEnum):
+    """What a request would have to wait for, from the least to the most."""
+
+    NOTHING = 0
+    NOTHING_BUT_SPARE = 1
+    A_WAKE = 2
+    A_SLOT = 3
+    A_BUSY_NEIGHBOUR = 4
+    A_TURN = 5
+    A_START_UNDER_WAY = 6
+    A_COLD_START = 7
+    A_RECOVERY = 8
+    A_REPAIR = 9
+
+
+@define
+class Loads:
+    """What this router has sent to each instance, and what it has seen of them."""
+
+    sent: Counter[str] = field(factory=Counter)
+    """Requests under way, waiting or not."""
+    waiting: Counter[str] = field(factory=Counter)
+    ejected: Collection[str] = ()
+    """Instances and workers that have just failed."""
+    latency_ms: Mapping[str, int] = field(factory=dict)
+    """By worker."""
+
+
+def wait_at(target: Target, loads: Loads) -> Wait:
+    if target.readiness is Readiness.FAILED:
+        return Wait.A_REPAIR
+    if target.id in loads.ejected or target.worker_id in loads.ejected:
+        return Wait.A_RECOVERY
+    if target.holdup and target.readiness <= Readiness.ASLEEP:
+        return Wait.A_TURN if target.holdup is Holdup.A_TURN else Wait.A_START_UNDER_WAY
+    full = loads.sent[target.id] >= target.capacity
+    if target.readiness is Readiness.AWAKE:
+        # If requests wait although this router has not filled the instance, other routers have, or it is yielding.
+        if full or loads.waiting[target.id]:
+            return Wait.A_SLOT
+        return Wait.NOTHING_BUT_SPARE if target.spare else Wait.NOTHING
+    if target.readiness is Readiness.ASLEEP:
+        if any(loads.sent[rival] for rival in target.rivals):
+            return Wait.A_BUSY_NEIGHBOUR
+        return Wait.A_SLOT if full else Wait.A_WAKE
+    return Wait.A_START_UNDER_WAY if target.readiness is Readiness.STARTING else Wait.A_COLD_START
+
+
+def soonest(targets: Sequence[Target], loads: Loads) -> tuple[Wait, list[Target]]:
+    """The targets with the least to wait for, the best first. Equals keep their order."""
+    waits = [wait_at(target, loads) for target in targets]
+    least = min(waits)
+    # Requests go to the instance that is already being woken or started, so that they do not wake several.
+    sign = -1 if least in (Wait.A_WAKE, Wait.A_BUSY_NEIGHBOUR, Wait.A_TURN, Wait.A_COLD_START) else 1
+    return least, sorted(
+        (target for target, wait in zip(targets, waits, strict=True) if wait is least),
+        key=lambda target: (
+            sign * loads.sent[target.id] / target.capacity,
+            len(target.rivals),
+            loads.latency_ms.get(target.worker_id, 0),
+        ),
+    )
+
+
+def in_turn(targets: Sequence[Target], loads: Loads, turn: int) -> tuple[Wait, list[Target]]:
+    """Like `soonest`, with round robin among equal awake targets. Round robin among sleepers would wake them all."""
+    first = turn % len(targets)
+    wait, best = soonest([*targets[first:], *targets[:first]], loads)
+    return soonest(targets, loads) if wait > Wait.NOTHING_BUT_SPARE else (wait, best)
+
+
+def worth_leaving(targets: Sequence[Target], loads: Loads) -> tuple[set[str], int]:
+    """The instances whose waiting requests would be answered sooner by others, and how many those can take."""
+    wait, best = soonest(targets, loads)
+    if wait <= Wait.A_WAKE:
+        worse = {target.id for target in targets if wait_at(target, loads) > wait}
+    elif wait is Wait.A_BUSY_NEIGHBOUR:
+        worse = {target.id for target in targets if target.holdup}
+    else:
+        return set(), 0
+    return worse, sum(target.capacity - loads.sent[target.id] for target in best)

@@ -1,0 +1,263 @@
+"""Chooses an instance for a request, and retries on others for as long as that can help."""
+
+import heapq
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+
+from poold.config.schema import RouterConfig
+from poold.domain.budget import Budget
+from poold.domain.checks import did_you_mean, shown
+from poold.domain.errors import Code, PoolError
+from poold.domain.inference import Answer, Backend, Call, NotDelivered, UpstreamFailed
+from poold.domain.wire import operations as ops
+from poold.domain.wire.messages import ByAlias
+from poold.domain.wire.operations import Peer
+from poold.domain.wire.routes import Readiness, Route, Target
+from poold.router.dispatch.affinity import Affinity, marks_of
+from poold.router.dispatch.backends import Backends
+from poold.router.dispatch.balancer import WITHDRAWALS_AT_MOST, Loads, Wait, in_turn, worth_leaving
+from poold.router.dispatch.job import DispatchJob
+from poold.router.streams import resume
+from poold.router.table import RouteTable
+from poold.util.tasks import Tasks
+
+_MAX_CRASHES = 2
+_RECHECK_S = 0.25
+_DEMAND_GAP_S = 1
+_REBALANCE_EVERY_S = 1
+
+# The instance is gone or out of reach, and the routes will soon say so.
+_TRANSIENT = (Code.WORKER_UNAVAILABLE, Code.MODEL_NOT_FOUND, Code.MODEL_NOT_READY)
+# The instance cannot take the request, but another may.
+_DECLINED = (Code.WORKER_BUSY, Code.RESOURCE_INSUFFICIENT)
+_WORTH_RETRYING = (*_TRANSIENT, *_DECLINED, Code.ENGINE_FAILED)
+
+
+class _Withdrawn(PoolError):
+    def __init__(self) -> None:
+        super().__init__(Code.MODEL_NOT_READY, "Another instance can answer sooner.")
+
+
+class _Crash(PoolError):
+    """An engine failed while it had this request, so the request may be the cause."""
+
+
+def no_such_model(name: str, names: Collection[str] = ()) -> PoolError:
+    hint = did_you_mean(name, names) or " GET /v1/models lists the names."
+    return PoolError(Code.MODEL_NOT_FOUND, f"There is no model {shown(name)}.{hint}", param="model")
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        config: Callable[[], RouterConfig],
+        table: RouteTable,
+        backends: Backends,
+        manager: Peer,
+        tasks: Tasks,
+    ) -> None:
+        self.loads = Loads(ejected=backends.ejected, latency_ms=backends.latency_ms)
+        self._config = config
+        self._table = table
+        self._backends = backends
+        self._manager = manager
+        self._tasks = tasks
+        self._affinity = Affinity()
+        self._held_bodies = Budget(config().max_queued_mb)
+        self._waiting: dict[str, dict[DispatchJob, Target]] = {}
+        """By model: the requests that a worker has queued."""
+        self._demanded: dict[str, float] = {}
+        self._turn = 0
+        table.listeners.append(self._routes_changed)
+        tasks.every(_REBALANCE_EVERY_S, self._rebalance_all)
+
+    async def run(self, job: DispatchJob, name: str, route: Route) -> Answer:
+        crashes: list[_Crash] = []
+        for fallback in route.fallbacks if name == route.alias else ():
+            if self._table.route_for(fallback):
+                try:
+                    return await self._serve_model(job, name, crashes, patient=False)
+                except PoolError as error:
+                    hopeless = error.code is Code.INVALID_REQUEST or len(crashes) == _MAX_CRASHES
+                    if job.stream.writes or job.writer.ended_by or hopeless:
+                        raise
+                    name = fallback
+        return await self._serve_model(job, name, crashes, patient=True)
+
+    async def _serve_model(self, job: DispatchJob, name: str, crashes: list[_Crash], *, patient: bool) -> Answer:
+        """If not `patient`, this waits for no instance to come back, since a fallback can serve instead."""
+        request, job.model = job.request, name
+        call = Call(request.endpoint, job.body_for(name), request.headers, request.key.name, request.key.priority)
+        deadline = time.monotonic() + self._config().queue_timeout_s
+        tried: dict[str, PoolError] = {}
+        while True:
+            route = self._table.route_for(name)
+            if route is None:
+                raise no_such_model(name)
+            targets = [each for each in route.targets if each.id not in tried] if tried else route.targets
+            if name != route.alias:
+                targets = [each for each in targets if name in each.loras]
+            call.patience_s = deadline - time.monotonic()
+            if not targets:
+                await self._wait_for_instance(job, route, call, list(tried.values()), patient=patient)
+                tried.clear()
+                continue
+            target = targets[0] if len(targets) == 1 else self._choose(job, name, route, targets)
+            writes, sent_at = job.stream.writes, time.monotonic()
+            try:
+                return await self._attempt(job, route, target, call)
+            except _Withdrawn:
+                job.queue_s += time.monotonic() - sent_at
+                continue
+            except PoolError as error:
+                if job.writer.ended_by or error.code not in _WORTH_RETRYING:
+                    raise
+                if error.code is Code.ENGINE_FAILED:
+                    self._backends.eject(target.id)
+                elif error.code is Code.WORKER_UNAVAILABLE:
+                    self._backends.eject(target.worker_id)
+                if isinstance(error, _Crash):
+                    crashes.append(error)
+                if len(crashes) == _MAX_CRASHES or (job.stream.writes and not _can_resume(job, route, call)):
+                    raise
+                # A stream that has begun can no longer change its model.
+                patient = patient or job.stream.writes > 0
+                if not (patient and isinstance(error, _Crash)):
+                    tried[target.id] = error
+                if isinstance(error, _Crash) or job.stream.writes > writes:
+                    # Reset the queue deadline: this attempt held a slot.
+                    deadline = time.monotonic() + self._config().queue_timeout_s
+
+    def _choose(self, job: DispatchJob, name: str, route: Route, targets: Sequence[Target]) -> Target:
+        self._turn += 1
+        wait, best = in_turn(targets, self.loads, self._turn)
+        if wait > Wait.NOTHING_BUT_SPARE or not self._config().prefix_affinity:
+            return best[0]
+        marks = marks_of(name, job.request.body.fields)
+        return self._affinity.choose(route.alias, best, self.loads.sent, marks, job.request.session)
+
+    async def _attempt(self, job: DispatchJob, route: Route, target: Target, call: Call) -> Answer:
+        link = self._backends.link_to(target.worker_id)
+        job.target, job.alias, job.on_waiting = target, route.alias, self._set_waiting
+        job.writer.set_target(target)
+        link.exchanges.add(job)
+        self.loads.sent[target.id] += 1
+        try:
+            if job.stream.writes:
+                return await job.writer.attempt(_continue(job, link.backend, target, call))
+            return await job.writer.attempt(link.backend.infer(target.id, call, job))
+        except PoolError as error:
+            if error.code is Code.INVALID_API_KEY:
+                raise NotDelivered(f"The worker {target.worker_id} refuses this router's cluster token.") from None
+            if error.code is not Code.ENGINE_FAILED:
+                raise
+            if target.readiness is not Readiness.FAILED and job not in self._waiting.get(route.alias, ()):
+                raise _Crash(error.code, error.message) from None
+            # The request never had a slot: either the engine cannot start, or the worker died.
+            raise (NotDelivered(error.message) if isinstance(error, UpstreamFailed) else error) from None
+        finally:
+            job.stream.flush()
+            link.exchanges.remove(job)
+            _decrement(self.loads.sent, target.id)
+            if route.alias in self._waiting:
+                self._set_waiting(job, False)
+                self._rebalance(route.alias)
+
+    async def _wait_for_instance(
+        self, job: DispatchJob, route: Route, call: Call, errors: list[PoolError], *, patient: bool
+    ) -> None:
+        """Wait briefly for an instance to appear, or raise if none will."""
+        if errors and all(error.code is Code.ENGINE_FAILED for error in errors):
+            raise errors[-1]
+        for error in errors:
+            if error.code in _DECLINED or (error.code is Code.MODEL_NOT_READY and call.patience_s < _RECHECK_S):
+                raise error
+        if not route.targets:
+            self._demand(route.alias)
+        why = errors[-1].message if errors else route.why_none
+        if route.refusal and why:
+            raise PoolError(route.refusal, why, retry_after_s=30)
+        if call.patience_s <= 0 or (why and not patient):
+            message = f"{route.alias!r} had no instance to serve within queue_timeout_s. {why or 'Try again.'}"
+            raise PoolError(Code.MODEL_NOT_READY, message, retry_after_s=5)
+        began = time.monotonic()
+        with self._held_bodies.holding(len(call.body)):
+            await job.writer.attempt(self._table.changes.next(min(call.patience_s, _RECHECK_S)))
+        job.queue_s += time.monotonic() - began
+
+    def _demand(self, alias: str) -> None:
+        async def tell() -> None:
+            with suppress(PoolError):
+                await self._manager.call(ops.DEMAND, ByAlias(alias))
+
+        now = time.monotonic()
+        self._demanded = {each: at for each, at in self._demanded.items() if now - at < _DEMAND_GAP_S}
+        if alias not in self._demanded:
+            self._demanded[alias] = now
+            self._tasks.spawn(tell())
+
+    def _set_waiting(self, job: DispatchJob, waiting: bool) -> None:
+        assert job.target
+        line = self._waiting.setdefault(job.alias, {})
+        if waiting and job not in line:
+            line[job] = job.target
+            self.loads.waiting[job.target.id] += 1
+            self._rebalance(job.alias)
+        elif not waiting and job in line:
+            _decrement(self.loads.waiting, line.pop(job).id)
+        if not line:
+            del self._waiting[job.alias]
+
+    def _rebalance(self, alias: str) -> None:
+        """Withdraw waiting requests for which another instance has a slot, or needs only to wake."""
+        route, line = self._table.routes.get(alias), self._waiting.get(alias)
+        if not route or not line or len(route.targets) < 2:
+            return
+        worse, room = worth_leaving(route.targets, self.loads)
+        if not worse:
+            return
+        movable = (each for each, at in line.items() if at.id in worse and each.withdrawals < WITHDRAWALS_AT_MOST)
+        for job in heapq.nsmallest(room, movable, key=_precedence):
+            job.withdrawals += job.writer.interrupt(_Withdrawn())
+
+    async def _rebalance_all(self) -> None:
+        """Runs on a timer, since no event marks the end of an ejection."""
+        for alias in list(self._waiting):
+            self._rebalance(alias)
+
+    def _routes_changed(self, aliases: Collection[str]) -> None:
+        for alias in aliases:
+            route = self._table.routes.get(alias)
+            targets = route.targets if route else ()
+            self._affinity.keep_only(alias, [each.id for each in targets if each.readiness is Readiness.AWAKE])
+            self._rebalance(alias)
+
+
+def _can_resume(job: DispatchJob, route: Route, call: Call) -> bool:
+    transcript = job.stream.transcript if route.resumable else None
+    return transcript is not None and transcript.text() is not None and resume.is_plain(call)
+
+
+async def _continue(job: DispatchJob, backend: Backend, target: Target, call: Call) -> Answer:
+    assert job.stream.transcript
+    rest = await resume.continuation(call, job.stream.transcript, lambda ask: backend.infer(target.id, ask, job))
+    job.stream.splice = rest.splice
+    if rest.call is None:
+        job.write(resume.ending(call, job.stream.transcript))
+        return Answer(200, b"", None, time.monotonic())
+    answer = await backend.infer(target.id, rest.call, job)
+    if answer.body is not None:
+        raise resume.cannot_continue(answer)
+    return answer
+
+
+def _precedence(job: DispatchJob) -> tuple[int, float]:
+    return -job.request.key.priority, job.request.began
+
+
+def _decrement(counts: Counter[str], key: str) -> None:
+    counts[key] -= 1
+    if not counts[key]:
+        del counts[key]

@@ -1,0 +1,111 @@
+"""The entry to dispatch. Every inference request passes these steps, whatever its transport."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from attrs import evolve
+
+from poold.config.schema import RouterConfig
+from poold.domain.access import KeySpec
+from poold.domain.budget import Budget
+from poold.domain.checks import shown
+from poold.domain.errors import Code, PoolError, as_pool_error
+from poold.domain.inference import Answer
+from poold.domain.wire.routes import Route
+from poold.router.admission.limits import Limits
+from poold.router.dispatch.accounting import Accounting
+from poold.router.dispatch.dispatcher import Dispatcher, no_such_model
+from poold.router.dispatch.job import DispatchJob
+from poold.router.dispatch.request import InferenceRequest, Outcome, ReplyWriter
+from poold.router.streams.transcript import Transcript
+from poold.router.table import RouteTable
+
+
+class Pipeline:
+    def __init__(
+        self, config: Callable[[], RouterConfig], table: RouteTable, dispatcher: Dispatcher, accounting: Accounting
+    ) -> None:
+        self.accounting = accounting
+        self._config = config
+        self._table = table
+        self._dispatcher = dispatcher
+        self._limits = Limits()
+        self._transcripts = Budget(config().resume_memory_mb)
+        self._policy = table.policy
+        table.listeners.append(lambda _: self._drop_revoked())
+
+    async def dispatch(self, request: InferenceRequest, writer: ReplyWriter) -> Outcome:
+        """A failure is returned in the outcome. A request is accounted for even if this call is cancelled."""
+        job, answer, error = DispatchJob(request, writer), None, None
+        try:
+            answer = await self._answer(job)
+        except Exception as failure:
+            error = as_pool_error(failure, request.id)
+        finally:
+            outcome = job.outcome(answer, error)
+            if request.key.tpm and outcome.model:
+                used = outcome.prompt_tokens + outcome.completion_tokens
+                self._limits.correct(request.key, used - request.guessed_prompt_tokens, time.monotonic())
+            self.accounting.record(request, outcome)
+        return outcome
+
+    def names_for(self, key: KeySpec) -> dict[str, Route | None]:
+        """The names that the key may use, with their routes. A split has no route of its own."""
+        table = self._table
+        names = (*table.routes, *table.adapters, *table.policy.splits)
+        return {name: table.route_for(name) for name in sorted(names) if key.allows(name)}
+
+    async def _answer(self, job: DispatchJob) -> Answer:
+        request, key, stream = job.request, job.request.key, job.stream
+        name, route = self._resolve(request.body.model, key, request.session)
+        if key.rpm or key.tpm:
+            headers, refusal = self._limits.admit(key, request.guessed_prompt_tokens, time.monotonic())
+            job.writer.set_limits(headers)
+            if refusal:
+                raise refusal
+        if request.streams_text:
+            stream.transcript = Transcript(self._transcripts)
+        timeout_s = self._config().request_timeout_s if route.request_timeout_s is None else route.request_timeout_s
+        timer = (
+            asyncio.get_running_loop().call_later(timeout_s, _time_out, job.writer, timeout_s) if timeout_s else None
+        )
+        try:
+            return await self._dispatcher.run(job, name, route)
+        finally:
+            if timer:
+                timer.cancel()
+            if stream.transcript:
+                stream.transcript.close()
+
+    def _resolve(self, name: str, key: KeySpec, session: str | None) -> tuple[str, Route]:
+        table = self._table
+        if not key.allows(name):
+            message = f"The key {key.name!r} may not use {shown(name)}. GET /v1/models lists what it may."
+            raise PoolError(Code.FORBIDDEN, message, param="model")
+        if route := table.route_for(name):
+            return name, route
+        if not table.known:
+            raise PoolError(Code.MANAGER_UNAVAILABLE, "This router has not reached a manager yet. Try again.")
+        split = table.policy.splits.get(name)
+        if split is None:
+            raise no_such_model(name, self.names_for(key))
+        routes = {
+            target: found for target, weight in split.targets.items() if weight and (found := table.route_for(target))
+        }
+        if not routes:
+            raise PoolError(Code.MODEL_NOT_FOUND, f"None of the models of the split {name!r} exists.", param="model")
+        if len(routes) < len(split.targets):
+            split = evolve(split, targets={target: split.targets[target] for target in routes})
+        target = split.choose(session)
+        return target, routes[target]
+
+    def _drop_revoked(self) -> None:
+        if self._table.policy is not self._policy:
+            self._policy = self._table.policy
+            self._limits.keep_only({key.name for key in self._policy.keys.values()})
+
+
+def _time_out(writer: ReplyWriter, timeout_s: float) -> None:
+    message = f"The request was not finished within request_timeout_s ({timeout_s:g} s). Ask for less, or raise it."
+    writer.end(PoolError(Code.REQUEST_TIMEOUT, message))

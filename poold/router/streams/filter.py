@@ -1,0 +1,64 @@
+"""Passes a stream's events on, and reads its token counts on the way."""
+
+import time
+from collections.abc import Callable
+
+from poold.net import sse
+from poold.router.streams.resume import Splice
+from poold.router.streams.transcript import Transcript
+from poold.router.usage import usage_in
+
+
+class StreamFilter:
+    """An event with an ordinary token is not parsed."""
+
+    # The defaults are class attributes, so that a request pays only for those that it changes.
+    writes = 0
+    first_byte_at: float | None = None
+    usage: tuple[int, int] | None = None
+    hides_usage = False
+    """poold asked the engine for the usage event, and the client did not."""
+    transcript: Transcript | None = None
+    splice: Splice | None = None
+    _held = b""
+
+    def __init__(self, write: Callable[[bytes], None]) -> None:
+        self._write = write
+
+    def write(self, events: bytes) -> None:
+        if self.splice or self._held or events.find(b'"usage"') >= 0 or events.find(b'"finish_reason":"') >= 0:
+            events = b"".join(map(self._examine, sse.split(events)))
+            if not events:
+                return
+        self._pass_on(events)
+
+    def flush(self) -> None:
+        """Send the event that was held back for a usage event, since the attempt has ended without one."""
+        held, self._held = self._held, b""
+        if held:
+            self._pass_on(held)
+
+    def _pass_on(self, events: bytes) -> None:
+        if not self.writes:
+            self.first_byte_at = time.monotonic()
+        self.writes += 1
+        if self.transcript:
+            self.transcript.add(events)
+        self._write(events)
+
+    def _examine(self, event: bytes) -> bytes:
+        if self.splice and not (event := self.splice.rewrite(event)):
+            return b""
+        counted = usage_in(event, self.usage)
+        self.usage = counted or self.usage
+        if not self.hides_usage:
+            return event
+        held, self._held = self._held, b""
+        if counted and not (chunk := sse.payload(event)).get("choices"):
+            # vLLM puts its fingerprint on the last event. With the usage event hidden, that is the held one.
+            signature = chunk.get("system_fingerprint")
+            return sse.event_of(sse.payload(held) | {"system_fingerprint": signature}) if held and signature else held
+        if b'"finish_reason":"' in event:
+            self._held = event
+            return held
+        return held + event

@@ -1,0 +1,1 @@
+"""The store of a pool with several managers."""

@@ -1,0 +1,1 @@
+"""General helpers for tasks, threads and units. They know nothing of poold."""

@@ -1,0 +1,1 @@
+"""The worker's operations, HTTP routes and metrics."""

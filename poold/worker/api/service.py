@@ -1,0 +1,101 @@
+"""The worker's operations."""
+
+import asyncio
+
+from poold.domain.errors import Code, PoolError
+from poold.domain.models.host import HostReport
+from poold.domain.models.instance import InstanceReport, Level
+from poold.domain.models.sizing import ModelFacts
+from poold.domain.models.spec import ModelSpec
+from poold.domain.wire import messages as m
+from poold.domain.wire import operations as ops
+from poold.engines.errors import EngineFailure
+from poold.worker.instance.instance import Instance
+from poold.worker.views import sleep_policy
+from poold.worker.worker import Worker
+
+
+class WorkerService(ops.Service):
+    def __init__(self, worker: Worker) -> None:
+        super().__init__()
+        self._worker = worker
+        self._supervisor = worker.supervisor
+        self.on(ops.WORKER_HEALTH, self._health)
+        self.on(ops.WORKER_INFO, self._info)
+        self.on(ops.START_INSTANCE, self._start)
+        self.on(ops.INSTANCE_STATUS, self._status)
+        self.on(ops.STOP_INSTANCE, self._stop)
+        self.on(ops.SLEEP_INSTANCE, self._sleep)
+        self.on(ops.WAKE_INSTANCE, self._wake)
+        self.on(ops.INSTANCE_LOGS, self._logs)
+        self.on(ops.INSPECT_MODEL, self._inspect)
+        self.on(ops.GIVE_ORDERS, worker.take_orders)
+
+    async def _health(self, _: m.Nothing) -> m.WorkerHealth:
+        return m.WorkerHealth(
+            worker_id=self._worker.config.node.id,
+            gpu_info=tuple(self._worker.monitor.devices.values()),
+            instances_count=len(self._supervisor.instances),
+        )
+
+    async def _info(self, _: m.Nothing) -> HostReport:
+        return self._worker.report()
+
+    async def _inspect(self, spec: ModelSpec) -> ModelFacts:
+        try:
+            return await self._worker.inspect(spec)
+        except EngineFailure as failure:
+            # No engine was started, so this is not reported as an engine's failure.
+            raise PoolError(Code.MODEL_NOT_FOUND, failure.message) from None
+
+    async def _start(self, spec: ModelSpec) -> m.StartReply:
+        return m.StartReply(instance=self._report(await self._worker.start_instance(spec)))
+
+    async def _status(self, request: m.ByAlias) -> InstanceReport:
+        return self._report(self._supervisor.find(request.alias))
+
+    async def _stop(self, request: m.ByAlias) -> m.Done:
+        instance = self._supervisor.find(request.alias)
+        await self._supervisor.stop(instance)
+        return m.Done(message=f"{instance.spec.alias} has stopped.")
+
+    async def _wake(self, request: m.ByAlias) -> m.Done:
+        instance = self._supervisor.find(request.alias)
+        await self._supervisor.wake(instance)
+        return m.Done(message=f"{instance.spec.alias} is awake.")
+
+    async def _sleep(self, request: m.SleepRequest) -> m.SleepReply:
+        instance = self._supervisor.find(request.alias)
+        level = await self._supervisor.sleep(instance, request.wanted)
+        message = f"{instance.spec.alias} is at {level.name}{self._why_not(instance, request.wanted, level)}."
+        return m.SleepReply(message=message, level=level, level_name=level.name)
+
+    def _why_not(self, instance: Instance, wanted: Level, reached: Level) -> str:
+        policy = sleep_policy(instance, self._worker.config.sleep)
+        if reached is wanted:
+            return ""
+        if reached > wanted:
+            return ", which is deeper"
+        if not policy.can_sleep:
+            return ": its engine cannot sleep, and can only be unloaded"
+        if not policy.can_level2 and wanted is Level.SLEEP_2 and reached is Level.SLEEP_1:
+            return ": it is not trusted to wake from level 2 (see sleep.allow_level2)"
+        if reached is Level.SLEEP_1:
+            return ": the way to level 2 leads through waking, for which its GPU has no room"
+        return ": its weights do not fit into sleep_ram_gib"
+
+    async def _logs(self, query: m.LogQuery) -> m.LogPage:
+        instance = self._supervisor.find(query.alias)
+        offset = int(query.cursor) if query.cursor.isdecimal() and len(query.cursor) < 19 else None
+        lines, end = await asyncio.to_thread(self._worker.driver_of(instance).log.lines, query.lines, offset)
+        worker_id = self._worker.config.node.id
+        return m.LogPage(
+            lines=tuple(
+                m.LogLine(instance=instance.id, worker_id=worker_id, text=instance.spec.hide_secrets(line))
+                for line in lines
+            ),
+            cursor=str(end),
+        )
+
+    def _report(self, instance: Instance) -> InstanceReport:
+        return next(each for each in self._supervisor.reports().values() if each.id == instance.id)

@@ -1,0 +1,1 @@
+"""One instance: its lifecycle, its record, its request slots and its engine's driver."""

@@ -1,0 +1,57 @@
+"""Checks a stored record against what really runs, after a restart of poold."""
+
+from contextlib import suppress
+
+from attrs import evolve, frozen
+
+from poold.engines.control import SleepControl
+from poold.engines.errors import EngineFailure, Retry
+from poold.launchers.base import RunningEngine
+from poold.launchers.registry import LAUNCHERS
+from poold.util.tasks import within
+from poold.worker.instance.context import DriverContext
+from poold.worker.instance.health import HEALTH_TIMEOUT_S
+from poold.worker.instance.lifecycle import Phase
+from poold.worker.instance.record import InstanceRecord
+
+_CAN_CONTINUE = (Phase.LAUNCHING, Phase.ACTIVE, Phase.FALLING_ASLEEP, Phase.ASLEEP, Phase.WAKING)
+
+
+@frozen
+class Adoption:
+    record: InstanceRecord
+    """A corrected copy of the stored record."""
+    running: RunningEngine | None
+
+    @property
+    def continues(self) -> bool:
+        return self.running is not None and self.record.phase is not Phase.EXITING
+
+
+async def adopt(record: InstanceRecord, context: DriverContext) -> Adoption:
+    handle, log = record.process, context.log_of(record.assignment)
+    running = await LAUNCHERS[handle.launcher].adopt(handle, log.path) if handle else None
+    if running is None:
+        return Adoption(_without_engine(record), None)
+    if record.phase is Phase.EXITING:
+        return Adoption(record, running)
+    if await running.is_running() and await _is_as_recorded(record, context):
+        await running.note_ready()
+        return Adoption(record, running)
+    return Adoption(evolve(record, phase=Phase.EXITING, wanted=True), running)
+
+
+def _without_engine(record: InstanceRecord) -> InstanceRecord:
+    wanted = record.wanted or record.process is not None
+    record = evolve(record, wanted=wanted, process=None, serving=False, holds_ram=False)
+    crash_looped = record.phase is Phase.FAILED and record.trouble and record.trouble.retry is Retry.SOON
+    # Any other cause of a failed start may have been fixed while poold was down.
+    return record if crash_looped else evolve(record, phase=Phase.UNLOADED, trouble=None)
+
+
+async def _is_as_recorded(record: InstanceRecord, context: DriverContext) -> bool:
+    """A record can be stale if the disk was full. If the engine does not answer in time, the record is trusted."""
+    if record.phase in (Phase.ACTIVE, Phase.ASLEEP) and isinstance(control := context.control_of(record), SleepControl):
+        with suppress(TimeoutError, EngineFailure):
+            return await within(control.is_sleeping(), HEALTH_TIMEOUT_S) == (record.phase is Phase.ASLEEP)
+    return record.phase in _CAN_CONTINUE

@@ -1,0 +1,89 @@
+"""The interface through which an instance acts on its engine."""
+
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+
+from attrs import frozen
+
+from poold.domain.inference import Answer, Call, Sink
+from poold.domain.models.instance import Assignment, Level
+from poold.engines.base import Progress
+from poold.engines.control import Probe
+from poold.engines.errors import EngineFailure
+from poold.launchers.base import Handle
+
+
+class EngineExited(EngineFailure):
+    """The engine has died or is dying. Its log may say why."""
+
+    def __init__(self) -> None:
+        super().__init__("The engine exited.")
+
+
+class WrongAnswer(EngineFailure):
+    """The engine woke, but no longer answers as it did."""
+
+
+@frozen
+class Started:
+    version: str | None
+    probe: Probe | None
+
+
+@frozen
+class Slept:
+    residue: dict[int, int]
+    """What the sleeping engine holds on each device, where that can be measured."""
+    resident_bytes: int | None
+    """The engine's host RAM, which is measured after a sleep at level 1."""
+
+
+class Driver(Protocol):
+    """Acts on one instance's engine. It reads the instance's record, and returns what it learns, if anything.
+
+    Every failure is an `EngineFailure`. Every step may be cancelled, and is idempotent.
+    """
+
+    on_exit: Callable[[], None]
+    on_spawn: Callable[[Handle, int], Awaitable[None]]
+    """Stores a new engine's handle and port. The engine runs only after this has returned."""
+
+    @property
+    def can_sleep(self) -> bool: ...
+
+    @property
+    def exited(self) -> bool:
+        """The engine's main process has ended, and `terminate` has not cleaned up yet."""
+
+    @property
+    def measured(self) -> dict[int, int]:
+        """What the engine's processes hold on each device, where that can be measured."""
+
+    async def save(self) -> None:
+        """Write the record to disk. A failure is logged and not raised."""
+
+    async def prepare(self, progress: Progress) -> Assignment | None:
+        """Fetch the model's files, and return the assignment as sized from them."""
+
+    async def files_appeared(self) -> None: ...
+
+    async def launch(self) -> Started | None:
+        """Return once the engine has answered its warm-up request."""
+
+    async def sleep(self, level: Level) -> Slept | None: ...
+
+    async def wake(self, level: Level) -> None: ...
+
+    async def check_health(self) -> None: ...
+
+    async def check_progress(self) -> None:
+        """Raise if the engine is hung. This may send the engine a request."""
+
+    async def terminate(self, failure: EngineFailure | None) -> EngineFailure | None:
+        """End every process, with no grace period after a `failure`. Return the failure with its cause and remedy."""
+
+    def give_up_port(self) -> None: ...
+
+    async def forget(self) -> None: ...
+
+    async def relay(self, call: Call, sink: Sink) -> Answer: ...

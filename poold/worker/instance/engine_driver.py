@@ -1,0 +1,258 @@
+"""The `Driver` of a real engine. It joins an `Engine` to a `Launcher`, and knows the details of neither."""
+
+import asyncio
+import shlex
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from pathlib import Path
+
+from attrs import evolve
+
+from poold.config.loading import expand_home
+from poold.domain.errors import PoolError
+from poold.domain.inference import Answer, Call, NotDelivered, Sink
+from poold.domain.models.instance import Assignment, Level
+from poold.domain.models.sizing import ModelFacts
+from poold.engines.base import Progress
+from poold.engines.control import Control, SleepControl
+from poold.engines.errors import EngineFailure, Retry
+from poold.launchers.base import Handle, RunningEngine
+from poold.launchers.registry import LAUNCHERS
+from poold.net.address import LOOPBACK, Address
+from poold.net.client.relay import relay
+from poold.net.client.upstream import Upstream
+from poold.util.threads import in_own_thread
+from poold.worker.instance import health
+from poold.worker.instance.context import DriverContext
+from poold.worker.instance.driver import EngineExited, Slept, Started, WrongAnswer
+from poold.worker.instance.record import InstanceRecord
+from poold.worker.instance.record_file import RecordFile
+
+_PATH_CHECK_EVERY_S = 1
+# Fetching starts a child process or two before it can report progress.
+_SHORTEST_STALL_S = 20
+# An engine aborts a request a moment after its connection closes, and can crash if it sleeps before that.
+_ABORT_TAKES_S = 0.25
+_SLOWEST_DISK_BYTES_PER_S = 50e6
+
+
+class EngineDriver:
+    on_spawn: Callable[[Handle, int], Awaitable[None]]
+
+    def __init__(self, record: InstanceRecord, context: DriverContext, running: RunningEngine | None = None) -> None:
+        """`running` is an engine that has been adopted."""
+        self.on_exit: Callable[[], None] = lambda: None
+        self.log = context.log_of(record.assignment)
+        self.file = RecordFile(context.records / self.log.path.with_suffix(".json").name, context.files)
+        self._record = record
+        self._context = context
+        self._engine = context.catalog.engine_for(record.assignment.spec)
+        self._running: RunningEngine | None = None
+        self._upstream: Upstream | None = None
+        self._aborted_at = 0.0
+        if running:
+            self._attach(running, record.address)
+
+    @property
+    def can_sleep(self) -> bool:
+        return self._engine.can_sleep
+
+    @property
+    def exited(self) -> bool:
+        return self._running is not None and self._running.exited
+
+    @property
+    def measured(self) -> dict[int, int]:
+        return self._context.monitor.usage_of(self._running.handle.pid) if self._running else {}
+
+    async def save(self) -> None:
+        await self.file.save(self._record)
+
+    async def prepare(self, progress: Progress) -> Assignment:
+        record = self._record
+        facts = await self._fetch(progress)
+        await self._context.monitor.refresh()
+        try:
+            sized = evolve(record.assignment, facts=facts)
+            sized = evolve(sized, allocation=self._context.resize(sized))
+        except PoolError as error:
+            # If the files hold nothing new, the old share stays, and the scheduler waits for room for it.
+            if facts != record.assignment.facts:
+                raise EngineFailure(error.message, Retry.NEVER, error.code) from None
+        return evolve(sized, allocation=self._engine.corrected_allocation(sized.allocation, record.remedies_for(sized)))
+
+    async def files_appeared(self) -> None:
+        while True:
+            await asyncio.sleep(_PATH_CHECK_EVERY_S)
+            if await in_own_thread(_has_content, Path(expand_home(self._record.assignment.spec.source))):
+                return
+
+    async def launch(self) -> Started:
+        timeout_s = self._context.config().worker.start_timeout_s
+        late = f"The engine was not ready within start_timeout_s ({timeout_s:g} s)."
+        async with _deadline(timeout_s, EngineFailure(late, Retry.NEVER)):
+            running = self._running or await self._spawn()
+            await running.until_listening(self._record.address)
+            control = self._control()
+            while not await control.healthy():
+                await asyncio.sleep(0.2)
+            started = Started(await control.version(), await control.warm_up())
+        await running.note_ready()
+        await self._measure()
+        return started
+
+    async def sleep(self, level: Level) -> Slept:
+        await self._let_aborts_finish()
+        async with self._transition_deadline("fall asleep"):
+            await self._sleep_control().sleep(level)
+        await self._measure()
+        return Slept(
+            self.measured, await self._running.ram_bytes() if level is Level.SLEEP_1 and self._running else None
+        )
+
+    async def wake(self, level: Level) -> None:
+        probe, control = self._record.probe, self._sleep_control()
+        async with self._transition_deadline("wake"):
+            await control.wake(level)
+            if probe and probe.comparable and not probe.matches(await control.repeat(probe)):
+                raise WrongAnswer(f"After waking from level {level.value}, the engine answered a probe wrongly.")
+        await self._measure()
+
+    async def check_health(self) -> None:
+        await health.check_health(self._control())
+
+    async def check_progress(self) -> None:
+        assert self._upstream
+        timeout_s = self._context.config().worker.hang_timeout_s
+        if await health.check_progress(self._control(), self._record.probe, self._upstream, timeout_s):
+            self._aborted_at = time.monotonic()
+
+    async def terminate(self, failure: EngineFailure | None) -> EngineFailure | None:
+        running = self._running
+        if running is None:
+            return failure
+        if self._upstream:
+            # An engine with an open request can hang on SIGTERM.
+            self._upstream.close()
+        graceful = failure is None and self._record.serving
+        if graceful:
+            await self._let_aborts_finish()
+        by_itself = running.exited
+        await running.terminate(self._context.config().worker.stop_timeout_s if graceful else 0)
+        self._running = self._upstream = None
+        await self._context.monitor.refresh(running.handle.pid)
+        if not isinstance(failure, EngineExited) and not (failure and by_itself):
+            return failure
+        return await self._diagnose(f"The engine {running.ending if by_itself else 'stopped working'}")
+
+    def give_up_port(self) -> None:
+        self._context.ports.release(self._record.assignment.id)
+
+    async def forget(self) -> None:
+        self.give_up_port()
+        await self.file.remove()
+
+    def detach(self) -> None:
+        """Leave the engine running for the next poold."""
+        if self._running:
+            self._running.unwatch()
+        if self._upstream:
+            self._upstream.close()
+
+    async def relay(self, call: Call, sink: Sink) -> Answer:
+        if self._upstream is None:
+            raise NotDelivered("The engine has exited.")
+        try:
+            return await relay(self._upstream, call, sink)
+        except asyncio.CancelledError:
+            self._aborted_at = time.monotonic()
+            raise
+
+    async def _fetch(self, progress: Progress) -> ModelFacts:
+        spec = self._record.assignment.spec
+        stall_s = max(self._context.config().worker.hang_timeout_s, _SHORTEST_STALL_S)
+        stalled = f"Reading the files of {spec.source} made no progress for {stall_s:g} s"
+        failure = EngineFailure(f"{stalled}; check the disk that holds them, or raise hang_timeout_s.", Retry.NEVER)
+        async with _deadline(stall_s, failure) as timeout:
+
+            def progressed(detail: str) -> None:
+                if not timeout.expired():
+                    timeout.reschedule(asyncio.get_running_loop().time() + stall_s)
+                progress(detail)
+
+            return await self._engine.fetch(spec, progressed)
+
+    async def _spawn(self) -> RunningEngine:
+        record, context = self._record, self._context
+        spec, allocation = record.assignment.spec, record.assignment.allocation
+        port = context.ports.take(record.assignment.id, allocation.gpus)
+        command = self._engine.corrected_command(await self._engine.command(spec, allocation, port), record.remedies)
+        gpus = {"CUDA_VISIBLE_DEVICES": str(allocation.gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+        env = command.default_env | context.catalog.environ | spec.env | command.env | gpus
+        try:
+            await asyncio.to_thread(self.log.mark_launch, spec.hide_secrets(shlex.join(command.argv)))
+            running = await LAUNCHERS[command.launcher].start(command.argv, env, self.log.path)
+        except OSError as error:
+            raise EngineFailure(f"The engine cannot be launched: {error}.") from None
+        self._attach(running, Address(LOOPBACK, port))
+        await self.on_spawn(running.handle, port)
+        running.release()
+        return running
+
+    def _attach(self, running: RunningEngine, address: Address) -> None:
+        self._running = running
+        self._upstream = Upstream(f"the engine of {self._record.assignment.spec.alias!r}", address.host, address.port)
+        running.watch(lambda: self.on_exit())
+
+    async def _diagnose(self, summary: str) -> EngineFailure:
+        text = await asyncio.to_thread(self.log.since_launch)
+        found = self._engine.diagnose(text)
+        if found is None:
+            return EngineFailure(
+                f"{summary}.", excerpt="\n".join(line[:500] for line in text.splitlines()[-8:]) or None
+            )
+        if self._record.serving:
+            # The engine had started, so its settings work, and its log may hold old errors of single requests.
+            return EngineFailure(f"{summary}; its log says: {found.message}", excerpt=found.excerpt)
+        remedy = self._engine.remedy_for(self._record.assignment.spec, found)
+        if remedy is None or remedy in self._record.remedies.items():
+            return EngineFailure(found.message, found.retry, found.code, found.excerpt)
+        message = f"{found.message} From now on it starts with {' '.join(remedy)}."
+        return EngineFailure(message, Retry.SOON, found.code, found.excerpt, remedy)
+
+    def _control(self) -> Control:
+        return self._context.control_of(self._record)
+
+    def _sleep_control(self) -> SleepControl:
+        control = self._control()
+        assert isinstance(control, SleepControl)
+        return control
+
+    async def _measure(self) -> None:
+        await self._context.monitor.refresh(self._running.handle.pid if self._running else None)
+
+    async def _let_aborts_finish(self) -> None:
+        if (left_s := self._aborted_at + _ABORT_TAKES_S - time.monotonic()) > 0:
+            await asyncio.sleep(left_s)
+
+    def _transition_deadline(self, doing: str) -> AbstractAsyncContextManager[object]:
+        moving_s = (self._record.assignment.facts.weights_bytes or 0) / _SLOWEST_DISK_BYTES_PER_S
+        timeout_s = self._context.config().worker.hang_timeout_s + moving_s
+        return _deadline(timeout_s, EngineFailure(f"The engine hung: it did not {doing} within {timeout_s:.0f} s."))
+
+
+@asynccontextmanager
+async def _deadline(timeout_s: float, failure: EngineFailure) -> AsyncIterator[asyncio.Timeout]:
+    try:
+        async with asyncio.timeout(timeout_s) as timeout:
+            yield timeout
+    except TimeoutError:
+        raise failure from None
+
+
+def _has_content(path: Path) -> bool:
+    try:
+        return path.is_file() or any(each.exists() for each in path.iterdir())
+    except OSError:
+        return False

@@ -1,0 +1,55 @@
+"""Decides whether a running engine is dead or hung."""
+
+import asyncio
+from contextlib import suppress
+
+from poold.engines.control import Control, Probe
+from poold.engines.errors import EngineFailure
+from poold.net.client.upstream import Upstream
+from poold.util.tasks import within
+from poold.worker.instance.driver import EngineExited
+
+HEALTH_TIMEOUT_S = 2
+_UNHEALTHY_RETRY_S = 0.5
+
+
+async def check_health(control: Control) -> None:
+    # A busy engine may answer slowly. `check_progress` decides whether it is hung.
+    with suppress(TimeoutError):
+        if not await within(control.healthy(), HEALTH_TIMEOUT_S):
+            raise EngineExited
+
+
+async def check_progress(control: Control, probe: Probe | None, upstream: Upstream, timeout_s: float) -> bool:
+    """Raise if the engine neither answers nor works for `timeout_s`. Return whether the probe had to be cancelled.
+
+    A frozen engine still reports that it is healthy, and an overloaded one may not get to a probe in time.
+    """
+    work_before, reads_before = await _work_done(control), upstream.reads
+    unhealthy = False
+    try:
+        async with asyncio.timeout(timeout_s):
+            if probe:
+                await control.repeat(probe)
+            while not probe and (unhealthy := not await control.healthy()):
+                await asyncio.sleep(_UNHEALTHY_RETRY_S)
+    except EngineFailure:
+        await check_health(control)
+    except TimeoutError:
+        work = await _work_done(control)
+        if work is None or work_before is None:
+            # Received bytes are a weaker sign: a broken engine's HTTP server can still send refusals.
+            progressed = upstream.reads != reads_before and not unhealthy
+        else:
+            progressed = work != work_before
+        if not progressed:
+            symptom = "its health check failed" if unhealthy else "it did no work"
+            raise EngineFailure(f"The engine hung: {symptom} for {timeout_s:g} s.") from None
+        return True
+    return False
+
+
+async def _work_done(control: Control) -> float | None:
+    with suppress(TimeoutError):
+        return await within(control.work_done(), HEALTH_TIMEOUT_S)
+    return None

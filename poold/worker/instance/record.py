@@ -1,0 +1,109 @@
+"""What a worker stores about an instance, so that the next poold can adopt it."""
+
+from attrs import define, field, frozen
+
+from poold.domain.codec import is_known
+from poold.domain.errors import Code
+from poold.domain.models.instance import Assignment, Level
+from poold.domain.models.rules import engine_names
+from poold.engines.control import Probe
+from poold.engines.errors import Remedy, Retry
+from poold.engines.registry import FORMAT_1_CONTEXT_REMEDY
+from poold.launchers.base import Handle
+from poold.launchers.registry import can_adopt
+from poold.net.address import LOOPBACK, Address
+from poold.worker.instance.driver import Slept, Started
+from poold.worker.instance.lifecycle import Phase
+
+# A share follows other programs' use, so it varies a little from one start to the next.
+_SHARE_DRIFT = 0.02
+
+
+@frozen(kw_only=True)
+class LastFailure:
+    message: str
+    code: Code
+    retry: Retry
+    excerpt: str | None = None
+    at: float = 0
+
+
+@define(kw_only=True)
+class InstanceRecord:
+    """Only its `Instance` changes a record. Times are Unix times."""
+
+    assignment: Assignment
+    created_at: float
+    gpu_uuids: tuple[str, ...] = ()
+    """GPU indices can change over a reboot."""
+
+    phase: Phase = Phase.UNLOADED
+    depth: Level = Level.SLEEP_1
+    """The level that the engine is going to, sleeping at or waking from."""
+    wanted: bool = False
+    """It should start although no request waits."""
+    leaving: bool = False
+    has_run: bool = False
+    last_used: float | None = None
+
+    process: Handle | None = None
+    serving: bool = False
+    """The process has finished starting."""
+    port: int | None = None
+    engine_version: str | None = None
+    probe: Probe | None = None
+    residue: dict[str, int] = field(factory=dict)
+    """What the engine held in its last sleep, by device."""
+    awake_use: dict[str, int] = field(factory=dict)
+    """What the engine held just before its last sleep, by device."""
+    holds_ram: bool = False
+    resident_bytes: int | None = None
+    """The engine's host RAM, measured after its last sleep at level 1."""
+
+    crashes: int = 0
+    trouble: LastFailure | None = None
+    engine_fits_context: bool = False
+    """Released versions stored one remedy as this flag. Reading a record moves it into `remedies`."""
+    remedies: dict[str, str] = field(factory=dict)
+    """The engine's corrections of failed starts. They are dropped when the instance's share changes."""
+    level1_failed: bool = False
+    level2_failed: bool = False
+
+    def __attrs_post_init__(self) -> None:
+        if self.engine_fits_context:
+            self.engine_fits_context = False
+            self.add_remedy(FORMAT_1_CONTEXT_REMEDY)
+
+    @property
+    def address(self) -> Address:
+        assert self.port
+        return Address(LOOPBACK, self.port)
+
+    @property
+    def is_usable(self) -> bool:
+        """False if a newer poold wrote the record, with an engine, a state or a launcher that this one lacks."""
+        known = self.assignment.spec.engine in engine_names() and is_known(self.phase) and is_known(self.depth)
+        return known and (self.process is None or can_adopt(self.process))
+
+    def remedies_for(self, assignment: Assignment) -> dict[str, str]:
+        drift = abs(assignment.allocation.fraction - self.assignment.allocation.fraction)
+        return self.remedies if drift <= _SHARE_DRIFT else {}
+
+    def add_remedy(self, remedy: Remedy) -> None:
+        self.remedies = self.remedies | dict([remedy])
+
+    def set_prepared(self, assignment: Assignment) -> None:
+        self.remedies, self.assignment = self.remedies_for(assignment), assignment
+
+    def set_spawned(self, handle: Handle, port: int) -> None:
+        self.process, self.port = handle, port
+
+    def set_started(self, started: Started) -> None:
+        self.serving, self.engine_version, self.probe = True, started.version, started.probe
+
+    def set_slept(self, slept: Slept) -> None:
+        self.residue = {str(index): size for index, size in slept.residue.items()}
+        self.resident_bytes = slept.resident_bytes or self.resident_bytes
+
+    def set_exited(self) -> None:
+        self.process, self.serving, self.holds_ram = None, False, False

@@ -1,0 +1,55 @@
+"""Instance records on disk."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+from attrs import evolve
+
+from poold.store.files import StateFiles
+from poold.util.warn_once import WarnOnce
+from poold.worker.instance.lifecycle import Phase
+from poold.worker.instance.record import InstanceRecord
+
+log = logging.getLogger(__name__)
+
+
+class RecordFile:
+    def __init__(self, path: Path, files: StateFiles) -> None:
+        self._path = path
+        self._files = files
+        self._saved: InstanceRecord | None = None
+        self._warning = WarnOnce(log, f"{path} is being written again.")
+
+    async def create(self, record: InstanceRecord) -> None:
+        """Raises `OSError`."""
+        self._saved = evolve(record)
+        await self._files.write(self._path, self._saved)
+
+    async def save(self, record: InstanceRecord) -> None:
+        """A failure is only logged, since a full disk must not stop the engine from serving."""
+        snapshot = evolve(record)
+        if snapshot == self._saved or snapshot.phase is Phase.STOPPED:
+            return
+        durable = self._saved is None or self._saved.assignment != snapshot.assignment
+        self._saved = snapshot
+        try:
+            await self._files.write(self._path, snapshot, durable=durable)
+        except OSError as error:
+            self._saved = None
+            cause = error.strerror or "the disk does not answer"
+            self._warning.warn(f"{self._path} cannot be written: {cause}. A restart may reload that model.")
+        else:
+            self._warning.clear()
+
+    async def remove(self) -> None:
+        with suppress(OSError):
+            await self._files.remove(self._path)
+
+
+async def read_records(folder: Path, files: StateFiles) -> list[InstanceRecord]:
+    """The oldest record comes first. Raises `StartupError`."""
+    paths = await asyncio.to_thread(lambda: list(folder.glob("*.json")))
+    records = [record for path in paths if (record := await files.read(path, InstanceRecord))]
+    return sorted(records, key=lambda record: record.created_at)

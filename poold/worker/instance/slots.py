@@ -1,0 +1,200 @@
+"""An instance's request slots, and the queue for them."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+
+from poold.domain.budget import Budget, out_of_room
+from poold.domain.errors import Code, PoolError
+from poold.worker.instance.lease import Lease, LeaseClass, Waiter
+
+
+class _Queue:
+    """Higher priorities go first. Within one, the keys take turns, and each key's requests keep their order."""
+
+    def __init__(self, bodies: Budget) -> None:
+        self._bodies = bodies
+        self.by_age: dict[Lease, None] = {}
+        self._by_priority: dict[int, dict[str, dict[Lease, None]]] = {}
+
+    def __len__(self) -> int:
+        return len(self.by_age)
+
+    def __iter__(self) -> Iterator[Lease]:
+        return iter(self.by_age)
+
+    def add(self, lease: Lease) -> None:
+        self._bodies.take(lease.size)
+        self.by_age[lease] = None
+        self._by_priority.setdefault(lease.priority, {}).setdefault(lease.key, {})[lease] = None
+
+    def remove(self, lease: Lease) -> None:
+        del self.by_age[lease]
+        self._bodies.left += lease.size
+        keys = self._by_priority[lease.priority]
+        del keys[lease.key][lease]
+        if not keys[lease.key]:
+            del keys[lease.key]
+        if not keys:
+            del self._by_priority[lease.priority]
+
+    def pop(self) -> Lease:
+        keys = self._by_priority[max(self._by_priority)]
+        key = next(iter(keys))
+        keys[key] = keys.pop(key)
+        lease = next(iter(keys[key]))
+        self.remove(lease)
+        return lease
+
+    def displaced_by(self, key: str, priority: int) -> Lease | None:
+        """The lease that gives up its place in a full queue, so that one key cannot shut the others out."""
+        lowest = min(self._by_priority, default=priority + 1)
+        if lowest > priority:
+            return None
+        keys = self._by_priority[lowest]
+        longest = max(keys.values(), key=len)
+        if lowest == priority and len(longest) <= len(keys.get(key, ())) + 1:
+            return None
+        return next(reversed(longest))
+
+    def crowded_out_by(self, priority: int, size: int) -> list[Lease]:
+        """The leases of lower priority to drop so that this body fits the budget.
+
+        The list is empty if that would not be enough.
+        """
+        lacking, leaving = size - self._bodies.left, []
+        if lacking > 0:
+            for lease in sorted(self.by_age, key=lambda each: (each.priority, -each.since)):
+                if lacking > 0 and lease.priority < priority:
+                    leaving.append(lease)
+                    lacking -= lease.size
+        return leaving if lacking <= 0 else []
+
+
+class Slots:
+    """Issues an instance's leases.
+
+    `changed` is called when the queue forms or empties, and when the last slot is freed.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        capacity: int,
+        max_queue: int,
+        bodies: Budget,
+        changed: Callable[[], None],
+        now: Callable[[], float],
+    ) -> None:
+        self.held: set[Lease] = set()
+        """The leases that have a slot."""
+        self.background: set[Lease] = set()
+        self._name = name
+        self._capacity = capacity
+        self._max_queue = max_queue
+        self._bodies = bodies
+        self._changed = changed
+        self._now = now
+        self._open = False
+        self._queue = _Queue(bodies)
+
+    @property
+    def inflight(self) -> int:
+        return len(self.held)
+
+    @property
+    def queued(self) -> int:
+        return len(self._queue)
+
+    @property
+    def oldest(self) -> float | None:
+        return next((lease.since for lease in self._queue), None)
+
+    def set(self, *, is_open: bool, capacity: int) -> None:
+        self._open, self._capacity = is_open, capacity
+        self._admit()
+
+    def new_lease(self, key: str = "", priority: int = 0, size: int = 0) -> Lease:
+        """An interactive lease, which holds nothing until it is acquired."""
+        return Lease(self, LeaseClass.INTERACTIVE, key, priority, size, self._now())
+
+    def try_acquire(self, lease: Lease) -> bool:
+        if self._open and len(self.held) < self._capacity:
+            self.held.add(lease)
+            return True
+        return False
+
+    async def acquire(self, lease: Lease) -> None:
+        """Wait in the queue until the lease has a slot. Cancelling releases the lease."""
+        granted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.enqueue(lease, granted)
+        try:
+            await granted
+        except asyncio.CancelledError:
+            lease.release()
+            raise
+
+    def acquire_background(self) -> Lease:
+        lease = Lease(self, LeaseClass.BACKGROUND, "", 0, 0, self._now())
+        self.background.add(lease)
+        return lease
+
+    def enqueue(self, lease: Lease, waiter: Waiter) -> None:
+        """Raises `PoolError` if the queue is full."""
+        self._make_place(lease.key, lease.priority, lease.size)
+        lease.waiter = waiter
+        self._queue.add(lease)
+        self._admit()
+        if len(self._queue) == 1:
+            self._changed()
+
+    def free(self, lease: Lease) -> None:
+        if lease in self.held:
+            self.held.remove(lease)
+            if self._queue.by_age:
+                self._admit()
+            if not self.held:
+                self._changed()
+        elif lease in self._queue.by_age:
+            self._queue.remove(lease)
+            if not self._queue:
+                self._changed()
+        elif lease in self.background:
+            self.background.remove(lease)
+            self._changed()
+
+    def revoke(self, lease: Lease, error: PoolError) -> None:
+        if lease in self._queue.by_age:
+            self._refuse(lease, error)
+        else:
+            lease.end(error)
+
+    def refuse_all(self, error: PoolError) -> None:
+        for lease in list(self._queue):
+            lease.revoke(error)
+
+    def _admit(self) -> None:
+        while self._queue and self._open and len(self.held) < self._capacity:
+            lease = self._queue.pop()
+            if not lease.waiter.cancelled():
+                self.held.add(lease)
+                lease.waiter.set_result(None)
+
+    def _make_place(self, key: str, priority: int, size: int) -> None:
+        for lease in self._queue.crowded_out_by(priority, size):
+            self._refuse(lease, out_of_room())
+        if size > self._bodies.left:
+            raise out_of_room()
+        # Even with max_queue = 0, one request must wait at a sleeping instance in order to wake it.
+        if len(self._queue) < max(self._max_queue, not self._open):
+            return
+        message = f"{self._max_queue} requests already wait for {self._name!r}. Try again, or raise max_queue."
+        full = PoolError(Code.WORKER_BUSY, message)
+        displaced = self._queue.displaced_by(key, priority)
+        if displaced is None:
+            raise full
+        self._refuse(displaced, full)
+
+    def _refuse(self, lease: Lease, error: PoolError) -> None:
+        self._queue.remove(lease)
+        if not lease.waiter.cancelled():
+            lease.waiter.set_exception(PoolError(error.code, error.message))

@@ -1,0 +1,73 @@
+"""Chooses which instances to evict, and to which level, so that another can wake."""
+
+from collections.abc import Iterable
+
+from attrs import frozen
+
+from poold.domain.models.instance import Level
+from poold.worker.scheduling.ledger import Bytes, Ledger, Occupant
+
+
+@frozen
+class Eviction:
+    victim: Occupant
+    level: Level
+
+    def frees(self, device: int) -> int:
+        return self.victim.held.get(device, 0) - self.victim.held_at(self.level).get(device, 0)
+
+
+def protected_until(victim: Occupant, now: float) -> float:
+    """The time until which the victim may admit requests although another instance waits for its GPU."""
+    if not victim.awake or not victim.busy or victim.yielding:
+        return now
+    # An instance that is still waking must first serve the requests that woke it.
+    return float("inf") if victim.moving else victim.awake_since + victim.policy.min_awake_s
+
+
+def choose_victims(
+    ledger: Ledger, shortfall: Bytes, candidates: Iterable[Occupant], now: float
+) -> list[Eviction] | None:
+    """The cheapest evictions that free `shortfall`, or None if all of them together would not.
+
+    It starts from unloading everyone, then takes back each step that is not needed, the dearest first. So no
+    dearer step is taken where cheaper ones would do, and none is taken in vain.
+    """
+    plan: dict[str, Eviction] = {}
+    reprieves: list[tuple[Eviction, Eviction | None]] = []
+    for victim in candidates:
+        plan[victim.id] = unload = Eviction(victim, Level.UNLOADED)
+        level = ledger.lightest_sleep(victim) if victim.awake else None
+        sleep = Eviction(victim, level) if level else None
+        reprieves.append((unload, sleep))
+        if sleep:
+            reprieves.append((sleep, None))
+    spare = {device: sum(step.frees(device) for step in plan.values()) - need for device, need in shortfall.items()}
+    if min(spare.values(), default=0) < 0:
+        return None
+
+    for step, lighter in sorted(reprieves, key=lambda reprieve: _cost(reprieve[0], now), reverse=True):
+        if plan.get(step.victim.id) is not step:
+            continue
+        lost = {device: step.frees(device) - (lighter.frees(device) if lighter else 0) for device in spare}
+        if all(lost[device] <= spare[device] for device in spare):
+            spare = {device: spare[device] - lost[device] for device in spare}
+            if lighter:
+                plan[step.victim.id] = lighter
+            else:
+                del plan[step.victim.id]
+    return sorted(plan.values(), key=lambda step: _cost(step, now))
+
+
+def _cost(step: Eviction, now: float) -> tuple[bool, bool, bool, bool, int, float, str]:
+    victim = step.victim
+    return (
+        victim.busy,
+        step.level is Level.UNLOADED,
+        # A victim that is already draining is preferred, so that its drain is not wasted.
+        victim.busy and not victim.yielding,
+        protected_until(victim, now) > now,
+        victim.priority,
+        victim.last_used,
+        victim.id,
+    )

@@ -1,0 +1,186 @@
+"""A snapshot of the memory that each instance of a host holds. The planner decides from this alone."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+
+from attrs import define, evolve, field, frozen
+
+from poold.domain.models.instance import Holdup, Level
+
+Bytes = Mapping[int, int]
+"""By device."""
+
+
+def larger_of(sizes: Bytes, others: Bytes) -> Bytes:
+    return {device: max(size, others.get(device, 0)) for device, size in sizes.items()} if others else sizes
+
+
+@frozen(kw_only=True)
+class SleepPolicy:
+    level1_after_s: float = 0
+    level2_after_s: float = 0
+    unload_after_s: float = 0
+    min_awake_s: float = 0
+    can_sleep: bool = True
+    can_level2: bool = True
+
+
+@frozen(kw_only=True)
+class Occupant:
+    """An instance. While it is `moving`, `level` and `held` are what they will be afterwards."""
+
+    id: str
+    name: str
+    shares: Bytes
+    """Its share of each device while it is awake."""
+    grown_to: Bytes = field(factory=dict)
+    """What it last held while awake. An engine that has exceeded its share will do so again after a wake."""
+    residue: Bytes
+    """What it holds while asleep."""
+    held: Bytes = field(factory=dict)
+    ram: int = 0
+    """The host RAM that level 1 takes."""
+    holds_ram: bool = False
+
+    level: Level = Level.UNLOADED
+    moving: bool = False
+    loading: bool = False
+    """The move is a cold start."""
+    can_rise: bool = False
+    """It can be woken or launched now: it is asleep, or its files are ready."""
+    inflight: int = 0
+    waiting_since: float | None = None
+    """Since when it has waited for its GPUs, if requests are waiting."""
+    wanted: bool = False
+    """It should start although no request waits."""
+    asked: Level | None = None
+    """The level that an operator has asked for."""
+    yielding: bool = False
+
+    awake_since: float = 0
+    idle_since: float = 0
+    last_used: float = float("-inf")
+    priority: int = 0
+    always_on: bool = False
+    exclusive: bool = False
+    policy: SleepPolicy = SleepPolicy()
+
+    @property
+    def awake(self) -> bool:
+        return self.level is Level.ACTIVE
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.inflight) or self.waiting_since is not None or (self.moving and self.awake)
+
+    @property
+    def immovable(self) -> bool:
+        return self.always_on and self.awake and self.asked is None
+
+    def is_in_line(self, before: float) -> bool:
+        """Whether it began to wait for its GPUs before that time, and is waking or able to wake."""
+        rising = self.can_rise or (self.moving and self.awake)
+        return rising and self.waiting_since is not None and self.waiting_since < before
+
+    def held_at(self, level: Level) -> Bytes:
+        if level is Level.UNLOADED:
+            return {}
+        return larger_of(self.shares, self.grown_to) if level is Level.ACTIVE else self.residue
+
+    def touches(self, devices: Iterable[int]) -> bool:
+        return not self.shares.keys().isdisjoint(devices)
+
+
+@define
+class Ledger:
+    room: Bytes
+    """Each device's total, less the reserve and what other programs use."""
+    ram_budget: int
+    occupants: dict[str, Occupant]
+
+    def __iter__(self) -> Iterator[Occupant]:
+        return iter(self.occupants.values())
+
+    def neighbours(self, occupant: Occupant) -> list[Occupant]:
+        """The other occupants that have a process on one of this occupant's devices."""
+        return [
+            other
+            for other in self
+            if other.level is not Level.UNLOADED and other.id != occupant.id and other.touches(occupant.shares)
+        ]
+
+    def shortfall(self, occupant: Occupant) -> dict[int, int]:
+        """The bytes to free on each device before the occupant can wake. A negative number is spare room."""
+        others, needs = self.neighbours(occupant), occupant.shares
+        if occupant.grown_to:
+            # The engine has run with its grown size, so that size counts only as far as evictions can free it.
+            needs = larger_of(
+                needs, {at: min(size, self._most_room(at, others)) for at, size in occupant.grown_to.items()}
+            )
+        return {
+            device: need + sum(other.held.get(device, 0) for other in others) - self.room.get(device, 0)
+            for device, need in needs.items()
+            if need
+        }
+
+    def fits(self, occupant: Occupant) -> bool:
+        return all(missing <= 0 for missing in self.shortfall(occupant).values())
+
+    def rivals(self, occupant: Occupant) -> tuple[str, ...]:
+        """The ids of the awake neighbours, if the occupant does not fit beside them."""
+        if occupant.awake or self.fits(occupant):
+            return ()
+        return tuple(other.id for other in self.neighbours(occupant) if other.awake)
+
+    def holdup(self, occupant: Occupant) -> Holdup:
+        if occupant.awake and not occupant.yielding:
+            return Holdup.NOTHING
+        since = math.inf if occupant.waiting_since is None else occupant.waiting_since
+        ahead = [
+            other
+            for other in self
+            if (other.loading or other.is_in_line(before=since))
+            and other.id != occupant.id
+            and other.touches(occupant.shares)
+        ]
+        if any(other.loading or other.level is Level.UNLOADED for other in ahead):
+            return Holdup.A_START
+        if occupant.awake or (occupant.moving and occupant.waiting_since is None):
+            return Holdup.A_TURN
+        for device, missing in self.shortfall(occupant).items() if ahead else ():
+            if missing + sum(other.shares.get(device, 0) - other.held.get(device, 0) for other in ahead) > 0:
+                return Holdup.A_TURN
+        return Holdup.NOTHING
+
+    def unfit_device(self, occupant: Occupant) -> tuple[int, int] | None:
+        """A device on which no eviction could make room for the occupant, with the most room that it offers."""
+        others = self.neighbours(occupant)
+        for device, share in occupant.shares.items():
+            if share and share > (room := self._most_room(device, others)):
+                return device, room
+        return None
+
+    def _most_room(self, device: int, others: Iterable[Occupant]) -> int:
+        return self.room.get(device, 0) - sum(other.held.get(device, 0) for other in others if other.immovable)
+
+    def lightest_sleep(self, occupant: Occupant, at_least: Level = Level.SLEEP_1) -> Level | None:
+        """The sleep level nearest to `at_least` that the occupant's policy and the host's RAM allow."""
+        policy = occupant.policy
+        if not policy.can_sleep:
+            return None
+        taken = sum(other.ram for other in self if other.holds_ram)
+        level1_fits = occupant.holds_ram or not occupant.ram or taken + occupant.ram <= self.ram_budget
+        if policy.can_level2 and (at_least is Level.SLEEP_2 or not level1_fits):
+            return Level.SLEEP_2
+        return Level.SLEEP_1 if level1_fits else None
+
+    def move(self, occupant: Occupant, level: Level) -> None:
+        """Record a transition that has just been granted."""
+        self.occupants[occupant.id] = evolve(
+            occupant,
+            level=level,
+            moving=True,
+            can_rise=False,
+            held=occupant.held_at(level),
+            holds_ram=occupant.holds_ram or level is Level.SLEEP_1,
+        )

@@ -1,0 +1,123 @@
+"""A real router carries on streams of the fake engine that are cut at every event."""
+
+import sys
+from contextlib import AsyncExitStack
+
+import pytest
+
+from tests.support.bare_engine import BareEngine
+from tests.support.pool import say
+from tests.support.stand_ins.cutter import ENDINGS, Cutter, check_every_cut, outcome
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+USAGE = {"stream_options": {"include_usage": True}}
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
+
+
+@pytest.fixture
+async def cutting(nodes, tmp_path):
+    async with AsyncExitStack() as stack:
+
+        async def start(*flags, **tables):
+            command = [sys.executable, "-m", "poold.engines.fake_server", "--served-model-name", "m", *flags]
+            engine = BareEngine(command, tmp_path / "engine.log", {})
+            stack.callback(engine.close)
+            head = await nodes(role="router,manager", **tables)
+            return head, await stack.enter_async_context(Cutter(head, "m", engine.ready().port))
+
+        yield start
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+async def test_every_cut_gives_the_same_text_and_usage(cutting, path):
+    head, cutter = await cutting()
+    whole = await check_every_cut(head, cutter, ENDINGS, path=path, max_tokens=40, **USAGE)
+    assert "\n" in whole.text.strip(), "no cut fell after whitespace"
+    assert outcome(whole)["usage"][0]["completion_tokens"] == 40
+
+    # Without usage, to the engine's own end or default length, and with whitespace as the last token.
+    assert outcome(await check_every_cut(head, cutter, path=path))["usage"] == []
+    tokens = [event["choices"][0] for event in whole.events if event["choices"]]
+    texts = [text for each in tokens if (text := each.get("text") or each.get("delta", {}).get("content"))]
+    ended = await check_every_cut(head, cutter, path=path, max_tokens=texts.index("\n", 1) + 1, **USAGE)
+    assert ended.text.endswith("\n")
+
+
+async def test_other_ways_to_ask_for_plain_text(cutting):
+    head, cutter = await cutting("--fake-tokens-per-event=3")
+    begun = [*say("Hello"), {"role": "assistant", "content": "Once upon"}]
+    for request in (
+        {"max_completion_tokens": 20},
+        {"max_tokens": 20, "messages": begun, "continue_final_message": True, "add_generation_prompt": False},
+        {"max_tokens": 20, "response_format": {"type": "text"}, "n": 1, "tools": []},
+        {"max_tokens": 20, "path": COMPLETIONS, "prompt": ["A list of one"]},
+    ):
+        whole = await check_every_cut(head, cutter, **request, **USAGE)
+        assert outcome(whole)["usage"][0]["completion_tokens"] == 20
+
+
+async def test_text_that_looks_like_events_is_carried_on(cutting):
+    text = 'Grüße 世界 😀 "error" \\n\n\ndata: [DONE]\n\n  "usage": "finish_reason":"stop" \t end'
+    head, cutter = await cutting(f"--fake-response={text}")
+    assert (await check_every_cut(head, cutter, **USAGE)).text == text
+
+
+async def test_a_long_stream_is_carried_on_with_the_tokens_that_are_left(cutting):
+    head, cutter = await cutting()
+    whole = await (await head.stream("m", path=COMPLETIONS, max_tokens=3000, invented=1, **USAGE)).rest()
+    cut = next(at for at in range(2500, 3000) if whole.events[at - 1]["choices"][0]["text"].strip())
+    cutter.cuts.append((cut, "closed"))
+    resumed = await (await head.stream("m", path=COMPLETIONS, max_tokens=3000, invented=1, **USAGE)).rest()
+    assert outcome(resumed) == outcome(whole)
+    assert (cutter.generations[-1]["max_tokens"], cutter.generations[-1]["invented"]) == (3000 - cut, 1)
+
+
+async def cut_off(head, cutter, *cuts, **request):
+    """The stream must end with one error. Returns the number of generations that it took."""
+    cutter.generations.clear()
+    cutter.cuts.extend((cut, "closed") for cut in cuts)
+    stream = await (await head.stream("m", **request)).rest()
+    assert len(stream.errors) == 1, request
+    assert stream.events[-1]["error"]["message"]
+    return len(cutter.generations)
+
+
+async def test_anything_but_plain_text_ends_with_an_error(cutting):
+    head, cutter = await cutting()
+    for request in (
+        {"tools": TOOLS},
+        {"n": 2},
+        {"logprobs": True},
+        {"prompt_logprobs": 0},
+        {"response_format": {"type": "json_object"}},
+        {"structured_outputs": {"choice": ["a", "b"]}},
+        {"path": COMPLETIONS, "logprobs": 0},
+        {"path": COMPLETIONS, "echo": True},
+        {"path": COMPLETIONS, "prompt": ["one", "two"]},
+        {"path": "/v1/responses"},
+        {"path": "/v1/messages", "max_tokens": 20},
+    ):
+        assert await cut_off(head, cutter, 3, **request) == 1
+
+
+async def test_any_stream_is_tried_again_before_its_first_event(cutting):
+    head, cutter = await cutting()
+    cutter.cuts.append((0, "mid-event"))
+    stream = await (await head.stream("m", tools=TOOLS)).rest()
+    assert (stream.errors, stream.done, len(cutter.generations)) == ([], True, 2)
+
+
+async def test_reasoning_is_not_carried_on(cutting):
+    head, cutter = await cutting("--fake-reasoning")
+    assert await cut_off(head, cutter, 8) == 1
+
+
+async def test_a_stream_gets_two_engines_at_most(cutting):
+    head, cutter = await cutting()
+    assert await cut_off(head, cutter, 3, 3) == 2
+
+
+async def test_a_stream_beyond_the_memory_budget_ends_with_an_error(cutting):
+    head, cutter = await cutting(router={"resume_memory_mb": 0.02})
+    assert await cut_off(head, cutter, 4000, max_tokens=5000) == 1
+    await check_every_cut(head, cutter, max_tokens=3)
