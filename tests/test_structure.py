@@ -52,5 +52,5 @@ def test_only_an_instance_changes_its_record():
         and (isinstance(node.ctx, ast.Store) or node.attr.startswith(("set_", "add_")))
         and changes.search(ast.unparse(node))
     }
-    # The simulator's instance is a subclass of the worker's.
-    assert writers == {"worker/instance/instance.py", "simulation/instance.py"}
+    # These are one class with its base and its subclass.
+    assert writers == {"worker/instance/instance.py", "worker/instance/state.py", "simulation/instance.py"}

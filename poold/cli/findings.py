@@ -20,7 +20,7 @@ from poold.config.loading import load_config
 from poold.config.schema import Config, Role
 from poold.daemon import topology
 from poold.daemon.control import running_pid
-from poold.daemon.daemon import open_etcd
+from poold.daemon.roles import open_etcd
 from poold.domain.errors import PoolError, StartupError
 from poold.domain.wire import operations as ops
 from poold.domain.wire.messages import Nothing, WorkerStatus, WorkerView

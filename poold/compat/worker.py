@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import attrs
 
+from poold.domain.budget import Budget, out_of_room
+from poold.domain.errors import PoolError
 from poold.domain.models.instance import Assignment, Level
 from poold.domain.models.rules import rules_named
 from poold.domain.models.spec import ModelSpec
@@ -11,14 +13,15 @@ from poold.engines.base import Progress
 from poold.engines.errors import EngineFailure
 from poold.engines.vllm.remedies import is_set_by_user
 from poold.launchers.base import Handle
+from poold.net.address import Address
 from poold.worker.instance.adoption import adopt
 from poold.worker.instance.context import DriverContext
 from poold.worker.instance.driver import Slept, Started
 from poold.worker.instance.engine_driver import EngineDriver
 from poold.worker.instance.instance import Instance
-from poold.worker.instance.lease import Waiter
 from poold.worker.instance.record import InstanceRecord
-from poold.worker.instance.slots import Slots
+from poold.worker.serving.lease import Lease, Waiter
+from poold.worker.serving.slots import Slots
 
 
 class ProcessDriver(EngineDriver):
@@ -69,9 +72,65 @@ class ProcessDriver(EngineDriver):
     def let_go(self) -> None:
         self.detach()
 
-    async def _store_handle(self, handle: Handle, port: int) -> None:
-        self._record.set_spawned(handle, port)
+    async def _store_handle(self, handle: Handle, address: Address) -> None:
+        self._record.set_spawned(handle, address)
         await self.save()
+
+
+class BudgetedSlots(Slots):
+    """Also counts the bodies of waiting requests, which `Admission` now does for the whole daemon."""
+
+    def __init__(
+        self,
+        name: str,
+        capacity: int,
+        max_queue: int,
+        bodies: Budget,
+        changed: Callable[[], None],
+        now: Callable[[], float],
+    ) -> None:
+        super().__init__(name, capacity, max_queue, changed, now)
+        self._bodies = bodies
+        self._sizes: dict[Lease, int] = {}
+
+    async def wait(self, key: str, priority: int, size: int) -> None:
+        await self.acquire(self._sized_lease(key, priority, size))
+
+    def join(self, key: str, priority: int, granted: Waiter, size: int = 0) -> Callable[[], None]:
+        self.enqueue(lease := self._sized_lease(key, priority, size), granted)
+        return lease.release
+
+    def enqueue(self, lease: Lease, waiter: Waiter) -> None:
+        try:
+            super().enqueue(lease, waiter)
+        finally:
+            self._settle()
+
+    def free(self, lease: Lease) -> None:
+        super().free(lease)
+        self._settle()
+
+    def set(self, *, is_open: bool, capacity: int) -> None:
+        super().set(is_open=is_open, capacity=capacity)
+        self._settle()
+
+    def revoke(self, lease: Lease, error: PoolError) -> None:
+        super().revoke(lease, error)
+        self._settle()
+
+    def _sized_lease(self, key: str, priority: int, size: int) -> Lease:
+        lower = [each for each in self._sizes if each.priority < priority]
+        if size <= self._bodies.left + sum(self._sizes[each] for each in lower):
+            for each in sorted(lower, key=lambda each: (each.priority, -each.since)):
+                if size > self._bodies.left:
+                    each.revoke(out_of_room())
+        self._bodies.take(size)
+        self._sizes[lease := self.new_lease(key, priority)] = size
+        return lease
+
+    def _settle(self) -> None:
+        for lease in [each for each in self._sizes if each not in self._queue.by_age]:
+            self._bodies.left += self._sizes.pop(lease)
 
 
 def take(self: Slots) -> bool:
@@ -79,11 +138,11 @@ def take(self: Slots) -> bool:
 
 
 async def wait(self: Slots, key: str, priority: int, size: int) -> None:
-    await self.acquire(self.new_lease(key, priority, size))
+    await self.acquire(self.new_lease(key, priority))
 
 
 def join(self: Slots, key: str, priority: int, granted: Waiter, size: int = 0) -> Callable[[], None]:
-    self.enqueue(lease := self.new_lease(key, priority, size), granted)
+    self.enqueue(lease := self.new_lease(key, priority), granted)
     return lease.release
 
 

@@ -27,6 +27,7 @@ _KEYS = {
     "worker": {
         "engine_ports",
         "gpu_ports",
+        "engine_sockets",
         "start_timeout_s",
         "stop_timeout_s",
         "hang_timeout_s",

@@ -69,7 +69,7 @@ class RouterConfig:
     client_stall_timeout_s: float = field(default=60, validator=positive)
     max_body_mb: float = field(default=128, validator=positive)
     max_queued_mb: float = field(default=1024, validator=positive)
-    """For the bodies of all waiting requests, in the router and again in the worker."""
+    """For all that requests make a daemon hold: their bodies, and the replies that slow clients have not read."""
     resume_memory_mb: float = field(default=128, validator=not_negative)
     """The memory for the text that is kept to resume broken streams. 0 turns resuming off."""
     prefix_affinity: bool = True
@@ -139,6 +139,8 @@ class WorkerConfig:
         ),
     )
     gpu_ports: GpuPorts = GpuPorts()
+    engine_sockets: bool = False
+    """Engines listen on Unix sockets in a private folder, so that other local users cannot reach them."""
     start_timeout_s: float = field(default=1800, validator=positive)
     stop_timeout_s: float = field(default=10, validator=not_negative)
     """The time between SIGTERM and SIGKILL."""

@@ -1,4 +1,5 @@
-"""A Unix socket in the state folder, through which `poold reload` reaches the daemon on its own host.
+"""A Unix socket in the state folder, through which `poold reload` reaches the daemon on its own host. A daemon that
+is draining after a restart passes its calls on through it too.
 
 It needs no port and no key, which the edited file may no longer have right. Its file mode keeps others out.
 """
@@ -10,17 +11,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import aiohttp
+
 SOCKET_FILE = "control.sock"
 
 
 @contextmanager
-def control_address(state_dir: Path) -> Iterator[str]:
+def control_address(state_dir: Path, name: str = SOCKET_FILE) -> Iterator[str]:
     """A short path to the socket, since a Unix address is limited to 107 bytes and the folder may lie deep."""
     folder = os.open(state_dir, os.O_PATH | os.O_DIRECTORY)
     try:
-        yield f"/proc/self/fd/{folder}/{SOCKET_FILE}"
+        yield f"/proc/self/fd/{folder}/{name}"
     finally:
         os.close(folder)
+
+
+def control_session(address: str) -> aiohttp.ClientSession:
+    """No connection is kept, so that each call reaches the daemon that holds the address then."""
+    return aiohttp.ClientSession(connector=aiohttp.UnixConnector(address, limit=0, force_close=True))
 
 
 def running_pid(state_dir: Path) -> int | None:
@@ -40,8 +48,11 @@ def control_socket(state_dir: Path) -> Iterator[socket.socket]:
     with socket.socket(socket.AF_UNIX) as sock, control_address(state_dir) as address:
         sock.bind(address)
         path.chmod(0o600)
+        made = path.stat()
         try:
             yield sock
         finally:
             with suppress(OSError):
-                path.unlink()
+                # After a restart, the file is the successor's.
+                if os.path.samestat(made, path.stat()):
+                    path.unlink()

@@ -9,6 +9,7 @@ from aiohttp import web
 import poold
 from poold.config.schema import Config
 from poold.dashboard.routes import add_dashboard
+from poold.domain.admission import Admission
 from poold.domain.errors import StartupError
 from poold.domain.events import AuditSink
 from poold.domain.inference import Backend
@@ -31,6 +32,7 @@ class Monitoring:
     def __init__(self, config: Callable[[], Config], audit: AuditSink) -> None:
         """Raises `StartupError`."""
         self.router: RouterMetrics | None = None
+        self.admission: Admission | None = None
         self._worker: WorkerMetrics | None = None
         self._manager: Manager | None = None
         self._config = config
@@ -89,6 +91,9 @@ class Monitoring:
             about = self._config().node.id, poold.__version__
             families = [metrics.gauge("poold_info", "This daemon.", ("node", "version"), {about: 1})]
             families.append(metrics.gauge("poold_tasks", "Its asyncio tasks.", (), {(): len(asyncio.all_tasks())}))
+            if self.admission is not None:
+                held: dict[metrics.Labels, float] = {(): self.admission.used}
+                families.append(metrics.gauge("poold_held_bytes", "What counts against max_queued_mb.", (), held))
             for role in (self.router, self._worker):
                 families += role.families() if role else ()
             if self._manager:

@@ -8,6 +8,7 @@ from poold.config.schema import Config
 from poold.daemon.state_lock import state_lock
 from poold.domain.errors import StartupError
 from poold.launchers.registry import LAUNCHERS, can_adopt
+from poold.launchers.sockets import remove_socket
 from poold.store.files import StateFiles
 from poold.worker.instance.logs import EngineLog
 from poold.worker.instance.record import InstanceRecord
@@ -37,6 +38,8 @@ async def stop_orphans(config: Config) -> list[str]:
             return None
         running.watch(lambda: None)
         await running.terminate(config.worker.stop_timeout_s if record.serving else 0)
+        if record.socket:
+            remove_socket(record.socket)
         return alias
 
     try:

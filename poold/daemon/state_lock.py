@@ -12,8 +12,11 @@ LOCK_FILE = "poold.pid"
 
 
 @contextmanager
-def state_lock(config: Config) -> Iterator[None]:
-    """The kernel frees the lock however poold ends, and engines do not inherit it."""
+def state_lock(config: Config, pid: int | None = None) -> Iterator[None]:
+    """The kernel frees the lock however poold ends, and engines do not inherit it.
+
+    The file names `pid` as the process to signal, or else this one.
+    """
     folder = config.state_dir
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -30,7 +33,7 @@ def state_lock(config: Config) -> Iterator[None]:
             raise StartupError(f"{config.origin}: {problem}. Stop it, or set another state_dir.") from None
         with suppress(OSError):
             # A pid of fixed width overwrites the last one in place, which works on a full disk too.
-            os.write(descriptor, b"%10d\n" % os.getpid())
+            os.write(descriptor, b"%10d\n" % (pid or os.getpid()))
         yield
     finally:
         os.close(descriptor)

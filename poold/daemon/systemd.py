@@ -5,7 +5,7 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from attrs import evolve
@@ -21,7 +21,9 @@ _FIRST_DESCRIPTOR = 3
 
 
 class Notifier:
-    def __init__(self, environ: Mapping[str, str]) -> None:
+    def __init__(self, environ: Mapping[str, str], relay: Callable[[bytes], None] | None = None) -> None:
+        """systemd listens only to the process that it started. Any other gives its notices to a `relay` there."""
+        self._relay = relay
         address = environ.get("NOTIFY_SOCKET", "")
         self._address = "\0" + address[1:] if address.startswith("@") else address
         is_ours = environ.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
@@ -46,9 +48,12 @@ class Notifier:
             await asyncio.sleep(self._watchdog_s / 2)
 
     def _send(self, **fields: object) -> None:
+        message = "".join(f"{name}={value}\n" for name, value in fields.items()).encode(errors="replace")
+        (self._relay or self.send)(message)
+
+    def send(self, message: bytes) -> None:
         if not self._address:
             return
-        message = "".join(f"{name}={value}\n" for name, value in fields.items()).encode(errors="replace")
         try:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
                 channel.sendto(message, socket.MSG_DONTWAIT, self._address)
@@ -87,6 +92,13 @@ def held_sockets(
     finally:
         for sock in passed:
             sock.close()
+
+
+def environ_for_successor(environ: Mapping[str, str]) -> dict[str, str]:
+    """The sockets are passed in another way, and the watchdog becomes the successor's."""
+    is_ours = environ.get("WATCHDOG_PID") == str(os.getpid())
+    dropped = ("LISTEN_", "WATCHDOG_PID") if is_ours else ("LISTEN_",)
+    return {name: value for name, value in environ.items() if not name.startswith(dropped)}
 
 
 def at_addresses(config: Config, addresses: Mapping[Role, tuple[str, int]]) -> Config:

@@ -18,11 +18,13 @@ class Endpoint:
     path: str
     dialect: Dialect = Dialect.OPENAI
     multipart: bool = False
+    generates: bool = False
+    """Its replies have completion tokens."""
 
 
-CHAT = Endpoint("/v1/chat/completions")
-COMPLETIONS = Endpoint("/v1/completions")
-RESPONSES = Endpoint("/v1/responses", Dialect.RESPONSES)
+CHAT = Endpoint("/v1/chat/completions", generates=True)
+COMPLETIONS = Endpoint("/v1/completions", generates=True)
+RESPONSES = Endpoint("/v1/responses", Dialect.RESPONSES, generates=True)
 TOKENIZE = Endpoint("/tokenize")
 
 ENDPOINTS = (
@@ -31,7 +33,7 @@ ENDPOINTS = (
     RESPONSES,
     TOKENIZE,
     Endpoint("/detokenize"),
-    Endpoint("/v1/messages", Dialect.ANTHROPIC),
+    Endpoint("/v1/messages", Dialect.ANTHROPIC, generates=True),
     Endpoint("/v1/messages/count_tokens", Dialect.ANTHROPIC),
     Endpoint("/v1/embeddings"),
     Endpoint("/v2/embed"),

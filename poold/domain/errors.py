@@ -1,10 +1,11 @@
 """The errors that poold shows to clients and operators."""
 
 import logging
+import os
 from enum import StrEnum
 from typing import Any, Self
 
-from poold.util.errors import ExpectedError
+from poold.util.errors import ExpectedError, is_shortage
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +71,13 @@ _TYPE = {
 class PoolError(ExpectedError):
     """A refusal or failure whose message names the cause and, where there is one, the fix."""
 
+    crash: str | None = None
+    """Set by a worker if the engine crashed under the request. All requests of one crash get the same text."""
+    final = False
+    """Sending the same request again cannot help."""
+    errno: int | None = None
+    """Set if the cause is an error of this process's own, as for `is_shortage`."""
+
     def __init__(
         self, code: Code, message: str, *, param: str | None = None, retry_after_s: float = 1, in_doubt: bool = False
     ) -> None:
@@ -92,7 +100,8 @@ class PoolError(ExpectedError):
 
     def as_json(self) -> dict[str, Any]:
         error = {"message": self.message, "type": self.type, "param": self.param, "code": self.code}
-        return {"error": error, "in_doubt": True} if self.in_doubt else {"error": error}
+        extras = {"in_doubt": self.in_doubt, "crash": self.crash}
+        return {"error": error} | {name: value for name, value in extras.items() if value}
 
     @classmethod
     def from_json(cls, reply: Any, fallback: Code) -> Self:
@@ -103,7 +112,21 @@ class PoolError(ExpectedError):
         code = next((known for known in Code if known == error.get("code")), fallback)
         message = str(error.get("message"))
         in_doubt = reply.get("in_doubt") is True or _RELEASED_IN_DOUBT in message
-        return cls(code, message, param=error.get("param"), in_doubt=in_doubt)
+        rebuilt = cls(code, message, param=error.get("param"), in_doubt=in_doubt)
+        rebuilt.crash = crash_in(reply)
+        return rebuilt
+
+
+def crash_in(reply: dict[str, Any]) -> str | None:
+    return crash if isinstance(crash := reply.get("crash"), str) else None
+
+
+def shortage(cause: BaseException, code: Code = Code.WORKER_BUSY) -> PoolError:
+    """The error for a `cause` of which `is_shortage` holds."""
+    number = getattr(cause, "errno", 0)
+    error = PoolError(code, f"poold itself is short of resources: {os.strerror(number)}. Try again.")
+    error.errno = number
+    return error
 
 
 def invalid(message: str, param: str | None = None) -> PoolError:
@@ -111,8 +134,12 @@ def invalid(message: str, param: str | None = None) -> PoolError:
 
 
 def as_pool_error(error: Exception, request_id: str | None = None) -> PoolError:
+    """The result has no traceback, since the frames of one would keep the request's body in memory."""
     if isinstance(error, PoolError):
-        return error
+        error.__context__ = None
+        return error.with_traceback(None)
+    if is_shortage(error):
+        return shortage(error)
     about = {"fields": {"request_id": request_id}}
     log.error("A request failed in a way that poold did not expect.", exc_info=error, extra=about)
     return PoolError(Code.INTERNAL_ERROR, f"poold failed with {type(error).__name__}. Its log has the details.")

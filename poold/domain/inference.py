@@ -4,8 +4,17 @@ from typing import Protocol
 
 from attrs import define
 
+from poold.domain.admission import Ticket
 from poold.domain.endpoints import Endpoint
 from poold.domain.errors import Code, PoolError
+
+
+class BodySink(Protocol):
+    """Takes a reply that is no stream, but is too large to hold. Its methods are called from I/O callbacks."""
+
+    def begin_body(self, status: int, content_type: bytes, length: int | None, source: "Source") -> None: ...
+
+    def write_body(self, data: bytes) -> None: ...
 
 
 @define
@@ -18,11 +27,19 @@ class Call:
     priority: int = 0
     patience_s: float = 600
     """How long the call may still wait for a slot."""
+    ticket: Ticket | None = None
+    body_sink: BodySink | None = None
+    """Without it, a reply of any size is returned whole."""
+    metered: bool = False
+    """If the call is cut short, its caller will ask the worker how many tokens it had generated."""
+
+    def drop_body(self) -> None:
+        self.body = b""
 
 
 @define
 class Answer:
-    """An engine's reply. A stream has no body here, since its events went to the sink."""
+    """An engine's reply. It has no body here if that went to a sink."""
 
     status: int
     content_type: bytes

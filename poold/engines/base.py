@@ -45,6 +45,8 @@ class Engine(EngineRules, Protocol):
 
     own_fields: ClassVar[tuple[str, ...]] = ()
     """Which of the spec's `gpu_layers`, `loras` and `runtime` the engine takes."""
+    socket_flag: ClassVar[str | None] = None
+    """The flag that gives the engine a Unix socket in place of `--host` and `--port`, if it has one."""
 
     @classmethod
     def check(cls, spec: ModelSpec) -> None:
@@ -87,6 +89,13 @@ class Engine(EngineRules, Protocol):
     @abstractmethod
     async def command(self, spec: ModelSpec, allocation: Allocation, port: int) -> Command:
         """The command that serves `spec.alias` on 127.0.0.1 at `port`."""
+
+    def on_socket(self, command: Command, path: str) -> Command:
+        """The command, changed to listen on a Unix socket. This is called only if there is a `socket_flag`."""
+        assert self.socket_flag
+        argv = command.argv
+        at = next(at for at in reversed(range(len(argv))) if argv[at : at + 3] == ("--host", "127.0.0.1", "--port"))
+        return evolve(command, argv=(*argv[:at], self.socket_flag, path, *argv[at + 4 :]))
 
     def control(self, spec: ModelSpec, url: str, session: aiohttp.ClientSession) -> Control:
         return EngineClient(url, session)

@@ -5,8 +5,10 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from poold.domain.errors import shortage
 from poold.engines.control import Probe
 from poold.engines.errors import EngineFailure
+from poold.util.errors import is_shortage
 
 
 class RequestRejected(EngineFailure):
@@ -39,11 +41,16 @@ class EngineClient:
     async def work_done(self) -> float | None:
         return None
 
+    async def tokens_generated(self) -> float | None:
+        return None
+
     async def _call(self, method: str, path: str, **options: Any) -> bytes:
         try:
             async with self._session.request(method, self._url + path, **options) as response:
                 body = await response.read()
         except aiohttp.ClientError as error:
+            if is_shortage(error):
+                raise shortage(error) from None
             raise EngineFailure(f"The engine did not answer {path}: {error or type(error).__name__}.") from None
         if response.status < 300:
             return body

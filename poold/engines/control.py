@@ -46,6 +46,9 @@ class Control(Protocol):
     async def work_done(self) -> float | None:
         """A number that changes while the engine makes progress."""
 
+    async def tokens_generated(self) -> float | None:
+        """The tokens of all requests so far, those that still run included."""
+
 
 @runtime_checkable
 class SleepControl(Control, Protocol):

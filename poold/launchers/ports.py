@@ -7,6 +7,7 @@ from poold.config.schema import WorkerConfig
 from poold.domain.errors import Code
 from poold.domain.gpus import GpuSet
 from poold.engines.errors import EngineFailure
+from poold.util.errors import is_shortage
 
 
 class Ports:
@@ -43,6 +44,8 @@ class Ports:
 def _is_free(port: int) -> bool:
     try:
         socket.create_server(("127.0.0.1", port)).close()
-    except OSError:
+    except OSError as error:
+        if is_shortage(error):
+            raise
         return False
     return True

@@ -3,10 +3,12 @@
 import asyncio
 import os
 import signal
+import socket
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -86,6 +88,9 @@ class ProcessGroup:
     def unwatch(self) -> None:
         if self._watcher:
             self._watcher.cancel()
+        if self._child and self._child.stdin:
+            # An engine that has not been released exits, as it would if this process died.
+            self._child.stdin.close()
 
     def leader_lives(self) -> bool:
         stat = procfs.stat(self.handle.pid)
@@ -119,9 +124,10 @@ class ProcessGroup:
     async def until_listening(self, address: Address) -> None:
         """This asks the kernel and does not connect, so that no byte goes to another program on that port."""
         began = time.monotonic()
-        while not (sockets := await in_own_thread(procfs.listeners, address.port)):
+        find = partial(_socket_at, address.socket) if address.socket else partial(procfs.listeners, address.port)
+        while not (sockets := await in_own_thread(find)):
             await asyncio.sleep(min(0.02 + (time.monotonic() - began) / 50, 0.5))
-        if not await in_own_thread(self.holds, sockets):
+        if not address.socket and not await in_own_thread(self.holds, sockets):
             raise EngineFailure(f"Another program took the engine's port {address.port}.")
 
     async def note_ready(self) -> None:
@@ -178,13 +184,19 @@ class ProcessGroup:
             with suppress(OSError):
                 Path(file).unlink()
 
+    async def _may_live(self) -> bool:
+        try:
+            return await self.is_running()
+        except OSError:
+            return True
+
     @restart_on_error
     async def _watch(self, on_exit: Callable[[], None]) -> None:
         loop = asyncio.get_running_loop()
         try:
             descriptor = os.pidfd_open(self.handle.pid)
         except (OSError, AttributeError):
-            while await in_own_thread(self.leader_lives):
+            while await self._may_live():
                 await asyncio.sleep(_POLL_WITHOUT_PIDFD_S)
         else:
             loop.add_reader(descriptor, self._exit.set)
@@ -196,6 +208,13 @@ class ProcessGroup:
         self.exited = True
         self._exit.set()
         on_exit()
+
+
+def _socket_at(path: str) -> set[str]:
+    """No other program can be in an engine's private folder, so connecting is safe."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        return set() if probe.connect_ex(path) else {path}
 
 
 async def _best_effort(read_maps: Callable[[], None]) -> None:

@@ -12,6 +12,8 @@ _PROC = Path("/proc")
 _SHARED_MEMORY = Path("/dev/shm")
 _LISTENING = "0A"
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+# Any other error, such as a lack of descriptors, says nothing about the process.
+_GONE = (FileNotFoundError, ProcessLookupError, PermissionError)
 
 
 @frozen
@@ -33,7 +35,7 @@ def stat(pid: int) -> Stat | None:
         fields = (_PROC / f"{pid}/stat").read_bytes().rpartition(b")")[2].split()
         gone = fields[0] in b"ZX" and int(fields[17]) <= 1
         return Stat(pid, int(fields[3]), int(fields[19]), int(fields[21]) * _PAGE_BYTES, gone)
-    except (OSError, IndexError):
+    except (*_GONE, IndexError):
         return None
 
 
@@ -54,7 +56,7 @@ def session_of(pid: int) -> int | None:
 
 def open_files(pid: int) -> set[str]:
     targets = set()
-    with suppress(OSError):
+    with suppress(*_GONE):
         for descriptor in (_PROC / f"{pid}/fd").iterdir():
             with suppress(OSError):
                 targets.add(str(descriptor.readlink()))
@@ -93,7 +95,7 @@ def listeners(port: int) -> set[str]:
     reachable = {"0100007F", "0" * 8, "0" * 32, "0000000000000000FFFF00000100007F"}
     found = set()
     for table in ("net/tcp", "net/tcp6"):
-        with suppress(OSError), (_PROC / table).open() as lines:
+        with suppress(*_GONE), (_PROC / table).open() as lines:
             # Listeners come first, and a busy host has very many connections after them.
             for fields in takewhile(lambda fields: fields[3] == _LISTENING, map(str.split, islice(lines, 1, None))):
                 address, _, local_port = fields[1].partition(":")

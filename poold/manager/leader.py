@@ -56,7 +56,7 @@ class Leader(ops.Service):
 
         registry.models.on_change = lambda alias: controller.mark_due([alias])
         registry.workers.on_change = membership.follow_record
-        registry.keys.on_change = registry.splits.on_change = publish_policy
+        registry.keys.on_change = registry.access.on_change = registry.splits.on_change = publish_policy
         publish_policy()
         # A large submission is stored in several steps, and the last leader may have died between them.
         registry.edit_later(lambda: merge(registry, registry.submissions, time.time())[0])
@@ -73,6 +73,7 @@ class Leader(ops.Service):
 
     def reconfigure(self, config: Config) -> None:
         self.controller.config = self._membership.config = config
+        self.controller.mark_all_due()
 
     async def close(self) -> None:
         self.controller.feed.close()
@@ -102,11 +103,13 @@ class Leader(ops.Service):
         self.on(ops.CREATE_KEY, gateway.create_key)
         self.on(ops.LIST_KEYS, gateway.list_keys)
         self.on(ops.DELETE_KEY, gateway.delete_key)
+        self.on(ops.OPEN_ACCESS, gateway.open_access)
         self.on(ops.PUT_SPLIT, gateway.put_split)
         self.on(ops.LIST_SPLITS, gateway.list_splits)
         self.on(ops.DELETE_SPLIT, gateway.delete_split)
         self.on(ops.ADD_USAGE, gateway.add_usage)
         self.on(ops.GET_USAGE, gateway.usage)
+        self.on(ops.USAGE_PAGE, gateway.usage_page)
         self.on(ops.WATCH_ROUTES, self._watch_routes)
         self.on(ops.DEMAND, self._demand)
         self.on(ops.LIST_EVENTS, self._list_events)

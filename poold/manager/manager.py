@@ -86,12 +86,14 @@ class Manager:
             # The caller was not cancelled. The term ended, and that cancelled the work.
             raise _no_leader(in_doubt=True) from None
 
-    def api(self, record: AuditSink, more: MoreRoutes | None = None) -> web.Application:
+    def api(
+        self, record: AuditSink, more: MoreRoutes | None = None, wrap: Callable[[Peer], Peer] = lambda peer: peer
+    ) -> web.Application:
         guard = cluster_guard(self._config.token, self._config.address_of(Role.MANAGER)[0])
         api = Api(Role.MANAGER, record)
         api.add_health()
-        api.mount(ops.MANAGER, self, guard)
-        api.mount(ops.MANAGER, _LocalPeer(self), guard, _FORWARDED)
+        api.mount(ops.MANAGER, wrap(self), guard)
+        api.mount(ops.MANAGER, wrap(_LocalPeer(self)), guard, _FORWARDED)
         if more:
             more(api, guard)
         return api.finish()

@@ -7,8 +7,10 @@ LOOPBACK = "127.0.0.1"
 
 @frozen
 class Address:
-    host: str
-    port: int
+    host: str = "localhost"
+    port: int = 80
+    socket: str | None = None
+    """The path of a Unix socket. The host and the port then only fill URLs."""
 
     @property
     def url(self) -> str:

@@ -1,6 +1,7 @@
 """The router role: its parts, and its listener."""
 
 import asyncio
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from poold.domain.errors import Code, PoolError
 from poold.domain.events import AuditSink
 from poold.domain.inference import Backend
 from poold.domain.wire import operations as ops
+from poold.domain.wire.messages import UsageQuery
 from poold.domain.wire.operations import Operation, Peer, ReplyT, RequestT
 from poold.domain.wire.routes import Route
 from poold.net.client.peers import Network
@@ -47,17 +49,22 @@ class Router:
         files: StateFiles,
         traffic: OpenReplies,
         record: AuditSink,
+        services: Mapping[str, Peer] | None = None,
     ) -> None:
-        """`local` holds the worker of this process, if there is one."""
+        """`local` and `services` hold the worker of this process, if there is one."""
         self.config = config
         self.table = RouteTable(manager, files, config.state_dir / "routes.json")
         self._manager = manager
         self._record = record
         self._tasks = Tasks()
+        self._saving = Tasks()
+        self._released = False
         self._description: asyncio.Task[dict[str, Any]] | None = None
         self._keyring = Keyring(config, self.table)
         self._meter = UsageMeter(config.node.id, manager, files, config.state_dir / "usage.json")
-        self._backends = Backends(self.table, network, local, lambda: self.config.router.probe_timeout_s, self._tasks)
+        self._backends = Backends(
+            self.table, network, local, lambda: self.config.router.probe_timeout_s, self._tasks, services
+        )
         self.dispatcher = Dispatcher(lambda: self.config.router, self.table, self._backends, manager, self._tasks)
         self.metrics = RouterMetrics(self.table, self.dispatcher.loads)
         accounting = Accounting(self._meter, self._record_inference)
@@ -69,20 +76,31 @@ class Router:
         await self._meter.load()
         await self.table.sync()
         self._tasks.spawn(self.table.follow())
-        self._tasks.spawn(self.table.keep_saved())
-        self._tasks.every(_USAGE_FLUSH_EVERY_S, self._meter.flush)
+        self._saving.spawn(self.table.keep_saved())
+        self._saving.every(_USAGE_FLUSH_EVERY_S, self._meter.flush)
         self._tasks.spawn(self.metrics.keep_history())
+
+    async def release(self) -> None:
+        """Leave the state files to the next poold. Requests are still served and counted."""
+        self._released = True
+        await self._saving.close()
+        await self.table.save()
+        self._meter.on_count = lambda: self._saving.spawn(self._meter.flush())
+        await self._meter.release()
+        self._saving.spawn(self._meter.flush())
 
     async def close(self) -> None:
         await self._tasks.close()
+        await self._saving.close()
         await self._flush_usage()
-        await self._meter.save()
-        await self.table.save()
+        if not self._released:
+            await self._meter.save()
+            await self.table.save()
         self._backends.close()
 
     async def call(self, operation: Operation[RequestT, ReplyT], request: RequestT) -> ReplyT:
         """Pass an admin operation to the manager, and bring this router's usage and routes up to date around it."""
-        if operation is ops.GET_USAGE:
+        if isinstance(request, UsageQuery) and not getattr(request, "cursor", ""):
             await self._flush_usage()
         reply = await self._manager.call(operation, request)
         if operation.method != "GET":

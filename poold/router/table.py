@@ -86,7 +86,8 @@ class RouteTable:
             routes: dict[str, Route | None] = dict(self.routes)
             copy = RouteUpdate(epoch="", version=0, whole=True, routes=routes, workers=self.workers, policy=self.policy)
             with suppress(OSError):
-                await self._files.write(self._path, copy)
+                # The copy holds the keys, so an old one would undo a revocation.
+                await self._files.write(self._path, copy, essential=True)
 
     async def _fetch(self, wait_s: float) -> None:
         asked = self._position

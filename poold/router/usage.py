@@ -1,9 +1,11 @@
 """Counts requests and tokens, and hands the counts to the manager exactly once."""
 
 import asyncio
+import logging
 import re
 import secrets
 import time
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -11,10 +13,13 @@ from pathlib import Path
 from attrs import frozen
 
 from poold.domain.access import BATCHES_REMEMBERED, UsageBatch, UsageRow
-from poold.domain.errors import PoolError
+from poold.domain.errors import PoolError, StartupError
 from poold.domain.wire import operations as ops
 from poold.domain.wire.operations import Peer
 from poold.store.files import StateFiles
+from poold.util.warn_once import WarnOnce
+
+log = logging.getLogger(__name__)
 
 # The store writes about this many changes atomically, so a batch and its id are stored together.
 _ROWS_IN_A_BATCH = 90
@@ -57,16 +62,18 @@ class UsageMeter:
         self._saved = _Outbox()
         self._day = (0, "")
         self._lock = asyncio.Lock()
+        self._spool = path.with_suffix(".d")
+        """Where earlier daemons leave the counts of the requests that they finish, a batch to a file."""
+        self._sent_from_spool: set[str] = set()
+        self._released = False
+        self._warning = WarnOnce(log, "Usage is being saved again.")
+        self.on_count: Callable[[], object] = lambda: None
+        """Called for each request that is counted after `release`."""
 
     async def load(self) -> None:
         self._saved = await self._files.read_or_set_aside(self._path, _Outbox) or _Outbox()
         self._batches = list(self._saved.batches)
-        for row in self._saved.rows:
-            self._counts[row.day, row.key, row.model] = [
-                row.requests,
-                row.prompt_tokens,
-                row.completion_tokens,
-            ]
+        self._add(self._saved.rows)
 
     def count(self, key: str, model: str, prompt_tokens: int, completion_tokens: int) -> None:
         day = int(time.time() // _SECONDS_A_DAY)
@@ -76,22 +83,78 @@ class UsageMeter:
         counts[0] += 1
         counts[1] += prompt_tokens
         counts[2] += completion_tokens
+        if self._released:
+            self.on_count()
+
+    async def release(self) -> None:
+        """Leave the counts so far to the next poold. Later ones go to the spool, from which it collects them."""
+        async with self._lock:
+            outbox = _Outbox(tuple(self._batches), self._rows())
+            self._batches, self._counts, self._released = [], {}, True
+            if not await self._write(outbox):
+                # The next poold must not find the stale file, whose rows may have been sent since.
+                with suppress(OSError):
+                    await self._files.remove(self._path)
+                self._batches = list(outbox.batches)
+                self._add(outbox.rows)
 
     async def flush(self) -> None:
         async with self._lock:
+            if self._released:
+                await self._write_to_spool()
+                return
             # While the manager is unreachable, no new batch is made, so the counts take no more memory.
             more = True
             while await self._send() and self._counts and more:
                 more = self._seal()
                 await self.save()
             await self.save()
+            if not self._batches:
+                await self._send_spool()
 
     async def save(self) -> None:
-        outbox = _Outbox(tuple(self._batches), self._rows())
-        if outbox != self._saved:
-            with suppress(OSError):
-                await self._files.write(self._path, outbox)
-                self._saved = outbox
+        if not self._released:
+            await self._write(_Outbox(tuple(self._batches), self._rows()))
+
+    async def _write(self, outbox: _Outbox) -> bool:
+        if outbox != self._saved and await self._store(self._path, outbox):
+            self._saved = outbox
+        return outbox == self._saved
+
+    async def _store(self, path: Path, value: object) -> bool:
+        try:
+            await self._files.write(path, value, essential=True)
+        except OSError as error:
+            cause = error.strerror or "the disk does not answer"
+            self._warning.warn(f"Usage cannot be saved in {path.parent}: {cause}. A stop would lose the newest counts.")
+            return False
+        self._warning.clear()
+        return True
+
+    async def _write_to_spool(self) -> None:
+        while self._batches or self._counts:
+            if not self._batches:
+                self._seal()
+            batch = self._batches[0]
+            if not await self._store(self._spool / f"{batch.id}.json", batch):
+                return
+            del self._batches[0]
+
+    async def _send_spool(self) -> None:
+        with suppress(PoolError, OSError, StartupError):
+            for path in await asyncio.to_thread(lambda: list(self._spool.glob("*.json"))):
+                if path.name not in self._sent_from_spool:
+                    if batch := await self._files.read_or_set_aside(path, UsageBatch):
+                        await self._manager.call(ops.ADD_USAGE, batch)
+                    self._sent_from_spool.add(path.name)
+                await self._files.remove(path)
+                self._sent_from_spool.remove(path.name)
+
+    def _add(self, rows: Iterable[UsageRow]) -> None:
+        for row in rows:
+            counts = self._counts.setdefault((row.day, row.key, row.model), [0, 0, 0])
+            for at, count in enumerate((row.requests, row.prompt_tokens, row.completion_tokens)):
+                counts[at] += count
 
     def _seal(self) -> bool:
         """Make at most as many batches as the manager remembers ids for. Return whether rows are left."""

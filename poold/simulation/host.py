@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 
 from attrs import evolve
 
-from poold.domain.budget import Budget
 from poold.domain.gpus import Device, DeviceKind
 from poold.domain.models.features import own_features
 from poold.domain.models.host import HostReport
@@ -45,7 +44,6 @@ class GpuGroup:
             config=lambda: config,
             now=clock.now,
             events=EventFeed(),
-            bodies=Budget(config.router.max_queued_mb),
             changed=self.kick,
             load_changed=self._load_changed,
         )

@@ -12,7 +12,7 @@ from poold.simulation.instance import SimulatedInstance
 from poold.simulation.manager import SimulatedManager, SimulatedModel
 from poold.simulation.outcome import Run
 from poold.simulation.scenario import Scenario
-from poold.worker.instance.lease import Lease
+from poold.worker.serving.lease import Lease
 
 
 @define(eq=False)

@@ -1,6 +1,6 @@
 """The interface of the SQLite and etcd stores."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Protocol
 
 from poold.domain.wire.term import Term
@@ -35,11 +35,19 @@ class Store(Protocol):
     async def load(self) -> dict[str, bytes]:
         """Everything that has been committed."""
 
-    async def commit(self, changes: Mapping[str, bytes | None]) -> None:
+    async def read_range(self, start: str, end: str | None, limit: int | None = None) -> dict[str, bytes]:
+        """The first `limit` entries from `start` up to but not including `end`, in the order of their keys."""
+
+    async def read_keys(self, keys: Collection[str]) -> dict[str, bytes]:
+        """Those of these entries that exist."""
+
+    async def commit(self, changes: Mapping[str, bytes | None], *, essential: bool = False) -> None:
         """Write durably, where None deletes. Up to 100 changes are atomic; more are applied in order.
 
         If this raises while the term goes on, nothing of an atomic commit was written. Where that cannot
         be known, the term ends, so that the next one starts from what the store really holds.
+
+        An essential commit draws on the reserve of a local disk that is full.
         """
 
     async def close(self) -> None:

@@ -6,12 +6,15 @@ import os
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from poold.domain import codec
 from poold.domain.errors import PoolError, StartupError
 from poold.store.base import FORMAT_VERSION
+from poold.store.reserve import DiskReserve
+from poold.util.errors import is_disk_full
 from poold.util.tasks import within
 
 log = logging.getLogger(__name__)
@@ -27,7 +30,8 @@ class DamagedFile(StartupError):
 class StateFiles:
     """Works in one thread, so that files change in the order in which that was asked for."""
 
-    def __init__(self) -> None:
+    def __init__(self, reserve: DiskReserve | None = None) -> None:
+        self._reserve = reserve
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="state-files")
 
     async def read(self, path: Path, cls: type[T]) -> T | None:
@@ -44,9 +48,15 @@ class StateFiles:
             log.warning("%s is damaged, so poold starts without its contents. It is set aside as %s.", path, aside.name)
             return None
 
-    async def write(self, path: Path, value: object, *, durable: bool = True) -> None:
-        """A write that is not durable survives the death of poold, but a power cut may undo it."""
-        await _wait_for_change(self._thread.submit(_write, path, value, durable))
+    async def write(self, path: Path, value: object, *, durable: bool = True, essential: bool = False) -> None:
+        """A write that is not durable survives the death of poold, but a power cut may undo it.
+
+        An essential write draws on the reserve if the disk is full.
+        """
+        write = partial(_write, path, value, durable)
+        if essential and self._reserve:
+            write = partial(self._reserve.write, write, is_disk_full)
+        await _wait_for_change(self._thread.submit(write))
 
     async def remove(self, path: Path) -> None:
         await _wait_for_change(self._thread.submit(_remove, path))

@@ -15,7 +15,6 @@ from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from attrs import evolve
 from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import Resource
@@ -104,7 +103,9 @@ class _TracedBackend:
     async def infer(self, instance: str, call: Call, sink: Sink) -> Answer:
         if not trace.get_current_span().is_recording():
             return await self._backend.infer(instance, call, sink)
-        visit = _TracingSink(self._tracer, instance, evolve(call), sink)
+        # The call is changed in place, since a copy would keep its body from being dropped.
+        headers = call.headers
+        visit = _TracingSink(self._tracer, instance, call, sink)
         try:
             answer = await self._backend.infer(instance, visit.call, visit)
             visit.span.set_attribute("http.response.status_code", answer.status)
@@ -115,6 +116,7 @@ class _TracedBackend:
             visit.span.set_status(StatusCode.ERROR)
             raise
         finally:
+            call.headers = headers
             visit.span.end()
 
 

@@ -55,6 +55,11 @@ class Scheduler:
         if self._soon is None and not self._stopped:
             self._soon = asyncio.get_running_loop().call_soon(self._run)
 
+    def resume(self) -> None:
+        if self._stopped:
+            self._stopped, self._soon = False, None
+            self.kick()
+
     def stop(self) -> None:
         self._stopped = True
         for handle in (self._soon, self._later):

@@ -3,26 +3,26 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from poold.config.schema import Config
-from poold.domain.budget import Budget
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError, invalid
-from poold.domain.inference import Answer, Call, NotDelivered, Sink, UpstreamFailed
+from poold.domain.inference import Answer, Backend, Call, NotDelivered, Sink, UpstreamFailed
 from poold.domain.models.instance import Assignment, InstanceReport, Level
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import Tasks
 from poold.worker.instance.context import InstanceContext
 from poold.worker.instance.driver import Driver
 from poold.worker.instance.instance import Instance
-from poold.worker.instance.lease import Lease
 from poold.worker.instance.lifecycle import Phase
 from poold.worker.instance.record import InstanceRecord
 from poold.worker.scheduler import Hardware, Scheduler
+from poold.worker.serving.lease import Lease
 from poold.worker.views import level_of, report_of
 
 _DELIVERY_TRIES = 3
+_HANDED_OVER = "A new poold has taken over."
 
 
 class Supervisor:
@@ -40,13 +40,15 @@ class Supervisor:
             config=lambda: self.config,
             now=self.now,
             events=events,
-            bodies=Budget(config.router.max_queued_mb),
             changed=self.scheduler.kick,
             load_changed=self._load_changed,
         )
         self._bases: dict[str, tuple[Assignment, InstanceReport]] = {}
         self._tasks = Tasks()
         self._runs: dict[str, asyncio.Task[None]] = {}
+        self._inherited: dict[str, list[Lease]] = {}
+        self._successor: Backend | None = None
+        self._closed = False
 
     def add(self, record: InstanceRecord, driver: Driver) -> Instance:
         instance = self.instances[record.assignment.id] = Instance(record, driver, self._context)
@@ -92,20 +94,61 @@ class Supervisor:
         return reports
 
     async def infer(self, instance: str, call: Call, sink: Sink) -> Answer:
-        target = self.find(instance)
         began = time.monotonic()
+        if self._successor is None:
+            try:
+                return await self._serve(self.find(instance), call, sink, began)
+            except PoolError as error:
+                if self._successor is None or error.message != _HANDED_OVER:
+                    raise
+            # The wait here is over. The successor reports its own, if there is one.
+            sink.admitted(waited_s := time.monotonic() - began, 0)
+            call.patience_s -= waited_s
+        return await self._successor.infer(instance, call, sink)
+
+    def hand_over(self, successor: Backend) -> None:
+        """After `close`: pass on every request that has no slot yet. Those with a slot run on."""
+        self._successor = successor
+        for instance in self.instances.values():
+            instance.slots.refuse_all(PoolError(Code.WORKER_UNAVAILABLE, _HANDED_OVER))
+
+    def own_leases(self) -> dict[str, int]:
+        """How many slots the requests of this daemon hold, by instance."""
+        held = Counter({each.id: each.slots.inflight for each in self.instances.values()})
+        held.subtract({instance_id: len(leases) for instance_id, leases in self._inherited.items()})
+        return dict(+held)
+
+    def set_inherited(self, counts: Mapping[str, int]) -> None:
+        """Hold this many slots of each instance for the requests that earlier daemons are still relaying."""
+        for instance_id in {*counts, *self._inherited}:
+            leases, instance = self._inherited.pop(instance_id, []), self.instances.get(instance_id)
+            while instance and len(leases) < counts.get(instance_id, 0):
+                leases.append(instance.slots.acquire_inherited())
+                instance.stats.mark_busy(self.now())
+            while instance and len(leases) > counts.get(instance_id, 0):
+                instance.mark_used()
+                leases.pop().release()
+            if instance and leases:
+                self._inherited[instance_id] = leases
+
+    async def _serve(self, target: Instance, call: Call, sink: Sink, began: float) -> Answer:
         for _ in range(_DELIVERY_TRIES):
-            lease = target.slots.new_lease(call.key, call.priority, len(call.body))
+            if self._successor:
+                raise PoolError(Code.WORKER_UNAVAILABLE, _HANDED_OVER)
+            lease = target.slots.new_lease(call.key, call.priority)
             if not target.slots.try_acquire(lease):
                 await self._wait_for_slot(target, lease, call.patience_s - (time.monotonic() - began), sink)
             target.stats.mark_busy(self.now())
+            process = target.record.process
             try:
                 answer = await lease.attempt(target.driver.relay(call, sink))
             except NotDelivered:
                 # The engine has just died. The request waits for the restart, as a new request would.
                 target.suspect()
-            except UpstreamFailed:
+            except UpstreamFailed as error:
                 target.suspect()
+                if process and not self._closed:
+                    error.crash = await target.crash_of(process)
                 raise
             else:
                 if answer.status == 200:
@@ -155,6 +198,7 @@ class Supervisor:
 
     async def close(self) -> None:
         """Stop supervising, and leave the engines running."""
+        self._closed = True
         self.scheduler.stop()
         await self._tasks.close()
 

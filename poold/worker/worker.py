@@ -80,6 +80,7 @@ class Worker:
         self._sequence = 0
         self._admission = asyncio.Lock()
         self._tasks = Tasks()
+        self._released = False
 
     @property
     def config(self) -> Config:
@@ -135,13 +136,23 @@ class Worker:
             self._base = evolve(self._base, leaving=True)
         await self.supervisor.halt()
 
-    async def close(self) -> None:
+    async def release(self) -> None:
+        """Leave the engines and their records to the next poold. Requests to awake engines are still relayed."""
+        if self._released:
+            return
+        self._released = True
         await self._tasks.close()
         await self.supervisor.close()
         for instance in self.supervisor.instances.values():
             await instance.driver.save()
+            self.driver_of(instance).unwatch()
+
+    async def close(self) -> None:
+        await self.release()
+        for instance in self.supervisor.instances.values():
             self.driver_of(instance).detach()
-        await self._context.session.close()
+        for session in (self._context.session, *self._context.socket_sessions.values()):
+            await session.close()
 
     def report(self) -> HostReport:
         self._sequence += 1
@@ -222,7 +233,8 @@ class Worker:
         if self._base.leaving:
             raise PoolError(Code.WORKER_UNAVAILABLE, f"{self.config.node.id} is shutting down.")
         uuids = tuple(self.monitor.devices[index].uuid for index in assignment.allocation.devices)
-        port = self._context.ports.take(assignment.id, assignment.allocation.gpus)
+        on_socket = self.config.worker.engine_sockets
+        port = None if on_socket else self._context.ports.take(assignment.id, assignment.allocation.gpus)
         record = InstanceRecord(
             assignment=assignment, created_at=time.time(), gpu_uuids=uuids, wanted=assignment.warm, port=port
         )

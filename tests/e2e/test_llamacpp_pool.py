@@ -171,3 +171,12 @@ async def test_says_that_the_program_is_missing(nodes, model):
     node = await nodes(llamacpp={"command": ["/nowhere/llama-server"]})
     error = await error_of(node, "tiny", model)
     assert "'/nowhere/llama-server' was not found" in error and "[llamacpp]" in error
+
+
+async def test_it_serves_on_a_unix_socket_and_is_adopted_there(pool, model):
+    node = await pool(worker={"engine_sockets": True})
+    report = await serve(node, "tiny", model, max_model_len=512)
+    assert report["port"] is None and psutil.Process(report["pid"]).net_connections("tcp") == []
+    await node.restart()
+    assert len((await (await node.stream("tiny", max_tokens=5)).rest()).text) == 5
+    assert (await node.instance("tiny"))["pid"] == report["pid"]

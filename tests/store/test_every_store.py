@@ -1,11 +1,15 @@
 """What the interface promises, whichever store is behind it."""
 
 import asyncio
+import json
+from datetime import date, timedelta
 
 import pytest
 
 from poold.domain.errors import Code, PoolError
 from poold.store.sqlite.store import SqliteStore
+from tests.support.inprocess import running_here
+from tests.support.waiting import until
 
 
 @pytest.fixture(params=["sqlite", "etcd"])
@@ -108,3 +112,50 @@ async def test_a_cancelled_commit_ends_the_term_and_is_whole_or_absent(store, sp
     await store.deposed()
     await store.lead("http://a")
     assert await store.load() in ({}, {"a": b"1", "b": b"1"})
+
+
+async def test_ranges_and_single_keys_are_read_without_the_rest(reopen):
+    store = await reopen()
+    await store.lead("")
+    entries = {f"usage/{number:03}": b"%d" % number for number in range(600)}
+    await store.commit(entries | {"keys/a": b"a", "workers/é": b"w"})
+
+    assert await store.read_range("", "usage/") == {"keys/a": b"a"}
+    assert await store.read_range("usage0", None) == {"workers/é": b"w"}
+    assert list((await store.read_range("usage/", "usage0")).items()) == list(entries.items())
+    assert list(await store.read_range("usage/100", "usage0", 300)) == list(entries)[100:400]
+    assert await store.read_keys(["missing", *list(entries)[:250]]) == dict(list(entries.items())[:250])
+
+
+@pytest.mark.slow
+async def test_a_year_of_usage_in_format_1_opens_whole_and_stays_in_the_store(
+    reopen, endpoints, prefix, nodes, tmp_path
+):
+    days = [str(date(2030, 1, 1) + timedelta(days=number)) for number in range(365)]
+    rows = [
+        {"day": day, "key": f"key-{key}", "model": model, "requests": 1, "prompt_tokens": key, "completion_tokens": 3}
+        for day in days
+        for key in range(5)
+        for model in ("m", "org/model")
+    ]
+    store = await reopen()
+    await store.lead("")
+    await store.commit({"usage/{day} {key} {model}".format(**row): json.dumps(row).encode() for row in rows})
+    await store.close()
+    node = nodes.make(manager={"etcd": endpoints, "etcd_prefix": prefix} if endpoints else {})
+    node.state_dir.mkdir(parents=True)
+    if not endpoints:
+        (tmp_path / "state.db").rename(node.state_dir / "poold.db")
+
+    async with running_here(node) as daemon:
+        await until(lambda: daemon.manager.leader)
+        assert (await node.get("/admin/usage")).json == {"usage": rows}
+        found = await node.get(f"/admin/usage?key=key-3&model=m&since={days[10]}&until={days[300]}")
+        assert [row["day"] for row in found["usage"]] == days[10:301]
+
+        batch = {"router": "elsewhere", "id": "1", "rows": rows[:2]}
+        for _ in range(2):
+            assert (await node.post("/usage", batch, role="manager")).status == 200
+        found = await node.get(f"/usage?until={days[0]}", role="manager")
+        assert [row["requests"] for row in found["usage"]] == [2, 2] + [1] * 8
+        assert not daemon.manager.leader.registry.usage

@@ -14,6 +14,7 @@ import aiohttp
 import openai
 import tomli_w
 
+from poold.daemon.control import running_pid
 from tests.support.waiting import alive, free_ports, until
 
 ROOT = Path(__file__).parents[2]
@@ -216,8 +217,10 @@ class Node:
         if self.session:
             await self.session.close()
         if self.process and self.process.poll() is None:
-            self.process.send_signal(signal.SIGSTOP)
-            self.kill_engines()
+            # A daemon that ran on would replace the engines.
+            for pid in {self.process.pid, self.daemon_pid() or self.process.pid}:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
             await self.exit(signal.SIGKILL)
         self.kill_engines()
 
@@ -231,6 +234,10 @@ class Node:
             with suppress(OSError, ValueError):
                 found.append(json.loads(path.read_bytes())["data"])
         return found
+
+    def daemon_pid(self):
+        """After a restart, `process` only stands in for the daemon."""
+        return running_pid(self.state_dir)
 
     def recorded_pids(self):
         return [record["process"]["pid"] for record in self.records() if record["process"]]

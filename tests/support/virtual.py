@@ -16,6 +16,7 @@ from poold.domain.models.spec import ModelSpec
 from poold.engines.control import Probe
 from poold.engines.errors import EngineFailure
 from poold.launchers.base import Handle
+from poold.net.address import Address
 from poold.telemetry.events import EventFeed
 from poold.util.units import GIB
 from poold.worker.instance.driver import Slept, Started
@@ -77,7 +78,7 @@ class Engine:
         await asyncio.sleep(0.5)
 
     async def launch(self):
-        await self.on_spawn(Handle(1, 1, ""), 8001)
+        await self.on_spawn(Handle(1, 1, ""), Address(port=8001))
         await self._transition("start", START_S, self.share)
         self._woke()
         return Started(None, Probe(path="", text="the same"))

@@ -81,6 +81,13 @@ async def remove_key(pool: Pool, screen: Screen, name: str) -> None:
     screen.done(await pool.call(ops.DELETE_KEY, ByName(name)))
 
 
+@keys.command("open")
+@with_pool
+async def open_access(pool: Pool, screen: Screen) -> None:
+    """Serve clients without a key again, after the last key has been revoked."""
+    screen.done(await pool.call(ops.OPEN_ACCESS, Nothing()))
+
+
 @click.group(cls=ListingGroup)
 def splits() -> None:
     """Give weighted models one name, as for a gradual rollout."""

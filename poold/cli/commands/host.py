@@ -5,7 +5,6 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 
-import aiohttp
 import click
 from attrs import evolve
 
@@ -16,7 +15,7 @@ from poold.cli.output.screen import Screen, text
 from poold.config.loading import find_config, load_config
 from poold.config.schema import Config, NodeConfig
 from poold.daemon import topology
-from poold.daemon.control import SOCKET_FILE, control_address, running_pid
+from poold.daemon.control import SOCKET_FILE, control_address, control_session, running_pid
 from poold.daemon.orphans import stop_orphans
 from poold.daemon.state_lock import state_lock
 from poold.domain.errors import Code, StartupError
@@ -80,15 +79,17 @@ async def reload(target: PoolAddress, screen: Screen, state_dir: str | None) -> 
 @state_option
 @on_this_host
 async def restart(config_path: str | None, screen: Screen, state_dir: str | None) -> None:
-    """Restart this host's poold in place, to take up an upgrade or keys that a reload cannot change.
+    """Restart this host's poold, to take up an upgrade or keys that a reload cannot change.
 
-    Requests in flight finish, new connections wait, and the engines stay up. It needs no systemd. A bad config is
-    refused first. To restart a model's engines, see `poold models restart`.
+    The new poold takes new requests at once, those in flight run to their end, and the engines stay up. If it cannot
+    start, the old one serves on. To restart a model's engines, see `poold models restart`.
     """
     folder = _state_dir(state_dir, config_path)
     pid, before = running_pid(folder), _started_at(folder)
-    await _call_local_daemon(folder, ops.RESTART_DAEMON)
     with screen.progress() as report:
+        report("starting")
+        await _call_local_daemon(folder, ops.RESTART_DAEMON)
+        # The first release answers before it has restarted.
         while (started_at := _started_at(folder)) in (before, None) or not running_pid(folder):
             if not _is_running(pid):
                 raise Failed("poold has exited, and its log says why. Start it again, and it adopts the engines.")
@@ -130,7 +131,7 @@ async def _call_local_daemon(state_dir: Path, operation: ops.Operation[Nothing, 
             raise Failed(
                 f"No poold is running with the state folder {state_dir}. {advice}.", Exit.UNREACHABLE
             ) from None
-        async with aiohttp.ClientSession(connector=aiohttp.UnixConnector(address)) as session:
+        async with control_session(address) as session:
             daemon = RemotePeer(session, ["http://localhost"], "daemon", Code.MANAGER_UNAVAILABLE)
             return await daemon.call(operation, Nothing())
 
@@ -170,7 +171,7 @@ async def copy(config_path: str | None, screen: Screen) -> None:
     Stop this poold with SIGUSR2, so that its engines stay up. Add etcd under [manager] in its config, run this, and
     start poold again. The SQLite file is kept.
     """
-    from poold.daemon.daemon import STORE_FILE, open_etcd
+    from poold.daemon.roles import STORE_FILE, open_etcd
 
     config = load_config(config_path, os.environ)
     if not config.manager.etcd:

@@ -92,7 +92,8 @@ def _facts(instance: InstanceReport) -> Iterator[tuple[str, str | int | None]]:
     yield "state", level_of(instance) + (f", {instance.detail}" if instance.detail else "")
     yield "error", instance.error
     yield "crashes", instance.crashes
-    yield "process", f"pid {instance.pid}, port {instance.port}" if instance.pid else None
+    listening = f"port {instance.port}" if instance.port else "on a Unix socket"
+    yield "process", f"pid {instance.pid}, {listening}" if instance.pid else None
     yield "engine", instance.engine_version
     yield "memory", f"holds {gib(instance.held_bytes)}; {instance.allocation.sums}"
     yield "requests", f"{instance.inflight_requests} of {instance.capacity} running, {instance.queued_requests} queued"

@@ -147,6 +147,11 @@ class InstanceReport:
         return self.sleep_level in (Level.SLEEP_1, Level.SLEEP_2)
 
     @property
+    def lacks_memory(self) -> bool:
+        """The engine has failed to get its memory more than once, as when another program has taken it."""
+        return self.error_code is Code.RESOURCE_INSUFFICIENT and self.crashes > 1
+
+    @property
     def load(self) -> int:
         return self.inflight_requests + self.queued_requests
 

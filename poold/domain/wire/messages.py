@@ -209,6 +209,17 @@ class UsageList:
 
 
 @frozen(kw_only=True)
+class UsagePageQuery(UsageQuery):
+    cursor: str = ""
+
+
+@frozen
+class UsagePage(UsageList):
+    next: str | None = None
+    """The cursor of the next page. A page can be empty although more follow."""
+
+
+@frozen(kw_only=True)
 class EventQuery:
     after: int = 0
     limit: int = field(default=200, validator=checks.between(1, 2000))
@@ -320,3 +331,26 @@ class Orders:
     """The instances to start or wake, with their crash counts reset."""
     spec_hashes: dict[str, str] = field(factory=dict)
     """By assignment id. A worker's own hash differs if the worker has skipped a field that it does not know."""
+
+
+@frozen(kw_only=True)
+class CrashPardon:
+    alias: str
+    crash: str
+
+
+@frozen(kw_only=True)
+class TokenQuery:
+    alias: str
+    ran_s: float
+
+
+@frozen
+class TokenEstimate:
+    tokens: int | None = None
+    """None if the engine has no counter to go by."""
+
+
+@frozen
+class HeldLeases:
+    by_instance: dict[str, int]

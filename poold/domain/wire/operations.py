@@ -40,6 +40,8 @@ class Operation(Generic[RequestT, ReplyT]):
     """A heartbeat or probe, which the audit log leaves out."""
     timeout_s: float | None = field(default=20, kw_only=True)
     """None where the call waits for requests to finish or for an engine to start."""
+    pages: "Operation[Any, Any] | None" = field(default=None, kw_only=True)
+    """For a list of any length: the operation that gives it in parts, with `cursor` and `next`."""
 
 
 class Peer(Protocol):
@@ -90,7 +92,13 @@ DELETE_SPLIT = Operation("DELETE", "/splits/{name}", m.ByName, m.Done, "Remove a
 CREATE_KEY = Operation("POST", "/keys", KeySpec, NewKey, "Make an API key, which is shown once")
 LIST_KEYS = Operation("GET", "/keys", m.Nothing, m.KeyList, "List the API keys")
 DELETE_KEY = Operation("DELETE", "/keys/{name}", m.ByName, m.Done, "Revoke an API key")
-GET_USAGE = Operation("GET", "/usage", m.UsageQuery, m.UsageList, "Requests and tokens by day, key and model")
+OPEN_ACCESS = Operation("POST", "/access/open", m.Nothing, m.Done, "Serve clients without a key again")
+USAGE_PAGE = Operation(
+    "GET", "/usage/page", m.UsagePageQuery, m.UsagePage, "A part of the usage rows", internal=True, routine=True
+)
+GET_USAGE = Operation(
+    "GET", "/usage", m.UsageQuery, m.UsageList, "Requests and tokens by day, key and model", pages=USAGE_PAGE
+)
 LIST_EVENTS = Operation("GET", "/events", m.EventQuery, m.EventList, "What the pool did lately, and why")
 GET_OVERVIEW = Operation(
     "GET", "/overview", m.EventQuery, m.PoolView, "Workers, models and events, with fresh figures", routine=True
@@ -119,6 +127,7 @@ ADMIN: tuple[Operation[Any, Any], ...] = (
     CREATE_KEY,
     LIST_KEYS,
     DELETE_KEY,
+    OPEN_ACCESS,
     GET_USAGE,
     LIST_EVENTS,
     GET_OVERVIEW,
@@ -130,7 +139,11 @@ RELOAD = Operation("POST", "/reload", m.Nothing, m.ReloadReply, "Read this host'
 DAEMON: tuple[Operation[Any, Any], ...] = (RELOAD,)
 
 # Only on the control socket.
-RESTART_DAEMON = Operation("POST", "/restart", m.Nothing, m.Done, "Become a new poold, keeping engines and ports")
+RESTART_DAEMON = Operation("POST", "/restart", m.Nothing, m.Done, "Hand over to a new poold", timeout_s=None)
+HELD_LEASES = Operation(
+    "GET", "/leases", m.Nothing, m.HeldLeases, "Count the requests of a draining daemon", routine=True, timeout_s=2
+)
+STOP_DRAINING = Operation("POST", "/stop-draining", m.Nothing, m.Done, "End those requests", timeout_s=2)
 
 # The manager's operations for other daemons.
 REGISTER_WORKER = Operation("POST", "/workers/register", HostReport, m.HeartbeatReply, "Join the pool", internal=True)
@@ -173,6 +186,7 @@ MANAGER: tuple[Operation[Any, Any], ...] = (
     WATCH_ROUTES,
     DEMAND,
     ADD_USAGE,
+    USAGE_PAGE,
     *ADMIN,
 )
 
@@ -197,6 +211,19 @@ INSPECT_MODEL = Operation(
     timeout_s=40,
 )
 GIVE_ORDERS = Operation("POST", "/orders", m.Orders, HostReport, "Take a manager's orders", internal=True)
+PARDON_CRASH = Operation(
+    "POST", "/instances/{alias}/pardon", m.CrashPardon, m.Done, "Blame a crash on a request", internal=True
+)
+ESTIMATE_TOKENS = Operation(
+    "GET",
+    "/instances/{alias}/tokens",
+    m.TokenQuery,
+    m.TokenEstimate,
+    "Estimate the tokens of a request that was cut short",
+    internal=True,
+    routine=True,
+    timeout_s=3,
+)
 
 WORKER: tuple[Operation[Any, Any], ...] = (
     WORKER_HEALTH,
@@ -209,4 +236,6 @@ WORKER: tuple[Operation[Any, Any], ...] = (
     INSTANCE_LOGS,
     INSPECT_MODEL,
     GIVE_ORDERS,
+    PARDON_CRASH,
+    ESTIMATE_TOKENS,
 )

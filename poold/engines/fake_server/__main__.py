@@ -27,9 +27,13 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _run(options: Options, argv: Sequence[str]) -> int:
-    listener = socket.socket(socket.AF_INET6 if ":" in options.host else socket.AF_INET)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    listener.bind((options.host, options.port))
+    if options.uds:
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(options.uds)
+    else:
+        listener = socket.socket(socket.AF_INET6 if ":" in options.host else socket.AF_INET)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((options.host, options.port))
     gpus = Gpus(options)
     with gpus.claim_for_child():
         core = Core(listener, options.fake_stop_s)

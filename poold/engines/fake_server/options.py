@@ -9,6 +9,7 @@ class Options(argparse.Namespace):
     served_model_name: list[str]
     host: str
     port: int
+    uds: str | None
     gpu_memory_utilization: float
     tensor_parallel_size: int
     max_model_len: int
@@ -44,6 +45,7 @@ def parse(argv: Sequence[str]) -> Options:
     add("--served-model-name", nargs="+")
     add("--host", default="")
     add("--port", type=int, default=8000)
+    add("--uds")
     add("--gpu-memory-utilization", type=fraction, default=1.0)
     add("--tensor-parallel-size", type=positive, default=1)
     add("--max-model-len", type=lambda text: 131_072 if text == "-1" else positive(text), default=131_072)

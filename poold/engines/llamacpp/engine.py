@@ -52,6 +52,8 @@ class LlamaCpp(Engine):
     name = EngineName.LLAMACPP
     in_every_release = True
     own_fields = ("gpu_layers",)
+    # llama-server takes a host that ends in ".sock" for a Unix socket.
+    socket_flag = "--host"
 
     @classmethod
     def check(cls, spec: ModelSpec) -> None:

@@ -31,7 +31,7 @@ _PROBES: dict[str, dict[str, Any]] = {
     _TRANSCRIPTIONS: {},
     _COMPLETIONS: {"prompt": _PROMPT, **_GREEDY},
 }
-_TOKEN_COUNTERS = re.compile(rb"^vllm:(?:generation|prompt)_tokens_total(?:\{.*\})? (\S+)$", re.MULTILINE)
+_TOKEN_COUNTERS = re.compile(rb"^vllm:(generation|prompt)_tokens_total(?:\{.*\})? (\S+)$", re.MULTILINE)
 
 
 class VllmControl(EngineClient):
@@ -75,11 +75,17 @@ class VllmControl(EngineClient):
         return Probe(path=probe.path, vector=tuple(_floats(reply.get("data") or reply.get("results"))))
 
     async def work_done(self) -> float | None:
+        return await self._sum_of(b"generation", b"prompt")
+
+    async def tokens_generated(self) -> float | None:
+        return await self._sum_of(b"generation")
+
+    async def _sum_of(self, *kinds: bytes) -> float | None:
         try:
             counters = _TOKEN_COUNTERS.findall(await self._call("GET", "/metrics"))
         except EngineFailure:
             return None
-        return sum(map(float, counters)) if counters else None
+        return sum(float(value) for kind, value in counters if kind in kinds) if counters else None
 
     async def sleep(self, level: Level) -> None:
         await self._call("POST", f"/sleep?level={level.value}")

@@ -35,6 +35,7 @@ class VllmCompatible(Engine):
     """A server with vLLM's routes, flags and log."""
 
     can_sleep = True
+    socket_flag = "--uds"
 
     def control(self, spec: ModelSpec, url: str, session: aiohttp.ClientSession) -> Control:
         return VllmControl(spec.alias, url, session)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from poold.config.schema import Runtime
 from poold.engines.errors import EngineFailure, Retry
+from poold.util.errors import is_shortage
 
 _API_SERVER = "vllm.entrypoints.openai.api_server"
 _CLI = "vllm.entrypoints.cli.main"
@@ -52,7 +53,9 @@ def _package_of(python: str, environ: Mapping[str, str]) -> Path | None:
         found = subprocess.run(
             [python, "-c", _FIND_PACKAGE], capture_output=True, text=True, timeout=30, env=environ, cwd="/"
         )
-    except OSError:
+    except OSError as error:
+        if is_shortage(error):
+            raise
         return None
     except subprocess.TimeoutExpired:
         raise EngineFailure(f"{python} did not start within 30 s.") from None

@@ -4,15 +4,15 @@ import secrets
 import time
 from collections.abc import Iterable
 
-from attrs import asdict, evolve
+from attrs import asdict
 
 from poold.domain.access import (
-    BATCHES_REMEMBERED,
     KEY_PREFIX,
     KeySpec,
     KeyView,
     NewKey,
     UsageBatch,
+    UsageRow,
     hash_key,
     is_reserved,
     without_keys,
@@ -24,11 +24,13 @@ from poold.domain.wire import messages as m
 from poold.domain.wire.routes import Policy
 from poold.manager.cluster.fleet import Fleet
 from poold.manager.state.definitions import check_not_from_a_file, holders_of
-from poold.manager.state.records import API, SeenBatches, SplitRecord, with_api
+from poold.manager.state.records import API, AccessRecord, SplitRecord, with_api
 from poold.manager.state.registry import Change, Registry
 
 MAX_KEYS = 10_000
 MAX_SPLITS = 1_000
+_USAGE_PAGE_ROWS = 1000
+_ROUTERS = "routers"
 _YEAR_10000_S = 253_402_300_800
 
 
@@ -39,7 +41,11 @@ class Access:
 
     def policy(self) -> Policy:
         splits = {name: record.defined for name, record in self._registry.splits.items()}
-        return Policy(keys=dict(self._registry.keys), splits=splits)
+        keys = dict(self._registry.keys)
+        if not keys and self._registry.access.get(_ROUTERS, AccessRecord()).closed:
+            # A router of any release is closed while it knows a key. No secret has the empty hash.
+            keys[""] = KeyView(name="closed")
+        return Policy(keys=keys, splits=splits)
 
     async def create_key(self, spec: KeySpec) -> NewKey:
         if (spec.expires_at or 0) > _YEAR_10000_S:
@@ -70,10 +76,21 @@ class Access:
             if request.name not in digests:
                 raise _no_such("key named", without_keys(request.name), digests)
             yield keys.change(digests[request.name], None)
+            if len(keys) == 1:
+                yield self._registry.access.change(_ROUTERS, AccessRecord(closed=True))
+
+        await self._registry.edit(plan, essential=True)
+        note = "" if keys else " It was the last key. Clients still need one, until you run `poold keys open`."
+        return m.Done(message=f"{request.name} is revoked.{note}")
+
+    async def open_access(self, _: m.Nothing) -> m.Done:
+        def plan() -> Iterable[Change]:
+            if count := len(self._registry.keys):
+                raise invalid(f"The pool has {count} key(s), so clients need one. Revoke them first.")
+            yield self._registry.access.change(_ROUTERS, None)
 
         await self._registry.edit(plan)
-        warning = "" if keys else " It was the last key, so a router without api_keys is open again."
-        return m.Done(message=f"{request.name} is revoked.{warning}")
+        return m.Done(message="Routers without api_keys now serve clients that have no key.")
 
     async def put_split(self, split: Split) -> Split:
         registry = self._registry
@@ -116,36 +133,24 @@ class Access:
         return m.Done(message=f"{request.name} is deleted.")
 
     async def add_usage(self, batch: UsageBatch) -> m.Done:
-        registry = self._registry
-
-        def plan() -> Iterable[Change]:
-            seen = registry.batches.get(batch.router, SeenBatches()).ids
-            if batch.id in seen:
-                return
-            yield registry.batches.change(batch.router, SeenBatches((*seen, batch.id)[-BATCHES_REMEMBERED:]))
-            for row in batch.rows:
-                key = f"{row.day} {row.key} {row.model}"
-                if before := registry.usage.get(key):
-                    row = evolve(
-                        row,
-                        requests=before.requests + row.requests,
-                        prompt_tokens=before.prompt_tokens + row.prompt_tokens,
-                        completion_tokens=before.completion_tokens + row.completion_tokens,
-                    )
-                yield registry.usage.change(key, row)
-
-        await registry.edit(plan)
+        await self._registry.add_usage(batch)
         return m.Done()
 
+    async def usage_page(self, query: m.UsagePageQuery) -> m.UsagePage:
+        # In a row's key a space follows the day, and "!" follows the space.
+        start, end = max(query.since or "", query.cursor), f"{query.until}!" if query.until else "\x7f"
+        found = await self._registry.usage_page(start, end, _USAGE_PAGE_ROWS)
+        rows = (row for row in found.values() if query.key in (None, row.key) and query.model in (None, row.model))
+        return m.UsagePage(tuple(rows), f"{max(found)}\x01" if len(found) == _USAGE_PAGE_ROWS else None)
+
     async def usage(self, query: m.UsageQuery) -> m.UsageList:
-        rows = [
-            row
-            for row in self._registry.usage.values()
-            if query.key in (None, row.key)
-            and query.model in (None, row.model)
-            and (query.since or row.day) <= row.day <= (query.until or row.day)
-        ]
-        return m.UsageList(tuple(sorted(rows, key=lambda row: (row.day, row.key, row.model))))
+        rows: list[UsageRow] = []
+        cursor: str | None = ""
+        while cursor is not None:
+            page = await self.usage_page(m.UsagePageQuery(**asdict(query), cursor=cursor))
+            rows += page.usage
+            cursor = page.next
+        return m.UsageList(tuple(rows))
 
 
 def _no_such(kind: str, name: str, names: Iterable[str]) -> PoolError:

@@ -35,6 +35,8 @@ _SWEEP_EVERY_TICKS = 20
 _IMPROVE_EVERY_S = 2
 _REFUSAL_LASTS_S = 5
 _WAKE_EVERY_S = 1
+_AVOID_DEVICE_S = 600
+_PENDING_CHECK_EVERY_S = 600
 _SLICE_S = 0.002
 """The longest time for which reconciling blocks the event loop. A registration waits for several such slices."""
 
@@ -51,6 +53,8 @@ class _ModelState:
     woke_at: float = 0
     refused: dict[str, tuple[float, str]] = field(factory=dict)
     """The workers that refused an order: until when each gets no more, and its error."""
+    failed_on: dict[tuple[str, int], float] = field(factory=dict)
+    """By worker and device: until when the model avoids it, since its engine could not get memory there."""
 
 
 class Controller:
@@ -80,6 +84,10 @@ class Controller:
         """The models that are due for a routine check. They go after `_due`, and no edit waits for them."""
         self._unsettled: set[str] = set()
         """The models to look at on every tick."""
+        self._pending: dict[str, float] = {}
+        """The models that fit nowhere, each with the time of its next check. A change of room checks them sooner."""
+        self._room_changed = False
+        self.fleet.on_room_change = self._note_room_change
         self._wake = asyncio.Event()
         self._ticks = 0
         self._order_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -112,6 +120,9 @@ class Controller:
 
     def mark_unsettled_due(self) -> None:
         self.mark_due(self._unsettled)
+        if self._room_changed:
+            self._room_changed = False
+            self.mark_due(self._pending)
 
     def demand(self, alias: str) -> None:
         state = self._states[alias]
@@ -123,7 +134,10 @@ class Controller:
         self.mark_unsettled_due()
         # Each tick checks only some models, since checking a whole large pool would delay placements and routes.
         aliases = list(dict.fromkeys([*self._registry.models, *self.fleet.models()]))
-        self._to_sweep.update(dict.fromkeys(aliases[self._ticks % _SWEEP_EVERY_TICKS :: _SWEEP_EVERY_TICKS]))
+        share = aliases[self._ticks % _SWEEP_EVERY_TICKS :: _SWEEP_EVERY_TICKS]
+        self._to_sweep.update((alias, None) for alias in share if alias not in self._pending)
+        now = time.monotonic()
+        self._to_sweep.update((alias, None) for alias, due_at in self._pending.items() if due_at <= now)
         self._wake.set()
 
     @restart_on_error
@@ -167,6 +181,9 @@ class Controller:
         """Wait until its worker has taken the orders given so far, and has reported afresh."""
         await asyncio.shield(self.order(instance.worker_id, instance.model))
 
+    def _note_room_change(self) -> None:
+        self._room_changed = True
+
     def _reconcile(self, alias: str) -> None:
         if alias in self._registry.models.set_aside:
             # Its engines serve on as they are, until a newer manager takes over.
@@ -181,7 +198,10 @@ class Controller:
             for worker, (_, said) in state.refused.items()
             if worker in self.fleet.sites
         }
-        may_improve = now - state.improved_at >= _IMPROVE_EVERY_S
+        short = {(each.worker_id, at) for each in instances if each.lacks_memory for at in each.allocation.devices}
+        may_improve = now - state.improved_at >= _IMPROVE_EVERY_S or not short <= state.failed_on.keys()
+        state.failed_on = {place: until for place, until in state.failed_on.items() if until > now}
+        state.failed_on.update(dict.fromkeys(short, now + _AVOID_DEVICE_S))
 
         def survey() -> Survey | None:
             assert record
@@ -200,19 +220,35 @@ class Controller:
                 survey=survey,
                 replaced=self.fleet.replaced,
                 may_improve=may_improve,
+                failed_on=state.failed_on.keys(),
             )
         )
         self._report_pending(alias, plan.blocked)
         self._carry_out(alias, plan)
         if record and not record.level2_failed:
             self._record_level2_failure(record, instances)
-        unsettled = record and (plan.blocked or state.refused or not may_improve or not scale.is_settled(record.spec))
-        (self._unsettled.add if unsettled else self._unsettled.discard)(alias)
+        self._schedule(alias, record, scale, improved=may_improve)
         self.feed.set_route(
             alias, route_of(alias, record, self.instances_of(alias), scale.replicas, self._why_none(alias))
         )
         if record is None and not instances:
             del self._states[alias]
+
+    def _schedule(self, alias: str, record: ModelRecord | None, scale: autoscaler.Scale, *, improved: bool) -> None:
+        """Note when to look at the model again, if nothing changes."""
+        state = self._states[alias]
+        self._unsettled.discard(alias)
+        self._pending.pop(alias, None)
+        if record is None:
+            return
+        if state.refused or not scale.is_settled(record.spec) or not (improved or state.blocked):
+            self._unsettled.add(alias)
+        elif state.blocked:
+            self._pending[alias] = min(
+                state.blocked_at + self.config.webhook.pending_after_s,
+                self.surveyor.good_until(record.spec),
+                time.monotonic() + _PENDING_CHECK_EVERY_S,
+            )
 
     def _rescale(self, alias: str, record: ModelRecord | None, now: float) -> autoscaler.Scale:
         state = self._states[alias]

@@ -8,8 +8,12 @@ from attrs import define, evolve, field
 from poold.domain.models.host import HostReport
 from poold.domain.models.instance import InstanceReport, Status
 from poold.manager.scheduling.placement import Site
+from poold.util.units import MIB
 
 log = logging.getLogger(__name__)
+
+# The use of other programs changes a little with every reading.
+_ROOM_STEP = 256 * MIB
 
 
 @define
@@ -34,6 +38,8 @@ class Fleet:
     """`touched` is called with the models whose instances may have changed."""
 
     def __init__(self, touched: Callable[[Iterable[str]], None]) -> None:
+        self.on_room_change: Callable[[], None] = lambda: None
+        """Called when a model that fitted nowhere may now fit."""
         self.members: dict[str, Member] = {}
         self.sites: dict[str, Site] = {}
         self.replaced: set[str] = set()
@@ -104,5 +110,20 @@ class Fleet:
             site.draining,
             site.report.labels,
         )
+        if before is None or _room_key(before) != _room_key(site):
+            self.on_room_change()
         both = old | new
         self._touched({each.model for key, each in both.items() if host_changed or old.get(key) != new.get(key)})
+
+
+def _room_key(site: Site) -> object:
+    """The parts of a site that decide whether a model can be placed there. Sleeps and wakes change none of them."""
+    report = site.report
+    return (
+        (site.draining, site.closed, report.labels, report.runtimes, report.features, report.reserve_bytes),
+        [(each.index, each.total_bytes, each.foreign_bytes // _ROOM_STEP) for each in report.gpu_info],
+        [
+            (each.id, each.allocation, each.exclusive, each.always_on and each.status is not Status.ERROR)
+            for each in site.staying
+        ],
+    )

@@ -24,6 +24,7 @@ from poold.manager.state.definitions import merge
 from poold.manager.state.records import ModelRecord, WorkerRecord
 from poold.manager.state.registry import Change, Registry
 from poold.telemetry.events import EventFeed
+from poold.util.errors import is_shortage
 from poold.util.tasks import Tasks
 
 # With a new store, placement waits this long for workers to join. Otherwise the first would get every model.
@@ -268,6 +269,8 @@ class Membership:
             self._accept_heartbeat(member, found)
 
     def _update_reachability(self, member: Member, found: HostReport | PoolError) -> None:
+        if isinstance(found, PoolError) and is_shortage(found):
+            return
         worker_id, url = member.report.worker_id, member.report.worker_url
         before, member.unreachable = member.unreachable, None
         if isinstance(found, PoolError) or found.worker_id != worker_id:

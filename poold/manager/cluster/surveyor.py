@@ -1,6 +1,7 @@
 """Has workers read models' files, which the manager's own host may not have."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 
@@ -55,6 +56,11 @@ class Surveyor:
         if key not in self._running:
             self._running[key] = self._tasks.spawn(self._survey(key, spec))
         return None
+
+    def good_until(self, spec: ModelSpec) -> float:
+        """When the model's files are due to be read again."""
+        cached = self._cache.get(_key_of(spec)) if spec.rules.has_files(spec) else None
+        return cached.good_until if cached else math.inf
 
     async def within(self, spec: ModelSpec, timeout_s: float) -> Survey:
         if survey := self.known(spec):

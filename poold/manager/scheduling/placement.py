@@ -57,6 +57,14 @@ class Site:
     def most_free(self) -> int:
         return max((space.free for space in self.spaces), default=0)
 
+    def without_devices(self, taken: Collection[int]) -> "Site":
+        """The site as it would be if other programs filled these devices."""
+        devices = (
+            evolve(each, foreign_bytes=each.total_bytes) if each.index in taken else each
+            for each in self.report.gpu_info
+        )
+        return evolve(self, report=evolve(self.report, gpu_info=tuple(devices))) if taken else self
+
     def mismatch(self, spec: ModelSpec) -> str | None:
         """Why this worker cannot run the spec, or None if it can."""
         if spec.worker_id not in (None, self.id):

@@ -58,6 +58,8 @@ class ModelSnapshot:
     """The ids of the instances, of any model, that already have a replacement."""
     may_improve: bool = True
     """Also look for better places. That is too costly for every pass."""
+    failed_on: Collection[tuple[str, int]] = ()
+    """The workers and devices on which the model has lately failed to get its memory. It does not move to these."""
 
 
 def reconcile(situation: ModelSnapshot) -> Plan:
@@ -204,7 +206,7 @@ class _Reconciler:
             neighbours = {other.id: other for space in spaces for other in space.tenants if other.id != each.id}
             heat = sum(other.heat for other in neighbours.values() if other.id not in self._snapshot.replaced)
             colliding = heat and each.collisions >= COLLISIONS_TO_PART
-            if each.stranded:
+            if each.stranded or each.lacks_memory:
                 self._move(each, "it no longer fits there", lambda _: True)
             elif crowded_out and share <= most_free(sites.values()):
                 self._move(each, "its GPUs are taken", lambda offer: not offer.rank.must_evict)
@@ -233,11 +235,15 @@ class _Reconciler:
     def _move(self, old: InstanceReport, why: str, good: Callable[[Offer], bool], *, keep: bool = False) -> None:
         if (survey := self._snapshot.survey()) is None:
             return
-        for offer in place(self._spec, survey, self._snapshot.sites.values()).offers:
+        sites: Collection[Site] = self._snapshot.sites.values()
+        if failed_on := self._snapshot.failed_on:
+            sites = [site.without_devices([at for worker, at in failed_on if worker == site.id]) for site in sites]
+        must_move = old.stranded or old.lacks_memory
+        for offer in place(self._spec, survey, sites).offers:
             # A download is not worth it for an instance that nobody is asking for.
-            costly = offer.rank.lacks_engine or (offer.rank.lacks_weights and old.pid is None and not old.stranded)
+            costly = offer.rank.lacks_engine or (offer.rank.lacks_weights and old.pid is None and not must_move)
             shrunk = (offer.fit.allocation.max_model_len or 1 << 60) < (old.allocation.max_model_len or 1 << 60)
-            if good(offer) and not (costly or offer.fit.crowding.has_replica or (shrunk and not old.stranded)):
+            if good(offer) and not (costly or offer.fit.crowding.has_replica or (shrunk and not must_move)):
                 self._place(offer, survey, f"{why} on {old.worker_id}", None if keep else old)
                 return
 

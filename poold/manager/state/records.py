@@ -80,5 +80,11 @@ class WorkerRecord:
 
 
 @frozen
+class AccessRecord:
+    closed: bool = False
+    """The last key has been revoked, and routers still ask every client for a key."""
+
+
+@frozen
 class SeenBatches:
     ids: tuple[str, ...] = ()

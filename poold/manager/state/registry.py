@@ -2,23 +2,27 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Generic, TypeVar
 
+import msgspec
 from attrs import frozen
 
 from poold.domain import codec
-from poold.domain.access import KeyView, UsageRow
+from poold.domain.access import BATCHES_REMEMBERED, KeyView, UsageBatch, UsageRow
 from poold.domain.checks import shown
-from poold.domain.errors import PoolError, StartupError
+from poold.domain.errors import Code, PoolError, StartupError
 from poold.domain.models.rules import engine_names
 from poold.domain.wire.messages import Submission
-from poold.manager.state.records import API, ModelRecord, SeenBatches, SplitRecord, WorkerRecord
+from poold.manager.state.records import API, AccessRecord, ModelRecord, SeenBatches, SplitRecord, WorkerRecord
 from poold.store.base import Store
 from poold.util.tasks import Tasks
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+
+# This is ten times as fast as `codec`, which counts for a year of rows.
+_decode_usage = msgspec.json.Decoder(UsageRow).decode
 
 
 class Table(dict[str, T], Generic[T]):
@@ -50,7 +54,9 @@ class Registry:
         self.workers = Table("workers", WorkerRecord)
         self.keys = Table("keys", KeyView)
         """By the hash of the secret."""
+        self.access = Table("access", AccessRecord)
         self.usage = Table("usage", UsageRow)
+        """History stays in the store, so this table is always empty. Use `add_usage` and `usage_page`."""
         self.batches = Table("batches", SeenBatches)
         self._store = store
         self._tasks = tasks
@@ -74,7 +80,9 @@ class Registry:
                         fix = "Run the poold that wrote it, or restore a backup"
                         raise StartupError(f"The stored entry {path!r} cannot be read: {error} {fix}.") from None
 
-        await asyncio.to_thread(decode, await self._store.load())
+        before, after = f"{self.usage.name}/", f"{self.usage.name}0"  # "0" follows "/".
+        for start, end in (("", before), (after, None)):
+            await asyncio.to_thread(decode, await self._store.read_range(start, end))
         for alias in [alias for alias, record in self.models.items() if record.defined.engine not in engine_names()]:
             self.models.set_aside[alias] = self.models.pop(alias)
             log.warning("%s", self.why_set_aside(alias))
@@ -83,13 +91,26 @@ class Registry:
         engine = shown(self.models.set_aside[alias].defined.engine)
         return f"The stored model {alias!r} is set aside, since this poold has no engine {engine}. Upgrade the manager."
 
-    async def edit(self, plan: Callable[[], Iterable[Change]]) -> None:
-        """Store the changes that `plan` returns. Nothing else changes between its checks and the write."""
-        await self._tasks.run_shielded(self._edit(plan))
+    async def edit(self, plan: Callable[[], Iterable[Change]], *, essential: bool = False) -> None:
+        """Store the changes that `plan` returns. Nothing else changes between its checks and the write.
+
+        Essential changes are stored on a full disk too.
+        """
+        await self._tasks.run_shielded(self._edit(plan, essential))
 
     def edit_later(self, plan: Callable[[], Iterable[Change]]) -> None:
         """Like `edit`, without waiting. Use it for changes that no client was promised."""
         self._tasks.spawn(self._edit(plan))
+
+    async def add_usage(self, batch: UsageBatch) -> None:
+        """This is idempotent."""
+        await self._tasks.run_shielded(self._add_usage(batch))
+
+    async def usage_page(self, start: str, end: str, limit: int) -> dict[str, UsageRow]:
+        """Rows by their keys, which begin with the day."""
+        prefix = f"{self.usage.name}/"
+        found = await self._usage_rows(self._store.read_range(prefix + start, prefix + end, limit))
+        return {path.removeprefix(prefix): row for path, row in found.items()}
 
     def describe(self, sources: Iterable[str]) -> tuple[str, ...]:
         return tuple(
@@ -97,21 +118,39 @@ class Registry:
             for source in sources
         )
 
-    async def _edit(self, plan: Callable[[], Iterable[Change]]) -> None:
+    async def _edit(self, plan: Callable[[], Iterable[Change]], essential: bool = False) -> None:
         async with self._lock:
-            changes = [change for change in plan() if change.table.get(change.key) != change.row]
-            if not changes:
+            if changes := [change for change in plan() if change.table.get(change.key) != change.row]:
+                await self._commit(changes, essential)
+
+    async def _add_usage(self, batch: UsageBatch) -> None:
+        async with self._lock:
+            seen = self.batches.get(batch.router, SeenBatches()).ids
+            if batch.id in seen:
                 return
-            await self._store.commit(
-                {
-                    f"{each.table.name}/{each.key}": None if each.row is None else codec.to_json(each.row)
-                    for each in changes
-                }
-            )
-            for change in changes:
-                if change.row is None:
-                    change.table.pop(change.key, None)
-                else:
-                    change.table[change.key] = change.row
-            for change in changes:
-                change.table.on_change(change.key)
+            keys = [f"{row.day} {row.key} {row.model}" for row in batch.rows]
+            stored = await self._usage_rows(self._store.read_keys([f"{self.usage.name}/{key}" for key in keys]))
+            changes = [self.batches.change(batch.router, SeenBatches((*seen, batch.id)[-BATCHES_REMEMBERED:]))]
+            for key, row in zip(keys, batch.rows, strict=True):
+                before = stored.get(f"{self.usage.name}/{key}")
+                changes.append(self.usage.change(key, row.plus(before) if before else row))
+            await self._commit(changes, essential=True)
+
+    async def _usage_rows(self, reading: Awaitable[dict[str, bytes]]) -> dict[str, UsageRow]:
+        try:
+            return {path: _decode_usage(data) for path, data in (await reading).items()}
+        except (StartupError, ValueError) as error:
+            raise PoolError(Code.MANAGER_UNAVAILABLE, f"The stored usage cannot be read: {error}") from None
+
+    async def _commit(self, changes: list[Change], essential: bool) -> None:
+        entries = {
+            f"{each.table.name}/{each.key}": None if each.row is None else codec.to_json(each.row) for each in changes
+        }
+        await self._store.commit(entries, essential=essential)
+        for change in changes:
+            if change.row is None:
+                change.table.pop(change.key, None)
+            elif change.table is not self.usage:
+                change.table[change.key] = change.row
+        for change in changes:
+            change.table.on_change(change.key)

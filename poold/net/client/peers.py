@@ -12,12 +12,13 @@ import msgspec
 from yarl import URL
 
 from poold.domain import codec
-from poold.domain.errors import Code, PoolError
+from poold.domain.errors import Code, PoolError, shortage
 from poold.domain.inference import Answer, Call, Sink
 from poold.domain.wire.operations import Operation, ReplyT, RequestT
 from poold.net.client.relay import relay
 from poold.net.client.upstream import CONNECT_TIMEOUT_S, Upstream
-from poold.net.headers import KEY_HEADER, PATIENCE_HEADER, PRIORITY_HEADER
+from poold.net.headers import KEY_HEADER, METERED_HEADER, PATIENCE_HEADER, PRIORITY_HEADER
+from poold.util.errors import is_shortage
 
 IN_DOUBT = "The change may have been made."
 """Ends the message of an error that is `in_doubt`. Released daemons look for this sentence."""
@@ -73,6 +74,8 @@ class RemotePeer:
                 failures.append(error.message)
                 delivered = error.in_doubt
             except (aiohttp.ClientError, TimeoutError) as error:
+                if is_shortage(error):
+                    raise shortage(error, self._down) from None
                 failures.append(f"The {self._role} at {url} cannot be reached: {_cause(error)}.")
                 refused = isinstance(getattr(error, "os_error", None), ConnectionRefusedError)
                 delivered = not isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
@@ -146,14 +149,20 @@ class RemoteBackend:
         self._authorization = f"Authorization: Bearer {network.token}\r\n" if network.token else ""
 
     async def infer(self, instance: str, call: Call, sink: Sink) -> Answer:
-        headers = (
-            f"{self._authorization}{KEY_HEADER}: {call.key}\r\n"
-            f"{PRIORITY_HEADER}: {call.priority}\r\n{PATIENCE_HEADER}: {call.patience_s:.3f}\r\n"
-        )
-        return await relay(self._upstream, call, sink, _proxy_path(instance), headers.encode())
+        return await relay_to_worker(self._upstream, instance, call, sink, self._authorization)
 
     def close(self) -> None:
         self._upstream.close()
+
+
+async def relay_to_worker(upstream: Upstream, instance: str, call: Call, sink: Sink, authorization: str = "") -> Answer:
+    headers = (
+        f"{authorization}{KEY_HEADER}: {call.key}\r\n"
+        f"{PRIORITY_HEADER}: {call.priority}\r\n{PATIENCE_HEADER}: {call.patience_s:.3f}\r\n"
+    )
+    if call.metered:
+        headers += f"{METERED_HEADER}: 1\r\n"
+    return await relay(upstream, call, sink, _proxy_path(instance), headers.encode())
 
 
 @lru_cache(maxsize=4096)

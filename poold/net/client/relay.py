@@ -4,19 +4,24 @@ The sink gets only whole events of a healthy stream. Every failure of the other 
 the caller can continue the reply on another instance.
 """
 
+import asyncio
 import time
 from typing import Any
 
 import msgspec
 
-from poold.domain.errors import Code, PoolError
-from poold.domain.inference import Answer, Call, Sink, Source, UpstreamFailed
+from poold.domain.admission import out_of_memory
+from poold.domain.errors import Code, PoolError, crash_in
+from poold.domain.inference import Answer, BodySink, Call, Sink, Source, UpstreamFailed
 from poold.net import sse
 from poold.net.client.upstream import Upstream
 from poold.net.headers import OWN_ERROR_HEADER, SLOT_HEADER
+from poold.util.units import MIB
 
 _OWN_ERROR = OWN_ERROR_HEADER.lower().encode()
 _SLOT = SLOT_HEADER.lower().encode()
+_JOIN_BELOW = 64 * 1024
+_LARGEST_HELD = MIB
 
 
 async def relay(upstream: Upstream, call: Call, sink: Sink, prefix: bytes = b"", headers: bytes = b"") -> Answer:
@@ -28,27 +33,53 @@ async def relay(upstream: Upstream, call: Call, sink: Sink, prefix: bytes = b"",
         call.headers,
         headers,
     )
-    attempt = _Attempt(sink)
+    attempt, ticket = _Attempt(head, call, sink), call.ticket
+    if ticket:
+        ticket.relaying = attempt
     try:
-        await upstream.exchange(head, call.body, attempt)
+        await upstream.send(attempt)
     except UpstreamFailed:
         if not attempt.stream_ended:
             raise
+    finally:
+        if ticket:
+            ticket.relaying = None
     return attempt.answer(upstream.name)
 
 
 class _Attempt:
-    __slots__ = ("_body", "_first_at", "_framer", "_headers", "_last", "_refused", "_sink", "_status")
+    # The defaults are class attributes, so that a request pays only for those that it changes.
+    is_queued = False
+    _transport: asyncio.Transport | None = None
+    _status = 0
+    _framer: sse.Framer | None = None
+    _body_bytes = 0
+    _body_sink: BodySink | None = None
+    """Set once the body has proved too large to hold."""
+    _last = b""
+    _refused = False
+    _first_at = 0.0
 
-    def __init__(self, sink: Sink) -> None:
+    def __init__(self, head: bytes, call: Call, sink: Sink) -> None:
+        self._head = head
+        self._call = call
         self._sink = sink
-        self._status = 0
         self._headers: dict[bytes, bytes]
-        self._framer: sse.Framer | None = None
+        self._source: Source
         self._body: list[bytes] = []
-        self._last = b""
-        self._refused = False
-        self._first_at = 0.0
+
+    @property
+    def is_sent(self) -> bool:
+        return self._transport is not None and not self._transport.get_write_buffer_size()
+
+    def write_to(self, transport: asyncio.Transport) -> None:
+        call, self._transport = self._call, transport
+        if call.ticket and call.ticket.dropped:
+            raise out_of_memory()
+        if len(call.body) < _JOIN_BELOW:
+            transport.write(self._head + call.body)
+        else:
+            transport.writelines((self._head, call.body))
 
     @property
     def stream_ended(self) -> bool:
@@ -57,11 +88,13 @@ class _Attempt:
     def on_head(self, status: int, headers: dict[bytes, bytes], source: Source) -> None:
         if status < 200:
             if (slot := headers.get(_SLOT)) == b"queued":
+                self.is_queued = True
                 self._sink.queued()
             elif slot:
+                self.is_queued = False
                 self._sink.admitted(*map(float, slot.split()[:2]))
             return
-        self._status, self._headers = status, headers
+        self._status, self._headers, self._source = status, headers, source
         if status == 200 and headers.get(b"content-type", b"").startswith(b"text/event-stream"):
             self._framer = sse.Framer()
             self._sink.attach(source)
@@ -70,7 +103,7 @@ class _Attempt:
         if not self._first_at:
             self._first_at = time.monotonic()
         if self._framer is None:
-            self._body.append(data)
+            self._take_body(data)
         elif events := self._framer.feed(data):
             # Inside a JSON string these quotes would be escaped, so ordinary tokens never match and are not parsed.
             # `find` is twice as fast as `in`, which first tries its operand as a number.
@@ -80,6 +113,32 @@ class _Attempt:
                 self._last = events
                 self._sink.write(events)
 
+    def _take_body(self, data: bytes) -> None:
+        if self._body_sink:
+            self._body_sink.write_body(data)
+            return
+        self._body.append(data)
+        self._body_bytes += len(data)
+        if self._body_bytes <= _LARGEST_HELD:
+            return
+        if self._is_failure:
+            # Only the beginning of an error is used.
+            self._body.pop()
+        elif sink := self._call.body_sink:
+            length = self._headers.get(b"content-length")
+            sink.begin_body(self._status, self._content_type, int(length) if length else None, self._source)
+            sink.write_body(b"".join(self._body))
+            self._body.clear()
+            self._body_sink = sink
+
+    @property
+    def _is_failure(self) -> bool:
+        return self._status >= 500 and self._status != 501
+
+    @property
+    def _content_type(self) -> bytes:
+        return self._headers.get(b"content-type", b"application/json")
+
     def _write_until_failure(self, events: bytes) -> None:
         for event in sse.split(events):
             value = sse.payload(event)
@@ -87,14 +146,18 @@ class _Attempt:
             if error and _blames_the_request(error):
                 self._refused = True
             elif error:
-                raise UpstreamFailed(_message_of(error))
+                failure = UpstreamFailed(_message_of(error))
+                failure.crash = crash_in(value)
+                raise failure
             elif _aborted(value):
                 raise UpstreamFailed("The engine aborted the request.")
             self._last = event
             self._sink.write(event)
 
     def answer(self, name: str) -> Answer:
-        content_type = self._headers.get(b"content-type", b"application/json")
+        content_type = self._content_type
+        if self._body_sink:
+            return Answer(self._status, content_type, None, self._first_at)
         if self._framer is not None:
             if not self.stream_ended:
                 raise UpstreamFailed(f"The stream from {name} stopped before its last event.")
@@ -103,7 +166,7 @@ class _Attempt:
         if self._status >= 400:
             if _OWN_ERROR in self._headers:
                 raise PoolError.from_json(_decoded(body), Code.WORKER_UNAVAILABLE)
-            if self._status >= 500 and self._status != 501:
+            if self._is_failure:
                 reply = _decoded(body)
                 error = reply.get("error", reply) if isinstance(reply, dict) else reply
                 raise UpstreamFailed(f"The engine answered {self._status}: {_message_of(error)}")

@@ -3,16 +3,20 @@
 import asyncio
 import ssl
 from collections import deque
-from typing import Protocol, cast
+from functools import partial
+from typing import ClassVar, Protocol, cast
 
 import httptools
 
+from poold.domain.errors import shortage
 from poold.domain.inference import NotDelivered, Source, UpstreamFailed
+from poold.net.descriptors import descriptor_shares
+from poold.util.errors import is_shortage
+from poold.util.sockets import unacknowledged_bytes
 
 CONNECT_TIMEOUT_S = 5
 # vLLM closes a connection after 5 idle seconds.
 _MAX_IDLE_S = 4
-_JOIN_BELOW = 64 * 1024
 
 
 class ResponseHandler(Protocol):
@@ -23,35 +27,60 @@ class ResponseHandler(Protocol):
         """May raise `UpstreamFailed` to end the exchange."""
 
 
-class _ClosedWhileIdle(Exception):
-    """The peer closed a kept connection as we reused it, so it never read the request."""
+class Exchange(ResponseHandler, Protocol):
+    def write_to(self, transport: asyncio.Transport) -> None:
+        """Write the request. This is called again if the first connection provably did not take it."""
+
+
+class _NotTaken(NotDelivered):
+    """The peer closed the connection before it had read the whole request."""
+
+
+class _FixedExchange:
+    def __init__(self, head: bytes, body: bytes, handler: ResponseHandler) -> None:
+        self.on_head, self.on_data = handler.on_head, handler.on_data
+        self._parts = head, body
+
+    def write_to(self, transport: asyncio.Transport) -> None:
+        transport.writelines(self._parts)
 
 
 class Upstream:
-    """The connections to one address. Their number is not limited."""
+    """The connections to one address."""
 
-    def __init__(self, name: str, host: str, port: int, tls: ssl.SSLContext | None = None) -> None:
+    _idle_in_process: ClassVar[set["_Connection"]] = set()
+
+    def __init__(
+        self, name: str, host: str, port: int, tls: ssl.SSLContext | None = None, *, socket: str | None = None
+    ) -> None:
+        """`socket` is the path of a Unix socket, which is used in place of the host and the port."""
         self.name = name
         self.reads = 0
         """Increases whenever bytes of a body arrive. It is a cheap sign that the peer is working."""
         self._address = host, port
+        self._socket = socket
         self._tls = tls
         self.host_header = (f"[{host}]:{port}" if ":" in host else f"{host}:{port}").encode()
         self._idle: deque[_Connection] = deque()
+        self._max_idle = descriptor_shares().idle_upstreams
         self._busy: set[_Connection] = set()
         self._loop = asyncio.get_running_loop()
         self._sweep: asyncio.TimerHandle | None = None
 
     async def exchange(self, head: bytes, body: bytes, listener: ResponseHandler) -> None:
-        """Send one request and feed its reply to `listener`. Cancelling closes the connection."""
+        await self.send(_FixedExchange(head, body, listener))
+
+    async def send(self, exchange: Exchange) -> None:
+        """Send one request and feed its reply to `exchange`. Cancelling closes the connection."""
         while self._idle:
             connection = self._idle.pop()
+            self._idle_in_process.remove(connection)
             if connection.usable:
                 try:
-                    return await self._use(connection, head, body, listener)
-                except _ClosedWhileIdle:
+                    return await self._use(connection, exchange)
+                except _NotTaken:
                     break
-        return await self._use(await self._connect(), head, body, listener)
+        return await self._use(await self._connect(), exchange)
 
     def close(self) -> None:
         """Close every connection, which fails the exchanges in flight."""
@@ -60,40 +89,47 @@ class Upstream:
             self._sweep = None
         for connection in (*self._idle, *self._busy):
             connection.abort()
+        self._idle_in_process.difference_update(self._idle)
         self._idle.clear()
 
     async def _connect(self) -> "_Connection":
+        factory = partial(_Connection, self)
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
-                _, connection = await self._loop.create_connection(
-                    lambda: _Connection(self), *self._address, ssl=self._tls
-                )
+                if self._socket:
+                    _, connection = await self._loop.create_unix_connection(factory, self._socket)
+                else:
+                    _, connection = await self._loop.create_connection(factory, *self._address, ssl=self._tls)
         except OSError as error:
+            if is_shortage(error):
+                raise shortage(error) from None
             cause = str(error) or "timed out"
             raise NotDelivered(f"Cannot connect to {self.name}: {cause}.") from None
         return connection
 
-    async def _use(self, connection: "_Connection", head: bytes, body: bytes, listener: ResponseHandler) -> None:
+    async def _use(self, connection: "_Connection", exchange: Exchange) -> None:
         self._busy.add(connection)
         try:
-            reusable = await connection.send(head, body, listener, self._loop.create_future())
+            reusable = await connection.send(exchange, self._loop.create_future())
         except BaseException:
             connection.abort()
             raise
         finally:
             self._busy.discard(connection)
-        if not reusable:
+        if not reusable or len(self._idle_in_process) >= self._max_idle:
             connection.abort()
             return
         connection.idle_since = self._loop.time()
         self._idle.append(connection)
+        self._idle_in_process.add(connection)
         if self._sweep is None:
             self._sweep = self._loop.call_later(1, self._close_idle)
 
     def _close_idle(self) -> None:
         oldest = self._loop.time() - (_MAX_IDLE_S - 1)
         while self._idle and self._idle[0].idle_since < oldest:
-            self._idle.popleft().abort()
+            self._idle_in_process.remove(connection := self._idle.popleft())
+            connection.abort()
         self._sweep = self._loop.call_later(1, self._close_idle) if self._idle else None
 
 
@@ -110,6 +146,7 @@ class _Connection(asyncio.Protocol):
         self._complete = False
         self._keep_alive = False
         self._paused = False
+        self._unread_at_close = False
         # The parser looks its callbacks up once, as it is made.
         self.on_body = self._pieces.append
         self._parser = httptools.HttpResponseParser(self)
@@ -118,18 +155,14 @@ class _Connection(asyncio.Protocol):
     def usable(self) -> bool:
         return not self._transport.is_closing()
 
-    def send(
-        self, head: bytes, body: bytes, listener: ResponseHandler, done: asyncio.Future[bool]
-    ) -> asyncio.Future[bool]:
+    def send(self, exchange: Exchange, done: asyncio.Future[bool]) -> asyncio.Future[bool]:
         """`done` will say whether the connection can be used again."""
-        self._listener, self._done = listener, done
+        self._listener, self._done = exchange, done
         self._status, self._complete = 0, False
         if self._transport.is_closing():
             self.connection_lost(ConnectionResetError())
-        elif len(body) < _JOIN_BELOW:
-            self._transport.write(head + body)
         else:
-            self._transport.writelines((head, body))
+            exchange.write_to(self._transport)
         return done
 
     def abort(self) -> None:
@@ -170,18 +203,20 @@ class _Connection(asyncio.Protocol):
                 sent_all = not self._transport.get_write_buffer_size()
                 self._finish(reusable=self._keep_alive and sent_all and not self._paused)
 
+    def eof_received(self) -> None:
+        # A peer that closes after reading a request has acknowledged all of it.
+        self._unread_at_close = self._listener is not None and unacknowledged_bytes(self._transport) > 0
+
     def connection_lost(self, exc: Exception | None) -> None:
         if self._listener is None:
             return
         framed = b"content-length" in self._headers or b"transfer-encoding" in self._headers
         if self._status >= 200 and not framed and exc is None:
             self._finish(reusable=False)
-        elif self._status == 0 and self.idle_since:
-            self._fail(_ClosedWhileIdle())
-        elif self._status == 0 and isinstance(exc, ConnectionError):
-            # The kernel accepts connections for a dying process, and resets them. A process that had read the request
-            # would close normally.
-            self._fail(NotDelivered(f"The connection to {self._upstream.name} was reset before the request was read."))
+        elif self._status == 0 and (self._unread_at_close or isinstance(exc, ConnectionError)):
+            # The kernel resets a connection that is closed with unread data. A process that had read the request would
+            # close normally, even if it was killed.
+            self._fail(_NotTaken(f"The connection to {self._upstream.name} was reset before the request was read."))
         else:
             self._fail(UpstreamFailed(f"The connection to {self._upstream.name} broke before the reply was whole."))
 

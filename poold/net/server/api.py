@@ -1,6 +1,7 @@
 """Serves operations over HTTP, and gives every failure the one error shape."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
@@ -16,7 +17,9 @@ from poold.domain.errors import CLIENT_LEFT, Code, PoolError, as_pool_error, inv
 from poold.domain.events import AuditSink
 from poold.domain.wire.operations import Operation, Peer
 from poold.net.server.reply import error_headers
-from poold.net.server.requests import given_request_id, read_body
+from poold.net.server.requests import discard_body, given_request_id, read_body
+
+log = logging.getLogger(__name__)
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 Admit = Callable[[web.BaseRequest], object]
@@ -62,6 +65,8 @@ class Api:
                 raise
             except Exception as error:
                 response = error_reply(as_pool_error(error, given_request_id(request)))
+                if discard_body(request):
+                    response.force_close()
             if not routine or response.status in (401, 403):
                 self._audit(request, response.status, began)
             return response
@@ -114,13 +119,49 @@ class Api:
 
 
 def _serving(operation: Operation[Any, Any], peer: Peer) -> Handler:
-    async def serve(request: web.Request) -> web.Response:
+    async def serve(request: web.Request) -> web.StreamResponse:
         fields = _query(request, operation) if operation.method == "GET" else await _body(request, operation)
         read = codec.read if operation.internal else codec.read_strictly
-        reply = await peer.call(operation, read(fields | request.match_info, operation.request))
-        return json_reply(reply, operation.status)
+        asked = read(fields | request.match_info, operation.request)
+        if operation.pages and (streamed := await _send_in_pages(request, operation, asked, peer)) is not None:
+            return streamed
+        return json_reply(await peer.call(operation, asked), operation.status)
 
     return serve
+
+
+async def _send_in_pages(
+    request: web.Request, operation: Operation[Any, Any], asked: Any, peer: Peer
+) -> web.StreamResponse | None:
+    """Send a long list without holding it whole. Return None if the peer is too old to give pages."""
+    pages, name = operation.pages, attrs.fields(operation.reply)[0].name
+    assert pages
+    query = pages.request(**attrs.asdict(asked))
+    try:
+        page = await peer.call(pages, query)
+    except PoolError as error:
+        if error.code is Code.NOT_FOUND:
+            return None
+        raise
+    response = web.StreamResponse(headers={"Content-Type": "application/json"})
+    separator = b""
+    try:
+        await response.prepare(request)
+        await response.write(b'{"%b":[' % name.encode())
+        while True:
+            if rows := getattr(page, name):
+                await response.write(separator + msgspec.json.encode(rows)[1:-1])
+                separator = b","
+            if page.next is None:
+                await response.write_eof(b"]}")
+                return response
+            page = await peer.call(pages, attrs.evolve(query, cursor=page.next))
+    except (PoolError, ConnectionError) as error:
+        # The status has been sent, so only a broken connection can tell the client that the list is not whole.
+        log.warning("The reply to %s was cut short: %s", operation.path, error)
+        if request.transport:
+            request.transport.abort()
+        return response
 
 
 async def _body(request: web.Request, operation: Operation[Any, Any]) -> dict[str, Any]:

@@ -4,10 +4,8 @@ It writes to the transport directly, so it handles framing, keep-alive and back-
 """
 
 import asyncio
-import fcntl
 import math
 import sys
-import termios
 from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
@@ -15,12 +13,16 @@ from http import HTTPStatus
 import msgspec
 from aiohttp import HttpVersion11, web
 
+from poold.config.schema import RouterConfig
+from poold.domain.admission import Admission, Ticket
 from poold.domain.endpoints import Dialect
 from poold.domain.errors import Code, PoolError
 from poold.domain.inference import Answer, Source
 from poold.net import sse
 from poold.net.headers import OWN_ERROR_HEADER
+from poold.net.server.requests import discard_body, read_body
 from poold.util.interruptible import Interruptible
+from poold.util.sockets import unacknowledged_bytes
 from poold.util.tasks import ChangeSignal, first_of, set_within, within
 
 _REASONS = {status.value: status.phrase.encode() for status in HTTPStatus}
@@ -36,6 +38,8 @@ def error_headers(error: PoolError) -> dict[str, str]:
     headers = {OWN_ERROR_HEADER: error.code.value}
     if error.status in (429, 503):
         headers["Retry-After"] = str(max(math.ceil(error.retry_after_s), 1))
+    if error.final:
+        headers["x-should-retry"] = "false"
     if error.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
     return headers
@@ -48,9 +52,13 @@ def header_lines(headers: dict[str, str]) -> bytes:
 class OpenReplies:
     """The open replies of one listener, so that a shutdown can wait for them and then end them."""
 
-    def __init__(self, stall_timeout_s: float) -> None:
+    def __init__(self, stall_timeout_s: float, admission: Admission | None = None) -> None:
         self.stall_timeout_s = stall_timeout_s
+        self.admission = Admission(RouterConfig().max_queued_mb, sys.maxsize) if admission is None else admission
         self.closing = False
+        """Every reply closes its connection."""
+        self.refusing = False
+        """New requests are turned away."""
         self._replies: set[Reply] = set()
         self._changes = ChangeSignal()
 
@@ -102,6 +110,11 @@ class _AlreadySent(web.StreamResponse):
 class Reply(Interruptible[PoolError]):
     """Use it as a context manager, and end it with `send` or `fail`."""
 
+    ticket: Ticket | None = None
+    fell_behind = False
+    """The client has read more slowly than the engine wrote."""
+    _is_stream = True
+
     def __init__(self, request: web.BaseRequest, dialect: Dialect, traffic: OpenReplies) -> None:
         self.headers = b""
         """Further header lines. They can change until the first byte is sent."""
@@ -110,7 +123,7 @@ class Reply(Interruptible[PoolError]):
         self._protocol = request.protocol
         self._dialect = dialect
         self._traffic = traffic
-        self._modern = request.version >= HttpVersion11
+        self._modern = self._chunked = request.version >= HttpVersion11
         self._keep_alive = request.keep_alive
         self._source: Source | None = None
         self._throttle: asyncio.Task[None] | None = None
@@ -122,6 +135,28 @@ class Reply(Interruptible[PoolError]):
         self._traffic.remove(self)
         if self._throttle:
             self._throttle.cancel()
+        if self.ticket:
+            self.ticket.close()
+            self.ticket = None
+
+    def admit(self, key: str, priority: int) -> Ticket:
+        """Raises `PoolError` if the daemon can hold no more requests."""
+        try:
+            self.ticket = self._traffic.admission.admit(key, priority, self._evict)
+        except PoolError:
+            self._keep_alive = False
+            raise
+        return self.ticket
+
+    async def read_body(self, limit_mb: float, stall_timeout_s: float) -> bytes:
+        reading = read_body(self._request, limit_mb, stall_timeout_s, self.ticket)
+        return await (reading if self._request.content.is_eof() else self.attempt(reading))
+
+    def _evict(self, error: PoolError) -> None:
+        if self.ticket and self.ticket.unread_bytes:
+            self._abort()
+        else:
+            self.end(error)
 
     def _attempt_ended(self) -> None:
         self._source = None
@@ -135,16 +170,24 @@ class Reply(Interruptible[PoolError]):
             source.pause()
 
     def write(self, events: bytes) -> None:
-        data = b"%x\r\n%b\r\n" % (len(events), events) if self._modern else events
+        data = b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events
         if not self.begun:
-            # Without chunks, only closing the connection can mark the end.
-            self._keep_alive &= self._modern
-            framing = b"Transfer-Encoding: chunked\r\n" if self._modern else b""
-            data = self._head(200, _STREAM_HEADERS + framing) + data
+            data = self._head(200, _STREAM_HEADERS + self._framing()) + data
         self._put(data)
         if self._protocol.writing_paused and self._throttle is None and self._source:
+            self.fell_behind = True
             self._source.pause()
             self._throttle = asyncio.create_task(self._resume_when_read())
+
+    def begin_body(self, status: int, content_type: bytes, length: int | None, source: Source) -> None:
+        self._is_stream = False
+        self._chunked &= length is None
+        framing = self._framing() if length is None else b"Content-Length: %d\r\n" % length
+        self._put(self._head(status, b"Content-Type: %b\r\n%b" % (content_type, framing)))
+        self.attach(source)
+
+    def write_body(self, data: bytes) -> None:
+        Reply.write(self, data)
 
     async def send(self, answer: Answer) -> web.StreamResponse:
         if answer.body is None:
@@ -154,13 +197,26 @@ class Reply(Interruptible[PoolError]):
         return await self._finish(answer.status)
 
     async def fail(self, error: PoolError) -> web.StreamResponse:
-        if self.begun:
+        if not self.begun:
+            self._keep_alive &= not discard_body(self._request)
+            headers = header_lines({"Content-Type": "application/json"} | error_headers(error))
+            self._send_whole(error.status, headers, msgspec.json.encode(error.as_json()))
+        elif self._is_stream:
             Reply.write(self, sse.error_events(error, self._dialect))
             self._end_stream()
         else:
-            headers = header_lines({"Content-Type": "application/json"} | error_headers(error))
-            self._send_whole(error.status, headers, msgspec.json.encode(error.as_json()))
+            # A half-sent body has no place for an error, so only a broken connection can show one.
+            self._abort()
         return await self._finish(error.status)
+
+    def _framing(self) -> bytes:
+        # Without chunks, only closing the connection can mark the end.
+        self._keep_alive &= self._chunked
+        return b"Transfer-Encoding: chunked\r\n" if self._chunked else b""
+
+    def _abort(self) -> None:
+        if self._protocol.transport:
+            self._protocol.transport.abort()
 
     def _head(self, status: int, headers: bytes) -> bytes:
         self.begun = True
@@ -180,7 +236,7 @@ class Reply(Interruptible[PoolError]):
             self._put(body)
 
     def _end_stream(self) -> None:
-        if self._modern:
+        if self._chunked:
             self._put(b"0\r\n\r\n")
 
     def _put(self, data: bytes) -> None:
@@ -189,6 +245,8 @@ class Reply(Interruptible[PoolError]):
             transport.write(data)
 
     async def _finish(self, status: int) -> web.StreamResponse:
+        if self.ticket:
+            self.ticket.drop_body()
         if self._throttle:
             await self._throttle
         if self._protocol.writing_paused:
@@ -209,26 +267,21 @@ class Reply(Interruptible[PoolError]):
         drained = asyncio.ensure_future(self._drained())
         try:
             while (transport := self._protocol.transport) and not drained.done():
-                before = _unread(transport)
+                self._count_unread(transport.get_write_buffer_size())
+                # The kernel's large buffer is included, since it would hide slow progress.
+                before = unacknowledged_bytes(transport)
                 await asyncio.wait([drained], timeout=self._traffic.stall_timeout_s)
-                if not drained.done() and _unread(transport) >= before:
+                if not drained.done() and unacknowledged_bytes(transport) >= before:
                     transport.abort()
                     return
         finally:
             drained.cancel()
+            self._count_unread(0)
+
+    def _count_unread(self, size: int) -> None:
+        if self.ticket:
+            self.ticket.set_unread(size)
 
     async def _drained(self) -> None:
         with suppress(ConnectionError):
             await self._request.writer.drain()
-
-
-def _unread(transport: asyncio.Transport) -> int:
-    """The bytes that the client has not read.
-
-    This includes the kernel's large buffer, which would hide slow progress.
-    """
-    try:
-        queued = fcntl.ioctl(transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
-    except (OSError, ValueError, AttributeError):
-        queued = b""
-    return transport.get_write_buffer_size() + int.from_bytes(queued, sys.byteorder)

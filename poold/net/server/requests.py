@@ -1,42 +1,69 @@
 """Reads a client's request: its body, and the headers that are relayed."""
 
 import asyncio
+import io
 import os
 import re
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
+from poold.domain.admission import Ticket
 from poold.domain.endpoints import Endpoint
 from poold.domain.errors import Code, PoolError, invalid
 from poold.util.units import MIB
 
 _PASSED_ON = ("traceparent", "tracestate", "anthropic-version", "anthropic-beta")
+_SMALL_BODY = 64 * 1024
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
-async def read_body(request: web.BaseRequest, limit_mb: float, stall_timeout_s: float) -> bytes:
-    limit = limit_mb * MIB
-    content = request.content
-    pieces = []
-    size = 0
+async def read_body(
+    request: web.BaseRequest, limit_mb: float, stall_timeout_s: float, ticket: Ticket | None = None
+) -> bytes:
+    """A body is counted on `ticket` by its declared length, and piece by piece as far as it grows beyond that."""
+    content, counted = request.content, 0
+
+    def count(size: int) -> None:
+        nonlocal counted
+        if size > limit_mb * MIB:
+            raise _too_large(limit_mb)
+        if ticket and size > counted:
+            ticket.take(size - counted)
+            counted = size
+
     try:
         if content.is_eof():
-            pieces.append(content.read_nowait())
-            size = len(pieces[0])
-        elif (request.content_length or 0) > limit:
-            raise _too_large(limit_mb)
-        while size <= limit and not content.at_eof():
-            async with asyncio.timeout(stall_timeout_s):
-                pieces.append(await content.readany())
-            size += len(pieces[-1])
+            data = content.read_nowait()
+            count(len(data))
+            return data
+        count(request.content_length or 0)
+        # Unlike a list of pieces, this buffer becomes the result without a copy.
+        with io.BytesIO() as buffer:
+            while not content.at_eof():
+                async with asyncio.timeout(stall_timeout_s):
+                    piece = await content.readany()
+                count(buffer.tell() + len(piece))
+                buffer.write(piece)
+                # A compressed body always has its next piece ready, and would keep the event loop to itself.
+                await asyncio.sleep(0)
+            return buffer.getvalue()
     except TimeoutError:
         raise invalid(f"The body stopped arriving for {stall_timeout_s:g} s.") from None
     except (web.RequestPayloadError, HttpProcessingError) as error:
         raise invalid(f"The body cannot be read: {' '.join(str(error).split())}") from None
-    if size > limit:
-        raise _too_large(limit_mb)
-    return b"".join(pieces)
+
+
+def discard_body(request: web.BaseRequest) -> bool:
+    """Have the rest of a refused body dropped as it arrives, and not parsed or inflated.
+
+    Return whether that was done, after which the connection cannot be used again.
+    """
+    is_small = (request.content_length or MIB) < _SMALL_BODY and "Content-Encoding" not in request.headers
+    if request.content.is_eof() or is_small:
+        return False
+    request.protocol.close()
+    return True
 
 
 def _too_large(limit_mb: float) -> PoolError:

@@ -1,5 +1,6 @@
 """Reads the few fields of a body that routing needs. The body itself is relayed unchanged."""
 
+import hashlib
 import re
 from typing import Any
 
@@ -9,22 +10,19 @@ from msgspec import Raw
 from poold.domain.codec import not_json
 from poold.domain.endpoints import RESPONSES, Endpoint
 from poold.domain.errors import invalid
+from poold.router.admission.tokens import guess_tokens
 
 _BOM = b"\xef\xbb\xbf"
 _PARAMETER = re.compile(rb""";\s*+([^\s;=]++)\s*+=\s*+(?:"((?:[^"\\]|\\.)*+)"|([^;]*+))""")
+_LARGE = 64 * 1024
 _MAX_PARTS = 200
 _MAX_PART_HEAD = 4 * 1024
 
 
-class Fields(msgspec.Struct, gc=False):
+class _Prompt(msgspec.Struct, gc=False):
     """A `Raw` is a view into the body, so a long prompt is neither copied nor decoded."""
 
     model: str | None = None
-    stream: Any = None
-    stream_options: Any = None
-    user: Any = None
-    previous_response_id: Any = None
-    background: Any = None
     system: Raw = Raw()
     instructions: Raw = Raw()
     messages: Raw = Raw()
@@ -32,17 +30,63 @@ class Fields(msgspec.Struct, gc=False):
     input: Raw = Raw()
 
 
+class Fields(_Prompt, gc=False):
+    stream: Any = None
+    stream_options: Any = None
+    user: Any = None
+    previous_response_id: Any = None
+    background: Any = None
+    max_tokens: Any = None
+    max_completion_tokens: Any = None
+    max_output_tokens: Any = None
+    n: Any = None
+
+
+_OPTIONS = Fields.__struct_fields__[len(_Prompt.__struct_fields__) :]
+_RawFields = msgspec.defstruct("_RawFields", [(name, Raw, Raw()) for name in _OPTIONS], bases=(_Prompt,))
+
 _decode_fields = msgspec.json.Decoder(Fields).decode
+_decode_raw_fields = msgspec.json.Decoder(_RawFields).decode
 _decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
-class JsonBody:
-    __slots__ = ("data", "fields", "model")
+def _fields_of_large(data: bytes) -> Fields:
+    """An option of absurd length is skipped, since its decoded form could take thirty times its size."""
+    raw = _decode_raw_fields(data)
+    values = msgspec.structs.asdict(raw)
+    for name in _OPTIONS:
+        values[name] = msgspec.json.decode(values[name]) if 0 < len(values[name]) <= _LARGE else None
+    return Fields(**values)
+
+
+class _Body:
+    __slots__ = ("_tokens", "data", "fields", "model")
+
+    data: bytes
+    fields: Fields
+    model: str
+    _tokens: int | None
+
+    @property
+    def guessed_tokens(self) -> int:
+        if self._tokens is None:
+            self._tokens = guess_tokens(self.data)
+        return self._tokens
+
+    def drop(self) -> None:
+        """Let go of the bytes, and keep what accounting needs."""
+        if len(self.data) > _LARGE:
+            self._tokens = self.guessed_tokens
+            self.data, self.fields = b"", Fields(**{name: getattr(self.fields, name) for name in _OPTIONS})
+
+
+class JsonBody(_Body):
+    __slots__ = ()
 
     def __init__(self, data: bytes, endpoint: Endpoint) -> None:
-        self.data = data.removeprefix(_BOM)
+        self.data, self._tokens = data.removeprefix(_BOM), None
         try:
-            self.fields = fields = _decode_fields(self.data)
+            self.fields = fields = (_decode_fields if len(data) <= _LARGE else _fields_of_large)(self.data)
         except msgspec.ValidationError as error:
             if "$.model" in str(error):
                 raise invalid("model must be text: the name of a model.", "model") from None
@@ -57,6 +101,10 @@ class JsonBody:
     def for_model(self, model: str) -> bytes:
         return self.data if model == self.model else with_members(self.data, model=model)
 
+    def fingerprint(self) -> bytes:
+        """The same for a request that is sent again."""
+        return hashlib.sha256(self.data).digest()
+
 
 def members(data: bytes) -> dict[str, Raw]:
     try:
@@ -70,16 +118,16 @@ def with_members(data: bytes, **changes: object) -> bytes:
     return msgspec.json.encode(members(data) | changes)
 
 
-class FormBody:
+class FormBody(_Body):
     """A multipart form, whose `model` may come after a large file."""
 
-    __slots__ = ("_span", "data", "fields", "model")
+    __slots__ = ("_boundary", "_span")
 
     def __init__(self, data: bytes, content_type: str) -> None:
         boundary = _parameters(content_type.encode(errors="surrogateescape")).get(b"boundary")
         if not content_type.lower().startswith("multipart/form-data") or not boundary:
             raise invalid("This route takes a multipart/form-data body with the fields file and model.")
-        self.data = data
+        self.data, self._boundary, self._tokens = data, boundary, 0
         self.fields = Fields()
         self._span = _find_model(data, boundary)
         self.model = _required(data[self._span][:1000].decode(errors="replace"))
@@ -88,6 +136,10 @@ class FormBody:
         if model == self.model:
             return self.data
         return self.data[: self._span.start] + model.encode() + self.data[self._span.stop :]
+
+    def fingerprint(self) -> bytes:
+        # A client draws a new boundary each time.
+        return hashlib.sha256(self.data.replace(self._boundary, b"")).digest()
 
 
 def _find_model(data: bytes, boundary: bytes) -> slice:

@@ -1,24 +1,38 @@
 """Each key's limits on requests and tokens per minute."""
 
+import asyncio
 import math
+import time
 
 from poold.domain.access import KeySpec
 from poold.domain.errors import Code, PoolError
+from poold.util.tasks import ChangeSignal
+
+# A request waits for its key's other requests only while they keep ending.
+_LONGEST_STANDSTILL_S = 30
 
 
 class _Bucket:
-    """A token bucket that holds a minute's allowance. It can go negative, since replies are counted after they end."""
+    """A token bucket that holds a minute's allowance. It can go negative, since one request may overdraw it."""
 
-    __slots__ = ("_at", "left", "limit")
+    __slots__ = ("_at", "free", "limit", "line", "reserved", "settled", "settled_at")
 
     def __init__(self, limit: int, now: float) -> None:
         self.limit = limit
-        self.left = float(limit)
-        self._at = now
+        self.free = float(limit)
+        """What is left if the requests in flight use all that they have reserved."""
+        self.reserved = 0
+        self.line = asyncio.Lock()
+        self.settled = ChangeSignal()
+        self.settled_at = self._at = now
+
+    @property
+    def left(self) -> float:
+        return min(self.free + self.reserved, self.limit)
 
     def refill(self, now: float) -> None:
         if now > self._at:
-            self.left, self._at = min(self.left + (now - self._at) * self.limit / 60, self.limit), now
+            self.free, self._at = min(self.free + (now - self._at) * self.limit / 60, self.limit), now
 
     def seconds_until(self, amount: float) -> float:
         return max(amount - self.left, 0) * 60 / self.limit
@@ -35,26 +49,53 @@ class Limits:
     def __init__(self) -> None:
         self._buckets: dict[tuple[str, bytes], _Bucket] = {}
 
-    def admit(self, key: KeySpec, tokens: int, now: float) -> tuple[bytes, PoolError | None]:
-        """Take one request and an estimate of its tokens. Returns the headers, and the refusal if any."""
-        wanted = ((b"requests", key.rpm, 1), (b"tokens", key.tpm, tokens))
-        draws = [(unit, self._bucket(key, unit, limit, now), amount) for unit, limit, amount in wanted if limit]
-        refusal = None
-        for unit, bucket, _ in draws:
-            if bucket.left < 1 and (wait_s := bucket.seconds_until(1)) > (refusal.retry_after_s if refusal else 0):
-                message = f"The key {key.name!r} has used its {bucket.limit} {unit.decode()} per minute."
-                refusal = PoolError(
-                    Code.RATE_LIMIT_EXCEEDED,
-                    f"{message} Try again in {math.ceil(wait_s)} s.",
-                    retry_after_s=wait_s,
-                )
-        for _, bucket, amount in () if refusal else draws:
-            bucket.left -= amount
-        return b"".join(bucket.headers(unit) for unit, bucket, _ in draws), refusal
+    def must_wait(self, key: KeySpec, now: float) -> bool:
+        """Whether the key's requests in flight may yet use all its tokens, or others already wait for them."""
+        if not key.tpm:
+            return False
+        bucket = self._bucket(key, b"tokens", key.tpm, now)
+        return bucket.left >= 1 and (bucket.free < 1 or bucket.line.locked())
 
-    def correct(self, key: KeySpec, more_tokens: int, now: float) -> None:
+    async def wait(self, key: KeySpec, patience_s: float) -> None:
+        """Wait in line until it is known whether the key has tokens left, or until waiting is not worth it."""
+        assert key.tpm
+        began = time.monotonic()
+        bucket = self._bucket(key, b"tokens", key.tpm, began)
+        async with bucket.line:
+            while True:
+                bucket.refill(now := time.monotonic())
+                until = min(max(began, bucket.settled_at) + _LONGEST_STANDSTILL_S, began + patience_s)
+                if not bucket.free < 1 <= bucket.left or now >= until:
+                    return
+                await bucket.settled.next(min(until - now, (1 - bucket.free) * 60 / bucket.limit))
+
+    def admit(self, key: KeySpec, tokens: int, now: float, reserve: int = 0) -> tuple[bytes, PoolError | None]:
+        """Take one request and its prompt's tokens, and reserve more for its reply until `correct` is called.
+
+        Returns the headers, and the refusal if any.
+        """
+        requests = self._bucket(key, b"requests", key.rpm, now) if key.rpm else None
+        allowance = self._bucket(key, b"tokens", key.tpm, now) if key.tpm else None
+        buckets = {unit: each for unit, each in ((b"requests", requests), (b"tokens", allowance)) if each}
+        refusals = [_refusal(key, unit.decode(), bucket) for unit, bucket in buckets.items() if bucket.free < 1]
+        if requests and not refusals:
+            requests.free -= 1
+        if allowance and not refusals:
+            allowance.free -= tokens + reserve
+            allowance.reserved += reserve
+        headers = b"".join(bucket.headers(unit) for unit, bucket in buckets.items())
+        return headers, max(refusals, key=lambda each: each.retry_after_s, default=None)
+
+    def correct(self, key: KeySpec, more_tokens: int, now: float, reserved: int = 0) -> None:
+        """A request has ended. `more_tokens` is what it used beyond the tokens that `admit` took."""
         if key.tpm:
-            self._bucket(key, b"tokens", key.tpm, now).left -= more_tokens
+            bucket = self._bucket(key, b"tokens", key.tpm, now)
+            reserved = min(reserved, bucket.reserved)
+            bucket.free = min(bucket.free + reserved - more_tokens, bucket.limit)
+            bucket.reserved -= reserved
+            bucket.settled_at = now
+            if bucket.line.locked():
+                bucket.settled.announce()
 
     def keep_only(self, names: set[str]) -> None:
         self._buckets = {held: bucket for held, bucket in self._buckets.items() if held[0] in names}
@@ -65,3 +106,12 @@ class Limits:
             bucket = self._buckets[key.name, unit] = _Bucket(limit, now)
         bucket.refill(now)
         return bucket
+
+
+def _refusal(key: KeySpec, unit: str, bucket: _Bucket) -> PoolError:
+    wait_s = bucket.seconds_until(1)
+    if wait_s:
+        cause = f"has used its {bucket.limit} {unit} per minute. Try again in {math.ceil(wait_s)} s"
+    else:
+        cause = f"has requests in flight that may use all its {bucket.limit} {unit} per minute. Lower their max_tokens"
+    return PoolError(Code.RATE_LIMIT_EXCEEDED, f"The key {key.name!r} {cause}.", retry_after_s=wait_s or 5)

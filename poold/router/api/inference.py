@@ -10,9 +10,10 @@ from aiohttp import web
 from poold.config.schema import RouterConfig
 from poold.domain.endpoints import Endpoint
 from poold.domain.errors import as_pool_error
+from poold.domain.inference import BodySink
 from poold.domain.wire.routes import Target
 from poold.net.server.reply import OpenReplies, Reply, header_lines
-from poold.net.server.requests import engine_headers, read_body, request_id
+from poold.net.server.requests import engine_headers, request_id
 from poold.router.admission.body import FormBody, JsonBody
 from poold.router.admission.keys import Keyring
 from poold.router.api.cors import cors_headers
@@ -23,6 +24,10 @@ from poold.router.dispatch.request import InferenceRequest, Outcome, ReplyWriter
 class HttpReplyWriter(Reply, ReplyWriter):
     own_headers = b""
     """The header lines that do not depend on the instance."""
+
+    @property
+    def body_sink(self) -> BodySink:
+        return self
 
     def set_limits(self, headers: bytes) -> None:
         self.own_headers += headers
@@ -47,7 +52,7 @@ class InferenceRoutes:
         if origins := self._config().cors_origins:
             writer.own_headers += header_lines(cors_headers(request, origins))
         with writer:
-            parsed = await self._read(request, endpoint, identifier)
+            parsed = await self._read(request, endpoint, identifier, writer)
             outcome = parsed if isinstance(parsed, Outcome) else await self._pipeline.dispatch(parsed, writer)
             if outcome.answer:
                 return await writer.send(outcome.answer)
@@ -55,12 +60,15 @@ class InferenceRoutes:
             writer.headers = writer.own_headers
             return await writer.fail(outcome.error)
 
-    async def _read(self, request: web.Request, endpoint: Endpoint, identifier: str) -> InferenceRequest | Outcome:
+    async def _read(
+        self, request: web.Request, endpoint: Endpoint, identifier: str, writer: Reply
+    ) -> InferenceRequest | Outcome:
         """A request that is refused or abandoned here never reaches dispatch, so it is accounted for here."""
         config, began, key = self._config(), time.monotonic(), None
         try:
             key = self._keyring.identify(request)
-            data = await read_body(request, config.max_body_mb, config.client_stall_timeout_s)
+            writer.admit(key.name, key.priority)
+            data = await writer.read_body(config.max_body_mb, config.client_stall_timeout_s)
             headers = request.headers
             body = FormBody(data, headers.get("Content-Type", "")) if endpoint.multipart else JsonBody(data, endpoint)
         except BaseException as failure:

@@ -3,17 +3,21 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from attrs import define, field
 
 from poold.domain.errors import PoolError
 from poold.domain.inference import Backend, NotDelivered
 from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import Nothing
+from poold.domain.wire.messages import CrashPardon, Nothing, TokenQuery
+from poold.domain.wire.operations import Operation, Peer, ReplyT, RequestT
+from poold.domain.wire.routes import Target
 from poold.net.client.peers import ConnectionRefused, Network, RemoteBackend
 from poold.router.dispatch.job import DispatchJob
 from poold.router.table import RouteTable
+from poold.util.errors import is_shortage
 from poold.util.tasks import Tasks, restart_on_error
 
 log = logging.getLogger(__name__)
@@ -44,7 +48,10 @@ class Backends:
         local: dict[str, Backend],
         timeout_s: Callable[[], float],
         tasks: Tasks,
+        services: Mapping[str, Peer] | None = None,
     ) -> None:
+        """`local` and `services` hold the worker of this process, if there is one."""
+        self._services = services or {}
         self.ejected: dict[str, asyncio.TimerHandle | None] = {}
         self.latency_ms: dict[str, int] = {}
         self._table = table
@@ -73,6 +80,22 @@ class Backends:
         """For a few seconds, an instance or a worker gets only the requests that have nowhere else to go."""
         if name not in self.ejected:
             self.ejected[name] = asyncio.get_running_loop().call_later(_EJECTION_S, self.ejected.pop, name, None)
+
+    def pardon(self, target: Target, crash: str) -> None:
+        self._tasks.spawn(self._ask(target, ops.PARDON_CRASH, CrashPardon(alias=target.id, crash=crash)))
+
+    async def tokens_generated(self, target: Target, ran_s: float) -> int | None:
+        """The worker's estimate for a request that has just ended there."""
+        reply = await self._ask(target, ops.ESTIMATE_TOKENS, TokenQuery(alias=target.id, ran_s=ran_s))
+        return reply.tokens if reply else None
+
+    async def _ask(self, target: Target, operation: Operation[RequestT, ReplyT], request: RequestT) -> ReplyT | None:
+        """None if the worker is gone, or is too old for the operation."""
+        url = self._table.workers.get(target.worker_id)
+        worker = self._services.get(target.worker_id) or (self._network.worker(url) if url else None)
+        with suppress(PoolError):
+            return await worker.call(operation, request) if worker else None
+        return None
 
     def close(self) -> None:
         for link in self._remote.values():
@@ -112,6 +135,8 @@ class Backends:
                 # The host is alive. A worker that is shutting down refuses connections, but finishes its requests.
                 return None
             except PoolError as error:
+                if is_shortage(error):
+                    return link.silent
                 failure = error.message
                 continue
             if not link.silent:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
 from poold.config.schema import RouterConfig
-from poold.domain.budget import Budget
 from poold.domain.checks import did_you_mean, shown
 from poold.domain.errors import Code, PoolError
 from poold.domain.inference import Answer, Backend, Call, NotDelivered, UpstreamFailed
@@ -18,12 +17,14 @@ from poold.domain.wire.routes import Readiness, Route, Target
 from poold.router.dispatch.affinity import Affinity, marks_of
 from poold.router.dispatch.backends import Backends
 from poold.router.dispatch.balancer import WITHDRAWALS_AT_MOST, Loads, Wait, in_turn, worth_leaving
+from poold.router.dispatch.blame import Blame, Crash
 from poold.router.dispatch.job import DispatchJob
 from poold.router.streams import resume
 from poold.router.table import RouteTable
 from poold.util.tasks import Tasks
 
-_MAX_CRASHES = 2
+_MAX_FAILURES = 2
+_MAX_CRASHES_AS_BYSTANDER = 10
 _RECHECK_S = 0.25
 _DEMAND_GAP_S = 1
 _REBALANCE_EVERY_S = 1
@@ -40,8 +41,28 @@ class _Withdrawn(PoolError):
         super().__init__(Code.MODEL_NOT_READY, "Another instance can answer sooner.")
 
 
-class _Crash(PoolError):
-    """An engine failed while it had this request, so the request may be the cause."""
+class _FailedWithSlot(PoolError):
+    """An engine or a worker failed while it had this request, so the request may be the cause."""
+
+
+class _Failures:
+    """The attempts of one request that failed while they had a slot."""
+
+    __slots__ = ("crashes", "others")
+
+    def __init__(self) -> None:
+        self.crashes: list[Crash] = []
+        self.others = 0
+        """The failures that no worker has reported as a crash, such as an engine's 500 or the death of a host."""
+
+    def are_too_many(self, error: PoolError) -> bool:
+        """Whether to give up. Two crashes alone are left to `Blame`, which may yet find another culprit."""
+        if error.final:
+            return bool(self.crashes or self.others)
+        unexplained = sum(not each.explained for each in self.crashes)
+        if self.others:
+            return self.others + unexplained >= _MAX_FAILURES
+        return len(self.crashes) >= _MAX_CRASHES_AS_BYSTANDER or len({each.alias for each in self.crashes}) > 1
 
 
 def no_such_model(name: str, names: Collection[str] = ()) -> PoolError:
@@ -61,11 +82,11 @@ class Dispatcher:
         self.loads = Loads(ejected=backends.ejected, latency_ms=backends.latency_ms)
         self._config = config
         self._table = table
-        self._backends = backends
+        self.backends = backends
+        self.tasks = tasks
         self._manager = manager
-        self._tasks = tasks
+        self._blame = Blame(tasks, lambda crash: backends.pardon(crash.target, crash.id))
         self._affinity = Affinity()
-        self._held_bodies = Budget(config().max_queued_mb)
         self._waiting: dict[str, dict[DispatchJob, Target]] = {}
         """By model: the requests that a worker has queued."""
         self._demanded: dict[str, float] = {}
@@ -74,59 +95,63 @@ class Dispatcher:
         tasks.every(_REBALANCE_EVERY_S, self._rebalance_all)
 
     async def run(self, job: DispatchJob, name: str, route: Route) -> Answer:
-        crashes: list[_Crash] = []
+        failures = _Failures()
         for fallback in route.fallbacks if name == route.alias else ():
             if self._table.route_for(fallback):
                 try:
-                    return await self._serve_model(job, name, crashes, patient=False)
+                    return await self._serve_model(job, name, failures, patient=False)
                 except PoolError as error:
-                    hopeless = error.code is Code.INVALID_REQUEST or len(crashes) == _MAX_CRASHES
-                    if job.stream.writes or job.writer.ended_by or hopeless:
+                    hopeless = error.code is Code.INVALID_REQUEST or failures.are_too_many(error)
+                    if job.has_begun or job.writer.ended_by or hopeless or not job.has_body:
                         raise
                     name = fallback
-        return await self._serve_model(job, name, crashes, patient=True)
+        return await self._serve_model(job, name, failures, patient=True)
 
-    async def _serve_model(self, job: DispatchJob, name: str, crashes: list[_Crash], *, patient: bool) -> Answer:
+    async def _serve_model(self, job: DispatchJob, name: str, failures: _Failures, *, patient: bool) -> Answer:
         """If not `patient`, this waits for no instance to come back, since a fallback can serve instead."""
-        request, job.model = job.request, name
-        call = Call(request.endpoint, job.body_for(name), request.headers, request.key.name, request.key.priority)
+        job.model, call = name, job.call_for(name)
         deadline = time.monotonic() + self._config().queue_timeout_s
         tried: dict[str, PoolError] = {}
+        is_suspect = bool(self._blame)
         while True:
             route = self._table.route_for(name)
             if route is None:
                 raise no_such_model(name)
+            if is_suspect:
+                is_suspect = False
+                await self._blame.wait_for_turn(job, route, failures.crashes)
+                continue
             targets = [each for each in route.targets if each.id not in tried] if tried else route.targets
             if name != route.alias:
                 targets = [each for each in targets if name in each.loras]
             call.patience_s = deadline - time.monotonic()
             if not targets:
+                self._blame.attempt_ended(job, route.alias)
                 await self._wait_for_instance(job, route, call, list(tried.values()), patient=patient)
                 tried.clear()
                 continue
             target = targets[0] if len(targets) == 1 else self._choose(job, name, route, targets)
             writes, sent_at = job.stream.writes, time.monotonic()
             try:
-                return await self._attempt(job, route, target, call)
+                return await self._attempt(job, route, target, call, failures)
             except _Withdrawn:
                 job.queue_s += time.monotonic() - sent_at
-                continue
             except PoolError as error:
                 if job.writer.ended_by or error.code not in _WORTH_RETRYING:
                     raise
                 if error.code is Code.ENGINE_FAILED:
-                    self._backends.eject(target.id)
+                    self.backends.eject(target.id)
                 elif error.code is Code.WORKER_UNAVAILABLE:
-                    self._backends.eject(target.worker_id)
-                if isinstance(error, _Crash):
-                    crashes.append(error)
-                if len(crashes) == _MAX_CRASHES or (job.stream.writes and not _can_resume(job, route, call)):
+                    self.backends.eject(target.worker_id)
+                if failures.are_too_many(error) or not _can_repeat(job, route, call):
                     raise
                 # A stream that has begun can no longer change its model.
-                patient = patient or job.stream.writes > 0
-                if not (patient and isinstance(error, _Crash)):
-                    tried[target.id] = error
-                if isinstance(error, _Crash) or job.stream.writes > writes:
+                patient = patient or job.has_begun
+                failed_with_slot = isinstance(error, _FailedWithSlot)
+                is_suspect = failed_with_slot and bool(failures.crashes)
+                if not (patient and failed_with_slot):
+                    tried[target.id] = error.with_traceback(None)
+                if failed_with_slot or job.stream.writes > writes:
                     # Reset the queue deadline: this attempt held a slot.
                     deadline = time.monotonic() + self._config().queue_timeout_s
 
@@ -138,27 +163,37 @@ class Dispatcher:
         marks = marks_of(name, job.request.body.fields)
         return self._affinity.choose(route.alias, best, self.loads.sent, marks, job.request.session)
 
-    async def _attempt(self, job: DispatchJob, route: Route, target: Target, call: Call) -> Answer:
-        link = self._backends.link_to(target.worker_id)
-        job.target, job.alias, job.on_waiting = target, route.alias, self._set_waiting
-        job.writer.set_target(target)
+    async def _attempt(self, job: DispatchJob, route: Route, target: Target, call: Call, failures: _Failures) -> Answer:
+        link = self.backends.link_to(target.worker_id)
+        job.on_waiting = self._set_waiting
+        job.begin_attempt(target, route.alias)
         link.exchanges.add(job)
         self.loads.sent[target.id] += 1
         try:
             if job.stream.writes:
-                return await job.writer.attempt(_continue(job, link.backend, target, call))
-            return await job.writer.attempt(link.backend.infer(target.id, call, job))
+                answer = await job.writer.attempt(_continue(job, link.backend, target, call))
+            else:
+                answer = await job.writer.attempt(link.backend.infer(target.id, call, job))
         except PoolError as error:
             if error.code is Code.INVALID_API_KEY:
                 raise NotDelivered(f"The worker {target.worker_id} refuses this router's cluster token.") from None
             if error.code is not Code.ENGINE_FAILED:
                 raise
-            if target.readiness is not Readiness.FAILED and job not in self._waiting.get(route.alias, ()):
-                raise _Crash(error.code, error.message) from None
-            # The request never had a slot: either the engine cannot start, or the worker died.
-            raise (NotDelivered(error.message) if isinstance(error, UpstreamFailed) else error) from None
+            if error.crash:
+                failures.crashes.append(self._blame.note(job, error.crash, error.message))
+            elif target.readiness is not Readiness.FAILED and job not in self._waiting.get(route.alias, ()):
+                failures.others += 1
+            else:
+                # The request never had a slot: either the engine cannot start, or the worker died.
+                raise (NotDelivered(error.message) if isinstance(error, UpstreamFailed) else error) from None
+            raise _FailedWithSlot(error.code, error.message) from None
+        else:
+            if self._blame:
+                self._blame.acquit(job, route)
+            return answer
         finally:
             job.stream.flush()
+            self._blame.attempt_ended(job, route.alias)
             link.exchanges.remove(job)
             _decrement(self.loads.sent, target.id)
             if route.alias in self._waiting:
@@ -179,12 +214,14 @@ class Dispatcher:
         why = errors[-1].message if errors else route.why_none
         if route.refusal and why:
             raise PoolError(route.refusal, why, retry_after_s=30)
-        if call.patience_s <= 0 or (why and not patient):
+        # A worker does not know an instance that has just been placed on it until its order arrives.
+        is_new = any(each.readiness is Readiness.STARTING for each in route.targets)
+        is_coming = is_new and all(error.code is Code.MODEL_NOT_FOUND for error in errors)
+        if call.patience_s <= 0 or (why and not patient and not is_coming):
             message = f"{route.alias!r} had no instance to serve within queue_timeout_s. {why or 'Try again.'}"
             raise PoolError(Code.MODEL_NOT_READY, message, retry_after_s=5)
         began = time.monotonic()
-        with self._held_bodies.holding(len(call.body)):
-            await job.writer.attempt(self._table.changes.next(min(call.patience_s, _RECHECK_S)))
+        await job.writer.attempt(self._table.changes.next(min(call.patience_s, _RECHECK_S)))
         job.queue_s += time.monotonic() - began
 
     def _demand(self, alias: str) -> None:
@@ -196,7 +233,7 @@ class Dispatcher:
         self._demanded = {each: at for each, at in self._demanded.items() if now - at < _DEMAND_GAP_S}
         if alias not in self._demanded:
             self._demanded[alias] = now
-            self._tasks.spawn(tell())
+            self.tasks.spawn(tell())
 
     def _set_waiting(self, job: DispatchJob, waiting: bool) -> None:
         assert job.target
@@ -235,7 +272,9 @@ class Dispatcher:
             self._rebalance(alias)
 
 
-def _can_resume(job: DispatchJob, route: Route, call: Call) -> bool:
+def _can_repeat(job: DispatchJob, route: Route, call: Call) -> bool:
+    if not job.has_body or not job.has_begun:
+        return job.has_body
     transcript = job.stream.transcript if route.resumable else None
     return transcript is not None and transcript.text() is not None and resume.is_plain(call)
 

@@ -1,16 +1,19 @@
 """Dispatch's private state for one request, from which the outcome is made."""
 
+import time
 from collections.abc import Callable
 
 from poold.domain.errors import PoolError
-from poold.domain.inference import Answer, Source
+from poold.domain.inference import Answer, Call, Source
 from poold.domain.wire.routes import Target
 from poold.router.admission.body import with_members
+from poold.router.dispatch.balancer import WITHDRAWALS_AT_MOST
 from poold.router.dispatch.request import InferenceRequest, Outcome, ReplyWriter
 from poold.router.streams.filter import StreamFilter
 from poold.router.usage import usage_in
 
 _ASK_FOR_USAGE = b',"stream_options":{"include_usage":true}}'
+_USAGE_BYTES = 4096
 
 
 class DispatchJob:
@@ -26,13 +29,53 @@ class DispatchJob:
     withdrawals = 0
     queue_s = 0.0
     wake_s = 0.0
+    call: Call | None = None
+    sent_at = 0.0
+    """When the latest attempt began or, if it had to wait, when it got its slot."""
+    passed_through = False
+    """A reply that was too large to hold has begun to go to the writer."""
     _queued_at: Target | None = None
+    _tail = b""
 
     def __init__(self, request: InferenceRequest, writer: ReplyWriter) -> None:
         self.request = request
         self.writer = writer
         self.stream = StreamFilter(writer.write)
         self.write = self.stream.write
+
+    @property
+    def has_begun(self) -> bool:
+        """The client has a part of the reply."""
+        return self.stream.writes > 0 or self.passed_through
+
+    @property
+    def is_queued(self) -> bool:
+        return self._queued_at is not None and self._queued_at is self.target
+
+    @property
+    def has_slot(self) -> bool:
+        return self.target not in (None, self._queued_at)
+
+    @property
+    def has_body(self) -> bool:
+        return self.writer.ticket is None or not self.writer.ticket.dropped
+
+    def call_for(self, model: str) -> Call:
+        request, writer, key = self.request, self.writer, self.request.key
+        self.call = call = Call(request.endpoint, self.body_for(model), request.headers, key.name, key.priority)
+        call.ticket, call.body_sink, call.metered = writer.ticket, writer.body_sink and self, key.tpm is not None
+        return call
+
+    def begin_attempt(self, target: Target, alias: str) -> None:
+        self.target, self.alias, self._queued_at, self.sent_at = target, alias, None, time.monotonic()
+        self.writer.set_target(target)
+
+    def drop_body(self) -> None:
+        self.request.body.drop()
+        self.withdrawals = WITHDRAWALS_AT_MOST
+        if self.call:
+            self.call.drop_body()
+            self.call = None
 
     def body_for(self, model: str) -> bytes:
         """A stream reports its usage only when asked. So poold asks, and hides the answer if the client did not."""
@@ -44,7 +87,7 @@ class DispatchJob:
             return data
         self.stream.hides_usage = True
         if options is None and data.endswith(b"}") and b'"stream_options"' not in data:
-            return data[:-1] + _ASK_FOR_USAGE
+            return b"".join((memoryview(data)[:-1], _ASK_FOR_USAGE))
         # continuous_usage_stats had no effect without include_usage, so it is dropped.
         kept = {name: value for name, value in (options or {}).items() if name != "continuous_usage_stats"}
         return with_members(data, stream_options=kept | {"include_usage": True})
@@ -55,7 +98,7 @@ class DispatchJob:
             self.on_waiting(self, True)
 
     def admitted(self, queue_s: float, wake_s: float) -> None:
-        self._queued_at = None
+        self._queued_at, self.sent_at = None, time.monotonic()
         self.queue_s += queue_s
         self.wake_s += wake_s
         if self.on_waiting:
@@ -64,23 +107,38 @@ class DispatchJob:
     def attach(self, source: Source) -> None:
         self.writer.attach(source)
 
+    def begin_body(self, status: int, content_type: bytes, length: int | None, source: Source) -> None:
+        assert self.writer.body_sink
+        self.passed_through, self.stream.first_byte_at = True, time.monotonic()
+        self.writer.body_sink.begin_body(status, content_type, length, source)
+
+    def write_body(self, data: bytes) -> None:
+        assert self.writer.body_sink
+        # The usage object may lie across two pieces.
+        window = self._tail + data
+        self.stream.usage, self._tail = usage_in(window) or self.stream.usage, window[-_USAGE_BYTES:]
+        self.writer.body_sink.write_body(data)
+
+    def was_cut_short(self, answer: Answer | None, error: PoolError | None) -> bool:
+        return self.writer.ended_by is not None or (answer is None and (error is None or self.has_begun))
+
     def outcome(self, answer: Answer | None, error: PoolError | None) -> Outcome:
         stream = self.stream
         if answer and answer.body is not None:
             stream.first_byte_at, stream.usage = answer.first_byte_at, usage_in(answer.body)
-        cut_short = self.writer.ended_by is not None or (answer is None and (error is None or stream.writes > 0))
-        prompt, completion = self.tokens(cut_short=cut_short)
+        prompt, completion = self.tokens(cut_short=self.was_cut_short(answer, error))
         return Outcome(
             answer, error, self.model, self.target, prompt, completion, self.queue_s, self.wake_s, stream.first_byte_at
         )
 
     def tokens(self, *, cut_short: bool) -> tuple[int, int]:
         """Prompt and completion tokens. They are estimated if the engine did work and reported no usage."""
-        usage, writes = self.stream.usage, self.stream.writes
+        usage, events = self.stream.usage, self.stream.events or self.stream.writes
         if not cut_short:
-            return usage or ((self.request.guessed_prompt_tokens, writes) if writes else (0, 0))
-        if not writes and self.target in (None, self._queued_at):
+            return usage or ((self.request.guessed_prompt_tokens, events) if events else (0, 0))
+        if not events and not self.has_slot:
             return 0, 0
         # A client must not get around its limit by hanging up.
         prompt, completion = usage or (self.request.guessed_prompt_tokens, 0)
-        return prompt, completion or writes
+        # The first event of an Anthropic stream already counts one token.
+        return prompt, completion if completion > 1 else max(completion, events)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from attrs import evolve
+from msgspec.structs import replace
 
 from poold.config.schema import RouterConfig
 from poold.domain.access import KeySpec
@@ -20,6 +21,10 @@ from poold.router.dispatch.job import DispatchJob
 from poold.router.dispatch.request import InferenceRequest, Outcome, ReplyWriter
 from poold.router.streams.transcript import Transcript
 from poold.router.table import RouteTable
+from poold.util.units import MIB
+
+_UNSTATED_REPLY_TOKENS = 4096
+_ASSUMED_TOKENS_PER_S = 50
 
 
 class Pipeline:
@@ -37,17 +42,21 @@ class Pipeline:
 
     async def dispatch(self, request: InferenceRequest, writer: ReplyWriter) -> Outcome:
         """A failure is returned in the outcome. A request is accounted for even if this call is cancelled."""
-        job, answer, error = DispatchJob(request, writer), None, None
+        job, answer, error, reserved = DispatchJob(request, writer), None, None, None
+        if writer.ticket:
+            writer.ticket.on_drop = job.drop_body
         try:
-            answer = await self._answer(job)
+            name, route = self._resolve(request.body.model, request.key, request.session)
+            reserved = await self._admit(job) if request.key.rpm or request.key.tpm else None
+            answer = await self._answer(job, name, route)
         except Exception as failure:
             error = as_pool_error(failure, request.id)
         finally:
             outcome = job.outcome(answer, error)
-            if request.key.tpm and outcome.model:
-                used = outcome.prompt_tokens + outcome.completion_tokens
-                self._limits.correct(request.key, used - request.guessed_prompt_tokens, time.monotonic())
-            self.accounting.record(request, outcome)
+            if request.key.tpm and job.was_cut_short(answer, error) and _has_unseen_tokens(job):
+                self._dispatcher.tasks.spawn(self._record_with_estimate(job, outcome, reserved))
+            else:
+                self._record(request, outcome, reserved)
         return outcome
 
     def names_for(self, key: KeySpec) -> dict[str, Route | None]:
@@ -56,16 +65,43 @@ class Pipeline:
         names = (*table.routes, *table.adapters, *table.policy.splits)
         return {name: table.route_for(name) for name in sorted(names) if key.allows(name)}
 
-    async def _answer(self, job: DispatchJob) -> Answer:
-        request, key, stream = job.request, job.request.key, job.stream
-        name, route = self._resolve(request.body.model, key, request.session)
-        if key.rpm or key.tpm:
-            headers, refusal = self._limits.admit(key, request.guessed_prompt_tokens, time.monotonic())
-            job.writer.set_limits(headers)
-            if refusal:
-                raise refusal
+    async def _admit(self, job: DispatchJob) -> int:
+        """Apply the key's limits. Return the tokens that are reserved for the reply."""
+        request, key, began = job.request, job.request.key, time.monotonic()
+        if self._limits.must_wait(key, began):
+            await job.writer.attempt(self._limits.wait(key, self._config().queue_timeout_s))
+            job.queue_s += time.monotonic() - began
+        most = request.most_completion_tokens
+        reserved = _UNSTATED_REPLY_TOKENS if most is None else most
+        headers, refusal = self._limits.admit(key, request.guessed_prompt_tokens, time.monotonic(), reserved)
+        job.writer.set_limits(headers)
+        if refusal:
+            raise refusal
+        return reserved
+
+    def _record(self, request: InferenceRequest, outcome: Outcome, reserved: int | None) -> None:
+        if reserved is not None:
+            more = outcome.prompt_tokens + outcome.completion_tokens - request.guessed_prompt_tokens
+            self._limits.correct(request.key, more, time.monotonic(), reserved)
+        self.accounting.record(request, outcome)
+
+    async def _record_with_estimate(self, job: DispatchJob, outcome: Outcome, reserved: int | None) -> None:
+        assert job.target
+        ran_s, measured = time.monotonic() - job.sent_at, None
+        try:
+            measured = await self._dispatcher.backends.tokens_generated(job.target, ran_s)
+        finally:
+            tokens = round(ran_s * _ASSUMED_TOKENS_PER_S) if measured is None else measured
+            tokens = max(min(tokens, job.request.most_completion_tokens or tokens), outcome.completion_tokens)
+            self._record(job.request, replace(outcome, completion_tokens=tokens), reserved)
+
+    async def _answer(self, job: DispatchJob, name: str, route: Route) -> Answer:
+        request, stream, ticket = job.request, job.stream, job.writer.ticket
         if request.streams_text:
             stream.transcript = Transcript(self._transcripts)
+        elif ticket and ticket.body_bytes > MIB:
+            # A stream that has begun and cannot be resumed is never sent again.
+            stream.on_first_write = ticket.drop_body
         timeout_s = self._config().request_timeout_s if route.request_timeout_s is None else route.request_timeout_s
         timer = (
             asyncio.get_running_loop().call_later(timeout_s, _time_out, job.writer, timeout_s) if timeout_s else None
@@ -104,6 +140,12 @@ class Pipeline:
         if self._table.policy is not self._policy:
             self._policy = self._table.policy
             self._limits.keep_only({key.name for key in self._policy.keys.values()})
+
+
+def _has_unseen_tokens(job: DispatchJob) -> bool:
+    """Whether the engine may have generated much that never reached the router."""
+    unseen = job.writer.fell_behind or job.request.body.fields.stream is not True
+    return unseen and job.has_slot and job.request.endpoint.generates
 
 
 def _time_out(writer: ReplyWriter, timeout_s: float) -> None:

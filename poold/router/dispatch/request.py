@@ -4,20 +4,20 @@ These are msgspec structs, since one of each is made for every request, and they
 """
 
 import time
+from contextlib import suppress
 
 import msgspec
 
 from poold.domain.access import KeySpec
+from poold.domain.admission import Ticket
 from poold.domain.endpoints import CHAT, COMPLETIONS, Endpoint
 from poold.domain.errors import CLIENT_LEFT, PoolError
-from poold.domain.inference import Answer, Source
+from poold.domain.inference import Answer, BodySink, Source
 from poold.domain.wire.routes import Target
 from poold.router.admission.body import FormBody, JsonBody
 from poold.util.interruptible import Interruptible
 
-_BYTES_PER_TOKEN = 4
-# The size of an image says little about its tokens.
-_LARGEST_GUESS = 32_768
+_LARGEST_COUNT = 1 << 30
 
 
 class RequestHead(msgspec.Struct, frozen=True, kw_only=True):
@@ -44,7 +44,16 @@ class InferenceRequest(RequestHead, frozen=True, kw_only=True):
 
     @property
     def guessed_prompt_tokens(self) -> int:
-        return 0 if self.endpoint.multipart else min(len(self.body.data) // _BYTES_PER_TOKEN, _LARGEST_GUESS)
+        return self.body.guessed_tokens
+
+    @property
+    def most_completion_tokens(self) -> int | None:
+        """None if the request states no limit."""
+        if not self.endpoint.generates:
+            return 0
+        fields = self.body.fields
+        limit = _count(fields.max_completion_tokens) or _count(fields.max_tokens) or _count(fields.max_output_tokens)
+        return limit and min(limit * (_count(fields.n) or 1), _LARGEST_COUNT)
 
 
 class ReplyWriter(Interruptible[PoolError]):
@@ -53,6 +62,16 @@ class ReplyWriter(Interruptible[PoolError]):
     The methods are called from I/O callbacks, and must not block. This base class discards everything, which suits
     a request that does not stream.
     """
+
+    ticket: Ticket | None = None
+    """Counts the request against the daemon's limits. It may tell dispatch to drop the body."""
+    fell_behind = False
+    """The writer has had to pause its source."""
+
+    @property
+    def body_sink(self) -> BodySink | None:
+        """Where a very large reply goes. With None, the outcome holds that reply whole."""
+        return None
 
     def set_limits(self, headers: bytes) -> None:
         """Take the state of the key's limits, as header lines."""
@@ -85,3 +104,11 @@ class Outcome(msgspec.Struct, frozen=True):
     def status(self) -> int:
         ending = self.answer or self.error
         return ending.status if ending else CLIENT_LEFT
+
+
+def _count(value: object) -> int | None:
+    """Engines also take 16.0 and "16" for a number."""
+    if isinstance(value, int | float | str):
+        with suppress(ValueError, OverflowError):
+            return number if (number := int(float(value))) > 0 else None
+    return None

@@ -14,6 +14,8 @@ class StreamFilter:
 
     # The defaults are class attributes, so that a request pays only for those that it changes.
     writes = 0
+    events = 0
+    on_first_write: Callable[[], None] | None = None
     first_byte_at: float | None = None
     usage: tuple[int, int] | None = None
     hides_usage = False
@@ -41,7 +43,10 @@ class StreamFilter:
     def _pass_on(self, events: bytes) -> None:
         if not self.writes:
             self.first_byte_at = time.monotonic()
+            if self.on_first_write:
+                self.on_first_write()
         self.writes += 1
+        self.events += events.count(b"\n\n")
         if self.transcript:
             self.transcript.add(events)
         self._write(events)

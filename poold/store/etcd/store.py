@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from ssl import SSLContext
 
@@ -74,7 +74,13 @@ class EtcdStore:
     async def load(self) -> dict[str, bytes]:
         return await self._tenure().load()
 
-    async def commit(self, changes: Mapping[str, bytes | None]) -> None:
+    async def read_range(self, start: str, end: str | None, limit: int | None = None) -> dict[str, bytes]:
+        return await self._tenure().read_range(start, end, limit)
+
+    async def read_keys(self, keys: Collection[str]) -> dict[str, bytes]:
+        return await self._tenure().read_keys(keys)
+
+    async def commit(self, changes: Mapping[str, bytes | None], *, essential: bool = False) -> None:
         await self._tenure().commit(changes)
 
     async def close(self) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from poold.domain.errors import PoolError
 from poold.domain.wire.term import Term
@@ -62,10 +62,21 @@ class Tenure:
         await asyncio.wait(self._loops)
 
     async def load(self) -> dict[str, bytes]:
+        return await self.read_range("", None, None)
+
+    async def read_keys(self, keys: Collection[str]) -> dict[str, bytes]:
+        reads = [get(self._layout.data + key.encode()) for key in keys]
+        entries: dict[str, bytes] = {}
+        for at in range(0, len(reads), _BATCH_CHANGES):
+            reply = await self._call_with_retries("kv/txn", {"success": reads[at : at + _BATCH_CHANGES]}, [])
+            entries.update(self._entry(item) for item in found_by(reply) if item)
+        return entries
+
+    async def read_range(self, start: str, end: str | None, limit: int | None) -> dict[str, bytes]:
         async with self._lock:
             while True:
                 try:
-                    return await self._read_pages()
+                    return await self._read_pages(start, end, limit)
                 except EtcdRefusal as refusal:
                     if refusal.grpc_code != OUT_OF_RANGE:  # The revision was compacted between pages.
                         raise
@@ -92,19 +103,23 @@ class Tenure:
             log.error("This manager's term ends, since a task that keeps it has failed.", exc_info=error)
         self.end()
 
-    async def _read_pages(self) -> dict[str, bytes]:
+    async def _read_pages(self, start: str, end: str | None, limit: int | None) -> dict[str, bytes]:
         entries: dict[str, bytes] = {}
-        start, revision = self._layout.data, 0
+        data = self._layout.data
+        wanted = self._layout.data_from(data + start.encode()) | {"revision": 0}
+        if end is not None:
+            wanted["range_end"] = encode(data + end.encode())
         while True:
-            wanted = self._layout.data_from(start) | {"limit": _PAGE_KEYS, "revision": revision}
+            wanted["limit"] = _PAGE_KEYS if limit is None else limit - len(entries)
             page = await self._call_with_retries("kv/range", wanted, [])
-            revision = revision or revision_of(page)
-            for item in page.get("kvs", []):
-                key = decode(item, "key")
-                entries[key.removeprefix(self._layout.data).decode()] = decode(item, "value")
-                start = key + b"\0"
-            if not page.get("more"):
+            entries.update(map(self._entry, page.get("kvs", [])))
+            if not page.get("more") or len(entries) == limit:
                 return entries
+            wanted["key"] = encode(decode(page["kvs"][-1], "key") + b"\0")
+            wanted["revision"] = wanted["revision"] or revision_of(page)
+
+    def _entry(self, item: Json) -> tuple[str, bytes]:
+        return decode(item, "key").removeprefix(self._layout.data).decode(), decode(item, "value")
 
     async def _write(self, operations: list[Json]) -> None:
         """Carry out one transaction, at most once and only during this term.

@@ -6,13 +6,14 @@ import sqlite3
 import struct
 import uuid
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 from poold.domain.errors import StartupError
 from poold.store.base import FORMAT_VERSION
 from poold.store.errors import newer_format
+from poold.util.units import MIB
 
 _MAGIC = b"SQLite format 3\0"
 _APPLICATION_ID = int.from_bytes(b"pool")
@@ -25,6 +26,9 @@ _SCHEMA = f"""
     CREATE TABLE identity (store_id TEXT NOT NULL, checksum INTEGER NOT NULL);
     CREATE TABLE entries (key TEXT PRIMARY KEY, value BLOB NOT NULL, checksum INTEGER NOT NULL);
 """
+_SELECT = "SELECT key, value, checksum FROM entries"
+# A larger file is mostly history, which a start must not wait for. Its entries are checked as they are read.
+_CHECKED_WHOLE_UP_TO = 4 * MIB
 
 
 class SqliteFile:
@@ -59,7 +63,17 @@ class SqliteFile:
         self._held.close()
 
     def read(self) -> dict[str, bytes]:
-        rows = self._query("SELECT key, value, checksum FROM entries")
+        return self._checked(self._query(_SELECT))
+
+    def read_range(self, start: str, end: str | None, limit: int | None) -> dict[str, bytes]:
+        # SQLite sorts every blob after every text, so the empty blob is an end that no key reaches.
+        bounds = start, b"" if end is None else end, -1 if limit is None else limit
+        return self._checked(self._query(f"{_SELECT} WHERE key >= ? AND key < ? ORDER BY key LIMIT ?", *bounds))
+
+    def read_keys(self, keys: Collection[str]) -> dict[str, bytes]:
+        return self._checked([row for key in keys for row in self._query(f"{_SELECT} WHERE key = ?", key)])
+
+    def _checked(self, rows: list[tuple[object, ...]]) -> dict[str, bytes]:
         entries = {}
         for key, value, checksum in rows:
             if not (isinstance(key, str) and isinstance(value, bytes) and checksum == _checksum(key, value)):
@@ -122,20 +136,22 @@ class SqliteFile:
         # The default rollback journal, unlike WAL, needs no room on disk for reading. EXTRA also syncs
         # the journal's removal, which is the moment of commit.
         self._query("PRAGMA synchronous = EXTRA")
-        if self._query("PRAGMA integrity_check(1)") != [("ok",)]:
+        size = self._path.stat().st_size
+        if size <= _CHECKED_WHOLE_UP_TO and self._query("PRAGMA integrity_check(1)") != [("ok",)]:
             raise self._damaged("it fails SQLite's integrity check")
         whole = self._query("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")
         if whole != [(self._path.stat().st_size,)]:
             raise self._damaged("it has the wrong length")
-        self.read()
+        if size <= _CHECKED_WHOLE_UP_TO:
+            self.read()
         match self._query("SELECT store_id, checksum FROM identity"):
             case [(str(store_id), checksum)] if checksum == _checksum(store_id):
                 return store_id
         raise self._damaged("its id is unreadable")
 
-    def _query(self, sql: str) -> list[tuple[object, ...]]:
+    def _query(self, sql: str, *parameters: object) -> list[tuple[object, ...]]:
         try:
-            return self._db.execute(sql).fetchall()
+            return self._db.execute(sql, parameters).fetchall()
         except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
             # Text that is not UTF-8 comes without a code, and a missing table with the generic one.
             name = getattr(error, "sqlite_errorname", "SQLITE_ERROR")

@@ -2,15 +2,17 @@
 
 import asyncio
 import sqlite3
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from poold.domain.errors import PoolError, StartupError
 from poold.domain.wire.term import Term
 from poold.store.errors import not_leading, unavailable
+from poold.store.reserve import DiskReserve
 from poold.store.sqlite.file import SqliteFile
 
 T = TypeVar("T")
@@ -26,8 +28,9 @@ _BEFORE_THE_COMMIT = (*_NO_ROOM, "SQLITE_BUSY", "SQLITE_CANTOPEN", "SQLITE_READO
 
 
 class SqliteStore:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, reserve: DiskReserve | None = None) -> None:
         self.path = path
+        self._reserve = reserve
         self._file = SqliteFile(path)
         # With one thread, a load always runs after any write that timed out.
         self._thread: ThreadPoolExecutor | None = None
@@ -62,19 +65,22 @@ class SqliteStore:
         return None
 
     async def load(self) -> dict[str, bytes]:
-        if not self.leading:
-            raise not_leading()
-        try:
-            return await self._run(self._file.read)
-        except sqlite3.Error as error:
-            raise unavailable(f"Cannot read the store {self.path}: {error}.") from error
+        return await self._read(self._file.read)
 
-    async def commit(self, changes: Mapping[str, bytes | None]) -> None:
+    async def read_range(self, start: str, end: str | None, limit: int | None = None) -> dict[str, bytes]:
+        return await self._read(partial(self._file.read_range, start, end, limit))
+
+    async def read_keys(self, keys: Collection[str]) -> dict[str, bytes]:
+        return await self._read(partial(self._file.read_keys, keys))
+
+    async def commit(self, changes: Mapping[str, bytes | None], *, essential: bool = False) -> None:
         if not self.leading:
             raise not_leading()
-        snapshot = dict(changes)
+        write = partial(self._file.write, dict(changes))
+        if essential and self._reserve:
+            write = partial(self._reserve.write, write, _is_full)
         try:
-            await self._run(lambda: self._file.write(snapshot))
+            await self._run(write)
         except sqlite3.Error as error:
             name = getattr(error, "sqlite_errorname", "")
             if not name.startswith(_BEFORE_THE_COMMIT):
@@ -93,9 +99,22 @@ class SqliteStore:
             self._thread.shutdown(wait=False)
             self._thread = None
 
+    async def _read(self, read: Callable[[], dict[str, bytes]]) -> dict[str, bytes]:
+        if not self.leading:
+            raise not_leading()
+        try:
+            return await self._run(read)
+        except sqlite3.Error as error:
+            raise unavailable(f"Cannot read the store {self.path}: {error}.") from error
+
     async def _run(self, work: Callable[[], T]) -> T:
         try:
             async with asyncio.timeout(DEADLINE_S):
                 return await asyncio.get_running_loop().run_in_executor(self._thread, work)
         except TimeoutError:
             raise unavailable(f"The disk that holds {self.path} has not answered for {DEADLINE_S} s.") from None
+
+
+def _is_full(error: Exception) -> bool:
+    # With no room for the journal's name, SQLite reports that it cannot open a file.
+    return getattr(error, "sqlite_errorname", "") in (*_NO_ROOM, "SQLITE_CANTOPEN")

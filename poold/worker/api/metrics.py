@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 
-import aiohttp
 from attrs import define, field
 
 from poold.domain.errors import Code, PoolError
@@ -13,6 +12,7 @@ from poold.domain.events import Event, EventKind
 from poold.domain.gpus import HOST_RAM
 from poold.domain.models.instance import InstanceReport, Level, Status
 from poold.telemetry.metrics import Family, Histogram, Labels, counter, gauge, histogram, merge
+from poold.util.tasks import within
 from poold.worker.instance.instance import Instance
 from poold.worker.worker import Worker
 
@@ -43,8 +43,7 @@ class WorkerMetrics:
 
     async def of_engine(self, name: str) -> str:
         """One engine's metrics page, unchanged."""
-        async with aiohttp.ClientSession() as session:
-            page = await _page_of(self._worker.supervisor.find(name), session)
+        page = await self._page_of(self._worker.supervisor.find(name))
         if page is None:
             raise PoolError(Code.MODEL_NOT_READY, f"{name!r} has no engine that gives metrics. Wake it first.")
         return page
@@ -52,8 +51,7 @@ class WorkerMetrics:
     async def of_engines(self) -> bytes:
         """The metrics of all engines that answer, as one page."""
         instances, worker = list(self._worker.supervisor.instances.values()), self._worker.config.node.id
-        async with aiohttp.ClientSession() as session:
-            pages = await asyncio.gather(*(_page_of(each, session) for each in instances))
+        pages = await asyncio.gather(*map(self._page_of, instances))
         labelled = [
             ({"worker": worker, "model": each.spec.alias, "instance_id": each.id}, page)
             for each, page in zip(instances, pages, strict=True)
@@ -76,6 +74,11 @@ class WorkerMetrics:
         models = {each.spec.alias for each in self._worker.supervisor.instances.values()}
         self._by_model = {model: self._by_model.get(model) or _Transitions() for model in sorted(models)}
         return self._by_model
+
+    async def _page_of(self, instance: Instance) -> str | None:
+        with suppress(TimeoutError):
+            return await within(self._worker.driver_of(instance).metrics_page(), _ENGINE_TIMEOUT_S)
+        return None
 
     def _devices(self) -> Iterator[Family]:
         held: Counter[tuple[int, bool]] = Counter()
@@ -131,13 +134,3 @@ def _state_of(report: InstanceReport) -> str:
     if report.leaving:
         return "stopping"
     return (report.level_name if report.status is Status.RUNNING else report.status).lower()
-
-
-async def _page_of(instance: Instance, session: aiohttp.ClientSession) -> str | None:
-    if not (instance.record.process and instance.record.serving):
-        return None
-    with suppress(aiohttp.ClientError, TimeoutError):
-        async with asyncio.timeout(_ENGINE_TIMEOUT_S):
-            async with session.get(f"{instance.record.address.url}/metrics") as reply:
-                return await reply.text(errors="replace") if reply.status == 200 else None
-    return None

@@ -7,35 +7,50 @@ from aiohttp import web
 
 from poold.config.schema import Role
 from poold.domain.endpoints import ENDPOINTS, Endpoint
-from poold.domain.errors import as_pool_error
+from poold.domain.errors import Code, PoolError, as_pool_error
 from poold.domain.events import AuditSink
-from poold.domain.inference import Backend, Call
+from poold.domain.inference import Backend, Call, Source
 from poold.domain.wire import operations as ops
-from poold.net.headers import KEY_HEADER, PATIENCE_HEADER, PRIORITY_HEADER, SLOT_HEADER
-from poold.net.server.api import Api, MoreRoutes
+from poold.domain.wire.operations import Peer
+from poold.net.headers import KEY_HEADER, METERED_HEADER, PATIENCE_HEADER, PRIORITY_HEADER, SLOT_HEADER
+from poold.net.server.api import Admit, Api, MoreRoutes
 from poold.net.server.guard import cluster_guard
 from poold.net.server.reply import OpenReplies, Reply
-from poold.net.server.requests import engine_headers, given_request_id, read_body, request_id
+from poold.net.server.requests import engine_headers, given_request_id, request_id
 from poold.worker.api.service import WorkerService
 from poold.worker.worker import Worker
 
 
 def worker_api(
-    worker: Worker, service: WorkerService, traffic: OpenReplies, record: AuditSink, backend: Backend, more: MoreRoutes
+    worker: Worker, service: Peer, traffic: OpenReplies, record: AuditSink, backend: Backend, more: MoreRoutes
 ) -> web.Application:
     config = worker.config
     guard = cluster_guard(config.token, config.address_of(Role.WORKER)[0])
     api = Api(Role.WORKER, record)
-    api.mount([ops.WORKER_HEALTH], service, None)
+    # Routers take a late answer to this for a frozen host, so it never waits for a restart as `service` may.
+    api.mount([ops.WORKER_HEALTH], WorkerService(worker), None)
     api.mount([operation for operation in ops.WORKER if operation is not ops.WORKER_HEALTH], service, guard)
-    for endpoint in ENDPOINTS:
-        api.add("POST", "/proxy/{alias}" + endpoint.path, partial(_proxy, worker, backend, traffic, endpoint), guard)
+    add_proxy_routes(api, worker, backend, traffic, guard)
     more(api, guard)
     return api.finish()
 
 
+def add_proxy_routes(
+    api: Api, worker: Worker, backend: Backend, traffic: OpenReplies, admit: Admit | None, *, routine: bool = False
+) -> None:
+    for endpoint in ENDPOINTS:
+        handler = partial(_proxy, worker, backend, traffic, endpoint)
+        api.add("POST", "/proxy/{alias}" + endpoint.path, handler, admit, routine=routine)
+
+
 class _ProxyReply(Reply):
     """Tells a router when a request is queued and admitted, so that the router can withdraw it while it waits."""
+
+    def attach(self, source: Source) -> None:
+        super().attach(source)
+        # Only the router sends a request again once its reply has begun.
+        if self.ticket:
+            self.ticket.drop_body()
 
     def queued(self) -> None:
         if KEY_HEADER in self._request.headers:
@@ -50,17 +65,25 @@ async def _proxy(
     worker: Worker, backend: Backend, traffic: OpenReplies, endpoint: Endpoint, request: web.Request
 ) -> web.StreamResponse:
     settings, headers = worker.config.router, request.headers
+    if traffic.refusing:
+        raise PoolError(Code.WORKER_UNAVAILABLE, f"{worker.config.node.id} is stopping.")
     reply = _ProxyReply(request, endpoint.dialect, traffic)
     with reply:
         try:
+            key, priority = headers.get(KEY_HEADER, ""), int(_number(headers.get(PRIORITY_HEADER), 0))
+            ticket = reply.admit(key, priority)
             call = Call(
                 endpoint,
-                await read_body(request, settings.max_body_mb, settings.client_stall_timeout_s),
+                await reply.read_body(settings.max_body_mb, settings.client_stall_timeout_s),
                 engine_headers(request, endpoint, request_id(request)),
-                headers.get(KEY_HEADER, ""),
-                int(_number(headers.get(PRIORITY_HEADER), 0)),
+                key,
+                priority,
                 _number(headers.get(PATIENCE_HEADER), settings.queue_timeout_s),
+                ticket,
+                reply,
+                METERED_HEADER in headers,
             )
+            ticket.on_drop = call.drop_body
             answer = await reply.attempt(backend.infer(request.match_info["alias"], call, reply))
         except Exception as error:
             return await reply.fail(as_pool_error(error, given_request_id(request)))

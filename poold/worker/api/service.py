@@ -30,6 +30,8 @@ class WorkerService(ops.Service):
         self.on(ops.INSTANCE_LOGS, self._logs)
         self.on(ops.INSPECT_MODEL, self._inspect)
         self.on(ops.GIVE_ORDERS, worker.take_orders)
+        self.on(ops.PARDON_CRASH, self._pardon)
+        self.on(ops.ESTIMATE_TOKENS, self._estimate_tokens)
 
     async def _health(self, _: m.Nothing) -> m.WorkerHealth:
         return m.WorkerHealth(
@@ -83,6 +85,14 @@ class WorkerService(ops.Service):
         if reached is Level.SLEEP_1:
             return ": the way to level 2 leads through waking, for which its GPU has no room"
         return ": its weights do not fit into sleep_ram_gib"
+
+    async def _pardon(self, request: m.CrashPardon) -> m.Done:
+        self._supervisor.find(request.alias).pardon(request.crash)
+        return m.Done()
+
+    async def _estimate_tokens(self, query: m.TokenQuery) -> m.TokenEstimate:
+        driver = self._worker.driver_of(self._supervisor.find(query.alias))
+        return m.TokenEstimate(await driver.estimate_tokens(query.ran_s))
 
     async def _logs(self, query: m.LogQuery) -> m.LogPage:
         instance = self._supervisor.find(query.alias)

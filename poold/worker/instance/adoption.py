@@ -1,5 +1,6 @@
 """Checks a stored record against what really runs, after a restart of poold."""
 
+import asyncio
 from contextlib import suppress
 
 from attrs import evolve, frozen
@@ -8,6 +9,7 @@ from poold.engines.control import SleepControl
 from poold.engines.errors import EngineFailure, Retry
 from poold.launchers.base import RunningEngine
 from poold.launchers.registry import LAUNCHERS
+from poold.launchers.sockets import remove_socket
 from poold.util.tasks import within
 from poold.worker.instance.context import DriverContext
 from poold.worker.instance.health import HEALTH_TIMEOUT_S
@@ -32,6 +34,8 @@ async def adopt(record: InstanceRecord, context: DriverContext) -> Adoption:
     handle, log = record.process, context.log_of(record.assignment)
     running = await LAUNCHERS[handle.launcher].adopt(handle, log.path) if handle else None
     if running is None:
+        if record.socket:
+            await asyncio.to_thread(remove_socket, record.socket)
         return Adoption(_without_engine(record), None)
     if record.phase is Phase.EXITING:
         return Adoption(record, running)
@@ -43,7 +47,7 @@ async def adopt(record: InstanceRecord, context: DriverContext) -> Adoption:
 
 def _without_engine(record: InstanceRecord) -> InstanceRecord:
     wanted = record.wanted or record.process is not None
-    record = evolve(record, wanted=wanted, process=None, serving=False, holds_ram=False)
+    record = evolve(record, wanted=wanted, process=None, socket=None, serving=False, holds_ram=False)
     crash_looped = record.phase is Phase.FAILED and record.trouble and record.trouble.retry is Retry.SOON
     # Any other cause of a failed start may have been fixed while poold was down.
     return record if crash_looped else evolve(record, phase=Phase.UNLOADED, trouble=None)

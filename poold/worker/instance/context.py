@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import aiohttp
-from attrs import frozen
+from attrs import field, frozen
 
 from poold.config.schema import Config
-from poold.domain.budget import Budget
 from poold.domain.models.instance import Assignment
 from poold.domain.models.sizing import Allocation
 from poold.engines.catalog import Catalog
 from poold.engines.control import Control
 from poold.launchers.ports import Ports
+from poold.net.address import Address
 from poold.store.files import StateFiles
 from poold.telemetry.events import EventFeed
 from poold.worker.devices.monitor import DeviceMonitor
@@ -30,10 +30,11 @@ class InstanceContext:
     now: Callable[[], float]
     """Unix time from a monotonic clock."""
     events: EventFeed
-    bodies: Budget
     changed: Callable[[], None]
     """Called when an instance's phase has changed, or what is wanted of it."""
     load_changed: Callable[["Instance"], None]
+    bodies: object = None
+    """Released callers pass this. It is not used, since `Admission` counts the bodies."""
 
 
 @frozen(kw_only=True)
@@ -46,6 +47,8 @@ class DriverContext:
     session: aiohttp.ClientSession
     resize: Callable[[Assignment], Allocation]
     """The share that an instance should have on its devices, as they are now. Raises `PoolError`."""
+    socket_sessions: dict[str, aiohttp.ClientSession] = field(factory=dict)
+    """By path, since a session for Unix sockets reaches only one."""
 
     @property
     def records(self) -> Path:
@@ -60,4 +63,12 @@ class DriverContext:
 
     def control_of(self, record: InstanceRecord) -> Control:
         spec = record.assignment.spec
-        return self.catalog.engine_for(spec).control(spec, record.address.url, self.session)
+        return self.catalog.engine_for(spec).control(spec, record.address.url, self.session_for(record.address))
+
+    def session_for(self, address: Address) -> aiohttp.ClientSession:
+        if address.socket and address.socket not in self.socket_sessions:
+            connector = aiohttp.UnixConnector(address.socket, limit=0, force_close=True)
+            self.socket_sessions[address.socket] = aiohttp.ClientSession(
+                connector=connector, timeout=aiohttp.ClientTimeout()
+            )
+        return self.socket_sessions[address.socket] if address.socket else self.session

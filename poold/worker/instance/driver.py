@@ -5,12 +5,14 @@ from typing import Protocol
 
 from attrs import frozen
 
+from poold.domain.errors import Code
 from poold.domain.inference import Answer, Call, Sink
 from poold.domain.models.instance import Assignment, Level
 from poold.engines.base import Progress
 from poold.engines.control import Probe
 from poold.engines.errors import EngineFailure
 from poold.launchers.base import Handle
+from poold.net.address import Address
 
 
 class EngineExited(EngineFailure):
@@ -18,6 +20,13 @@ class EngineExited(EngineFailure):
 
     def __init__(self) -> None:
         super().__init__("The engine exited.")
+
+
+class NotRecorded(EngineFailure):
+    """The engine was not started, since its record cannot be written. The model is not at fault."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause} No engine starts without a record. Make room.", code=Code.RESOURCE_INSUFFICIENT)
 
 
 class WrongAnswer(EngineFailure):
@@ -45,8 +54,8 @@ class Driver(Protocol):
     """
 
     on_exit: Callable[[], None]
-    on_spawn: Callable[[Handle, int], Awaitable[None]]
-    """Stores a new engine's handle and port. The engine runs only after this has returned."""
+    on_spawn: Callable[[Handle, Address], Awaitable[None]]
+    """Stores a new engine's handle and address. The engine runs only after this has returned."""
 
     @property
     def can_sleep(self) -> bool: ...

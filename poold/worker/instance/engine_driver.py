@@ -4,9 +4,10 @@ import asyncio
 import shlex
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from pathlib import Path
 
+import aiohttp
 from attrs import evolve
 
 from poold.config.loading import expand_home
@@ -19,15 +20,18 @@ from poold.engines.control import Control, SleepControl
 from poold.engines.errors import EngineFailure, Retry
 from poold.launchers.base import Handle, RunningEngine
 from poold.launchers.registry import LAUNCHERS
+from poold.launchers.sockets import new_socket_path, remove_socket
 from poold.net.address import LOOPBACK, Address
 from poold.net.client.relay import relay
 from poold.net.client.upstream import Upstream
+from poold.util.errors import is_disk_full, is_shortage
 from poold.util.threads import in_own_thread
 from poold.worker.instance import health
 from poold.worker.instance.context import DriverContext
-from poold.worker.instance.driver import EngineExited, Slept, Started, WrongAnswer
+from poold.worker.instance.driver import EngineExited, NotRecorded, Slept, Started, WrongAnswer
 from poold.worker.instance.record import InstanceRecord
 from poold.worker.instance.record_file import RecordFile
+from poold.worker.serving.token_rate import TokenRate
 
 _PATH_CHECK_EVERY_S = 1
 # Fetching starts a child process or two before it can report progress.
@@ -38,7 +42,7 @@ _SLOWEST_DISK_BYTES_PER_S = 50e6
 
 
 class EngineDriver:
-    on_spawn: Callable[[Handle, int], Awaitable[None]]
+    on_spawn: Callable[[Handle, Address], Awaitable[None]]
 
     def __init__(self, record: InstanceRecord, context: DriverContext, running: RunningEngine | None = None) -> None:
         """`running` is an engine that has been adopted."""
@@ -50,6 +54,8 @@ class EngineDriver:
         self._engine = context.catalog.engine_for(record.assignment.spec)
         self._running: RunningEngine | None = None
         self._upstream: Upstream | None = None
+        self._socket: str | None = None
+        self._rate: TokenRate | None = None
         self._aborted_at = 0.0
         if running:
             self._attach(running, record.address)
@@ -66,11 +72,17 @@ class EngineDriver:
     def measured(self) -> dict[int, int]:
         return self._context.monitor.usage_of(self._running.handle.pid) if self._running else {}
 
+    @property
+    def uses_socket(self) -> bool:
+        """Whether the next launch will listen on a Unix socket."""
+        return self._context.config().worker.engine_sockets and self._engine.socket_flag is not None
+
     async def save(self) -> None:
         await self.file.save(self._record)
 
     async def prepare(self, progress: Progress) -> Assignment:
         record = self._record
+        self._check_recorded()
         facts = await self._fetch(progress)
         await self._context.monitor.refresh()
         try:
@@ -140,7 +152,11 @@ class EngineDriver:
             await self._let_aborts_finish()
         by_itself = running.exited
         await running.terminate(self._context.config().worker.stop_timeout_s if graceful else 0)
-        self._running = self._upstream = None
+        self._running = self._upstream = self._rate = None
+        if self._socket:
+            await asyncio.to_thread(remove_socket, self._socket)
+            if session := self._context.socket_sessions.pop(self._socket, None):
+                await session.close()
         await self._context.monitor.refresh(running.handle.pid)
         if not isinstance(failure, EngineExited) and not (failure and by_itself):
             return failure
@@ -153,21 +169,40 @@ class EngineDriver:
         self.give_up_port()
         await self.file.remove()
 
-    def detach(self) -> None:
-        """Leave the engine running for the next poold."""
+    def unwatch(self) -> None:
+        """Leave the engine to the next poold. The requests that it is running go on."""
         if self._running:
             self._running.unwatch()
+
+    def detach(self) -> None:
+        """Leave the engine running for the next poold, and end its requests."""
+        self.unwatch()
         if self._upstream:
             self._upstream.close()
 
     async def relay(self, call: Call, sink: Sink) -> Answer:
-        if self._upstream is None:
+        if self._upstream is None or (rate := self._rate) is None:
             raise NotDelivered("The engine has exited.")
+        rate.begin(metered=call.metered)
         try:
             return await relay(self._upstream, call, sink)
         except asyncio.CancelledError:
             self._aborted_at = time.monotonic()
             raise
+        finally:
+            rate.end()
+
+    async def estimate_tokens(self, ran_s: float) -> int | None:
+        return await self._rate.estimate(ran_s) if self._rate else None
+
+    async def metrics_page(self) -> str | None:
+        if not (self._running and self._record.serving):
+            return None
+        address = self._record.address
+        with suppress(aiohttp.ClientError):
+            async with self._context.session_for(address).get(f"{address.url}/metrics") as reply:
+                return await reply.text(errors="replace") if reply.status == 200 else None
+        return None
 
     async def _fetch(self, progress: Progress) -> ModelFacts:
         spec = self._record.assignment.spec
@@ -186,24 +221,43 @@ class EngineDriver:
     async def _spawn(self) -> RunningEngine:
         record, context = self._record, self._context
         spec, allocation = record.assignment.spec, record.assignment.allocation
-        port = context.ports.take(record.assignment.id, allocation.gpus)
+        if self.uses_socket:
+            self.give_up_port()
+        port = 0 if self.uses_socket else context.ports.take(record.assignment.id, allocation.gpus)
         command = self._engine.corrected_command(await self._engine.command(spec, allocation, port), record.remedies)
         gpus = {"CUDA_VISIBLE_DEVICES": str(allocation.gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
         env = command.default_env | context.catalog.environ | spec.env | command.env | gpus
         try:
+            socket = None if port else await asyncio.to_thread(new_socket_path, context.config().state_dir)
+            command = self._engine.on_socket(command, socket) if socket else command
             await asyncio.to_thread(self.log.mark_launch, spec.hide_secrets(shlex.join(command.argv)))
             running = await LAUNCHERS[command.launcher].start(command.argv, env, self.log.path)
         except OSError as error:
+            if is_shortage(error):
+                raise
+            if is_disk_full(error):
+                raise NotRecorded(f"{error.filename} cannot be made: {error.strerror}.") from None
             raise EngineFailure(f"The engine cannot be launched: {error}.") from None
-        self._attach(running, Address(LOOPBACK, port))
-        await self.on_spawn(running.handle, port)
+        address = Address(socket=socket) if socket else Address(LOOPBACK, port)
+        self._attach(running, address)
+        await self.on_spawn(running.handle, address)
+        self._check_recorded()
         running.release()
         return running
 
+    def _check_recorded(self) -> None:
+        if self.file.failure:
+            raise NotRecorded(self.file.failure)
+
     def _attach(self, running: RunningEngine, address: Address) -> None:
-        self._running = running
-        self._upstream = Upstream(f"the engine of {self._record.assignment.spec.alias!r}", address.host, address.port)
+        name = f"the engine of {self._record.assignment.spec.alias!r}"
+        self._running, self._socket = running, address.socket
+        self._upstream = Upstream(name, address.host, address.port, socket=address.socket)
+        self._rate = TokenRate(self._tokens_generated)
         running.watch(lambda: self.on_exit())
+
+    async def _tokens_generated(self) -> float | None:
+        return await self._control().tokens_generated() if self._running else None
 
     async def _diagnose(self, summary: str) -> EngineFailure:
         text = await asyncio.to_thread(self.log.since_launch)

@@ -1,180 +1,41 @@
-"""The owner of an instance: the task that follows the lifecycle table, and the only writer of its record."""
+"""An instance's task, which follows the lifecycle table. Nothing but an `Instance` writes its record."""
 
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from attrs import evolve
-
-from poold.domain.errors import Code, PoolError
 from poold.domain.events import EventKind
-from poold.domain.models.instance import Assignment, Level
-from poold.domain.models.spec import ModelSpec
+from poold.domain.models.instance import Level
 from poold.engines.errors import EngineFailure, Retry
 from poold.launchers.base import Handle
-from poold.util.tasks import ChangeSignal, cancel, first_of, restart_on_error
+from poold.net.address import Address
+from poold.util.errors import is_shortage
+from poold.util.tasks import cancel, first_of, restart_on_error
 from poold.worker.instance.context import InstanceContext
-from poold.worker.instance.driver import Driver, EngineExited, WrongAnswer
+from poold.worker.instance.driver import Driver, EngineExited, NotRecorded, WrongAnswer
 from poold.worker.instance.events import EventReporter
 from poold.worker.instance.lifecycle import TRANSITIONS, Inputs, Phase, Trigger, pending_trigger
 from poold.worker.instance.record import InstanceRecord, LastFailure
-from poold.worker.instance.slots import Slots
-from poold.worker.instance.stats import Stats
+from poold.worker.instance.state import InstanceState
 from poold.worker.scheduling.planner import Step
 
 log = logging.getLogger(__name__)
 
 _LONGEST_BACKOFF_S = 60
 _CLEAN_UP_RETRY_S = 1
+_SHORTAGE_RETRY_S = 0.2
+_FULL_DISK_RETRY_S = 1
 
 
-class Instance:
+class Instance(InstanceState):
     def __init__(self, record: InstanceRecord, driver: Driver, surroundings: InstanceContext) -> None:
-        self.record = record
-        self.driver = driver
-        self.id = record.assignment.id
-        self.stats = Stats()
-        self.changes = ChangeSignal()
-        self.step: Step | None = None
-        """The scheduler's grant, until the instance's task acts on it."""
-        self.asked: Level | None = None
-        self.settled_at = Level.ACTIVE
-        self.previous_phase = Phase.UNLOADED
-        self.yielding = False
-        self.resizing = False
-        self.detail: str | None = None
-        self.urgent = record.assignment.urgent and not record.has_run
-        self.awake_since = self.lost_gpu_at = surroundings.now()
-        self.idle_since = record.last_used or surroundings.now()
-        self._context = surroundings
-        self._now = surroundings.now
-        self.slots = Slots(
-            self.spec.alias,
-            self.spec.slots,
-            surroundings.config().worker.max_queue,
-            surroundings.bodies,
-            self._load_changed,
-            surroundings.now,
-        )
+        super().__init__(record, driver, surroundings)
         self._reporter = EventReporter(record, surroundings.events, surroundings.config().node.id)
-        self._signal = asyncio.Event()
-        self._suspicion = asyncio.Event()
-        self._failure: EngineFailure | None = None
         self._granted: Step | None = None
         self._began = self._started_at = self._now()
-        self._retry = False
-        self._halting = False
-        driver.on_exit = self._wake_task
+        self._least_backoff_s = 0.0
         driver.on_spawn = self._store_handle
-
-    @property
-    def spec(self) -> ModelSpec:
-        return self.record.assignment.spec
-
-    @property
-    def phase(self) -> Phase:
-        return self.record.phase
-
-    @property
-    def needed(self) -> bool:
-        if self.record.leaving or self._halting:
-            return False
-        return bool(self.slots.queued or self.record.wanted or self.spec.always_on)
-
-    @property
-    def failing(self) -> bool:
-        return self._failure is not None or self.record.trouble is not None
-
-    # Requests from other tasks. None of them changes the phase.
-
-    def grant(self, step: Step) -> None:
-        self.step = step
-        self._wake_task()
-
-    def set_yielding(self, yielding: bool) -> None:
-        if yielding != self.yielding:
-            self.yielding = yielding
-            self._update_admission()
-
-    def suspect(self) -> None:
-        """A request has failed. Admit no more until the engine has passed a health check."""
-        if self.phase is Phase.ACTIVE:
-            self._suspicion.set()
-            self._update_admission()
-
-    def ask(self, level: Level) -> None:
-        self.asked = level
-        self.urgent = self.record.wanted = False
-        self.reconsider()
-
-    def resize(self) -> None:
-        """The instance's share no longer fits, and only a new start can give it a smaller one."""
-        if self.phase is Phase.ASLEEP:
-            self.ask(Level.UNLOADED)
-        elif self.phase is Phase.PREPARED:
-            self.resizing = True
-            self._wake_task()
-
-    def settle(self, level: Level) -> None:
-        """The instance is as near to the requested level as it can get."""
-        self.asked, self.settled_at = None, level
-        self.changes.announce()
-        self.reconsider()
-
-    def load(self) -> None:
-        """Reset the crash count, and start or wake the engine."""
-        self.record.crashes = 0
-        self.record.wanted = self.urgent = self.phase is not Phase.ACTIVE
-        self.idle_since = self._now()
-        self._retry = self.phase in (Phase.FAILED, Phase.BACKING_OFF)
-        self.reconsider()
-
-    def update(self, assignment: Assignment) -> None:
-        """Take a changed spec that needs no new engine."""
-        held = self.record.assignment
-        self.record.assignment = evolve(held, spec=assignment.spec, level2_failed=assignment.level2_failed)
-        self.reconsider()
-
-    def mark_used(self) -> None:
-        self.idle_since = self.record.last_used = self._now()
-
-    def retire(self) -> None:
-        self.record.leaving = True
-        self.slots.refuse_all(self._gone_error())
-        self.reconsider()
-
-    def halt(self) -> None:
-        """Stop the engine now, for a shutdown. The instance stays on record."""
-        self._halting = True
-        self.slots.refuse_all(self._gone_error())
-        self._wake_task()
-
-    def reconsider(self) -> None:
-        self._wake_task()
-        self._context.changed()
-
-    def check_can_serve(self) -> None:
-        """Raise if no slot will become free. After the cool-down, a request may try a failed instance again."""
-        if self.record.leaving or self._halting:
-            raise self._gone_error()
-        trouble = self.record.trouble
-        if self.phase is Phase.FAILED and trouble and not self._retry:
-            cooldown_s = self._context.config().worker.crash_cooldown_s
-            if self._now() < trouble.at + cooldown_s:
-                raise self._failure_error()
-
-    def _gone_error(self) -> PoolError:
-        if self._halting:
-            return PoolError(Code.WORKER_UNAVAILABLE, f"{self._context.config().node.id} is shutting down.")
-        return PoolError(Code.MODEL_NOT_FOUND, f"That instance of {self.spec.alias!r} has been stopped.")
-
-    def _failure_error(self) -> PoolError:
-        trouble = self.record.trouble
-        assert trouble
-        return PoolError(trouble.code, f"{self.spec.alias!r} cannot serve. {trouble.message}", retry_after_s=60)
-
-    # The task.
 
     @restart_on_error
     async def run(self) -> None:
@@ -191,6 +52,12 @@ class Instance:
             try:
                 return await self._work_until_trigger()
             except Exception as error:
+                if is_shortage(error):
+                    # The work is idempotent, and the engine is not at fault.
+                    self._progress("waiting, since poold is short of descriptors or memory")
+                    await asyncio.sleep(_SHORTAGE_RETRY_S)
+                    self.detail = None
+                    continue
                 can_fault = Trigger.FAULT in TRANSITIONS[self.phase]
                 if repr(error) != logged and not (can_fault and isinstance(error, EngineFailure)):
                     log.exception("The instance %s of %s met an unexpected error.", self.id, self.spec.alias)
@@ -281,22 +148,6 @@ class Instance:
             if isinstance(self._failure, WrongAnswer) and self.record.depth is Level.SLEEP_1:
                 self.record.level1_failed = True
 
-    def _wake_task(self) -> None:
-        self._update_admission()
-        self._signal.set()
-
-    def _update_admission(self) -> None:
-        closed = (
-            self.step
-            or self.yielding
-            or self.asked is not None
-            or self.record.leaving
-            or self._halting
-            or self._suspicion.is_set()
-            or self.driver.exited
-        )
-        self.slots.set(is_open=self.phase is Phase.ACTIVE and not closed, capacity=self.spec.slots)
-
     def _load_changed(self) -> None:
         if self.phase is not Phase.ACTIVE:
             self._signal.set()
@@ -327,8 +178,8 @@ class Instance:
         if assignment := await self.driver.prepare(self._progress):
             self.record.set_prepared(assignment)
 
-    async def _store_handle(self, handle: Handle, port: int) -> None:
-        self.record.set_spawned(handle, port)
+    async def _store_handle(self, handle: Handle, address: Address) -> None:
+        self.record.set_spawned(handle, address)
         await self.driver.save()
 
     async def _launch(self) -> None:
@@ -357,6 +208,7 @@ class Instance:
             await self.driver.check_health()
             self._suspicion.clear()
             self._update_admission()
+            self.changes.announce()
 
     async def _watch_for_hang(self) -> None:
         while True:
@@ -372,17 +224,17 @@ class Instance:
 
     async def _exit(self) -> Trigger:
         record = self.record
-        had_process = record.process is not None
+        crash = self._crash_name(record.process) if record.process else None
         failure = await self.driver.terminate(self._failure)
         record.set_exited()
         if failure is None or record.leaving or self._halting:
-            if had_process:
+            if crash:
                 self._report(EventKind.UNLOADED)
             return Trigger.DONE
-        return self._count_failure(failure)
+        return self._count_failure(failure, crash)
 
-    def _count_failure(self, failure: EngineFailure) -> Trigger:
-        record = self.record
+    def _count_failure(self, failure: EngineFailure, crash: str | None) -> Trigger:
+        record, earlier = self.record, self.record.trouble
         message = self.spec.hide_secrets(failure.message)
         excerpt = failure.excerpt and self.spec.hide_secrets(failure.excerpt)
         record.trouble = LastFailure(
@@ -391,8 +243,18 @@ class Instance:
         record.wanted = True
         if failure.remedy:
             record.add_remedy(failure.remedy)
-        if failure.retry is Retry.SOON:
+        self._least_backoff_s = 0
+        if isinstance(failure, NotRecorded):
+            self._least_backoff_s = _FULL_DISK_RETRY_S
+            self.slots.refuse_all(self._failure_error())
+            if earlier is None or earlier.message != message:
+                self._reporter.failure(EventKind.START_FAILED, message)
+            return Trigger.CRASHED
+        if crash and crash == self._pardoned:
+            kind = EventKind.CRASHED
+        elif failure.retry is Retry.SOON:
             record.crashes += 1
+            self._counted_crashes.append(crash or "")
             looping = record.crashes >= self._context.config().worker.crash_limit
             kind = EventKind.CRASH_LOOP if looping else EventKind.CRASHED
         else:
@@ -402,7 +264,7 @@ class Instance:
 
     async def _back_off(self) -> None:
         first = self._context.config().worker.restart_backoff_s
-        wait_s = min(first * 2 ** min(self.record.crashes - 1, 20), _LONGEST_BACKOFF_S)
+        wait_s = max(min(first * 2 ** min(self.record.crashes - 1, 20), _LONGEST_BACKOFF_S), self._least_backoff_s)
         self._progress(f"restarting after {wait_s:g} s")
         await asyncio.sleep(wait_s)
 

@@ -50,6 +50,8 @@ class InstanceRecord:
     serving: bool = False
     """The process has finished starting."""
     port: int | None = None
+    socket: str | None = None
+    """The Unix socket on which the engine listens, in place of a port."""
     engine_version: str | None = None
     probe: Probe | None = None
     residue: dict[str, int] = field(factory=dict)
@@ -76,6 +78,8 @@ class InstanceRecord:
 
     @property
     def address(self) -> Address:
+        if self.socket:
+            return Address(socket=self.socket)
         assert self.port
         return Address(LOOPBACK, self.port)
 
@@ -95,8 +99,8 @@ class InstanceRecord:
     def set_prepared(self, assignment: Assignment) -> None:
         self.remedies, self.assignment = self.remedies_for(assignment), assignment
 
-    def set_spawned(self, handle: Handle, port: int) -> None:
-        self.process, self.port = handle, port
+    def set_spawned(self, handle: Handle, address: Address) -> None:
+        self.process, self.port, self.socket = handle, None if address.socket else address.port, address.socket
 
     def set_started(self, started: Started) -> None:
         self.serving, self.engine_version, self.probe = True, started.version, started.probe
@@ -106,4 +110,4 @@ class InstanceRecord:
         self.resident_bytes = slept.resident_bytes or self.resident_bytes
 
     def set_exited(self) -> None:
-        self.process, self.serving, self.holds_ram = None, False, False
+        self.process, self.socket, self.serving, self.holds_ram = None, None, False, False

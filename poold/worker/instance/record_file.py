@@ -19,6 +19,8 @@ class RecordFile:
     def __init__(self, path: Path, files: StateFiles) -> None:
         self._path = path
         self._files = files
+        self.failure: str | None = None
+        """Why the last save failed, if it did."""
         self._saved: InstanceRecord | None = None
         self._warning = WarnOnce(log, f"{path} is being written again.")
 
@@ -35,12 +37,13 @@ class RecordFile:
         durable = self._saved is None or self._saved.assignment != snapshot.assignment
         self._saved = snapshot
         try:
-            await self._files.write(self._path, snapshot, durable=durable)
+            await self._files.write(self._path, snapshot, durable=durable, essential=True)
         except OSError as error:
             self._saved = None
-            cause = error.strerror or "the disk does not answer"
-            self._warning.warn(f"{self._path} cannot be written: {cause}. A restart may reload that model.")
+            self.failure = f"{self._path} cannot be written: {error.strerror or 'the disk does not answer'}."
+            self._warning.warn(f"{self.failure} A restart may reload that model.")
         else:
+            self.failure = None
             self._warning.clear()
 
     async def remove(self) -> None:

@@ -97,6 +97,15 @@ class Ledger:
     """Each device's total, less the reserve and what other programs use."""
     ram_budget: int
     occupants: dict[str, Occupant]
+    _active: dict[str, Occupant] = field(init=False, eq=False, repr=False)
+    """The occupants that can affect another. A host may have hundreds more, which are unloaded and not asked for."""
+
+    def __attrs_post_init__(self) -> None:
+        self._active = {
+            each.id: each
+            for each in self
+            if each.level is not Level.UNLOADED or each.waiting_since is not None or each.holds_ram or each.loading
+        }
 
     def __iter__(self) -> Iterator[Occupant]:
         return iter(self.occupants.values())
@@ -105,7 +114,7 @@ class Ledger:
         """The other occupants that have a process on one of this occupant's devices."""
         return [
             other
-            for other in self
+            for other in self._active.values()
             if other.level is not Level.UNLOADED and other.id != occupant.id and other.touches(occupant.shares)
         ]
 
@@ -138,7 +147,7 @@ class Ledger:
         since = math.inf if occupant.waiting_since is None else occupant.waiting_since
         ahead = [
             other
-            for other in self
+            for other in self._active.values()
             if (other.loading or other.is_in_line(before=since))
             and other.id != occupant.id
             and other.touches(occupant.shares)
@@ -168,7 +177,7 @@ class Ledger:
         policy = occupant.policy
         if not policy.can_sleep:
             return None
-        taken = sum(other.ram for other in self if other.holds_ram)
+        taken = sum(other.ram for other in self._active.values() if other.holds_ram)
         level1_fits = occupant.holds_ram or not occupant.ram or taken + occupant.ram <= self.ram_budget
         if policy.can_level2 and (at_least is Level.SLEEP_2 or not level1_fits):
             return Level.SLEEP_2
@@ -176,7 +185,7 @@ class Ledger:
 
     def move(self, occupant: Occupant, level: Level) -> None:
         """Record a transition that has just been granted."""
-        self.occupants[occupant.id] = evolve(
+        self.occupants[occupant.id] = self._active[occupant.id] = evolve(
             occupant,
             level=level,
             moving=True,

@@ -31,8 +31,20 @@ async def test_a_limited_key_is_made_counted_and_revoked(nodes):
     assert "in the past" in (await poold(node, "keys", "add", "old", "--expires", "1000000000", code=2)).err
     assert "no model 'c'" in (await poold(node, "keys", "add", "early", "--model", "c")).err
     await poold(node, "keys", "add", "intern", code=1)
-    assert "open again" not in (await poold(node, "keys", "rm", "early")).out
-    assert "open again" in (await poold(node, "keys", "rm", "intern")).out
+    assert "last key" not in (await poold(node, "keys", "rm", "early")).out
+    assert "Revoke them first" in (await poold(node, "keys", "open", code=2)).err
+    assert "poold keys open" in (await poold(node, "keys", "rm", "intern")).out
+    assert (await node.chat("a", headers=as_intern)).error == (401, "invalid_api_key")
+
+    await node.restart()
+    assert (
+        (await node.chat("a")).error
+        == (await node.chat("a", headers={"x-api-key": "any"})).error
+        == (401, "invalid_api_key")
+    )
+    assert (await poold(node, "keys", "--json")).json == {"keys": []}
+    await poold(node, "keys", "open")
+    assert (await node.chat("a")).text
     assert (await node.chat("a", headers=as_intern)).error == (401, "invalid_api_key")
 
 

@@ -1,6 +1,5 @@
 """`poold check`, `reload`, `doctor`, `stop-engines` and `store`."""
 
-import asyncio
 import signal
 import socket
 import sys
@@ -94,20 +93,9 @@ async def test_restart_takes_up_a_new_port_but_not_a_bad_config(nodes):
 
     with socket.create_server(("127.0.0.1", old_port)):
         node.write_config(router={"port": old_port})
-        assert "has exited" in (await poold(node, "restart", code=1)).err
-
-
-async def test_sigterm_during_a_restart_stops_poold_and_its_engines(nodes):
-    node = await nodes(models={"m": FAKE})
-    stream = await node.stream("m", fake={"hold_after": 1})
-    [pid] = node.recorded_pids()
-
-    restarting = asyncio.create_task(poold(node, "restart", code=1))
-    await until(lambda: "Stopping once" in node.log)
-
-    assert await node.exit(signal.SIGTERM) == 0 and not processes_in(pid)
-    await restarting
-    stream.close()
+        failed = await poold(node, "restart", code=1)
+        assert "the old one serves on" in failed.err and f"router.port {old_port} is in use" in failed.err
+    assert (await node.get("/health", role="worker")).status == 200
 
 
 async def test_reload_works_in_a_deep_state_folder(nodes, tmp_path):

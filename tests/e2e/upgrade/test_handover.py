@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import signal
 import sys
 
 from tests.support.pool import ROOT
@@ -58,7 +59,8 @@ async def test_an_upgrade_and_a_rollback_keep_every_engine_and_all_state(nodes, 
         await node.admin("asleep", "sleep")
         before = await stored_state(node)
         install(source, site)
-        await restart(node)
+        # The first release knows nothing of a handover, so the way back to it is a stop and a start.
+        await (restart(node) if source is ROOT else node.restart(signal.SIGUSR2))
 
         assert (await node.get("/features", role="manager")).status == features
         assert await stored_state(node) == before

@@ -104,6 +104,7 @@ def test_the_first_releases_own_tests_of_the_split_classes_pass(released):
     subprocess.run(unpack, cwd=source, check=True)
     tests = ["tests/worker/test_slots.py", "tests/worker/test_scheduling.py", "tests/domain", "tests/net"]
     environ = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
-    command = [sys.executable, "-m", "pytest", "-q", *tests]
+    # That test expects a request to be sent again although the engine had read it, which was a fault.
+    command = [sys.executable, "-m", "pytest", "-q", "-k", "not one_closed_just_then_is_replaced", *tests]
     ran = subprocess.run(command, cwd=source, env=environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
     assert ran.returncode == 0 and "DeprecationWarning" in ran.stdout, ran.stdout

@@ -62,9 +62,43 @@ async def upstream_that():
         each.close()
 
 
-async def test_a_connection_is_reused_and_one_closed_just_then_is_replaced(upstream_that):
+async def test_a_connection_is_reused_and_a_request_that_was_read_on_it_is_not_sent_again(upstream_that):
     upstream = await upstream_that([OK, OK, CLOSE], [OK])
-    assert [(await relay(upstream, CALL, Sink())).body for _ in range(3)] == [b"ok"] * 3
+    assert [(await relay(upstream, CALL, Sink())).body for _ in range(2)] == [b"ok"] * 2
+    with pytest.raises(UpstreamFailed):
+        await relay(upstream, CALL, Sink())
+
+
+@pytest.mark.parametrize("family", ["tcp", "unix"])
+@pytest.mark.parametrize("closes", ["before the request", "with the request unread"])
+async def test_a_connection_that_was_closed_just_as_it_was_reused_is_replaced(family, closes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    address = ("127.0.0.1", free_port()) if family == "tcp" else "engine.sock"
+    with socket.create_server(address, family=socket.AF_INET if family == "tcp" else socket.AF_UNIX) as listener:
+        tcp = address if family == "tcp" else ("localhost", 80)
+        upstream = Upstream("the engine", *tcp, socket=None if family == "tcp" else address)
+
+        async def answer(relaying):
+            await until(lambda: select.select([listener], [], [], 0)[0])
+            connection = listener.accept()[0]
+            await until(lambda: select.select([connection], [], [], 0)[0])
+            connection.recv(4096)
+            connection.sendall(OK)
+            assert (await relaying).body == b"ok"
+            return connection
+
+        async def reuse():
+            # Nothing is awaited in between, so the event loop cannot notice the close first.
+            if closes == "before the request":
+                first.close()
+            return await relay(upstream, CALL, Sink())
+
+        first = await answer(asyncio.create_task(relay(upstream, CALL, Sink())))
+        reusing = asyncio.create_task(reuse())
+        await until(lambda: first.fileno() < 0 or select.select([first], [], [], 0)[0])
+        first.close()
+        (await answer(reusing)).close()
+        upstream.close()
 
 
 async def test_a_paused_connection_is_not_reused(upstream_that):

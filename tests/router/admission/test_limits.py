@@ -43,3 +43,14 @@ def test_a_moment_from_before_the_last_takes_no_allowance_away():
     assert all(limits.admit(key, 1, now=100)[1] is None for _ in range(46))
 
     assert b"remaining-requests: 13\r\n" in limits.admit(key, 1, now=80)[0]
+
+
+def test_what_a_reply_did_not_use_of_its_reservation_comes_back():
+    limits, key = Limits(), KeySpec(name="k", tpm=1000)
+    headers, _ = limits.admit(key, 10, 0, reserve=32_000)
+    assert b"remaining-tokens: 990\r\n" in headers and limits.must_wait(key, 0)
+    assert "Lower their max_tokens" in limits.admit(key, 10, 0)[1].message
+
+    limits.correct(key, 40, 0, reserved=32_000)
+    assert not limits.must_wait(key, 0)
+    assert b"remaining-tokens: 940\r\n" in limits.admit(key, 10, 0)[0]

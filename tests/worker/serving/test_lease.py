@@ -2,7 +2,7 @@ from contextlib import closing
 
 from poold.domain.errors import Code, PoolError
 from poold.domain.models.instance import Level
-from poold.worker.instance.lease import LeaseClass
+from poold.worker.serving.lease import LeaseClass
 from tests.support.virtual import VirtualHost
 
 

@@ -1,9 +1,13 @@
-"""A restart in place: the process becomes a new poold, and its listening sockets stay open meanwhile."""
+"""The listening sockets that a daemon inherits in a restart.
+
+The first release restarts by replacing its own process, which is what `exec_new_daemon` does. An upgrade from that
+release arrives this way. Later releases restart as `poold.daemon.handover` describes.
+"""
 
 import os
 import socket
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NoReturn
 
 from attrs import frozen
@@ -45,22 +49,26 @@ def exec_new_daemon(sockets: tuple[InheritedSocket, ...], environ: Mapping[str, 
 
 
 def inherited_sockets(environ: Mapping[str, str], config: Config, *, from_systemd: bool) -> dict[Role, socket.socket]:
-    """The inherited sockets that are, or are not, from systemd.
-
-    One whose address the config no longer has is closed.
-    """
-    if (
-        _VARIABLE not in environ
-        or (inherited := codec.from_json(environ[_VARIABLE].encode(), _InheritedSockets)).pid != os.getpid()
-    ):
+    """As `usable_sockets`, for the sockets that `exec_new_daemon` has passed."""
+    if _VARIABLE not in environ:
         return {}
+    inherited = codec.from_json(environ[_VARIABLE].encode(), _InheritedSockets)
+    return usable_sockets(inherited.sockets if inherited.pid == os.getpid() else (), config, from_systemd=from_systemd)
+
+
+def usable_sockets(
+    sockets: Iterable[InheritedSocket], config: Config, *, from_systemd: bool
+) -> dict[Role, socket.socket]:
+    """Those that are, or are not, from systemd. One whose address the config no longer has is closed."""
     found = {}
-    for each in inherited.sockets:
+    for each in sockets:
         if each.from_systemd == from_systemd:
             sock = socket.socket(fileno=each.descriptor)
             sock.set_inheritable(False)
             if from_systemd or config.address_of(each.role) == (each.host, each.port):
                 found[each.role] = sock
             else:
+                # The old daemon still listens on it, and the new address may have the same port.
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
                 sock.close()
     return found

@@ -38,12 +38,10 @@ class Lease(Interruptible[PoolError]):
     waiter: Waiter
     """Set if the lease has been queued."""
 
-    def __init__(self, issuer: LeaseIssuer, kind: LeaseClass, key: str, priority: int, size: int, since: float) -> None:
+    def __init__(self, issuer: LeaseIssuer, kind: LeaseClass, key: str, priority: int, since: float) -> None:
         self.kind = kind
         self.key = key
         self.priority = priority
-        self.size = size
-        """The bytes of the request's body."""
         self.since = since
         """When the lease was asked for."""
         self._issuer = issuer

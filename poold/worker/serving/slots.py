@@ -3,16 +3,16 @@
 import asyncio
 from collections.abc import Callable, Iterator
 
-from poold.domain.budget import Budget, out_of_room
 from poold.domain.errors import Code, PoolError
-from poold.worker.instance.lease import Lease, LeaseClass, Waiter
+from poold.worker.serving.lease import Lease, LeaseClass, Waiter
 
 
 class _Queue:
     """Higher priorities go first. Within one, the keys take turns, and each key's requests keep their order."""
 
-    def __init__(self, bodies: Budget) -> None:
-        self._bodies = bodies
+    def __init__(
+        self,
+    ) -> None:
         self.by_age: dict[Lease, None] = {}
         self._by_priority: dict[int, dict[str, dict[Lease, None]]] = {}
 
@@ -23,13 +23,11 @@ class _Queue:
         return iter(self.by_age)
 
     def add(self, lease: Lease) -> None:
-        self._bodies.take(lease.size)
         self.by_age[lease] = None
         self._by_priority.setdefault(lease.priority, {}).setdefault(lease.key, {})[lease] = None
 
     def remove(self, lease: Lease) -> None:
         del self.by_age[lease]
-        self._bodies.left += lease.size
         keys = self._by_priority[lease.priority]
         del keys[lease.key][lease]
         if not keys[lease.key]:
@@ -56,19 +54,6 @@ class _Queue:
             return None
         return next(reversed(longest))
 
-    def crowded_out_by(self, priority: int, size: int) -> list[Lease]:
-        """The leases of lower priority to drop so that this body fits the budget.
-
-        The list is empty if that would not be enough.
-        """
-        lacking, leaving = size - self._bodies.left, []
-        if lacking > 0:
-            for lease in sorted(self.by_age, key=lambda each: (each.priority, -each.since)):
-                if lacking > 0 and lease.priority < priority:
-                    leaving.append(lease)
-                    lacking -= lease.size
-        return leaving if lacking <= 0 else []
-
 
 class Slots:
     """Issues an instance's leases.
@@ -77,13 +62,7 @@ class Slots:
     """
 
     def __init__(
-        self,
-        name: str,
-        capacity: int,
-        max_queue: int,
-        bodies: Budget,
-        changed: Callable[[], None],
-        now: Callable[[], float],
+        self, name: str, capacity: int, max_queue: int, changed: Callable[[], None], now: Callable[[], float]
     ) -> None:
         self.held: set[Lease] = set()
         """The leases that have a slot."""
@@ -91,11 +70,10 @@ class Slots:
         self._name = name
         self._capacity = capacity
         self._max_queue = max_queue
-        self._bodies = bodies
         self._changed = changed
         self._now = now
         self._open = False
-        self._queue = _Queue(bodies)
+        self._queue = _Queue()
 
     @property
     def inflight(self) -> int:
@@ -113,9 +91,9 @@ class Slots:
         self._open, self._capacity = is_open, capacity
         self._admit()
 
-    def new_lease(self, key: str = "", priority: int = 0, size: int = 0) -> Lease:
+    def new_lease(self, key: str = "", priority: int = 0) -> Lease:
         """An interactive lease, which holds nothing until it is acquired."""
-        return Lease(self, LeaseClass.INTERACTIVE, key, priority, size, self._now())
+        return Lease(self, LeaseClass.INTERACTIVE, key, priority, self._now())
 
     def try_acquire(self, lease: Lease) -> bool:
         if self._open and len(self.held) < self._capacity:
@@ -134,13 +112,18 @@ class Slots:
             raise
 
     def acquire_background(self) -> Lease:
-        lease = Lease(self, LeaseClass.BACKGROUND, "", 0, 0, self._now())
+        lease = Lease(self, LeaseClass.BACKGROUND, "", 0, self._now())
         self.background.add(lease)
+        return lease
+
+    def acquire_inherited(self) -> Lease:
+        """A lease for a request that an earlier poold is still relaying. It takes a slot even if none is free."""
+        self.held.add(lease := self.new_lease())
         return lease
 
     def enqueue(self, lease: Lease, waiter: Waiter) -> None:
         """Raises `PoolError` if the queue is full."""
-        self._make_place(lease.key, lease.priority, lease.size)
+        self._make_place(lease.key, lease.priority)
         lease.waiter = waiter
         self._queue.add(lease)
         self._admit()
@@ -179,11 +162,7 @@ class Slots:
                 self.held.add(lease)
                 lease.waiter.set_result(None)
 
-    def _make_place(self, key: str, priority: int, size: int) -> None:
-        for lease in self._queue.crowded_out_by(priority, size):
-            self._refuse(lease, out_of_room())
-        if size > self._bodies.left:
-            raise out_of_room()
+    def _make_place(self, key: str, priority: int) -> None:
         # Even with max_queue = 0, one request must wait at a sleeping instance in order to wake it.
         if len(self._queue) < max(self._max_queue, not self._open):
             return

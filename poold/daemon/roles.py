@@ -1,0 +1,237 @@
+"""Makes the roles of a daemon, wires them together, and starts them in order."""
+
+import asyncio
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+
+from aiohttp import web
+
+from poold.config.schema import Config, Role
+from poold.daemon import topology
+from poold.daemon.handover.successor import Successor, Switch
+from poold.daemon.listeners import Listeners
+from poold.daemon.monitoring import Monitoring
+from poold.daemon.progress import report_progress
+from poold.daemon.submitter import Submitter
+from poold.domain.inference import Backend
+from poold.domain.wire import operations as ops
+from poold.domain.wire.operations import Peer
+from poold.manager.manager import Manager
+from poold.net.client.peers import Network
+from poold.net.server.api import Api
+from poold.net.tls import client_tls, load_certificate
+from poold.router.router import Router
+from poold.store.base import Store
+from poold.store.etcd.store import EtcdStore
+from poold.store.files import StateFiles
+from poold.store.reserve import DiskReserve
+from poold.store.sqlite.store import SqliteStore
+from poold.util.tasks import Tasks, cancel, within
+from poold.util.threads import in_own_thread
+from poold.worker.api.routes import add_proxy_routes, worker_api
+from poold.worker.api.service import WorkerService
+from poold.worker.link import ManagerLink
+from poold.worker.worker import Worker
+
+STORE_FILE = "poold.db"
+# How long a start or a stop waits for a manager that does not answer.
+_MANAGER_TIMEOUT_S = 2
+_FILL_RESERVE_EVERY_S = 10
+
+
+class Roles:
+    def __init__(
+        self,
+        names: Collection[Role],
+        environ: Mapping[str, str],
+        listeners: Listeners,
+        monitoring: Monitoring,
+        on_failure: Callable[[BaseException], None],
+        *,
+        takes_over: bool,
+    ) -> None:
+        """If it `takes_over` from another daemon, the caller starts the listeners and resumes the scheduler."""
+        self.router: Router | None = None
+        self.manager: Manager | None = None
+        self.worker: Worker | None = None
+        self.urls: dict[Role, str] = {}
+        self.switch = Switch()
+        self.tasks = Tasks()
+        """These end when the state folder is released."""
+        self._names = names
+        self._environ = environ
+        self._listeners = listeners
+        self._monitoring = monitoring
+        self._on_failure = on_failure
+        self._takes_over = takes_over
+        self._local: dict[str, Backend] = {}
+        self._link: ManagerLink | None = None
+        self._worker_service: WorkerService | None = None
+        self._lead = AsyncExitStack()
+
+    async def prepare(self, stack: AsyncExitStack, config: Config) -> None:
+        """The part of the start that needs no state folder."""
+        self._config = config
+        for role in self._names:
+            self.urls[role] = await asyncio.to_thread(topology.url_of, role, config)
+        self._reserve = DiskReserve(config.state_dir)
+        self._files = StateFiles(self._reserve)
+        stack.push_async_callback(self._files.close)
+        self._network = Network(config.token, client_tls(config.tls, config.origin))
+        stack.push_async_callback(self._network.close)
+
+    async def start(self, stack: AsyncExitStack, own: Peer) -> None:
+        """`own` serves the daemon's own operations."""
+        config = self._config
+        # The store comes first, so that a damaged one is refused before any engine is touched.
+        store = await self._open_store(stack) if Role.MANAGER in self._names else None
+        await self._fill_reserve()
+        if Role.WORKER in self._names:
+            await self._start_worker(stack)
+        self._manager_peer = manager = await self._start_manager(stack, store)
+        stack.push_async_callback(self.tasks.close)
+        self.tasks.every(_FILL_RESERVE_EVERY_S, self._fill_reserve)
+        self._link = link = ManagerLink(self.worker, manager) if self.worker else None
+        self.submitter = submitter = Submitter(config, manager, link.joined if link else None, self._names)
+        leads = self.manager and self.manager.leader
+        # A manager elsewhere calls the worker back, and a predecessor holds that call until this daemon is ready.
+        if link and (leads or not self._takes_over):
+            await link.report_now(_MANAGER_TIMEOUT_S)
+        if link:
+            self._reporting = self.tasks.spawn(link.run())
+        self.tasks.spawn(submitter.run())
+        if self.manager and self.manager.leader:
+            with suppress(TimeoutError):
+                await within(submitter.accepted.wait(), _MANAGER_TIMEOUT_S)
+        if Role.ROUTER in self._names:
+            await self._start_router(stack, self.switch.wrap(Role.MANAGER, manager), own)
+            self.tasks.spawn(report_progress(config, manager, self.urls[Role.ROUTER], submitter.accepted))
+
+    def serve_predecessors(self, api: Api) -> None:
+        """Add the routes through which a draining daemon reaches these roles."""
+        api.mount(ops.MANAGER, self.switch.wrap(Role.MANAGER, self._manager_peer), None, f"/{Role.MANAGER}")
+        if self.worker and self._worker_service:
+            api.mount(ops.WORKER, self.switch.wrap(Role.WORKER, self._worker_service), None, f"/{Role.WORKER}")
+            traffic = self._listeners.traffic[Role.WORKER]
+            add_proxy_routes(api, self.worker, self.worker.supervisor, traffic, None, routine=True)
+
+    def reconfigure(self, config: Config) -> None:
+        self._config = self.submitter.config = config
+        for role in (self.worker, self.manager, self.router):
+            if role:
+                role.reconfigure(config)
+
+    async def release(self) -> None:
+        """Stop all that only one daemon of a state folder may do. Requests are still relayed."""
+        if self.router:
+            await self.router.release()
+        await self.switch.hold()
+        await self.tasks.close()
+        if self.worker:
+            await self.worker.release()
+        await self._lead.aclose()
+
+    def forward_to(self, successor: Successor) -> None:
+        self.switch.forward_to(successor)
+        if self.worker:
+            self.worker.supervisor.hand_over(successor)
+
+    async def stop_engines(self) -> None:
+        if self.worker and self._link:
+            await cancel(self._reporting)
+            await self.worker.halt()
+            if self.manager is None or self._config.manager.etcd:
+                # Tell the manager, so that it places the models elsewhere now and not after heartbeat_timeout_s.
+                await self._link.report_now(_MANAGER_TIMEOUT_S)
+
+    async def _fill_reserve(self) -> None:
+        await in_own_thread(self._reserve.fill)
+
+    async def _open_store(self, stack: AsyncExitStack) -> Store:
+        path = self._config.state_dir / STORE_FILE
+        store = open_etcd(self._config) if self._config.manager.etcd else SqliteStore(path, self._reserve)
+        await store.open()
+        for each in (stack, self._lead):
+            each.push_async_callback(store.close)
+        return store
+
+    async def _start_worker(self, stack: AsyncExitStack) -> None:
+        self.worker = worker = Worker(self._config, self._environ, self._files, self.urls[Role.WORKER])
+        stack.push_async_callback(worker.close)
+        if self._takes_over:
+            # No engine may be put to sleep before the predecessors' requests have been counted.
+            worker.supervisor.scheduler.stop()
+        await worker.start()
+        self._worker_service = service = WorkerService(worker)
+        monitoring, traffic = self._monitoring, self._listeners.traffic[Role.WORKER]
+        self._local[self._config.node.id] = backend = monitoring.watch_worker(worker)
+        switched = self.switch.wrap(Role.WORKER, service)
+        app = worker_api(worker, switched, traffic, monitoring.record, backend, monitoring.add_worker_routes)
+        await self._listen(stack, Role.WORKER, app)
+
+    async def _start_manager(self, stack: AsyncExitStack, store: Store | None) -> Peer:
+        if store is None:
+            return self._network.managers(await asyncio.to_thread(topology.manager_urls, self._config, self._names))
+        self.manager = manager = Manager(self._config, store, self._network, self.urls[Role.MANAGER], self._worker_at)
+        self._monitoring.watch_manager(manager)
+        running = asyncio.create_task(manager.run())
+        for each in (stack, self._lead):
+            each.push_async_callback(cancel, running)
+        if not self._config.manager.etcd:
+            led = self.tasks.spawn(manager.has_led.wait())
+            await asyncio.wait([running, led], return_when=asyncio.FIRST_COMPLETED)
+            if running.done():
+                led.cancel()
+                running.result()
+        running.add_done_callback(self._fail_with)
+        app = manager.api(self._monitoring.record, self._monitoring.add_routes, partial(self.switch.wrap, Role.MANAGER))
+        await self._listen(stack, Role.MANAGER, app)
+        return manager
+
+    async def _start_router(self, stack: AsyncExitStack, manager: Peer, own: Peer) -> None:
+        service = self._worker_service
+        self.router = router = Router(
+            self._config,
+            manager,
+            self._local,
+            self._network,
+            self._files,
+            self._listeners.traffic[Role.ROUTER],
+            self._monitoring.record,
+            {self._config.node.id: self.switch.wrap(Role.WORKER, service)} if service else {},
+        )
+        self._monitoring.router = router.metrics
+        await router.start()
+        stack.push_async_callback(router.close)
+        app = router.api(own, self._monitoring.add_router_routes)
+        await self._listen(stack, Role.ROUTER, app)
+
+    async def _listen(self, stack: AsyncExitStack, role: Role, app: web.Application) -> None:
+        self._listeners.add(stack, role, app)
+        # A predecessor accepts until this daemon is ready, so that no request is lost if this start fails.
+        if not self._takes_over:
+            await self._listeners.start(role)
+
+    def _worker_at(self, worker_id: str, url: str) -> Peer:
+        if self._worker_service and (worker_id, url) == (self._config.node.id, self.urls[Role.WORKER]):
+            return self._worker_service
+        return self._network.worker(url)
+
+    def _fail_with(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            self._on_failure(error)
+
+
+def open_etcd(config: Config) -> EtcdStore:
+    settings, tls = config.manager, client_tls(config.tls, config.origin)
+    if tls and config.tls.cert:
+        # An etcd that is given an authority asks every client for a certificate.
+        load_certificate(tls, config)
+    return EtcdStore(
+        settings.etcd,
+        prefix=settings.etcd_prefix,
+        ssl=tls,
+        user=settings.etcd_user,
+        password=settings.etcd_password,
+    )

@@ -1,0 +1,1 @@
+"""The requests of one instance: their leases, their queue and their statistics."""
