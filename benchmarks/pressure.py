@@ -21,7 +21,7 @@ import uvloop
 from benchmarks import harness
 from benchmarks.harness import TOKEN, progress
 from benchmarks.history import write_usage
-from tests.support.pool import Node, say
+from tests.support.pool import Node, Stream, say
 
 MB = 1 << 20
 BUDGET_MB = 100
@@ -110,22 +110,24 @@ def be_greedy(url, keys, seconds, results):
 
 
 async def be_modest(node, key, seconds):
-    """Twenty streams a second, each on a new connection. Returns their ms to the first token, and the failures."""
-    waits, failures = [], []
-    headers = {"Authorization": f"Bearer {key}", "Connection": "close"}
+    """Twenty streams a second, every other one on a new connection. Returns their waits in ms, and the failures."""
+    waits, failures = {True: [], False: []}, []
 
-    async def ask():
-        began = time.monotonic()
+    async def ask(session, is_new):
+        began, body = time.monotonic(), {"model": "chat", "messages": say("Hi"), "stream": True}
         try:
-            stream = await (await node.stream("chat", messages=say("Hi"), headers=headers)).read(1)
-            waits.append((time.monotonic() - began) * 1000)
+            response = await session.post(f"{node.url()}/v1/chat/completions", json=body, headers={"x-api-key": key})
+            assert response.status == 200, await response.text()
+            stream = await Stream(response).read(1)
+            waits[is_new].append((time.monotonic() - began) * 1000)
             assert (await stream.rest()).done and not stream.errors
         except (AssertionError, aiohttp.ClientError) as error:
             failures.append(error)
 
-    async with asyncio.TaskGroup() as group:
-        for _ in range(20 * seconds):
-            group.create_task(ask())
+    fresh = aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True))
+    async with fresh, asyncio.TaskGroup() as group:
+        for number in range(20 * seconds):
+            group.create_task(ask(fresh, True) if number % 2 else ask(node.session, False))
             await asyncio.sleep(0.05)
     return waits, failures
 
@@ -157,11 +159,18 @@ async def measure(options, folder, report):
     finally:
         await node.close()
 
-    runs = {"quiet": quiet, "under pressure": pressed}
+    runs = {
+        "quiet": quiet[False] + quiet[True],
+        "under pressure": pressed[False] + pressed[True],
+        "of these, by a client that keeps its connections": pressed[False],
+        "of these, each on a new connection": pressed[True],
+    }
     p99 = {name: statistics.quantiles(waits, n=100)[-1] for name, waits in runs.items()}
     medians = {name: statistics.median(waits) for name, waits in runs.items()}
     report.table("The well-behaved key", {"ms to the first token, median": medians, "99th percentile": p99})
     report.table("Greedy clients", {"Requests": dict(sorted(outcomes.items()))}, plot=False)
+    for failure in failures[:5]:
+        progress(repr(failure))
     report.target(f"Requests that the well-behaved key lost, of {20 * options.seconds}", len(failures), most=0)
     report.target("ms that its 99th percentile rose", p99["under pressure"] - p99["quiet"], most=100)
     report.target("Peak memory in MB", peak_mb, most=2 * BUDGET_MB + 200)

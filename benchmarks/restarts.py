@@ -7,6 +7,7 @@ import asyncio
 import sys
 import time
 from collections import Counter
+from subprocess import DEVNULL
 
 from benchmarks import harness
 from benchmarks.harness import progress
@@ -56,7 +57,7 @@ async def restart_under_load(router, restarted, count):
             for token_ms in (2, 20, 200):
                 group.create_task(load.client(kind, token_ms))
         for _ in range(count):
-            restarting = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.DEVNULL)
+            restarting = await asyncio.create_subprocess_exec(*command, stdout=DEVNULL, stderr=DEVNULL)
             assert await restarting.wait() == 0
         load.stopping = True
     await restarted.release(instance)

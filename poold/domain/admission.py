@@ -1,6 +1,5 @@
 """Shares a daemon's memory and descriptors between the requests of all keys and models."""
 
-from collections import Counter
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Protocol
@@ -9,8 +8,9 @@ from poold.domain.errors import Code, PoolError
 from poold.util.units import MIB
 
 _SMALL_BODY = 64 * 1024
-# Each limit is followed by a reserve of this share of it, which only modest requests may use.
+# This share of the places is kept for keys that hold few. Small bodies may exceed the limit on memory by as much.
 _RESERVE = 1 / 8
+_GREEDY = 4
 
 
 class Relaying(Protocol):
@@ -23,6 +23,18 @@ class Relaying(Protocol):
     @property
     def is_sent(self) -> bool:
         """The whole body has left this process."""
+
+
+class _Account:
+    """What one key holds."""
+
+    __slots__ = ("key", "priority", "size", "tickets")
+
+    def __init__(self, key: str, priority: int) -> None:
+        self.key = key
+        self.priority = priority
+        self.size = 0
+        self.tickets: dict[Ticket, None] = {}
 
 
 class Ticket:
@@ -38,9 +50,8 @@ class Ticket:
     dropped = False
     """The body is gone, so the request cannot be sent again."""
 
-    def __init__(self, admission: "Admission", key: str, priority: int, on_evict: Callable[[PoolError], None]) -> None:
-        self.key = key
-        self.priority = priority
+    def __init__(self, admission: "Admission", account: _Account, on_evict: Callable[[PoolError], None]) -> None:
+        self.account = account
         self.on_evict = on_evict
         self._admission = admission
 
@@ -55,7 +66,7 @@ class Ticket:
 
     @property
     def can_be_evicted(self) -> bool:
-        """A request that an engine is running is left alone, unless its client has stopped reading."""
+        """It waits, or its client has stopped reading. No work is lost if it ends."""
         return self.relaying is None or self.relaying.is_queued or self.unread_bytes > 0
 
     def take(self, size: int) -> None:
@@ -81,17 +92,22 @@ class Admission:
         self.used = 0
         self.limit = int(limit_mb * MIB)
         self._max_requests = max_requests
-        self._tickets: dict[Ticket, None] = {}
+        self._requests = 0
+        self._accounts: dict[str, _Account] = {}
 
     def __len__(self) -> int:
-        return len(self._tickets)
+        return self._requests
 
     def admit(self, key: str, priority: int, on_evict: Callable[[PoolError], None]) -> Ticket:
         """Raises `PoolError`. `on_evict` must make the request end with the error that it is given."""
-        ticket = Ticket(self, key, priority, on_evict)
-        if len(self._tickets) * (1 + _RESERVE) >= self._max_requests:
-            self._make_place(ticket)
-        self._tickets[ticket] = None
+        account = self._accounts.get(key) or _Account(key, priority)
+        # A key may hold twice as many places as it leaves free, or else all but the reserve.
+        free = self._max_requests - self._requests
+        if free <= self._max_requests * _RESERVE and len(account.tickets) >= 2 * free:
+            self._make_place(account)
+        self._accounts[key] = account
+        self._requests += 1
+        account.tickets[ticket := Ticket(self, account, on_evict)] = None
         return ticket
 
     def take(self, ticket: Ticket, size: int) -> None:
@@ -101,21 +117,30 @@ class Admission:
         self.count(ticket, size)
 
     def count(self, ticket: Ticket, size: int) -> None:
-        if ticket in self._tickets:
+        if ticket in ticket.account.tickets:
             self.used += size
+            ticket.account.size += size
 
     def release(self, ticket: Ticket) -> None:
         """This is idempotent."""
-        self.count(ticket, -ticket.size)
-        self._tickets.pop(ticket, None)
+        account = ticket.account
+        if ticket in account.tickets:
+            self.count(ticket, -ticket.size)
+            self._requests -= 1
+            del account.tickets[ticket]
+            if not account.tickets:
+                del self._accounts[account.key]
 
-    def _make_place(self, ticket: Ticket) -> None:
-        # A key may hold twice as many of the last places as it leaves free, so that some are left for the next key.
-        held = sum(each.key == ticket.key for each in self._tickets)
-        if held < 2 * (self._max_requests - len(self._tickets)):
-            return
+    def _make_place(self, account: _Account) -> None:
+        victims = self._victims(account, 1, 1, lambda each: len(each.tickets), lambda _: 1)
         message = "poold holds as many requests as its limit on open files allows. Try again, or raise ulimit -n."
-        self._evict(self._victims(ticket, 1, 1, lambda _: 1), PoolError(Code.WORKER_BUSY, message))
+        self._evict(victims or self._running_victim(account), PoolError(Code.WORKER_BUSY, message))
+
+    def _running_victim(self, account: _Account) -> list[Ticket]:
+        """The last resort, so that keys which hold hundreds of places cannot together shut out one that holds few."""
+        held, greediest = len(account.tickets), max(self._accounts.values(), key=lambda each: len(each.tickets))
+        is_modest = held < self._max_requests * _RESERVE and _GREEDY * (held + 1) < len(greediest.tickets)
+        return [next(reversed(greediest.tickets))] if is_modest and greediest.priority <= account.priority else []
 
     def _make_room(self, ticket: Ticket, size: int) -> None:
         whole = ticket.body_bytes + size
@@ -124,33 +149,40 @@ class Admission:
             raise PoolError(Code.REQUEST_TOO_LARGE, message)
         if whole <= _SMALL_BODY and self.used + size <= self.limit * (1 + _RESERVE):
             return
-        # A body that has been sent is kept only for a retry, so those go first.
-        spare = [each for each in self._tickets if each.on_drop and each.relaying and each.relaying.is_sent]
-        for each in sorted(spare, key=attrgetter("body_bytes"), reverse=True):
-            if self.used + size > self.limit and each.body_bytes > min(_SMALL_BODY, whole):
+        # A body that has been sent is kept only for a retry, so those go first. Small ones are not worth the loss.
+        least = min(_SMALL_BODY, whole)
+        large = [each for account in self._accounts.values() for each in account.tickets if each.body_bytes >= least]
+        for each in sorted(large, key=attrgetter("body_bytes"), reverse=True):
+            if self.used + size > self.limit and each.on_drop and each.relaying and each.relaying.is_sent:
                 each.drop_body()
         if (lacking := self.used + size - self.limit) > 0:
-            self._evict(self._victims(ticket, size, lacking, attrgetter("size")), out_of_memory())
+            weigh = attrgetter("size")
+            self._evict(self._victims(ticket.account, size, lacking, weigh, weigh), out_of_memory())
 
-    def _victims(self, ticket: Ticket, wanted: int, lacking: int, weigh: Callable[[Ticket], int]) -> list[Ticket]:
-        """The requests that must make way for `ticket`. The list is empty if they would not free enough."""
-        totals: Counter[str] = Counter({ticket.key: wanted})
-        by_key: dict[tuple[int, str], list[Ticket]] = {}
-        for each in sorted(self._tickets, key=weigh):
-            totals[each.key] += weigh(each)
-            if each.key != ticket.key and weigh(each) and each.can_be_evicted:
-                by_key.setdefault((each.priority, each.key), []).append(each)
+    def _victims(
+        self,
+        account: _Account,
+        wanted: int,
+        lacking: int,
+        total_of: Callable[[_Account], int],
+        weigh: Callable[[Ticket], int],
+    ) -> list[Ticket]:
+        """The requests that must make way for `account`. The list is empty if they would not free enough."""
+        own_rank = account.priority, -total_of(account) - wanted
+        ranks = {each: (each.priority, -total_of(each)) for each in self._accounts.values() if each is not account}
+        candidates: dict[_Account, list[Ticket]] = {}
         victims = []
-        while lacking > 0 and by_key:
-            priority, key = lowest = min(by_key, key=lambda each: (each[0], -totals[each[1]]))
-            if (priority, -totals[key]) >= (ticket.priority, -totals[ticket.key]):
-                break
+        while lacking > 0 and ranks and ranks[lowest := min(ranks, key=ranks.__getitem__)] < own_rank:
+            if lowest not in candidates:
+                evictable = (each for each in lowest.tickets if each.can_be_evicted and weigh(each))
+                candidates[lowest] = sorted(evictable, key=weigh)
+            if not candidates[lowest]:
+                del ranks[lowest]
+                continue
             # This is the key's largest request and, among equals, its newest.
-            victims.append(victim := by_key[lowest].pop())
-            totals[key] -= weigh(victim)
+            victims.append(victim := candidates[lowest].pop())
+            ranks[lowest] = lowest.priority, ranks[lowest][1] + weigh(victim)
             lacking -= weigh(victim)
-            if not by_key[lowest]:
-                del by_key[lowest]
         return victims if lacking <= 0 else []
 
     def _evict(self, victims: list[Ticket], error: PoolError) -> None:

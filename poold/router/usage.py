@@ -141,8 +141,9 @@ class UsageMeter:
             del self._batches[0]
 
     async def _send_spool(self) -> None:
+        """The oldest goes first. It may have been sent already, and the manager remembers only the latest ids."""
         with suppress(PoolError, OSError, StartupError):
-            for path in await asyncio.to_thread(lambda: list(self._spool.glob("*.json"))):
+            for path in await asyncio.to_thread(lambda: sorted(self._spool.glob("*.json"))):
                 if path.name not in self._sent_from_spool:
                     if batch := await self._files.read_or_set_aside(path, UsageBatch):
                         await self._manager.call(ops.ADD_USAGE, batch)
@@ -161,7 +162,7 @@ class UsageMeter:
         rows = self._rows()[: BATCHES_REMEMBERED * _ROWS_IN_A_BATCH]
         self._counts = dict(islice(self._counts.items(), len(rows), None))
         self._batches = [
-            UsageBatch(router=self._router, id=secrets.token_hex(8), rows=rows[at : at + _ROWS_IN_A_BATCH])
+            UsageBatch(router=self._router, id=_new_batch_id(), rows=rows[at : at + _ROWS_IN_A_BATCH])
             for at in range(0, len(rows), _ROWS_IN_A_BATCH)
         ]
         return bool(self._counts)
@@ -185,3 +186,7 @@ class UsageMeter:
             )
             for (day, key, model), (requests, prompt, completion) in self._counts.items()
         )
+
+
+def _new_batch_id() -> str:
+    return f"{time.time_ns():016x}{secrets.token_hex(4)}"

@@ -5,14 +5,14 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
-from poold.config.schema import Config
+from poold.config.schema import Config, SleepConfig
 from poold.domain.errors import PoolError
 from poold.domain.gpus import Device
 from poold.domain.models.fitting import too_little_room
 from poold.domain.models.instance import Level
 from poold.util.units import GIB, gib
 from poold.worker.instance.instance import Instance
-from poold.worker.scheduling.ledger import Ledger
+from poold.worker.scheduling.ledger import Ledger, Occupant
 from poold.worker.scheduling.planner import Decision, decide
 from poold.worker.views import occupant_of
 
@@ -47,6 +47,7 @@ class Scheduler:
         self._now = now
         self._decided = decided
         self._collided: set[str] = set()
+        self._dormant: dict[str, tuple[object, Occupant]] = {}
         self._soon: asyncio.Handle | None = None
         self._later: asyncio.TimerHandle | None = None
         self._stopped = False
@@ -72,8 +73,22 @@ class Scheduler:
         return Ledger(
             room={index: device.total_bytes - reserve - device.foreign_bytes for index, device in devices.items()},
             ram_budget=self._hardware.ram_bytes // 2 if sleep_ram_gib is None else int(sleep_ram_gib * GIB),
-            occupants={each.id: occupant_of(each, devices, config.sleep) for each in self._instances.values()},
+            occupants=self._occupants(devices, config.sleep),
         )
+
+    def _occupants(self, devices: Mapping[int, Device], defaults: SleepConfig) -> dict[str, Occupant]:
+        """A host may have hundreds of dormant instances, so their views are kept and not built each time."""
+        occupants, earlier, self._dormant = {}, self._dormant, {}
+        for instance_id, instance in self._instances.items():
+            if not instance.is_dormant:
+                occupants[instance_id] = occupant_of(instance, devices, defaults)
+                continue
+            inputs = instance.record.assignment, instance.idle_since, defaults
+            kept = earlier.get(instance_id)
+            if kept is None or kept[0] != inputs:
+                kept = inputs, occupant_of(instance, devices, defaults)
+            self._dormant[instance_id], occupants[instance_id] = kept, kept[1]
+        return occupants
 
     def no_room_for(self, instance: Instance) -> PoolError | None:
         if instance.id not in self.decision.hopeless:

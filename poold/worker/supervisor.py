@@ -9,7 +9,7 @@ from poold.config.schema import Config
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.inference import Answer, Backend, Call, NotDelivered, Sink, UpstreamFailed
-from poold.domain.models.instance import Assignment, InstanceReport, Level
+from poold.domain.models.instance import Assignment, Holdup, InstanceReport, Level
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import Tasks
 from poold.worker.instance.context import InstanceContext
@@ -22,6 +22,8 @@ from poold.worker.serving.lease import Lease
 from poold.worker.views import level_of, report_of
 
 _DELIVERY_TRIES = 3
+# The statistics of a dormant instance still decay.
+_FRESH_S = 60
 _HANDED_OVER = "A new poold has taken over."
 
 
@@ -46,6 +48,8 @@ class Supervisor:
         self._bases: dict[str, tuple[Assignment, InstanceReport]] = {}
         self._tasks = Tasks()
         self._runs: dict[str, asyncio.Task[None]] = {}
+        self._dormant: dict[str, tuple[object, InstanceReport]] = {}
+        """The reports on dormant instances, each with what it was made from."""
         self._inherited: dict[str, list[Lease]] = {}
         self._successor: Backend | None = None
         self._closed = False
@@ -77,20 +81,41 @@ class Supervisor:
 
     def reports(self) -> dict[str, InstanceReport]:
         ledger, now = self.scheduler.ledger(), self.now()
-        reports = {}
+        reports, earlier, self._dormant = {}, self._dormant, {}
+        # Dormant instances of one size have the same rivals and the same holdup.
+        by_size: dict[object, tuple[tuple[str, ...], Holdup]] = {}
         for alias, instance in self.names().items():
-            occupant = ledger.occupants[instance.id]
-            reports[alias] = report_of(
-                instance,
-                self._base_report(instance),
+            occupant, is_dormant = ledger.occupants[instance.id], instance.is_dormant
+            size = (*occupant.shares.items(), None, *occupant.grown_to.items()) if is_dormant else instance.id
+            if size not in by_size:
+                by_size[size] = ledger.rivals(occupant), ledger.holdup(occupant)
+            rivals, holdup = by_size[size]
+            inputs = (
                 occupant,
-                alias=alias,
-                no_room=self.scheduler.no_room_for(instance),
-                waiting_for=self.scheduler.decision.waits.get(instance.id),
-                rivals=ledger.rivals(occupant),
-                holdup=ledger.holdup(occupant),
-                now=now,
+                instance.record.assignment,
+                alias,
+                rivals,
+                holdup,
+                self.scheduler.decision.hopeless.get(instance.id),
+                now // _FRESH_S,
             )
+            kept = earlier.get(instance.id) if is_dormant else None
+            if kept is None or kept[0] != inputs:
+                report = report_of(
+                    instance,
+                    self._base_report(instance),
+                    occupant,
+                    alias=alias,
+                    no_room=self.scheduler.no_room_for(instance),
+                    waiting_for=self.scheduler.decision.waits.get(instance.id),
+                    rivals=rivals,
+                    holdup=holdup,
+                    now=now,
+                )
+                kept = inputs, report
+            reports[alias] = kept[1]
+            if is_dormant:
+                self._dormant[instance.id] = kept
         return reports
 
     async def infer(self, instance: str, call: Call, sink: Sink) -> Answer:

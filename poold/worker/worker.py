@@ -223,9 +223,10 @@ class Worker:
 
     def _check_devices(self, assignment: Assignment) -> None:
         """The manager chose from an older report, and an instance may have been started here directly since then."""
-        for space in spaces_of(self.report()):
-            if space.device.index in assignment.allocation.devices and space.holders_against(assignment.spec):
-                raise PoolError(Code.GPU_CONFLICT, f"GPU {space.device.index} has been taken meanwhile.")
+        for other in self.supervisor.instances.values():
+            if (assignment.spec.exclusive or other.spec.exclusive) and not other.record.leaving:
+                for index in set(assignment.allocation.devices) & set(other.record.assignment.allocation.devices):
+                    raise PoolError(Code.GPU_CONFLICT, f"GPU {index} has been taken meanwhile.")
         if not set(assignment.allocation.devices) <= self.monitor.devices.keys():
             raise PoolError(Code.RESOURCE_INSUFFICIENT, "The devices of this host have changed meanwhile.")
 

@@ -77,8 +77,18 @@ def test_keys_that_take_all_the_places_they_can_leave_some_for_the_next():
         with pytest.raises(PoolError, match="ulimit"):
             for _ in range(400):
                 taken.append(ask(admission, key, relaying=RUNNING))
-    assert [each.key for each in taken].count("a") > 300
+    assert [each.account.key for each in taken].count("a") > 300
     assert ask(admission, "modest") and len(admission) <= 372
+
+
+def test_as_a_last_resort_the_greediest_key_loses_its_newest_running_request():
+    admission, taken = Admission(1, 372), []
+    for key in "abcdefgh":
+        with pytest.raises(PoolError):
+            for _ in range(400):
+                taken.append(ask(admission, key, relaying=RUNNING))
+    assert {each.account.key for each in taken if each.evicted} == {"a"} and not taken[0].evicted
+    assert [ask(admission, "modest") for _ in range(10)] and len(admission) <= 372
 
 
 @seed(14)

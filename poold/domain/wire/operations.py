@@ -97,7 +97,13 @@ USAGE_PAGE = Operation(
     "GET", "/usage/page", m.UsagePageQuery, m.UsagePage, "A part of the usage rows", internal=True, routine=True
 )
 GET_USAGE = Operation(
-    "GET", "/usage", m.UsageQuery, m.UsageList, "Requests and tokens by day, key and model", pages=USAGE_PAGE
+    "GET",
+    "/usage",
+    m.UsageQuery,
+    m.UsageList,
+    "Requests and tokens by day, key and model",
+    pages=USAGE_PAGE,
+    timeout_s=300,
 )
 LIST_EVENTS = Operation("GET", "/events", m.EventQuery, m.EventList, "What the pool did lately, and why")
 GET_OVERVIEW = Operation(

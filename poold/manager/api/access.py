@@ -29,7 +29,8 @@ from poold.manager.state.registry import Change, Registry
 
 MAX_KEYS = 10_000
 MAX_SPLITS = 1_000
-_USAGE_PAGE_ROWS = 1000
+# A page holds up the event loop for about a millisecond.
+_USAGE_PAGE_ROWS = 250
 _ROUTERS = "routers"
 _YEAR_10000_S = 253_402_300_800
 

@@ -112,8 +112,12 @@ class Fleet:
         )
         if before is None or _room_key(before) != _room_key(site):
             self.on_room_change()
-        both = old | new
-        self._touched({each.model for key, each in both.items() if host_changed or old.get(key) != new.get(key)})
+        changed = (
+            each.model
+            for key, each in (old | new).items()
+            if host_changed or (old.get(key) is not new.get(key) and old.get(key) != new.get(key))
+        )
+        self._touched(set(changed))
 
 
 def _room_key(site: Site) -> object:

@@ -5,12 +5,14 @@ import socket
 import ssl
 import time
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from aiohttp import web
 
 # A connection gets this long to send a request before it can be closed to make room.
 _GRACE_S = 0.5
+_ANSWERED_GRACE_S = 0.01
 _HANDSHAKE_TIMEOUT_S = 30
 
 
@@ -58,6 +60,8 @@ class Connections:
         self.open: set[Connection] = set()
         self.idle: dict[Connection, float] = {}
         """The connections with no request being handled, each with the time since when, the longest idle first."""
+        self._answered: dict[Connection, float] = {}
+        """Those of them that have had their last reply, and only wait for their client to stop sending."""
 
     def add(self, connection: Connection) -> None:
         self.open.add(connection)
@@ -66,16 +70,22 @@ class Connections:
     def remove(self, connection: Connection) -> None:
         self.open.discard(connection)
         self.idle.pop(connection, None)
+        self._answered.pop(connection, None)
 
-    def mark_idle(self, connection: Connection) -> None:
+    def mark_idle(self, connection: Connection, *, for_good: bool = False) -> None:
         if connection in self.open:
             self.idle[connection] = time.monotonic()
+            if for_good:
+                self._answered[connection] = time.monotonic()
 
-    def make_room(self) -> bool:
-        """Close the connection that has been idle longest. Return False if none can be closed yet."""
-        for connection, since in self.idle.items():
-            if time.monotonic() - since < _GRACE_S:
-                break
+    def make_room(self, *, close_idle: bool) -> bool:
+        """Close a connection that has had its last reply, or else the longest idle. Return whether one was closed."""
+        return _close_first(self._answered, _ANSWERED_GRACE_S) or (close_idle and _close_first(self.idle, _GRACE_S))
+
+
+def _close_first(connections: dict[Connection, float], grace_s: float) -> bool:
+    for connection, since in islice(connections.items(), 1):
+        if time.monotonic() - since >= grace_s:
             connection.hang_up(flush=False)
             return True
-        return False
+    return False

@@ -88,10 +88,11 @@ class Listener:
         async def handle_as_busy(request: web.BaseRequest) -> web.StreamResponse:
             connection = cast(Connection, request.protocol)
             connections.idle.pop(connection, None)
+            response = None
             try:
-                return await handle(request)
+                return (response := await handle(request))
             finally:
-                connections.mark_idle(connection)
+                connections.mark_idle(connection, for_good=response is not None and response.keep_alive is False)
 
         server.request_handler = handle_as_busy
         self._socket.setblocking(False)
@@ -132,10 +133,12 @@ class Listener:
     def _accept(self) -> None:
         connections, server = self._connections, self._runner.server
         assert server
-        if len(connections.open) >= self._limit and not connections.make_room():
-            self._pause()
-            return
-        for _ in range(min(max(self._limit - len(connections.open), 1), _ACCEPTS_AT_ONCE)):
+        for accepted in range(_ACCEPTS_AT_ONCE):
+            # Only the first turn is sure to find a newcomer, for which an idle connection is worth closing.
+            if len(connections.open) >= self._limit and not connections.make_room(close_idle=not accepted):
+                if not accepted:
+                    self._pause()
+                return
             try:
                 sock, _ = self._socket.accept()
             except OSError as error:

@@ -79,6 +79,13 @@ class InstanceState(ABC):
         return bool(self.slots.queued or self.record.wanted or self.spec.always_on)
 
     @property
+    def is_dormant(self) -> bool:
+        """It is unloaded and nothing is asked of it, so nothing about it changes."""
+        return self.record.phase is Phase.UNLOADED and not (
+            self.needed or self.record.leaving or self.urgent or self.asked is not None
+        )
+
+    @property
     def failing(self) -> bool:
         return self._failure is not None or self.record.trouble is not None
 

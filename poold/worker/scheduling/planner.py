@@ -73,7 +73,7 @@ class _Planner:
         for each in candidates:
             if each.wanted and each.waiting_since is None:
                 self._plan_warm_start(ledger.occupants[each.id])
-        for each in list(ledger):
+        for each in [each for each in ledger if each.level is not Level.UNLOADED]:
             self._sleep_if_idle(each)
         return self._decision
 
