@@ -247,5 +247,5 @@ async def _worker(worker: WorkerView, network: Network) -> Finding:
 def _open_files() -> Iterator[Finding]:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 < most < _FEW_FILES:
-        found = f"Only {most} files may be open, which allows about {most // 2} streams."
+        found = f"Only {most} files may be open, which allows about {most * 3 // 8} requests at once."
         yield warning("limits", found, "Raise the hard limit (`ulimit -Hn`), or use the systemd unit.")

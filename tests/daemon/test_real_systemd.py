@@ -18,6 +18,7 @@ from tests.support.waiting import until
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
 CONFIG = "/etc/poold/poold.toml"
+WATCHDOG_FED_AT = "systemctl show --value --property=WatchdogTimestampMonotonic poold"
 ASK = """curl --silent --fail --max-time 100 127.0.0.1:8000/v1/completions -d '{"model": "m", "prompt": "Hi"}'"""
 
 
@@ -102,6 +103,21 @@ async def test_engines_outlive_restarts_and_crashes_but_not_a_stop(container):
     load = asyncio.create_task(run(f"until [ -e /tmp/enough ]; do {ASK}; done"))
     await run("systemctl restart poold; poold restart; systemctl reload poold; touch /tmp/enough")
     await load
+
+    # The watchdog must be fed by the successor, through the process that systemd knows.
+    main_pid = await run("systemctl show --value --property=MainPID poold")
+    await run("poold restart")
+    fed_at = await run(WATCHDOG_FED_AT)
+    lasting = asyncio.create_task(run(ASK.replace('"Hi"', '"Hi", "fake": {"first_token_ms": 8000}')))
+    await run("poold restart; systemctl reload poold")
+    await lasting
+    assert await run("systemctl show --value --property=MainPID poold") == main_pid
+
+    async def is_fed():
+        return await run(WATCHDOG_FED_AT) != fed_at
+
+    await until(is_fed, every=0.2)
+    assert not await container.has_been_restarted()
 
     await run("kill -KILL $(systemctl show --value --property=MainPID poold)")
     await until(container.has_been_restarted, every=0.2)

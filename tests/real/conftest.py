@@ -36,6 +36,7 @@ def real_node(tmp_path_factory, real_traces):
         env={"CUDA_VISIBLE_DEVICES": "", "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf"},
         # Only a request that brings a sampled traceparent is traced.
         tracing={"endpoint": real_traces.url, "sample_ratio": 0},
+        worker={"engine_sockets": True},
         vllm={"python": vllm_python()},
         models={
             CHAT: real_spec(

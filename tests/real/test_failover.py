@@ -68,6 +68,7 @@ async def test_a_replica_is_killed_mid_stream(real, two_replicas):
 async def test_every_cut_gives_the_same_text_and_usage(real, nodes, asking):
     assert (await real.admin(CHAT, "wake")).status == 200
     head = await nodes(role="router,manager", cluster={"heartbeat_timeout_s": 3600})
-    async with Cutter(head, CHAT, (await real.instance(CHAT))["port"]) as cutter:
+    [socket] = [each["socket"] for each in real.records() if each["assignment"]["spec"]["alias"] == CHAT]
+    async with Cutter(head, CHAT, None, socket) as cutter:
         whole = await check_every_cut(head, cutter, **asking, max_tokens=6, temperature=0, stream_options=USAGE)
     assert "\n" in whole.text.strip(), "no cut fell after whitespace"

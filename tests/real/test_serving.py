@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 
 from poold.launchers import procfs
+from tests.support.commands import poold
 from tests.support.pool import processes_in, say
 from tests.support.real import CHAT, EMBED, KV_CACHE_BYTES
 from tests.support.waiting import until
 
+USAGE = {"include_usage": True}
 QUESTION = {"model": CHAT, "messages": say("What is the capital of France?"), "max_tokens": 16, "temperature": 0}
 
 
@@ -66,6 +68,17 @@ async def test_the_same_engines_answer_after_poold_is_killed(real):
     assert await answer(real) == before[0]
     assert (await vectors(real, "Hello"))[0] == pytest.approx(before[1][0], abs=1e-5)
     assert [(await real.instance(alias))["pid"] for alias in (CHAT, EMBED)] == pids
+
+
+async def test_engines_listen_on_private_sockets_and_a_stream_outlasts_a_restart(real):
+    assert [(await real.instance(alias))["port"] for alias in (CHAT, EMBED)] == [None, None]
+    assert all(Path(each["socket"]).parent.stat().st_mode & 0o777 == 0o700 for each in real.records())
+    stream = await (await real.stream(CHAT, max_tokens=100, ignore_eos=True, stream_options=USAGE)).read(1)
+
+    await poold(real, "restart")
+
+    assert await answer(real)
+    assert (await stream.rest()).events[-1]["usage"]["completion_tokens"] == 100 and not stream.errors
 
 
 async def test_a_killed_engine_comes_back_and_leaves_no_orphan(real):

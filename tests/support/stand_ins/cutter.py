@@ -21,13 +21,14 @@ ENDINGS = {
 class Cutter:
     """Joins the pool of `head` with one instance of `model`. Use it with `async with`."""
 
-    def __init__(self, head, model, engine_port):
+    def __init__(self, head, model, engine_port, engine_socket=None):
         self.cuts = deque()
         """For each coming stream: the number of events to let through, and a key of ENDINGS."""
         self.generations = []
         self._head = head
         self.model = model
-        self._engine = f"http://127.0.0.1:{engine_port}"
+        self._engine = f"http://127.0.0.1:{engine_port or 80}"
+        self._socket = engine_socket
         self._port = free_port()
         instance = {"id": "cut", "model": model, "status": "RUNNING", "sleep_level": 0}
         self._report = {
@@ -41,7 +42,7 @@ class Cutter:
         app.router.add_get("/info", self._info)
         app.router.add_get("/health", self._health)
         app.router.add_post("/proxy/cut/{path:.+}", self._proxy)
-        self._session = aiohttp.ClientSession()
+        self._session = aiohttp.ClientSession(connector=aiohttp.UnixConnector(self._socket) if self._socket else None)
         self._runner = web.AppRunner(app, shutdown_timeout=0.1)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self._port).start()
