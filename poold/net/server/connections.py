@@ -1,6 +1,7 @@
 """The connections that a daemon has accepted, which must stay within its limit on open files."""
 
 import asyncio
+import select
 import socket
 import ssl
 import time
@@ -22,6 +23,20 @@ class Connection(web.RequestHandler):
         self.owner = owner
         self._connections = connections
         self._opening: asyncio.Task[None] | None = None
+        self.has_received = False
+        self.was_spared = False
+
+    def data_received(self, data: bytes) -> None:
+        self.has_received = True
+        super().data_received(data)
+
+    def is_sending(self) -> bool:
+        """Whether bytes have arrived since it became idle, read or not."""
+        if self.has_received or self.transport is None:
+            return self.has_received
+        poll = select.poll()
+        poll.register(self.transport.get_extra_info("socket").fileno(), select.POLLIN)
+        return bool(poll.poll(0))
 
     def open(self, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
         async def handshake() -> None:
@@ -75,17 +90,28 @@ class Connections:
     def mark_idle(self, connection: Connection, *, for_good: bool = False) -> None:
         if connection in self.open:
             self.idle[connection] = time.monotonic()
+            connection.has_received = connection.was_spared = False
             if for_good:
                 self._answered[connection] = time.monotonic()
 
     def make_room(self, *, close_idle: bool) -> bool:
         """Close a connection that has had its last reply, or else the longest idle. Return whether one was closed."""
-        return _close_first(self._answered, _ANSWERED_GRACE_S) or (close_idle and _close_first(self.idle, _GRACE_S))
+        connection = _first_due(self._answered, _ANSWERED_GRACE_S)
+        while not connection and close_idle and (idlest := _first_due(self.idle, _GRACE_S)):
+            if idlest.was_spared or not idlest.is_sending():
+                connection = idlest
+            else:
+                # Its request is on the way. It gets more time only once, or a client that trickles would stay for ever.
+                idlest.was_spared = True
+                del self.idle[idlest]
+                self.idle[idlest] = time.monotonic()
+        if connection:
+            connection.hang_up(flush=False)
+        return connection is not None
 
 
-def _close_first(connections: dict[Connection, float], grace_s: float) -> bool:
+def _first_due(connections: dict[Connection, float], grace_s: float) -> Connection | None:
     for connection, since in islice(connections.items(), 1):
         if time.monotonic() - since >= grace_s:
-            connection.hang_up(flush=False)
-            return True
-    return False
+            return connection
+    return None
