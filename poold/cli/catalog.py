@@ -31,6 +31,7 @@ COMMANDS: tuple[Entry, ...] = (
     Entry("reload", "host", "Make the running poold read its config again."),
     Entry("restart", "host", "Restart poold, losing no request and no engine."),
     Entry("doctor", "doctor", "Check this host, and say how to fix what is wrong."),
+    Entry("verify", "verify", "Try a model's start, sleep and wake on this host."),
     Entry("stop-engines", "host", "Stop the engines that a dead poold left behind."),
     Entry("store", "host", "Move the manager's state into etcd."),
     Entry("completion", "completion", "Print the shell's completion script."),

@@ -57,10 +57,10 @@ def spec_from(
     """`base` holds the fields of a model that is known as `source`."""
     spelt_out = [*map(_env_assignment, env), *([f"args={args}"] if args else []), *assignments]
     given = {name: value for name, value in flags.items() if value is not None and value is not False}
-    return codec.read_strictly((base or _fields_of(source)) | given | fields_from(spelt_out), ModelSpec)
+    return codec.read_strictly((base or fields_of_source(source)) | given | fields_from(spelt_out), ModelSpec)
 
 
-def _fields_of(source: str) -> dict[str, Any]:
+def fields_of_source(source: str) -> dict[str, Any]:
     # A path need not exist here, since it is the worker's.
     is_path = source.startswith(("/", "~", ".")) or os.access(source, os.F_OK)
     if is_path and not source.startswith(("/", "~")):

@@ -32,12 +32,14 @@ from poold.net.tls import client_tls
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
 from poold.util.units import GIB, gib
-from poold.worker.devices.sensors import Nvml, SensorError
+from poold.worker.devices.sensors import Nvml, SensorError, mig_problem
 
 _DEADLINE_S = 30
 _ROOM_FOR_STATE = 1 * GIB
 _ROOM_FOR_MODELS = 20 * GIB
 _FEW_FILES = 8192
+# The oldest driver that runs each major version of CUDA.
+_DRIVER_FOR_CUDA = {11: 450, 12: 525, 13: 580}
 # These are taken from the running daemon's environment. None names a program, which sudo would run as root.
 _SETTINGS = (
     "POOLD_ADMIN_KEY",
@@ -170,6 +172,9 @@ def _gpus(config: Config, environ: Mapping[str, str]) -> Iterator[Finding]:
     if config.worker.simulated_gpus:
         yield ok("GPUs", f"{len(config.worker.simulated_gpus)} simulated, for fake models")
         return
+    if mig := mig_problem(environ.get("CUDA_VISIBLE_DEVICES")):
+        found, _, fix = mig.partition(". ")
+        yield problem("GPUs", f"{found}.", fix)
     try:
         readings = Nvml(environ.get("CUDA_VISIBLE_DEVICES")).read(())
         yield ok("driver", f"NVIDIA {pynvml.nvmlSystemGetDriverVersion()}")
@@ -191,10 +196,23 @@ def _gpus(config: Config, environ: Mapping[str, str]) -> Iterator[Finding]:
 
 
 async def _engines(config: Config, environ: Mapping[str, str]) -> list[Finding]:
-    return [
+    installations = await Catalog(config, environ).installations()
+    findings = [
         (ok if each.fix is None else problem if each.required else warning)(each.engine, each.description, each.fix)
-        for each in await Catalog(config, environ).installations()
+        for each in installations
     ]
+    if cuda := max((each.cuda or 0 for each in installations), default=0):
+        findings += await _in_thread(_driver_for, cuda)
+    return findings
+
+
+def _driver_for(cuda: int) -> Iterator[Finding]:
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        version, needed = pynvml.nvmlSystemGetDriverVersion(), _DRIVER_FOR_CUDA.get(cuda, 0)
+        if int(version.partition(".")[0]) < needed:
+            found = f"vLLM is built for CUDA {cuda}, and the driver {version} is too old for that."
+            yield problem("driver", found, f"Install driver {needed} or newer, or a vLLM for an older CUDA.")
 
 
 async def _etcd(config: Config) -> list[Finding]:

@@ -32,6 +32,8 @@ async def until_ready(
     pool: Pool, screen: Screen, model: ModelView, no_wait: bool, timeout: float | None, old: Collection[str] = ()
 ) -> None:
     """`old` are the instances that must have been replaced."""
+    for warning in model.warnings:
+        screen.note(warning)
     is_due = model.status is not ModelStatus.STOPPED and (model.min_replicas or model.instances)
     if no_wait or not is_due:
         screen.result(model, f"{model.alias} is {model.status}. {model.error or ''}".strip())

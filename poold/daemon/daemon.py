@@ -26,6 +26,7 @@ from poold.domain.errors import PoolError, StartupError, invalid
 from poold.domain.wire import operations as ops
 from poold.domain.wire.messages import Done, HeldLeases, Nothing, ReloadReply
 from poold.domain.wire.operations import Peer
+from poold.domain.wire.verification import VerifyReport, VerifyRequest
 from poold.manager.manager import Manager
 from poold.net.server.api import Api
 from poold.net.tls import Certificate, server_tls
@@ -33,6 +34,7 @@ from poold.router.router import Router
 from poold.telemetry.audit import AuditLog
 from poold.telemetry.logs import set_style
 from poold.util.tasks import cancel
+from poold.worker.verify.trial import verify
 from poold.worker.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -242,7 +244,8 @@ class Daemon:
         control.on(ops.RESTART_DAEMON, self._restart)
         control.on(ops.HELD_LEASES, self._held_leases)
         control.on(ops.STOP_DRAINING, self._end_requests)
-        api.mount([ops.RESTART_DAEMON, ops.HELD_LEASES, ops.STOP_DRAINING], control, None)
+        control.on(ops.VERIFY, self._verify)
+        api.mount([ops.RESTART_DAEMON, ops.HELD_LEASES, ops.STOP_DRAINING, ops.VERIFY], control, None)
         api.mount(ops.DAEMON, own, None)
         self._running.serve_predecessors(api)
         await self._listeners.serve_control(stack, sock, api.finish())
@@ -250,6 +253,12 @@ class Daemon:
     async def _reload(self, request: Nothing) -> ReloadReply:
         await self.ready.wait()
         return await self._reloader.reload(request)
+
+    async def _verify(self, request: VerifyRequest) -> VerifyReport:
+        await self.ready.wait()
+        if self.worker is None:
+            raise invalid("This poold has no worker. Run it on a host that has the GPUs.")
+        return await verify(self.worker, request)
 
     async def _restart(self, _: Nothing) -> Done:
         """Refuses to restart if the next poold would reject the config."""

@@ -185,14 +185,20 @@ def _only(shape: type | tuple[type, ...], wanted: str, hook: _Hook) -> _Hook:
     return structure
 
 
+def _after(respell: Callable[[Any], Any], hook: _Hook) -> _Hook:
+    return lambda value, cls: hook(respell(value), cls)
+
+
 def _converter(*, strict: bool) -> cattrs.Converter:
     converter = cattrs.Converter(omit_if_default=strict, unstruct_collection_overrides={tuple: list})
 
     def record(cls: Any) -> _Hook:
-        hook = make_dict_structure_fn(cls, converter, _cattrs_forbid_extra_keys=strict)
-        # A class may accept older or shorter spellings of its fields.
-        respell = getattr(cls, "respell", None)
-        return _only(dict, "a table", (lambda value, cls: hook(respell(value), cls)) if respell else hook)
+        hook: _Hook = make_dict_structure_fn(cls, converter, _cattrs_forbid_extra_keys=strict)
+        # A class may accept older or shorter spellings of its fields. What is stored is never taken as input.
+        for name in ("respell", "respell_input") if strict else ("respell",):
+            if respell := getattr(cls, name, None):
+                hook = _after(respell, hook)
+        return _only(dict, "a table", hook)
 
     def sequence(cls: Any) -> _Hook:
         return _only((list, tuple), "a list", cattrs.cols.homogenous_tuple_structure_factory(cls, converter))

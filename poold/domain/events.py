@@ -21,6 +21,8 @@ class EventKind(StrEnum):
     CRASHED = "crashed"
     CRASH_LOOP = "crash_loop"
     START_FAILED = "start_failed"
+    CACHE_FULL = "cache_full"
+    DEVICE_CHANGED = "device_changed"
     ADOPTED = "adopted"
     PENDING = "pending"
     STILL_PENDING = "still_pending"

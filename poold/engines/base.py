@@ -10,14 +10,26 @@ from attrs import evolve, field, frozen
 
 from poold.config.schema import Config
 from poold.domain.checks import FieldError
+from poold.domain.inference import Call
+from poold.domain.models.facts import ModelFacts
 from poold.domain.models.rules import EngineRules
-from poold.domain.models.sizing import Allocation, ModelFacts
-from poold.domain.models.spec import ModelSpec
+from poold.domain.models.sizing import Allocation
+from poold.domain.models.spec import AUTO, NONE, ModelSpec
 from poold.engines.client import EngineClient
 from poold.engines.control import Control
-from poold.engines.errors import EngineFailure, Remedy
+from poold.engines.errors import WITHOUT, EngineFailure, Remedy
 
 Progress = Callable[[str], None]
+
+# The fields that only some engines take, each with its default.
+_ENGINE_FIELDS: dict[str, object] = {
+    "gpu_layers": None,
+    "runtime": None,
+    "loras": {},
+    "kv_cache_tokens": None,
+    "tool_parser": AUTO,
+    "reasoning_parser": NONE,
+}
 
 
 @frozen
@@ -38,13 +50,32 @@ class Installation:
     fix: str | None = None
     """Set if the copy cannot be used."""
     required: bool = True
+    cuda: int | None = None
+    """The major version of CUDA that the driver must support."""
+
+
+@frozen
+class MemoryUse:
+    """What an engine has said about its memory on each device, in bytes. A figure that it has not given is None."""
+
+    weights: int | None = None
+    left_for_cache: int | None = None
+    """What its share left after the weights and the overhead. This is negative if they alone exceed it."""
+    tokens: int | None = None
+    context: int | None = None
+    size_of_tokens: int | None = None
+    """What so many `tokens` take in requests of this `context`."""
+    ran_short: bool = False
+    """The start failed, since too little was left for the cache."""
+    fraction: float | None = None
+    """The share that the engine was given, if a remedy changed it."""
 
 
 class Engine(EngineRules, Protocol):
     """The class methods are pure, so a manager uses them too. Only a worker makes an instance and does I/O."""
 
     own_fields: ClassVar[tuple[str, ...]] = ()
-    """Which of the spec's `gpu_layers`, `loras` and `runtime` the engine takes."""
+    """Which of the fields in `_ENGINE_FIELDS` the engine takes."""
     socket_flag: ClassVar[str | None] = None
     """The flag that gives the engine a Unix socket in place of `--host` and `--port`, if it has one."""
 
@@ -52,8 +83,8 @@ class Engine(EngineRules, Protocol):
     def check(cls, spec: ModelSpec) -> None:
         if not (spec.model_name or spec.model_path or spec.fake):
             raise FieldError("model_name", "is required, unless model_path is set")
-        for name in ("gpu_layers", "runtime", "loras"):
-            if name not in cls.own_fields and getattr(spec, name) not in (None, {}):
+        for name, default in _ENGINE_FIELDS.items():
+            if name not in cls.own_fields and getattr(spec, name) != default:
                 raise FieldError(name, cls._why_not(name))
 
     @classmethod
@@ -90,6 +121,17 @@ class Engine(EngineRules, Protocol):
     async def command(self, spec: ModelSpec, allocation: Allocation, port: int) -> Command:
         """The command that serves `spec.alias` on 127.0.0.1 at `port`."""
 
+    def flags_for(self, spec: ModelSpec, facts: ModelFacts, remedies: Mapping[str, str]) -> list[str]:
+        """Further flags, which follow from the model's files."""
+        return []
+
+    def check_call(self, call: Call, spec: ModelSpec, facts: ModelFacts, remedies: Mapping[str, str]) -> None:
+        """Raise `PoolError` for a request that the engine would answer wrongly instead of refusing."""
+        return
+
+    def memory_use(self, log: str, remedies: Mapping[str, str]) -> MemoryUse:
+        return MemoryUse()
+
     def on_socket(self, command: Command, path: str) -> Command:
         """The command, changed to listen on a Unix socket. This is called only if there is a `socket_flag`."""
         assert self.socket_flag
@@ -114,4 +156,5 @@ class Engine(EngineRules, Protocol):
 
     def corrected_command(self, command: Command, remedies: Mapping[str, str]) -> Command:
         # If a flag is given twice, the last value holds.
-        return evolve(command, argv=(*command.argv, *chain.from_iterable(remedies.items())))
+        added = [remedy for remedy in remedies.items() if remedy[1] != WITHOUT]
+        return evolve(command, argv=(*command.argv, *chain.from_iterable(added)))

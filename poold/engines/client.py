@@ -11,7 +11,11 @@ from poold.engines.errors import EngineFailure
 from poold.util.errors import is_shortage
 
 
-class RequestRejected(EngineFailure):
+class ErrorReply(EngineFailure):
+    """The engine is alive, and answered with an error."""
+
+
+class RequestRejected(ErrorReply):
     """The engine answered that it does not serve this request."""
 
 
@@ -44,6 +48,9 @@ class EngineClient:
     async def tokens_generated(self) -> float | None:
         return None
 
+    async def preemptions(self) -> float | None:
+        return None
+
     async def _call(self, method: str, path: str, **options: Any) -> bytes:
         try:
             async with self._session.request(method, self._url + path, **options) as response:
@@ -54,7 +61,7 @@ class EngineClient:
             raise EngineFailure(f"The engine did not answer {path}: {error or type(error).__name__}.") from None
         if response.status < 300:
             return body
-        kind = RequestRejected if response.status < 500 or response.status == 501 else EngineFailure
+        kind = RequestRejected if response.status < 500 or response.status == 501 else ErrorReply
         raise kind(f"The engine answered {path} with {response.status}: {body[:300].decode(errors='replace')}")
 
 

@@ -14,6 +14,8 @@ class Probe:
     path: str
     text: str | None = None
     vector: tuple[float, ...] = ()
+    near_ties: tuple[str, ...] = ()
+    """Other beginnings of `text`, each ending in a token that was almost as likely as the one chosen."""
     warm_up_path: str | None = None
     """The route that suits the model's task. It can differ from `path`."""
 
@@ -25,10 +27,16 @@ class Probe:
         # GPU kernels are not bit-exact from run to run, while lost weights change every number.
         tolerance = 0.02 * max(map(abs, self.vector), default=0)
         return (
-            self.text == other.text
+            self._text_matches(other.text or "")
             and len(self.vector) == len(other.vector)
             and all(abs(a - b) <= tolerance for a, b in zip(self.vector, other.vector, strict=True))
         )
+
+    def _text_matches(self, other: str) -> bool:
+        """After one different token, the rest of two answers cannot be compared. Lost weights change the first."""
+        text = self.text or ""
+        same_start = other.startswith(text[: (len(text) + 1) // 2]) if text.strip() else other == text
+        return same_start or other.startswith(self.near_ties)
 
 
 class Control(Protocol):
@@ -48,6 +56,9 @@ class Control(Protocol):
 
     async def tokens_generated(self) -> float | None:
         """The tokens of all requests so far, those that still run included."""
+
+    async def preemptions(self) -> float | None:
+        """How often a request has been set back, since the cache was full."""
 
 
 @runtime_checkable

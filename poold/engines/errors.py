@@ -6,6 +6,8 @@ from poold.domain.errors import Code, PoolError
 
 Remedy = tuple[str, str]
 """A flag and its value, which correct a start that failed."""
+WITHOUT = ""
+"""As the value of a remedy, this leaves out a flag that poold had chosen."""
 
 
 class Retry(StrEnum):

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Self
 
 from poold.config.schema import Config
+from poold.domain.models.facts import ModelFacts
 from poold.domain.models.rules import Parallelism, rules_named
-from poold.domain.models.sizing import Allocation, ModelFacts
+from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec
 from poold.engines.base import Command, Progress
 from poold.engines.own_module import own_module
 from poold.engines.vllm.command import vllm_command
 from poold.engines.vllm.engine import VllmCompatible
-from poold.engines.vllm.facts import facts_of
-from poold.engines.weights.files import fetch_files, inspect_files
+from poold.engines.vllm.install import Package
 
 
 class Fake(VllmCompatible):
@@ -70,14 +70,15 @@ class Fake(VllmCompatible):
         return cls(config.worker.simulated_gpus, config.state_dir / "simulated-gpus", environ)
 
     async def inspect(self, spec: ModelSpec) -> ModelFacts:
-        if not spec.model_path:
-            return ModelFacts()
-        return facts_of(await inspect_files(spec, self._environ), spec.args)
+        return await self._read(spec, None)
 
     async def fetch(self, spec: ModelSpec, progress: Progress) -> ModelFacts:
+        return await self._read(spec, progress)
+
+    async def _read(self, spec: ModelSpec, progress: Progress | None) -> ModelFacts:
         if not spec.model_path:
             return ModelFacts()
-        return facts_of(await fetch_files(spec, self._environ, progress), spec.args)
+        return await self._facts(spec, await self._files(spec, progress), Package(), progress)
 
     async def command(self, spec: ModelSpec, allocation: Allocation, port: int) -> Command:
         program = [*own_module("poold.engines.fake_server"), f"--fake-delay-ms={spec.fake_delay_ms}"]

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from attrs import evolve, frozen
 
 from poold.domain.gpus import Device
+from poold.domain.models.facts import ModelFacts
 from poold.domain.models.fitting import DeviceSpace, fit
-from poold.domain.models.sizing import ModelFacts
 from poold.simulation.baseline import stop_and_start
 from poold.simulation.outcome import Goal, Run, RunSummary
 from poold.simulation.pool import simulate

@@ -35,8 +35,26 @@ def sleep_policy(instance: Instance, defaults: SleepConfig) -> SleepPolicy:
         unload_after_s=chosen(own.unload_after_s, defaults.unload_after_s),
         min_awake_s=chosen(own.min_awake_s, defaults.min_awake_s),
         can_sleep=instance.driver.can_sleep and not record.level1_failed,
+        can_level1=not record.unified_memory,
         can_level2=trusted and not (record.level2_failed or record.assignment.level2_failed),
     )
+
+
+def why_not_reached(policy: SleepPolicy, wanted: Level, reached: Level) -> str:
+    """The end of a sentence that names the level reached."""
+    if reached is wanted:
+        return ""
+    if reached > wanted:
+        return ", which is deeper"
+    if not policy.can_sleep:
+        return ": its engine cannot sleep, and can only be unloaded"
+    if not policy.can_level2 and wanted is Level.SLEEP_2 and reached is Level.SLEEP_1:
+        return ": it is not trusted to wake from level 2 (see sleep.allow_level2)"
+    if reached is Level.SLEEP_1:
+        return ": the way to level 2 leads through waking, for which its GPU has no room"
+    if not policy.can_level1:
+        return ": its GPU uses the host's RAM, so level 1 would free nothing"
+    return ": its weights do not fit into sleep_ram_gib"
 
 
 def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: SleepConfig) -> Occupant:
@@ -46,8 +64,10 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
     shares = {device.index: device.share(allocation.fraction) for device in own}
     # On a CPU, the weights already are in host RAM, and sleep frees none of it.
     on_gpu = any(device.kind is not DeviceKind.CPU for device in own)
+    measured = record.assignment.facts.measured_on(own[0], len(own)).residue_bytes if own else None
+    expected_residue = measured or ASSUMED_RESIDUE
     residue = {
-        index: record.residue.get(str(index), min(share, ASSUMED_RESIDUE)) if on_gpu else share
+        index: record.residue.get(str(index), min(share, expected_residue)) if on_gpu else share
         for index, share in shares.items()
     }
     level = _destination(instance)
@@ -62,7 +82,7 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
         grown_to=grown_to,
         residue=residue if on_gpu else held or shares,
         held=held,
-        ram=(_pinned_at_level1(record) or sum(shares.values())) if on_gpu else 0,
+        ram=(pinned_at_level1(record) or sum(shares.values())) if on_gpu else 0,
         holds_ram=record.holds_ram or level is Level.SLEEP_1,
         level=level,
         moving=instance.phase in MOVING or instance.step is not None or instance.driver.exited,
@@ -85,10 +105,13 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
     )
 
 
-def _pinned_at_level1(record: InstanceRecord) -> int:
-    """PyTorch rounds each pinned tensor up to a power of two, so it may take up to twice the weights."""
+def pinned_at_level1(record: InstanceRecord) -> int:
+    """The host RAM that the engine takes for its weights at level 1."""
     spec = record.assignment.spec
     weights = (record.assignment.facts.weights_bytes or 0) * spec.rules.parallelism(spec).copies
+    if spec.rules.pins_exactly(record.engine_version):
+        return weights
+    # PyTorch rounds each pinned tensor up to a power of two, so it may take up to twice the weights.
     return min(max(record.resident_bytes or 2 * weights, weights), 2 * weights)
 
 

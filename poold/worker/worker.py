@@ -16,11 +16,12 @@ from poold.config.schema import Config
 from poold.domain.errors import Code, PoolError
 from poold.domain.events import EventKind
 from poold.domain.gpus import Device, DeviceKind, GpuSet
+from poold.domain.models.facts import ModelFacts
 from poold.domain.models.features import missing_features, own_features
 from poold.domain.models.fitting import fit, spaces_of
 from poold.domain.models.host import HostReport
 from poold.domain.models.instance import Assignment, new_instance_id
-from poold.domain.models.sizing import Allocation, ModelFacts
+from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec
 from poold.domain.wire.messages import Orders
 from poold.domain.wire.term import Term
@@ -38,6 +39,7 @@ from poold.worker.instance.adoption import Adoption, adopt
 from poold.worker.instance.context import DriverContext
 from poold.worker.instance.engine_driver import EngineDriver
 from poold.worker.instance.instance import Instance
+from poold.worker.instance.lifecycle import Phase
 from poold.worker.instance.logs import remove_old_logs
 from poold.worker.instance.record import InstanceRecord
 from poold.worker.instance.record_file import read_records
@@ -68,6 +70,7 @@ class Worker:
             config=lambda: self.config,
             catalog=Catalog(config, environ),
             monitor=self.monitor,
+            events=self.events,
             ports=Ports(config.worker),
             files=files,
             # A kept connection could be closed by the engine just as a sleep or wake is sent on it.
@@ -77,6 +80,8 @@ class Worker:
             resize=self._resize,
         )
         self._base = HostReport(worker_id=config.node.id)
+        self._gpus_file = config.state_dir / "worker.json"
+        self._known_uuids: list[str] = []
         self._sequence = 0
         self._admission = asyncio.Lock()
         self._tasks = Tasks()
@@ -88,24 +93,21 @@ class Worker:
 
     async def start(self) -> None:
         config, files = self.config, self._context.files
-        path = config.state_dir / "worker.json"
-        known = await files.read_or_set_aside(path, _KnownGpus) or _KnownGpus()
+        known = await files.read_or_set_aside(self._gpus_file, _KnownGpus) or _KnownGpus()
+        self._known_uuids = [each.uuid for each in known.gpus]
+        await self._context.measurements.open(files, config.state_dir / "measurements.json")
         records = await read_records(self._context.records, files)
         problem, engines = await asyncio.gather(
             self.monitor.discover(config, self._environ, known=known.gpus),
             self._context.catalog.installed(),
         )
-        if problem:
-            log.error("%s To use its CPU from now on, remove %s.", problem, path)
-        gpus = tuple(each for each in self.monitor.devices.values() if each.kind is DeviceKind.GPU)
-        if gpus and gpus != known.gpus:
-            with suppress(OSError):
-                await files.write(path, _KnownGpus(gpus))
+        if problem and known.gpus:
+            log.error("%s To use its CPU from now on, remove %s.", problem, self._gpus_file)
+        self.monitor.on_device_change = self._devices_changed
         self._base = HostReport(
             worker_id=config.node.id,
             worker_url=self.url,
             engines=engines,
-            problem=problem,
             version=poold.__version__,
             features=own_features(),
             run=secrets.token_hex(8),
@@ -158,7 +160,8 @@ class Worker:
         self._sequence += 1
         return evolve(
             self._base,
-            gpu_info=tuple(self.monitor.devices.values()),
+            gpu_info=self.monitor.in_service,
+            problem=self.monitor.problem,
             instances=self.supervisor.reports(),
             labels=self.config.worker.labels,
             runtimes=self._context.catalog.runtimes(),
@@ -171,7 +174,7 @@ class Worker:
 
     async def inspect(self, spec: ModelSpec) -> ModelFacts:
         _check_supported(spec)
-        return await self._context.catalog.engine_for(spec).inspect(spec)
+        return self._context.measurements.add_to(await self._context.catalog.engine_for(spec).inspect(spec), spec)
 
     async def start_instance(self, spec: ModelSpec) -> Instance:
         """Start a model that no manager owns."""
@@ -181,6 +184,12 @@ class Worker:
             # The instance reads the files again, and then reports the error.
             facts = ModelFacts()
         return await self._tasks.run_shielded(self._start_instance(spec, facts))
+
+    async def add_temporary(self, assignment: Assignment) -> Instance:
+        """Start an instance that does not outlive this poold."""
+        async with self._admission:
+            self._check_devices(assignment)
+            return await self._add(assignment, temporary=True)
 
     async def take_orders(self, orders: Orders) -> HostReport:
         if self.term and self.term.store_id == orders.term.store_id and orders.term.number < self.term.number:
@@ -227,17 +236,23 @@ class Worker:
             if (assignment.spec.exclusive or other.spec.exclusive) and not other.record.leaving:
                 for index in set(assignment.allocation.devices) & set(other.record.assignment.allocation.devices):
                     raise PoolError(Code.GPU_CONFLICT, f"GPU {index} has been taken meanwhile.")
-        if not set(assignment.allocation.devices) <= self.monitor.devices.keys():
+        if not set(assignment.allocation.devices) <= self.monitor.devices.keys() - self.monitor.out_of_service:
             raise PoolError(Code.RESOURCE_INSUFFICIENT, "The devices of this host have changed meanwhile.")
 
-    async def _add(self, assignment: Assignment) -> Instance:
+    async def _add(self, assignment: Assignment, *, temporary: bool = False) -> Instance:
         if self._base.leaving:
             raise PoolError(Code.WORKER_UNAVAILABLE, f"{self.config.node.id} is shutting down.")
         uuids = tuple(self.monitor.devices[index].uuid for index in assignment.allocation.devices)
         on_socket = self.config.worker.engine_sockets
         port = None if on_socket else self._context.ports.take(assignment.id, assignment.allocation.gpus)
         record = InstanceRecord(
-            assignment=assignment, created_at=time.time(), gpu_uuids=uuids, wanted=assignment.warm, port=port
+            assignment=assignment,
+            created_at=time.time(),
+            gpu_uuids=uuids,
+            unified_memory=not self.monitor.unified.isdisjoint(assignment.allocation.devices),
+            temporary=temporary,
+            wanted=assignment.warm,
+            port=port,
         )
         driver = EngineDriver(record, self._context)
         try:
@@ -278,14 +293,15 @@ class Worker:
         devices = tuple(sorted(index for index, device in present.items() if device.uuid in record.gpu_uuids))
         if assignment.spec.gpu_id and record.process is None:
             devices = tuple(index for index in assignment.spec.gpu_id if index in present)
-        unusable = bool(devices and self._base.problem and not adoption.continues)
+        unusable = bool(devices and self.monitor.problem and not adoption.continues)
         if gone := unusable or len(devices) != len(assignment.allocation.devices):
             log.warning("%s is removed from this host, since its GPUs are gone.", assignment.spec.alias)
         return evolve(
             record,
             assignment=evolve(assignment, allocation=evolve(assignment.allocation, devices=devices)),
             gpu_uuids=tuple(present[index].uuid for index in devices),
-            leaving=record.leaving or gone,
+            unified_memory=not self.monitor.unified.isdisjoint(devices),
+            leaving=record.leaving or gone or record.temporary,
         )
 
     def _claims(self) -> list[Claim]:
@@ -300,8 +316,28 @@ class Worker:
             if (process := self.supervisor.instances[occupant.id].record.process)
         ]
 
-    async def _housekeeping(self) -> None:
+    def _devices_changed(self, what: str) -> None:
+        self.events.emit(EventKind.DEVICE_CHANGED, f"{self.config.node.id} {what}")
+        self.on_change()
+
+    async def _check_gpus(self) -> None:
+        await self.monitor.look_for_gpus()
         await self.monitor.refresh()
+        for instance in self.supervisor.instances.values():
+            is_cut_off = not self.monitor.out_of_service.isdisjoint(instance.record.assignment.allocation.devices)
+            # An engine that still serves may go on. The manager places the others anew.
+            if is_cut_off and instance.phase is not Phase.ACTIVE and not instance.record.leaving:
+                instance.retire()
+        gpus = tuple(each for each in self.monitor.devices.values() if each.kind is DeviceKind.GPU)
+        if gpus and (uuids := [each.uuid for each in gpus]) != self._known_uuids:
+            with suppress(OSError):
+                await self._context.files.write(
+                    self._gpus_file, _KnownGpus(tuple(evolve(each, foreign_bytes=0, utilization=0) for each in gpus))
+                )
+                self._known_uuids = uuids
+
+    async def _housekeeping(self) -> None:
+        await self._check_gpus()
         for instance in list(self.supervisor.instances.values()):
             # This stores the time of last use, and retries writes that failed on a full disk.
             await instance.driver.save()

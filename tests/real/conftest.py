@@ -9,7 +9,16 @@ import pytest
 
 from tests.support.pool import Node
 from tests.support.programs import vllm_python
-from tests.support.real import ADAPTER, CHAT, EMBED, ONE_THREAD, START_TIMEOUT_S, real_spec, write_adapter
+from tests.support.real import (
+    ADAPTER,
+    CHAT,
+    EMBED,
+    ONE_THREAD,
+    START_TIMEOUT_S,
+    real_spec,
+    write_adapter,
+    write_tool_model,
+)
 from tests.support.stand_ins.otlp import OtlpReceiver
 
 
@@ -40,9 +49,7 @@ def real_node(tmp_path_factory, real_traces):
         vllm={"python": vllm_python()},
         models={
             CHAT: real_spec(
-                "HuggingFaceTB/SmolLM2-135M-Instruct",
-                "--enable-auto-tool-choice",
-                "--tool-call-parser=hermes",
+                write_tool_model(tmp_path_factory.mktemp("chat")),
                 *export,
                 max_model_len=1024,
                 loras={ADAPTER: str(write_adapter(tmp_path_factory.mktemp("adapter")))},

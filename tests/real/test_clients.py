@@ -29,6 +29,7 @@ async def key(real, request):
     made = await real.post("/admin/keys", {"name": request.node.originalname})
     yield made
     await real.call("DELETE", f"/admin/keys/{made['name']}")
+    await real.post("/admin/access/open")
 
 
 @pytest.fixture
@@ -92,6 +93,30 @@ async def test_a_tool_call_whole_and_streamed(client):
         function = reply.choices[0].message.tool_calls[0].function
         assert function.name == "weather"
         assert json.loads(function.arguments) in ({"city": "Paris"}, {"city": "Rome"})
+
+
+async def test_a_tool_call_through_anthropic_and_responses(claude, client):
+    question = "What is the weather in Paris?"
+    message = await claude.messages.create(
+        model=CHAT,
+        messages=say(question),
+        tools=[{"name": "weather", "input_schema": CITY, "strict": True}],
+        tool_choice={"type": "tool", "name": "weather"},
+        max_tokens=60,
+        extra_body={"temperature": 0},
+    )
+    response = await client.responses.create(
+        model=CHAT,
+        input=question,
+        tools=[{"type": "function", "name": "weather", "parameters": CITY, "strict": True}],
+        tool_choice={"type": "function", "name": "weather"},
+        temperature=0,
+        max_output_tokens=60,
+    )
+
+    use = next(block for block in message.content if block.type == "tool_use")
+    assert use.name == "weather" and use.input["city"] in ("Paris", "Rome")
+    assert [each.name for each in response.output if each.type == "function_call"] == ["weather"]
 
 
 async def test_output_follows_a_json_schema(client):

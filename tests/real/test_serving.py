@@ -5,9 +5,13 @@ from pathlib import Path
 
 import pytest
 
+from poold.config.schema import Runtime
+from poold.engines.vllm.install import find_package
 from poold.launchers import procfs
+from tests.engines.vllm.test_parsers import FAMILIES
 from tests.support.commands import poold
 from tests.support.pool import processes_in, say
+from tests.support.programs import vllm_python
 from tests.support.real import CHAT, EMBED, KV_CACHE_BYTES
 from tests.support.waiting import until
 
@@ -50,13 +54,35 @@ async def test_chat_and_embeddings_are_served_side_by_side(real):
 
 async def test_the_estimated_bytes_per_token_give_the_cache_size_that_vllm_logs(real):
     model = await real.model(CHAT)
-    plan = await real.post("/admin/models/plan", {key: model[key] for key in ("alias", "model_name", "args")})
+    plan = await real.post(
+        "/admin/models/plan", {key: model[key] for key in ("alias", "model_path", "args", "max_model_len")}
+    )
     lines = (await real.get(f"/admin/logs/{CHAT}?lines=10000"))["lines"]
     logged = re.search(r"KV cache size: ([\d,]+) tokens", "\n".join(line["text"] for line in lines))
 
     estimated = KV_CACHE_BYTES // plan["facts"]["kv_bytes_per_token"]
     # vLLM rounds down to whole blocks, which on a CPU hold 128 tokens.
     assert int(logged[1].replace(",", "")) == estimated // 128 * 128
+    assert plan["facts"]["measured"][0]["cache_tokens"] == estimated // 128 * 128
+    assert "bytes, measured" in plan["reason"]
+
+
+async def test_every_parser_that_poold_chooses_is_in_this_vllm():
+    package = find_package(Runtime(python=vllm_python()), os.environ)
+    assert {tools for _, _, tools, _ in FAMILIES if tools} <= set(package.tool_parsers)
+    assert {reasoning for *_, reasoning in FAMILIES if reasoning} <= set(package.reasoning_parsers)
+    assert package.version == "0.32.0"
+
+
+async def test_verify_takes_a_copy_through_both_levels(real):
+    report = (await poold(real, "verify", CHAT, "--json")).json
+
+    outcomes = {each["step"]: each["outcome"] for each in report["checks"]}
+    assert {step for step, outcome in outcomes.items() if outcome != "ok"} == {
+        f"memory freed at level {n}" for n in "12"
+    }
+    assert outcomes["answer after level 2"] == "ok" and report["setting"]["engine"].startswith("vllm 0.32")
+    assert len(real.records()) == 2
 
 
 async def test_the_same_engines_answer_after_poold_is_killed(real):

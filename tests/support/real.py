@@ -4,6 +4,8 @@ import json
 import random
 import struct
 
+from huggingface_hub import hf_hub_download
+
 CHAT = "smollm2"
 ADAPTER = "smollm2-tuned"
 EMBED = "minilm"
@@ -14,9 +16,26 @@ ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 NO_WORKER_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 
-def real_spec(model_name, *args, **fields):
+TOOL_PROMPT = """{% if tools %}<|im_start|>system
+Tools: {{ tools | tojson }}
+Call one as <tool_call>{"name": ..., "arguments": ...}</tool_call><|im_end|>
+{% endif %}"""
+
+
+def real_spec(source, *args, **fields):
     quick = ["--enforce-eager", "--dtype", "float32", "--kv-cache-memory-bytes", str(KV_CACHE_BYTES)]
-    return {"model_name": model_name, "args": [*quick, *args], "env": ONE_THREAD | NO_WORKER_PROCESS, **fields}
+    where = {"model_path" if source.startswith("/") else "model_name": source}
+    return where | {"args": [*quick, *args], "env": ONE_THREAD | NO_WORKER_PROCESS, **fields}
+
+
+def write_tool_model(folder):
+    """The chat model, with a template that offers tools in the format of Hermes and Qwen."""
+    files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+    for name in files:
+        (folder / name).symlink_to(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name))
+    template = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
+    (folder / "chat_template.jinja").write_text(TOOL_PROMPT + template)
+    return str(folder)
 
 
 def write_adapter(folder, rank=8, width=576, layers=30):

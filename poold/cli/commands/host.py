@@ -66,7 +66,7 @@ async def reload(target: PoolAddress, screen: Screen, state_dir: str | None) -> 
         async with connect(target) as pool:
             reply = await pool.call(ops.RELOAD, Nothing())
     else:
-        reply = await _call_local_daemon(_state_dir(state_dir, target.config_path), ops.RELOAD)
+        reply = await call_local_daemon(state_folder(state_dir, target.config_path), ops.RELOAD, Nothing())
     lines = [text(f"{reply.node_id} has reloaded {reply.file}."), *(text(f"  changed: {key}") for key in reply.applied)]
     lines += [text(f"  needs a restart: {key}", "yellow") for key in reply.needs_restart]
     lines += [text("`poold restart` does that, and loses no request.", "dim")] if reply.needs_restart else []
@@ -84,11 +84,11 @@ async def restart(config_path: str | None, screen: Screen, state_dir: str | None
     The new poold takes new requests at once, those in flight run to their end, and the engines stay up. If it cannot
     start, the old one serves on. To restart a model's engines, see `poold models restart`.
     """
-    folder = _state_dir(state_dir, config_path)
+    folder = state_folder(state_dir, config_path)
     pid, before = running_pid(folder), _started_at(folder)
     with screen.progress() as report:
         report("starting")
-        await _call_local_daemon(folder, ops.RESTART_DAEMON)
+        await call_local_daemon(folder, ops.RESTART_DAEMON, Nothing())
         # The first release answers before it has restarted.
         while (started_at := _started_at(folder)) in (before, None) or not running_pid(folder):
             if not _is_running(pid):
@@ -111,14 +111,16 @@ def _is_running(pid: int | None) -> bool:
     return stat is not None and not stat.gone
 
 
-def _state_dir(given: str | None, config_path: str | None) -> Path:
+def state_folder(given: str | None, config_path: str | None) -> Path:
     try:
         return Path(given) if given else connection_config(config_path).state_dir
     except StartupError as error:
         raise StartupError(f"{error} Nothing was changed.") from None
 
 
-async def _call_local_daemon(state_dir: Path, operation: ops.Operation[Nothing, ops.ReplyT]) -> ops.ReplyT:
+async def call_local_daemon(
+    state_dir: Path, operation: ops.Operation[ops.RequestT, ops.ReplyT], request: ops.RequestT
+) -> ops.ReplyT:
     with ExitStack() as stack:
         try:
             address = stack.enter_context(control_address(state_dir))
@@ -133,7 +135,7 @@ async def _call_local_daemon(state_dir: Path, operation: ops.Operation[Nothing, 
             ) from None
         async with control_session(address) as session:
             daemon = RemotePeer(session, ["http://localhost"], "daemon", Code.MANAGER_UNAVAILABLE)
-            return await daemon.call(operation, Nothing())
+            return await daemon.call(operation, request)
 
 
 @click.command("stop-engines")

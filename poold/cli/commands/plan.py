@@ -30,6 +30,11 @@ async def plan(pool: Pool, screen: Screen, source: str, **given: Any) -> None:
     view = await pool.call(ops.PLAN_MODEL, spec_from(source, base=spec_fields(known) if known else None, **given))
     rows = [(each.worker_id, each.device, each.reason) for each in view.verdicts]
     details: list[RenderableType] = ["", table(("HOST", "DEVICE", "VERDICT"), rows)] if rows else []
-    screen.result(view, text(view.reason, "green" if view.fits else "yellow"), *details)
+    screen.result(
+        view,
+        text(view.reason, "green" if view.fits else "yellow"),
+        *(text(each, "yellow") for each in view.warnings),
+        *details,
+    )
     if not view.fits:
         raise click.exceptions.Exit(Exit.FAILED)

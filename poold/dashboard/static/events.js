@@ -9,7 +9,7 @@ const TONES = new Map(
   Object.entries({
     awake: ["started", "woke", "worker_joined"],
     asleep: ["slept", "evicted"],
-    warn: ["pending", "still_pending"],
+    warn: ["pending", "still_pending", "cache_full", "device_changed"],
     bad: ["crashed", "crash_loop", "start_failed", "worker_lost"],
   }).flatMap(([tone, kinds]) => kinds.map((kind) => [kind, tone])),
 );

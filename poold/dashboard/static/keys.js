@@ -14,7 +14,7 @@ export function keysPage() {
   async function load() {
     try {
       const { keys } = await read("keys");
-      const none = "There are no keys. From the first key on, every client needs one, until an admin runs: poold keys open";
+      const none = "No keys have been made. Once one has, every client needs a key, even if all are revoked, until an admin runs: poold keys open";
       patch(body, keys.length ? table(HEADINGS, keys.map(row)) : empty(none));
     } catch (error) {
       patch(body, note(error.message));

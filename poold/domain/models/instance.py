@@ -9,8 +9,9 @@ from poold.domain import checks
 from poold.domain.codec import is_known
 from poold.domain.errors import Code
 from poold.domain.gpus import GpuSet
+from poold.domain.models.facts import ModelFacts
 from poold.domain.models.rules import EngineChoice, default_engine, registered_name
-from poold.domain.models.sizing import Allocation, ModelFacts
+from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec
 
 

@@ -65,6 +65,11 @@ class EngineRules(Protocol):
         return True
 
     @classmethod
+    def pins_exactly(cls, version: str | None) -> bool:
+        """Whether this version takes only the weights' own size in RAM at level 1, and frees that at level 2."""
+        return False
+
+    @classmethod
     def has_files(cls, spec: "ModelSpec") -> bool:
         """Whether there are files, in a folder or on the Hub, from which the model can be sized."""
         return bool(spec.model_path or spec.model_name)

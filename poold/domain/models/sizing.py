@@ -7,41 +7,26 @@ from functools import cached_property
 from attrs import frozen
 
 from poold.domain.gpus import Device, DeviceKind, GpuSet
+from poold.domain.models.cache import Cache, CacheShape, Layers
+from poold.domain.models.facts import Measurement, ModelFacts
 from poold.domain.models.spec import ModelSpec
 from poold.util.units import GIB, gib
 
 ASSUMED_RESIDUE = 3 * GIB // 2
 """What a sleeper keeps on each GPU, until it has been measured."""
 
+DEFAULT_CACHE_TOKENS = 131_072
 FULL_LENGTH_REQUESTS = 4
+"""The most that a model on a CPU gets cache for, since sleep gives none of that RAM back."""
 SHORTEST_CONTEXT = 2048
 UNKNOWN_MODEL_FRACTION = 0.9
 _SLEEPERS_PROVIDED_FOR = 3
+_TYPICAL_REQUEST_TOKENS = 4096
+# CUDA's total, of which the engine takes the fraction, is a little below NVML's.
+_MARGIN = 0.02
 # An engine with a growing cache wants its whole fraction free after its CUDA context and NCCL's buffers are allocated.
 _BEFORE_THE_FRACTION = GIB // 2
 _BEFORE_THE_FRACTION_WITH_NCCL = 2 * GIB
-
-
-@frozen(kw_only=True)
-class ModelFacts:
-    """What a model's files say about the memory that it needs. Without weights there is no estimate."""
-
-    weights_bytes: int | None = None
-    kv_bytes_per_token: int = 0
-    context: int = 0
-    attention_heads: int = 0
-    """The tensor-parallel size must divide this number. 0 allows any size."""
-    kv_heads: int = 0
-    """With more GPUs than KV heads, the cache is copied instead of divided."""
-    quantized: bool = False
-    sees_images: bool = False
-    """The engine then reserves memory for the largest image that it accepts."""
-    overhead_bytes: int | None = None
-    """The engine's own memory on each device. None takes the default estimate."""
-    fixed_cache: bool = False
-    """The engine's KV cache holds exactly the context that it is given, however large its share."""
-    share_on_gpus: float = 1
-    """The share of the weights and the cache that goes to the GPUs. The rest stays in host RAM."""
 
 
 @frozen(kw_only=True)
@@ -52,6 +37,8 @@ class Allocation:
     fraction: float = 0
     max_model_len: int | None = None
     """Set if the user chose the context, if it was lowered to fit, or if it fixes the size of the cache."""
+    max_requests: int | None = None
+    """Set if each running request needs a state of its own in the cache."""
     sums: str = "needs no GPU"
 
     @property
@@ -95,8 +82,8 @@ class Sizer:
             return self.given or (GIB if needs_memory(self.spec, self.facts) else 0)
         if self.given and self.squeeze is Squeeze.ROOM_FOR_SLEEPERS:
             # The overhead is only an estimate, so the user's share is refused only if the weights alone exceed it.
-            return max(self.given, self._weights)
-        return max(self.given or 0, self._fixed + self._per_token * self._shortest_context)
+            return max(self.given, self.weights + (self.facts.cache_bytes or 0))
+        return max(self.given or 0, self._fixed + self._least_cache)
 
     @cached_property
     def least_room(self) -> int:
@@ -111,73 +98,169 @@ class Sizer:
 
     def allocate(self, devices: tuple[int, ...], room: int) -> Allocation:
         share = self.share(room)
-        context = self._context if self.facts.fixed_cache else self.spec.max_model_len
+        context = self._context if self.facts.fixed_cache or self._context_is_capped else self.spec.max_model_len
+        max_requests = None
         if self.facts.weights_bytes is None:
             guessed = share and not self.given
             sums = "no estimate could be made from the model's files" if guessed else "as set"
         else:
-            cache = max(share - self._fixed, 0)
-            sums = f"{gib(self._weights)} of weights + {gib(self._overhead)} of overhead"
-            if self._per_token:
-                tokens = cache // self._per_token
-                sums += f" + {gib(cache)} of KV cache ({tokens:,} tokens of {self._per_token:,} bytes)"
-                if self._shortest_context <= tokens < self._context:
-                    # CUDA's total, of which the engine takes the fraction, is a little below NVML's.
-                    safe = tokens if self.facts.fixed_cache else tokens - share // 50 // self._per_token
-                    context = max(safe // 1024 * 1024, self._shortest_context)
-                    sums += f"; max_model_len lowered from {self._context:,} to {context:,} to fit"
-                elif self.facts.fixed_cache and tokens < self._context:
-                    context = self._shortest_context
+            size = self._cache_in(share)
+            lowered = self._lowered_context(size, share)
+            context = lowered or context
+            sums = self._sums(size, lowered or self._context)
+            if lowered:
+                sums += f"; max_model_len lowered from {self._context:,} to {lowered:,} to fit"
+            if self.cache.has_states and (fitting := size // max(self.cache.request_bytes(1), 1)):
+                max_requests = min(self.spec.slots, fitting)
+            sums += f"; {self.facts.doubt}" if self.facts.doubt else ""
         fraction = self.spec.gpu_memory_utilization or share * 10_000 // self.device.total_bytes / 10_000
         return Allocation(
             devices=devices,
             fraction=fraction,
             max_model_len=context,
+            max_requests=max_requests,
             sums=f"{gib(share)} ({fraction:.2f}) on each device: {sums}",
         )
 
     @cached_property
+    def measured(self) -> Measurement:
+        return self.facts.measured_on(self.device, self.count)
+
+    @cached_property
+    def weights(self) -> int:
+        estimate = int((self.facts.weights_bytes or 0) * self._stage_share) // self.spec.tensor_parallel_on(self.count)
+        offloaded = 0 if self.device.kind is DeviceKind.CPU else self.facts.offloaded_bytes
+        return self.measured.weights_bytes or max(estimate - offloaded, 0)
+
+    @cached_property
+    def overhead(self) -> int:
+        """The runtime's own memory, activations and CUDA graphs."""
+        for known in (self.measured.overhead_bytes, self.facts.overhead_bytes):
+            if known is not None:
+                return known
+        base = 5 * GIB // 2 if self.device.kind is DeviceKind.CPU else 3 * GIB // 2
+        return base + self.weights // 20 + (2 * GIB if self.facts.sees_images else 0)
+
+    @cached_property
+    def cache(self) -> Cache:
+        facts = self.facts
+        shape = facts.cache or CacheShape(
+            layers=(Layers(token_bytes=facts.kv_bytes_per_token, kv_heads=facts.kv_heads),)
+        )
+        scale = self._stage_share * (self.measured.cache_scale or 1)
+        return Cache(shape, self.device, self.spec.tensor_parallel_on(self.count), scale)
+
+    def cache_tokens(self, share: int) -> int | None:
+        size = self._cache_in(share)
+        context = self._lowered_context(size, share) or self._context
+        return self.cache.tokens_in(size, context) if self.cache.request_bytes(context) else None
+
+    def _cache_in(self, share: int) -> int:
+        return self.facts.cache_bytes or max(share - self._fixed, 0)
+
+    def _lowered_context(self, size: int, share: int) -> int | None:
+        if self.cache.request_bytes(self._context) <= size or self._shortest_context == self._context:
+            return None
+        if self.facts.fixed_cache or self.facts.cache_bytes:
+            safe = size
+        elif size >= self.cache.request_bytes(self._shortest_context):
+            safe = size - int(share * _MARGIN)
+        else:
+            # The user's share is below the estimate, so the engine is left to find out what fits.
+            return None
+        return max(self.cache.longest_context(safe, self._context) // 1024 * 1024, self._shortest_context)
+
+    def _sums(self, size: int, context: int) -> str:
+        def mark(figure: float | None) -> str:
+            return "" if figure is None else " (measured)"
+
+        measured = self.measured
+        sums = f"{gib(self.weights)} of weights{mark(measured.weights_bytes)}"
+        sums += f" + {gib(self.overhead)} of overhead{mark(measured.overhead_bytes)}"
+        if self.cache.request_bytes(context):
+            tokens = f"{self.cache.tokens_in(size, context):,} tokens of {self.cache.token_bytes:,} bytes"
+            tokens += "" if self.cache.is_plain else ", plus windows and states"
+            sums += f" + {gib(size)} of KV cache ({tokens}{', measured' if measured.cache_scale else ''})"
+        if measured.residue_bytes is not None:
+            sums += f"; asleep it keeps {gib(measured.residue_bytes)} (measured)"
+        return sums
+
+    @cached_property
     def _ample(self) -> int:
-        if self.facts.weights_bytes is None:
-            return self.device.share(UNKNOWN_MODEL_FRACTION) if needs_memory(self.spec, self.facts) else 0
-        contexts = 1 if self.facts.fixed_cache else FULL_LENGTH_REQUESTS
-        return self._fixed + self._per_token * self._context * contexts
+        """The share that the model gets if there is room."""
+        spec, facts, total = self.spec, self.facts, self.device.total_bytes
+        if not needs_memory(spec, facts):
+            return 0
+        if facts.fixed_cache and facts.weights_bytes is not None:
+            return self._fixed + self.cache.request_bytes(self._context)
+        if facts.weights_bytes is not None and self._chosen_cache:
+            return self._with_margin(self._chosen_cache)
+        if spec.exclusive and self.device.kind is not DeviceKind.CPU:
+            return total
+        if facts.weights_bytes is None or self._cache_is_unknown:
+            return max(self.device.share(UNKNOWN_MODEL_FRACTION), self.least)
+        half = (total - self._kept_for_sleepers - GIB) // 2
+        one_request = self._with_margin(self.cache.request_bytes(self._context))
+        if one_request > half:
+            # Two such models never stay awake together, and one short context alone would serve one client at a time.
+            return max(one_request, self._with_margin(self._default_cache // 4))
+        return max(one_request, min(self._with_margin(self._default_cache), half))
+
+    @property
+    def _default_cache(self) -> int:
+        on_cpu = self.device.kind is DeviceKind.CPU
+        requests = min(self.spec.slots, FULL_LENGTH_REQUESTS) if on_cpu else self.spec.slots
+        context = self._context
+        if self.cache.has_states:
+            # A state is as large for a short request as for a long one, so one long context would hold too few.
+            context = min(context, _TYPICAL_REQUEST_TOKENS)
+        return self.cache.bytes_for(min(DEFAULT_CACHE_TOKENS, requests * context), context)
+
+    @cached_property
+    def _chosen_cache(self) -> int | None:
+        """The size of the cache that the user asked for."""
+        tokens = self.spec.kv_cache_tokens
+        return self.facts.cache_bytes or (self.cache.bytes_for(tokens, self._context) if tokens else None)
+
+    @property
+    def _least_cache(self) -> int:
+        if self._cache_is_unknown:
+            return self._chosen_cache or self.weights // 10
+        return self._chosen_cache or self.cache.request_bytes(self._shortest_context)
+
+    @property
+    def _cache_is_unknown(self) -> bool:
+        return bool(self.facts.doubt) and not self.cache.request_bytes(1)
+
+    def _with_margin(self, cache: int) -> int:
+        return int((self._fixed + cache) * (1 + _MARGIN))
+
+    @property
+    def _context_is_capped(self) -> bool:
+        """A cache must hold one whole context, so a smaller `kv_cache_tokens` shortens the context."""
+        return self._context < (self.spec.max_model_len or self.facts.context)
 
     @property
     def _context(self) -> int:
-        return self.spec.max_model_len or self.facts.context
+        context = self.spec.max_model_len or self.facts.context
+        return min(context, self.spec.kv_cache_tokens or context)
 
     @property
     def _shortest_context(self) -> int:
-        if self.squeeze is Squeeze.NOTHING or self.spec.max_model_len:
+        if self.spec.max_model_len or (self.squeeze is Squeeze.NOTHING and not self.facts.cache_bytes):
             return self._context
         return min(self._context, SHORTEST_CONTEXT)
 
-    @cached_property
-    def _weights(self) -> int:
-        return self._on_one_stage(self.facts.weights_bytes or 0) // self.spec.tensor_parallel_on(self.count)
-
-    @property
-    def _overhead(self) -> int:
-        """The runtime's own memory, activations and CUDA graphs."""
-        if self.facts.overhead_bytes is not None:
-            return self.facts.overhead_bytes
-        base = 5 * GIB // 2 if self.device.kind is DeviceKind.CPU else 3 * GIB // 2
-        return base + self._weights // 20 + (2 * GIB if self.facts.sees_images else 0)
-
     @property
     def _fixed(self) -> int:
-        return self._weights + self._overhead
+        return self.weights + self.overhead
 
-    @cached_property
-    def _per_token(self) -> int:
-        ranks = self.spec.tensor_parallel_on(self.count)
-        return self._on_one_stage(self.facts.kv_bytes_per_token) // min(ranks, self.facts.kv_heads or ranks)
-
-    def _on_one_stage(self, size: int) -> int:
+    @property
+    def _stage_share(self) -> float:
+        """The share of the layers that the devices of one stage hold."""
         if self.device.kind is DeviceKind.CPU:
-            return size
-        return int(size * self.facts.share_on_gpus) // self.spec.rules.parallelism(self.spec).stages
+            return 1
+        return self.facts.share_on_gpus / self.spec.rules.parallelism(self.spec).stages
 
     @cached_property
     def _left_free(self) -> int:

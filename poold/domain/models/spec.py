@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import re
+import shlex
 from pathlib import PurePosixPath
 from typing import Any, Self
 
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 HIDDEN = "***"
 MAX_REPLICAS = 1000
+AUTO, NONE = "auto", "none"
 
 # A change to one of these fields needs a new engine. The other fields change in place.
 _LAUNCH_FIELDS = frozenset(
@@ -31,6 +33,9 @@ _LAUNCH_FIELDS = frozenset(
         "memory_gib",
         "exclusive",
         "max_model_len",
+        "kv_cache_tokens",
+        "tool_parser",
+        "reasoning_parser",
         "gpu_layers",
         "args",
         "env",
@@ -82,6 +87,11 @@ class ModelSpec:
     exclusive: bool = False
 
     max_model_len: int | None = field(default=None, validator=positive)
+    kv_cache_tokens: int | None = field(default=None, validator=between(256, 1 << 32))
+    """The cache to size for, in place of poold's choice."""
+    tool_parser: str = field(default=AUTO, validator=checks.name)
+    reasoning_parser: str = field(default=NONE, validator=checks.name)
+    """Each is "auto", "none" or one of vLLM's names. A flag in `args` wins."""
     gpu_layers: int | None = field(default=None, validator=between(0, 9999))
     """For llama.cpp: the rest of the layers run on the CPU. By default all are on the GPUs."""
     args: tuple[str, ...] = ()
@@ -112,8 +122,18 @@ class ModelSpec:
             log.warning('gpu_id = "both" is a legacy spelling; write "0,1".')
         return fields
 
+    @staticmethod
+    def respell_input(fields: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(args := fields.get("args"), list | tuple):
+            return fields
+        return fields | {"args": [word for item in args for word in _words_of(item)]}
+
     def __attrs_post_init__(self) -> None:
         self.rules.check(self)
+        if self.kv_cache_tokens and (self.gpu_memory_utilization or self.memory_gib):
+            raise FieldError("kv_cache_tokens", "has no effect beside memory_gib or gpu_memory_utilization; keep one")
+        if self.kv_cache_tokens and self.kv_cache_tokens < (self.max_model_len or 0):
+            raise FieldError("kv_cache_tokens", f"must be at least max_model_len, which is {self.max_model_len}")
         if self.gpu_memory_utilization and self.memory_gib:
             raise FieldError("memory_gib", "says the same as gpu_memory_utilization; keep one of them")
         if self.min_replicas > self.most_replicas:
@@ -187,6 +207,18 @@ class ModelSpec:
 def alias_for(source: str) -> str:
     """The name under which a Hub id or a path is served, when no other is given."""
     return re.sub(r"[^\w.:@+-]", "-", PurePosixPath(source).name) if is_absolute(source) else source
+
+
+def _words_of(item: object) -> list[object]:
+    """An item of `args` such as "--dtype half" would reach the engine as one word, which it cannot read."""
+    found = isinstance(item, str) and re.fullmatch(r"\s*(--?[A-Za-z][\w.-]*(?:=\w\S*(?=\s+--))?)\s+(.*)", item, re.S)
+    if not found:
+        return [item]
+    flag, rest = found[1], found[2].strip()
+    try:
+        return [flag, *([rest] if rest.startswith(("{", "[")) else shlex.split(rest))]
+    except ValueError as error:
+        raise FieldError("args", f"holds {checks.shown(item)}, which cannot be split into words: {error}") from None
 
 
 def _digest(fields: dict[str, Any]) -> str:

@@ -11,8 +11,9 @@ from poold.domain.checks import FieldError
 from poold.domain.errors import Code
 from poold.domain.events import Event
 from poold.domain.gpus import Device, GpuSet
+from poold.domain.models.facts import ModelFacts
 from poold.domain.models.instance import Assignment, InstanceReport, Level
-from poold.domain.models.sizing import Allocation, ModelFacts
+from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec
 from poold.domain.splits import Split
 from poold.domain.wire.term import Term
@@ -75,6 +76,8 @@ class ModelView(ModelSpec):
     """The spec's own `worker_id`."""
     worker_url: str | None = None
     vllm_port: int | None = None
+    warnings: tuple[str, ...] = ()
+    """About the model's files. Only the reply to a registration or a change has them."""
 
 
 @frozen
@@ -146,6 +149,7 @@ class PlanView:
     tensor_parallel_size: int | None = None
     allocation: Allocation | None = None
     verdicts: tuple[Verdict, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 class WorkerStatus(StrEnum):

@@ -10,13 +10,14 @@ from typing import Any, Generic, Protocol, TypeVar
 from attrs import field, frozen
 
 from poold.domain.access import KeySpec, NewKey, UsageBatch
+from poold.domain.models.facts import ModelFacts
 from poold.domain.models.host import HostReport
 from poold.domain.models.instance import InstanceReport
-from poold.domain.models.sizing import ModelFacts
 from poold.domain.models.spec import ModelSpec
 from poold.domain.splits import Split
 from poold.domain.wire import messages as m
 from poold.domain.wire.routes import RouteQuery, RouteUpdate
+from poold.domain.wire.verification import VerifyReport, VerifyRequest
 
 RequestT = TypeVar("RequestT")
 ReplyT = TypeVar("ReplyT")
@@ -149,6 +150,7 @@ RESTART_DAEMON = Operation("POST", "/restart", m.Nothing, m.Done, "Hand over to 
 HELD_LEASES = Operation(
     "GET", "/leases", m.Nothing, m.HeldLeases, "Count the requests of a draining daemon", routine=True, timeout_s=2
 )
+VERIFY = Operation("POST", "/verify", VerifyRequest, VerifyReport, "Try a model's sleep and wake", timeout_s=None)
 STOP_DRAINING = Operation("POST", "/stop-draining", m.Nothing, m.Done, "End those requests", timeout_s=2)
 
 # The manager's operations for other daemons.

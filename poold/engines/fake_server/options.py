@@ -32,6 +32,7 @@ class Options(argparse.Namespace):
     fake_fail_wake: bool
     fake_crash_on: str | None
     fake_reasoning: bool
+    fake_small_cache: bool
     fake_task: str | None
     fake_prefix_cache_blocks: int
     fake_block_tokens: int
@@ -58,7 +59,7 @@ def parse(argv: Sequence[str]) -> Options:
         add(f"--fake-{delay}-ms", type=float, default=0.0)
     for step in ("start", "sleep", "wake", "reload", "stop", "health"):
         add(f"--fake-{step}-s", type=float, default=0.0)
-    for switch in ("broken-reload", "fail-wake", "reasoning"):
+    for switch in ("broken-reload", "fail-wake", "reasoning", "small-cache"):
         add(f"--fake-{switch}", action="store_true")
     add("--fake-tokens-per-event", type=positive, default=1)
     add("--fake-task", choices=["generate", "embed", "transcribe"])

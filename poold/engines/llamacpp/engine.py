@@ -14,7 +14,8 @@ from poold.config.schema import Config, LlamaCppConfig
 from poold.domain.checks import FieldError
 from poold.domain.errors import Code
 from poold.domain.gpus import even_split
-from poold.domain.models.sizing import Allocation, ModelFacts
+from poold.domain.models.facts import ModelFacts
+from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec
 from poold.engines.base import Command, Engine, Progress
 from poold.engines.control import Control

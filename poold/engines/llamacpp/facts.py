@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from poold.domain.models.sizing import ModelFacts
+from poold.domain.models.facts import ModelFacts
 from poold.domain.models.spec import ModelSpec
 from poold.engines.flags import value_of
 from poold.engines.llamacpp.flags import contexts
@@ -37,7 +37,9 @@ def _kv_bytes_per_token(header: dict[str, Any], spec: ModelSpec) -> int:
     if len(by_layer := _numbers(header, "attention.head_count_kv")) > 1:
         kv_heads = sum(by_layer)
     else:
-        kv_heads = max(by_layer, default=heads) * _number(header, "block_count")
+        # The other layers of a hybrid model keep a small state, which the overhead covers.
+        attending = _number(header, "block_count") // (_number(header, "full_attention_interval") or 1)
+        kv_heads = max(by_layer, default=heads) * attending
     head_size = _number(header, "embedding_length") // heads
 
     def block_bytes(length_key: str, *flags: str) -> int:

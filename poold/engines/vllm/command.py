@@ -26,6 +26,8 @@ def vllm_command(program: tuple[str, ...], spec: ModelSpec, allocation: Allocati
         argv += ["--tensor-parallel-size", str(spec.tensor_parallel_on(len(gpus))), "--enable-sleep-mode"]
     if allocation.max_model_len:
         argv += ["--max-model-len", str(allocation.max_model_len)]
+    if allocation.max_requests and value_of(spec.args, "--max-num-seqs") is None:
+        argv += ["--max-num-seqs", str(allocation.max_requests)]
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "PYTHONUNBUFFERED": "1"}
     if not gpus:
         # Otherwise every engine pins itself to the same cores.

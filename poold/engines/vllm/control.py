@@ -29,9 +29,13 @@ _PROBES: dict[str, dict[str, Any]] = {
     "/v1/rerank": {"query": _PROMPT, "documents": ["Mercury, Venus and Earth.", "A recipe for soup."]},
     "/classify": {"input": _PROMPT},
     _TRANSCRIPTIONS: {},
-    _COMPLETIONS: {"prompt": _PROMPT, **_GREEDY},
+    _COMPLETIONS: {"prompt": _PROMPT, "logprobs": 3, **_GREEDY},
 }
-_TOKEN_COUNTERS = re.compile(rb"^vllm:(generation|prompt)_tokens_total(?:\{.*\})? (\S+)$", re.MULTILINE)
+# The largest gap in log probability that rounding in another kernel may close.
+_NEAR_TIE = 0.5
+_COUNTERS = re.compile(
+    rb"^vllm:(generation_tokens|prompt_tokens|num_preemptions)_total(?:\{.*\})? (\S+)$", re.MULTILINE
+)
 
 
 class VllmControl(EngineClient):
@@ -71,18 +75,21 @@ class VllmControl(EngineClient):
         if choices := reply.get("choices"):
             said = choices[0].get("message") or choices[0]
             text = "".join(said.get(key) or "" for key in ("reasoning", "reasoning_content", "content", "text"))
-            return Probe(path=probe.path, text=text)
+            return Probe(path=probe.path, text=text, near_ties=tuple(_near_ties(choices[0].get("logprobs") or {})))
         return Probe(path=probe.path, vector=tuple(_floats(reply.get("data") or reply.get("results"))))
 
     async def work_done(self) -> float | None:
-        return await self._sum_of(b"generation", b"prompt")
+        return await self._sum_of(b"generation_tokens", b"prompt_tokens")
 
     async def tokens_generated(self) -> float | None:
-        return await self._sum_of(b"generation")
+        return await self._sum_of(b"generation_tokens")
+
+    async def preemptions(self) -> float | None:
+        return await self._sum_of(b"num_preemptions")
 
     async def _sum_of(self, *kinds: bytes) -> float | None:
         try:
-            counters = _TOKEN_COUNTERS.findall(await self._call("GET", "/metrics"))
+            counters = _COUNTERS.findall(await self._call("GET", "/metrics"))
         except EngineFailure:
             return None
         return sum(float(value) for kind, value in counters if kind in kinds) if counters else None
@@ -111,6 +118,15 @@ class VllmControl(EngineClient):
         form = aiohttp.FormData({"model": self._model, "language": "en", "max_completion_tokens": "4"})
         form.add_field("file", sound.getvalue(), filename="silence.wav", content_type="audio/wav")
         return form
+
+
+def _near_ties(logprobs: dict[str, Any]) -> Iterator[str]:
+    said = ""
+    for token, rivals in zip(logprobs.get("tokens") or (), logprobs.get("top_logprobs") or (), strict=False):
+        for rival, logprob in (rivals or {}).items():
+            if rival and rival != token and max(rivals.values()) - logprob <= _NEAR_TIE:
+                yield said + rival
+        said += token
 
 
 def _floats(value: Any) -> Iterator[float]:

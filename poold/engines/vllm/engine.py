@@ -2,18 +2,25 @@
 
 import asyncio
 import os
+import re
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import aiohttp
+import msgspec
 from attrs import evolve
 
 from poold.config.schema import Config, Runtime, VllmConfig
+from poold.domain.endpoints import RESPONSES
+from poold.domain.errors import invalid
+from poold.domain.inference import Call
+from poold.domain.models.facts import ModelFacts
 from poold.domain.models.rules import Parallelism
-from poold.domain.models.sizing import Allocation, ModelFacts
-from poold.domain.models.spec import ModelSpec
-from poold.engines.base import Command, Engine, Installation, Progress
+from poold.domain.models.sizing import Allocation
+from poold.domain.models.spec import ModelSpec, is_absolute, is_hub_id
+from poold.engines.base import Command, Engine, Installation, MemoryUse, Progress
 from poold.engines.control import Control
 from poold.engines.errors import EngineFailure, Remedy, Retry
 from poold.engines.flags import check_args, value_of
@@ -23,12 +30,15 @@ from poold.engines.vllm.command import vllm_command
 from poold.engines.vllm.control import VllmControl
 from poold.engines.vllm.facts import facts_of
 from poold.engines.vllm.log import diagnose
+from poold.engines.vllm.memory import memory_use
+from poold.engines.vllm.parsers import parser_flags, parses_tools, with_parsers
 from poold.engines.vllm.remedies import AS_LONG_AS_FITS, FIT_CONTEXT, remedy_for
-from poold.engines.weights.files import fetch_files, inspect_files
+from poold.engines.weights.files import ModelFiles, fetch_files, inspect_files
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
 
 _FIND_TIMEOUT_S = 65
+_PINS_EXACTLY_FROM = (0, 35)
 
 
 class VllmCompatible(Engine):
@@ -36,6 +46,23 @@ class VllmCompatible(Engine):
 
     can_sleep = True
     socket_flag = "--uds"
+    _environ: Mapping[str, str]
+
+    @classmethod
+    def pins_exactly(cls, version: str | None) -> bool:
+        return tuple(map(int, re.findall(r"\d{1,4}", version or "")[:2])) >= _PINS_EXACTLY_FROM
+
+    def flags_for(self, spec: ModelSpec, facts: ModelFacts, remedies: Mapping[str, str]) -> list[str]:
+        return parser_flags(spec, facts, remedies)
+
+    def check_call(self, call: Call, spec: ModelSpec, facts: ModelFacts, remedies: Mapping[str, str]) -> None:
+        # On its other routes, vLLM itself refuses such a request.
+        if call.endpoint is RESPONSES and not parses_tools(spec, facts, remedies) and _forces_a_tool(call.body):
+            message = f"{spec.alias!r} runs without a tool parser, so it cannot be made to call a tool."
+            raise invalid(f"{message} Set its tool_parser, or leave out tool_choice.", "tool_choice")
+
+    def memory_use(self, log: str, remedies: Mapping[str, str]) -> MemoryUse:
+        return evolve(memory_use(log), fraction=float(remedies.get("--gpu-memory-utilization", 0)) or None)
 
     def control(self, spec: ModelSpec, url: str, session: aiohttp.ClientSession) -> Control:
         return VllmControl(spec.alias, url, session)
@@ -53,12 +80,45 @@ class VllmCompatible(Engine):
         missing = {flag: value for flag, value in remedies.items() if value_of(command.argv, flag) != value}
         return super().corrected_command(command, missing)
 
+    async def _facts(
+        self, spec: ModelSpec, files: ModelFiles, package: install.Package, progress: Progress | None
+    ) -> ModelFacts:
+        """With `progress`, a draft model is downloaded too."""
+        draft = None
+        if source := flags.draft_model(spec.args):
+            draft = await self._files(_draft_spec(spec, source), progress)
+        facts = facts_of(files, spec.args, draft, has_adapters=bool(spec.loras))
+        return evolve(with_parsers(facts, spec, files, package), engine_version=package.version)
+
+    async def _files(self, spec: ModelSpec, progress: Progress | None) -> ModelFiles:
+        return await (fetch_files(spec, self._environ, progress) if progress else inspect_files(spec, self._environ))
+
+
+class _ToolChoice(msgspec.Struct):
+    tool_choice: str | dict[str, Any] | None = None
+
+
+def _forces_a_tool(body: bytes) -> bool:
+    try:
+        choice = msgspec.json.decode(body, type=_ToolChoice).tool_choice
+    except (ValueError, RecursionError):
+        return False
+    return choice.get("mode") != "auto" if isinstance(choice, dict) else choice == "required"
+
+
+def _draft_spec(spec: ModelSpec, source: str) -> ModelSpec:
+    if not (is_absolute(source) or is_hub_id(source)):
+        raise EngineFailure(f"The draft model {source!r} is neither an absolute path nor a Hub id.", Retry.NEVER)
+    args = ("--download-dir", folder) if (folder := value_of(spec.args, "--download-dir")) else ()
+    name, path = (None, source) if is_absolute(source) else (source, None)
+    return ModelSpec(alias=spec.alias, model_name=name, model_path=path, args=args, env=spec.env)
+
 
 class Vllm(VllmCompatible):
     name = EngineName.VLLM
     can_resume_streams = True
     in_every_release = True
-    own_fields = ("loras", "runtime")
+    own_fields = ("loras", "runtime", "kv_cache_tokens", "tool_parser", "reasoning_parser")
 
     @classmethod
     def check(cls, spec: ModelSpec) -> None:
@@ -102,33 +162,40 @@ class Vllm(VllmCompatible):
 
     async def installed(self) -> bool:
         try:
-            await self._program(self.config)
+            await self._package(self.config)
         except EngineFailure:
             return False
         return True
 
     async def installations(self) -> list[Installation]:
         named = (self._describe(f"runtime {name}: ", each, True) for name, each in self.config.runtimes.items())
-        return await asyncio.gather(self._describe("", self.config, self._required), *named)
+        return list(chain(*await asyncio.gather(self._describe("", self.config, self._required), *named)))
 
     async def inspect(self, spec: ModelSpec) -> ModelFacts:
-        return facts_of(await inspect_files(spec, self._environ), spec.args)
+        try:
+            package = await self._package(self._runtime(spec))
+        except EngineFailure:
+            # A model can be planned before vLLM is installed.
+            package = install.Package()
+        return await self._read(spec, package, None)
 
     async def fetch(self, spec: ModelSpec, progress: Progress) -> ModelFacts:
-        runtime = self._runtime(spec)
-        await self._program(runtime)
+        return await self._read(spec, await self._package(self._runtime(spec)), progress)
+
+    async def _read(self, spec: ModelSpec, package: install.Package, progress: Progress | None) -> ModelFacts:
         try:
-            files = await fetch_files(spec, self._environ, progress)
+            files = await self._files(spec, progress)
         except EngineFailure:
-            if runtime.command and not spec.model_path:
+            if self._runtime(spec).command and not spec.model_path:
                 # A wrapper may have its own source of models.
                 return ModelFacts()
             raise
-        (self._offline.add if files.offline else self._offline.discard)(spec.source)
-        return facts_of(files, spec.args)
+        if progress:
+            (self._offline.add if files.offline else self._offline.discard)(spec.source)
+        return await self._facts(spec, files, package, progress)
 
     async def command(self, spec: ModelSpec, allocation: Allocation, port: int) -> Command:
-        program = await self._program(self._runtime(spec))
+        program = (await self._package(self._runtime(spec))).program
         command = vllm_command(program, spec, allocation, port)
         if os.sep in program[0]:
             # vLLM runs tools, such as ninja, that are installed beside its Python.
@@ -147,20 +214,27 @@ class Vllm(VllmCompatible):
             )
         return self.config.runtimes[spec.runtime]
 
-    async def _program(self, runtime: Runtime) -> tuple[str, ...]:
+    async def _package(self, runtime: Runtime) -> install.Package:
         """The program is looked up at each use, since vLLM may have been upgraded."""
         try:
-            return await within(in_own_thread(install.find_program, runtime, self._environ), _FIND_TIMEOUT_S)
+            return await within(in_own_thread(install.find_package, runtime, self._environ), _FIND_TIMEOUT_S)
         except TimeoutError:
             raise EngineFailure(f"The disk that holds vLLM has not answered for {_FIND_TIMEOUT_S} s.") from None
 
-    async def _describe(self, prefix: str, runtime: Runtime, required: bool) -> Installation:
+    async def _describe(self, prefix: str, runtime: Runtime, required: bool) -> list[Installation]:
         try:
-            program = (await self._program(runtime))[0]
+            package = await self._package(runtime)
         except EngineFailure as error:
             problem, _, fix = error.message.partition("; ")
             fix = fix[:1].upper() + fix[1:] or "Correct it in the config."
-            return Installation("vLLM", f"{prefix}{problem.rstrip('.')}.", fix, required)
+            return [Installation("vLLM", f"{prefix}{problem.rstrip('.')}.", fix, required)]
+        program = package.program[0]
         if runtime.command:
-            return Installation("vLLM", f"{prefix}run through {program}")
-        return Installation("vLLM", f"{prefix}{await in_own_thread(install.version_in, program)} in {program}")
+            return [Installation("vLLM", f"{prefix}run through {program}")]
+        version = await in_own_thread(install.version_in, program)
+        missing = await in_own_thread(install.missing_build_tools, program, self._environ)
+        return [
+            Installation("vLLM", f"{prefix}{version} in {program}", cuda=package.cuda),
+            # On a CPU, --enforce-eager needs no compiler.
+            *(Installation("compiler", prefix + what, f"{fix}.", package.cuda is not None) for what, fix in missing),
+        ]

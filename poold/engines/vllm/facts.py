@@ -1,10 +1,24 @@
 """Works out from config.json what vLLM will need for a model."""
 
 from collections.abc import Sequence
-from typing import Any
+from math import gcd
 
-from poold.domain.models.sizing import ModelFacts
-from poold.engines.flags import value_of
+from attrs import evolve
+
+from poold.domain.models.cache import CacheShape, Layers
+from poold.domain.models.facts import ModelFacts
+from poold.engines.flags import count_of, value_of
+from poold.engines.vllm import flags
+from poold.engines.vllm.layers import LayerReader
+from poold.engines.vllm.model_config import (
+    Table,
+    attention_heads,
+    count,
+    hidden_size,
+    language_model,
+    layer_count,
+    table,
+)
 from poold.engines.weights.files import ModelFiles
 
 _DTYPE_BYTES = {"float32": 4, "float": 4, "float16": 2, "half": 2, "bfloat16": 2}
@@ -18,71 +32,101 @@ _CONTEXT_KEYS = (
     "seq_length",
     "max_target_positions",
 )
-_LAYERS_WITHOUT_CACHE = ("linear", "mamba", "conv", "recurrent")
+_UNKNOWN_SHAPE = "poold does not understand this architecture, so the cache gets what room there is"
+_MOST_ADAPTER_BYTES = 1 << 50
 
 
-def facts_of(files: ModelFiles, args: Sequence[str]) -> ModelFacts:
-    outer = _table(files.configs, "config.json")
-    # A multimodal model keeps its language model's shape one level down.
-    config = outer | _table(outer, "text_config") | _table(outer, "llm_config")
+def facts_of(
+    files: ModelFiles, args: Sequence[str], draft_files: ModelFiles | None = None, *, has_adapters: bool = False
+) -> ModelFacts:
+    outer = table(files.configs, "config.json") | flags.config_overrides(args)
+    config = language_model(outer)
+    stored = table(config, "quantization_config") or table(table(files.configs, "hf_quant_config.json"), "quantization")
     on_load = value_of(args, "--quantization", "-q")
-    stored_quantized = bool(config.get("quantization_config"))
-    quantized = stored_quantized or on_load is not None
-    heads = _count(config, "num_attention_heads", "n_head", "n_heads", "decoder_attention_heads")
-    if not files.weights_bytes or not heads or value_of(args, "--cpu-offload-gb"):
+    quantized = bool(stored) or on_load is not None
+    if not files.weights_bytes:
         return ModelFacts(quantized=quantized)
 
     # By default vLLM computes in 16 bits, whatever the files hold.
-    loaded_bytes = _DTYPE_BYTES.get(value_of(args, "--dtype") or "", 2)
+    value_bytes = _DTYPE_BYTES.get(value_of(args, "--dtype") or "", 2)
     stored_bytes = _DTYPE_BYTES.get(str(config.get("dtype") or config.get("torch_dtype")), 2)
-    scale = 1 if stored_quantized else loaded_bytes / stored_bytes * _QUANTIZED_ON_LOAD.get(on_load or "", 1)
-    cache_bytes = 1 if (value_of(args, "--kv-cache-dtype") or "").startswith("fp8") else loaded_bytes
-    kv_heads, values_per_layer = _cache_shape(config, heads)
+    scale = 1 if stored else value_bytes / stored_bytes * _QUANTIZED_ON_LOAD.get(on_load or "", 1)
+    weights = int(files.weights_bytes * scale)
+    if has_adapters or value_of(args, "--enable-lora") is not None:
+        weights += _adapter_values(config, args) * value_bytes
+    shape, doubt = _cache_of(config, args, value_bytes, _cache_bytes(stored, args) or value_bytes)
+    if draft_files:
+        draft = facts_of(draft_files, flags.shared_with_draft(args))
+        weights += draft.weights_bytes or 0
+        shape = evolve(shape, layers=_joined(shape.layers, draft.cache.layers if draft.cache else ()))
     return ModelFacts(
-        weights_bytes=int(files.weights_bytes * scale),
-        kv_bytes_per_token=_cached_layers(config) * values_per_layer * cache_bytes,
-        context=_count(_table(files.configs, "sentence_bert_config.json"), "max_seq_length") or _context(config),
-        attention_heads=heads,
-        kv_heads=kv_heads,
+        weights_bytes=weights,
+        kv_bytes_per_token=sum(each.count * each.token_bytes for each in shape.layers if each.grows),
+        cache=shape,
+        doubt=doubt,
+        context=count(table(files.configs, "sentence_bert_config.json"), "max_seq_length") or _context(config),
+        attention_heads=attention_heads(config),
+        kv_heads=gcd(*(each.kv_heads for each in shape.layers)),
         quantized=quantized,
-        sees_images="vision_config" in outer,
+        sees_images="vision_config" in config,
+        offloaded_bytes=flags.offloaded_bytes(args),
+        cache_bytes=flags.cache_bytes(args),
     )
 
 
-def _table(config: dict[str, Any], key: str) -> dict[str, Any]:
-    table = config.get(key)
-    return table if isinstance(table, dict) else {}
-
-
-def _count(config: dict[str, Any], *keys: str) -> int:
-    """The value of the first of `keys` that holds a plausible number. Each model family has its own key names."""
-    return next((value for key in keys if type(value := config.get(key)) is int and 0 < value < 1 << 30), 0)
-
-
-def _cache_shape(config: dict[str, Any], heads: int) -> tuple[int, int]:
-    """The KV heads, and the values that one layer keeps for a token."""
-    if latent := _count(config, "kv_lora_rank"):
-        return 1, latent + _count(config, "qk_rope_head_dim")
-    kv_heads = _count(config, "num_key_value_heads", "num_kv_heads", "multi_query_group_num")
-    kv_heads = kv_heads or (1 if config.get("multi_query") else heads)
-    head_size = _count(config, "head_dim") or _count(config, "hidden_size", "n_embd", "d_model") // heads
-    return kv_heads, 2 * kv_heads * head_size
-
-
-def _cached_layers(config: dict[str, Any]) -> int:
-    """Sliding-window layers count in full, which errs towards too much memory."""
+def _cache_of(config: Table, args: Sequence[str], value_bytes: int, cache_bytes: int) -> tuple[CacheShape, str | None]:
     if any(family in str(config.get("model_type")) for family in _ENCODERS):
-        return 0
-    kinds = config.get("layer_types")
-    if isinstance(kinds, list) and kinds:
-        return sum(not any(word in str(kind) for word in _LAYERS_WITHOUT_CACHE) for kind in kinds)
-    return _count(config, "decoder_layers", "num_hidden_layers", "n_layer", "n_layers", "num_layers")
+        return CacheShape(), None
+    state_dtype = value_of(args, "--mamba-ssm-cache-dtype")
+    reader = LayerReader(config, value_bytes, cache_bytes, None if state_dtype == "auto" else state_dtype)
+    speculation = flags.speculation(args)
+    predicts = "mtp" in str(speculation.get("method"))
+    layers = reader.read(min(count(config, "num_nextn_predict_layers", "mtp_num_hidden_layers"), 8) if predicts else 0)
+    if not layers or not all(each.token_bytes or each.state_bytes for each in layers):
+        return CacheShape(), _UNKNOWN_SHAPE
+    if flags.is_given(args, "--disable-sliding-window", "--disable-hybrid-kv-cache-manager"):
+        layers = _joined([evolve(each, window=None) for each in layers])
+    shape = CacheShape(
+        layers=layers,
+        block_tokens=count_of(args, "--block-size") or None,
+        batch_tokens=flags.size_of(args, "--max-num-batched-tokens"),
+        caches_prefixes=not flags.is_given(args, "--no-enable-prefix-caching"),
+        speculative_tokens=count(speculation, "num_speculative_tokens"),
+        packed=reader.is_compressed,
+    )
+    return shape, next(iter(reader.doubts), None)
 
 
-def _context(config: dict[str, Any]) -> int:
+def _joined(*groups: Sequence[Layers]) -> tuple[Layers, ...]:
+    counts: dict[Layers, int] = {}
+    for each in (each for group in groups for each in group):
+        kind = evolve(each, count=1)
+        counts[kind] = counts.get(kind, 0) + each.count
+    return tuple(evolve(kind, count=number) for kind, number in counts.items())
+
+
+def _cache_bytes(quantization: Table, args: Sequence[str]) -> int | None:
+    """The bytes of one value in the cache, if they differ from those of the weights' type."""
+    if (given := value_of(args, "--kv-cache-dtype") or "auto") != "auto":
+        return 1 if given.startswith(("fp8", "int8")) else _DTYPE_BYTES.get(given)
+    scheme = table(quantization, "kv_cache_scheme")
+    return 1 if scheme.get("num_bits") == 8 or str(quantization.get("kv_cache_quant_algo")).upper() == "FP8" else None
+
+
+def _adapter_values(config: Table, args: Sequence[str]) -> int:
+    """vLLM reserves two thin matrices beside every projection, for each adapter that can be in a batch."""
+    hidden = hidden_size(config)
+    experts = count(config, "num_experts", "num_local_experts", "n_routed_experts") or 1
+    inner = count(config, "moe_intermediate_size", "intermediate_size") or 4 * hidden
+    edges = layer_count(config) * (8 * hidden + 3 * experts * (hidden + inner))
+    slots = (count_of(args, "--max-loras") or 1) * (count_of(args, "--max-lora-rank") or 16)
+    return min(edges * slots, _MOST_ADAPTER_BYTES)
+
+
+def _context(config: Table) -> int:
     # Multimodal configs leave out what equals their family's default, which is long.
-    context = _count(config, *_CONTEXT_KEYS) or (131_072 if "text_config" in config else 2048)
-    rope = _table(config, "rope_scaling") or _table(config, "rope_parameters")
+    context = count(config, *_CONTEXT_KEYS) or (131_072 if "text_config" in config else 2048)
+    rope = table(config, "rope_scaling") or table(config, "rope_parameters")
     kind, factor = rope.get("rope_type") or rope.get("type"), rope.get("factor")
     stretched = kind in ("linear", "dynamic") and "gemma3" not in str(config.get("model_type"))
     return int(context * factor) if stretched and isinstance(factor, int | float) and 1 <= factor <= 4096 else context

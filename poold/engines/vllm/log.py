@@ -3,7 +3,9 @@
 import re
 
 from poold.domain.errors import Code
-from poold.engines.errors import EngineFailure, Retry
+from poold.engines.errors import WITHOUT, EngineFailure, Retry
+from poold.engines.vllm.install import NO_COMPILER_FIX, NO_HEADERS_FIX
+from poold.engines.vllm.parsers import REASONING_FLAG, TOOL_FLAG
 
 _PREFIX = re.compile(r"\x1b\[[0-9;]*m|\(\w+ pid=\d+\) ?|(ERROR|CRITICAL) \d\d-\d\d [\d:]+ \[[^\]]*\] ?")
 _EXCEPTION = re.compile(r"^[\w.]*(Error|Exception): |^ERROR\b|: error: ")
@@ -28,6 +30,30 @@ _CAUSES = (
     (
         r"PermissionError: .*\.lock'",
         "Another user's vLLM has left its lock; remove that file, or set TMPDIR in the model's env",
+        Retry.NEVER,
+        Code.ENGINE_FAILED,
+    ),
+    (
+        r"Failed to find C compiler|No working C\+\+ compiler|InvalidCxxCompiler",
+        f"vLLM needs a compiler. {NO_COMPILER_FIX}",
+        Retry.NEVER,
+        Code.ENGINE_FAILED,
+    ),
+    (
+        r"Python\.h: No such file|'Python\.h' file not found",
+        f"Python.h is missing. {NO_HEADERS_FIX}",
+        Retry.NEVER,
+        Code.ENGINE_FAILED,
+    ),
+    (
+        r"driver on your system is too old|driver version is insufficient|with an unsupported toolchain",
+        "The NVIDIA driver is too old for this vLLM. Upgrade it, or install a vLLM for an older CUDA",
+        Retry.NEVER,
+        Code.ENGINE_FAILED,
+    ),
+    (
+        r"(?i)(error|exception): .*(tool|reasoning)[ _-]?(call[ _-])?parser",
+        "A parser does not suit the model or this vLLM",
         Retry.NEVER,
         Code.ENGINE_FAILED,
     ),
@@ -59,6 +85,7 @@ _CAUSES = (
         Code.ENGINE_FAILED,
     ),
 )
+_PARSER = re.compile(r"(tool|reasoning)[ _-]?(call[ _-])?parser", re.IGNORECASE)
 _STATES_THAT_FIT = re.compile(r"available Mamba cache blocks \(([1-9]\d*)\)")
 _FREE_AT_START = re.compile(r"\((\d+\.\d+)/([1-9]\d*\.\d+) GiB\) on startup .*\([\d.]+, (\d+\.\d+) GiB\)")
 # CUDA and NCCL may take this much before vLLM measures. A larger shortfall comes from another program, and may pass.
@@ -81,6 +108,8 @@ def diagnose(log: str) -> EngineFailure | None:
 
 
 def _remedy(cause: str) -> tuple[str, str] | None:
+    if found := _PARSER.search(cause):
+        return TOOL_FLAG if found[1].lower() == "tool" else REASONING_FLAG, WITHOUT
     if found := _STATES_THAT_FIT.search(cause):
         return "--max-num-seqs", found[1]
     if found := _FREE_AT_START.search(cause):

@@ -1,8 +1,9 @@
 """Corrections for a start of vLLM that failed because poold's estimate was wrong."""
 
-from poold.domain.models.spec import ModelSpec
+from poold.domain.models.spec import AUTO, ModelSpec
 from poold.engines.errors import EngineFailure, Remedy, Retry
 from poold.engines.flags import value_of
+from poold.engines.vllm.parsers import REASONING_FLAG, TOOL_FLAG
 
 AS_LONG_AS_FITS = -1
 """As a `max_model_len`, this lets vLLM choose the context."""
@@ -20,4 +21,5 @@ def is_set_by_user(spec: ModelSpec, flag: str) -> bool:
         return bool(spec.gpu_memory_utilization or spec.memory_gib)
     if flag == "--max-model-len":
         return bool(spec.max_model_len)
-    return value_of(spec.args, flag) is not None
+    setting = {TOOL_FLAG: spec.tool_parser, REASONING_FLAG: spec.reasoning_parser}.get(flag, AUTO)
+    return setting != AUTO or value_of(spec.args, flag) is not None

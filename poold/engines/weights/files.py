@@ -12,7 +12,7 @@ from attrs import field, frozen
 
 from poold.config.loading import expand_home
 from poold.domain import codec
-from poold.domain.models.spec import ModelSpec
+from poold.domain.models.spec import ModelSpec, is_absolute
 from poold.engines.base import Progress
 from poold.engines.errors import EngineFailure, Retry
 from poold.engines.flags import value_of
@@ -25,6 +25,14 @@ _PROBLEMS = {
     "no_path": (
         Retry.WHEN_FILES_APPEAR,
         "{source} does not exist or is empty; the model starts once it is there.",
+    ),
+    "no_adapter": (
+        Retry.WHEN_FILES_APPEAR,
+        "The adapter {detail} does not exist or has no adapter_config.json; the model starts once it is there.",
+    ),
+    "no_hub_adapter": (
+        Retry.NEVER,
+        "Hugging Face has no adapter {detail!r} that this host may read; check loras, or set HF_TOKEN in the env.",
     ),
     "unreadable": (Retry.NEVER, "The files of {source} cannot be read: {detail}."),
     "bad_gguf": (Retry.NEVER, "{source} {detail}."),
@@ -57,6 +65,8 @@ class ModelFiles:
     """Parsed, by file name. A GGUF file's header is under "gguf"."""
     offline: bool = False
     """The Hub did not answer, so the copy in the cache is used."""
+    template: str = ""
+    has_mistral_tokenizer: bool = False
 
 
 async def inspect_files(spec: ModelSpec, environ: Mapping[str, str], *, gguf: bool = False) -> ModelFiles:
@@ -81,6 +91,7 @@ async def _run_job(spec: ModelSpec, environ: Mapping[str, str], progress: Progre
         "cache_dir": value_of(spec.args, "--download-dir"),
         "fetch": progress is not None,
         "gguf": gguf,
+        "adapters": [expand_home(source) for source in spec.loras.values()],
     }
     quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     # The model's PYTHON* and LD_* variables are meant for the engine's Python, and could break this one.
@@ -122,6 +133,17 @@ async def _follow(output: asyncio.StreamReader, spec: ModelSpec, progress: Progr
         if progress:
             progress(message["progress"])
     raise EngineFailure(f"Reading the files of {spec.source} failed: {spec.hide_secrets(noise)}")
+
+
+def has_local_files(spec: ModelSpec) -> bool:
+    """Whether every folder that the spec names is there. This blocks."""
+    sources = [Path(expand_home(each)) for each in spec.loras.values() if is_absolute(each)]
+    try:
+        if spec.model_path and not (path := Path(expand_home(spec.model_path))).is_file():
+            next(each for each in path.iterdir() if each.exists())
+        return all((folder / "adapter_config.json").exists() for folder in sources)
+    except (OSError, StopIteration):
+        return False
 
 
 def hub_cache(environ: Mapping[str, str]) -> Path:

@@ -14,15 +14,15 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from poold.engines.weights import gguf
+from poold.engines.weights.folder import FilesError, read_model
 
-_CONFIGS = ("config.json", "sentence_bert_config.json")
+_ADAPTER_CONFIG = "adapter_config.json"
 _SUPPORT_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 _OTHER_RUNTIMES = ("onnx/", "openvino/", "original/", "coreml/", "metal/")
 _HUB_TIMEOUT_S = 10
@@ -32,51 +32,28 @@ _READING = "reading the weights from disk"
 _READ_BYTES = 16 << 20
 
 
-class FilesError(Exception):
-    def __init__(self, kind: str, detail: str = "") -> None:
-        self.report = {"problem": kind, "detail": detail}
-
-
-def weight_files(names: Iterable[str]) -> list[str]:
-    """The one set of weights that vLLM loads, out of the several that a model may ship."""
-    top = sorted(name for name in names if "/" not in name)
-    safetensors = [name for name in top if name.endswith(".safetensors")]
-    consolidated = [name for name in safetensors if name.startswith("consolidated")]
-    sharded = [name for name in safetensors if name not in consolidated]
-    pickled = [name for name in top if name.endswith((".bin", ".pt")) and not name.startswith(("training", "optim"))]
-    return (consolidated if "params.json" in top else []) or sharded or consolidated or pickled
-
-
 def _send(**message: Any) -> None:
     print(json.dumps(message), flush=True)
 
 
-def _read_configs(paths: Iterable[Path]) -> dict[str, Any]:
-    configs = {}
-    for path in paths:
-        try:
-            configs[path.name] = json.loads(path.read_bytes())
-        except FileNotFoundError:
-            pass
-        except (ValueError, RecursionError) as error:
-            raise FilesError("unreadable", f"{path.name} is not valid JSON ({error})") from None
-    return configs
+def _names_in(folder: Path) -> list[str]:
+    return [path.name for path in folder.iterdir() if path.exists()]
 
 
 def _inspect_folder(folder: Path, *, preload: bool) -> dict[str, Any]:
-    try:
-        # An empty folder counts as missing, since that is how a mount point looks before the mount.
-        names = [path.name for path in folder.iterdir() if path.exists()] if not folder.is_file() else [folder.name]
-    except FileNotFoundError:
-        names = []
-    if not names:
+    found: dict[str, Any] = {}
+    if folder.is_file():
+        weights = [folder]
+    # An empty folder counts as missing, since that is how a mount point looks before the mount.
+    elif folder.exists() and (names := _names_in(folder)):
+        weight_names, found = read_model(names, folder.joinpath)
+        weights = [folder / name for name in weight_names]
+    else:
         raise FilesError("no_path")
-    weights = [folder] if folder.is_file() else [folder / name for name in weight_files(names)]
     size = sum(path.stat().st_size for path in weights)
     if preload:
         _preload(weights, size)
-    configs = {} if folder.is_file() else _read_configs(folder / name for name in _CONFIGS)
-    return {"weights_bytes": size or None, "configs": configs}
+    return found | {"weights_bytes": size or None}
 
 
 def _inspect_gguf(path: Path, *, preload: bool) -> dict[str, Any]:
@@ -129,13 +106,21 @@ class _HubModel:
                 return _inspect_folder(cached, preload=fetch) | {"offline": True}
             raise _hub_problem(error) from None
 
+    def check_adapter(self) -> None:
+        """Only a clear refusal is a problem here. The engine downloads the adapter."""
+        try:
+            self._download(_ADAPTER_CONFIG)
+        except Exception as error:
+            if _hub_problem(error).report["problem"] in ("not_found", "gated"):
+                raise FilesError("no_hub_adapter", self._id) from None
+
     def _cached_snapshot(self) -> Path | None:
         """The model's folder in the cache, if all of its weights are there."""
         revision = self._revision or "main"
-        with suppress(OSError, IndexError):
+        with suppress(OSError, IndexError, FilesError):
             reference = self._folder / "refs" / revision
             snapshot = self._folder / "snapshots" / (reference.read_text() if reference.exists() else revision)
-            weights = weight_files(path.name for path in snapshot.iterdir() if path.exists())
+            weights, _ = read_model(_names_in(snapshot), snapshot.joinpath)
             shards = re.search(r"-of-(\d+)\.", weights[0])
             if not shards or len(weights) == int(shards[1]):
                 return snapshot
@@ -145,22 +130,24 @@ class _HubModel:
         with ThreadPoolExecutor(4) as pool:
             listing = pool.submit(self._list_files)
             self._wait_for([listing], None)
-            names, configs, total = listing.result()
+            names, weights, found = listing.result()
+            total = found["weights_bytes"] or 0
             if fetch:
                 support = [
                     each for each in names if each.endswith(_SUPPORT_FILES) and not each.startswith(_OTHER_RUNTIMES)
                 ]
-                downloads = [pool.submit(self._download, name) for name in support + weight_files(names)]
+                downloads = [pool.submit(self._download, name) for name in support + weights]
                 self._wait_for(downloads, total)
                 _preload([download.result() for download in downloads][len(support) :], total)
-        return {"weights_bytes": total or None, "configs": configs}
+        return found
 
-    def _list_files(self) -> tuple[list[str], dict[str, Any], int]:
-        """The names of the model's files, its parsed configs, and the size of its weights."""
+    def _list_files(self) -> tuple[list[str], list[str], dict[str, Any]]:
+        """The names of the model's files, those of its weights, and the fields of `ModelFiles`."""
         info = self._hub.model_info(self._id, revision=self._revision, files_metadata=True, timeout=_HUB_TIMEOUT_S)
         sizes = {file.rfilename: file.size for file in info.siblings or ()}
-        configs = _read_configs(self._download(name) for name in _CONFIGS if name in sizes)
-        return list(sizes), configs, sum(sizes[name] or self._size_of(name) for name in weight_files(sizes))
+        weights, found = read_model(sizes, self._download)
+        total = sum(sizes[name] or self._size_of(name) for name in weights)
+        return list(sizes), weights, found | {"weights_bytes": total or None}
 
     def _size_of(self, name: str) -> int:
         """Mirrors may leave sizes out of the listing."""
@@ -202,6 +189,14 @@ def _hub_problem(error: BaseException) -> FilesError:
     return FilesError("disk" if getattr(error, "errno", None) == 28 else "unreachable", detail)
 
 
+def _check_adapters(job: dict[str, Any]) -> None:
+    for source in job.get("adapters", ()):
+        if not source.startswith("/"):
+            _HubModel(job | {"name": source, "revision": None}).check_adapter()
+        elif not (Path(source) / _ADAPTER_CONFIG).exists():
+            raise FilesError("no_adapter", source)
+
+
 def _exit_with_poold() -> None:
     os.read(sys.stdin.fileno(), 1)
     os._exit(1)
@@ -211,6 +206,7 @@ def main() -> None:
     job = json.loads(sys.stdin.readline())
     threading.Thread(target=_exit_with_poold, daemon=True).start()
     try:
+        _check_adapters(job)
         if job["path"]:
             inspect = _inspect_gguf if job["gguf"] else _inspect_folder
             _send(files=inspect(Path(job["path"]), preload=job["fetch"]))

@@ -52,7 +52,7 @@ class Models:
             yield self._table.change(spec.alias, evolve(record, sources=with_api(record.sources)))
 
         await self._edit(spec.alias, "registered", plan)
-        return self.view(spec.alias)
+        return evolve(self.view(spec.alias), warnings=survey.warnings)
 
     async def change(self, request: m.ModelChange) -> m.ModelView:
         def changed() -> ModelRecord:
@@ -76,7 +76,7 @@ class Models:
             yield self._table.change(request.alias, record)
 
         await self._edit(request.alias, "changed", plan)
-        return self.view(request.alias)
+        return evolve(self.view(request.alias), warnings=survey.warnings)
 
     async def delete(self, request: m.ByAlias) -> m.Done:
         def plan() -> Iterable[Change]:
@@ -129,13 +129,22 @@ class Models:
     async def plan(self, spec: ModelSpec) -> m.PlanView:
         if record := self._table.get(spec.alias):
             spec = evolve(spec, env=_with_real_secrets(spec.env, record.spec))
-        survey = await self._controller.surveyor.within(spec, _PLAN_SURVEY_S)
+        survey = await self._controller.surveyor.within(spec, _PLAN_SURVEY_S, fresh=True)
+        if survey.problem and not survey.may_pass:
+            return m.PlanView(fits=False, reason=survey.problem, code=Code.MODEL_NOT_FOUND)
         placement = place(spec, survey, self._controller.fleet.sites.values(), self._own_ids(spec.alias))
         verdicts = tuple(placement.verdicts(spec))
         refusal = self._controller.versions.refusal(spec)
         if refusal or (best := placement.best) is None:
             error = refusal or placement.why_none(spec)
-            return m.PlanView(fits=False, reason=error.message, code=error.code, facts=survey.facts, verdicts=verdicts)
+            return m.PlanView(
+                fits=False,
+                reason=error.message,
+                code=error.code,
+                facts=survey.facts,
+                verdicts=verdicts,
+                warnings=survey.warnings,
+            )
         allocation = best.fit.allocation
         sharing = " It would take turns with the models there." if best.rank.must_evict else ""
         return m.PlanView(
@@ -147,6 +156,7 @@ class Models:
             tensor_parallel_size=spec.tensor_parallel_on(len(allocation.gpus)),
             allocation=allocation,
             verdicts=verdicts,
+            warnings=survey.warnings,
         )
 
     async def get(self, request: m.ByAlias) -> m.ModelView:

@@ -5,10 +5,10 @@ import math
 import time
 from collections.abc import Callable
 
-from attrs import frozen
+from attrs import evolve, frozen
 
-from poold.domain.errors import PoolError
-from poold.domain.models.sizing import ModelFacts
+from poold.domain.errors import Code, PoolError
+from poold.domain.models.facts import ModelFacts
 from poold.domain.models.spec import ModelSpec
 from poold.domain.wire import operations as ops
 from poold.domain.wire.operations import Peer
@@ -34,7 +34,7 @@ def _key_of(spec: ModelSpec) -> str:
 
 
 class Surveyor:
-    """A failed survey is empty. The model is still placed, and its worker then reports the error."""
+    """A failed survey has no facts. The model is still placed, and its worker then reports the error."""
 
     def __init__(self, fleet: Fleet, worker: Callable[[str], Peer], tasks: Tasks, done: Callable[[str], None]) -> None:
         self._fleet = fleet
@@ -62,7 +62,17 @@ class Surveyor:
         cached = self._cache.get(_key_of(spec)) if spec.rules.has_files(spec) else None
         return cached.good_until if cached else math.inf
 
-    async def within(self, spec: ModelSpec, timeout_s: float) -> Survey:
+    def last(self, spec: ModelSpec) -> Survey:
+        """What was found last, however long ago."""
+        cached = self._cache.get(_key_of(spec)) if spec.rules.has_files(spec) else None
+        return cached.survey if cached else Survey()
+
+    async def within(self, spec: ModelSpec, timeout_s: float, *, fresh: bool = False) -> Survey:
+        """A `fresh` survey has the latest files and measurements."""
+        if fresh and spec.rules.has_files(spec) and (key := _key_of(spec)) not in self._running:
+            self._running[key] = self._tasks.spawn(self._survey(key, spec))
+            await asyncio.wait([self._running[key]], timeout=timeout_s)
+            return self.last(spec)
         if survey := self.known(spec):
             return survey
         done, _ = await asyncio.wait([self._running[_key_of(spec)]], timeout=timeout_s)
@@ -79,14 +89,14 @@ class Surveyor:
     async def _survey(self, key: str, spec: ModelSpec) -> Survey:
         sites = [site for site in self._fleet.sites.values() if not site.closed and not site.mismatch(spec)]
         if not spec.model_path:
-            # One worker is enough for a Hub model. One that has it cached is preferred.
-            sites = sorted(sites, key=lambda site: spec.model_name not in site.report.cached_models)[:1]
+            # Those that have a Hub model cached may have measured it. Of the others, one is enough.
+            sites = [site for site in sites if spec.model_name in site.report.cached_models][:_AT_ONCE] or sites[:1]
         try:
             answers = await asyncio.gather(*(self._ask(site.id, spec) for site in sites))
         finally:
             del self._running[key]
-        found = {site.id: facts for site, facts in zip(sites, answers, strict=True) if facts is not None}
-        survey = Survey(next(iter(found.values()), ModelFacts()), frozenset(found if spec.model_path else ()))
+        found = {site.id: facts for site, facts in zip(sites, answers, strict=True) if isinstance(facts, ModelFacts)}
+        survey = _merged(spec, found) if found else _failed([each for each in answers if isinstance(each, PoolError)])
         now = time.monotonic()
         self._cache = {key: each for key, each in self._cache.items() if each.good_until > now}
         complete = found and len(found) == len(sites)
@@ -94,9 +104,20 @@ class Surveyor:
         self._done(spec.alias)
         return survey
 
-    async def _ask(self, worker_id: str, spec: ModelSpec) -> ModelFacts | None:
+    async def _ask(self, worker_id: str, spec: ModelSpec) -> ModelFacts | PoolError:
         async with self._semaphore:
             try:
                 return await self._worker(worker_id).call(ops.INSPECT_MODEL, spec)
-            except PoolError:
-                return None
+            except PoolError as error:
+                return error
+
+
+def _merged(spec: ModelSpec, found: dict[str, ModelFacts]) -> Survey:
+    measured = {each.setting: each for facts in found.values() for each in facts.measured}
+    facts = evolve(next(iter(found.values())), measured=tuple(measured.values()))
+    return Survey(facts, frozenset(found if spec.model_path else ()))
+
+
+def _failed(errors: list[PoolError]) -> Survey:
+    unsure = [each for each in errors if each.code is not Code.MODEL_NOT_FOUND]
+    return Survey(problem=(unsure or errors)[0].message, may_pass=bool(unsure)) if errors else Survey()

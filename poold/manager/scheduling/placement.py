@@ -10,11 +10,12 @@ from attrs import evolve, field, frozen
 
 from poold.domain.errors import Code, PoolError
 from poold.domain.gpus import label
+from poold.domain.models.facts import ModelFacts
 from poold.domain.models.features import missing_features
 from poold.domain.models.fitting import DeviceSpace, Fit, Fitter, HostSummary, emptied, spaces_of
 from poold.domain.models.host import HostReport
 from poold.domain.models.instance import InstanceReport
-from poold.domain.models.sizing import ModelFacts, needs_device
+from poold.domain.models.sizing import needs_device
 from poold.domain.models.spec import ModelSpec
 from poold.domain.wire.messages import Verdict
 
@@ -86,6 +87,14 @@ class Survey:
     facts: ModelFacts = ModelFacts()
     holders: frozenset[str] = frozenset()
     """The workers that have its `model_path`."""
+    problem: str | None = None
+    """Why no worker could read the files."""
+    may_pass: bool = False
+    """The problem says nothing about the model, as when the Hub does not answer."""
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return (self.problem,) if self.problem else self.facts.advice
 
 
 class Rank(NamedTuple):

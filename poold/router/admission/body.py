@@ -19,31 +19,28 @@ _MAX_PARTS = 200
 _MAX_PART_HEAD = 4 * 1024
 
 
-class _Prompt(msgspec.Struct, gc=False):
+class Fields(msgspec.Struct, gc=False):
     """A `Raw` is a view into the body, so a long prompt is neither copied nor decoded."""
 
     model: str | None = None
-    system: Raw = Raw()
-    instructions: Raw = Raw()
-    messages: Raw = Raw()
-    prompt: Raw = Raw()
-    input: Raw = Raw()
-
-
-class Fields(_Prompt, gc=False):
     stream: Any = None
     stream_options: Any = None
     user: Any = None
     previous_response_id: Any = None
     background: Any = None
+    system: Raw = Raw()
+    instructions: Raw = Raw()
+    messages: Raw = Raw()
+    prompt: Raw = Raw()
+    input: Raw = Raw()
     max_tokens: Any = None
     max_completion_tokens: Any = None
     max_output_tokens: Any = None
     n: Any = None
 
 
-_OPTIONS = Fields.__struct_fields__[len(_Prompt.__struct_fields__) :]
-_RawFields = msgspec.defstruct("_RawFields", [(name, Raw, Raw()) for name in _OPTIONS], bases=(_Prompt,))
+_OPTIONS = [each.name for each in msgspec.structs.fields(Fields) if each.type is Any]
+_RawFields = msgspec.defstruct("_RawFields", [(name, Raw, Raw()) for name in _OPTIONS], bases=(Fields,))
 
 _decode_fields = msgspec.json.Decoder(Fields).decode
 _decode_raw_fields = msgspec.json.Decoder(_RawFields).decode

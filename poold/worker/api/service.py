@@ -3,15 +3,15 @@
 import asyncio
 
 from poold.domain.errors import Code, PoolError
+from poold.domain.models.facts import ModelFacts
 from poold.domain.models.host import HostReport
-from poold.domain.models.instance import InstanceReport, Level
-from poold.domain.models.sizing import ModelFacts
+from poold.domain.models.instance import InstanceReport
 from poold.domain.models.spec import ModelSpec
 from poold.domain.wire import messages as m
 from poold.domain.wire import operations as ops
-from poold.engines.errors import EngineFailure
+from poold.engines.errors import EngineFailure, Retry
 from poold.worker.instance.instance import Instance
-from poold.worker.views import sleep_policy
+from poold.worker.views import sleep_policy, why_not_reached
 from poold.worker.worker import Worker
 
 
@@ -36,7 +36,7 @@ class WorkerService(ops.Service):
     async def _health(self, _: m.Nothing) -> m.WorkerHealth:
         return m.WorkerHealth(
             worker_id=self._worker.config.node.id,
-            gpu_info=tuple(self._worker.monitor.devices.values()),
+            gpu_info=self._worker.monitor.in_service,
             instances_count=len(self._supervisor.instances),
         )
 
@@ -48,7 +48,8 @@ class WorkerService(ops.Service):
             return await self._worker.inspect(spec)
         except EngineFailure as failure:
             # No engine was started, so this is not reported as an engine's failure.
-            raise PoolError(Code.MODEL_NOT_FOUND, failure.message) from None
+            may_pass = failure.retry is Retry.SOON
+            raise PoolError(Code.MODEL_NOT_READY if may_pass else Code.MODEL_NOT_FOUND, failure.message) from None
 
     async def _start(self, spec: ModelSpec) -> m.StartReply:
         return m.StartReply(instance=self._report(await self._worker.start_instance(spec)))
@@ -69,22 +70,9 @@ class WorkerService(ops.Service):
     async def _sleep(self, request: m.SleepRequest) -> m.SleepReply:
         instance = self._supervisor.find(request.alias)
         level = await self._supervisor.sleep(instance, request.wanted)
-        message = f"{instance.spec.alias} is at {level.name}{self._why_not(instance, request.wanted, level)}."
+        why = why_not_reached(sleep_policy(instance, self._worker.config.sleep), request.wanted, level)
+        message = f"{instance.spec.alias} is at {level.name}{why}."
         return m.SleepReply(message=message, level=level, level_name=level.name)
-
-    def _why_not(self, instance: Instance, wanted: Level, reached: Level) -> str:
-        policy = sleep_policy(instance, self._worker.config.sleep)
-        if reached is wanted:
-            return ""
-        if reached > wanted:
-            return ", which is deeper"
-        if not policy.can_sleep:
-            return ": its engine cannot sleep, and can only be unloaded"
-        if not policy.can_level2 and wanted is Level.SLEEP_2 and reached is Level.SLEEP_1:
-            return ": it is not trusted to wake from level 2 (see sleep.allow_level2)"
-        if reached is Level.SLEEP_1:
-            return ": the way to level 2 leads through waking, for which its GPU has no room"
-        return ": its weights do not fit into sleep_ram_gib"
 
     async def _pardon(self, request: m.CrashPardon) -> m.Done:
         self._supervisor.find(request.alias).pardon(request.crash)

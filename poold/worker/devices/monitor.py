@@ -3,22 +3,35 @@
 import asyncio
 import logging
 import sys
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 
 from attrs import evolve, frozen
 
 from poold.config.schema import Config
-from poold.domain.gpus import Device
+from poold.domain.gpus import Device, label
 from poold.util.tasks import within
-from poold.util.threads import start_thread
+from poold.util.threads import in_own_thread, start_thread
 from poold.util.warn_once import WarnOnce
-from poold.worker.devices.sensors import HostRam, Nvml, Reading, Sensor, SensorError, SimulatedGpus, ram
+from poold.worker.devices.sensors import (
+    HostRam,
+    Nvml,
+    Reading,
+    Sensor,
+    SensorError,
+    SimulatedGpus,
+    has_nvidia_device,
+    mig_problem,
+    ram,
+)
 
 log = logging.getLogger(__name__)
 
 _FIRST_READING_DEADLINE_S = 20
 _READING_DEADLINE_S = 3
+_MISSES_OF_A_LOST_GPU = 2
 
 
 @frozen
@@ -44,34 +57,80 @@ def foreign_bytes(reading: Reading, claims: Sequence[Claim]) -> int:
 class DeviceMonitor:
     def __init__(self, claims: Callable[[], list[Claim]], changed: Callable[[], None]) -> None:
         self.devices: dict[int, Device] = {}
+        """Those that are out of service stay here, since instances may still be on them."""
+        self.out_of_service: set[int] = set()
+        self.unified: set[int] = set()
+        self.problem: str | None = None
+        """Why the host can take no work."""
+        self.on_device_change: Callable[[str], None] = lambda message: None
         self.ram_bytes = 0
         self._claims = claims
         self._changed = changed
         self._sensor: Sensor = HostRam()
+        self._awaited: Sensor | None = None
+        """The sensor of GPUs that should be there, and have not answered yet."""
+        self._missed: Counter[int] = Counter()
         self._usage: dict[int, dict[int, int]] = {}
-        self._hung_read: Future[list[Reading]] | None = None
+        self._hung_reads: dict[int, Future[list[Reading]]] = {}
         self._lock = asyncio.Lock()
         self._warning = WarnOnce(log, "The GPUs can be read again.")
 
+    @property
+    def in_service(self) -> tuple[Device, ...]:
+        return tuple(device for index, device in self.devices.items() if index not in self.out_of_service)
+
     async def discover(self, config: Config, environ: Mapping[str, str], *, known: Sequence[Device]) -> str | None:
         """Return why the host can take no work, if it cannot."""
-        simulated = config.worker.simulated_gpus
+        simulated, visible = config.worker.simulated_gpus, environ.get("CUDA_VISIBLE_DEVICES")
         # Sleep on a simulated GPU uses no real RAM, so only sleep_ram_gib limits it.
         self.ram_bytes = sys.maxsize if simulated else (await asyncio.to_thread(ram))[0]
-        self._sensor = SimulatedGpus(simulated) if simulated else Nvml(environ.get("CUDA_VISIBLE_DEVICES"))
+        self._sensor = sensor = SimulatedGpus(simulated) if simulated else Nvml(visible)
         try:
-            readings, cause = await self._read((), _FIRST_READING_DEADLINE_S), "NVML finds none"
+            readings, failure = await self._read(sensor, (), _FIRST_READING_DEADLINE_S), None
         except SensorError as error:
-            readings, cause = [], str(error)
+            readings, failure = [], str(error)
+        cause = failure or "NVML finds none"
+        if mig := not simulated and mig_problem(visible):
+            log.error("%s", mig)
         if not readings and known:
             # A driver upgrade breaks NVML but not the running engines, so the ledger keeps the known devices.
-            self.devices = {device.index: device for device in known}
-            return f"This host had GPUs and now has none ({cause}). Mend the driver, then restart poold."
-        if not readings:
-            log.info("No GPU is in use (%s), so models run on the CPU.", cause)
-            self._sensor, self._hung_read = HostRam(), None
-            readings = await self._read((), _FIRST_READING_DEADLINE_S)
-        self.devices = {reading.device.index: reading.device for reading in readings}
+            self.devices, self._awaited = {device.index: device for device in known}, sensor
+            self.problem = mig or f"This host had GPUs and now has none ({cause}). Mend the driver."
+        elif not readings and mig:
+            self.problem = mig
+        elif not readings:
+            if visible not in ("", "-1") and (failure or await asyncio.to_thread(has_nvidia_device)):
+                log.warning(
+                    "An NVIDIA device cannot be used yet (%s). poold tries again, and uses the CPU so far.", cause
+                )
+                self._awaited = sensor
+            else:
+                log.info("No GPU is in use (%s), so models run on the CPU.", cause)
+            self._sensor = HostRam()
+            readings = await self._read(self._sensor, (), _FIRST_READING_DEADLINE_S)
+        self._add(readings)
+        return self.problem
+
+    async def look_for_gpus(self) -> None:
+        """Take the GPUs into service, if their driver was late and now answers."""
+        if (sensor := self._awaited) is None:
+            return
+        try:
+            readings = await self._read(sensor, (), _READING_DEADLINE_S)
+        except SensorError:
+            return
+        if readings:
+            async with self._lock:
+                self._sensor, self._awaited, self.problem = sensor, None, None
+                self.out_of_service = self.devices.keys() - {each.device.index for each in readings}
+                self._add(readings)
+            self.on_device_change(f"has found {label(each.device.index for each in readings)}")
+
+    async def driver_version(self) -> str | None:
+        if not isinstance(self._sensor, Nvml):
+            return None
+        with suppress(TimeoutError):
+            return await within(in_own_thread(self._sensor.driver_version), _READING_DEADLINE_S)
         return None
 
     def usage_of(self, session: int) -> dict[int, int]:
@@ -84,14 +143,37 @@ class DeviceMonitor:
         async with self._lock:
             before = self._claims()
             try:
-                readings = await self._read({claim.session for claim in before}, _READING_DEADLINE_S)
+                readings = await self._read(self._sensor, {claim.session for claim in before}, _READING_DEADLINE_S)
             except SensorError as error:
                 self._warning.warn(f"{error}. The last reading stands in.")
                 self._usage = {}
                 return
             self._warning.clear()
-            self._apply(readings, before, finished)
+            self._apply(self._still_present(readings), before, finished)
         self._changed()
+
+    def _add(self, readings: list[Reading]) -> None:
+        self.devices |= {reading.device.index: reading.device for reading in readings}
+        self.unified = {reading.device.index for reading in readings if reading.unified}
+
+    def _still_present(self, readings: list[Reading]) -> list[Reading]:
+        """Take a GPU out of service while it is missing from the readings, and return those of the others."""
+        if self._awaited and self.problem:
+            return []
+        present = {
+            each.device.index: each
+            for each in readings
+            if (known := self.devices.get(each.device.index)) and known.uuid == each.device.uuid
+        }
+        for index, device in self.devices.items():
+            self._missed[index] = 0 if index in present else self._missed[index] + 1
+            if index in present and index in self.out_of_service:
+                self.out_of_service.remove(index)
+                self.on_device_change(f"has {label([index])} back in service")
+            elif self._missed[index] >= _MISSES_OF_A_LOST_GPU and index not in self.out_of_service:
+                self.out_of_service.add(index)
+                self.on_device_change(f"has lost {label([index])} ({device.name}), which is out of service")
+        return list(present.values())
 
     def _apply(self, readings: list[Reading], before: list[Claim], finished: int | None) -> None:
         after = self._claims()
@@ -116,13 +198,13 @@ class DeviceMonitor:
             for claim in after
         }
 
-    async def _read(self, sessions: Collection[int], deadline_s: float) -> list[Reading]:
+    async def _read(self, sensor: Sensor, sessions: Collection[int], deadline_s: float) -> list[Reading]:
         """While an earlier read still hangs, no further thread is started."""
-        if self._hung_read and not self._hung_read.done():
+        if (hung := self._hung_reads.get(id(sensor))) and not hung.done():
             raise SensorError("NVML does not answer")
-        reading = start_thread(self._sensor.read, sessions)
+        reading = start_thread(sensor.read, sessions)
         try:
             return await within(asyncio.wrap_future(reading), deadline_s)
         except TimeoutError:
-            self._hung_read = reading
+            self._hung_reads[id(sensor)] = reading
             raise SensorError("NVML does not answer") from None

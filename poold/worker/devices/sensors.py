@@ -1,5 +1,6 @@
 """Reads a host's devices: GPUs through NVML, simulated GPUs, or RAM. Everything here blocks, and NVML can hang."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -22,6 +23,8 @@ class Reading:
     used: int = 0
     by_session: dict[int, int] = field(factory=dict)
     """The part of `used` that could be traced to each of the sessions asked about."""
+    unified: bool = False
+    """The GPU has no memory of its own, and uses the host's."""
 
 
 class Sensor(Protocol):
@@ -89,6 +92,31 @@ def _cgroup_limits(cgroups: Path, membership: Path) -> list[tuple[Path, str]]:
     return limits
 
 
+def mig_problem(visible: str | None) -> str | None:
+    if "MIG-" not in (visible or ""):
+        return None
+    return "CUDA_VISIBLE_DEVICES names MIG devices, which poold cannot use. Name whole GPUs, with MIG turned off."
+
+
+def has_nvidia_device(root: Path = Path("/")) -> bool:
+    """Whether the kernel shows a driver's node or an NVIDIA display controller, whatever NVML says."""
+    if any(root.glob("dev/nvidia[0-9]*")) or (root / "proc/driver/nvidia").exists():
+        return True
+    for device in root.glob("sys/bus/pci/devices/*"):
+        with suppress(OSError):
+            if (device / "vendor").read_text().strip() == "0x10de" and (device / "class").read_text()[:4] == "0x03":
+                return True
+    return False
+
+
+def simulated_use(folder: Path, pid: int) -> dict[int, int]:
+    """What a fake engine itself says that it holds on simulated GPUs."""
+    for claim in folder.glob(f"claim-{pid}-*"):
+        with suppress(OSError, ValueError):
+            return {int(index): int(gib * GIB) for index, gib in json.loads(claim.read_text()).items()}
+    return {}
+
+
 class Nvml:
     """`visible` is the CUDA_VISIBLE_DEVICES that poold was given. Indices stay those of nvidia-smi."""
 
@@ -114,15 +142,17 @@ class Nvml:
         readings = (self._optional(self._read_one, index, sessions) for index in range(count))
         return [reading for reading in readings if reading and self._is_visible(reading.device)]
 
+    def driver_version(self) -> str | None:
+        return self._optional(self._nvml.nvmlSystemGetDriverVersion)
+
     def _read_one(self, index: int, sessions: Collection[int]) -> Reading:
         nvml = self._nvml
         handle = nvml.nvmlDeviceGetHandleByIndex(index)
         try:
             memory = nvml.nvmlDeviceGetMemoryInfo(handle)
-            total, free = memory.total, memory.free
+            total, free, unified = memory.total, memory.free, False
         except nvml.NVMLError_NotSupported:
-            # Such a GPU has no memory of its own, and uses the host's.
-            total, free = ram()
+            (total, free), unified = ram(), True
         rates = self._optional(nvml.nvmlDeviceGetUtilizationRates, handle)
         by_session: Counter[int] = Counter()
         for process in self._optional(nvml.nvmlDeviceGetComputeRunningProcesses, handle) or ():
@@ -136,7 +166,7 @@ class Nvml:
             total_bytes=total,
             utilization=rates.gpu if rates else 0,
         )
-        return Reading(device, total - free, by_session)
+        return Reading(device, total - free, by_session, unified)
 
     def _is_visible(self, device: Device) -> bool:
         return self._visible is None or any(

@@ -16,6 +16,7 @@ from poold.launchers.ports import Ports
 from poold.net.address import Address
 from poold.store.files import StateFiles
 from poold.telemetry.events import EventFeed
+from poold.worker.devices.measurements import Measurements
 from poold.worker.devices.monitor import DeviceMonitor
 from poold.worker.instance.logs import EngineLog
 from poold.worker.instance.record import InstanceRecord
@@ -47,6 +48,8 @@ class DriverContext:
     session: aiohttp.ClientSession
     resize: Callable[[Assignment], Allocation]
     """The share that an instance should have on its devices, as they are now. Raises `PoolError`."""
+    measurements: Measurements = field(factory=Measurements)
+    events: EventFeed = field(factory=lambda: EventFeed(""))
     socket_sessions: dict[str, aiohttp.ClientSession] = field(factory=dict)
     """By path, since a session for Unix sockets reaches only one."""
 

@@ -33,6 +33,10 @@ class WrongAnswer(EngineFailure):
     """The engine woke, but no longer answers as it did."""
 
 
+class ReloadFailed(EngineFailure):
+    """The engine had the memory for a wake from level 2, but reported an error."""
+
+
 @frozen
 class Started:
     version: str | None

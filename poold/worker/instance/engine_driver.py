@@ -5,19 +5,19 @@ import shlex
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from pathlib import Path
 
 import aiohttp
 from attrs import evolve
 
-from poold.config.loading import expand_home
 from poold.domain.errors import PoolError
 from poold.domain.inference import Answer, Call, NotDelivered, Sink
+from poold.domain.models.facts import ModelFacts
 from poold.domain.models.instance import Assignment, Level
-from poold.domain.models.sizing import ModelFacts
 from poold.engines.base import Progress
-from poold.engines.control import Control, SleepControl
-from poold.engines.errors import EngineFailure, Retry
+from poold.engines.client import ErrorReply
+from poold.engines.control import Control, Probe, SleepControl
+from poold.engines.errors import WITHOUT, EngineFailure, Retry
+from poold.engines.weights.files import has_local_files
 from poold.launchers.base import Handle, RunningEngine
 from poold.launchers.registry import LAUNCHERS
 from poold.launchers.sockets import new_socket_path, remove_socket
@@ -25,10 +25,12 @@ from poold.net.address import LOOPBACK, Address
 from poold.net.client.relay import relay
 from poold.net.client.upstream import Upstream
 from poold.util.errors import is_disk_full, is_shortage
+from poold.util.tasks import within
 from poold.util.threads import in_own_thread
 from poold.worker.instance import health
 from poold.worker.instance.context import DriverContext
-from poold.worker.instance.driver import EngineExited, NotRecorded, Slept, Started, WrongAnswer
+from poold.worker.instance.driver import EngineExited, NotRecorded, ReloadFailed, Slept, Started, WrongAnswer
+from poold.worker.instance.memory import MemoryWatch
 from poold.worker.instance.record import InstanceRecord
 from poold.worker.instance.record_file import RecordFile
 from poold.worker.serving.token_rate import TokenRate
@@ -49,6 +51,7 @@ class EngineDriver:
         self.on_exit: Callable[[], None] = lambda: None
         self.log = context.log_of(record.assignment)
         self.file = RecordFile(context.records / self.log.path.with_suffix(".json").name, context.files)
+        self.memory = MemoryWatch(record, context)
         self._record = record
         self._context = context
         self._engine = context.catalog.engine_for(record.assignment.spec)
@@ -83,21 +86,22 @@ class EngineDriver:
     async def prepare(self, progress: Progress) -> Assignment:
         record = self._record
         self._check_recorded()
-        facts = await self._fetch(progress)
+        known = record.assignment.facts
+        facts = self._context.measurements.add_to(await self._fetch(progress), record.assignment.spec, known)
         await self._context.monitor.refresh()
         try:
             sized = evolve(record.assignment, facts=facts)
             sized = evolve(sized, allocation=self._context.resize(sized))
         except PoolError as error:
             # If the files hold nothing new, the old share stays, and the scheduler waits for room for it.
-            if facts != record.assignment.facts:
+            if (facts.weights_bytes, facts.context) != (known.weights_bytes, known.context):
                 raise EngineFailure(error.message, Retry.NEVER, error.code) from None
         return evolve(sized, allocation=self._engine.corrected_allocation(sized.allocation, record.remedies_for(sized)))
 
     async def files_appeared(self) -> None:
         while True:
             await asyncio.sleep(_PATH_CHECK_EVERY_S)
-            if await in_own_thread(_has_content, Path(expand_home(self._record.assignment.spec.source))):
+            if await in_own_thread(has_local_files, self._record.assignment.spec):
                 return
 
     async def launch(self) -> Started:
@@ -111,6 +115,8 @@ class EngineDriver:
                 await asyncio.sleep(0.2)
             started = Started(await control.version(), await control.warm_up())
         await running.note_ready()
+        log = await asyncio.to_thread(self.log.since_launch)
+        await self.memory.note_start(self._engine.memory_use(log, self._record.remedies))
         await self._measure()
         return started
 
@@ -119,15 +125,22 @@ class EngineDriver:
         async with self._transition_deadline("fall asleep"):
             await self._sleep_control().sleep(level)
         await self._measure()
-        return Slept(
-            self.measured, await self._running.ram_bytes() if level is Level.SLEEP_1 and self._running else None
-        )
+        await self.memory.note_sleep(self.measured)
+        return Slept(self.measured, await self.ram_bytes() if level is Level.SLEEP_1 else None)
+
+    async def ram_bytes(self) -> int | None:
+        return await self._running.ram_bytes() if self._running else None
 
     async def wake(self, level: Level) -> None:
         probe, control = self._record.probe, self._sleep_control()
         async with self._transition_deadline("wake"):
-            await control.wake(level)
-            if probe and probe.comparable and not probe.matches(await control.repeat(probe)):
+            try:
+                await control.wake(level)
+            except ErrorReply as error:
+                if level is Level.SLEEP_2 and "out of memory" not in error.message:
+                    raise ReloadFailed(error.message) from None
+                raise
+            if probe and probe.comparable and not await _answers_as_before(control, probe):
                 raise WrongAnswer(f"After waking from level {level.value}, the engine answered a probe wrongly.")
         await self._measure()
 
@@ -139,6 +152,8 @@ class EngineDriver:
         timeout_s = self._context.config().worker.hang_timeout_s
         if await health.check_progress(self._control(), self._record.probe, self._upstream, timeout_s):
             self._aborted_at = time.monotonic()
+        with suppress(TimeoutError):
+            self.memory.note_preemptions(await within(self._control().preemptions(), health.HEALTH_TIMEOUT_S))
 
     async def terminate(self, failure: EngineFailure | None) -> EngineFailure | None:
         running = self._running
@@ -183,6 +198,8 @@ class EngineDriver:
     async def relay(self, call: Call, sink: Sink) -> Answer:
         if self._upstream is None or (rate := self._rate) is None:
             raise NotDelivered("The engine has exited.")
+        record = self._record
+        self._engine.check_call(call, record.assignment.spec, record.assignment.facts, record.remedies)
         rate.begin(metered=call.metered)
         try:
             return await relay(self._upstream, call, sink)
@@ -224,7 +241,9 @@ class EngineDriver:
         if self.uses_socket:
             self.give_up_port()
         port = 0 if self.uses_socket else context.ports.take(record.assignment.id, allocation.gpus)
-        command = self._engine.corrected_command(await self._engine.command(spec, allocation, port), record.remedies)
+        command = await self._engine.command(spec, allocation, port)
+        flags = self._engine.flags_for(spec, record.assignment.facts, record.remedies)
+        command = self._engine.corrected_command(evolve(command, argv=(*command.argv, *flags)), record.remedies)
         gpus = {"CUDA_VISIBLE_DEVICES": str(allocation.gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
         env = command.default_env | context.catalog.environ | spec.env | command.env | gpus
         try:
@@ -270,9 +289,15 @@ class EngineDriver:
             # The engine had started, so its settings work, and its log may hold old errors of single requests.
             return EngineFailure(f"{summary}; its log says: {found.message}", excerpt=found.excerpt)
         remedy = self._engine.remedy_for(self._record.assignment.spec, found)
+        if (use := self._engine.memory_use(text, self._record.remedies)).ran_short:
+            await self.memory.note_start(use)
+            if self.memory.would_grow():
+                message = f"{found.message} The next start gets a larger share."
+                return EngineFailure(message, Retry.SOON, found.code, found.excerpt)
         if remedy is None or remedy in self._record.remedies.items():
             return EngineFailure(found.message, found.retry, found.code, found.excerpt)
-        message = f"{found.message} From now on it starts with {' '.join(remedy)}."
+        change = f"without {remedy[0]}" if remedy[1] == WITHOUT else f"with {' '.join(remedy)}"
+        message = f"{found.message} From now on it starts {change}."
         return EngineFailure(message, Retry.SOON, found.code, found.excerpt, remedy)
 
     def _control(self) -> Control:
@@ -305,8 +330,6 @@ async def _deadline(timeout_s: float, failure: EngineFailure) -> AsyncIterator[a
         raise failure from None
 
 
-def _has_content(path: Path) -> bool:
-    try:
-        return path.is_file() or any(each.exists() for each in path.iterdir())
-    except OSError:
-        return False
+async def _answers_as_before(control: Control, probe: Probe) -> bool:
+    """A wrong answer is asked for again, since one may be chance."""
+    return probe.matches(await control.repeat(probe)) or probe.matches(await control.repeat(probe))

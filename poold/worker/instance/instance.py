@@ -13,7 +13,7 @@ from poold.net.address import Address
 from poold.util.errors import is_shortage
 from poold.util.tasks import cancel, first_of, restart_on_error
 from poold.worker.instance.context import InstanceContext
-from poold.worker.instance.driver import Driver, EngineExited, NotRecorded, WrongAnswer
+from poold.worker.instance.driver import Driver, EngineExited, NotRecorded, ReloadFailed, WrongAnswer
 from poold.worker.instance.events import EventReporter
 from poold.worker.instance.lifecycle import TRANSITIONS, Inputs, Phase, Trigger, pending_trigger
 from poold.worker.instance.record import InstanceRecord, LastFailure
@@ -143,10 +143,12 @@ class Instance(InstanceState):
         self._context.changed()
 
     def _restrict_sleep(self, left: Phase) -> None:
-        if left is Phase.WAKING:
-            self.record.level2_failed = True
-            if isinstance(self._failure, WrongAnswer) and self.record.depth is Level.SLEEP_1:
+        """A level is given up only for a fault of its own, and not for a crash or a lack of memory."""
+        if left is Phase.WAKING and isinstance(self._failure, WrongAnswer | ReloadFailed):
+            if self.record.depth is Level.SLEEP_1:
                 self.record.level1_failed = True
+            else:
+                self.record.level2_failed = True
 
     def _load_changed(self) -> None:
         if self.phase is not Phase.ACTIVE:

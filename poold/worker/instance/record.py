@@ -7,7 +7,7 @@ from poold.domain.errors import Code
 from poold.domain.models.instance import Assignment, Level
 from poold.domain.models.rules import engine_names
 from poold.engines.control import Probe
-from poold.engines.errors import Remedy, Retry
+from poold.engines.errors import WITHOUT, Remedy, Retry
 from poold.engines.registry import FORMAT_1_CONTEXT_REMEDY
 from poold.launchers.base import Handle
 from poold.launchers.registry import can_adopt
@@ -36,6 +36,10 @@ class InstanceRecord:
     created_at: float
     gpu_uuids: tuple[str, ...] = ()
     """GPU indices can change over a reboot."""
+    unified_memory: bool = False
+    """Its GPUs use the host's RAM, so level 1 would free nothing."""
+    temporary: bool = False
+    """It exists only for one check, so the next poold removes it."""
 
     phase: Phase = Phase.UNLOADED
     depth: Level = Level.SLEEP_1
@@ -67,7 +71,7 @@ class InstanceRecord:
     engine_fits_context: bool = False
     """Released versions stored one remedy as this flag. Reading a record moves it into `remedies`."""
     remedies: dict[str, str] = field(factory=dict)
-    """The engine's corrections of failed starts. They are dropped when the instance's share changes."""
+    """The engine's corrections of failed starts. Those for memory are dropped when the instance's share changes."""
     level1_failed: bool = False
     level2_failed: bool = False
 
@@ -91,7 +95,7 @@ class InstanceRecord:
 
     def remedies_for(self, assignment: Assignment) -> dict[str, str]:
         drift = abs(assignment.allocation.fraction - self.assignment.allocation.fraction)
-        return self.remedies if drift <= _SHARE_DRIFT else {}
+        return {flag: value for flag, value in self.remedies.items() if drift <= _SHARE_DRIFT or value == WITHOUT}
 
     def add_remedy(self, remedy: Remedy) -> None:
         self.remedies = self.remedies | dict([remedy])
@@ -108,6 +112,8 @@ class InstanceRecord:
     def set_slept(self, slept: Slept) -> None:
         self.residue = {str(index): size for index, size in slept.residue.items()}
         self.resident_bytes = slept.resident_bytes or self.resident_bytes
+        if self.depth is Level.SLEEP_2 and self.assignment.spec.rules.pins_exactly(self.engine_version):
+            self.holds_ram = False
 
     def set_exited(self) -> None:
         self.process, self.socket, self.serving, self.holds_ram = None, None, False, False

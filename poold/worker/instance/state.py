@@ -148,6 +148,11 @@ class InstanceState(ABC):
         self._retry = self.phase in (Phase.FAILED, Phase.BACKING_OFF)
         self.reconsider()
 
+    def want(self) -> None:
+        """Start or wake the engine once that disturbs no model in use."""
+        self.record.wanted = self.phase is not Phase.ACTIVE
+        self.reconsider()
+
     def update(self, assignment: Assignment) -> None:
         """Take a changed spec that needs no new engine."""
         held = self.record.assignment

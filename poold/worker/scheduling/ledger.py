@@ -23,6 +23,7 @@ class SleepPolicy:
     min_awake_s: float = 0
     can_sleep: bool = True
     can_level2: bool = True
+    can_level1: bool = True
 
 
 @frozen(kw_only=True)
@@ -178,7 +179,8 @@ class Ledger:
         if not policy.can_sleep:
             return None
         taken = sum(other.ram for other in self._active.values() if other.holds_ram)
-        level1_fits = occupant.holds_ram or not occupant.ram or taken + occupant.ram <= self.ram_budget
+        has_ram = occupant.holds_ram or not occupant.ram or taken + occupant.ram <= self.ram_budget
+        level1_fits = has_ram and policy.can_level1
         if policy.can_level2 and (at_least is Level.SLEEP_2 or not level1_fits):
             return Level.SLEEP_2
         return Level.SLEEP_1 if level1_fits else None

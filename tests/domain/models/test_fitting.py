@@ -69,7 +69,6 @@ def test_weights_are_counted_as_they_will_be_loaded():
     assert facts(known.LLAMA_8B, 8 * GIB, "--dtype", "float32").weights_bytes == 16 * GIB
     assert (facts(awq, 5 * GIB).weights_bytes, facts(awq).quantized) == (5 * GIB, True)
     assert facts(known.LLAMA_8B, 10 * GIB, "-q", "fp8").weights_bytes == 6 * GIB
-    assert facts(known.LLAMA_8B, 10 * GIB, "--cpu-offload-gb", "4").weights_bytes is None
 
 
 def test_the_context_is_the_one_that_vllm_derives():
@@ -80,9 +79,9 @@ def test_the_context_is_the_one_that_vllm_derives():
     assert facts(BERT, **{"sentence_bert_config.json": {"max_seq_length": 256}}).context == 256
 
 
-def test_a_small_model_takes_only_what_four_full_requests_need():
+def test_a_small_model_takes_only_what_the_default_cache_needs():
     allocation = allocate(QWEN_SMALL, [80])
-    assert allocation.fraction * 80 == pytest.approx(0.92 + 1.55 + 4 * 32768 * 12 * KIB / GIB, abs=0.03)
+    assert allocation.fraction * 80 == pytest.approx(1.02 * (0.92 + 1.55 + 131_072 * 12 * KIB / GIB), abs=0.03)
     assert allocation.max_model_len is None
 
 
@@ -91,9 +90,9 @@ def test_an_embedding_model_needs_no_cache():
 
 
 def test_the_cache_shrinks_towards_one_request_before_the_context_does():
-    allocation = allocate(LLAMA_8B, [48])
+    allocation = allocate(QWEN_SMALL, [24], foreign_gib=17.5)
     assert (allocation.devices, allocation.max_model_len) == ((0,), None)
-    assert allocation.fraction * 48 == pytest.approx(48 - 0.5 - 3 * 1.5, abs=0.01)
+    assert allocation.fraction * 24 == pytest.approx(24 - 17.5 - 0.5 - 3, abs=0.01)
 
 
 def test_an_8b_model_with_a_128k_context_fits_a_24_gib_card_with_a_desktop_on_it():
@@ -177,7 +176,10 @@ def test_with_no_estimate_it_takes_up_to_nine_tenths_and_says_so():
 
 
 values = st.none() | st.booleans() | st.integers(-5, 2**70) | st.integers(1, 128) | st.floats() | st.text(max_size=5)
-keys = st.sampled_from([*known.LLAMA_8B, *GPT2, "head_dim", "kv_lora_rank", "layer_types", "text_config", "factor"])
+RARE_KEYS = ["sliding_window", "compress_ratios", "state_size", "block_configs", "full_attention_interval"]
+keys = st.sampled_from(
+    [*known.LLAMA_8B, *GPT2, "head_dim", "kv_lora_rank", "layer_types", "text_config", "factor", *RARE_KEYS]
+)
 damage = st.dictionaries(keys, values | st.lists(values, max_size=3) | st.dictionaries(keys, values, max_size=3))
 
 

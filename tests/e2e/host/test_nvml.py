@@ -198,3 +198,57 @@ async def test_vllms_advice_is_taken_although_other_programs_use_has_drifted(nod
     model = await node.model_when("m", lambda model: model["status"] in ("RUNNING", "ERROR"))
     assert model["status"] == "RUNNING"
     assert "From now on it starts with --max-num-seqs 62." in node.log
+
+
+async def test_a_late_driver_is_waited_for(nodes, driver):
+    node = await nodes(env=driver.says(f"init {DRIVER_NOT_LOADED}"))
+    assert "WARNING" in next(line for line in node.log.splitlines() if "poold tries again" in line)
+    await node.register("m", memory_gib=1)
+    await node.admin("m", "sleep")
+
+    driver.says(gpu("a"))
+
+    await node.model_when("m", lambda model: [each["gpu_id"] for each in model["instances"]] == ["0"])
+    assert [each["uuid"] for each in await gpus_of(node)] == ["GPU-a"]
+    assert "has found GPU 0" in (await node.events("device_changed"))[0]["message"]
+
+
+async def test_a_lost_gpu_is_out_of_service_and_its_models_move(nodes, driver):
+    node = await nodes(env=driver.says(gpu("a", 80), gpu("b")), worker={"sleep_ram_gib": 100})
+    assert (await node.register("m", memory_gib=8))["instances"][0]["gpu_id"] == "0"
+
+    driver.says(gpu("a", 80, error=GPU_IS_LOST), gpu("b"))
+    await node.admin("m", "sleep")
+
+    await node.model_when("m", lambda model: [each["gpu_id"] for each in model["instances"]] == ["1"])
+    assert (await node.chat("m")).status == 200
+    assert "has lost GPU 0" in (await node.events("device_changed"))[0]["message"]
+
+
+async def test_mig_devices_get_a_clear_message(nodes, driver):
+    node = await nodes(env=driver.says(gpu("a")) | {"CUDA_VISIBLE_DEVICES": "MIG-1234"})
+    assert "names MIG devices" in (await node.get("/admin/workers"))["workers"][0]["error"]
+
+
+async def test_a_gpu_that_uses_the_hosts_ram_skips_level_1(nodes, driver):
+    node = await nodes(env=driver.says(gpu("a", error=NOT_SUPPORTED)), worker={"sleep_ram_gib": 100})
+    await node.register("m", memory_gib=1)
+    assert (await node.admin("m", "sleep"))["level"] == 2
+
+
+async def test_doctor_finds_what_a_gpu_build_of_vllm_would_miss(nodes, driver, tmp_path):
+    for path, text in {"vllm/__init__.py": "", "torch/version.py": "cuda: Optional[str] = '13.0'\n"}.items():
+        (file := tmp_path / "site" / path).parent.mkdir(parents=True)
+        file.write_text(text)
+    (python := tmp_path / "python").write_text(
+        f'#!/bin/sh\ncase "$2" in *sysconfig*) echo /nowhere;; *) echo {tmp_path}/site/vllm/__init__.py;; esac\n'
+    )
+    python.chmod(0o755)
+    node = nodes.make(vllm={"python": str(python)})
+    node.write_config()
+
+    with running(node, "doctor", "--json", env=driver.says(gpu("a")) | {"PATH": str(tmp_path)}) as doctor:
+        assert await doctor.exit() == 1
+
+    fixes = " ".join(each["fix"] for each in json.loads(doctor.output)["findings"] if each["verdict"] == "problem")
+    assert all(fix in fixes for fix in ("build-essential", "python3-dev", "driver 580 or newer"))

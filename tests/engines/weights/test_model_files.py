@@ -1,5 +1,6 @@
 """The real Hub library, against a small hub on loopback."""
 
+import json
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ from poold.domain.models.spec import ModelSpec
 from poold.engines.errors import EngineFailure, Retry
 from poold.engines.vllm.command import vllm_command
 from poold.engines.weights.files import cached_models, fetch_files, inspect_files
-from poold.engines.weights.job import weight_files
+from poold.engines.weights.folder import weight_files
 from tests.support.stand_ins.hub import Hub
 from tests.support.stand_ins.model_folders import QWEN_SMALL, model_folder
 
@@ -100,3 +101,23 @@ async def test_a_hub_that_is_down_is_worth_another_try(hub):
     with pytest.raises(EngineFailure, match="does not answer") as failure:
         await inspect_files(spec("org/open"), hub.environ)
     assert failure.value.retry is Retry.SOON
+
+
+@pytest.mark.parametrize(
+    ("loaded", "others", "indexed"),
+    [
+        (["model-00001-of-00002", "model-00002-of-00002"], ["model"], True),
+        (["model"], ["model.fp32-00001-of-00002", "model.fp32-00002-of-00002"], False),
+    ],
+)
+async def test_only_the_loaded_files_count_and_are_found_in_the_cache(tmp_path, loaded, others, indexed):
+    (snapshot := tmp_path / "models--org--m/snapshots/main").mkdir(parents=True)
+    for name in loaded + others:
+        (snapshot / f"{name}.safetensors").write_bytes(bytes(100))
+    if indexed:
+        index = {"weight_map": {name: f"{name}.safetensors" for name in loaded}}
+        (snapshot / "model.safetensors.index.json").write_text(json.dumps(index))
+
+    files = await inspect_files(spec("org/m"), {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"})
+
+    assert files.weights_bytes == 100 * len(loaded)

@@ -1,6 +1,7 @@
 """The shapes of well-known models, as their config.json files give them, and folders that pass for them."""
 
 import json
+from pathlib import Path
 
 LLAMA_8B = {
     "model_type": "llama",
@@ -25,6 +26,13 @@ QWEN_SMALL = {
     "torch_dtype": "bfloat16",
 }
 QWEN_SMALL_BYTES = 988_000_000
+PUBLISHED = Path(__file__).parents[2] / "fixtures/model-configs"
+
+
+def published(name):
+    """The real config whose file name ends in `name`."""
+    [path] = PUBLISHED.glob(f"*{name}.json")
+    return json.loads(path.read_text())
 
 
 def model_folder(path, config, weights_bytes):

@@ -56,6 +56,7 @@ async def metrics(request: web.Request) -> web.Response:
         "prefix_cache_hits_total": engine.prefix_cache.hits,
         "prompt_tokens_total": counts["prompt_tokens"],
         "generation_tokens_total": counts["generation_tokens"],
+        "num_preemptions_total": counts["requests"] if engine.options.fake_small_cache else 0,
     }
     model = json.dumps(engine.options.served_model_name[0], ensure_ascii=False)
     lines = [

@@ -1,0 +1,72 @@
+"""What is known about a model: from its files, and from its earlier starts."""
+
+from attrs import frozen
+
+from poold.domain.gpus import Device
+from poold.domain.models.cache import CacheShape
+
+
+@frozen(kw_only=True)
+class Measurement:
+    """What an engine really used on each of its devices. A figure that it did not reveal is None."""
+
+    device_name: str
+    devices: int = 1
+    engine_version: str | None = None
+    weights_bytes: int | None = None
+    overhead_bytes: int | None = None
+    cache_scale: float | None = None
+    """The real size of a token in the cache, divided by the estimate."""
+    cache_tokens: int | None = None
+    residue_bytes: int | None = None
+
+    @property
+    def setting(self) -> tuple[str, int, str | None]:
+        """The figures hold only where these are the same."""
+        return self.device_name, self.devices, self.engine_version
+
+
+@frozen(kw_only=True)
+class ModelFacts:
+    """What a model's files say about the memory that it needs. Without weights there is no estimate."""
+
+    weights_bytes: int | None = None
+    kv_bytes_per_token: int = 0
+    """Of the layers that keep every token."""
+    cache: CacheShape | None = None
+    """Without it, all layers are taken to be of that kind."""
+    doubt: str | None = None
+    """What could not be understood, and how it was counted. With no cache at all, the model gets most of a GPU."""
+    context: int = 0
+    attention_heads: int = 0
+    """The tensor-parallel size must divide this number. 0 allows any size."""
+    kv_heads: int = 0
+    """With more GPUs than KV heads, the cache is copied instead of divided."""
+    quantized: bool = False
+    sees_images: bool = False
+    """The engine then reserves memory for the largest image that it accepts."""
+    overhead_bytes: int | None = None
+    """The engine's own memory on each device. None takes the default estimate."""
+    fixed_cache: bool = False
+    """The engine's KV cache holds exactly the context that it is given, however large its share."""
+    share_on_gpus: float = 1
+    """The share of the weights and the cache that goes to the GPUs. The rest stays in host RAM."""
+    offloaded_bytes: int = 0
+    """The weights that each device leaves in host RAM."""
+    cache_bytes: int | None = None
+    """The size of the cache on each device, if the engine's flags fix it."""
+
+    engine_version: str | None = None
+    """That of the engine which would run the model, where it is known before a start."""
+    measured: tuple[Measurement, ...] = ()
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
+    """The parsers that poold gives the engine. Those in the spec's `args` are not named here."""
+    needs_tool_parser: bool = False
+    """Without a parser, the engine cannot be made to call a tool."""
+    advice: tuple[str, ...] = ()
+    """Sentences for the model's owner."""
+
+    def measured_on(self, device: Device, count: int) -> Measurement:
+        nothing = Measurement(device_name=device.name, devices=count, engine_version=self.engine_version)
+        return next((each for each in self.measured if each.setting == nothing.setting), nothing)

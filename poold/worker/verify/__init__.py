@@ -1,0 +1,1 @@
+"""`poold verify`: a trial of one model on this host."""

@@ -1,0 +1,150 @@
+"""A model's first start: what is checked before it, what is learnt from it, and what is corrected after it."""
+
+import json
+import signal
+
+import pytest
+
+from poold.engines.own_module import own_module
+from poold.util.units import GIB
+from tests.support.commands import poold
+from tests.support.stand_ins.hub import Hub
+from tests.support.stand_ins.model_folders import QWEN_SMALL, model_folder
+
+THINKING = '<think><tool_call>{"name": ..., "arguments": ...}</tool_call>'
+# It needs 1 GiB for its weights and 9 GiB more on a 24 GiB card, and 24 KiB for a token.
+HUNGRY = """
+for word; do [ "$last" = --gpu-memory-utilization ] && fraction=$word; last=$word; done
+left=$(awk "BEGIN { print $fraction * 24 - 10 }")
+echo "INFO Model loading took 1.00 GiB memory"; echo "INFO Available KV cache memory: $left GiB"
+case $left in -*) echo "ValueError: No available memory for the cache blocks."; exit 1;; esac
+awk "BEGIN { printf \\"INFO GPU KV cache size: %d tokens, \\", $left * 1048576 / 24 }"
+echo "Maximum concurrency for 32,768 tokens per request"
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return model_folder(tmp_path / "model", QWEN_SMALL, GIB)
+
+
+def behind(tmp_path, script):
+    """The `[vllm]` table for a fake engine that runs `script` first."""
+    (wrapper := tmp_path / "wrapper").write_text(f'#!/bin/sh\n{script}\nexec "$@"\n')
+    wrapper.chmod(0o755)
+    return {"command": [str(wrapper), *own_module("poold.engines.fake_server")]}
+
+
+async def plan(node, **fields):
+    return (await node.post("/admin/models/plan", {"alias": "planned", **fields})).json
+
+
+async def test_a_wrong_estimate_costs_one_start_and_what_was_measured_is_kept(host, tmp_path, folder):
+    node = await host(vllm=behind(tmp_path, HUNGRY))
+    assert "measured" not in (await plan(node, model_path=folder))["reason"]
+
+    await node.register("m", fake=False, model_path=folder)
+
+    [failure] = await node.events("crashed", "start_failed")
+    assert "The next start gets a larger share" in failure["message"]
+    await node.restart(signal.SIGUSR2)
+    reason = (await plan(node, model_path=folder))["reason"]
+    assert "1.0 GiB of weights (measured) + 9.0 GiB of overhead (measured)" in reason
+    assert "tokens of 24,576 bytes, measured" in reason
+    assert "measured" not in (await plan(node, model_path=folder, args=["--dtype", "float32"]))["reason"]
+
+
+async def test_a_share_that_the_user_set_is_not_raised(host, tmp_path, folder):
+    node = await host(vllm=behind(tmp_path, HUNGRY))
+    await node.register("m", fake=False, model_path=folder, memory_gib=6, wait=False)
+    model = await node.model_when("m", lambda model: model["status"] == "ERROR")
+    assert "give it more with memory_gib" in model["error"] and not await node.events("crashed")
+
+
+async def test_parsers_come_from_the_template_and_one_that_stops_the_start_is_left_out(host, tmp_path, folder):
+    (tmp_path / "model/tokenizer_config.json").write_text(json.dumps({"chat_template": THINKING}))
+    refusal = "RuntimeError: Qwen3ReasoningParser reasoning parser could not locate think start/end tokens"
+    node = await host(vllm=behind(tmp_path, f'case "$*" in *--reasoning-parser*) echo "{refusal}"; exit 1;; esac'))
+    advice = 'Set reasoning_parser = "auto"'
+    assert advice in (await poold(node, "plan", folder)).out
+    assert advice in (await poold(node, "models", "add", folder, "--alias", "m")).err
+
+    await poold(node, "models", "set", "m", "reasoning_parser=auto")
+
+    argv = " ".join((await node.engine("m"))["argv"])
+    assert "--tool-call-parser hermes --enable-auto-tool-choice" in argv and "--reasoning-parser" not in argv
+    assert "From now on it starts without --reasoning-parser." in (await node.events("crashed"))[0]["message"]
+
+
+async def test_a_forced_tool_call_is_refused_by_a_model_without_a_format(host, folder):
+    node = await host()
+    await node.register("m", model_path=folder)
+    request = {"model": "m", "input": "Hi", "tools": [{"type": "function", "name": "f", "parameters": {}}]}
+
+    for choice in ("required", {"type": "function", "name": "f"}):
+        refusal = await node.post("/v1/responses", request | {"tool_choice": choice})
+        assert refusal.status == 400 and "without a tool parser" in refusal.message
+    assert (await node.post("/v1/responses", request | {"tool_choice": "auto"})).status == 200
+
+
+async def test_missing_files_fail_the_plan_and_a_registration_waits_for_them(host, tmp_path, folder):
+    node = await host(vllm=behind(tmp_path, ""))
+    adapter = tmp_path / "adapter"
+    draft = ["--speculative-config", json.dumps({"model": "/no/draft"})]
+    for fields, cause in (
+        ({"model_path": "/no/model"}, "/no/model"),
+        ({"model_path": folder, "args": draft}, "/no/draft"),
+    ):
+        planned = await plan(node, **fields)
+        assert not planned["fits"] and f"{cause} does not exist" in planned["reason"]
+
+    accepted = await node.register("m", fake=False, model_path=folder, loras={"tuned": str(adapter)}, wait=False)
+
+    assert f"The adapter {adapter} does not exist" in accepted["warnings"][0]
+    await node.instance_when("m", status="ERROR", crashes=0)
+    assert not (await node.get("/admin/logs/m"))["lines"]
+    adapter.mkdir()
+    (adapter / "adapter_config.json").write_text("{}")
+    await node.running("m")
+
+
+async def test_a_mistyped_id_fails_the_plan_and_an_unreachable_hub_is_a_warning(host, aiohttp_server, tmp_path):
+    hub = await Hub.serve(aiohttp_server, tmp_path)
+    node = await host(env=hub.environ)
+    mistyped = await plan(node, model_name="org/mistyped")
+    assert not mistyped["fits"] and "Hugging Face has no model" in mistyped["reason"]
+
+    await hub.server.close()
+    unsure = await plan(node, model_name="org/other")
+    assert unsure["fits"] and "does not answer" in unsure["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("line", "fix"),
+    [
+        ("RuntimeError: Failed to find C compiler. Please specify via CC", "build-essential"),
+        ("/tmp/main.c:5:10: fatal error: Python.h: No such file or directory", "python3-dev"),
+        ("RuntimeError: The NVIDIA driver on your system is too old (found version 12020).", "Upgrade it"),
+    ],
+)
+async def test_a_host_that_lacks_a_tool_fails_one_start_with_the_fix(host, line, fix):
+    node = await host()
+    await node.register("m", args=["--fake-fail-start", line], wait=False)
+    assert fix in (await node.instance_when("m", status="ERROR", crashes=0))["error"]
+
+
+async def test_a_cache_that_keeps_running_out_is_reported(host):
+    node = await host(worker={"hang_timeout_s": 1})
+    await node.register("roomy")
+    await node.register("tight", args=["--fake-small-cache"])
+    while not (events := await node.events("cache_full")):
+        assert [(await node.chat(alias)).status for alias in ("roomy", "tight")] == [200, 200]
+    assert [(each["model"], "kv_cache_tokens" in each["message"]) for each in events] == [("tight", True)]
+
+
+async def test_a_failed_wake_from_level_1_does_not_end_level_2(host):
+    node = await host()
+    await node.register("m", memory_gib=8, args=["--fake-fail-wake"])
+    await node.admin("m", "sleep")
+    assert (await node.chat("m")).status == 200
+    assert (await node.admin("m", "sleep", {"level": 2}))["level"] == 2
