@@ -18,6 +18,8 @@ from poold.engines.weights.files import ModelFiles
 TOOL_FLAG = "--tool-call-parser"
 REASONING_FLAG = "--reasoning-parser"
 _AUTO_CHOICE_FLAG = "--enable-auto-tool-choice"
+# Such a file may name parsers, and a flag of poold's would override them.
+_FILE_FLAG = "--config"
 _THINKS = re.compile(r"<think>|\[THINK\]|<\|channel>|<\|think\|>|<seed:think>")
 
 
@@ -66,9 +68,9 @@ def with_parsers(facts: ModelFacts, spec: ModelSpec, files: ModelFiles, package:
     tool = _choose(spec, "tool_parser", TOOL_FLAG, found.tools, package.tool_parsers)
     reasoning = _choose(spec, "reasoning_parser", REASONING_FLAG, for_thoughts, package.reasoning_parsers)
     advice = []
-    if found.tools and not tool and spec.tool_parser == AUTO and not is_given(spec.args, TOOL_FLAG):
+    if found.tools and not tool and spec.tool_parser == AUTO and not is_given(spec.args, TOOL_FLAG, _FILE_FLAG):
         advice.append(f"This vLLM has no tool parser {found.tools.split()[0]}, so the model cannot call tools.")
-    if for_thoughts and spec.reasoning_parser == NONE and not is_given(spec.args, REASONING_FLAG):
+    if for_thoughts and spec.reasoning_parser == NONE and not is_given(spec.args, REASONING_FLAG, _FILE_FLAG):
         advice.append('This model thinks. Set reasoning_parser = "auto" to keep its thoughts out of its answers.')
     return evolve(
         facts,
@@ -89,7 +91,9 @@ def parser_flags(spec: ModelSpec, facts: ModelFacts, remedies: Mapping[str, str]
 
 
 def parses_tools(spec: ModelSpec, facts: ModelFacts, remedies: Mapping[str, str]) -> bool:
-    return not facts.needs_tool_parser or is_given([*spec.args, *parser_flags(spec, facts, remedies)], TOOL_FLAG)
+    return not facts.needs_tool_parser or is_given(
+        [*spec.args, *parser_flags(spec, facts, remedies)], TOOL_FLAG, _FILE_FLAG
+    )
 
 
 def _in_use(setting: str, chosen: str | None, flag: str, spec: ModelSpec, remedies: Mapping[str, str]) -> str | None:
@@ -111,6 +115,8 @@ def _choose(spec: ModelSpec, field: str, flag: str, suitable: str, installed: Co
     """With no `installed` names, as behind a wrapper, any name is taken on trust."""
     setting: str = getattr(spec, field)
     if setting == NONE or is_given(spec.args, flag):
+        return None
+    if setting == AUTO and is_given(spec.args, _FILE_FLAG):
         return None
     if setting == AUTO:
         return next((name for name in suitable.split() if name in installed or not installed), None)

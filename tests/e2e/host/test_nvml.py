@@ -8,6 +8,7 @@ import pytest
 
 from poold.engines.own_module import own_module
 from poold.util.units import GIB
+from poold.worker.devices.sensors import has_nvidia_device
 from tests.support.commands import running
 from tests.support.pool import ROOT
 from tests.support.programs import program
@@ -252,3 +253,14 @@ async def test_doctor_finds_what_a_gpu_build_of_vllm_would_miss(nodes, driver, t
 
     fixes = " ".join(each["fix"] for each in json.loads(doctor.output)["findings"] if each["verdict"] == "problem")
     assert all(fix in fixes for fix in ("build-essential", "python3-dev", "driver 580 or newer"))
+
+
+@pytest.mark.parametrize(
+    ("vendor", "kind", "is_sign"),
+    [("0x10de", "0x030200", True), ("0x10de", "0x040300", False), ("0x8086", "0x030000", False)],
+)
+def test_a_card_without_a_driver_is_a_sign_of_a_gpu(tmp_path, vendor, kind, is_sign):
+    (device := tmp_path / "sys/bus/pci/devices/0000:01:00.0").mkdir(parents=True)
+    (device / "vendor").write_text(f"{vendor}\n")
+    (device / "class").write_text(f"{kind}\n")
+    assert has_nvidia_device(tmp_path) is is_sign

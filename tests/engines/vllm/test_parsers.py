@@ -50,6 +50,7 @@ def test_the_template_chooses(model_type, template, tools, reasoning):
         ({"tool_parser": "none", "reasoning_parser": "auto"}, "--reasoning-parser qwen3"),
         ({"tool_parser": "xlam", "args": ["--enable-auto-tool-choice"]}, "--tool-call-parser xlam"),
         ({"tool_parser": "xlam", "args": ["--tool_call_parser=mistral"]}, ""),
+        ({"args": ["--config", "/etc/vllm.yaml"]}, ""),
     ],
 )
 def test_a_field_overrides_the_choice_and_a_flag_overrides_both(fields, flags):

@@ -2,11 +2,17 @@
 
 import pytest
 
+from poold.domain.models.facts import ModelFacts
+from poold.domain.models.instance import Assignment, Level
+from poold.domain.models.spec import ModelSpec
 from poold.engines.control import Probe
 from poold.engines.vllm.control import _near_ties
-from poold.engines.vllm.engine import Vllm
 from poold.engines.vllm.memory import memory_use
 from poold.util.units import GIB
+from poold.worker.instance.driver import Slept
+from poold.worker.instance.engine_driver import _answers_as_before
+from poold.worker.instance.record import InstanceRecord
+from poold.worker.views import pinned_at_level1
 
 LOGPROBS = {
     "tokens": [" Mercury", ","],
@@ -39,5 +45,21 @@ def test_a_cache_that_is_too_small_tells_what_the_context_needs():
 
 
 @pytest.mark.parametrize(("version", "exact"), [("0.32.0", False), ("0.35.0rc1", True), ("1.0", True), (None, False)])
-def test_newer_versions_pin_only_the_weights_own_size(version, exact):
-    assert Vllm.pins_exactly(version) is exact
+def test_newer_versions_pin_only_the_weights_own_size_and_free_it_at_level_2(version, exact):
+    assignment = Assignment(id="1", spec=ModelSpec(alias="m", model_name="m"), facts=ModelFacts(weights_bytes=GIB))
+    record = InstanceRecord(
+        assignment=assignment, created_at=0, engine_version=version, holds_ram=True, depth=Level.SLEEP_2
+    )
+    record.set_slept(Slept({}, None))
+    assert (pinned_at_level1(record), record.holds_ram) == ((GIB, False) if exact else (2 * GIB, True))
+
+
+@pytest.mark.parametrize(
+    ("answers", "is_right"), [(["by chance", "right"], True), (["wrong", "wrong", "right"], False)]
+)
+async def test_a_wrong_answer_is_asked_for_once_more(answers, is_right):
+    class Engine:
+        async def repeat(self, probe):
+            return Probe(path="/", text=answers.pop(0))
+
+    assert await _answers_as_before(Engine(), Probe(path="/", text="right")) is is_right
