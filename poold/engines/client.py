@@ -11,11 +11,11 @@ from poold.engines.errors import EngineFailure
 from poold.util.errors import is_shortage
 
 
-class ErrorReply(EngineFailure):
+class ErrorStatus(EngineFailure):
     """The engine is alive, and answered with an error."""
 
 
-class RequestRejected(ErrorReply):
+class RequestRejected(ErrorStatus):
     """The engine answered that it does not serve this request."""
 
 
@@ -61,7 +61,7 @@ class EngineClient:
             raise EngineFailure(f"The engine did not answer {path}: {error or type(error).__name__}.") from None
         if response.status < 300:
             return body
-        kind = RequestRejected if response.status < 500 or response.status == 501 else ErrorReply
+        kind = RequestRejected if response.status < 500 or response.status == 501 else ErrorStatus
         raise kind(f"The engine answered {path} with {response.status}: {body[:300].decode(errors='replace')}")
 
 

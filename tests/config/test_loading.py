@@ -211,9 +211,9 @@ def test_the_shipped_configs_load(path):
     assert load_config(str(path), {}).models
 
 
-def test_the_example_shows_the_true_defaults(load):
+def test_the_example_shows_the_true_defaults_and_turns_on_engine_sockets(load):
     example = load((ROOT / "poold.toml.example").read_text())
-    assert attrs.evolve(example, models={}) == load("")
+    assert attrs.evolve(example, models={}) == load("[worker]\nengine_sockets = true")
 
 
 def test_the_examples_commented_keys_are_valid_too(load):

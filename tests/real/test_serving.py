@@ -55,7 +55,7 @@ async def test_chat_and_embeddings_are_served_side_by_side(real):
 async def test_the_estimated_bytes_per_token_give_the_cache_size_that_vllm_logs(real):
     model = await real.model(CHAT)
     plan = await real.post(
-        "/admin/models/plan", {key: model[key] for key in ("alias", "model_path", "args", "max_model_len")}
+        "/admin/models/plan", {key: model[key] for key in ("alias", "model_path", "args", "max_model_len", "loras")}
     )
     lines = (await real.get(f"/admin/logs/{CHAT}?lines=10000"))["lines"]
     logged = re.search(r"KV cache size: ([\d,]+) tokens", "\n".join(line["text"] for line in lines))

@@ -8,10 +8,10 @@ from poold.cli.exits import Exit
 from poold.cli.fields import fields_from, fields_of_source
 from poold.cli.output.screen import Screen, table, text
 from poold.domain.wire import operations as ops
-from poold.domain.wire.verification import Figure, Outcome, VerifyRequest
+from poold.domain.wire.verification import CheckResult, Figure, VerifyRequest
 from poold.util.units import GIB
 
-_STYLES = {Outcome.OK: "green", Outcome.FAILED: "bold red", Outcome.NOT_CHECKED: "yellow"}
+_STYLES = {CheckResult.OK: "green", CheckResult.FAILED: "bold red", CheckResult.NOT_CHECKED: "yellow"}
 
 
 @click.command()
@@ -47,7 +47,7 @@ async def verify(
         for each in found.checks
     ]
     figures = [
-        (each.name, _amount(each.measured, each, Outcome.NOT_CHECKED), _amount(each.assumed, each, "-"))
+        (each.name, _amount(each.measured, each, CheckResult.NOT_CHECKED), _amount(each.assumed, each, "-"))
         for each in found.figures
     ]
     screen.result(

@@ -15,7 +15,7 @@ class VerifyRequest:
     changes: dict[str, Any] = field(factory=dict)
 
 
-class Outcome(StrEnum):
+class CheckResult(StrEnum):
     OK = "ok"
     FAILED = "failed"
     NOT_CHECKED = "not checked"
@@ -24,7 +24,7 @@ class Outcome(StrEnum):
 @frozen
 class Check:
     step: str
-    outcome: Outcome
+    outcome: CheckResult
     detail: str = ""
     seconds: float | None = None
 
@@ -46,4 +46,4 @@ class VerifyReport:
 
     @property
     def passed(self) -> bool:
-        return all(each.outcome is not Outcome.FAILED for each in self.checks)
+        return all(each.outcome is not CheckResult.FAILED for each in self.checks)

@@ -14,7 +14,7 @@ from poold.domain.inference import Answer, Call, NotDelivered, Sink
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.instance import Assignment, Level
 from poold.engines.base import Progress
-from poold.engines.client import ErrorReply
+from poold.engines.client import ErrorStatus
 from poold.engines.control import Control, Probe, SleepControl
 from poold.engines.errors import WITHOUT, EngineFailure, Retry
 from poold.engines.weights.files import has_local_files
@@ -136,7 +136,7 @@ class EngineDriver:
         async with self._transition_deadline("wake"):
             try:
                 await control.wake(level)
-            except ErrorReply as error:
+            except ErrorStatus as error:
                 if level is Level.SLEEP_2 and "out of memory" not in error.message:
                     raise ReloadFailed(error.message) from None
                 raise

@@ -9,7 +9,7 @@ import poold
 from poold.domain.gpus import DeviceKind
 from poold.domain.models.instance import Level
 from poold.domain.models.sizing import ASSUMED_RESIDUE
-from poold.domain.wire.verification import Check, Figure, Outcome, VerifyReport
+from poold.domain.wire.verification import Check, CheckResult, Figure, VerifyReport
 from poold.util.tasks import within
 from poold.util.units import GIB, gib
 from poold.worker.devices.sensors import simulated_use
@@ -48,14 +48,14 @@ class Steps:
         except _Stopped:
             taken = {each.step for each in self._checks}
             for step in (each for each in planned if each not in taken):
-                self._note(step, Outcome.NOT_CHECKED, "An earlier step did not end well.")
+                self._note(step, CheckResult.NOT_CHECKED, "An earlier step did not end well.")
         return VerifyReport(setting=await self._setting(), checks=tuple(self._checks), figures=tuple(self._figures))
 
     async def _start(self) -> None:
         assumed = self._driver.memory.sizer
         seconds = await self._rise("start", Phase.PREPARED, lambda: self._record.crashes > 1)
         corrected = "It took a second start, with a corrected estimate." if self._record.crashes else ""
-        self._note("start", Outcome.OK, corrected, seconds)
+        self._note("start", CheckResult.OK, corrected, seconds)
         if not (assumed and (sizer := self._driver.memory.sizer)):
             return
         allocation, measured = self._record.assignment.allocation, sizer.measured
@@ -79,12 +79,12 @@ class Steps:
             raise self._failed(sleep)
         if reached is not level:
             self._note(
-                sleep, Outcome.NOT_CHECKED, f"It went to {reached.name}{why_not_reached(policy, level, reached)}."
+                sleep, CheckResult.NOT_CHECKED, f"It went to {reached.name}{why_not_reached(policy, level, reached)}."
             )
-            self._note(wake, Outcome.NOT_CHECKED, "It did not sleep at that level.")
+            self._note(wake, CheckResult.NOT_CHECKED, "It did not sleep at that level.")
             await self._rise(f"wake from {reached.name}", Phase.ASLEEP, lambda: self._instance.failing)
             return
-        self._note(sleep, Outcome.OK, seconds=seconds)
+        self._note(sleep, CheckResult.OK, seconds=seconds)
         await self._check_residue(level, held)
         if level is Level.SLEEP_1 and self._on_gpus:
             is_real, after = self._devices[0].kind is DeviceKind.GPU, await self._driver.ram_bytes()
@@ -92,29 +92,31 @@ class Steps:
                 Figure("pinned RAM", max(after - ram, 0) if is_real and after and ram else None, pinned or None)
             )
         seconds = await self._rise(wake, Phase.ASLEEP, lambda: self._instance.failing)
-        self._note(wake, Outcome.OK, seconds=seconds)
+        self._note(wake, CheckResult.OK, seconds=seconds)
         answer = f"answer after level {level.value}"
         if self._record.probe and self._record.probe.comparable:
-            self._note(answer, Outcome.OK, "It is the same as before.")
+            self._note(answer, CheckResult.OK, "It is the same as before.")
         else:
-            self._note(answer, Outcome.NOT_CHECKED, "This model gives no answer that can be compared.")
+            self._note(answer, CheckResult.NOT_CHECKED, "This model gives no answer that can be compared.")
 
     async def _check_residue(self, level: Level, awake: int | None) -> None:
         step = f"memory freed at level {level.value}"
         if not self._on_gpus:
-            self._note(step, Outcome.NOT_CHECKED, "Without a GPU, sleep frees no memory.")
+            self._note(step, CheckResult.NOT_CHECKED, "Without a GPU, sleep frees no memory.")
             return
         residue = await self._held()
         self._figures.append(Figure(f"residue at level {level.value}", residue, ASSUMED_RESIDUE))
         if residue is None:
-            self._note(step, Outcome.NOT_CHECKED, "The driver does not show this process's memory, as in a container.")
+            self._note(
+                step, CheckResult.NOT_CHECKED, "The driver does not show this process's memory, as in a container."
+            )
         elif (
             residue > (_LEAK if len(self._devices) == 1 else _LEAK_WITH_NCCL)
             or ASSUMED_RESIDUE < (awake or 0) <= residue
         ):
-            self._note(step, Outcome.FAILED, f"The sleeper still holds {gib(residue)} on a GPU.")
+            self._note(step, CheckResult.FAILED, f"The sleeper still holds {gib(residue)} on a GPU.")
         else:
-            self._note(step, Outcome.OK)
+            self._note(step, CheckResult.OK)
 
     async def _rise(self, step: str, waiting: Phase, has_failed: Callable[[], bool]) -> float:
         """Bring the instance up, and return how long that took once it had room."""
@@ -128,7 +130,7 @@ class Steps:
         try:
             await within(instance.changes.until(lambda: instance.phase is not waiting), _ROOM_TIMEOUT_S)
         except TimeoutError:
-            self._note(step, Outcome.NOT_CHECKED, "Its GPU is in use by another model.")
+            self._note(step, CheckResult.NOT_CHECKED, "Its GPU is in use by another model.")
             raise _Stopped from None
         began = time.monotonic()
         await instance.changes.until(is_over)
@@ -139,7 +141,7 @@ class Steps:
 
     def _failed(self, step: str) -> _Stopped:
         trouble = self._record.trouble
-        self._note(step, Outcome.FAILED, trouble.message if trouble else "The engine was stopped.")
+        self._note(step, CheckResult.FAILED, trouble.message if trouble else "The engine was stopped.")
         return _Stopped()
 
     async def _held(self) -> int | None:
@@ -149,7 +151,7 @@ class Steps:
             use = await asyncio.to_thread(simulated_use, self._worker.config.state_dir / "simulated-gpus", process.pid)
         return max(use.values(), default=None)
 
-    def _note(self, step: str, outcome: Outcome, detail: str = "", seconds: float | None = None) -> None:
+    def _note(self, step: str, outcome: CheckResult, detail: str = "", seconds: float | None = None) -> None:
         self._checks.append(
             Check(step, outcome, self._instance.spec.hide_secrets(detail), seconds and round(seconds, 2))
         )

@@ -211,7 +211,7 @@ async def test_a_path_that_appears_late_is_picked_up_and_sized(host, tmp_path):
     model_folder(tmp_path / "staging", QWEN_SMALL, QWEN_SMALL_BYTES)
     (tmp_path / "staging").rename(tmp_path / "nfs")
     await node.running("m")
-    assert float(flag(await node.engine("m"), "--gpu-memory-utilization")) == pytest.approx(0.165, abs=0.002)
+    assert float(flag(await node.engine("m"), "--gpu-memory-utilization")) == pytest.approx(0.168, abs=0.002)
 
 
 async def test_ten_starts_get_ten_ports_and_a_stranger_on_one_gets_no_traffic(nodes):

@@ -7,12 +7,17 @@ import sys
 
 from tests.support.pool import ROOT
 
+# The fields that the first release does not show, with their defaults.
+ADDED = {"kv_cache_tokens": None, "tool_parser": "auto", "reasoning_parser": "none", "warnings": []}
+
 
 async def stored_state(node):
     models = (await node.get("/admin/models"))["models"]
     kept = ("id", "pid", "sleep_level", "launch_hash", "spec_hash", "allocation", "loras")
     for model in models:
         model["instances"] = [{name: each[name] for name in kept} for each in model["instances"]]
+        assert {name: model.pop(name, default) for name, default in ADDED.items()} == ADDED
+        assert not any(each["allocation"].pop("max_requests", None) for each in model["instances"])
     return {"models": models} | {name: (await node.get(f"/admin/{name}"))[name] for name in ("keys", "splits", "usage")}
 
 

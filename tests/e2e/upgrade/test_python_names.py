@@ -104,7 +104,14 @@ def test_the_first_releases_own_tests_of_the_split_classes_pass(released):
     subprocess.run(unpack, cwd=source, check=True)
     tests = ["tests/worker/test_slots.py", "tests/worker/test_scheduling.py", "tests/domain", "tests/net"]
     environ = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
-    # That test expects a request to be sent again although the engine had read it, which was a fault.
-    command = [sys.executable, "-m", "pytest", "-q", "-k", "not one_closed_just_then_is_replaced", *tests]
+    wrong_results = (
+        # A request was sent again although the engine had read it.
+        "one_closed_just_then_is_replaced",
+        # Offloaded weights turned sizing off, and a model took four whole contexts.
+        "weights_are_counted_as_they_will_be_loaded",
+        "only_what_four_full_requests_need",
+        "cache_shrinks_towards_one_request",
+    )
+    command = [sys.executable, "-m", "pytest", "-q", "-k", f"not ({' or '.join(wrong_results)})", *tests]
     ran = subprocess.run(command, cwd=source, env=environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
     assert ran.returncode == 0 and "DeprecationWarning" in ran.stdout, ran.stdout
