@@ -121,6 +121,10 @@ class Engine(EngineRules, Protocol):
     async def command(self, spec: ModelSpec, allocation: Allocation, port: int) -> Command:
         """The command that serves `spec.alias` on 127.0.0.1 at `port`."""
 
+    def local_models(self, spec: ModelSpec) -> tuple[ModelSpec, ...]:
+        """The spec, and one for each further model that the engine loads from a path."""
+        return (spec,)
+
     def flags_for(self, spec: ModelSpec, facts: ModelFacts, remedies: Mapping[str, str]) -> list[str]:
         """Further flags, which follow from the model's files."""
         return []

@@ -52,6 +52,10 @@ class VllmCompatible(Engine):
     def pins_exactly(cls, version: str | None) -> bool:
         return tuple(map(int, re.findall(r"\d{1,4}", version or "")[:2])) >= _PINS_EXACTLY_FROM
 
+    def local_models(self, spec: ModelSpec) -> tuple[ModelSpec, ...]:
+        source = flags.draft_model(spec.args)
+        return (spec, _draft_spec(spec, source)) if source and is_absolute(source) else (spec,)
+
     def flags_for(self, spec: ModelSpec, facts: ModelFacts, remedies: Mapping[str, str]) -> list[str]:
         return parser_flags(spec, facts, remedies)
 

@@ -99,9 +99,10 @@ class EngineDriver:
         return evolve(sized, allocation=self._engine.corrected_allocation(sized.allocation, record.remedies_for(sized)))
 
     async def files_appeared(self) -> None:
+        models = self._engine.local_models(self._record.assignment.spec)
         while True:
             await asyncio.sleep(_PATH_CHECK_EVERY_S)
-            if await in_own_thread(has_local_files, self._record.assignment.spec):
+            if await in_own_thread(lambda: all(map(has_local_files, models))):
                 return
 
     async def launch(self) -> Started:

@@ -148,3 +148,21 @@ async def test_a_failed_wake_from_level_1_does_not_end_level_2(host):
     await node.admin("m", "sleep")
     assert (await node.chat("m")).status == 200
     assert (await node.admin("m", "sleep", {"level": 2}))["level"] == 2
+
+
+async def test_a_missing_draft_model_is_waited_for_and_not_retried(host, tmp_path, folder):
+    node = await host()
+    draft = ["--speculative-config", json.dumps({"model": str(tmp_path / "draft")})]
+    await node.register("m", model_path=folder, args=draft, gpu_id=0, wait=False)
+    await node.instance_when("m", status="ERROR")
+    # This one's files appear only after the first has been looked at again.
+    await node.register("later", model_path=str(tmp_path / "later"), memory_gib=4, wait=False)
+    await node.instance_when("later", status="ERROR")
+    model_folder(tmp_path / "staging", QWEN_SMALL, GIB)
+    (tmp_path / "staging").rename(tmp_path / "later")
+    await node.running("later")
+    assert [each["model"] for each in await node.events("start_failed")] == ["m", "later"]
+
+    (tmp_path / "draft").symlink_to(folder)
+
+    await node.running("m")
