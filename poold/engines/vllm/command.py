@@ -5,13 +5,14 @@ from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec
 from poold.engines.base import Command
 from poold.engines.flags import value_of
+from poold.engines.vllm.flags import is_given
 
 
 def vllm_command(program: tuple[str, ...], spec: ModelSpec, allocation: Allocation, port: int) -> Command:
     gpus = allocation.gpus
     argv = [*program, expand_home(spec.source), "--served-model-name", spec.alias]
     if spec.loras:
-        argv += [] if value_of(spec.args, "--enable-lora") is not None else ["--enable-lora"]
+        argv += [] if is_given(spec.args, "--enable-lora") else ["--enable-lora"]
         argv += ["--lora-modules", *(f"{name}={expand_home(path)}" for name, path in spec.loras.items())]
     argv += [
         "--host",
@@ -26,7 +27,7 @@ def vllm_command(program: tuple[str, ...], spec: ModelSpec, allocation: Allocati
         argv += ["--tensor-parallel-size", str(spec.tensor_parallel_on(len(gpus))), "--enable-sleep-mode"]
     if allocation.max_model_len:
         argv += ["--max-model-len", str(allocation.max_model_len)]
-    if allocation.max_requests and value_of(spec.args, "--max-num-seqs") is None:
+    if allocation.max_requests and not is_given(spec.args, "--max-num-seqs"):
         argv += ["--max-num-seqs", str(allocation.max_requests)]
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "PYTHONUNBUFFERED": "1"}
     if not gpus:

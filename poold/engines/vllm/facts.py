@@ -52,7 +52,7 @@ def facts_of(
     stored_bytes = _DTYPE_BYTES.get(str(config.get("dtype") or config.get("torch_dtype")), 2)
     scale = 1 if stored else value_bytes / stored_bytes * _QUANTIZED_ON_LOAD.get(on_load or "", 1)
     weights = int(files.weights_bytes * scale)
-    if has_adapters or value_of(args, "--enable-lora") is not None:
+    if has_adapters or flags.is_given(args, "--enable-lora"):
         weights += _adapter_values(config, args) * value_bytes
     shape, doubt = _cache_of(config, args, value_bytes, _cache_bytes(stored, args) or value_bytes)
     if draft_files:

@@ -41,10 +41,6 @@ class Package:
     """The major version of CUDA that its PyTorch was built for."""
 
 
-def find_program(runtime: Runtime, environ: Mapping[str, str]) -> tuple[str, ...]:
-    return find_package(runtime, environ).program
-
-
 def find_package(runtime: Runtime, environ: Mapping[str, str]) -> Package:
     if runtime.command:
         program = runtime.command[0]

@@ -2,7 +2,7 @@
 
 from poold.domain.models.spec import AUTO, ModelSpec
 from poold.engines.errors import EngineFailure, Remedy, Retry
-from poold.engines.flags import value_of
+from poold.engines.vllm.flags import is_given
 from poold.engines.vllm.parsers import REASONING_FLAG, TOOL_FLAG
 
 AS_LONG_AS_FITS = -1
@@ -22,4 +22,4 @@ def is_set_by_user(spec: ModelSpec, flag: str) -> bool:
     if flag == "--max-model-len":
         return bool(spec.max_model_len)
     setting = {TOOL_FLAG: spec.tool_parser, REASONING_FLAG: spec.reasoning_parser}.get(flag, AUTO)
-    return setting != AUTO or value_of(spec.args, flag) is not None
+    return setting != AUTO or is_given(spec.args, flag)

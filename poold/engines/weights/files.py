@@ -17,6 +17,7 @@ from poold.engines.base import Progress
 from poold.engines.errors import EngineFailure, Retry
 from poold.engines.flags import value_of
 from poold.engines.own_module import own_module
+from poold.engines.weights.folder import ADAPTER_CONFIG
 from poold.util.tasks import within
 
 _INSPECT_TIMEOUT_S = 30
@@ -141,7 +142,7 @@ def has_local_files(spec: ModelSpec) -> bool:
     try:
         if spec.model_path and not (path := Path(expand_home(spec.model_path))).is_file():
             next(each for each in path.iterdir() if each.exists())
-        return all((folder / "adapter_config.json").exists() for folder in sources)
+        return all((folder / ADAPTER_CONFIG).exists() for folder in sources)
     except (OSError, StopIteration):
         return False
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
 _CONFIGS = ("config.json", "sentence_bert_config.json", "hf_quant_config.json")
 # In the order in which Transformers prefers them.
 _TEMPLATES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")

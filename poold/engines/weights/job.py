@@ -20,9 +20,8 @@ from pathlib import Path
 from typing import Any
 
 from poold.engines.weights import gguf
-from poold.engines.weights.folder import FilesError, read_model
+from poold.engines.weights.folder import ADAPTER_CONFIG, FilesError, read_model
 
-_ADAPTER_CONFIG = "adapter_config.json"
 _SUPPORT_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 _OTHER_RUNTIMES = ("onnx/", "openvino/", "original/", "coreml/", "metal/")
 _HUB_TIMEOUT_S = 10
@@ -109,7 +108,7 @@ class _HubModel:
     def check_adapter(self) -> None:
         """Only a clear refusal is a problem here. The engine downloads the adapter."""
         try:
-            self._download(_ADAPTER_CONFIG)
+            self._download(ADAPTER_CONFIG)
         except Exception as error:
             if _hub_problem(error).report["problem"] in ("not_found", "gated"):
                 raise FilesError("no_hub_adapter", self._id) from None
@@ -193,7 +192,7 @@ def _check_adapters(job: dict[str, Any]) -> None:
     for source in job.get("adapters", ()):
         if not source.startswith("/"):
             _HubModel(job | {"name": source, "revision": None}).check_adapter()
-        elif not (Path(source) / _ADAPTER_CONFIG).exists():
+        elif not (Path(source) / ADAPTER_CONFIG).exists():
             raise FilesError("no_adapter", source)
 
 
