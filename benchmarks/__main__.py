@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-WITHOUT_TRACE = ("relay", "footprint", "control", "throughput", "swap", "pressure", "restarts", "history")
+WITHOUT_TRACE = ("relay", "footprint", "control", "throughput", "starts", "swap", "pressure", "restarts", "history")
 
 
 def main(argv=None):

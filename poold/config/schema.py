@@ -66,6 +66,8 @@ class RouterConfig:
     admin_key: str | None = field(default=None, repr=False, validator=_secrets)
     queue_timeout_s: float = field(default=600, validator=positive)
     request_timeout_s: float = field(default=0, validator=not_negative)
+    keep_alive_s: float = field(default=45, validator=not_negative)
+    """A stream that is silent for this long gets its headers and keep-alives. 0 sends none."""
     client_stall_timeout_s: float = field(default=60, validator=positive)
     max_body_mb: float = field(default=128, validator=positive)
     max_queued_mb: float = field(default=1024, validator=positive)
@@ -194,6 +196,10 @@ class SleepConfig:
     level2_after_s: float = field(default=1800, validator=not_negative)
     unload_after_s: float = field(default=7200, validator=not_negative)
     min_awake_s: float = field(default=10, validator=not_negative)
+    pause_after_s: float = field(default=10, validator=not_negative)
+    """How long a model that must yield may finish its requests, before the rest are paused. 0 never pauses."""
+    priority_hold_s: float = field(default=30, validator=not_negative)
+    """How long after its last request a model keeps its GPU against models of a lower priority."""
 
 
 @frozen(kw_only=True)
@@ -206,6 +212,8 @@ class Runtime:
 
 @frozen(kw_only=True)
 class VllmConfig(Runtime):
+    standby: bool = True
+    """Start engines by forking a process that has vLLM imported."""
     runtimes: dict[str, Runtime] = field(factory=dict, validator=checks.names)
 
 

@@ -49,6 +49,9 @@ class Ticket:
     """Lets go of every reference to the body."""
     dropped = False
     """The body is gone, so the request cannot be sent again."""
+    reads_ahead = False
+    """The reply is read from the engine as it comes, and is held here if the client is slow."""
+    on_read_ahead: Callable[[], None] | None = None
 
     def __init__(self, admission: "Admission", account: _Account, on_evict: Callable[[PoolError], None]) -> None:
         self.account = account
@@ -58,6 +61,7 @@ class Ticket:
     def close(self) -> None:
         if not self.dropped:
             self.drop_body()
+        self.on_read_ahead = None
         self._admission.release(self)
 
     @property
@@ -77,6 +81,15 @@ class Ticket:
         """These bytes exist already, so they are counted even beyond the limit."""
         self._admission.count(self, size - self.unread_bytes)
         self.unread_bytes = size
+
+    @property
+    def is_over_limit(self) -> bool:
+        return self._admission.used > self._admission.limit
+
+    def read_ahead(self) -> None:
+        self.reads_ahead = True
+        if self.on_read_ahead:
+            self.on_read_ahead()
 
     def drop_body(self) -> None:
         self._admission.count(self, -self.body_bytes)

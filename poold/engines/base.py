@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from itertools import chain
+from pathlib import Path
 from typing import ClassVar, Protocol, Self
 
 import aiohttp
@@ -39,6 +40,24 @@ class Command:
     """These override the host's environment and the spec's `env`."""
     default_env: dict[str, str] = field(factory=dict)
     launcher: str = "process"
+
+
+@frozen(kw_only=True)
+class Preload:
+    """How to make a standby for the engines that are run as `python -m module`."""
+
+    name: str
+    python: str
+    module: str
+    script: Path
+    """It does the imports. `launchers/fork_server.py` says what it must define."""
+    env: dict[str, str]
+    default_env: dict[str, str]
+    """Both are as in a `Command`, with nothing that depends on a model."""
+
+    @property
+    def program(self) -> tuple[str, ...]:
+        return self.python, "-m", self.module
 
 
 @frozen
@@ -120,6 +139,14 @@ class Engine(EngineRules, Protocol):
     @abstractmethod
     async def command(self, spec: ModelSpec, allocation: Allocation, port: int) -> Command:
         """The command that serves `spec.alias` on 127.0.0.1 at `port`."""
+
+    async def preload(self, spec: ModelSpec, *, on_gpus: bool) -> Preload | None:
+        """None if the engine has no use for a standby. This is called often, and may raise `NoStandby`."""
+        return None
+
+    def can_pause(self, version: str | None) -> bool:
+        """Whether this version of the engine can sleep with its requests kept. Its control is then a `PauseControl`."""
+        return False
 
     def local_models(self, spec: ModelSpec) -> tuple[ModelSpec, ...]:
         """The spec, and one for each further model that the engine loads from a path."""

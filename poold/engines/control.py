@@ -71,3 +71,11 @@ class SleepControl(Control, Protocol):
         """Wake from `level`. This and `sleep` are idempotent."""
 
     async def is_sleeping(self) -> bool: ...
+
+
+@runtime_checkable
+class PauseControl(SleepControl, Protocol):
+    """The control of an engine that `can_pause`."""
+
+    async def pause(self, level: Level) -> None:
+        """Sleep, and keep the requests in flight. They go on at the next `wake`."""

@@ -19,8 +19,15 @@ class Retry(StrEnum):
     """Not until an operator or a request asks, since the start would fail in the same way."""
 
 
+class NoStandby(Exception):
+    """The engine must be launched plainly. The message is a clause that says why."""
+
+
 class EngineFailure(PoolError):
     """An engine did not start, or stopped working. The message is one sentence with the real cause."""
+
+    corrected = False
+    """The next start will be made differently, so it is likely to succeed."""
 
     def __init__(
         self,

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import IO, ClassVar, Protocol, Self
 
 from poold.engines.errors import EngineFailure
 from poold.launchers import procfs
@@ -37,10 +37,18 @@ class ProcessLauncher:
         return await in_own_thread(ProcessGroup.adopt, handle, log)
 
 
+class Child(Protocol):
+    """What only the starter of a process has: its gate and its exit code."""
+
+    stdin: IO[bytes] | None
+
+    def poll(self) -> int | None: ...
+
+
 class ProcessGroup:
     """A `RunningEngine`. Its blocking calls get threads of their own, so that no signal waits behind a hung read."""
 
-    def __init__(self, identity: Handle, child: subprocess.Popen[bytes] | None = None) -> None:
+    def __init__(self, identity: Handle, child: Child | None = None) -> None:
         self.handle = identity
         self.exited = False
         """The session's first process has ended. Others may live on."""

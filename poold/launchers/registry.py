@@ -2,8 +2,10 @@
 
 from poold.launchers.base import Handle, Launcher
 from poold.launchers.process import ProcessLauncher
+from poold.launchers.standby import Standby
 
-LAUNCHERS: dict[str, Launcher] = {each.name: each for each in (ProcessLauncher(),)}
+# A forked engine does not depend on its standby, so it is adopted as a plain process.
+LAUNCHERS: dict[str, Launcher] = dict.fromkeys((ProcessLauncher.name, Standby.name), ProcessLauncher())
 
 
 def can_adopt(handle: Handle) -> bool:

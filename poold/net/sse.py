@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from poold.domain.endpoints import Dialect
-from poold.domain.errors import PoolError
+from poold.domain.errors import PoolError, invalid
 
 DONE = b"data: [DONE]\n\n"
 
@@ -66,11 +67,28 @@ def ends_stream(events: bytes) -> bool:
     return _LAST_EVENT.search(events) is not None
 
 
+def keep_alive(dialect: Dialect) -> bytes:
+    """An event that every client of this API skips."""
+    return b'event: ping\ndata: {"type": "ping"}\n\n' if dialect is Dialect.ANTHROPIC else b": keep-alive\n\n"
+
+
 def error_events(error: PoolError, dialect: Dialect) -> bytes:
     """The events that end a stream with `error`, such that each official client raises."""
-    shape = error.as_json()
+    return _error_events(error.as_json(), dialect)
+
+
+def refusal_events(status: int, body: bytes, dialect: Dialect) -> bytes:
+    """The same for an engine's unstreamed reply. Its own words are kept, since clients act on some of them."""
+    with suppress(ValueError, RecursionError):
+        match msgspec.json.decode(body):
+            case {"error": {"message": _} as error}:
+                return _error_events({"error": error}, dialect)
+    return error_events(invalid(f"The engine answered {status}: {body[:1000].decode(errors='replace')}"), dialect)
+
+
+def _error_events(shape: dict[str, Any], dialect: Dialect) -> bytes:
     if dialect is Dialect.OPENAI:
         return event_of(shape) + DONE
     if dialect is Dialect.RESPONSES:
-        shape |= {"code": error.code, "message": error.message, "param": error.param, "sequence_number": 0}
+        shape |= {name: shape["error"].get(name) for name in ("code", "message", "param")} | {"sequence_number": 0}
     return b"event: error\n" + event_of({"type": "error"} | shape)

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple, cast
 
+from attrs import evolve
+
 from poold.domain.models.instance import InstanceReport, Level
 from poold.engines.control import Probe
 from poold.launchers.base import Handle
-from poold.simulation.clock import Clock
+from poold.simulation.clock import Action, Clock
 from poold.simulation.scenario import Timings
 from poold.worker.instance.context import InstanceContext
 from poold.worker.instance.driver import Driver
@@ -19,7 +21,7 @@ from poold.worker.scheduling.ledger import Occupant
 class _HealthyDriver:
     """The attributes of a driver that are read outside an instance's task."""
 
-    can_sleep = True
+    can_sleep = can_pause = True
     exited = False
 
     def __init__(self) -> None:
@@ -52,7 +54,27 @@ class SimulatedInstance(Instance):
         self._timings = timings
         self._entered = entered
         self._moves = 0
+        self._paused_s = 0.0
+        self._paused_at: float | None = None
+        self._on_resume: list[Action] = []
         self._wake_task()
+
+    def run_request(self, takes_s: float, done: Callable[[float], None]) -> None:
+        """Call `done` once the engine has worked for `takes_s`, with the time for which it was paused meanwhile."""
+        first = seen = self._paused_s
+
+        def check() -> None:
+            nonlocal seen
+            if self._paused_at is not None:
+                self._on_resume.append(check)
+            elif seen < self._paused_s:
+                seen = self._paused_s
+                self._clock.at(due_at + seen - first, check)
+            else:
+                done(seen - first)
+
+        due_at = self._clock.time + takes_s
+        self._clock.at(due_at, check)
 
     def _wake_task(self) -> None:
         self._update_admission()
@@ -79,9 +101,18 @@ class SimulatedInstance(Instance):
         self._moves = move = self._moves + 1
         if self.phase is Phase.LAUNCHING:
             self.record.process = Handle(pid=1, started=0, boot_id="")
+        self._count_pause()
         if (takes_s := self._work_takes_s()) is not None:
             self._clock.after(takes_s, lambda: self._finish_work(move))
         self._entered(self, left)
+
+    def _count_pause(self) -> None:
+        if self.record.paused and self._paused_at is None:
+            self._paused_at = self._clock.time
+        elif not self.record.paused and self._paused_at is not None:
+            self._paused_s, self._paused_at = self._paused_s + self._clock.time - self._paused_at, None
+            while self._on_resume:
+                self._clock.soon(self._on_resume.pop())
 
     def _work_takes_s(self) -> float | None:
         timings = self._timings
@@ -100,6 +131,12 @@ class SimulatedInstance(Instance):
         if self.phase is Phase.LAUNCHING:
             record.has_run, record.probe = True, Probe(path="", text="sound")
             self.idle_since = self._now()
+            # The start has measured the cache. Only that fact matters here, and not the size.
+            record.assignment = evolve(
+                record.assignment, allocation=evolve(record.assignment.allocation, cache_bytes=1)
+            )
+        elif self.phase is Phase.WAKING:
+            record.woke_from_level2 |= record.depth is Level.SLEEP_2
         elif self.phase is Phase.EXITING:
             record.set_exited()
         self._move(Trigger.DONE)

@@ -157,7 +157,7 @@ class SimulatedManager:
 
     def _carry_out(self, model: SimulatedModel, plan: Plan) -> None:
         for stop in plan.stop:
-            model.instances[stop.instance.id][0].retire()
+            model.instances[stop.instance.id][0].retire(stop.why)
             self._sites_at.pop(stop.instance.worker_id, None)
         if place := plan.place:
             model.instances[place.assignment.id] = self._hosts[place.worker_id].add(place.assignment)

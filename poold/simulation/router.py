@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 from attrs import define, field
 
@@ -62,12 +63,13 @@ class SimulatedRouter:
         self._waiting: dict[SimulatedModel, dict[_Request, None]] = {}
         """The requests that are in a worker's queue, or wait here because the model has no instance."""
         self._due: set[SimulatedModel] = set()
-        self._turn = 0
+        self._turn = self._running = 0
         manager.route_changed = self._reconsider
 
     @property
     def has_waiters(self) -> bool:
-        return bool(self._waiting)
+        """A running request counts, since it may yet be paused."""
+        return bool(self._waiting or self._running)
 
     def arrive(self, number: int) -> None:
         arrival = self._scenario.arrivals[number]
@@ -149,11 +151,14 @@ class SimulatedRouter:
 
     def _serve(self, request: _Request, instance: SimulatedInstance, lease: Lease) -> None:
         self._waits[request.number] = self._clock.time - request.began
+        self._running += 1
         instance.stats.mark_busy(self._clock.time)
         instance.view = None
-        self._clock.after(request.takes_s, lambda: self._finish(request, instance, lease))
+        instance.run_request(request.takes_s, partial(self._finish, request, instance, lease))
 
-    def _finish(self, request: _Request, instance: SimulatedInstance, lease: Lease) -> None:
+    def _finish(self, request: _Request, instance: SimulatedInstance, lease: Lease, paused_s: float) -> None:
+        self._waits[request.number] += paused_s
+        self._running -= 1
         instance.mark_used()
         instance.view = None
         lease.release()

@@ -116,7 +116,7 @@ def _change_key(report: HostReport) -> object:
             for name, each in report.instances.items()
         ],
         [
-            (each.allocation, each.spec_hash, each.holdup, each.queued_requests > 0)
+            (each.allocation, each.spec_hash, each.holdup, each.queued_requests > 0, each.still_serving)
             for each in report.instances.values()
         ],
     )

@@ -12,8 +12,9 @@ from poold.domain.models.fitting import too_little_room
 from poold.domain.models.instance import Level
 from poold.util.units import GIB, gib
 from poold.worker.instance.instance import Instance
+from poold.worker.scheduling.decision import Decision
 from poold.worker.scheduling.ledger import Ledger, Occupant
-from poold.worker.scheduling.planner import Decision, decide
+from poold.worker.scheduling.planner import decide
 from poold.worker.views import occupant_of
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,8 @@ class Scheduler:
         self.decision = Decision()
         self.contended = False
         """Some instance waits for a GPU, so the planner must run when any request ends."""
+        self.standby_bytes = 0
+        """The standbys' RAM, which the sleepers cannot have."""
         self._instances = instances
         self._hardware = hardware
         self._config = config
@@ -70,9 +73,10 @@ class Scheduler:
     def ledger(self) -> Ledger:
         config, devices = self._config(), self._hardware.devices
         reserve, sleep_ram_gib = int(config.worker.reserve_gib * GIB), config.worker.sleep_ram_gib
+        ram = self._hardware.ram_bytes // 2 if sleep_ram_gib is None else int(sleep_ram_gib * GIB)
         return Ledger(
             room={index: device.total_bytes - reserve - device.foreign_bytes for index, device in devices.items()},
-            ram_budget=self._hardware.ram_bytes // 2 if sleep_ram_gib is None else int(sleep_ram_gib * GIB),
+            ram_budget=max(ram - self.standby_bytes, 0),
             occupants=self._occupants(devices, config.sleep),
         )
 
@@ -114,19 +118,18 @@ class Scheduler:
             if step.level is Level.ACTIVE and instance.id in self._collided:
                 self._collided.remove(instance.id)
                 instance.stats.collisions.add(1, now)
+                instance.stats.turn_waits_s.add(now - (ledger.occupants[instance.id].waiting_since or now), now)
         for instance in self._instances.values():
             if instance.id in decision.settled and instance.asked is not None:
                 instance.settle(ledger.occupants[instance.id].level)
-            instance.set_yielding(instance.id in decision.yielding)
+            instance.set_yielding(instance.id in decision.yielding, overtime=instance.id in decision.overtime)
             # Requests are refused only after the files have been read, since those may give the instance a share that
             # fits.
-            if (
-                ledger.occupants[instance.id].can_rise
-                and instance.asked is None
-                and (error := self.no_room_for(instance))
-            ):
-                instance.slots.refuse_all(error)
-                instance.changes.announce()
+            if ledger.occupants[instance.id].can_rise and (error := self.no_room_for(instance)):
+                instance.slots.revoke_held(error)
+                if instance.asked is None:
+                    instance.slots.refuse_all(error)
+                    instance.changes.announce()
         return decision.review_at
 
     def _run(self) -> None:

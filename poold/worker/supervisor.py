@@ -136,6 +136,8 @@ class Supervisor:
         self._successor = successor
         for instance in self.instances.values():
             instance.slots.refuse_all(PoolError(Code.WORKER_UNAVAILABLE, _HANDED_OVER))
+            # The successor cannot reach these requests when their model has to yield.
+            instance.slots.read_ahead()
 
     def own_leases(self) -> dict[str, int]:
         """How many slots the requests of this daemon hold, by instance."""
@@ -163,6 +165,9 @@ class Supervisor:
             lease = target.slots.new_lease(call.key, call.priority)
             if not target.slots.try_acquire(lease):
                 await self._wait_for_slot(target, lease, call.patience_s - (time.monotonic() - began), sink)
+            lease.ticket = call.ticket
+            if target.yielding and call.ticket:
+                call.ticket.read_ahead()
             target.stats.mark_busy(self.now())
             process = target.record.process
             try:

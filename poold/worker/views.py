@@ -12,7 +12,7 @@ from poold.domain.models.sizing import ASSUMED_RESIDUE
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.lifecycle import MOVING, Phase
 from poold.worker.instance.record import InstanceRecord
-from poold.worker.scheduling.ledger import Occupant, SleepPolicy, larger_of
+from poold.worker.scheduling.ledger import Bytes, Occupant, SleepPolicy, excess, larger_of
 
 _RISING_OR_UP = (Phase.LAUNCHING, Phase.WAKING, Phase.ACTIVE)
 _STARTING = (Phase.PREPARING, Phase.PREPARED, Phase.LAUNCHING, Phase.BACKING_OFF)
@@ -29,6 +29,7 @@ def sleep_policy(instance: Instance, defaults: SleepConfig) -> SleepPolicy:
     def chosen(override: float | None, default: float) -> float:
         return default if override is None else override
 
+    pause_levels = (Level.SLEEP_1, Level.SLEEP_2) if record.woke_from_level2 else (Level.SLEEP_1,)
     return SleepPolicy(
         level1_after_s=chosen(own.level1_after_s, defaults.level1_after_s),
         level2_after_s=chosen(own.level2_after_s, defaults.level2_after_s),
@@ -37,6 +38,10 @@ def sleep_policy(instance: Instance, defaults: SleepConfig) -> SleepPolicy:
         can_sleep=instance.driver.can_sleep and not record.level1_failed,
         can_level1=not record.unified_memory,
         can_level2=trusted and not (record.level2_failed or record.assignment.level2_failed),
+        pause_after_s=defaults.pause_after_s,
+        # Released drivers lack this member.
+        pause_levels=pause_levels if getattr(instance.driver, "can_pause", False) else (),
+        priority_hold_s=defaults.priority_hold_s,
     )
 
 
@@ -75,6 +80,13 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
     held = {} if level is Level.UNLOADED else larger_of(shares, grown_to) if level is Level.ACTIVE else residue
     if instance.phase in (Phase.ACTIVE, Phase.ASLEEP) and instance.step is None:
         held = larger_of(held, instance.driver.measured)
+    facts, slots = record.assignment.facts, instance.slots
+    paused = len(slots.held) if level in (Level.SLEEP_1, Level.SLEEP_2) else 0
+    moving_from = instance.phase if instance.step else instance.previous_phase if instance.phase in MOVING else None
+    releasing: Bytes = {}
+    if moving_from and record.process and level is not Level.ACTIVE:
+        before = residue if moving_from is Phase.ASLEEP else larger_of(shares, grown_to)
+        releasing = excess(larger_of(before, instance.driver.measured), held)
     return Occupant(
         id=instance.id,
         name=spec.alias,
@@ -82,19 +94,30 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
         grown_to=grown_to,
         residue=residue if on_gpu else held or shares,
         held=held,
+        releasing=releasing,
         ram=(pinned_at_level1(record) or sum(shares.values())) if on_gpu else 0,
         holds_ram=record.holds_ram or level is Level.SLEEP_1,
         level=level,
         moving=instance.phase in MOVING or instance.step is not None or instance.driver.exited,
         loading=instance.phase in _STARTING and level is Level.ACTIVE,
+        unloading_start=level is Level.UNLOADED and moving_from is Phase.LAUNCHING,
+        measures=not (allocation.cache_bytes or facts.cache_bytes or facts.fixed_cache),
         can_rise=instance.phase in (Phase.PREPARED, Phase.ASLEEP)
         and instance.step is None
         and not (instance.driver.exited or instance.resizing),
-        inflight=instance.slots.inflight + len(instance.slots.background),
-        waiting_since=_waiting_since(instance),
+        inflight=slots.inflight + len(slots.background),
+        paused=paused,
+        stragglers=len(slots.stragglers if instance.yielding else slots.held),
+        waiting_since=_waiting_since(instance, bool(paused)),
         wanted=record.wanted,
         asked=Level.UNLOADED if record.leaving else instance.asked,
+        why_asked=f"since {instance.why_leaving}" if instance.why_leaving else "on request",
+        asked_to_pause=instance.asked_to_pause,
         yielding=instance.yielding,
+        yielding_since=instance.yielding_since,
+        overdue=instance.overdue if instance.step is None else instance.step.overdue,
+        probation_until=instance.probation_until,
+        warm_start_at=instance.warm_start_at,
         awake_since=instance.awake_since,
         idle_since=instance.idle_since,
         last_used=record.last_used or float("-inf"),
@@ -123,8 +146,9 @@ def _destination(instance: Instance) -> Level:
     return instance.record.depth if instance.phase in (Phase.FALLING_ASLEEP, Phase.ASLEEP) else Level.UNLOADED
 
 
-def _waiting_since(instance: Instance) -> float | None:
-    if (oldest := instance.slots.oldest) is not None:
+def _waiting_since(instance: Instance, is_paused: bool) -> float | None:
+    slots = instance.slots
+    if (oldest := min(lease.since for lease in slots.held) if is_paused else slots.oldest) is not None:
         # An evicted model goes to the back of the line. Otherwise one with a long backlog would always be first.
         return max(oldest, instance.lost_gpu_at)
     insists = instance.urgent or instance.spec.always_on
@@ -150,7 +174,8 @@ def status_of(instance: Instance, stranded: bool) -> Status:
         return Status.ERROR
     if phase in _STARTING or (phase is Phase.UNLOADED and instance.needed):
         return Status.STARTING
-    return Status.STARTING if phase is Phase.EXITING and instance.failing else Status.RUNNING
+    starts_again = phase is Phase.EXITING and (instance.failing or instance.previous_phase is Phase.LAUNCHING)
+    return Status.STARTING if starts_again else Status.RUNNING
 
 
 def report_of(
@@ -193,8 +218,12 @@ def report_of(
         last_used=record.last_used,
         inflight_requests=instance.slots.inflight,
         queued_requests=instance.slots.queued,
+        paused_requests=occupant.paused,
+        still_serving=record.leaving and instance.overtime,
         busy_share=round(stats.busy_share(now), 3),
         collisions=round(stats.collisions.value(now), 1),
+        turn_waits_s=round(stats.turn_waits_s.value(now), 1),
+        start_s=record.start_s,
         ttft_last=stats.ttft.last,
         ttft_avg=stats.ttft.average,
         e2e_last=stats.e2e.last,

@@ -118,6 +118,7 @@ class Worker:
         # This has a loop of its own, since the cache may be on a mount that hangs.
         self._tasks.every(_HOUSEKEEPING_EVERY_S, self._list_cached_models)
         self._tasks.every(_HOUSEKEEPING_EVERY_S, self._housekeeping)
+        self._tasks.every(_HOUSEKEEPING_EVERY_S, self._keep_standbys)
 
     def reconfigure(self, config: Config) -> None:
         """Running engines keep the program and the port that they were started with."""
@@ -145,6 +146,7 @@ class Worker:
         self._released = True
         await self._tasks.close()
         await self.supervisor.close()
+        await self._context.standbys.close()
         for instance in self.supervisor.instances.values():
             await instance.driver.save()
             self.driver_of(instance).unwatch()
@@ -166,6 +168,7 @@ class Worker:
             labels=self.config.worker.labels,
             runtimes=self._context.catalog.runtimes(),
             reserve_bytes=int(self.config.worker.reserve_gib * GIB),
+            standby_bytes=self._context.standbys.resident_bytes,
             sequence=self._sequence,
         )
 
@@ -218,7 +221,7 @@ class Worker:
         async with self._admission:
             instances = self.supervisor.instances
             for instance in filter(None, map(instances.get, orders.stop)):
-                instance.retire()
+                instance.retire(orders.reasons.get(instance.id, ""))
                 await instance.driver.save()
             for assignment in orders.assign:
                 if existing := instances.get(assignment.id):
@@ -349,6 +352,15 @@ class Worker:
             remove_old_logs(self._context.logs, {each.path for each in logs})
 
         await asyncio.to_thread(trim_logs)
+
+    async def _keep_standbys(self) -> None:
+        standbys, scheduler = self._context.standbys, self.supervisor.scheduler
+        users = {
+            (each.spec.rules, each.spec.runtime, each.record.assignment.allocation.devices): self.driver_of(each)
+            for each in self.supervisor.instances.values()
+        }
+        await standbys.keep_only({standby for each in users.values() if (standby := await each.spawner.standby())})
+        scheduler.standby_bytes = standbys.resident_bytes
 
     async def _list_cached_models(self) -> None:
         cached = await in_own_thread(cached_models, self._environ)

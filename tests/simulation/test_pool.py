@@ -48,7 +48,13 @@ def test_a_busy_model_drains_and_its_newcomers_wait_their_turn():
 
 def test_min_awake_s_holds_the_gpu():
     trace = (0, "b"), (20, "a", 30), (25, "b"), (30, "a")
-    assert waits(scenario(*trace, sleep=evolve(NO_LADDER, min_awake_s=10))) == [0, 4, 33, 0]
+    assert waits(scenario(*trace, sleep=evolve(NO_LADDER, min_awake_s=10, pause_after_s=0))) == [0, 4, 33, 0]
+
+
+def test_a_long_request_is_paused_and_the_pause_counts_as_waiting():
+    trace = (0, "b"), (20, "a", 30), (25, "b")
+    # a wakes at 24, yields at 34 and is paused at 44. b runs from 48 to 53, and a is back at 57.
+    assert waits(scenario(*trace, sleep=evolve(NO_LADDER, min_awake_s=10, pause_after_s=10))) == [0, 4 + 13, 23]
 
 
 def test_the_idle_ladder_deepens_the_wait():

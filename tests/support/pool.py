@@ -69,6 +69,7 @@ class Stream:
         self.response = response
         self.events = []
         self.done = False
+        self.keep_alives = 0
         self._buffer = b""
 
     async def next(self):
@@ -79,6 +80,9 @@ class Stream:
                 return None
             self._buffer += data
         event, _, self._buffer = self._buffer.partition(b"\n\n")
+        if event.startswith((b":", b"event: ping")):
+            self.keep_alives += 1
+            return await self.next()
         data = event.rpartition(b"data: ")[2] if not event.startswith(b"data: ") else event[6:]
         if data == b"[DONE]":
             self.done = True

@@ -18,6 +18,7 @@ from poold.engines.errors import EngineFailure
 from poold.launchers.base import Handle
 from poold.net.address import Address
 from poold.telemetry.events import EventFeed
+from poold.util.tasks import ChangeSignal
 from poold.util.units import GIB
 from poold.worker.instance.driver import Slept, Started
 from poold.worker.instance.record import InstanceRecord
@@ -48,7 +49,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 class Engine:
     """A `Driver`."""
 
-    can_sleep = True
+    can_sleep = can_pause = True
+    fails_to_start = False
 
     def __init__(self, host, record):
         self.host, self.record = host, record
@@ -62,6 +64,8 @@ class Engine:
         self.exited = False
         self.measured = {}
         self.requests = set()
+        self.changes = ChangeSignal()
+        self.measuring = self.woke_from_level2 = False
         self.on_exit = None
         self.awake_at = self.served_since_waking = 0
 
@@ -76,17 +80,25 @@ class Engine:
 
     async def prepare(self, progress):
         await asyncio.sleep(0.5)
+        assignment = self.record.assignment
+        return evolve(assignment, allocation=evolve(assignment.allocation, cache_bytes=self.record.has_run * GIB))
 
     async def launch(self):
         await self.on_spawn(Handle(1, 1, ""), Address(port=8001))
+        self.woke_from_level2 = False
         await self._transition("start", START_S, self.share)
+        if self.fails_to_start:
+            raise EngineFailure("broken")
         self._woke()
         return Started(None, Probe(path="", text="the same"))
 
     async def sleep(self, level):
         self.host.check(self.level is Level.ACTIVE, f"{self.name} was told to sleep while not awake")
-        self._leave_gpu("slept")
+        self._leave_gpu("slept", may_keep_requests=self.record.paused and self.can_pause)
+        unproven = level is Level.SLEEP_2 and not self.woke_from_level2
+        self.host.check(not (self.requests and unproven), f"{self.name} paused at a level that it has never woken from")
         self.level = level
+        self.changes.announce()
         self.pins_ram |= level is Level.SLEEP_1
         await self._transition("sleep", SLEEP_S, self.holds)
         self.holds = min(self.share, ASSUMED_RESIDUE)
@@ -95,6 +107,7 @@ class Engine:
     async def wake(self, level):
         self.host.check(self.level is level, f"{self.name} was woken from {level} while at {self.level}")
         await self._transition("wake", WAKE_S, self.share)
+        self.woke_from_level2 |= level is Level.SLEEP_2
         self._woke()
 
     async def check_health(self):
@@ -128,33 +141,37 @@ class Engine:
         self.host.check(self.level is Level.ACTIVE, f"a request reached {self.name} at {self.level.name}")
         self.host.check(len(self.requests) < self.record.assignment.spec.capacity, f"{self.name} is over capacity")
         self.served_since_waking += 1
-        broken = asyncio.Event()
-        self.requests.add(broken)
+        left_s = float(call.body)
+        self.requests.add(request := object())
         try:
-            await asyncio.wait_for(broken.wait(), float(call.body))
-        except TimeoutError:
-            return Answer(200, b"", b"", time.monotonic())
+            while request in self.requests:
+                began, runs = self.host.now(), self.level is Level.ACTIVE
+                if not await self.changes.next(left_s if runs else None):
+                    return Answer(200, b"", b"", time.monotonic())
+                left_s -= (self.host.now() - began) * runs
         finally:
-            self.requests.discard(broken)
+            self.requests.discard(request)
         raise UpstreamFailed("crashed")
 
     def _woke(self):
         self.level, self.awake_at, self.served_since_waking = Level.ACTIVE, self.host.now(), 0
+        self.changes.announce()
 
-    def _leave_gpu(self, verb):
-        self.host.check(not self.requests, f"{self.name} {verb} with a request in flight")
+    def _leave_gpu(self, verb, may_keep_requests=False):
+        self.host.check(may_keep_requests or not self.requests, f"{self.name} {verb} with a request in flight")
         spec = self.record.assignment.spec
         self.host.check(not spec.always_on or self.record.leaving, f"always_on {self.name} {verb}")
 
     def _break_requests(self):
-        for broken in self.requests:
-            broken.set()
         self.requests.clear()
+        self.changes.announce()
 
     async def _transition(self, what, seconds, holds):
         host = self.host
-        overlapping = [other.name for other in host.moving if set(other.devices) & set(self.devices)]
-        host.check(not overlapping, f"{what} of {self.name} overlaps a transition of {overlapping}")
+        self.measuring = what == "start" and not self.record.assignment.allocation.cache_bytes
+        overlapping = [other for other in host.moving if set(other.devices) & set(self.devices)]
+        spoilt = [other.name for other in overlapping if self.measuring or other.measuring]
+        host.check(not spoilt, f"{what} of {self.name} overlaps a transition of {spoilt}, and one measures the GPU")
         host.history.append((host.now(), what, self.name))
         self.holds = holds
         host.check_memory()

@@ -5,21 +5,23 @@ import logging
 import pytest
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from poold.domain.errors import Code, PoolError
 from poold.domain.models.instance import Level
 from poold.worker.instance.lifecycle import MOVING, TRANSITIONS, Phase
-from tests.support.virtual import START_S, STOP_S, VirtualHost
+from tests.support.virtual import SLEEP_S, START_S, STOP_S, VirtualHost
 
 LONGEST_REQUEST_S = 30
-MIN_AWAKE_S = 10
+MIN_AWAKE_S = PAUSE_AFTER_S = 10
+HOLD_S = 30
+ENDLESS_S = 3000
 
 shapes = st.fixed_dictionaries(
     {
-        "gib": st.sampled_from([2, 6, 11, 18, 21]),
+        "gib": st.sampled_from([2, 6, 11, 11, 13, 18, 21]),
         "gpus": st.sampled_from([(0,), (0,), (1,), (0, 1), (1, 2)]),
-        "priority": st.integers(0, 2),
+        "priority": st.sampled_from([0, 0, 1, 2]),
         "capacity": st.sampled_from([1, 2, 256]),
     }
 )
@@ -34,9 +36,11 @@ class Worker(RuleBasedStateMachine):
         always_on_gib=st.sampled_from([0, 0, 2, 6]),
         sleep_ram_gib=st.sampled_from([None, 24, 0]),
         min_awake_s=st.sampled_from([0, MIN_AWAKE_S]),
+        pause_after_s=st.sampled_from([0, PAUSE_AFTER_S, PAUSE_AFTER_S]),
     )
-    def set_up(self, models, always_on_gib, sleep_ram_gib, min_awake_s):
+    def set_up(self, models, always_on_gib, sleep_ram_gib, min_awake_s, pause_after_s):
         ladder = {"level1_after_s": 20, "level2_after_s": 60, "unload_after_s": 300, "min_awake_s": min_awake_s}
+        ladder |= {"pause_after_s": pause_after_s, "priority_hold_s": HOLD_S}
         self.host = VirtualHost((24, 24, 24), sleep=ladder, sleep_ram_gib=sleep_ram_gib, crash_limit=10_000)
         self.host.pinned_per_weight = 1.9
         self.requests = []
@@ -49,6 +53,10 @@ class Worker(RuleBasedStateMachine):
         self.shapes = {f"m{number}": shape for number, shape in enumerate(models)}
         for alias, shape in self.shapes.items():
             self.watch(self.host.add(alias, **shape))
+        # Level 1 is always to be had, and no sleeper ever has to be unloaded.
+        beside_sleepers = max(shape["gib"] for shape in models) + 1.5 * len(models) <= self.room
+        self.always_pauses = pause_after_s and sleep_ram_gib is None and beside_sleepers
+        self.waiting_since = {}
 
     def watch(self, instance):
         """Invariant 1: every change of phase is a row of the table."""
@@ -63,6 +71,29 @@ class Worker(RuleBasedStateMachine):
 
         instance.changes.announce = check
 
+    def longest_wait_s(self):
+        """The bound of docs/sleep.md. Where every model can pause, no request's length is part of it."""
+        finish_s = PAUSE_AFTER_S if self.always_pauses else 2 * LONGEST_REQUEST_S + PAUSE_AFTER_S
+        turn_s = START_S + MIN_AWAKE_S + finish_s + SLEEP_S + STOP_S
+        has_priorities = len({shape["priority"] for shape in self.shapes.values()}) > 1
+        return 3 * HOLD_S * has_priorities + len(self.shapes) * turn_s * (1 if self.always_pauses else 2)
+
+    def advance(self, seconds):
+        """Invariant 5: a model with requests is never off its GPUs for longer than the bound."""
+        host, until = self.host, self.host.now() + seconds
+        while True:
+            for alias, instance in host.supervisor.instances.items():
+                engine, slots = host.engines[alias], instance.slots
+                # A crash begins a wait of its own, with a back-off.
+                is_waiting = engine.level is not Level.ACTIVE and (slots.queued or slots.inflight)
+                if not is_waiting or alias in self.crashed or engine.awake_at >= self.waiting_since.get(alias, 1e99):
+                    self.waiting_since.pop(alias, None)
+                elif host.now() - self.waiting_since.setdefault(alias, host.now()) > self.longest_wait_s():
+                    raise AssertionError(f"{alias} has waited since {self.waiting_since[alias]}: {host.history[-30:]}")
+            host.advance(min(until - host.now(), 10))
+            if host.now() >= until - 1e-6:
+                return
+
     def alias(self, number):
         return list(self.shapes)[number % len(self.shapes)]
 
@@ -74,13 +105,20 @@ class Worker(RuleBasedStateMachine):
         alias = self.alias(which)
         self.requests += [(alias, self.host.request(alias, takes_s, patience_s=1e6)) for _ in range(count)]
 
+    @precondition(lambda self: self.always_pauses and not self.stopped)
+    @rule(which=pick)
+    def endless_generation(self, which):
+        self.requests.append((self.alias(which), self.host.request(self.alias(which), ENDLESS_S, patience_s=1e6)))
+
     @rule(which=pick, takes_s=st.sampled_from([2, LONGEST_REQUEST_S]))
     def compete_with_an_endless_load(self, which, takes_s):
         """Invariant 5: a request gets its turn although every other model is never without work."""
         host, alias = self.host, self.alias(which)
-        ahead = sum(not task.done() for _, task in self.requests)
-        turn_s = START_S + MIN_AWAKE_S + LONGEST_REQUEST_S + 4 * STOP_S + 60
-        deadline = host.now() + (ahead + 2) * len(self.shapes) * turn_s
+        ahead = sum(not task.done() for name, task in self.requests if name == alias)
+        if ahead >= self.shapes[alias]["capacity"] and self.always_pauses:
+            # It would wait for a slot that an endless generation may hold.
+            return
+        deadline = host.now() + (2 * ahead + 2) * (self.longest_wait_s() + 60)
         task = host.request(alias, 1, patience_s=1e6)
         self.requests.append((alias, task))
         load = {other: [] for other in self.shapes if other != alias}
@@ -91,7 +129,7 @@ class Worker(RuleBasedStateMachine):
                 if len(running) < 3 and other not in self.stopped and not self.never_fits(other):
                     running.append(host.request(other, takes_s, patience_s=1e6))
                     self.requests.append((other, running[-1]))
-            host.advance(takes_s / 2)
+            self.advance(takes_s / 2)
 
     @rule(which=pick)
     def client_leaves(self, which):
@@ -100,7 +138,7 @@ class Worker(RuleBasedStateMachine):
 
     @rule(seconds=st.sampled_from([0, 0.3, 1, 2.5, 10, 45, 400]))
     def time_passes(self, seconds):
-        self.host.advance(seconds)
+        self.advance(seconds)
 
     @rule(which=pick)
     def engine_crashes(self, which):
@@ -135,7 +173,8 @@ class Worker(RuleBasedStateMachine):
             return
         host = self.host
         try:
-            host.advance(20_000 + 200 * sum(not task.done() for _, task in self.requests))
+            self.advance(600)
+            host.advance(20_000 + 2 * ENDLESS_S * sum(not task.done() for _, task in self.requests))
             assert host.violations == []
             for alias, task in self.requests:
                 assert task.done(), f"a request for {alias} was never answered"

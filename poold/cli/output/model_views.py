@@ -97,6 +97,7 @@ def _facts(instance: InstanceReport) -> Iterator[tuple[str, str | int | None]]:
     yield "engine", instance.engine_version
     yield "memory", f"holds {gib(instance.held_bytes)}; {instance.allocation.sums}"
     yield "requests", f"{instance.inflight_requests} of {instance.capacity} running, {instance.queued_requests} queued"
+    yield "paused", instance.paused_requests
     yield "last used", ago(instance.last_used)
     yield "first token", f"{instance.ttft_avg:.3f} s on average" if instance.ttft_avg else None
     yield "whole reply", f"{instance.e2e_avg:.3f} s on average" if instance.e2e_avg else None

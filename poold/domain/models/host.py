@@ -30,6 +30,8 @@ class HostReport:
     """The engines and spec fields that its poold has beyond those of the first release."""
     cached_models: tuple[str, ...] = ()
     reserve_bytes: int = 0
+    standby_bytes: int = 0
+    """The RAM of its standbys."""
     problem: str | None = None
     """Why the host takes no work."""
     version: str = ""

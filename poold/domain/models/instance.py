@@ -111,11 +111,19 @@ class InstanceReport:
     last_used: float | None = None
     inflight_requests: int = 0
     queued_requests: int = 0
+    paused_requests: int = 0
+    """Those of the requests in flight that the sleeping engine keeps until its next wake."""
+    still_serving: bool = False
+    """It is stopping, but takes requests, since a long one keeps its replacement from starting."""
     capacity: int = 256
     busy_share: float = 0
     """The share of recent time in which the instance had requests, from 0 to 1."""
     collisions: float = 0
     """How often the instance has recently evicted a neighbour that was in use."""
+    turn_waits_s: float = 0
+    """How long it has recently waited for such neighbours."""
+    start_s: float | None = None
+    """How long its last start took."""
     ttft_last: float | None = None
     ttft_avg: float | None = None
     e2e_last: float | None = None

@@ -22,6 +22,8 @@ SHORTEST_CONTEXT = 2048
 UNKNOWN_MODEL_FRACTION = 0.9
 _SLEEPERS_PROVIDED_FOR = 3
 _TYPICAL_REQUEST_TOKENS = 4096
+# An engine rounds its cache down to whole blocks, and keeps one block for itself.
+_SPARE_TOKENS = 256
 # CUDA's total, of which the engine takes the fraction, is a little below NVML's.
 _MARGIN = 0.02
 # An engine with a growing cache wants its whole fraction free after its CUDA context and NCCL's buffers are allocated.
@@ -39,6 +41,8 @@ class Allocation:
     """Set if the user chose the context, if it was lowered to fit, or if it fixes the size of the cache."""
     max_requests: int | None = None
     """Set if each running request needs a state of its own in the cache."""
+    cache_bytes: int | None = None
+    """The size of the cache on each device, if poold knows it. The engine then need not measure the free memory."""
     sums: str = "needs no GPU"
 
     @property
@@ -99,7 +103,7 @@ class Sizer:
     def allocate(self, devices: tuple[int, ...], room: int) -> Allocation:
         share = self.share(room)
         context = self._context if self.facts.fixed_cache or self._context_is_capped else self.spec.max_model_len
-        max_requests = None
+        max_requests = cache_bytes = None
         if self.facts.weights_bytes is None:
             guessed = share and not self.given
             sums = "no estimate could be made from the model's files" if guessed else "as set"
@@ -112,6 +116,7 @@ class Sizer:
                 sums += f"; max_model_len lowered from {self._context:,} to {lowered:,} to fit"
             if self.cache.has_states and (fitting := size // max(self.cache.request_bytes(1), 1)):
                 max_requests = min(self.spec.slots, fitting)
+            cache_bytes = self._known_cache(size)
             sums += f"; {self.facts.doubt}" if self.facts.doubt else ""
         fraction = self.spec.gpu_memory_utilization or share * 10_000 // self.device.total_bytes / 10_000
         return Allocation(
@@ -119,6 +124,7 @@ class Sizer:
             fraction=fraction,
             max_model_len=context,
             max_requests=max_requests,
+            cache_bytes=cache_bytes,
             sums=f"{gib(share)} ({fraction:.2f}) on each device: {sums}",
         )
 
@@ -157,6 +163,14 @@ class Sizer:
 
     def _cache_in(self, share: int) -> int:
         return self.facts.cache_bytes or max(share - self._fixed, 0)
+
+    def _known_cache(self, size: int) -> int | None:
+        """`size` is exact once the overhead has been measured. Before that, only the user's own choice is known."""
+        if self.facts.fixed_cache or self.facts.cache_bytes:
+            return None
+        if (tokens := self.spec.kv_cache_tokens) and not self.facts.doubt:
+            return min(size, int(self.cache.bytes_for(tokens + _SPARE_TOKENS, self._context) * (1 + _MARGIN))) or None
+        return (size or None) if self.measured.overhead_bytes is not None else None
 
     def _lowered_context(self, size: int, share: int) -> int | None:
         if self.cache.request_bytes(self._context) <= size or self._shortest_context == self._context:

@@ -333,6 +333,8 @@ class Orders:
     assign: tuple[Assignment, ...] = ()
     load: tuple[str, ...] = ()
     """The instances to start or wake, with their crash counts reset."""
+    reasons: dict[str, str] = field(factory=dict)
+    """Why each instance in `stop` is stopped."""
     spec_hashes: dict[str, str] = field(factory=dict)
     """By assignment id. A worker's own hash differs if the worker has skipped a field that it does not know."""
 

@@ -81,7 +81,8 @@ class Gpus:
 
     @contextmanager
     def transition(self, name: str) -> Iterator[None]:
-        """Mark a start, sleep, wake or stop. vLLM profiles the whole GPU, so two at once spoil each other."""
+        """Mark a start, sleep, wake or stop. A start that profiles the GPU is spoilt by any other of them."""
+        profiles = name == "start" and not self._options.kv_cache_memory_bytes
         if not self._folder or self._in_transition:
             yield
             return
@@ -89,7 +90,7 @@ class Gpus:
             for gpu in self._total_gib:
                 mark = files.enter_context((self._folder / f"transition-{gpu}").open("a"))
                 try:
-                    fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    fcntl.flock(mark, (fcntl.LOCK_EX if profiles else fcntl.LOCK_SH) | fcntl.LOCK_NB)
                 except BlockingIOError:
                     self.violation(f"{name} overlaps another transition on GPU {gpu}")
             self._in_transition = True

@@ -59,7 +59,7 @@ class Job:
         self._count("requests")
         engine.counts["probes"] += self._is_probe
         self._awake = engine.awake
-        if not self._awake.done():
+        if not (self._awake.done() or engine.keeps_requests):
             engine.gpus.violation("a request reached a sleeper")
         else:
             engine.in_flight.add(self._abort)
@@ -94,7 +94,7 @@ class Job:
                 is_reasoning = said < script.reasoning
                 count = self._batch((script.reasoning if is_reasoning else script.length) - said)
                 due += token_s * count
-                await self._step(due)
+                due += await self._step(due)
                 text = "".join(islice(tokens, count))
                 said += count
                 self.generated += count
@@ -135,10 +135,14 @@ class Job:
             await self._wait(self._released)
         return time.monotonic() - since
 
-    async def _step(self, due: float) -> None:
+    async def _step(self, due: float) -> float:
+        """Return for how long the request was paused."""
         if (delay := due - time.monotonic()) > 0:
             await self._wait(Signal(), timeout=delay)
+        since, is_paused = time.monotonic(), not self._engine.awake.done()
+        await self._wait(self._engine.awake)
         await self._wait(self._engine.step())
+        return time.monotonic() - since if is_paused else 0
 
     async def _wait(self, event: Signal, timeout: float | None = None) -> None:
         if not event.done():

@@ -13,6 +13,7 @@ class Options(argparse.Namespace):
     gpu_memory_utilization: float
     tensor_parallel_size: int
     max_model_len: int
+    kv_cache_memory_bytes: str | None
     enable_sleep_mode: bool
     enable_lora: bool
     lora_modules: list[tuple[str, str]]
@@ -50,6 +51,7 @@ def parse(argv: Sequence[str]) -> Options:
     add("--gpu-memory-utilization", type=fraction, default=1.0)
     add("--tensor-parallel-size", type=positive, default=1)
     add("--max-model-len", type=lambda text: 131_072 if text == "-1" else positive(text), default=131_072)
+    add("--kv-cache-memory-bytes", "--kv-cache-memory")
     add("--enable-sleep-mode", action="store_true")
     add("--enable-lora", action="store_true")
     add("--lora-modules", type=lora_module, nargs="+", default=[])

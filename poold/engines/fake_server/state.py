@@ -40,6 +40,7 @@ class EngineState:
         self.counts: Counter[str] = Counter()
         self.last: Json | None = None
         self.level = 0
+        self.keeps_requests = False
         self.garbage = False
         self.terminated = False
         self.in_flight: set[Signal] = set()  # Firing one aborts its request.
@@ -111,8 +112,8 @@ class EngineState:
             await self._work(0)
             return bool(self._asleep)
 
-    async def sleep(self, level: int) -> None:
-        await self._run_shielded(self._sleep(level))
+    async def sleep(self, level: int, *, keep: bool = False) -> None:
+        await self._run_shielded(self._sleep(level, keep))
 
     async def wake(self, tags: frozenset[str]) -> bool:
         """Return whether the engine is now wholly awake."""
@@ -133,20 +134,22 @@ class EngineState:
         task.add_done_callback(self._tasks.discard)
         return await asyncio.shield(task)
 
-    async def _sleep(self, level: int) -> None:
+    async def _sleep(self, level: int, keep: bool) -> None:
         if self._asleep:
             return await self._work(0)
         with self.gpus.transition("sleep"):
-            self.awake = Signal()
-            await self._expect_idle("sleep")
-            for request in self.in_flight:
-                fire(request)
+            self.awake, self.keeps_requests = Signal(), keep
+            if not keep:
+                await self._expect_idle("sleep")
+                for request in self.in_flight:
+                    fire(request)
             await self._work(self.options.fake_sleep_s)
             await asyncio.to_thread(self.gpus.keep_residue)
         self.level, self._asleep = level, set(TAGS)
         self.garbage |= level == 2
         self.prefix_cache.clear()
         self.counts["sleeps"] += 1
+        self.counts["pauses"] += keep
         return None
 
     async def _wake(self, tags: frozenset[str]) -> bool:
@@ -163,7 +166,7 @@ class EngineState:
             raise ApiError(500, "Call to wake_up method failed: CUDA Error: invalid argument")
         self._asleep -= tags
         if not self._asleep:
-            self.level = 0
+            self.level, self.keeps_requests = 0, False
             self.counts["wakes"] += 1
             fire(self.awake)
         return not self._asleep

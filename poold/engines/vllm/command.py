@@ -29,13 +29,20 @@ def vllm_command(program: tuple[str, ...], spec: ModelSpec, allocation: Allocati
         argv += ["--max-model-len", str(allocation.max_model_len)]
     if allocation.max_requests and not is_given(spec.args, "--max-num-seqs"):
         argv += ["--max-num-seqs", str(allocation.max_requests)]
-    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "PYTHONUNBUFFERED": "1"}
-    if not gpus:
-        # Otherwise every engine pins itself to the same cores.
-        defaults["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
-    # Stored responses are never freed, and no route of poold's could read them.
-    forced = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_RESPONSES_API_STORE": "0"}
+    if allocation.cache_bytes:
+        argv += ["--kv-cache-memory-bytes", str(allocation.cache_bytes)]
+    forced, defaults = vllm_environment(on_gpus=bool(gpus))
     if (folder := value_of(spec.args, "--download-dir")) and "HF_HUB_CACHE" not in spec.env:
         # vLLM looks in --download-dir only for the weights. Offline, it would not find the config and tokenizer there.
         forced["HF_HUB_CACHE"] = folder
     return Command((*argv, *spec.args), forced, defaults)
+
+
+def vllm_environment(*, on_gpus: bool) -> tuple[dict[str, str], dict[str, str]]:
+    """The variables that poold forces on every vLLM, and those that it sets by default."""
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "PYTHONUNBUFFERED": "1"}
+    if not on_gpus:
+        # Otherwise every engine pins itself to the same cores.
+        defaults["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
+    # Stored responses are never freed, and no route of poold's could read them.
+    return {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_RESPONSES_API_STORE": "0"}, defaults

@@ -97,6 +97,9 @@ class VllmControl(EngineClient):
     async def sleep(self, level: Level) -> None:
         await self._call("POST", f"/sleep?level={level.value}")
 
+    async def pause(self, level: Level) -> None:
+        await self._call("POST", f"/sleep?level={level.value}&mode=keep")
+
     async def wake(self, level: Level) -> None:
         if level is Level.SLEEP_1:
             await self._call("POST", "/wake_up")

@@ -20,13 +20,13 @@ from poold.domain.models.facts import ModelFacts
 from poold.domain.models.rules import Parallelism
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec, is_absolute, is_hub_id
-from poold.engines.base import Command, Engine, Installation, MemoryUse, Progress
+from poold.engines.base import Command, Engine, Installation, MemoryUse, Preload, Progress
 from poold.engines.control import Control
-from poold.engines.errors import EngineFailure, Remedy, Retry
+from poold.engines.errors import EngineFailure, NoStandby, Remedy, Retry
 from poold.engines.flags import check_args, value_of
 from poold.engines.names import EngineName
 from poold.engines.vllm import flags, install
-from poold.engines.vllm.command import vllm_command
+from poold.engines.vllm.command import vllm_command, vllm_environment
 from poold.engines.vllm.control import VllmControl
 from poold.engines.vllm.facts import facts_of
 from poold.engines.vllm.log import diagnose
@@ -39,6 +39,8 @@ from poold.util.threads import in_own_thread
 
 _FIND_TIMEOUT_S = 65
 _PINS_EXACTLY_FROM = (0, 35)
+# An older vLLM may ignore the mode of a sleep, and abort the requests.
+_PAUSES_FROM = (0, 32)
 
 
 class VllmCompatible(Engine):
@@ -50,7 +52,10 @@ class VllmCompatible(Engine):
 
     @classmethod
     def pins_exactly(cls, version: str | None) -> bool:
-        return tuple(map(int, re.findall(r"\d{1,4}", version or "")[:2])) >= _PINS_EXACTLY_FROM
+        return _release(version) >= _PINS_EXACTLY_FROM
+
+    def can_pause(self, version: str | None) -> bool:
+        return _release(version) >= _PAUSES_FROM
 
     def local_models(self, spec: ModelSpec) -> tuple[ModelSpec, ...]:
         source = flags.draft_model(spec.args)
@@ -78,6 +83,9 @@ class VllmCompatible(Engine):
         return remedy_for(spec, failure)
 
     def corrected_allocation(self, allocation: Allocation, remedies: Mapping[str, str]) -> Allocation:
+        if "--gpu-memory-utilization" in remedies:
+            # The size was worked out for a larger share.
+            allocation = evolve(allocation, cache_bytes=None)
         return evolve(allocation, max_model_len=AS_LONG_AS_FITS) if FIT_CONTEXT in remedies.items() else allocation
 
     def corrected_command(self, command: Command, remedies: Mapping[str, str]) -> Command:
@@ -96,6 +104,10 @@ class VllmCompatible(Engine):
 
     async def _files(self, spec: ModelSpec, progress: Progress | None) -> ModelFiles:
         return await (fetch_files(spec, self._environ, progress) if progress else inspect_files(spec, self._environ))
+
+
+def _release(version: str | None) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d{1,4}", version or "")[:2]))
 
 
 class _ToolChoice(msgspec.Struct):
@@ -150,6 +162,7 @@ class Vllm(VllmCompatible):
         self._environ = environ
         self._offline: set[str] = set()
         self._required = True
+        self._last_found: dict[tuple[str | None, tuple[str, ...]], install.Package] = {}
 
     @classmethod
     def from_config(cls, config: Config, environ: Mapping[str, str]) -> Self:
@@ -201,13 +214,36 @@ class Vllm(VllmCompatible):
     async def command(self, spec: ModelSpec, allocation: Allocation, port: int) -> Command:
         program = (await self._package(self._runtime(spec))).program
         command = vllm_command(program, spec, allocation, port)
-        if os.sep in program[0]:
-            # vLLM runs tools, such as ninja, that are installed beside its Python.
-            search = [str(Path(program[0]).parent), self._environ.get("PATH", os.defpath)]
-            command.env["PATH"] = spec.env.get("PATH") or os.pathsep.join(search)
+        if not spec.env.get("PATH"):
+            command.env.update(self._search_path(program[0]))
         if spec.source in self._offline:
             command.default_env["HF_HUB_OFFLINE"] = "1"
         return command
+
+    async def preload(self, spec: ModelSpec, *, on_gpus: bool) -> Preload | None:
+        runtime = self._runtime(spec)
+        if not self.config.standby:
+            return None
+        if runtime.command:
+            raise NoStandby("its runtime is a command, and not a Python")
+        package = self._last_found.get((runtime.python, runtime.command)) or await self._package(runtime)
+        if not package.program:
+            return None
+        python, _, module, _ = package.program
+        forced, defaults = vllm_environment(on_gpus=on_gpus)
+        return Preload(
+            name=spec.runtime or "default",
+            python=python,
+            module=module,
+            script=Path(__file__).with_name("preload.py"),
+            env=forced | self._search_path(python),
+            default_env=defaults,
+        )
+
+    def _search_path(self, program: str) -> dict[str, str]:
+        """vLLM runs tools, such as ninja, that are installed beside its Python."""
+        search = str(Path(program).parent), self._environ.get("PATH", os.defpath)
+        return {"PATH": os.pathsep.join(search)} if os.sep in program else {}
 
     def _runtime(self, spec: ModelSpec) -> Runtime:
         if spec.runtime is None:
@@ -221,9 +257,14 @@ class Vllm(VllmCompatible):
     async def _package(self, runtime: Runtime) -> install.Package:
         """The program is looked up at each use, since vLLM may have been upgraded."""
         try:
-            return await within(in_own_thread(install.find_package, runtime, self._environ), _FIND_TIMEOUT_S)
+            package = await within(in_own_thread(install.find_package, runtime, self._environ), _FIND_TIMEOUT_S)
+        except EngineFailure:
+            self._last_found[runtime.python, runtime.command] = install.Package()
+            raise
         except TimeoutError:
             raise EngineFailure(f"The disk that holds vLLM has not answered for {_FIND_TIMEOUT_S} s.") from None
+        self._last_found[runtime.python, runtime.command] = package
+        return package
 
     async def _describe(self, prefix: str, runtime: Runtime, required: bool) -> list[Installation]:
         try:

@@ -171,10 +171,14 @@ class Controller:
         stop: Iterable[str] = (),
         assign: Iterable[Assignment] = (),
         load: Iterable[str] = (),
+        why: str = "",
     ) -> asyncio.Task[None]:
         assign = tuple(assign)
         hashes = {each.id: each.spec.spec_hash() for each in assign}
-        orders = Orders(term=self.term, stop=tuple(stop), assign=assign, load=tuple(load), spec_hashes=hashes)
+        reasons = dict.fromkeys(stop, why)
+        orders = Orders(
+            term=self.term, stop=tuple(reasons), reasons=reasons, assign=assign, load=tuple(load), spec_hashes=hashes
+        )
         return self._tasks.spawn(self._deliver(worker_id, alias, orders))
 
     async def catch_up(self, instance: InstanceReport) -> None:
@@ -307,7 +311,7 @@ class Controller:
                 message = f"removed {alias} from {gone.worker_id}: {stop.why}"
                 self._events.emit(EventKind.REMOVED, message, model=alias, worker_id=gone.worker_id)
                 self.fleet.expect_stop(gone)
-                self.order(gone.worker_id, alias, stop=[gone.id])
+                self.order(gone.worker_id, alias, stop=[gone.id], why=stop.why)
             elif plan.place and plan.place.assignment.replaces == gone.id:
                 # The replacement needs the room of the instance that could not be stopped.
                 plan.place = None

@@ -30,7 +30,7 @@ def route_of(
     replicas: int,
     why_none: PoolError | None,
 ) -> Route | None:
-    staying = sorted((each for each in instances if not each.leaving), key=_readiness)
+    staying = sorted((each for each in instances if not each.leaving or each.still_serving), key=_readiness)
     if record is None and not staying:
         return None
     targets = tuple(

@@ -113,6 +113,8 @@ class Reply(Interruptible[PoolError]):
     ticket: Ticket | None = None
     fell_behind = False
     """The client has read more slowly than the engine wrote."""
+    wrote = False
+    """Set by each write. `KeepAlives` clears it."""
     _is_stream = True
 
     def __init__(self, request: web.BaseRequest, dialect: Dialect, traffic: OpenReplies) -> None:
@@ -160,6 +162,8 @@ class Reply(Interruptible[PoolError]):
 
     def _attempt_ended(self) -> None:
         self._source = None
+        if self.ticket:
+            self.ticket.on_read_ahead = None
 
     def inform(self, header: str, value: str) -> None:
         self._put(b"HTTP/1.1 102 Processing\r\n%b\r\n" % header_lines({header: value}))
@@ -167,19 +171,42 @@ class Reply(Interruptible[PoolError]):
     def attach(self, source: Source) -> None:
         self._source = source
         if self._throttle:
-            source.pause()
+            self._hold_source()
 
     def write(self, events: bytes) -> None:
         data = b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events
         if not self.begun:
             data = self._head(200, _STREAM_HEADERS + self._framing()) + data
         self._put(data)
-        if self._protocol.writing_paused and self._throttle is None and self._source:
+        self.wrote = True
+        if self._protocol.writing_paused:
+            self._fall_behind()
+
+    def keep_alive(self) -> None:
+        if self._is_stream and not self._protocol.writing_paused:
+            Reply.write(self, sse.keep_alive(self._dialect))
+
+    def _fall_behind(self) -> None:
+        ticket, transport = self.ticket, self._protocol.transport
+        if self._throttle is None and self._source:
             self.fell_behind = True
-            self._source.pause()
+            self._hold_source()
             self._throttle = asyncio.create_task(self._resume_when_read())
+        if ticket and ticket.reads_ahead and transport:
+            ticket.set_unread(transport.get_write_buffer_size())
+            if ticket.is_over_limit:
+                transport.abort()
+
+    def _hold_source(self) -> None:
+        assert self._source
+        if self.ticket:
+            self.ticket.on_read_ahead = self._source.resume
+        if not (self.ticket and self.ticket.reads_ahead):
+            self._source.pause()
 
     def begin_body(self, status: int, content_type: bytes, length: int | None, source: Source) -> None:
+        if self.begun:
+            raise PoolError(Code.INVALID_REQUEST, f"The engine answered {status}, and not with a stream.")
         self._is_stream = False
         self._chunked &= length is None
         framing = self._framing() if length is None else b"Content-Length: %d\r\n" % length
@@ -191,6 +218,10 @@ class Reply(Interruptible[PoolError]):
 
     async def send(self, answer: Answer) -> web.StreamResponse:
         if answer.body is None:
+            self._end_stream()
+        elif self.begun:
+            # Keep-alives have used up the status.
+            Reply.write(self, sse.refusal_events(answer.status, answer.body, self._dialect))
             self._end_stream()
         else:
             self._send_whole(answer.status, b"Content-Type: %b\r\n" % answer.content_type, answer.body)

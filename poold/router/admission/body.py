@@ -125,8 +125,10 @@ class FormBody(_Body):
         if not content_type.lower().startswith("multipart/form-data") or not boundary:
             raise invalid("This route takes a multipart/form-data body with the fields file and model.")
         self.data, self._boundary, self._tokens = data, boundary, 0
-        self.fields = Fields()
-        self._span = _find_model(data, boundary)
+        spans = _find_fields(data, boundary)
+        streams = (span := spans.get(b"stream")) and data[span][:10].lower() in (b"true", b"1")
+        self.fields = Fields(stream=True if streams else None)
+        self._span = spans.get(b"model", slice(0, 0))
         self.model = _required(data[self._span][:1000].decode(errors="replace"))
 
     def for_model(self, model: str) -> bytes:
@@ -139,9 +141,9 @@ class FormBody(_Body):
         return hashlib.sha256(self.data.replace(self._boundary, b"")).digest()
 
 
-def _find_model(data: bytes, boundary: bytes) -> slice:
-    """The position of the last `model` field, which is the one that the engine reads."""
-    found = slice(0, 0)
+def _find_fields(data: bytes, boundary: bytes) -> dict[bytes, slice]:
+    """The positions of the last `model` and `stream` fields, which are the ones that the engine reads."""
+    found: dict[bytes, slice] = {}
     delimiter = b"\r\n--" + boundary
     # The first delimiter may stand at the very start, without its line break.
     end = -2 if data.startswith(delimiter[2:]) else data.find(delimiter)
@@ -156,8 +158,8 @@ def _find_model(data: bytes, boundary: bytes) -> slice:
         if not begins or head_end == -1:
             raise invalid("The multipart body is cut short, or does not use the boundary in its Content-Type.")
         end = data.find(delimiter, head_end + 2)
-        if _name_of_part(data[start:head_end]) == b"model":
-            found = slice(head_end + 4, max(end, head_end + 4))
+        if (name := _name_of_part(data[start:head_end])) and name in (b"model", b"stream"):
+            found[name] = slice(head_end + 4, max(end, head_end + 4))
     raise invalid(f"The multipart body has more than {_MAX_PARTS} parts.")
 
 

@@ -17,6 +17,7 @@ from poold.net.server.requests import engine_headers, request_id
 from poold.router.admission.body import FormBody, JsonBody
 from poold.router.admission.keys import Keyring
 from poold.router.api.cors import cors_headers
+from poold.router.api.keep_alives import KeepAlives
 from poold.router.dispatch.pipeline import Pipeline
 from poold.router.dispatch.request import InferenceRequest, Outcome, ReplyWriter, RequestHead
 
@@ -44,6 +45,7 @@ class InferenceRoutes:
         self._keyring = keyring
         self._pipeline = pipeline
         self._replies = replies
+        self._keep_alives = KeepAlives(lambda: config().keep_alive_s)
 
     async def handle(self, endpoint: Endpoint, request: web.Request) -> web.StreamResponse:
         identifier = request_id(request)
@@ -53,12 +55,25 @@ class InferenceRoutes:
             writer.own_headers += header_lines(cors_headers(request, origins))
         with writer:
             parsed = await self._read(request, endpoint, identifier, writer)
-            outcome = parsed if isinstance(parsed, Outcome) else await self._pipeline.dispatch(parsed, writer)
+            if isinstance(parsed, Outcome):
+                outcome = parsed
+            elif parsed.body.fields.stream is True and (endpoint.generates or endpoint.multipart):
+                outcome = await self._dispatch_stream(parsed, writer)
+            else:
+                outcome = await self._pipeline.dispatch(parsed, writer)
             if outcome.answer:
                 return await writer.send(outcome.answer)
             assert outcome.error
             writer.headers = writer.own_headers
             return await writer.fail(outcome.error)
+
+    async def _dispatch_stream(self, request: InferenceRequest, writer: HttpReplyWriter) -> Outcome:
+        writer.headers = writer.own_headers
+        self._keep_alives.watch(writer)
+        try:
+            return await self._pipeline.dispatch(request, writer)
+        finally:
+            self._keep_alives.unwatch(writer)
 
     async def _read(
         self, request: web.Request, endpoint: Endpoint, identifier: str, writer: Reply

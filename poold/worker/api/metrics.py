@@ -97,21 +97,28 @@ class WorkerMetrics:
         yield gauge("poold_gpu_memory_capacity_bytes", "A device's memory.", labels, capacity)
         yield gauge("poold_gpu_memory_used_bytes", "A device's memory, by what holds it.", (*labels, "use"), used)
         yield gauge("poold_gpu_utilization_ratio", "How busy a device is, from 0 to 1.", labels, busy)
+        standbys: dict[Labels, float] = {
+            (self._worker.config.node.id,): self._worker.supervisor.scheduler.standby_bytes
+        }
+        yield gauge("poold_standby_memory_bytes", "The RAM of a host's standbys.", ("worker",), standbys)
 
     def _instances(self) -> Iterator[Family]:
         states: Counter[Labels] = Counter()
         running: Counter[Labels] = Counter()
         queued: Counter[Labels] = Counter()
+        paused: Counter[Labels] = Counter()
         for report in self._worker.supervisor.reports().values():
             model = report.worker_id, report.model
             for state in _STATES:
                 states[*model, state] += state == _state_of(report)
             running[model] += report.inflight_requests
             queued[model] += report.queued_requests
+            paused[model] += report.paused_requests
         labels = ("worker", "model")
         yield gauge("poold_instances", "Instances in each state.", (*labels, "state"), states)
         yield gauge("poold_running_requests", "Requests that hold a slot of an engine.", labels, running)
         yield gauge("poold_queued_requests", "Requests that wait for a wake or a slot.", labels, queued)
+        yield gauge("poold_paused_requests", "Requests that a sleeping engine keeps for its wake.", labels, paused)
 
     def _transitions(self) -> Iterator[Family]:
         labels, worker = ("worker", "model"), self._worker.config.node.id

@@ -77,5 +77,6 @@ def measure(use: MemoryUse, sizer: Sizer, share: int) -> Measurement:
 
 def _key(spec: ModelSpec, facts: ModelFacts) -> str:
     """The alias and the share do not change what a model needs, but its files and flags do."""
-    model = spec.source, spec.engine, spec.fake, spec.args, spec.max_model_len, facts.weights_bytes
-    return hashlib.sha256(msgspec.json.encode(model)).hexdigest()[:16]
+    flags = spec.args, spec.env, bool(spec.loras), spec.max_model_len
+    model = spec.source, spec.engine, spec.fake, flags, facts.weights_bytes
+    return hashlib.sha256(msgspec.json.encode(model, order="sorted")).hexdigest()[:16]

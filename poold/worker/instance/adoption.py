@@ -48,6 +48,7 @@ async def adopt(record: InstanceRecord, context: DriverContext) -> Adoption:
 def _without_engine(record: InstanceRecord) -> InstanceRecord:
     wanted = record.wanted or record.process is not None
     record = evolve(record, wanted=wanted, process=None, socket=None, serving=False, holds_ram=False)
+    record = evolve(record, paused=False, woke_from_level2=False)
     crash_looped = record.phase is Phase.FAILED and record.trouble and record.trouble.retry is Retry.SOON
     # Any other cause of a failed start may have been fixed while poold was down.
     return record if crash_looped else evolve(record, phase=Phase.UNLOADED, trouble=None)

@@ -13,6 +13,7 @@ from poold.domain.models.sizing import Allocation
 from poold.engines.catalog import Catalog
 from poold.engines.control import Control
 from poold.launchers.ports import Ports
+from poold.launchers.standbys import Standbys
 from poold.net.address import Address
 from poold.store.files import StateFiles
 from poold.telemetry.events import EventFeed
@@ -49,6 +50,7 @@ class DriverContext:
     resize: Callable[[Assignment], Allocation]
     """The share that an instance should have on its devices, as they are now. Raises `PoolError`."""
     measurements: Measurements = field(factory=Measurements)
+    standbys: Standbys = field(factory=Standbys)
     events: EventFeed = field(factory=lambda: EventFeed(""))
     socket_sessions: dict[str, aiohttp.ClientSession] = field(factory=dict)
     """By path, since a session for Unix sockets reaches only one."""

@@ -29,6 +29,10 @@ class NotRecorded(EngineFailure):
         super().__init__(f"{cause} No engine starts without a record. Make room.", code=Code.RESOURCE_INSUFFICIENT)
 
 
+class ForkFailed(EngineFailure):
+    """An engine from a standby did not start, for a cause that may be the standby's."""
+
+
 class WrongAnswer(EngineFailure):
     """The engine woke, but no longer answers as it did."""
 
@@ -41,6 +45,8 @@ class ReloadFailed(EngineFailure):
 class Started:
     version: str | None
     probe: Probe | None
+    how: str = ""
+    """For the event, such as "from the standby"."""
 
 
 @frozen
@@ -65,6 +71,9 @@ class Driver(Protocol):
     def can_sleep(self) -> bool: ...
 
     @property
+    def can_pause(self) -> bool: ...
+
+    @property
     def exited(self) -> bool:
         """The engine's main process has ended, and `terminate` has not cleaned up yet."""
 
@@ -83,7 +92,8 @@ class Driver(Protocol):
     async def launch(self) -> Started | None:
         """Return once the engine has answered its warm-up request."""
 
-    async def sleep(self, level: Level) -> Slept | None: ...
+    async def sleep(self, level: Level) -> Slept | None:
+        """If the record is `paused`, the engine keeps its requests."""
 
     async def wake(self, level: Level) -> None: ...
 

@@ -1,7 +1,6 @@
 """The `Driver` of a real engine. It joins an `Engine` to a `Launcher`, and knows the details of neither."""
 
 import asyncio
-import shlex
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
@@ -9,30 +8,38 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppres
 import aiohttp
 from attrs import evolve
 
-from poold.domain.errors import PoolError
+from poold.domain.errors import Code, PoolError
 from poold.domain.inference import Answer, Call, NotDelivered, Sink
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.instance import Assignment, Level
 from poold.engines.base import Progress
 from poold.engines.client import ErrorStatus
-from poold.engines.control import Control, Probe, SleepControl
+from poold.engines.control import Control, PauseControl, SleepControl
 from poold.engines.errors import WITHOUT, EngineFailure, Retry
 from poold.engines.weights.files import has_local_files
 from poold.launchers.base import Handle, RunningEngine
-from poold.launchers.registry import LAUNCHERS
-from poold.launchers.sockets import new_socket_path, remove_socket
-from poold.net.address import LOOPBACK, Address
+from poold.launchers.sockets import remove_socket
+from poold.launchers.standby import Standby
+from poold.net.address import Address
 from poold.net.client.relay import relay
 from poold.net.client.upstream import Upstream
-from poold.util.errors import is_disk_full, is_shortage
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
 from poold.worker.instance import health
 from poold.worker.instance.context import DriverContext
-from poold.worker.instance.driver import EngineExited, NotRecorded, ReloadFailed, Slept, Started, WrongAnswer
+from poold.worker.instance.driver import (
+    EngineExited,
+    ForkFailed,
+    NotRecorded,
+    ReloadFailed,
+    Slept,
+    Started,
+    WrongAnswer,
+)
 from poold.worker.instance.memory import MemoryWatch
 from poold.worker.instance.record import InstanceRecord
 from poold.worker.instance.record_file import RecordFile
+from poold.worker.instance.spawner import Spawner
 from poold.worker.serving.token_rate import TokenRate
 
 _PATH_CHECK_EVERY_S = 1
@@ -41,6 +48,10 @@ _SHORTEST_STALL_S = 20
 # An engine aborts a request a moment after its connection closes, and can crash if it sleeps before that.
 _ABORT_TAKES_S = 0.25
 _SLOWEST_DISK_BYTES_PER_S = 50e6
+
+
+class _Corrected(EngineFailure):
+    corrected = True
 
 
 class EngineDriver:
@@ -55,6 +66,7 @@ class EngineDriver:
         self._record = record
         self._context = context
         self._engine = context.catalog.engine_for(record.assignment.spec)
+        self.spawner = Spawner(record, context, self._engine, self.log)
         self._running: RunningEngine | None = None
         self._upstream: Upstream | None = None
         self._socket: str | None = None
@@ -66,6 +78,10 @@ class EngineDriver:
     @property
     def can_sleep(self) -> bool:
         return self._engine.can_sleep
+
+    @property
+    def can_pause(self) -> bool:
+        return self._engine.can_pause(self._record.engine_version)
 
     @property
     def exited(self) -> bool:
@@ -86,8 +102,11 @@ class EngineDriver:
     async def prepare(self, progress: Progress) -> Assignment:
         record = self._record
         self._check_recorded()
+        # The standby's imports then run beside the download.
+        await self.spawner.standby()
         known = record.assignment.facts
         facts = self._context.measurements.add_to(await self._fetch(progress), record.assignment.spec, known)
+        await self.spawner.wait_for_standby(progress)
         await self._context.monitor.refresh()
         try:
             sized = evolve(record.assignment, facts=facts)
@@ -96,7 +115,9 @@ class EngineDriver:
             # If the files hold nothing new, the old share stays, and the scheduler waits for room for it.
             if (facts.weights_bytes, facts.context) != (known.weights_bytes, known.context):
                 raise EngineFailure(error.message, Retry.NEVER, error.code) from None
-        return evolve(sized, allocation=self._engine.corrected_allocation(sized.allocation, record.remedies_for(sized)))
+        allocation = self._engine.corrected_allocation(sized.allocation, record.remedies_for(sized))
+        # The size of the cache may be why the last start failed, so this one measures again.
+        return evolve(sized, allocation=evolve(allocation, cache_bytes=None) if record.trouble else allocation)
 
     async def files_appeared(self) -> None:
         models = self._engine.local_models(self._record.assignment.spec)
@@ -114,7 +135,7 @@ class EngineDriver:
             control = self._control()
             while not await control.healthy():
                 await asyncio.sleep(0.2)
-            started = Started(await control.version(), await control.warm_up())
+            started = Started(await control.version(), await control.warm_up(), self.spawner.how)
         await running.note_ready()
         log = await asyncio.to_thread(self.log.since_launch)
         await self.memory.note_start(self._engine.memory_use(log, self._record.remedies))
@@ -122,9 +143,10 @@ class EngineDriver:
         return started
 
     async def sleep(self, level: Level) -> Slept:
+        control = self._sleep_control()
         await self._let_aborts_finish()
         async with self._transition_deadline("fall asleep"):
-            await self._sleep_control().sleep(level)
+            await (control.pause if self._record.paused and isinstance(control, PauseControl) else control.sleep)(level)
         await self._measure()
         await self.memory.note_sleep(self.measured)
         return Slept(self.measured, await self.ram_bytes() if level is Level.SLEEP_1 else None)
@@ -141,7 +163,8 @@ class EngineDriver:
                 if level is Level.SLEEP_2 and "out of memory" not in error.message:
                     raise ReloadFailed(error.message) from None
                 raise
-            if probe and probe.comparable and not await _answers_as_before(control, probe):
+            check = health.catch_up if self._record.paused else health.answers_as_before
+            if probe and not await check(control, probe):
                 raise WrongAnswer(f"After waking from level {level.value}, the engine answered a probe wrongly.")
         await self._measure()
 
@@ -151,8 +174,12 @@ class EngineDriver:
     async def check_progress(self) -> None:
         assert self._upstream
         timeout_s = self._context.config().worker.hang_timeout_s
-        if await health.check_progress(self._control(), self._record.probe, self._upstream, timeout_s):
+        try:
+            if await health.check_progress(self._control(), self._record.probe, self._upstream, timeout_s):
+                self._aborted_at = time.monotonic()
+        except asyncio.CancelledError:
             self._aborted_at = time.monotonic()
+            raise
         with suppress(TimeoutError):
             self.memory.note_preemptions(await within(self._control().preemptions(), health.HEALTH_TIMEOUT_S))
 
@@ -174,9 +201,13 @@ class EngineDriver:
             if session := self._context.socket_sessions.pop(self._socket, None):
                 await session.close()
         await self._context.monitor.refresh(running.handle.pid)
-        if not isinstance(failure, EngineExited) and not (failure and by_itself):
-            return failure
-        return await self._diagnose(f"The engine {running.ending if by_itself else 'stopped working'}")
+        text = await asyncio.to_thread(self.log.since_launch) if failure else ""
+        if isinstance(failure, EngineExited) or (failure and by_itself):
+            failure = await self._diagnose(f"The engine {running.ending if by_itself else 'stopped working'}", text)
+        if failure and running.handle.launcher == Standby.name and self._may_be_the_forks_fault(failure, text):
+            self.spawner.distrust_standby(failure)
+            return ForkFailed(failure.message)
+        return failure
 
     def give_up_port(self) -> None:
         self._context.ports.release(self._record.assignment.id)
@@ -237,28 +268,9 @@ class EngineDriver:
             return await self._engine.fetch(spec, progressed)
 
     async def _spawn(self) -> RunningEngine:
-        record, context = self._record, self._context
-        spec, allocation = record.assignment.spec, record.assignment.allocation
-        if self.uses_socket:
+        if on_socket := self.uses_socket:
             self.give_up_port()
-        port = 0 if self.uses_socket else context.ports.take(record.assignment.id, allocation.gpus)
-        command = await self._engine.command(spec, allocation, port)
-        flags = self._engine.flags_for(spec, record.assignment.facts, record.remedies)
-        command = self._engine.corrected_command(evolve(command, argv=(*command.argv, *flags)), record.remedies)
-        gpus = {"CUDA_VISIBLE_DEVICES": str(allocation.gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-        env = command.default_env | context.catalog.environ | spec.env | command.env | gpus
-        try:
-            socket = None if port else await asyncio.to_thread(new_socket_path, context.config().state_dir)
-            command = self._engine.on_socket(command, socket) if socket else command
-            await asyncio.to_thread(self.log.mark_launch, spec.hide_secrets(shlex.join(command.argv)))
-            running = await LAUNCHERS[command.launcher].start(command.argv, env, self.log.path)
-        except OSError as error:
-            if is_shortage(error):
-                raise
-            if is_disk_full(error):
-                raise NotRecorded(f"{error.filename} cannot be made: {error.strerror}.") from None
-            raise EngineFailure(f"The engine cannot be launched: {error}.") from None
-        address = Address(socket=socket) if socket else Address(LOOPBACK, port)
+        running, address = await self.spawner.spawn(on_socket=on_socket)
         self._attach(running, address)
         await self.on_spawn(running.handle, address)
         self._check_recorded()
@@ -279,8 +291,13 @@ class EngineDriver:
     async def _tokens_generated(self) -> float | None:
         return await self._control().tokens_generated() if self._running else None
 
-    async def _diagnose(self, summary: str) -> EngineFailure:
-        text = await asyncio.to_thread(self.log.since_launch)
+    def _may_be_the_forks_fault(self, failure: EngineFailure, text: str) -> bool:
+        """Whether a start has failed for none of the causes that the engine's log is known to name."""
+        found = self._engine.diagnose(text)
+        is_known = found and (found.retry is not Retry.SOON or found.code is not Code.ENGINE_FAILED)
+        return not (self._record.serving or is_known or isinstance(failure, NotRecorded))
+
+    async def _diagnose(self, summary: str, text: str) -> EngineFailure:
         found = self._engine.diagnose(text)
         if found is None:
             return EngineFailure(
@@ -294,12 +311,14 @@ class EngineDriver:
             await self.memory.note_start(use)
             if self.memory.would_grow():
                 message = f"{found.message} The next start gets a larger share."
-                return EngineFailure(message, Retry.SOON, found.code, found.excerpt)
+                return _Corrected(message, Retry.SOON, found.code, found.excerpt)
+            if self._record.assignment.allocation.cache_bytes:
+                return _Corrected(f"{found.message} The next start measures its cache.", Retry.SOON, found.code)
         if remedy is None or remedy in self._record.remedies.items():
             return EngineFailure(found.message, found.retry, found.code, found.excerpt)
         change = f"without {remedy[0]}" if remedy[1] == WITHOUT else f"with {' '.join(remedy)}"
         message = f"{found.message} From now on it starts {change}."
-        return EngineFailure(message, Retry.SOON, found.code, found.excerpt, remedy)
+        return _Corrected(message, Retry.SOON, found.code, found.excerpt, remedy)
 
     def _control(self) -> Control:
         return self._context.control_of(self._record)
@@ -329,8 +348,3 @@ async def _deadline(timeout_s: float, failure: EngineFailure) -> AsyncIterator[a
             yield timeout
     except TimeoutError:
         raise failure from None
-
-
-async def _answers_as_before(control: Control, probe: Probe) -> bool:
-    """A wrong answer is asked for again, since one may be chance."""
-    return probe.matches(await control.repeat(probe)) or probe.matches(await control.repeat(probe))

@@ -5,7 +5,7 @@ from poold.domain.gpus import label
 from poold.domain.models.instance import Level
 from poold.telemetry.events import EventFeed
 from poold.worker.instance.record import InstanceRecord
-from poold.worker.scheduling.planner import Step
+from poold.worker.scheduling.decision import Step
 
 
 class EventReporter:
@@ -15,13 +15,15 @@ class EventReporter:
         self._host = host
         self._name = record.assignment.spec.alias
 
-    def transition(self, kind: EventKind, step: Step | None, took_s: float, level: Level | None) -> None:
+    def transition(
+        self, kind: EventKind, step: Step | None, took_s: float, level: Level | None, note: str = ""
+    ) -> None:
         """`kind` is also the verb. A transition that was adopted half done has no `step`."""
         why = f" {step.why}" if step and step.why else ""
         how = f"level {level.value}, {took_s:.1f} s" if level else f"{took_s:.1f} s"
         self._events.emit(
             EventKind.EVICTED if step and step.evicts else kind,
-            f"{kind} {self._name} on {self._place}{why} ({how})",
+            f"{kind} {self._name} on {self._place}{why} ({how}{note and f', {note}'})",
             model=self._name,
             level=level,
             duration_s=took_s,

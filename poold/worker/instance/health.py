@@ -1,4 +1,4 @@
-"""Decides whether a running engine is dead or hung."""
+"""Decides whether a running engine is dead, is hung, or answers wrongly."""
 
 import asyncio
 from contextlib import suppress
@@ -6,11 +6,12 @@ from contextlib import suppress
 from poold.engines.control import Control, Probe
 from poold.engines.errors import EngineFailure
 from poold.net.client.upstream import Upstream
-from poold.util.tasks import within
+from poold.util.tasks import first_of, within
 from poold.worker.instance.driver import EngineExited
 
 HEALTH_TIMEOUT_S = 2
 _UNHEALTHY_RETRY_S = 0.5
+_CATCH_UP_CHECK_S = 5
 
 
 async def check_health(control: Control) -> None:
@@ -47,6 +48,33 @@ async def check_progress(control: Control, probe: Probe | None, upstream: Upstre
             raise EngineFailure(f"The engine hung: {symptom} for {timeout_s:g} s.") from None
         return True
     return False
+
+
+async def answers_as_before(control: Control, probe: Probe) -> bool:
+    """A wrong answer is asked for again, since one may be chance."""
+    if not probe.comparable:
+        return True
+    return probe.matches(await control.repeat(probe)) or probe.matches(await control.repeat(probe))
+
+
+async def catch_up(control: Control, probe: Probe) -> bool:
+    """After a pause: wait until the resumed requests generate again, and return false if the engine answers wrongly.
+
+    The engine first computes their caches again, and gets to the probe after that. If they leave no room for the
+    probe, their own tokens are the sign.
+    """
+
+    async def ask() -> bool:
+        return probe.matches(await control.repeat(probe)) or await answers_as_before(control, probe)
+
+    async def watch_tokens() -> bool:
+        tokens = before = await control.tokens_generated()
+        while tokens == before:
+            await asyncio.sleep(_CATCH_UP_CHECK_S)
+            tokens = await control.tokens_generated()
+        return True
+
+    return await first_of(ask(), watch_tokens())
 
 
 async def _work_done(control: Control) -> float | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -13,12 +14,12 @@ from poold.net.address import Address
 from poold.util.errors import is_shortage
 from poold.util.tasks import cancel, first_of, restart_on_error
 from poold.worker.instance.context import InstanceContext
-from poold.worker.instance.driver import Driver, EngineExited, NotRecorded, ReloadFailed, WrongAnswer
+from poold.worker.instance.driver import Driver, EngineExited, ForkFailed, NotRecorded, ReloadFailed, WrongAnswer
 from poold.worker.instance.events import EventReporter
 from poold.worker.instance.lifecycle import TRANSITIONS, Inputs, Phase, Trigger, pending_trigger
 from poold.worker.instance.record import InstanceRecord, LastFailure
 from poold.worker.instance.state import InstanceState
-from poold.worker.scheduling.planner import Step
+from poold.worker.scheduling.decision import Step
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,9 @@ _LONGEST_BACKOFF_S = 60
 _CLEAN_UP_RETRY_S = 1
 _SHORTAGE_RETRY_S = 0.2
 _FULL_DISK_RETRY_S = 1
+_LONGEST_HOLD_OFF_S = 3600
+# After a failed start, its neighbours get the GPU for so many times as long.
+_PROBATION = 9
 
 
 class Instance(InstanceState):
@@ -34,7 +38,8 @@ class Instance(InstanceState):
         self._reporter = EventReporter(record, surroundings.events, surroundings.config().node.id)
         self._granted: Step | None = None
         self._began = self._started_at = self._now()
-        self._least_backoff_s = 0.0
+        self._least_backoff_s = self._failed_start_s = 0.0
+        self._gave_way = 0
         driver.on_spawn = self._store_handle
 
     @restart_on_error
@@ -102,11 +107,10 @@ class Instance(InstanceState):
         record, left = self.record, self.phase
         self.previous_phase, record.phase = left, TRANSITIONS[left][trigger]
         self._granted, self.step = self.step, None
+        self._note_turn(left, trigger)
         self._began, self.detail = self._now(), None
         self._retry = self.resizing = False
         self._suspicion.clear()
-        if left is Phase.ACTIVE:
-            self.lost_gpu_at = self._began
         if record.phase is Phase.EXITING and left not in (Phase.PREPARING, Phase.LAUNCHING):
             lived_s = self._began - self._started_at
             record.crashes = 0 if lived_s >= self._context.config().worker.crash_cooldown_s else record.crashes
@@ -124,6 +128,7 @@ class Instance(InstanceState):
         elif trigger is Trigger.SLEEP:
             assert self._granted
             record.depth = self._granted.level
+            record.paused = bool(self.slots.held)
             record.holds_ram |= record.depth is Level.SLEEP_1
             record.awake_use = {str(index): size for index, size in self.driver.measured.items()}
         elif trigger is Trigger.RETRY:
@@ -134,13 +139,32 @@ class Instance(InstanceState):
             self.slots.refuse_all(self._failure_error())
         if record.phase is Phase.ACTIVE:
             self.awake_since = self._began
-            self.urgent = record.wanted = False
+            self.urgent = record.wanted = record.paused = False
             # The instance may have woken only to reach a deeper sleep, but it first serves the requests that came
             # meanwhile.
-            self.yielding = False
+            self.yielding = self.overtime = False
             self._update_admission()
         self.changes.announce()
         self._context.changed()
+
+    def _note_turn(self, left: Phase, trigger: Trigger) -> None:
+        """Keep what decides the instance's next place in the line."""
+        now, step = self._now(), self._granted
+        took_s = now - self._began
+        if trigger in (Trigger.LAUNCH, Trigger.WAKE):
+            self.overdue = step is not None and step.overdue
+        elif left is Phase.ACTIVE:
+            self.asked_to_pause = False
+            if not (step and step.keeps_place):
+                self.lost_gpu_at = now
+        elif left is Phase.LAUNCHING and trigger is Trigger.DONE:
+            self._gave_way, self.probation_until = 0, -math.inf
+            self.record.start_s = took_s
+        elif left is Phase.LAUNCHING and trigger is Trigger.UNLOAD:
+            # Otherwise a neighbour that is used every minute would be evicted, and would end this start, for ever.
+            self._gave_way += 1
+            self.warm_start_at = now + min((2 ** min(self._gave_way, 20) - 1) * took_s, _LONGEST_HOLD_OFF_S)
+        self._failed_start_s = took_s if left is Phase.LAUNCHING else 0
 
     def _restrict_sleep(self, left: Phase) -> None:
         """A level is given up only for a fault of its own, and not for a crash or a lack of memory."""
@@ -190,15 +214,18 @@ class Instance(InstanceState):
             self.record.set_started(started)
         self.record.has_run, self.record.trouble = True, None
         self.idle_since = self._started_at = self._now()
-        self._report(EventKind.STARTED)
+        self._report(EventKind.STARTED, note=started.how if started else "")
 
     async def _sleep(self) -> None:
         if slept := await self.driver.sleep(self.record.depth):
             self.record.set_slept(slept)
-        self._report(EventKind.SLEPT, self.record.depth)
+        paused = f"{len(self.slots.held)} request(s) paused" if self.record.paused else ""
+        self._report(EventKind.SLEPT, self.record.depth, paused)
 
     async def _wake(self) -> None:
         await self.driver.wake(self.record.depth)
+        if self.record.depth is Level.SLEEP_2 and self.record.probe and self.record.probe.comparable:
+            self.record.woke_from_level2 |= not self.record.paused
         self._report(EventKind.WOKE, self.record.depth)
 
     async def _watch(self) -> None:
@@ -233,6 +260,11 @@ class Instance(InstanceState):
             if crash:
                 self._report(EventKind.UNLOADED)
             return Trigger.DONE
+        if isinstance(failure, ForkFailed):
+            record.wanted = True
+            return Trigger.DONE
+        if self._failed_start_s and not failure.corrected:
+            self.probation_until = self._now() + min(_PROBATION * self._failed_start_s, _LONGEST_HOLD_OFF_S)
         return self._count_failure(failure, crash)
 
     def _count_failure(self, failure: EngineFailure, crash: str | None) -> Trigger:
@@ -285,8 +317,8 @@ class Instance(InstanceState):
             await _wait_forever()
         return Trigger.RETRY
 
-    def _report(self, kind: EventKind, level: Level | None = None) -> None:
-        self._reporter.transition(kind, self._granted, self._now() - self._began, level)
+    def _report(self, kind: EventKind, level: Level | None = None, note: str = "") -> None:
+        self._reporter.transition(kind, self._granted, self._now() - self._began, level, note)
 
 
 async def _wait_forever() -> None:

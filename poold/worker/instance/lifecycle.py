@@ -3,7 +3,7 @@
 The rules:
 
 1. Only the instance's own task moves it from phase to phase, and only along a row of this table.
-2. Requests reach the engine in ACTIVE and in no other phase.
+2. Requests are admitted in ACTIVE and in no other phase. Those in flight at a SLEEP are paused inside the engine.
 3. LAUNCH, SLEEP, WAKE and UNLOAD change what a GPU holds, so they come from the scheduler alone.
 4. Whatever ends a process goes through EXITING, which is over only when the whole group is gone.
 5. The work of each phase is idempotent, so a new poold continues in the phase that it finds on disk.
@@ -59,11 +59,12 @@ TRANSITIONS: dict[Phase, dict[Trigger, Phase]] = {
     P.PREPARED: {
         T.LAUNCH: P.LAUNCHING,
         T.RESIZE: P.PREPARING,
+        T.UNLOAD: P.UNLOADED,
         T.UNNEEDED: P.UNLOADED,
         T.RETIRE: P.STOPPED,
         T.HALT: P.UNLOADED,
     },
-    P.LAUNCHING: {T.DONE: P.ACTIVE, T.FAULT: P.EXITING, T.RETIRE: P.EXITING, T.HALT: P.EXITING},
+    P.LAUNCHING: {T.DONE: P.ACTIVE, T.UNLOAD: P.EXITING, T.FAULT: P.EXITING, T.RETIRE: P.EXITING, T.HALT: P.EXITING},
     P.ACTIVE: {T.SLEEP: P.FALLING_ASLEEP, T.UNLOAD: P.EXITING, T.FAULT: P.EXITING, T.HALT: P.EXITING},
     P.FALLING_ASLEEP: {T.DONE: P.ASLEEP, T.FAULT: P.EXITING, T.HALT: P.EXITING},
     P.ASLEEP: {T.WAKE: P.WAKING, T.UNLOAD: P.EXITING, T.FAULT: P.EXITING, T.HALT: P.EXITING},
@@ -75,7 +76,7 @@ TRANSITIONS: dict[Phase, dict[Trigger, Phase]] = {
 }
 
 MOVING = frozenset({P.LAUNCHING, P.FALLING_ASLEEP, P.WAKING, P.EXITING})
-"""The phases that are transitions. Each GPU has only one transition at a time."""
+"""The phases that are transitions. The planner decides which of them may overlap on a GPU."""
 
 
 class Inputs(NamedTuple):

@@ -23,8 +23,11 @@ class EngineLog:
 
     def mark_launch(self, command: str) -> None:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.note(f"{_LAUNCH_MARK} at {time.strftime('%F %T')}: {command!r}")
+
+    def note(self, line: str) -> None:
         with suppress(OSError), self.path.open("a", encoding="utf-8", errors="replace") as file:
-            file.write(f"{_LAUNCH_MARK} at {time.strftime('%F %T')}: {command!r}\n")
+            file.write(f"{line}\n")
 
     def since_launch(self) -> str:
         data, _ = self._read_from(0, _DIAGNOSIS_BYTES)

@@ -48,6 +48,8 @@ class InstanceRecord:
     """It should start although no request waits."""
     leaving: bool = False
     has_run: bool = False
+    start_s: float | None = None
+    """How long its last start took."""
     last_used: float | None = None
 
     process: Handle | None = None
@@ -62,6 +64,10 @@ class InstanceRecord:
     """What the engine held in its last sleep, by device."""
     awake_use: dict[str, int] = field(factory=dict)
     """What the engine held just before its last sleep, by device."""
+    paused: bool = False
+    """The engine keeps requests through its present sleep."""
+    woke_from_level2: bool = False
+    """This process has answered its probe rightly after a wake from level 2."""
     holds_ram: bool = False
     resident_bytes: int | None = None
     """The engine's host RAM, measured after its last sleep at level 1."""
@@ -117,3 +123,4 @@ class InstanceRecord:
 
     def set_exited(self) -> None:
         self.process, self.socket, self.serving, self.holds_ram = None, None, False, False
+        self.paused = self.woke_from_level2 = False

@@ -4,6 +4,7 @@ Nothing here changes the phase. Only the instance's own task does that.
 """
 
 import asyncio
+import math
 from abc import ABC, abstractmethod
 from collections import deque
 from contextlib import suppress
@@ -21,7 +22,7 @@ from poold.worker.instance.driver import Driver
 from poold.worker.instance.health import HEALTH_TIMEOUT_S
 from poold.worker.instance.lifecycle import Phase
 from poold.worker.instance.record import InstanceRecord
-from poold.worker.scheduling.planner import Step
+from poold.worker.scheduling.decision import Step
 from poold.worker.serving.slots import Slots
 from poold.worker.serving.stats import Stats
 
@@ -41,6 +42,13 @@ class InstanceState(ABC):
         self.settled_at = Level.ACTIVE
         self.previous_phase = Phase.UNLOADED
         self.yielding = False
+        self.yielding_since = 0.0
+        self.overtime = False
+        """It admits requests although it has to yield."""
+        self.overdue = False
+        self.asked_to_pause = False
+        self.why_leaving = ""
+        self.probation_until = self.warm_start_at = -math.inf
         self.resizing = False
         self.detail: str | None = None
         self.urgent = record.assignment.urgent and not record.has_run
@@ -93,10 +101,15 @@ class InstanceState(ABC):
         self.step = step
         self._wake_task()
 
-    def set_yielding(self, yielding: bool) -> None:
-        if yielding != self.yielding:
-            self.yielding = yielding
-            self._update_admission()
+    def set_yielding(self, yielding: bool, *, overtime: bool = False) -> None:
+        if (yielding, overtime) == (self.yielding, self.overtime):
+            return
+        if yielding and not self.yielding:
+            self.yielding_since, self.slots.stragglers = self._now(), set(self.slots.held)
+        self.yielding, self.overtime = yielding, overtime
+        self._update_admission()
+        if yielding:
+            self.slots.read_ahead()
 
     def suspect(self) -> None:
         """A request has failed. Admit no more until the engine has passed a health check."""
@@ -126,6 +139,11 @@ class InstanceState(ABC):
         self.urgent = self.record.wanted = False
         self.reconsider()
 
+    def pause(self) -> None:
+        """Sleep once with the requests in flight kept. They wake the engine again."""
+        self.asked_to_pause = True
+        self.reconsider()
+
     def resize(self) -> None:
         """The instance's share no longer fits, and only a new start can give it a smaller one."""
         if self.phase is Phase.ASLEEP:
@@ -142,7 +160,7 @@ class InstanceState(ABC):
 
     def load(self) -> None:
         """Reset the crash count, and start or wake the engine."""
-        self.record.crashes = 0
+        self.record.crashes, self.probation_until = 0, -math.inf
         self.record.wanted = self.urgent = self.phase is not Phase.ACTIVE
         self.idle_since = self._now()
         self._retry = self.phase in (Phase.FAILED, Phase.BACKING_OFF)
@@ -162,8 +180,8 @@ class InstanceState(ABC):
     def mark_used(self) -> None:
         self.idle_since = self.record.last_used = self._now()
 
-    def retire(self) -> None:
-        self.record.leaving = True
+    def retire(self, why: str = "") -> None:
+        self.record.leaving, self.why_leaving = True, why or self.why_leaving
         self.slots.refuse_all(self._gone_error())
         self.reconsider()
 
@@ -205,15 +223,8 @@ class InstanceState(ABC):
         self._signal.set()
 
     def _update_admission(self) -> None:
-        closed = (
-            self.step
-            or self.yielding
-            or self.asked is not None
-            or self.record.leaving
-            or self._halting
-            or self._suspicion.is_set()
-            or self.driver.exited
-        )
+        winding_down = (self.yielding or self.asked is not None or self.record.leaving) and not self.overtime
+        closed = self.step or winding_down or self._halting or self._suspicion.is_set() or self.driver.exited
         self.slots.set(is_open=self.phase is Phase.ACTIVE and not closed, capacity=self.spec.slots)
 
     @abstractmethod

@@ -11,6 +11,14 @@ Bytes = Mapping[int, int]
 """By device."""
 
 
+# A model waits at most so many times `priority_hold_s` for models of a higher priority.
+_HOLDS = 3
+
+
+def excess(sizes: Bytes, over: Bytes) -> Bytes:
+    return {device: size - over.get(device, 0) for device, size in sizes.items() if size > over.get(device, 0)}
+
+
 def larger_of(sizes: Bytes, others: Bytes) -> Bytes:
     return {device: max(size, others.get(device, 0)) for device, size in sizes.items()} if others else sizes
 
@@ -24,6 +32,10 @@ class SleepPolicy:
     can_sleep: bool = True
     can_level2: bool = True
     can_level1: bool = True
+    pause_after_s: float = 0
+    pause_levels: tuple[Level, ...] = ()
+    """The levels at which it can sleep with its requests kept."""
+    priority_hold_s: float = 0
 
 
 @frozen(kw_only=True)
@@ -39,6 +51,8 @@ class Occupant:
     residue: Bytes
     """What it holds while asleep."""
     held: Bytes = field(factory=dict)
+    releasing: Bytes = field(factory=dict)
+    """What it holds beyond `held` until its move has ended."""
     ram: int = 0
     """The host RAM that level 1 takes."""
     holds_ram: bool = False
@@ -47,16 +61,33 @@ class Occupant:
     moving: bool = False
     loading: bool = False
     """The move is a cold start."""
+    unloading_start: bool = False
+    """The move ends a cold start that has not finished."""
+    measures: bool = True
+    """Its start measures the free memory, which any other move on its devices would falsify."""
     can_rise: bool = False
     """It can be woken or launched now: it is asleep, or its files are ready."""
     inflight: int = 0
+    paused: int = 0
+    """Those of the requests in flight that its engine keeps while it sleeps."""
+    stragglers: int = 0
+    """Those of them that were already running when it had to yield."""
     waiting_since: float | None = None
     """Since when it has waited for its GPUs, if requests are waiting."""
     wanted: bool = False
     """It should start although no request waits."""
     asked: Level | None = None
     """The level that an operator has asked for."""
+    why_asked: str = "on request"
+    asked_to_pause: bool = False
     yielding: bool = False
+    yielding_since: float = 0
+    overdue: bool = False
+    """It had waited so long for its present turn that no priority cuts that turn short."""
+    probation_until: float = float("-inf")
+    """Its start has failed, so until then it starts only as if no request were waiting."""
+    warm_start_at: float = float("-inf")
+    """Its start has given way, so it is not begun again before then, unless a request waits."""
 
     awake_since: float = 0
     idle_since: float = 0
@@ -77,6 +108,14 @@ class Occupant:
     @property
     def immovable(self) -> bool:
         return self.always_on and self.awake and self.asked is None
+
+    @property
+    def overdue_at(self) -> float:
+        """From then on, no priority keeps it waiting."""
+        return math.inf if self.waiting_since is None else self.waiting_since + _HOLDS * self.policy.priority_hold_s
+
+    def is_waited_for(self, now: float) -> bool:
+        return self.waiting_since is not None and now >= self.probation_until
 
     def is_in_line(self, before: float) -> bool:
         """Whether it began to wait for its GPUs before that time, and is waking or able to wake."""
@@ -105,7 +144,11 @@ class Ledger:
         self._active = {
             each.id: each
             for each in self
-            if each.level is not Level.UNLOADED or each.waiting_since is not None or each.holds_ram or each.loading
+            if each.level is not Level.UNLOADED
+            or each.waiting_since is not None
+            or each.holds_ram
+            or each.moving
+            or each.loading
         }
 
     def __iter__(self) -> Iterator[Occupant]:
@@ -117,6 +160,14 @@ class Ledger:
             other
             for other in self._active.values()
             if other.level is not Level.UNLOADED and other.id != occupant.id and other.touches(occupant.shares)
+        ]
+
+    def movers(self, occupant: Occupant) -> list[Occupant]:
+        """The other occupants that are in a transition on one of this occupant's devices."""
+        return [
+            other
+            for other in self._active.values()
+            if other.moving and other.id != occupant.id and other.touches(occupant.shares)
         ]
 
     def shortfall(self, occupant: Occupant) -> dict[int, int]:
@@ -136,6 +187,14 @@ class Ledger:
     def fits(self, occupant: Occupant) -> bool:
         return all(missing <= 0 for missing in self.shortfall(occupant).values())
 
+    def fits_now(self, occupant: Occupant) -> bool:
+        """Whether it fits without the memory that others are still freeing."""
+        movers = self.movers(occupant)
+        return all(
+            missing + sum(other.releasing.get(device, 0) for other in movers) <= 0
+            for device, missing in self.shortfall(occupant).items()
+        )
+
     def rivals(self, occupant: Occupant) -> tuple[str, ...]:
         """The ids of the awake neighbours, if the occupant does not fit beside them."""
         if occupant.awake or self.fits(occupant):
@@ -152,6 +211,7 @@ class Ledger:
             if (other.loading or other.is_in_line(before=since))
             and other.id != occupant.id
             and other.touches(occupant.shares)
+            and not (other.loading and not other.measures and self.fits(occupant))
         ]
         if any(other.loading or other.level is Level.UNLOADED for other in ahead):
             return Holdup.A_START
@@ -162,11 +222,12 @@ class Ledger:
                 return Holdup.A_TURN
         return Holdup.NOTHING
 
-    def unfit_device(self, occupant: Occupant) -> tuple[int, int] | None:
+    def unfit_device(self, occupant: Occupant, *, beside_paused: bool = False) -> tuple[int, int] | None:
         """A device on which no eviction could make room for the occupant, with the most room that it offers."""
         others = self.neighbours(occupant)
         for device, share in occupant.shares.items():
-            if share and share > (room := self._most_room(device, others)):
+            kept = sum(other.held.get(device, 0) for other in others if other.paused) if beside_paused else 0
+            if share and share > (room := self._most_room(device, others) - kept):
                 return device, room
         return None
 
@@ -191,7 +252,11 @@ class Ledger:
             occupant,
             level=level,
             moving=True,
+            loading=level is Level.ACTIVE and occupant.level is Level.UNLOADED,
+            unloading_start=occupant.loading,
             can_rise=False,
+            paused=occupant.inflight if level in (Level.SLEEP_1, Level.SLEEP_2) else 0,
+            releasing=excess(occupant.held, occupant.held_at(level)),
             held=occupant.held_at(level),
             holds_ram=occupant.holds_ram or level is Level.SLEEP_1,
         )

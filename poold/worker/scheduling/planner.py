@@ -1,47 +1,25 @@
 """Decides, from a ledger and the time, which transitions begin now.
 
-Each waiting instance gets a full plan, the oldest first. Its victims, and the room that they free, are reserved against
-later waiters. Only a plan's first step is granted. The rest is planned again after that step, from what the GPU then
+Each waiting instance gets a full plan, in the order of the line. Its victims, and the room that they free, are reserved
+against later waiters. Only a plan's first step is granted. The rest is planned again after that, from what the GPU then
 really holds, so nothing has to be undone after a crash or when a client leaves.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 
-from attrs import define, evolve, field, frozen
+from attrs import evolve
 
 from poold.domain.gpus import label
 from poold.domain.models.instance import Level
 from poold.worker.scheduling import ladder
-from poold.worker.scheduling.eviction import Eviction, choose_victims, protected_until
+from poold.worker.scheduling.decision import Decision, Step
+from poold.worker.scheduling.eviction import Eviction, choose_victims, gives_way, held_until, outranks
 from poold.worker.scheduling.ledger import Ledger, Occupant
+from poold.worker.scheduling.turns import Turns, replaces
 
 _IN_USE_S = 60
-
-
-@frozen
-class Step:
-    instance: str
-    level: Level
-    why: str
-    evicts: bool = False
-
-
-@define
-class Decision:
-    steps: list[Step] = field(factory=list)
-    yielding: set[str] = field(factory=set)
-    """The instances that must stop admitting requests."""
-    waits: dict[str, str] = field(factory=dict)
-    """Why an instance cannot be awake yet."""
-    colliding: set[str] = field(factory=set)
-    """The instances that evict a neighbour which is in use."""
-    hopeless: dict[str, tuple[int, int]] = field(factory=dict)
-    """The instances that no eviction can make room for, each with the device and its room."""
-    settled: set[str] = field(factory=set)
-    """The instances that are as near as they can get to the level that an operator asked for."""
-    review_at: float | None = None
-    """When to decide again, even if nothing has happened."""
 
 
 def decide(ledger: Ledger, now: float) -> Decision:
@@ -53,92 +31,123 @@ class _Planner:
         self._ledger = ledger
         self._now = now
         self._decision = Decision()
-        self._closed = {device for each in ledger if each.moving for device in each.shares}
-        """The devices that have a transition in progress, or are reserved for an earlier plan."""
+        self._closed: set[int] = set()
+        """The devices on which an earlier plan's start waits for all moves to end."""
+        self._turns = Turns(self._decision, now)
         self._contested: set[int] = set()
         self._reserved: Counter[int] = Counter()
         self._claimed: set[str] = set()
 
     def plan(self) -> Decision:
-        ledger = self._ledger
+        ledger, now = self._ledger, self._now
         for each in list(ledger):
-            if not each.awake and (hopeless := ledger.unfit_device(each)):
+            if not each.awake and (hopeless := ledger.unfit_device(each) or self._deadlock(each)):
                 self._decision.hopeless[each.id] = hopeless
             if each.asked is not None:
                 self._move_as_asked(each, each.asked)
-        candidates = [each for each in ledger if each.id not in self._decision.hopeless and each.asked is None]
-        waiters = [each for each in candidates if each.waiting_since is not None]
-        for each in sorted(waiters, key=lambda each: each.waiting_since or 0):
+            elif each.asked_to_pause and each.awake and each.inflight:
+                self._pause_as_asked(each)
+        candidates = [
+            each for each in ledger if each.id not in self._decision.hopeless and (each.asked is None or each.paused)
+        ]
+        for each in sorted((each for each in candidates if each.is_waited_for(now)), key=self._place_in_line):
             self._plan_wake(ledger.occupants[each.id])
         for each in candidates:
-            if each.wanted and each.waiting_since is None:
+            if (each.wanted or each.waiting_since is not None) and not each.is_waited_for(now):
                 self._plan_warm_start(ledger.occupants[each.id])
         for each in [each for each in ledger if each.level is not Level.UNLOADED]:
             self._sleep_if_idle(each)
         return self._decision
 
+    def _place_in_line(self, waiter: Occupant) -> tuple[float, float]:
+        """The overdue go first, then the higher priorities. Within each group, the oldest does."""
+        return -math.inf if waiter.overdue_at <= self._now else -waiter.priority, waiter.waiting_since or 0
+
+    def _deadlock(self, occupant: Occupant) -> tuple[int, int] | None:
+        """Paused instances are never unloaded, so a shrunken GPU can leave each without room beside the others."""
+        if not occupant.paused:
+            return None
+        others = [each for each in self._ledger.neighbours(occupant) if each.paused]
+        if any(
+            each.id in self._decision.hopeless or not self._ledger.unfit_device(each, beside_paused=True)
+            for each in others
+        ):
+            return None
+        return self._ledger.unfit_device(occupant, beside_paused=True)
+
     def _move_as_asked(self, occupant: Occupant, goal: Level) -> None:
         self._decision.yielding.add(occupant.id)
+        if occupant.awake and any(replaces(other, occupant) and not other.awake for other in self._ledger):
+            self._turns.allow_overtime([occupant], [occupant])
         if occupant.moving or occupant.inflight:
             return
         level = ladder.step_towards(self._ledger, occupant, goal)
         if level is None:
             self._decision.settled.add(occupant.id)
         else:
-            self._grant(occupant, level, "on request")
-            self._closed.update(occupant.shares)
+            self._grant(occupant, Step(occupant.id, level, occupant.why_asked))
+
+    def _pause_as_asked(self, occupant: Occupant) -> None:
+        if (level := self._ledger.lightest_sleep(occupant)) and level in occupant.policy.pause_levels:
+            self._grant(occupant, Step(occupant.id, level, "on request"))
 
     def _plan_wake(self, target: Occupant) -> None:
         if not target.can_rise:
             return
+        ledger, now, waits = self._ledger, self._now, self._decision.waits
         self._contested.update(target.shares)
         self._claimed.add(target.id)
-        evictions = self._make_room(target, self._ledger.neighbours(target))
+        evictions = self._make_room(target, ledger.neighbours(target))
         if evictions is None:
-            self._decision.waits[target.id] = f"waiting for its turn on {label(target.shares)}"
+            waits[target.id] = f"waiting for its turn on {label(target.shares)}"
+            if ledger.unfit_device(target, beside_paused=True):
+                self._turns.no_pauses.update(device for each in ledger.neighbours(target) for device in each.shares)
             return
         victims = [eviction.victim for eviction in evictions]
-        self._reserve(target, evictions)
-        if any(each.awake and (each.busy or self._now - each.last_used < _IN_USE_S) for each in victims):
+        self._claimed.update(victim.id for victim in victims)
+        if any(each.awake and (each.busy or now - each.last_used < _IN_USE_S) for each in victims):
             self._decision.colliding.add(target.id)
-        if busy := [victim for victim in victims if victim.awake and victim.busy]:
-            self._decision.waits[target.id] = f"waiting for {_names(busy)} to yield {label(target.shares)}"
-        due_at = max((protected_until(victim, self._now) for victim in victims), default=self._now)
-        if due_at > self._now:
-            self._review_at(due_at)
-            return
-        self._decision.yielding.update(victim.id for victim in victims)
-        if not any(victim.inflight for victim in victims):
+        if holders := [victim for victim in victims if held_until(victim, target) > now]:
+            waits[target.id] = f"waiting for {_names(holders)}, of a higher priority, to yield {label(target.shares)}"
+        elif busy := [victim for victim in victims if victim.awake and victim.busy]:
+            waits[target.id] = f"waiting for {_names(busy)} to yield {label(target.shares)}"
+        if self._turns.have_yielded(target, evictions):
             self._begin(target, evictions)
-            self._closed.update(device for each in (target, *victims) for device in each.shares)
+        self._reserve(ledger.occupants[target.id], evictions)
 
     def _plan_warm_start(self, target: Occupant) -> None:
         """A start that no request waits for goes last, and evicts no model that is in use."""
+        if target.waiting_since is not None:
+            self._decision.review_by(target.probation_until)
         if not target.can_rise:
             return
         idle = []
         for other in self._ledger.neighbours(target):
-            quiet_at = other.last_used + other.policy.min_awake_s
+            quiet_at = max(other.last_used + other.policy.min_awake_s, held_until(other, target))
             if other.awake and quiet_at > self._now:
-                self._review_at(quiet_at)
+                self._decision.review_by(quiet_at)
             elif not other.busy:
                 idle.append(other)
-        evictions = None if target.touches(self._contested) else self._make_room(target, idle)
+        if is_early := target.warm_start_at > self._now:
+            self._decision.review_by(target.warm_start_at)
+        evictions = None if is_early or target.touches(self._contested) else self._make_room(target, idle)
         if evictions is None:
             self._decision.waits[target.id] = f"waiting for {label(target.shares)} to fall idle"
         else:
             self._begin(target, evictions)
+            self._contested.update(target.shares)
+            self._claimed.update(eviction.victim.id for eviction in evictions)
 
     def _sleep_if_idle(self, occupant: Occupant) -> None:
         if occupant.moving or occupant.asked is not None or occupant.id in self._claimed:
             return
-        self._review_at(ladder.next_rung_at(occupant, self._now))
+        self._decision.review_by(ladder.next_rung_at(occupant, self._now))
         goal = ladder.due_level(occupant, self._now)
         level = None if goal is None else ladder.step_towards(self._ledger, occupant, goal)
         if level is None or (level is Level.ACTIVE and occupant.touches(self._contested)):
             return
         detour = " on the way to level 2" if level is Level.ACTIVE else ""
-        self._grant(occupant, level, f"after {self._now - occupant.idle_since:.0f} s idle{detour}")
+        self._grant(occupant, Step(occupant.id, level, f"after {self._now - occupant.idle_since:.0f} s idle{detour}"))
 
     def _make_room(self, target: Occupant, neighbours: list[Occupant]) -> list[Eviction] | None:
         if any(target.exclusive or other.exclusive for other in self._ledger.neighbours(target)):
@@ -147,38 +156,72 @@ class _Planner:
         shortfall = {
             device: missing + self._reserved[device] for device, missing in self._ledger.shortfall(target).items()
         }
-        candidates = [other for other in neighbours if not other.immovable and other.id not in self._claimed]
-        return choose_victims(self._ledger, shortfall, candidates, self._now)
+        candidates = [
+            other for other in neighbours if not (other.immovable or other.paused) and other.id not in self._claimed
+        ]
+        return choose_victims(self._ledger, shortfall, candidates, self._now, target)
 
     def _reserve(self, target: Occupant, evictions: list[Eviction]) -> None:
-        self._claimed.update(eviction.victim.id for eviction in evictions)
+        """Keep from later plans the free memory that the target will need. The ledger has the granted steps already."""
+        pending = [each for each in evictions if self._ledger.occupants[each.victim.id] is each.victim]
         for device, share in target.shares.items():
-            freed = sum(eviction.frees(device) for eviction in evictions)
+            freed = sum(eviction.frees(device) for eviction in pending)
             self._reserved[device] += max(share - target.held.get(device, 0) - freed, 0)
 
     def _begin(self, target: Occupant, evictions: list[Eviction]) -> None:
-        if not target.touches(self._closed):
-            if evictions:
-                victim, level = evictions[0].victim, evictions[0].level
-                state = "it had its turn" if victim.busy else f"idle {self._now - victim.idle_since:.0f} s"
-                verb = "start" if target.level is Level.UNLOADED else "wake"
-                self._grant(victim, level, f"to {verb} {target.name}; {state}", evicts=True)
-            else:
-                self._grant(
-                    target, Level.ACTIVE, "" if target.waiting_since is None or target.always_on else "for a request"
-                )
-                return
+        """Grant the plan's first step, or clear the way for it."""
+        now, verb = self._now, "start" if target.level is Level.UNLOADED else "wake"
+        if evictions:
+            mover, step = evictions[0].victim, self._eviction_step(evictions[0], target, f"to {verb} {target.name}")
+        else:
+            why = "" if target.waiting_since is None or target.always_on else "for a request"
+            mover, step = target, Step(target.id, Level.ACTIVE, why, overdue=target.overdue_at <= now)
+        for other in self._obstacles(mover, step.level):
+            if gives_way(other, target, now):
+                self._abandon_start(other, f"to {verb} {target.name}")
+        if gives_way(mover, target, now):
+            self._abandon_start(mover, f"to {verb} {target.name}")
+        elif self._grant(mover, step) and mover is target:
+            return
         self._decision.waits.setdefault(target.id, f"waiting for its turn on {label(target.shares)}")
+        if _needs_stillness(target):
+            self._closed.update(device for each in (target, mover) for device in each.shares)
 
-    def _grant(self, occupant: Occupant, level: Level, why: str, *, evicts: bool = False) -> None:
-        if not occupant.touches(self._closed):
-            self._decision.steps.append(Step(occupant.id, level, why, evicts))
-            self._ledger.move(occupant, level)
-            self._closed.update(occupant.shares)
+    def _eviction_step(self, eviction: Eviction, target: Occupant, purpose: str) -> Step:
+        victim, policy = eviction.victim, eviction.victim.policy
+        if victim.busy and outranks(target, victim):
+            is_short = self._now < victim.awake_since + policy.min_awake_s + policy.pause_after_s
+            why = f"{purpose}, which has a higher priority"
+            return Step(victim.id, eviction.level, why, evicts=True, keeps_place=is_short)
+        state = "it had its turn" if victim.busy else f"idle {self._now - victim.idle_since:.0f} s"
+        if victim.asked is Level.UNLOADED is eviction.level:
+            state = victim.why_asked
+        return Step(victim.id, eviction.level, f"{purpose}; {state}", evicts=True)
 
-    def _review_at(self, moment: float | None) -> None:
-        if moment is not None and moment < (self._decision.review_at or float("inf")):
-            self._decision.review_at = moment
+    def _abandon_start(self, occupant: Occupant, purpose: str) -> None:
+        self._decision.steps.append(Step(occupant.id, Level.UNLOADED, f"{purpose}; its start gave way", evicts=True))
+        self._ledger.move(occupant, Level.UNLOADED)
+
+    def _obstacles(self, occupant: Occupant, level: Level) -> list[Occupant]:
+        """The moves in progress that this one must not overlap."""
+        movers = self._ledger.movers(occupant)
+        if level is Level.ACTIVE and _needs_stillness(occupant):
+            return movers
+        return [other for other in movers if other.measures and (other.loading or other.unloading_start)]
+
+    def _grant(self, occupant: Occupant, step: Step) -> bool:
+        if occupant.moving or occupant.touches(self._closed) or self._obstacles(occupant, step.level):
+            return False
+        if step.level is Level.ACTIVE and not self._ledger.fits_now(occupant):
+            return False
+        self._decision.steps.append(step)
+        self._ledger.move(occupant, step.level)
+        return True
+
+
+def _needs_stillness(occupant: Occupant) -> bool:
+    """Whether it can rise only while nothing else moves on its devices."""
+    return occupant.level is Level.UNLOADED and (occupant.measures or occupant.exclusive)
 
 
 def _names(occupants: Iterable[Occupant]) -> str:

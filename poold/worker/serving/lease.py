@@ -3,6 +3,7 @@
 from enum import Enum, auto
 from typing import Protocol
 
+from poold.domain.admission import Ticket
 from poold.domain.errors import PoolError
 from poold.util.interruptible import Interruptible
 
@@ -37,6 +38,7 @@ class Lease(Interruptible[PoolError]):
 
     waiter: Waiter
     """Set if the lease has been queued."""
+    ticket: Ticket | None = None
 
     def __init__(self, issuer: LeaseIssuer, kind: LeaseClass, key: str, priority: int, since: float) -> None:
         self.kind = kind

@@ -10,9 +10,7 @@ from poold.worker.serving.lease import Lease, LeaseClass, Waiter
 class _Queue:
     """Higher priorities go first. Within one, the keys take turns, and each key's requests keep their order."""
 
-    def __init__(
-        self,
-    ) -> None:
+    def __init__(self) -> None:
         self.by_age: dict[Lease, None] = {}
         self._by_priority: dict[int, dict[str, dict[Lease, None]]] = {}
 
@@ -58,7 +56,7 @@ class _Queue:
 class Slots:
     """Issues an instance's leases.
 
-    `changed` is called when the queue forms or empties, and when the last slot is freed.
+    `changed` is called when the queue forms or empties, and when the last slot or the last straggler's is freed.
     """
 
     def __init__(
@@ -66,6 +64,8 @@ class Slots:
     ) -> None:
         self.held: set[Lease] = set()
         """The leases that have a slot."""
+        self.stragglers: set[Lease] = set()
+        """Those that had it already when the instance last had to yield."""
         self.background: set[Lease] = set()
         self._name = name
         self._capacity = capacity
@@ -119,6 +119,7 @@ class Slots:
     def acquire_inherited(self) -> Lease:
         """A lease for a request that an earlier poold is still relaying. It takes a slot even if none is free."""
         self.held.add(lease := self.new_lease())
+        self._changed()
         return lease
 
     def enqueue(self, lease: Lease, waiter: Waiter) -> None:
@@ -135,7 +136,9 @@ class Slots:
             self.held.remove(lease)
             if self._queue.by_age:
                 self._admit()
-            if not self.held:
+            if was_straggler := lease in self.stragglers:
+                self.stragglers.remove(lease)
+            if not self.held or (was_straggler and not self.stragglers):
                 self._changed()
         elif lease in self._queue.by_age:
             self._queue.remove(lease)
@@ -154,6 +157,16 @@ class Slots:
     def refuse_all(self, error: PoolError) -> None:
         for lease in list(self._queue):
             lease.revoke(error)
+
+    def revoke_held(self, error: PoolError) -> None:
+        for lease in list(self.held):
+            lease.revoke(PoolError(error.code, error.message))
+
+    def read_ahead(self) -> None:
+        """Let no slow client hold its slot for longer than the engine works on its request."""
+        for lease in self.held:
+            if lease.ticket:
+                lease.ticket.read_ahead()
 
     def _admit(self) -> None:
         while self._queue and self._open and len(self.held) < self._capacity:

@@ -38,6 +38,8 @@ class Stats:
         self.ttft = Timing()
         self.e2e = Timing()
         self.collisions = DecayingSum()
+        self.turn_waits_s = DecayingSum()
+        """How long its requests have waited for neighbours in use to leave the GPU."""
         self._busy_s = DecayingSum()
         self._busy_since: float | None = None
 

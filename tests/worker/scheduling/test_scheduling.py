@@ -151,7 +151,7 @@ def test_host_ram_stays_taken_after_a_wake(make_host):
 
 
 def test_a_busy_model_keeps_its_gpu_for_min_awake_s_then_drains_and_yields(make_host):
-    host = started(make_host(), a={"gib": 18, "priority": 9}, b=18, c=1)
+    host = started(make_host(), a=18, b=18, c=1)
     host.use("b")
     first = host.request("a", takes_s=6)
     host.advance(SLEEP_S + WAKE_S)
@@ -210,6 +210,7 @@ def test_a_wake_makes_room_for_what_the_engine_took_beyond_its_share(make_host):
     put_to_sleep_after_growing(host, "greedy", 14)
     assert host.use("greedy") == [SLEEP_S + WAKE_S]
     assert host.levels() == {"greedy": "ACTIVE", "other": "SLEEP_1"}
+    host.engines["greedy"].measured = {0: 14 * GIB}
     assert host.use("other") == [SLEEP_S + WAKE_S]
 
 

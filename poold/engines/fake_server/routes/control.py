@@ -13,7 +13,7 @@ from ..state import TAGS
 from .call import ENGINE, VERSION, ApiCall, reply
 
 ARGV = web.AppKey("argv", list[str])
-COUNTS = ("running", "peak_running", "held", "requests", "finished", "aborted", "probes", "sleeps", "wakes")
+COUNTS = ("running", "peak_running", "held", "requests", "finished", "aborted", "probes", "sleeps", "pauses", "wakes")
 
 
 async def health(request: web.Request) -> web.Response:
@@ -90,7 +90,7 @@ async def sleep(request: web.Request) -> web.Response:
     level = request.query.get("level", "1")
     if level not in ("1", "2"):
         raise ApiError(400, f"Invalid sleep level: {level}", "level")
-    await request.app[ENGINE].sleep(int(level))
+    await request.app[ENGINE].sleep(int(level), keep=request.query.get("mode") == "keep")
     return reply({"status": "sleeping", "level": int(level)})
 
 
@@ -117,7 +117,7 @@ async def collective_rpc(request: web.Request) -> web.Response:
 
 async def reset_prefix_cache(request: web.Request) -> web.Response:
     request.app[ENGINE].prefix_cache.clear()
-    return reply({"success": True})
+    return reply({"success": not request.app[ENGINE].in_flight})
 
 
 async def state(request: web.Request) -> web.Response:

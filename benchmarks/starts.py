@@ -1,0 +1,93 @@
+"""A cold start of real vLLM, from a request to its first token: through poold's standby, and by a plain launch.
+
+The plain launch is vLLM alone, with the command line and the environment that poold would give it. It is asked for its
+token as soon as it listens, so it pays for none of poold's checks.
+"""
+
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import aiohttp
+
+from benchmarks import harness
+from benchmarks.harness import median_ratio, poold, progress
+from benchmarks.throughput import MODEL, tokens_a_second
+from poold.config.schema import Runtime
+from poold.domain import codec
+from poold.domain.models.sizing import Allocation
+from poold.domain.models.spec import ModelSpec
+from poold.engines.vllm.command import vllm_command
+from poold.engines.vllm.install import find_package
+from tests.support.pool import Stream, say
+from tests.support.programs import vllm_python
+from tests.support.real import START_TIMEOUT_S, real_spec
+from tests.support.waiting import free_port, until
+
+STANDBY, PLAIN = "poold, from its standby", "a plain launch"
+# No variable of the tests' is set, so that the engine has its usual three processes.
+SPEC = real_spec(MODEL, max_model_len=1024, env={})
+
+
+@contextmanager
+def plain_launch(port, log):
+    program = find_package(Runtime(python=vllm_python()), os.environ).program
+    spec = codec.read(SPEC | {"alias": MODEL}, ModelSpec)
+    command = vllm_command(program, spec, Allocation(fraction=0.2, max_model_len=1024), port)
+    env = command.default_env | dict(os.environ) | command.env | {"CUDA_VISIBLE_DEVICES": ""}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)
+    with log.open("ab") as output:
+        engine = subprocess.Popen(command.argv, env=env, stdout=output, stderr=output, start_new_session=True)
+    try:
+        yield
+    finally:
+        engine.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            engine.wait(10)
+        with suppress(ProcessLookupError):
+            os.killpg(engine.pid, signal.SIGKILL)
+
+
+async def first_token(session, url):
+    request = {"model": MODEL, "messages": say("Hello"), "max_tokens": 1, "stream": True}
+    with suppress(aiohttp.ClientConnectorError):
+        async with session.post(url + "/v1/chat/completions", json=request, headers=harness.AUTHORIZATION) as reply:
+            return (await Stream(reply).rest()).text
+    return None
+
+
+async def measure(options, folder, report):
+    seconds, rates = {STANDBY: [], PLAIN: []}, {STANDBY: [], PLAIN: []}
+    tables = {"env": {"CUDA_VISIBLE_DEVICES": ""}, "vllm": {"python": vllm_python()}, "models": {MODEL: SPEC}}
+    async with poold(folder, "real", **tables) as node:
+
+        async def time_start(name, url):
+            began = time.monotonic()
+            await until(lambda: first_token(node.session, url), START_TIMEOUT_S, every=0.004)
+            seconds[name].append(time.monotonic() - began)
+            rates[name].append(await tokens_a_second(node.session, url))
+            progress(f"{name}: {seconds[name][-1]:.1f} s, then {rates[name][-1]:.1f} tokens a second")
+
+        await node.running(MODEL, timeout=START_TIMEOUT_S)
+        for _ in range(options.repeats):
+            await node.admin(MODEL, "sleep", {"level": 3})
+            with plain_launch(port := free_port(), folder / "plain.log"):
+                await time_start(PLAIN, f"http://127.0.0.1:{port}")
+            await time_start(STANDBY, node.url())
+        standby_mb = (await node.get("/info", role="worker"))["standby_bytes"] / 1e6
+    columns = {"Seconds to the first token": seconds, "Tokens a second after that": rates}
+    medians = {title: {name: statistics.median(runs) for name, runs in by.items()} for title, by in columns.items()}
+    report.table(f"{MODEL}, beside a standby of {standby_mb:.0f} MB", medians, plot=False)
+    report.target("A plain launch, times poold's start", median_ratio(seconds[PLAIN], seconds[STANDBY]), least=5)
+
+
+def main(argv=None):
+    return harness.run("starts", measure, harness.parser_for(__doc__, repeats=3).parse_args(argv))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

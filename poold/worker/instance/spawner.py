@@ -1,0 +1,108 @@
+"""Builds an engine's command and environment, and starts it: from a standby if that is safe, and plainly if not."""
+
+import asyncio
+import logging
+import shlex
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+
+from attrs import evolve
+
+from poold.engines.base import Command, Engine, Preload, Progress
+from poold.engines.errors import EngineFailure, NoStandby
+from poold.launchers.base import RunningEngine
+from poold.launchers.registry import LAUNCHERS
+from poold.launchers.sockets import new_socket_path
+from poold.launchers.standby import Standby
+from poold.net.address import LOOPBACK, Address
+from poold.util.errors import is_disk_full, is_shortage
+from poold.worker.instance.context import DriverContext
+from poold.worker.instance.driver import NotRecorded
+from poold.worker.instance.logs import EngineLog
+from poold.worker.instance.record import InstanceRecord
+
+log = logging.getLogger(__name__)
+
+_DISTRUST_S = 3600
+
+
+class Spawner:
+    def __init__(self, record: InstanceRecord, context: DriverContext, engine: Engine, engine_log: EngineLog) -> None:
+        self.how = ""
+        """How the last engine was started, in words. It is empty for an engine that has no use for a standby."""
+        self._record = record
+        self._context = context
+        self._engine = engine
+        self._log = engine_log
+        self._distrust_until = 0.0
+
+    async def standby(self) -> Standby | None:
+        """The standby that this instance would be forked from. It is started if it does not run."""
+        with suppress(NoStandby, EngineFailure):
+            return await self._standby()
+        return None
+
+    async def wait_for_standby(self, progress: Progress) -> None:
+        """A plain launch does the same imports several times, so the wait is always worth it."""
+        if (standby := await self.standby()) and not (standby.was_ready or standby.ending):
+            progress("waiting for the standby's imports")
+            await standby.until_settled()
+
+    def distrust_standby(self, failure: EngineFailure) -> None:
+        self._distrust_until = time.monotonic() + _DISTRUST_S
+        spec = self._record.assignment.spec
+        message = spec.hide_secrets(failure.message)
+        log.warning("%s did not start from the standby, and is launched plainly instead. %s", spec.alias, message)
+
+    async def spawn(self, *, on_socket: bool) -> tuple[RunningEngine, Address]:
+        """The engine runs only after its `release`."""
+        record, context = self._record, self._context
+        spec, allocation = record.assignment.spec, record.assignment.allocation
+        port = 0 if on_socket else context.ports.take(record.assignment.id, allocation.gpus)
+        command = await self._engine.command(spec, allocation, port)
+        flags = self._engine.flags_for(spec, record.assignment.facts, record.remedies)
+        command = self._engine.corrected_command(evolve(command, argv=(*command.argv, *flags)), record.remedies)
+        try:
+            socket = None if port else await asyncio.to_thread(new_socket_path, context.config().state_dir)
+            command = self._engine.on_socket(command, socket) if socket else command
+            await asyncio.to_thread(self._log.mark_launch, spec.hide_secrets(shlex.join(command.argv)))
+            running = await self._start(command, self._environment(command, spec.env, str(allocation.gpus)))
+        except OSError as error:
+            if is_shortage(error):
+                raise
+            if is_disk_full(error):
+                raise NotRecorded(f"{error.filename} cannot be made: {error.strerror}.") from None
+            raise EngineFailure(f"The engine cannot be launched: {error}.") from None
+        return running, Address(socket=socket) if socket else Address(LOOPBACK, port)
+
+    async def _start(self, command: Command, env: Mapping[str, str]) -> RunningEngine:
+        self.how = ""
+        try:
+            if standby := await self._standby():
+                if time.monotonic() < self._distrust_until:
+                    raise NoStandby("a start from the standby has failed within the last hour")
+                running = await standby.start(command.argv, env, self._log.path)
+                self.how = "from the standby"
+                return running
+        except NoStandby as doubt:
+            self.how = f"by a plain launch, since {doubt}"
+            await asyncio.to_thread(self._log.note, f"This engine is started {self.how}.")
+        return await LAUNCHERS[command.launcher].start(command.argv, env, self._log.path)
+
+    async def _standby(self) -> Standby | None:
+        assignment, context = self._record.assignment, self._context
+        gpus, devices = assignment.allocation.gpus, context.monitor.devices
+        preload = await self._engine.preload(assignment.spec, on_gpus=bool(gpus))
+        if preload is None:
+            return None
+        # Imports choose kernels by the GPU that they see, so each kind of GPU has a standby of its own.
+        kinds = {devices[index].name for index in gpus}
+        if len(kinds) > 1:
+            raise NoStandby("its GPUs are of different kinds")
+        alike = ",".join(str(index) for index, device in devices.items() if device.name in kinds)
+        return context.standbys.get(preload, self._environment(preload, {}, alike), context.logs)
+
+    def _environment(self, base: Command | Preload, own: Mapping[str, str], gpus: str) -> dict[str, str]:
+        visible = {"CUDA_VISIBLE_DEVICES": gpus, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+        return {**base.default_env, **self._context.catalog.environ, **own, **base.env, **visible}
