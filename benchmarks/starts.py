@@ -69,7 +69,8 @@ async def measure(options, folder, report):
             began = time.monotonic()
             await until(lambda: first_token(node.session, url), START_TIMEOUT_S, every=0.004)
             seconds[name].append(time.monotonic() - began)
-            rates[name].append(await tokens_a_second(node.session, url))
+            # poold records its probe during the first of these rounds.
+            rates[name].append([await tokens_a_second(node.session, url) for _ in range(3)][-1])
             progress(f"{name}: {seconds[name][-1]:.1f} s, then {rates[name][-1]:.1f} tokens a second")
 
         await node.running(MODEL, timeout=START_TIMEOUT_S)

@@ -17,6 +17,7 @@ _KEYS = {
         "admin_key",
         "queue_timeout_s",
         "request_timeout_s",
+        "keep_alive_s",
         "client_stall_timeout_s",
         "max_body_mb",
         "prefix_affinity",

@@ -337,6 +337,10 @@ class Config(Settings):
         return Path(self.node.state_dir)
 
     @property
+    def simulated_gpus_dir(self) -> Path:
+        return self.state_dir / "simulated-gpus"
+
+    @property
     def token(self) -> str | None:
         return self.cluster.token or self.router.admin_key
 

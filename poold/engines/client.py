@@ -39,6 +39,9 @@ class EngineClient:
     async def warm_up(self) -> Probe | None:
         return None
 
+    async def first_answer(self) -> Probe | None:
+        return await self.warm_up()
+
     async def repeat(self, probe: Probe) -> Probe:
         return probe
 

@@ -18,6 +18,8 @@ class Probe:
     """Other beginnings of `text`, each ending in a token that was almost as likely as the one chosen."""
     warm_up_path: str | None = None
     """The route that suits the model's task. It can differ from `path`."""
+    provisional: bool = False
+    """The answer has not been recorded yet."""
 
     @property
     def comparable(self) -> bool:
@@ -48,6 +50,9 @@ class Control(Protocol):
 
     async def warm_up(self) -> Probe | None:
         """Find a request that suits the model's task, and serve it."""
+
+    async def first_answer(self) -> Probe | None:
+        """The least request that shows the engine to work. If the result is `provisional`, `warm_up` must follow."""
 
     async def repeat(self, probe: Probe) -> Probe: ...
 

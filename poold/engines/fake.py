@@ -67,7 +67,7 @@ class Fake(VllmCompatible):
 
     @classmethod
     def from_config(cls, config: Config, environ: Mapping[str, str]) -> Self:
-        return cls(config.worker.simulated_gpus, config.state_dir / "simulated-gpus", environ)
+        return cls(config.worker.simulated_gpus, config.simulated_gpus_dir, environ)
 
     async def inspect(self, spec: ModelSpec) -> ModelFacts:
         return await self._read(spec, None)

@@ -22,7 +22,7 @@ def sleep_policy(instance: Instance, defaults: SleepConfig) -> SleepPolicy:
     record, own = instance.record, instance.spec.sleep
     trusted = own.allow_level2
     if trusted is None:
-        checkable = record.probe is not None and record.probe.comparable
+        checkable = record.probe is not None and (record.probe.comparable or record.probe.provisional)
         reloadable = instance.spec.rules.reloads_all_weights(instance.spec) and not record.assignment.facts.quantized
         trusted = checkable and reloadable
 
@@ -40,7 +40,7 @@ def sleep_policy(instance: Instance, defaults: SleepConfig) -> SleepPolicy:
         can_level2=trusted and not (record.level2_failed or record.assignment.level2_failed),
         pause_after_s=defaults.pause_after_s,
         # Released drivers lack this member.
-        pause_levels=pause_levels if getattr(instance.driver, "can_pause", False) else (),
+        pause_levels=pause_levels if getattr(instance.driver, "can_pause", False) and not record.lacks_probe else (),
         priority_hold_s=defaults.priority_hold_s,
     )
 
@@ -80,9 +80,11 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
     held = {} if level is Level.UNLOADED else larger_of(shares, grown_to) if level is Level.ACTIVE else residue
     if instance.phase in (Phase.ACTIVE, Phase.ASLEEP) and instance.step is None:
         held = larger_of(held, instance.driver.measured)
-    facts, slots = record.assignment.facts, instance.slots
+    slots = instance.slots
     paused = len(slots.held) if level in (Level.SLEEP_1, Level.SLEEP_2) else 0
     moving_from = instance.phase if instance.step else instance.previous_phase if instance.phase in MOVING else None
+    asked = Level.UNLOADED if record.leaving else instance.asked
+    owes_probe = record.lacks_probe and instance.phase is Phase.ACTIVE and asked is not Level.UNLOADED
     releasing: Bytes = {}
     if moving_from and record.process and level is not Level.ACTIVE:
         before = residue if moving_from is Phase.ASLEEP else larger_of(shares, grown_to)
@@ -101,16 +103,16 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
         moving=instance.phase in MOVING or instance.step is not None or instance.driver.exited,
         loading=instance.phase in _STARTING and level is Level.ACTIVE,
         unloading_start=level is Level.UNLOADED and moving_from is Phase.LAUNCHING,
-        measures=not (allocation.cache_bytes or facts.cache_bytes or facts.fixed_cache),
+        measures=not allocation.cache_bytes and spec.rules.start_measures(spec),
         can_rise=instance.phase in (Phase.PREPARED, Phase.ASLEEP)
         and instance.step is None
         and not (instance.driver.exited or instance.resizing),
-        inflight=slots.inflight + len(slots.background),
+        inflight=slots.inflight + len(slots.background) + owes_probe,
         paused=paused,
         stragglers=len(slots.stragglers if instance.yielding else slots.held),
         waiting_since=_waiting_since(instance, bool(paused)),
         wanted=record.wanted,
-        asked=Level.UNLOADED if record.leaving else instance.asked,
+        asked=asked,
         why_asked=f"since {instance.why_leaving}" if instance.why_leaving else "on request",
         asked_to_pause=instance.asked_to_pause,
         yielding=instance.yielding,
@@ -211,7 +213,7 @@ def report_of(
         held_bytes=max(occupant.held.values(), default=0),
         stranded=no_room is not None,
         rivals=rivals,
-        holdup=holdup,
+        holdup=Holdup.NOTHING if instance.overtime else holdup,
         port=record.port,
         pid=record.process.pid if record.process else None,
         created_at=record.created_at,

@@ -1,4 +1,4 @@
-"""One poold with real vLLM for all tests in this folder, since each start takes about a minute.
+"""One poold with real vLLM for all tests in this folder, since its first start takes about a minute.
 
 A test may disturb it, but leaves both models registered as they were.
 """

@@ -48,6 +48,7 @@ async def test_chat_and_embeddings_are_served_side_by_side(real):
     for alias in (CHAT, EMBED):
         instance = await real.instance(alias)
         assert instance["level_name"] == "ACTIVE"
+        assert {each["process"]["launcher"] for each in real.records()} == {"standby"}
         assert re.match(r"\d+\.\d+", instance["engine_version"])
         assert 0 < instance["ttft_last"] <= instance["e2e_last"]
 
@@ -81,6 +82,7 @@ async def test_verify_takes_a_copy_through_both_levels(real):
     assert {step for step, outcome in outcomes.items() if outcome != "ok"} == {
         f"memory freed at level {n}" for n in "12"
     }
+    assert outcomes["start from the standby"] == outcomes["pause"] == "ok"
     assert outcomes["answer after level 2"] == "ok" and report["setting"]["engine"].startswith("vllm 0.32")
     assert len(real.records()) == 2
 

@@ -101,7 +101,7 @@ class Engine:
         self.changes.announce()
         self.pins_ram |= level is Level.SLEEP_1
         await self._transition("sleep", SLEEP_S, self.holds)
-        self.holds = min(self.share, ASSUMED_RESIDUE)
+        self.holds, self.measured = min(self.share, ASSUMED_RESIDUE), {}
         return Slept({}, self.pinned if level is Level.SLEEP_1 else None)
 
     async def wake(self, level):

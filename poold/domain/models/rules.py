@@ -60,6 +60,11 @@ class EngineRules(Protocol):
         return None
 
     @classmethod
+    def start_measures(cls, spec: "ModelSpec") -> bool:
+        """Whether a start sizes itself from the GPU's free memory, unless the allocation gives the cache's size."""
+        return True
+
+    @classmethod
     def reloads_all_weights(cls, spec: "ModelSpec") -> bool:
         """Whether a wake from level 2 restores every weight that this spec loads."""
         return True

@@ -57,6 +57,10 @@ class LlamaCpp(Engine):
     socket_flag = "--host"
 
     @classmethod
+    def start_measures(cls, spec: ModelSpec) -> bool:
+        return False
+
+    @classmethod
     def check(cls, spec: ModelSpec) -> None:
         if not (spec.model_path or spec.fake):
             raise FieldError("model_path", "is required, since llama.cpp runs a .gguf file on the worker's host")

@@ -64,8 +64,17 @@ class VllmControl(EngineClient):
             return evolve(first if steady else Probe(path=first.path), warm_up_path=path)
         return None
 
+    async def first_answer(self) -> Probe | None:
+        # A text model's full warm-up takes three requests, and its log probabilities make vLLM compile a kernel.
+        for path in (_CHAT, _COMPLETIONS):
+            with suppress(RequestRejected):
+                request = {"model": self._model, **_PROBES[path], "max_tokens": 1, "logprobs": None}
+                await self._call("POST", path, headers=_probe_headers(), json=request)
+                return Probe(path=path, provisional=True)
+        return await self.warm_up()
+
     async def repeat(self, probe: Probe) -> Probe:
-        headers = {"X-Request-Id": f"poold-probe-{secrets.token_hex(6)}"}
+        headers = _probe_headers()
         if probe.path == _TRANSCRIPTIONS:
             # The transcript of silence is arbitrary, so this probe shows only that the engine answers.
             await self._call("POST", probe.path, headers=headers, data=self._silence())
@@ -121,6 +130,10 @@ class VllmControl(EngineClient):
         form = aiohttp.FormData({"model": self._model, "language": "en", "max_completion_tokens": "4"})
         form.add_field("file", sound.getvalue(), filename="silence.wav", content_type="audio/wav")
         return form
+
+
+def _probe_headers() -> dict[str, str]:
+    return {"X-Request-Id": f"poold-probe-{secrets.token_hex(6)}"}
 
 
 def _near_ties(logprobs: dict[str, Any]) -> Iterator[str]:

@@ -54,6 +54,10 @@ class VllmCompatible(Engine):
     def pins_exactly(cls, version: str | None) -> bool:
         return _release(version) >= _PINS_EXACTLY_FROM
 
+    @classmethod
+    def start_measures(cls, spec: ModelSpec) -> bool:
+        return not flags.cache_bytes(spec.args)
+
     def can_pause(self, version: str | None) -> bool:
         return _release(version) >= _PAUSES_FROM
 
@@ -276,7 +280,7 @@ class Vllm(VllmCompatible):
         program = package.program[0]
         if runtime.command:
             return [Installation("vLLM", f"{prefix}run through {program}")]
-        version = await in_own_thread(install.version_in, program)
+        version = package.version or "an unknown version"
         missing = await in_own_thread(install.missing_build_tools, program, self._environ)
         return [
             Installation("vLLM", f"{prefix}{version} in {program}", cuda=package.cuda),

@@ -227,10 +227,13 @@ class _Reconciler:
     def _separate(self, instance: InstanceReport, heat: float) -> None:
         another = len(self._current) < self._most
 
-        def is_less_busy(offer: Offer) -> bool:
-            return offer.rank.heat < heat / 2 and not offer.rank.must_unload
+        def is_worth_a_start(offer: Offer) -> bool:
+            there = _heat_at(offer)
+            # The waits of the last half hour stand for those of the next.
+            saved_s = instance.turn_waits_s * (1 - there / heat)
+            return there < heat / 2 and saved_s >= (instance.start_s or 0) and not offer.rank.must_unload
 
-        self._move(instance, "it keeps colliding", is_less_busy, keep=another)
+        self._move(instance, "it keeps colliding", is_worth_a_start, keep=another)
 
     def _move(self, old: InstanceReport, why: str, good: Callable[[Offer], bool], *, keep: bool = False) -> None:
         if (survey := self._snapshot.survey()) is None:
@@ -274,6 +277,20 @@ class _Reconciler:
             generation=self._record.generation,
             level2_failed=self._record.level2_failed,
         )
+
+
+def _heat_at(offer: Offer) -> float:
+    """The heat of the models that would take turns with the new instance.
+
+    The offer's rank tells only who is awake at this moment, and between two turns nobody is.
+    """
+    rivals: dict[str, float] = {}
+    for space in (each for each in offer.spaces if each.device.index in offer.fit.devices):
+        in_use = [each for each in space.tenants if each.heat >= _QUIET_HEAT and not each.always_on]
+        fraction = offer.fit.allocation.fraction + sum(each.allocation.fraction for each in in_use)
+        if space.device.share(fraction) > space.room:
+            rivals |= {each.id: each.heat for each in in_use}
+    return max(sum(rivals.values()), offer.rank.heat)
 
 
 def _is_cramped(beside: Offer, instead: Offer) -> bool:

@@ -64,6 +64,7 @@ class Driver(Protocol):
     """
 
     on_exit: Callable[[], None]
+    is_waited_for: Callable[[], bool]
     on_spawn: Callable[[Handle, Address], Awaitable[None]]
     """Stores a new engine's handle and address. The engine runs only after this has returned."""
 
@@ -90,7 +91,9 @@ class Driver(Protocol):
     async def files_appeared(self) -> None: ...
 
     async def launch(self) -> Started | None:
-        """Return once the engine has answered its warm-up request."""
+        """Return once the engine has answered. If a request waits, the probe may be left `provisional`."""
+
+    async def record_probe(self) -> Probe | None: ...
 
     async def sleep(self, level: Level) -> Slept | None:
         """If the record is `paused`, the engine keeps its requests."""

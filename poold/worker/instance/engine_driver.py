@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 
 import aiohttp
 from attrs import evolve
@@ -14,7 +14,7 @@ from poold.domain.models.facts import ModelFacts
 from poold.domain.models.instance import Assignment, Level
 from poold.engines.base import Progress
 from poold.engines.client import ErrorStatus
-from poold.engines.control import Control, PauseControl, SleepControl
+from poold.engines.control import Control, PauseControl, Probe, SleepControl
 from poold.engines.errors import WITHOUT, EngineFailure, Retry
 from poold.engines.weights.files import has_local_files
 from poold.launchers.base import Handle, RunningEngine
@@ -60,6 +60,7 @@ class EngineDriver:
     def __init__(self, record: InstanceRecord, context: DriverContext, running: RunningEngine | None = None) -> None:
         """`running` is an engine that has been adopted."""
         self.on_exit: Callable[[], None] = lambda: None
+        self.is_waited_for: Callable[[], bool] = lambda: False
         self.log = context.log_of(record.assignment)
         self.file = RecordFile(context.records / self.log.path.with_suffix(".json").name, context.files)
         self.memory = MemoryWatch(record, context)
@@ -135,12 +136,17 @@ class EngineDriver:
             control = self._control()
             while not await control.healthy():
                 await asyncio.sleep(0.2)
-            started = Started(await control.version(), await control.warm_up(), self.spawner.how)
+            probe = await (control.first_answer() if self.is_waited_for() else control.warm_up())
+            started = Started(await control.version(), probe, self.spawner.how)
         await running.note_ready()
         log = await asyncio.to_thread(self.log.since_launch)
         await self.memory.note_start(self._engine.memory_use(log, self._record.remedies))
         await self._measure()
         return started
+
+    async def record_probe(self) -> Probe | None:
+        with self._noting_abort():
+            return await self._control().warm_up()
 
     async def sleep(self, level: Level) -> Slept:
         control = self._sleep_control()
@@ -174,12 +180,9 @@ class EngineDriver:
     async def check_progress(self) -> None:
         assert self._upstream
         timeout_s = self._context.config().worker.hang_timeout_s
-        try:
+        with self._noting_abort():
             if await health.check_progress(self._control(), self._record.probe, self._upstream, timeout_s):
                 self._aborted_at = time.monotonic()
-        except asyncio.CancelledError:
-            self._aborted_at = time.monotonic()
-            raise
         with suppress(TimeoutError):
             self.memory.note_preemptions(await within(self._control().preemptions(), health.HEALTH_TIMEOUT_S))
 
@@ -330,6 +333,14 @@ class EngineDriver:
 
     async def _measure(self) -> None:
         await self._context.monitor.refresh(self._running.handle.pid if self._running else None)
+
+    @contextmanager
+    def _noting_abort(self) -> Iterator[None]:
+        try:
+            yield
+        except asyncio.CancelledError:
+            self._aborted_at = time.monotonic()
+            raise
 
     async def _let_aborts_finish(self) -> None:
         if (left_s := self._aborted_at + _ABORT_TAKES_S - time.monotonic()) > 0:

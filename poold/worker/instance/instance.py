@@ -177,6 +177,8 @@ class Instance(InstanceState):
     def _load_changed(self) -> None:
         if self.phase is not Phase.ACTIVE:
             self._signal.set()
+        elif self.record.lacks_probe:
+            self.changes.announce()
         self._context.load_changed(self)
 
     # The work of each phase.
@@ -229,7 +231,16 @@ class Instance(InstanceState):
         self._report(EventKind.WOKE, self.record.depth)
 
     async def _watch(self) -> None:
-        await first_of(self._check_health_when_suspected(), self._watch_for_hang())
+        await first_of(self._check_health_when_suspected(), self._watch_for_hang(), self._record_probe())
+
+    async def _record_probe(self) -> None:
+        """The requests that waited for the start go first. The planner lets the engine sleep only after this."""
+        if self.record.lacks_probe:
+            await self.changes.until(lambda: self.yielding or not self.slots.held)
+            self.record.probe = await self.driver.record_probe()
+            await self.driver.save()
+            self._context.changed()
+        await _wait_forever()
 
     async def _check_health_when_suspected(self) -> None:
         while True:

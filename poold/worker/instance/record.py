@@ -94,6 +94,10 @@ class InstanceRecord:
         return Address(LOOPBACK, self.port)
 
     @property
+    def lacks_probe(self) -> bool:
+        return self.probe is not None and self.probe.provisional
+
+    @property
     def is_usable(self) -> bool:
         """False if a newer poold wrote the record, with an engine, a state or a launcher that this one lacks."""
         known = self.assignment.spec.engine in engine_names() and is_known(self.phase) and is_known(self.depth)

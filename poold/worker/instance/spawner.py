@@ -31,6 +31,7 @@ class Spawner:
     def __init__(self, record: InstanceRecord, context: DriverContext, engine: Engine, engine_log: EngineLog) -> None:
         self.how = ""
         """How the last engine was started, in words. It is empty for an engine that has no use for a standby."""
+        self.fork_failure: str | None = None
         self._record = record
         self._context = context
         self._engine = engine
@@ -52,7 +53,7 @@ class Spawner:
     def distrust_standby(self, failure: EngineFailure) -> None:
         self._distrust_until = time.monotonic() + _DISTRUST_S
         spec = self._record.assignment.spec
-        message = spec.hide_secrets(failure.message)
+        self.fork_failure = message = spec.hide_secrets(failure.message)
         log.warning("%s did not start from the standby, and is launched plainly instead. %s", spec.alias, message)
 
     async def spawn(self, *, on_socket: bool) -> tuple[RunningEngine, Address]:

@@ -71,6 +71,7 @@ class InstanceState(ABC):
         self._counted_crashes: deque[str] = deque(maxlen=_CRASHES_REMEMBERED)
         self._pardoned: str | None = None
         driver.on_exit = self._wake_task
+        driver.is_waited_for = lambda: self.slots.queued > 0
 
     @property
     def spec(self) -> ModelSpec:
@@ -110,6 +111,7 @@ class InstanceState(ABC):
         self._update_admission()
         if yielding:
             self.slots.read_ahead()
+            self.changes.announce()
 
     def suspect(self) -> None:
         """A request has failed. Admit no more until the engine has passed a health check."""

@@ -1,4 +1,4 @@
-"""Takes an instance through a start, each sleep level and the wakes, and measures each step."""
+"""Takes an instance through a start, each sleep level, the wakes and a pause, and measures each step."""
 
 import asyncio
 import platform
@@ -6,18 +6,23 @@ import time
 from collections.abc import Callable
 
 import poold
+from poold.domain.endpoints import COMPLETIONS
+from poold.domain.errors import PoolError
 from poold.domain.gpus import DeviceKind
 from poold.domain.models.instance import Level
 from poold.domain.models.sizing import ASSUMED_RESIDUE
 from poold.domain.wire.verification import Check, CheckResult, Figure, VerifyReport
+from poold.launchers.standby import Standby
 from poold.util.tasks import within
 from poold.util.units import GIB, gib
 from poold.worker.devices.sensors import simulated_use
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.lifecycle import Phase
+from poold.worker.verify.pause import try_pause
 from poold.worker.views import pinned_at_level1, sleep_policy, why_not_reached
 from poold.worker.worker import Worker
 
+_STANDBY, _PAUSE = "start from the standby", "pause"
 _ROOM_TIMEOUT_S = 60
 _LEAK = 2 * ASSUMED_RESIDUE
 # NCCL's buffers stay on the GPUs of a sleeper that has several.
@@ -40,11 +45,13 @@ class Steps:
         self._figures: list[Figure] = []
 
     async def run(self) -> VerifyReport:
-        planned = ["start", *(f"{step} level {level}" for level in (1, 2) for step in ("sleep at", "wake from"))]
+        sleeps = (f"{step} level {level}" for level in (1, 2) for step in ("sleep at", "wake from"))
+        planned = ["start", _STANDBY, *sleeps, _PAUSE]
         try:
             await self._start()
             for level in (Level.SLEEP_1, Level.SLEEP_2):
                 await self._sleep_and_wake(level)
+            await self._pause()
         except _Stopped:
             taken = {each.step for each in self._checks}
             for step in (each for each in planned if each not in taken):
@@ -56,6 +63,7 @@ class Steps:
         seconds = await self._rise("start", Phase.PREPARED, lambda: self._record.crashes > 1)
         corrected = "It took a second start, with a corrected estimate." if self._record.crashes else ""
         self._note("start", CheckResult.OK, corrected, seconds)
+        self._check_standby()
         if not (assumed and (sizer := self._driver.memory.sizer)):
             return
         allocation, measured = self._record.assignment.allocation, sizer.measured
@@ -67,6 +75,29 @@ class Steps:
                 Figure("overhead", measured.overhead_bytes, assumed.overhead),
                 Figure("KV cache", measured.cache_tokens, assumed.cache_tokens(share), "tokens"),
             ]
+
+    def _check_standby(self) -> None:
+        spawner, process = self._driver.spawner, self._record.process
+        if process and process.launcher == Standby.name:
+            self._note(_STANDBY, CheckResult.OK)
+        elif spawner.fork_failure:
+            self._note(_STANDBY, CheckResult.FAILED, f"Only a plain launch worked. {spawner.fork_failure}")
+        elif spawner.how:
+            self._note(_STANDBY, CheckResult.NOT_CHECKED, f"It was started {spawner.how}.")
+        else:
+            self._note(_STANDBY, CheckResult.NOT_CHECKED, "This engine uses no standby.")
+
+    async def _pause(self) -> None:
+        policy, probe = sleep_policy(self._instance, self._worker.config.sleep), self._record.probe
+        if not policy.pause_levels:
+            self._note(_PAUSE, CheckResult.NOT_CHECKED, "This engine cannot pause.")
+        elif probe is None or probe.path != COMPLETIONS.path:
+            self._note(_PAUSE, CheckResult.NOT_CHECKED, "This model generates no text.")
+        else:
+            try:
+                self._note(_PAUSE, *await try_pause(self._worker.supervisor, self._instance))
+            except PoolError as error:
+                self._note(_PAUSE, CheckResult.FAILED, error.message)
 
     async def _sleep_and_wake(self, level: Level) -> None:
         sleep, wake = f"sleep at level {level.value}", f"wake from level {level.value}"
@@ -148,7 +179,7 @@ class Steps:
         """The most that the engine holds on any of its devices."""
         use, process = self._driver.measured, self._record.process
         if process and self._devices and self._devices[0].kind is DeviceKind.SIMULATED:
-            use = await asyncio.to_thread(simulated_use, self._worker.config.state_dir / "simulated-gpus", process.pid)
+            use = await asyncio.to_thread(simulated_use, self._worker.config.simulated_gpus_dir, process.pid)
         return max(use.values(), default=None)
 
     def _note(self, step: str, outcome: CheckResult, detail: str = "", seconds: float | None = None) -> None:

@@ -24,7 +24,8 @@ async def test_a_sound_model_passes_and_the_pool_is_left_as_it_was(host):
 
     report = await poold(node, "verify")
 
-    assert report.out.count(" ok") == 9 and SECRET not in report.out
+    assert report.out.count(" ok") == 10 and SECRET not in report.out
+    assert report.row("pause")[1] == "ok"
     assert report.row("residue")[4:] == ["1.20", "GiB", "1.50", "GiB"]
     assert report.row("pinned")[2:4] == ["not", "checked"]
     instance = await node.instance("m")

@@ -1,0 +1,3 @@
+from tests.e2e.host.conftest import host
+
+__all__ = ["host"]
