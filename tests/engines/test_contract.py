@@ -258,6 +258,18 @@ def test_sleep_aborts_requests_and_a_request_to_a_sleeper_waits_for_the_wake(eng
     assert json.load(held.getresponse())["choices"][0]["message"]["content"] == answer(engine)
 
 
+def test_a_sleep_that_keeps_requests_lets_them_go_on_after_the_wake(engine):
+    asked = ASK | SLOW | {"max_tokens": 12}
+    stream = engine.stream(CHAT, asked)
+    chunks = [next(stream), next(stream)]
+    engine.ok("/sleep?level=1&mode=keep", {})
+    assert engine.ok("/is_sleeping") == {"is_sleeping": True}
+    engine.ok("/wake_up", {})
+    *chunks, done = *chunks, *stream
+    assert (chunks[-1]["choices"][0]["finish_reason"], done) == ("length", "[DONE]")
+    assert "".join(each["choices"][0]["delta"]["content"] for each in chunks) == answer(engine, **asked)
+
+
 def test_the_wake_from_level_2_gives_the_same_answer(engine):
     before = answer(engine)
     engine.ok("/sleep?level=2", {})

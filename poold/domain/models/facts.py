@@ -15,6 +15,8 @@ class Measurement:
     engine_version: str | None = None
     weights_bytes: int | None = None
     overhead_bytes: int | None = None
+    env_hash: str | None = None
+    """Of the `env` with which the overhead was measured. With another, the figure is only an estimate."""
     cache_scale: float | None = None
     """The real size of a token in the cache, divided by the estimate."""
     cache_tokens: int | None = None

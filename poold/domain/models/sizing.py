@@ -170,7 +170,8 @@ class Sizer:
             return None
         if (tokens := self.spec.kv_cache_tokens) and not self.facts.doubt:
             return min(size, int(self.cache.bytes_for(tokens + _SPARE_TOKENS, self._context) * (1 + _MARGIN))) or None
-        return (size or None) if self.measured.overhead_bytes is not None else None
+        is_exact = self.measured.overhead_bytes is not None and self.measured.env_hash == self.spec.env_hash()
+        return size if size and is_exact else None
 
     def _lowered_context(self, size: int, share: int) -> int | None:
         if self.cache.request_bytes(self._context) <= size or self._shortest_context == self._context:

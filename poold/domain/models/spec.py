@@ -193,6 +193,9 @@ class ModelSpec:
     def spec_hash(self) -> str:
         return _digest(codec.write_briefly(self))
 
+    def env_hash(self) -> str:
+        return _digest(self.env)
+
     def without_secrets(self) -> Self:
         return evolve(self, env=dict.fromkeys(self.env, HIDDEN))
 

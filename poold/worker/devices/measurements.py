@@ -64,7 +64,8 @@ def measure(use: MemoryUse, sizer: Sizer, share: int) -> Measurement:
     """The sizer's measurement, updated by what an engine with this share has said."""
     found = evolve(sizer.measured, weights_bytes=use.weights or sizer.measured.weights_bytes)
     if use.left_for_cache is not None and not sizer.facts.cache_bytes:
-        found = evolve(found, overhead_bytes=max(share - (use.weights or sizer.weights) - use.left_for_cache, 0))
+        overhead = max(share - (use.weights or sizer.weights) - use.left_for_cache, 0)
+        found = evolve(found, overhead_bytes=overhead, env_hash=sizer.spec.env_hash())
     if not (use.tokens and use.context):
         return found
     size, estimate = use.size_of_tokens or sizer.facts.cache_bytes or 0, sizer.cache.bytes_for(use.tokens, use.context)
@@ -77,6 +78,6 @@ def measure(use: MemoryUse, sizer: Sizer, share: int) -> Measurement:
 
 def _key(spec: ModelSpec, facts: ModelFacts) -> str:
     """The alias and the share do not change what a model needs, but its files and flags do."""
-    flags = spec.args, spec.env, bool(spec.loras), spec.max_model_len
+    flags = spec.args, bool(spec.loras), spec.max_model_len
     model = spec.source, spec.engine, spec.fake, flags, facts.weights_bytes
-    return hashlib.sha256(msgspec.json.encode(model, order="sorted")).hexdigest()[:16]
+    return hashlib.sha256(msgspec.json.encode(model)).hexdigest()[:16]

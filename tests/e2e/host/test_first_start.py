@@ -1,5 +1,6 @@
 """A model's first start: what is checked before it, what is learnt from it, and what is corrected after it."""
 
+from poold.engines.flags import value_of
 import json
 import signal
 
@@ -52,6 +53,19 @@ async def test_a_wrong_estimate_costs_one_start_and_what_was_measured_is_kept(ho
     assert "1.0 GiB of weights (measured) + 9.0 GiB of overhead (measured)" in reason
     assert "tokens of 24,576 bytes, measured" in reason
     assert "measured" not in (await plan(node, model_path=folder, args=["--dtype", "float32"]))["reason"]
+
+
+async def test_a_later_start_gets_the_measured_cache_in_bytes_unless_its_env_differs(host, tmp_path, folder):
+    node = await host(vllm=behind(tmp_path, HUNGRY))
+
+    async def cache_gib(alias, **fields):
+        await node.register(alias, fake=False, model_path=folder, **{"memory_gib": 12} | fields)
+        size = value_of((await node.engine(alias))["argv"], "--kv-cache-memory-bytes")
+        return size and round(int(size) / GIB, 2)
+
+    assert [await cache_gib("first"), await cache_gib("second")] == [None, 2]
+    assert await cache_gib("other", env={"VLLM_ATTENTION_BACKEND": "FLASHINFER"}) is None
+    assert await cache_gib("chosen", memory_gib=None, kv_cache_tokens=65_536) == 1.54
 
 
 async def test_a_share_that_the_user_set_is_not_raised(host, tmp_path, folder):

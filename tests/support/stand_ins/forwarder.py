@@ -1,6 +1,6 @@
 """Run in place of vLLM: passes every connection on to a vLLM that already runs at the Unix socket in argv[1].
 
-So a daemon with simulated GPUs can make real vLLM take turns. On a CPU alone, sleep frees no memory, and nothing yields.
+So a daemon with simulated GPUs can make real vLLM take turns. On a CPU alone, a sleep would free nothing.
 """
 
 import asyncio
