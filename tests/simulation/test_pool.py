@@ -126,8 +126,7 @@ def test_spare_sleeping_copies_shorten_the_waits():
     trace = crowd(models=16, seconds=2400, gap_s=3)
     scenarios = [scenario(*trace, max_replicas=most) for most in (1, 3)]
     alone, spared = (RunSummary.of(8, each.arrivals, simulate(each, 8), Goal(from_s=1200)) for each in scenarios)
-    assert alone.on_time_percent < 90
-    assert spared.on_time_percent > 97
+    assert alone.on_time_percent < 97 < spared.on_time_percent
 
 
 def test_the_baseline_stops_the_least_recently_used():

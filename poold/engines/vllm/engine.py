@@ -280,7 +280,7 @@ class Vllm(VllmCompatible):
         program = package.program[0]
         if runtime.command:
             return [Installation("vLLM", f"{prefix}run through {program}")]
-        version = package.version or "an unknown version"
+        version = await in_own_thread(install.version_in, program)
         missing = await in_own_thread(install.missing_build_tools, program, self._environ)
         return [
             Installation("vLLM", f"{prefix}{version} in {program}", cuda=package.cuda),

@@ -24,7 +24,7 @@ _CUDA_ERROR_NOT_INITIALIZED = 3
 
 
 def load(module: str) -> None:
-    for name in (module, *_MODULES):
+    for name in (*_MODULES, module):
         import_module(name)
     for name, member in (
         ("vllm.utils.system_utils", "_maybe_force_spawn"),

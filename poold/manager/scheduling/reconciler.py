@@ -228,10 +228,11 @@ class _Reconciler:
         another = len(self._current) < self._most
 
         def is_worth_a_start(offer: Offer) -> bool:
-            there = _heat_at(offer)
+            # The start of a spare gives way to every request, so it makes nobody wait. That of a move may not.
+            there, cost_s = (offer.rank.heat, 0) if another else (_heat_at(offer), instance.start_s or 0)
             # The waits of the last half hour stand for those of the next.
             saved_s = instance.turn_waits_s * (1 - there / heat)
-            return there < heat / 2 and saved_s >= (instance.start_s or 0) and not offer.rank.must_unload
+            return there < heat / 2 and saved_s >= cost_s and not offer.rank.must_unload
 
         self._move(instance, "it keeps colliding", is_worth_a_start, keep=another)
 

@@ -37,7 +37,8 @@ async def test_the_next_poold_adopts_every_engine_as_it_is(host, number):
 
     for alias, level in (("awake", 0), ("light", 1), ("deep", 2)):
         await node.instance_when(alias, sleep_level=level, detail=None)
-    assert {(await node.chat(alias)).text for alias in before} == {expected}
+    # A wake would make the start give way, so the model that is loading is asked first.
+    assert {(await node.chat(alias)).text for alias in ("loading", *before)} == {expected}
     assert await census() == before
 
 

@@ -10,7 +10,7 @@ from poold.engines.vllm.control import _near_ties
 from poold.engines.vllm.memory import memory_use
 from poold.util.units import GIB
 from poold.worker.instance.driver import Slept
-from poold.worker.instance.engine_driver import _answers_as_before
+from poold.worker.instance.health import answers_as_before
 from poold.worker.instance.record import InstanceRecord
 from poold.worker.views import pinned_at_level1
 
@@ -62,4 +62,4 @@ async def test_a_wrong_answer_is_asked_for_once_more(answers, is_right):
         async def repeat(self, probe):
             return Probe(path="/", text=answers.pop(0))
 
-    assert await _answers_as_before(Engine(), Probe(path="/", text="right")) is is_right
+    assert await answers_as_before(Engine(), Probe(path="/", text="right")) is is_right
