@@ -1,6 +1,7 @@
 """The commands, and where each lives. A module is imported only when its command runs, to keep --help quick."""
 
 import importlib
+import keyword
 from typing import NamedTuple
 
 import click
@@ -26,6 +27,7 @@ COMMANDS: tuple[Entry, ...] = (
     Entry("usage", "access", "Show requests and tokens by day, key and model."),
     Entry("export", "definitions", "Print the pool's models and splits as TOML."),
     Entry("apply", "definitions", "Make the pool's models and splits those of a file."),
+    Entry("import", "importing", "Print a config made from another program's."),
     Entry("simulate", "simulate", "Find how many GPUs a workload needs."),
     Entry("check", "host", "Validate a config file."),
     Entry("reload", "host", "Make the running poold read its config again."),
@@ -46,7 +48,9 @@ class LazyGroup(click.Group):
         for entry in COMMANDS:
             if entry.name == cmd_name:
                 module = importlib.import_module(f"poold.cli.commands.{entry.module}")
-                command: click.Command = getattr(module, entry.name.replace("-", "_"))
+                command: click.Command = getattr(
+                    module, entry.name.replace("-", "_") + "_" * keyword.iskeyword(entry.name)
+                )
                 return command
         return None
 

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 from collections.abc import Callable, Iterable
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,19 @@ import click
 from poold.domain import codec
 from poold.domain.checks import shown
 from poold.domain.errors import invalid
+from poold.domain.models.rules import rules_named
 from poold.domain.models.spec import ModelSpec, alias_for
+from poold.domain.presets import merged
 from poold.domain.wire.messages import ModelView
 
-TABLES = ("env", "labels", "loras", "sleep")
+_TEXT_TABLES = ("env", "labels", "loras")
+TABLES = (*_TEXT_TABLES, "sleep", "defaults", "overrides", "sleep_call", "wake_call")
+_COMMAND_LINES = ("args", "command", "stop_command")
 
 FIELDS_HELP = (
     f"Fields: {', '.join(field.name for field in attrs.fields(ModelSpec) if field.name != 'alias')}. "
     "Write an entry of a table as labels.rack=a or sleep.level1_after_s=60, a list as fallbacks=a,b, "
-    'and flags as args="--flag value".'
+    'and flags as args="--flag value" or command="server --port {port}".'
 )
 
 
@@ -57,7 +62,11 @@ def spec_from(
     """`base` holds the fields of a model that is known as `source`."""
     spelt_out = [*map(_env_assignment, env), *([f"args={args}"] if args else []), *assignments]
     given = {name: value for name, value in flags.items() if value is not None and value is not False}
-    return codec.read_strictly((base or fields_of_source(source)) | given | fields_from(spelt_out), ModelSpec)
+    fields = given | fields_from(spelt_out)
+    if base is None and rules_named(str(fields.get("engine"))).is_foreign and not source.startswith(("/", "~", ".")):
+        # Such a server has no files of poold's to load, so the source only names it.
+        base = {"alias": source}
+    return codec.read_strictly((base or fields_of_source(source)) | fields, ModelSpec)
 
 
 def fields_of_source(source: str) -> dict[str, Any]:
@@ -79,7 +88,10 @@ def fields_from(assignments: Iterable[str]) -> dict[str, Any]:
         if not dot:
             fields[field] = _value(field, text)
         elif field in TABLES and isinstance(fields.setdefault(field, {}), dict):
-            fields[field][entry] = _json_or_text(text) if field == "sleep" else text
+            *outer, last = [entry] if field in _TEXT_TABLES else entry.split(".")
+            is_text = field in _TEXT_TABLES or (field.endswith("_call") and outer == ["headers"])
+            value = {last: text if is_text else _json_or_text(text)}
+            fields[field] = merged(fields[field], reduce(lambda inner, name: {name: inner}, reversed(outer), value))
         else:
             raise invalid(f"{shown(name)} is no entry of a table. The tables are {', '.join(TABLES)}.")
     return fields
@@ -107,9 +119,9 @@ def _value(field: str, text: str) -> Any:
     if not known or known.type != tuple[str, ...] or text.startswith("["):
         return _json_or_text(text)
     try:
-        return shlex.split(text) if field == "args" else text.replace(",", " ").split()
+        return shlex.split(text) if field in _COMMAND_LINES else text.replace(",", " ").split()
     except ValueError as error:
-        raise invalid(f"args cannot be split into words: {error}.") from None
+        raise invalid(f"{field} cannot be split into words: {error}.") from None
 
 
 def _json_or_text(text: str) -> Any:

@@ -17,7 +17,7 @@ from attrs import frozen
 
 import poold
 from poold.config.loading import load_config
-from poold.config.schema import Config, Role
+from poold.config.schema import Config, LlamaCppRuntime, Role, Runtime
 from poold.daemon import topology
 from poold.daemon.control import running_pid
 from poold.daemon.roles import open_etcd
@@ -25,7 +25,10 @@ from poold.domain.errors import PoolError, StartupError
 from poold.domain.wire import operations as ops
 from poold.domain.wire.messages import Nothing, WorkerStatus, WorkerView
 from poold.engines.catalog import Catalog
+from poold.engines.errors import EngineFailure
 from poold.engines.weights.files import hub_cache
+from poold.launchers.container import ContainerRuntime
+from poold.launchers.programs import run_program
 from poold.net.client.peers import Network
 from poold.net.server.listener import PortInUse, bind
 from poold.net.tls import client_tls
@@ -84,6 +87,7 @@ async def examine(config_path: str | None, role: str, environ: Mapping[str, str]
     }
     if Role.WORKER in roles:
         checks |= {"GPUs": _in_thread(_gpus, config, environ), "engines": _engines(config, environ)}
+        checks["containers"] = _containers(config, environ)
     if Role.MANAGER in roles and config.manager.etcd:
         checks["etcd"] = _etcd(config)
     checks["peers"] = _peers(config, roles, network, pid)
@@ -98,6 +102,26 @@ async def examine(config_path: str | None, role: str, environ: Mapping[str, str]
         *(finding for group in groups for finding in group),
         *_open_files(),
     ]
+
+
+async def _containers(config: Config, environ: Mapping[str, str]) -> list[Finding]:
+    runtimes: tuple[Runtime | LlamaCppRuntime, ...] = (
+        config.vllm,
+        config.llamacpp,
+        *config.vllm.runtimes.values(),
+        *config.llamacpp.runtimes.values(),
+    )
+    images = [each.image for each in runtimes] + [spec.image for spec in config.models.values()]
+    if not (config.containers.command or any(images)):
+        return []
+    try:
+        runtime = await ContainerRuntime.find(config.containers, environ)
+    except EngineFailure as failure:
+        found, _, fix = failure.message.partition("; ")
+        return [problem("containers", f"{found}.", fix.capitalize())]
+    if not (answer := await run_program([*runtime.command, "ps", "--quiet"], environ, _DEADLINE_S)).ok:
+        return [problem("containers", f"{answer.last_line}.", "Let poold's user run containers; see docs/servers.md.")]
+    return [ok("containers", f"run with {runtime.command[0]}")]
 
 
 def _settings_of(pid: int | None) -> dict[str, str]:

@@ -38,7 +38,9 @@ class Inference(InferenceRoutes):
         traffic: OpenReplies,
         record: AuditSink,
     ) -> None:
-        super().__init__(config, keyring, Pipeline(config, table, dispatcher, Accounting(meter, record)), traffic)
+        super().__init__(
+            config, keyring, Pipeline(config, table, dispatcher, Accounting(meter, record)), traffic, table
+        )
 
     def names_for(self, key: KeySpec) -> dict[str, Route | None]:
         return self._pipeline.names_for(key)

@@ -106,7 +106,7 @@ MOVED = {
     "worker.planner": "worker.scheduling.planner",
     "worker.ports": "launchers.ports",
     "worker.process": "launchers.process",
-    "worker.process_driver": "worker.instance.engine_driver",
+    "worker.process_driver": "worker.drivers.engine",
     "worker.procfs": "launchers.procfs",
     "worker.record": "worker.instance.record",
     "worker.sensors": "worker.devices.sensors",

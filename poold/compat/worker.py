@@ -14,10 +14,10 @@ from poold.engines.errors import EngineFailure
 from poold.engines.vllm.remedies import is_set_by_user
 from poold.launchers.base import Handle
 from poold.net.address import Address
-from poold.worker.instance.adoption import adopt
+from poold.worker.drivers.adoption import adopt
+from poold.worker.drivers.engine import EngineDriver
 from poold.worker.instance.context import DriverContext
 from poold.worker.instance.driver import Slept, Started
-from poold.worker.instance.engine_driver import EngineDriver
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.record import InstanceRecord
 from poold.worker.serving.lease import Lease, Waiter

@@ -8,7 +8,7 @@ from attrs import evolve, frozen
 from poold.config.schema import Config, Settings
 from poold.domain.codec import path_to
 
-_WHOLE_TABLES = frozenset({"sleep", "vllm", "llamacpp", "audit", "log", "webhook"})
+_WHOLE_TABLES = frozenset({"sleep", "vllm", "llamacpp", "containers", "audit", "log", "webhook"})
 # These keys take effect on a reload. A change to any other is reported as needing a restart.
 _KEYS = {
     "node": {"drain_timeout_s", "insecure"},

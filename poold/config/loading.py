@@ -143,7 +143,7 @@ def _rest_of_alias(entry: dict[str, Any]) -> str | None:
     """TOML reads [models.llama-3.1] as a table "1" inside "llama-3"."""
     for key, value in entry.items():
         if isinstance(value, dict) and key not in attrs.fields_dict(ModelSpec):
-            if value.keys() & {"model_name", "model_path", "fake"}:
+            if value.keys() & {"model_name", "model_path", "fake", "engine"}:
                 return key
             if rest := _rest_of_alias(value):
                 return f"{key}.{rest}"
@@ -169,12 +169,16 @@ def _resolve_paths(tables: dict[str, Any], folder: Path) -> None:
 
     resolve(_table(tables, "node"), "state_dir")
     resolve(_table(tables, "tls"), "cert", "key", "ca")
-    vllm = _table(tables, "vllm")
-    for runtime in (vllm, *_table(vllm, "runtimes").values(), _table(tables, "llamacpp")):
+    engines = _table(tables, "vllm"), _table(tables, "llamacpp")
+    named = [runtime for engine in engines for runtime in _table(engine, "runtimes").values()]
+    for runtime in (*engines, *named, _table(tables, "containers"), *_table(tables, "models").values()):
+        if isinstance(runtime, dict) and "image" in runtime:
+            continue
         if isinstance(runtime, dict) and "python" in runtime:
             runtime["python"] = program(runtime["python"])
-        if isinstance(runtime, dict) and isinstance(command := runtime.get("command"), list) and command:
-            command[0] = program(command[0])
+        for key in ("command", "stop_command"):
+            if isinstance(runtime, dict) and isinstance(command := runtime.get(key), list) and command:
+                command[0] = program(command[0])
     for model in _table(tables, "models").values():
         # A model may run on another host, so its worker expands "~".
         resolve(model, "model_path", keep_home=True)

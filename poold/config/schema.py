@@ -28,16 +28,6 @@ class Role(StrEnum):
     WORKER = "worker"
 
 
-def _is_secret(text: str) -> bool:
-    return re.fullmatch(r"[!-~]+", text) is not None
-
-
-def _secrets(_: object, attribute: Any, value: str | tuple[str, ...] | None) -> None:
-    """Unlike other checks, this one must not show the value."""
-    if value is not None and not all(map(_is_secret, [value] if isinstance(value, str) else value)):
-        raise FieldError(attribute.name, "must be ASCII text without spaces, and not empty")
-
-
 def _is_host(text: str) -> bool:
     try:
         return bool(ipaddress.ip_address(text))
@@ -62,8 +52,8 @@ class NodeConfig:
 class RouterConfig:
     host: str | None = field(default=None, validator=_host)
     port: int = field(default=8000, validator=checks.port)
-    api_keys: tuple[str, ...] = field(default=(), repr=False, validator=_secrets)
-    admin_key: str | None = field(default=None, repr=False, validator=_secrets)
+    api_keys: tuple[str, ...] = field(default=(), repr=False, validator=checks.secrets)
+    admin_key: str | None = field(default=None, repr=False, validator=checks.secrets)
     queue_timeout_s: float = field(default=600, validator=positive)
     request_timeout_s: float = field(default=0, validator=not_negative)
     keep_alive_s: float = field(default=45, validator=not_negative)
@@ -165,7 +155,7 @@ class WorkerConfig:
 @frozen(kw_only=True)
 class ClusterConfig:
     managers: tuple[str, ...] = ()
-    token: str | None = field(default=None, repr=False, validator=_secrets)
+    token: str | None = field(default=None, repr=False, validator=checks.secrets)
     heartbeat_interval_s: float = field(default=30, validator=positive)
     heartbeat_timeout_s: float = field(default=60, validator=positive)
 
@@ -208,6 +198,7 @@ class Runtime:
 
     python: str | None = None
     command: tuple[str, ...] = ()
+    image: str | None = field(default=None, validator=checks.image)
 
 
 @frozen(kw_only=True)
@@ -218,10 +209,26 @@ class VllmConfig(Runtime):
 
 
 @frozen(kw_only=True)
-class LlamaCppConfig:
+class LlamaCppRuntime:
+    """One installation of llama.cpp."""
+
     command: tuple[str, ...] = field(
         default=("llama-server",), validator=must_be('a program with its arguments, such as ["llama-server"]', len)
     )
+    image: str | None = field(default=None, validator=checks.image)
+
+
+@frozen(kw_only=True)
+class LlamaCppConfig(LlamaCppRuntime):
+    runtimes: dict[str, LlamaCppRuntime] = field(factory=dict, validator=checks.names)
+
+
+@frozen(kw_only=True)
+class ContainersConfig:
+    command: tuple[str, ...] = ()
+    """By default docker, or else podman."""
+    args: tuple[str, ...] = ()
+    """Further flags for each run."""
 
 
 @frozen(kw_only=True)
@@ -265,16 +272,10 @@ def _http_url(_: object, attribute: Any, value: str | None) -> None:
     raise FieldError(attribute.name, "must be a URL that begins with http:// or https://")
 
 
-def _http_headers(_: object, attribute: Any, headers: dict[str, str]) -> None:
-    for name, value in headers.items():
-        if not (re.fullmatch(r"[A-Za-z0-9_-]+", name) and re.fullmatch(r"[ -~]*", value)):
-            raise FieldError(attribute.name, f"must give {checks.shown(name)} a header's name and one line of ASCII")
-
-
 @frozen(kw_only=True)
 class WebhookConfig:
     url: str | None = field(default=None, repr=False, validator=_http_url)
-    headers: dict[str, str] = field(factory=dict, repr=False, validator=_http_headers)
+    headers: dict[str, str] = field(factory=dict, repr=False, validator=checks.http_headers)
     events: tuple[EventKind, ...] = (
         EventKind.WORKER_LOST,
         EventKind.CRASH_LOOP,
@@ -288,7 +289,7 @@ class WebhookConfig:
 class TracingConfig:
     endpoint: str | None = field(default=None, repr=False, validator=_http_url)
     """A receiver of OTLP over HTTP."""
-    headers: dict[str, str] = field(factory=dict, repr=False, validator=_http_headers)
+    headers: dict[str, str] = field(factory=dict, repr=False, validator=checks.http_headers)
     sample_ratio: float = field(default=1, validator=checks.between(0, 1))
 
     @property
@@ -311,6 +312,7 @@ class Settings:
     sleep: SleepConfig = SleepConfig()
     vllm: VllmConfig = VllmConfig()
     llamacpp: LlamaCppConfig = LlamaCppConfig()
+    containers: ContainersConfig = ContainersConfig()
     audit: AuditConfig = AuditConfig()
     log: LogConfig = LogConfig()
     webhook: WebhookConfig = WebhookConfig()
@@ -321,10 +323,11 @@ class Settings:
     def __attrs_post_init__(self) -> None:
         taken = {*self.models, *self.splits}
         for alias, spec in self.models.items():
-            for adapter in taken.intersection(spec.loras):
-                problem = f"uses {adapter!r} twice: in the loras of {alias!r}, and for another model, adapter or split"
+            for name in taken.intersection(spec.names[1:]):
+                where = f"the {'loras' if name in spec.loras else 'aliases'} of {alias!r}"
+                problem = f"uses {name!r} twice: in {where}, and for another model, adapter or split"
                 raise FieldError("models", f"{problem}. Rename one")
-            taken.update(spec.loras)
+            taken.update(spec.names)
 
 
 @frozen(kw_only=True)

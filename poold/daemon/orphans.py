@@ -2,14 +2,17 @@
 
 import asyncio
 import logging
+import os
 from pathlib import Path
 
 from poold.config.schema import Config
 from poold.daemon.state_lock import state_lock
 from poold.domain.errors import StartupError
+from poold.engines.catalog import Catalog
 from poold.launchers.registry import LAUNCHERS, can_adopt
 from poold.launchers.sockets import remove_socket
 from poold.store.files import StateFiles
+from poold.worker.drivers.spawner import run_stop_command
 from poold.worker.instance.logs import EngineLog
 from poold.worker.instance.record import InstanceRecord
 
@@ -18,7 +21,7 @@ log = logging.getLogger(__name__)
 
 async def stop_orphans(config: Config) -> list[str]:
     """Return the models whose engines were stopped. The records stay, so that the next poold starts them again."""
-    files = StateFiles()
+    files, catalog = StateFiles(), Catalog(config, os.environ)
 
     async def stop(path: Path) -> str | None:
         try:
@@ -34,6 +37,7 @@ async def stop_orphans(config: Config) -> list[str]:
             return None
         engine_log = EngineLog(config.state_dir / "logs", alias, record.assignment.id)
         running = await LAUNCHERS[record.process.launcher].adopt(record.process, engine_log.path)
+        await run_stop_command(record, catalog, engine_log, config.worker.stop_timeout_s, running)
         if running is None:
             return None
         running.watch(lambda: None)

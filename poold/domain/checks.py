@@ -68,6 +68,19 @@ def is_day(text: str) -> bool:
     return re.fullmatch(r"[0-9]{4}-[0-9]{2}-[0-9]{2}", text) is not None
 
 
+def secrets(_: object, attribute: Any, value: str | tuple[str, ...] | None) -> None:
+    """Unlike other checks, this one must not show the value."""
+    for each in () if value is None else [value] if isinstance(value, str) else value:
+        if not re.fullmatch(r"[!-~]+", each):
+            raise FieldError(attribute.name, "must be ASCII text without spaces, and not empty")
+
+
+def http_headers(_: object, attribute: Any, headers: dict[str, str]) -> None:
+    for name, value in headers.items():
+        if not (re.fullmatch(r"[A-Za-z0-9_-]+", name) and re.fullmatch(r"[ -~]*", value)):
+            raise FieldError(attribute.name, f"must give {shown(name)} a header's name and one line of ASCII")
+
+
 NAME_RULE = (
     f"a name such as 'org/model:v1' (up to {MAX_NAME_LENGTH} letters, digits and . : @ + - _ /, "
     "where each part between slashes begins with a letter or digit)"
@@ -78,3 +91,4 @@ names = must_be(f"made of names, each {NAME_RULE}", lambda values: all(map(is_na
 positive = must_be("above 0", lambda value: value > 0)
 not_negative = must_be("0 or more", lambda value: value >= 0)
 port = between(1, 65535)
+image = must_be("an image such as 'org/name:tag'", re.compile(r"[A-Za-z0-9][\w.:/@-]*", re.ASCII).fullmatch)

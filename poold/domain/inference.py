@@ -1,6 +1,6 @@
 """One inference request on its way from a router, through a worker, to an engine."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from attrs import define
 
@@ -10,11 +10,19 @@ from poold.domain.errors import Code, PoolError
 
 
 class BodySink(Protocol):
-    """Takes a reply that is no stream, but is too large to hold. Its methods are called from I/O callbacks."""
+    """Takes a reply that is passed on as it comes, but not as events. Its methods are called from I/O callbacks."""
 
-    def begin_body(self, status: int, content_type: bytes, length: int | None, source: "Source") -> None: ...
+    def begin_body(
+        self, status: int, content_type: bytes, length: int | None, source: "Source", headers: bytes = b""
+    ) -> None: ...
 
     def write_body(self, data: bytes) -> None: ...
+
+
+class RequestLine(NamedTuple):
+    method: str
+    target: str
+    """The path and the query, encoded."""
 
 
 @define
@@ -32,6 +40,10 @@ class Call:
     """Without it, a reply of any size is returned whole."""
     metered: bool = False
     """If the call is cut short, its caller will ask the worker how many tokens it had generated."""
+    line: RequestLine | None = None
+    """In place of a POST to the endpoint's path."""
+    trusts_end: bool = False
+    """A stream is whole when its HTTP body is."""
 
     def drop_body(self) -> None:
         self.body = b""
@@ -45,6 +57,7 @@ class Answer:
     content_type: bytes
     body: bytes | None
     first_byte_at: float
+    retry_after_s: float = 1
 
 
 class Source(Protocol):

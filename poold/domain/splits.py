@@ -8,12 +8,16 @@ from attrs import field, frozen
 
 from poold.domain import checks
 from poold.domain.checks import FieldError
+from poold.domain.presets import Preset, check_preset
 
 
 @frozen(kw_only=True)
 class Split:
     name: str = field(validator=checks.name)
     targets: dict[str, float] = field(validator=checks.names)
+    defaults: Preset = field(factory=dict, validator=check_preset)
+    overrides: Preset = field(factory=dict, validator=check_preset)
+    """Both are as in a model's spec, and win over the model's own."""
 
     def __attrs_post_init__(self) -> None:
         if any(weight < 0 for weight in self.targets.values()) or not any(self.targets.values()):

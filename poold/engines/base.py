@@ -1,10 +1,10 @@
 """The Engine seam: all that poold knows about one kind of server."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import aiohttp
 from attrs import evolve, field, frozen
@@ -13,24 +13,48 @@ from poold.config.schema import Config
 from poold.domain.checks import FieldError
 from poold.domain.inference import Call
 from poold.domain.models.facts import ModelFacts
+from poold.domain.models.features import is_set
 from poold.domain.models.rules import EngineRules
 from poold.domain.models.sizing import Allocation
-from poold.domain.models.spec import AUTO, NONE, ModelSpec
+from poold.domain.models.spec import ModelSpec
+from poold.domain.paths import is_listed
 from poold.engines.client import EngineClient
 from poold.engines.control import Control
 from poold.engines.errors import WITHOUT, EngineFailure, Remedy
 
 Progress = Callable[[str], None]
 
-# The fields that only some engines take, each with its default.
-_ENGINE_FIELDS: dict[str, object] = {
-    "gpu_layers": None,
-    "runtime": None,
-    "loras": {},
-    "kv_cache_tokens": None,
-    "tool_parser": AUTO,
-    "reasoning_parser": NONE,
-}
+# The fields that only some engines take.
+_ENGINE_FIELDS = """
+    gpu_layers runtime loras kv_cache_tokens tool_parser reasoning_parser
+    command image health_path stop_command sleep_call wake_call url api_key served_name
+"""
+_IMPLIED = (("command", "command"), ("url", "remote"))
+
+
+@frozen(kw_only=True)
+class Container:
+    """The image that an engine runs in, and what it needs from the host."""
+
+    image: str
+    has_program: bool
+    """The command begins with its program. Otherwise it holds only the arguments of the image's own."""
+    reads: tuple[str, ...] = ()
+    """Files and folders. Those that exist are mounted read-only, at the same paths."""
+    caches: dict[str, str] = field(factory=dict)
+    """Folders that it may write to, by the variables that name them."""
+
+
+@frozen
+class NativeCommand:
+    """What a server's own command line comes to in poold's terms."""
+
+    fields: dict[str, Any]
+    """Those of a spec."""
+    runtime: dict[str, Any]
+    """The keys of a runtime that has the same program."""
+    dropped: tuple[str, ...] = ()
+    """The flags whose effect is lost."""
 
 
 @frozen
@@ -100,15 +124,32 @@ class Engine(EngineRules, Protocol):
 
     @classmethod
     def check(cls, spec: ModelSpec) -> None:
-        if not (spec.model_name or spec.model_path or spec.fake):
-            raise FieldError("model_name", "is required, unless model_path is set")
-        for name, default in _ENGINE_FIELDS.items():
-            if name not in cls.own_fields and getattr(spec, name) != default:
+        if not (spec.model_name or spec.model_path or spec.fake or cls.is_foreign):
+            hint = next((f'. For {name}, set engine = "{each}"' for name, each in _IMPLIED if is_set(spec, name)), "")
+            raise FieldError("model_name", f"is required, unless model_path is set{hint}")
+        if spec.memory_gib == 0 and not cls.is_foreign:
+            raise FieldError("memory_gib", "must be above 0, not 0. Only a command can do without memory")
+        for name in _ENGINE_FIELDS.split():
+            if name not in cls.own_fields and is_set(spec, name):
                 raise FieldError(name, cls._why_not(name))
+        for path in cls.control_paths(spec):
+            if is_listed(path, spec.paths):
+                raise FieldError("paths", f"must not cover {path}, through which poold controls the server")
 
     @classmethod
     def _why_not(cls, field: str) -> str:
-        return f'is not for engine = "{cls.name}"'
+        fix = ". Give the image to a runtime in the config, and set runtime" if field == "image" else ""
+        return f'is not for engine = "{cls.name}"{"" if cls.is_foreign else fix}'
+
+    @classmethod
+    def control_paths(cls, spec: ModelSpec) -> tuple[str, ...]:
+        """The routes that change what the server holds, which no client may reach."""
+        return ()
+
+    @classmethod
+    def native_command(cls, argv: Sequence[str]) -> NativeCommand | None:
+        """None unless `argv` starts this engine's server. The caller must still validate the fields."""
+        return None
 
     @classmethod
     def from_config(cls, config: Config, environ: Mapping[str, str]) -> Self:
@@ -123,6 +164,7 @@ class Engine(EngineRules, Protocol):
         return ()
 
     async def installed(self) -> bool:
+        """Whether the host has a program for this engine, and lists it in its report."""
         return True
 
     async def installations(self) -> list[Installation]:
@@ -139,6 +181,14 @@ class Engine(EngineRules, Protocol):
     @abstractmethod
     async def command(self, spec: ModelSpec, allocation: Allocation, port: int) -> Command:
         """The command that serves `spec.alias` on 127.0.0.1 at `port`."""
+
+    def container(self, spec: ModelSpec) -> Container | None:
+        """None if the engine runs on the host itself."""
+        return None
+
+    def stop_command(self, spec: ModelSpec, port: int | None, pid: int | None) -> tuple[str, ...]:
+        """What stops a server that signals to its command may not reach. `pid` is None if that command has ended."""
+        return ()
 
     async def preload(self, spec: ModelSpec, *, on_gpus: bool) -> Preload | None:
         """None if the engine has no use for a standby. This is called often, and may raise `NoStandby`."""

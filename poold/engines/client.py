@@ -25,13 +25,18 @@ class EngineClient:
     def __init__(self, url: str, session: aiohttp.ClientSession) -> None:
         self._url = url
         self._session = session
+        self.why_unhealthy = ""
 
     async def healthy(self) -> bool:
         try:
-            await self._call("GET", "/health")
-        except EngineFailure:
+            await self._check_health()
+        except EngineFailure as failure:
+            self.why_unhealthy = failure.message
             return False
         return True
+
+    async def _check_health(self) -> None:
+        await self._call("GET", "/health")
 
     async def version(self) -> str | None:
         return None
@@ -56,7 +61,7 @@ class EngineClient:
 
     async def _call(self, method: str, path: str, **options: Any) -> bytes:
         try:
-            async with self._session.request(method, self._url + path, **options) as response:
+            async with self._session.request(method, self._url + path, allow_redirects=False, **options) as response:
                 body = await response.read()
         except aiohttp.ClientError as error:
             if is_shortage(error):

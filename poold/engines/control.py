@@ -44,6 +44,9 @@ class Probe:
 class Control(Protocol):
     """Talks to one running engine. Calls have no timeout of their own, and raise `EngineFailure`."""
 
+    why_unhealthy: str
+    """What the last failed health check got, as a sentence."""
+
     async def healthy(self) -> bool: ...
 
     async def version(self) -> str | None: ...

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from poold.config.schema import Config
+from poold.domain.checks import FieldError
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.rules import Parallelism, rules_named
 from poold.domain.models.sizing import Allocation
@@ -27,6 +28,8 @@ class Fake(VllmCompatible):
 
     @classmethod
     def check(cls, spec: ModelSpec) -> None:
+        if rules_named(spec.engine).is_foreign:
+            raise FieldError("fake", f'cannot stand in for engine = "{spec.engine}"')
         rules_named(spec.engine).check(spec)
 
     @classmethod

@@ -1,6 +1,7 @@
 """Reads an engine's command-line flags as the engine itself will."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 
 from poold.domain.checks import FieldError, shown
 
@@ -40,3 +41,34 @@ def check_args(args: Sequence[str], reserved: dict[str, str], *, abbreviated: bo
         raise FieldError("args", f"must begin with a flag, not {shown(args[0])}")
     if flag := first_reserved(args, reserved, abbreviated=abbreviated):
         raise FieldError("args", f"must not hold {flag}: {reserved[flag]}")
+
+
+def take_flags(args: Sequence[str], names: Mapping[str, str]) -> tuple[dict[str, list[str]], list[str]]:
+    """The values of the flags in `names`, under the names given there, and the other words. A last flag wins."""
+    taken: dict[str, list[str]] = {}
+    rest: list[str] = []
+    values = rest
+    for arg in args:
+        flag, equals, value = arg.partition("=")
+        if name := arg.startswith("-") and names.get(flag.replace("_", "-")):
+            values = taken[name] = [value] if equals else []
+            continue
+        values = rest if re.match(r"--?[A-Za-z]", arg) else values
+        values.append(arg)
+    return taken, rest
+
+
+def paths_in(args: Sequence[str]) -> tuple[str, ...]:
+    """The values that may name files of the host."""
+    return tuple(found[1] for arg in args if (found := re.fullmatch(r"(?:[\w.-]+=)?(/.+)", arg)))
+
+
+def number_in(text: str) -> object:
+    """Other text is returned as it is, for the spec's validation to name."""
+    return (
+        int(text)
+        if re.fullmatch(r"[0-9]{1,15}", text)
+        else float(text)
+        if re.fullmatch(r"[0-9]*\.[0-9]+", text)
+        else text
+    )

@@ -3,8 +3,10 @@
 from poold.domain.models.rules import EngineRules, UnknownEngine
 from poold.domain.models.spec import ModelSpec
 from poold.engines.base import Engine
+from poold.engines.command import AnyServer
 from poold.engines.fake import Fake
 from poold.engines.llamacpp.engine import LlamaCpp
+from poold.engines.remote import Remote
 from poold.engines.vllm.engine import Vllm
 from poold.engines.vllm.remedies import FIT_CONTEXT
 
@@ -28,3 +30,5 @@ def rules_for(spec: ModelSpec) -> type[EngineRules]:
 
 register(Vllm)
 register(LlamaCpp)
+register(AnyServer)
+register(Remote)

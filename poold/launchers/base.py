@@ -19,11 +19,18 @@ class Handle:
     boot_id: str
     launcher: str = "process"
     version: int = 1
+    container: str | None = None
+    """The name of the engine's container. `pid` is then the client's that runs it."""
+    container_command: tuple[str, ...] = ()
 
 
 class RunningEngine(Protocol):
     @property
     def handle(self) -> Handle: ...
+
+    @property
+    def session(self) -> int:
+        """The session of the processes that hold the engine's memory."""
 
     @property
     def exited(self) -> bool:

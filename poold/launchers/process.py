@@ -85,6 +85,10 @@ class ProcessGroup:
         orphans = procfs.in_sessions({identity.pid})
         return cls(identity) if any(str(log.resolve()) in procfs.open_files(each.pid) for each in orphans) else None
 
+    @property
+    def session(self) -> int:
+        return self.handle.pid
+
     def release(self) -> None:
         if self._child and self._child.stdin:
             with suppress(OSError), self._child.stdin as gate:
@@ -131,10 +135,7 @@ class ProcessGroup:
 
     async def until_listening(self, address: Address) -> None:
         """This asks the kernel and does not connect, so that no byte goes to another program on that port."""
-        began = time.monotonic()
-        find = partial(_socket_at, address.socket) if address.socket else partial(procfs.listeners, address.port)
-        while not (sockets := await in_own_thread(find)):
-            await asyncio.sleep(min(0.02 + (time.monotonic() - began) / 50, 0.5))
+        sockets = await listeners_at(address)
         if not address.socket and not await in_own_thread(self.holds, sockets):
             raise EngineFailure(f"Another program took the engine's port {address.port}.")
 
@@ -216,6 +217,15 @@ class ProcessGroup:
         self.exited = True
         self._exit.set()
         on_exit()
+
+
+async def listeners_at(address: Address) -> set[str]:
+    """Waits until there are any."""
+    began = time.monotonic()
+    find = partial(_socket_at, address.socket) if address.socket else partial(procfs.listeners, address.port)
+    while not (sockets := await in_own_thread(find)):
+        await asyncio.sleep(min(0.02 + (time.monotonic() - began) / 50, 0.5))
+    return sockets
 
 
 def _socket_at(path: str) -> set[str]:

@@ -1,6 +1,7 @@
 """What Linux says about processes. Every function here reads /proc, so call it off the event loop."""
 
 import os
+import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice, takewhile
@@ -102,3 +103,11 @@ def listeners(port: int) -> set[str]:
                 if int(local_port, 16) == port and address in reachable:
                     found.add(f"socket:[{fields[9]}]")
     return found
+
+
+def handles_signal(pid: int, number: int) -> bool:
+    """Whether the process catches the signal, or blocks it in order to wait for it."""
+    with suppress(*_GONE):
+        masks = re.findall(r"^Sig(?:Cgt|Blk):\s*(\w+)", (_PROC / f"{pid}/status").read_text(errors="replace"), re.M)
+        return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+    return True

@@ -48,7 +48,7 @@ class Leader(ops.Service):
         membership = Membership(self._config, registry, controller, self._events, self._connect, self._tasks)
         self._membership = membership
         self.models = models = Models(registry, controller, self._events)
-        gateway = Access(registry, controller.fleet)
+        gateway = Access(registry, controller.fleet, controller.versions)
         self._serve(membership, models, Fanout(controller, models), gateway)
 
         def publish_policy(_: str = "") -> None:

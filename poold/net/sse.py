@@ -39,6 +39,10 @@ class Framer:
         del partial[:end]
         return whole
 
+    def rest(self) -> bytes:
+        """What is left at the end of the stream."""
+        return bytes(self._partial)
+
 
 def split(events: bytes) -> Iterator[bytes]:
     start = 0

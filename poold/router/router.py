@@ -9,7 +9,7 @@ from typing import Any
 from aiohttp import web
 
 from poold.config.schema import Config, Role
-from poold.domain.endpoints import ENDPOINTS
+from poold.domain.endpoints import ENDPOINTS, UPSTREAM
 from poold.domain.errors import Code, PoolError
 from poold.domain.events import AuditSink
 from poold.domain.inference import Backend
@@ -69,7 +69,7 @@ class Router:
         self.metrics = RouterMetrics(self.table, self.dispatcher.loads)
         accounting = Accounting(self._meter, self._record_inference)
         self.pipeline = Pipeline(lambda: self.config.router, self.table, self.dispatcher, accounting)
-        self._inference = InferenceRoutes(lambda: self.config.router, self._keyring, self.pipeline, traffic)
+        self._inference = InferenceRoutes(lambda: self.config.router, self._keyring, self.pipeline, traffic, self.table)
 
     async def start(self) -> None:
         await self.table.load()
@@ -115,6 +115,7 @@ class Router:
         api = Api(Role.ROUTER, self._record)
         for endpoint in ENDPOINTS:
             api.app.router.add_post(endpoint.path, partial(self._inference.handle, endpoint))
+        api.app.router.add_route("*", UPSTREAM.path + r"/{rest:[\s\S]*}", self._upstream)
         api.add("GET", "/v1/models", self._list_models)
         api.add("GET", "/v1/models/{alias:.+}", self._get_model)
         for path in ("/v1/models", "/v1/models/{alias:.+}", *(endpoint.path for endpoint in ENDPOINTS)):
@@ -159,13 +160,23 @@ class Router:
         self._description = self._description or self._tasks.spawn(asyncio.to_thread(describe, self.config))
         return json_reply(await asyncio.shield(self._description))
 
+    async def _upstream(self, request: web.Request) -> web.StreamResponse:
+        # A browser sends no key with its preflight.
+        is_preflight = request.method == "OPTIONS" and "Access-Control-Request-Method" in request.headers
+        if is_preflight and "Access-Control-Allow-Origin" in cors_headers(request, self.config.router.cors_origins):
+            methods = {"Access-Control-Allow-Methods": "GET, POST, PUT, PATCH, DELETE"}
+            return web.Response(status=204, headers=preflight_headers(request) | methods)
+        return await self._inference.handle(UPSTREAM, request)
+
     async def _preflight(self, request: web.Request) -> web.Response:
         if "Access-Control-Allow-Origin" not in cors_headers(request, self.config.router.cors_origins):
             raise PoolError(Code.FORBIDDEN, "This origin is not in cors_origins under [router].")
         return web.Response(status=204, headers=preflight_headers(request))
 
     async def _add_cors(self, request: web.Request, response: web.StreamResponse) -> None:
-        if request.path.startswith("/v1/") or any(request.path == endpoint.path for endpoint in ENDPOINTS):
+        if request.path.startswith(("/v1/", "/upstream/")) or any(
+            request.path == endpoint.path for endpoint in ENDPOINTS
+        ):
             response.headers.update(cors_headers(request, self.config.router.cors_origins))
 
 
@@ -180,4 +191,6 @@ def _card(name: str, route: Route | None) -> dict[str, Any]:
         "created": int(route.created_at) if route else 0,
         "owned_by": "poold",
     }
-    return card | {"parent": route.alias} if route and route.alias != name else card
+    if route and route.description:
+        card["description"] = route.description
+    return card | {"parent": route.alias} if route and name in route.loras else card

@@ -33,6 +33,8 @@ class RouteTable:
         self.routes: dict[str, Route] = {}
         self.adapters: dict[str, str] = {}
         """The model of each LoRA adapter."""
+        self.aliases: dict[str, str] = {}
+        """The model of each further name."""
         self.workers: dict[str, str] = {}
         self.policy = Policy()
         self.known = False
@@ -49,7 +51,7 @@ class RouteTable:
         self._warning = WarnOnce(log, "The router follows the manager again.")
 
     def route_for(self, name: str) -> Route | None:
-        return self.routes.get(name) or self.routes.get(self.adapters.get(name, ""))
+        return self.routes.get(name) or self.routes.get(self.adapters.get(name) or self.aliases.get(name, ""))
 
     async def load(self) -> None:
         try:
@@ -110,15 +112,17 @@ class RouteTable:
             self.policy = update.policy
         for alias, route in changed.items():
             old = self.routes.pop(alias, None)
-            for adapter in old.loras if old else ():
-                if self.adapters.get(adapter) == alias:
-                    del self.adapters[adapter]
+            for index, names in ((self.adapters, old.loras), (self.aliases, old.aliases)) if old else ():
+                for name in names:
+                    if index.get(name) == alias:
+                        del index[name]
             route = route and _without_unknown_targets(route)
             if old and not update.settled:
                 route = self._with_unreported(old, route)
             if route:
                 self.routes[alias] = route
                 self.adapters.update(dict.fromkeys(route.loras, alias))
+                self.aliases.update(dict.fromkeys(route.aliases, alias))
         self.known = True
         for listener in self.listeners:
             listener(changed.keys())

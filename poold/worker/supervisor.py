@@ -4,12 +4,14 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from urllib.parse import unquote
 
 from poold.config.schema import Config
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.inference import Answer, Backend, Call, NotDelivered, Sink, UpstreamFailed
 from poold.domain.models.instance import Assignment, Holdup, InstanceReport, Level
+from poold.domain.paths import is_listed
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import Tasks
 from poold.worker.instance.context import InstanceContext
@@ -159,6 +161,10 @@ class Supervisor:
                 self._inherited[instance_id] = leases
 
     async def _serve(self, target: Instance, call: Call, sink: Sink, began: float) -> Answer:
+        if call.line and not is_listed(unquote(call.line.target.partition("?")[0]), target.spec.paths):
+            raise PoolError(
+                Code.NOT_FOUND, f"That path is not among those that the spec of {target.spec.alias!r} lists."
+            )
         for _ in range(_DELIVERY_TRIES):
             if self._successor:
                 raise PoolError(Code.WORKER_UNAVAILABLE, _HANDED_OVER)
@@ -252,6 +258,9 @@ class Supervisor:
             async with asyncio.timeout(patience_s):
                 await instance.slots.acquire(lease)
         except TimeoutError:
+            if instance.spec.spill_after_s is not None:
+                # Otherwise a cold model would never start, and all its requests would spill.
+                instance.insist()
             doing = self.scheduler.decision.waits.get(instance.id) or instance.detail
             doing = doing or ("busy" if instance.phase is Phase.ACTIVE else f"at {level_of(instance).name}")
             raise PoolError(

@@ -33,7 +33,7 @@ def sleep_policy(instance: Instance, defaults: SleepConfig) -> SleepPolicy:
     return SleepPolicy(
         level1_after_s=chosen(own.level1_after_s, defaults.level1_after_s),
         level2_after_s=chosen(own.level2_after_s, defaults.level2_after_s),
-        unload_after_s=chosen(own.unload_after_s, defaults.unload_after_s),
+        unload_after_s=0 if instance.spec.rules.is_remote else chosen(own.unload_after_s, defaults.unload_after_s),
         min_awake_s=chosen(own.min_awake_s, defaults.min_awake_s),
         can_sleep=instance.driver.can_sleep and not record.level1_failed,
         can_level1=not record.unified_memory,

@@ -28,6 +28,7 @@ from poold.domain.wire.term import Term
 from poold.engines.catalog import Catalog
 from poold.engines.errors import EngineFailure
 from poold.engines.weights.files import cached_models
+from poold.launchers.base import RunningEngine
 from poold.launchers.ports import Ports
 from poold.store.files import StateFiles
 from poold.telemetry.events import EventFeed
@@ -35,9 +36,10 @@ from poold.util.tasks import Tasks, within
 from poold.util.threads import in_own_thread
 from poold.util.units import GIB, MIB
 from poold.worker.devices.monitor import Claim, DeviceMonitor
-from poold.worker.instance.adoption import Adoption, adopt
+from poold.worker.drivers.adoption import Adoption, adopt
+from poold.worker.drivers.engine import EngineDriver
+from poold.worker.drivers.remote import RemoteDriver
 from poold.worker.instance.context import DriverContext
-from poold.worker.instance.engine_driver import EngineDriver
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.lifecycle import Phase
 from poold.worker.instance.logs import remove_old_logs
@@ -246,8 +248,8 @@ class Worker:
         if self._base.leaving:
             raise PoolError(Code.WORKER_UNAVAILABLE, f"{self.config.node.id} is shutting down.")
         uuids = tuple(self.monitor.devices[index].uuid for index in assignment.allocation.devices)
-        on_socket = self.config.worker.engine_sockets
-        port = None if on_socket else self._context.ports.take(assignment.id, assignment.allocation.gpus)
+        needs_no_port = self.config.worker.engine_sockets or assignment.spec.rules.is_remote
+        port = None if needs_no_port else self._context.ports.take(assignment.id, assignment.allocation.gpus)
         record = InstanceRecord(
             assignment=assignment,
             created_at=time.time(),
@@ -257,7 +259,7 @@ class Worker:
             wanted=assignment.warm,
             port=port,
         )
-        driver = EngineDriver(record, self._context)
+        driver = self._new_driver(record)
         try:
             await driver.file.create(record)
         except OSError as error:
@@ -265,6 +267,10 @@ class Worker:
             message = f"{self._context.records} cannot be written: {error.strerror or 'the disk does not answer'}."
             raise PoolError(Code.RESOURCE_INSUFFICIENT, message) from None
         return self.supervisor.add(record, driver)
+
+    def _new_driver(self, record: InstanceRecord, running: RunningEngine | None = None) -> EngineDriver:
+        kind = RemoteDriver if record.assignment.spec.rules.is_remote else EngineDriver
+        return kind(record, self._context, running)
 
     def _resize(self, assignment: Assignment) -> Allocation:
         allocation, spec = assignment.allocation, assignment.spec
@@ -284,7 +290,7 @@ class Worker:
                 )
         for adoption in await asyncio.gather(*(adopt(each, self._context) for each in records if each.is_usable)):
             record = self._on_present_devices(adoption)
-            self.supervisor.add(record, EngineDriver(record, self._context, adoption.running))
+            self.supervisor.add(record, self._new_driver(record, adoption.running))
             if adoption.continues and record.process:
                 name = record.assignment.spec.alias
                 message = f"adopted {name} on {self.config.node.id} (pid {record.process.pid}, {record.phase})"
@@ -311,12 +317,12 @@ class Worker:
         ledger = self.supervisor.scheduler.ledger()
         return [
             Claim(
-                process.pid,
+                session,
                 occupant.held_at(occupant.level),
                 tuple(occupant.shares) if occupant.moving else (),
             )
             for occupant in ledger
-            if (process := self.supervisor.instances[occupant.id].record.process)
+            if (session := self.driver_of(self.supervisor.instances[occupant.id]).session)
         ]
 
     def _devices_changed(self, what: str) -> None:

@@ -1,7 +1,8 @@
-"""Pauses and keep-alives, with real vLLM taking turns with a fake model on a simulated GPU."""
+"""Pauses, keep-alives and spills, with real vLLM beside a fake model."""
 
 import asyncio
 import re
+import subprocess
 import sys
 
 import anthropic
@@ -11,7 +12,7 @@ import pytest
 from tests.support.pool import say
 from tests.support.real import CHAT
 from tests.support.stand_ins import forwarder
-from tests.support.waiting import until
+from tests.support.waiting import free_port, until
 
 STORY = "Write a long story about a lighthouse."
 GREEDY = {"max_tokens": 30, "temperature": 0}
@@ -111,3 +112,39 @@ async def test_official_clients_read_keep_alives_and_raise_on_the_error_event(co
     assert "Paris" in first and "Paris" in second
     assert [type(each) for each in errors] == [openai.APIError, anthropic.APIStatusError]
     assert all("1024" in str(each) for each in errors)
+
+
+async def test_real_vllm_is_a_remote_model_for_both_clients_and_takes_a_spill(real, nodes):
+    assert (await real.admin(CHAT, "wake")).status == 200
+    [socket] = [each["socket"] for each in real.records() if each["assignment"]["spec"]["alias"] == CHAT]
+    port = free_port()
+    # The shared engine listens on a socket, so its bytes are copied to a port.
+    with subprocess.Popen([sys.executable, forwarder.__file__, socket, "--port", str(port)]) as forwarding:
+        try:
+            remote = {"engine": "remote", "url": f"http://127.0.0.1:{port}/v1", "served_name": CHAT}
+            local = {"fake": True, "capacity": 1, "fallbacks": ["far"], "spill_after_s": 0.1}
+            node = await nodes(models={"far": remote, "local": local})
+            await node.running("local")
+            asked = {"model": "far", "messages": say(STORY), "max_tokens": 8}
+            expected = (await real.chat(CHAT, STORY, max_tokens=8, temperature=0)).text
+            await node.call("PATCH", "/admin/models/far", {"overrides": {"temperature": 0}})
+            await until(lambda: says(node, "far", expected))
+
+            chat = node.openai().chat.completions
+            assert (await chat.create(**asked)).choices[0].message.content == expected
+            chunks = [each async for each in await chat.create(**asked, stream=True)]
+            assert "".join(each.choices[0].delta.content or "" for each in chunks) == expected
+            messages = anthropic.AsyncAnthropic(base_url=node.url(), api_key="none", max_retries=0).messages
+            assert (await messages.create(**asked)).content[0].text == expected
+            async with messages.stream(**asked) as stream:
+                assert await stream.get_final_text() == expected
+
+            held = await node.stream("local", fake={"hold_after": 1})
+            assert await says(node, "local", expected)
+            held.close()
+        finally:
+            forwarding.kill()
+
+
+async def says(node, model, text):
+    return (await node.chat(model, STORY, max_tokens=8)).text == text

@@ -9,6 +9,7 @@ import click
 
 from poold.cli.client import Pool
 from poold.cli.command import ListingGroup, completing, with_pool
+from poold.cli.fields import fields_from
 from poold.cli.output.screen import Screen, moment, table, text
 from poold.domain import codec
 from poold.domain.access import KeySpec, KeyView
@@ -106,19 +107,25 @@ async def list_splits(pool: Pool, screen: Screen) -> None:
 @splits.command("set")
 @click.argument("name")
 @click.argument("targets", metavar="MODEL=WEIGHT...", nargs=-1, required=True)
+@click.option("--default", "defaults", metavar="NAME=VALUE", multiple=True, help="Set where a request leaves it out.")
+@click.option("--override", "overrides", metavar="NAME=VALUE", multiple=True, help="Set in every request.")
 @with_pool
-async def set_split(pool: Pool, screen: Screen, name: str, targets: tuple[str, ...]) -> None:
+async def set_split(
+    pool: Pool, screen: Screen, name: str, targets: tuple[str, ...], **presets: tuple[str, ...]
+) -> None:
     """Make or change a split.
 
     \b
       poold splits set chat qwen=90 qwen-next=10
+      poold splits set coder:fast coder=1 --override chat_template_kwargs.enable_thinking=false
     """
     weights = {}
     for target in targets:
         if not (parts := re.fullmatch(r"(.+)=([0-9]*\.?[0-9]+)%?", target)):
             raise invalid(f"{shown(target)} is not MODEL=WEIGHT, such as qwen=90.")
         weights[parts[1]] = float(parts[2])
-    split = await pool.call(ops.PUT_SPLIT, codec.read_strictly({"name": name, "targets": weights}, Split))
+    fields = fields_from(f"{field}.{each}" for field, members in presets.items() for each in members)
+    split = await pool.call(ops.PUT_SPLIT, codec.read_strictly({"name": name, "targets": weights} | fields, Split))
     screen.result(split, f"{split.name} goes to {_shares(split)}.")
 
 
@@ -156,7 +163,7 @@ async def usage(pool: Pool, screen: Screen, by: tuple[str, ...], **query: str | 
 
 async def _names_served(pool: Pool) -> set[str]:
     models = (await pool.call(ops.LIST_MODELS, Nothing())).models
-    names = {name for model in models for name in (model.alias, *model.loras)}
+    names = {name for model in models for name in model.names}
     return names | {split.name for split in (await pool.call(ops.LIST_SPLITS, Nothing())).splits}
 
 

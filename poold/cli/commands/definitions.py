@@ -6,8 +6,7 @@ from typing import Any
 
 import attrs
 import click
-import tomli_w
-from attrs import evolve, frozen
+from attrs import frozen
 
 from poold.cli.client import Pool
 from poold.cli.command import with_pool
@@ -23,8 +22,6 @@ from poold.domain.splits import Split
 from poold.domain.wire import messages as m
 from poold.domain.wire import operations as ops
 
-# TOML lets these control characters stand in a string, and a terminal would obey them.
-_ESCAPES = {code: f"\\u{code:04x}" for code in range(0x80, 0xA0)}
 _HEADING = "# A pool's models and splits, for `poold apply` or a config file.\n"
 _ABOUT_SECRETS = f'# "{HIDDEN}" stands for a hidden value. `poold apply` keeps the one that the pool has.\n'
 
@@ -32,7 +29,7 @@ _ABOUT_SECRETS = f'# "{HIDDEN}" stands for a hidden value. `poold apply` keeps t
 @click.command()
 @with_pool
 async def export(pool: Pool, screen: Screen) -> None:
-    """Print the pool's models and splits as TOML, with env values hidden.
+    """Print the pool's models and splits as TOML, with their secrets hidden.
 
     API keys are left out, and so are instances that were started on a worker directly.
     """
@@ -42,14 +39,16 @@ async def export(pool: Pool, screen: Screen) -> None:
             alias: {name: value for name, value in spec_fields(model).items() if name != "alias"}
             for alias, model in models.items()
         },
-        "splits": {name: {"targets": split.targets} for name, split in splits.items()},
+        "splits": {
+            name: {key: value for key, value in codec.write_briefly(split).items() if key != "name"}
+            for name, split in splits.items()
+        },
     }
     if screen.as_json:
         screen.result(tables)
         return
-    heading = _HEADING + (_ABOUT_SECRETS if any(model.env for model in models.values()) else "")
-    toml = tomli_w.dumps({name: table for name, table in tables.items() if table})
-    click.echo(f"{heading}\n{toml.translate(_ESCAPES)}".encode(), nl=False)
+    heading = _HEADING + (_ABOUT_SECRETS if any(model.secrets() for model in models.values()) else "")
+    screen.toml(heading, {name: table for name, table in tables.items() if table})
 
 
 @frozen
@@ -110,9 +109,9 @@ async def _defined(pool: Pool) -> tuple[dict[str, m.ModelView], dict[str, Split]
 def _model_steps(wanted: Mapping[str, ModelSpec], models: Mapping[str, m.ModelView]) -> Iterator[ApplyStep]:
     for alias, spec in wanted.items():
         model = models.get(alias)
-        for variable, value in spec.env.items():
-            if value == HIDDEN and not (model and variable in model.env):
-                problem = f"env.{variable} of {alias!r} is hidden, and this pool does not have its value"
+        for at, value in spec.secrets().items():
+            if value == HIDDEN and not (model and at in model.secrets()):
+                problem = f"{at} of {alias!r} is hidden, and this pool does not have its value"
                 raise invalid(f"{problem}. Write it into the file. Nothing was changed.")
         if model is None:
             yield ApplyStep("add", f"model {alias}", ops.REGISTER_MODEL, spec)
@@ -123,23 +122,22 @@ def _model_steps(wanted: Mapping[str, ModelSpec], models: Mapping[str, m.ModelVi
 
 def _differences(spec: ModelSpec, model: m.ModelView) -> dict[str, Any]:
     now, wanted = spec_fields(model), codec.write_briefly(spec)
-    if _has_this_env(model, spec):
-        now, wanted = now | {"env": None}, wanted | {"env": None}
-    changes = {name: wanted.get(name) for name in now | wanted if now.get(name) != wanted.get(name)}
+    compared = codec.write_briefly(spec.without_secrets()) if _has_these_secrets(model, spec) else wanted
+    changes = {name: wanted.get(name) for name in now | wanted if now.get(name) != compared.get(name)}
     if changes.get("sleep"):
         # The pool merges this table, so each entry to remove has to be set to null.
         changes["sleep"] = dict.fromkeys(attrs.fields_dict(SleepOverrides)) | changes["sleep"]
     return changes
 
 
-def _has_this_env(model: m.ModelView, spec: ModelSpec) -> bool:
-    """The pool hides the values of `env`, so they are compared through the launch hash."""
-    if model.env.keys() != spec.env.keys():
+def _has_these_secrets(model: m.ModelView, spec: ModelSpec) -> bool:
+    """The pool hides their values, so they are compared through the launch hash."""
+    if model.secrets().keys() != spec.secrets().keys():
         return False
-    if all(value == HIDDEN for value in spec.env.values()):
+    if all(value == HIDDEN for value in spec.secrets().values()):
         return True
-    guess = evolve(codec.read_strictly(spec_fields(model), ModelSpec), env=spec.env).launch_hash()
-    return guess == model.wanted_launch_hash
+    guess = codec.read_strictly(spec_fields(model), ModelSpec).with_secrets_of(spec)
+    return guess.launch_hash() == model.wanted_launch_hash
 
 
 def _removals(

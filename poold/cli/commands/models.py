@@ -13,6 +13,7 @@ from poold.cli.readiness import until_ready, wait_options
 from poold.domain import codec
 from poold.domain.errors import invalid
 from poold.domain.models.instance import Level
+from poold.domain.presets import merged
 from poold.domain.wire import messages as m
 from poold.domain.wire import operations as ops
 
@@ -52,6 +53,8 @@ async def add(pool: Pool, screen: Screen, no_wait: bool, timeout: float | None, 
     \b
       poold models add Qwen/Qwen3-8B --alias qwen --max-model-len 8192
       poold models add meta-llama/Llama-3.1-8B --env HF_TOKEN priority=5
+      poold models add unsloth/Qwen3-8B-GGUF:Q4_K_M --alias qwen
+      poold models add tts engine=command command="my-server --port {port}" memory_gib=2
       poold models add trial --fake
     """
     await until_ready(pool, screen, await pool.call(ops.REGISTER_MODEL, spec_from(**given)), no_wait, timeout)
@@ -86,11 +89,11 @@ async def change(
     before = codec.write(await pool.call(ops.GET_MODEL, m.ByAlias(alias)))
     for name in {each.partition(".")[0] for each in (*assignments, *unset)} & set(TABLES):
         if isinstance(entries := changes.get(name, {}), dict):
-            changes[name] = before[name] | entries
+            changes[name] = merged(before[name] or {}, entries)
     for name, dot, entry in (each.partition(".") for each in unset):
         if not dot:
             changes[name] = None
-        elif name not in TABLES or entry not in before[name]:
+        elif name not in TABLES or entry not in (before[name] or {}):
             raise invalid(f"{alias} has no {name}.{entry}.")
         elif name == "sleep" and changes[name]:
             changes[name][entry] = None

@@ -3,10 +3,12 @@
 import json
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import click
+import tomli_w
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
@@ -18,6 +20,8 @@ from poold.domain.wire.messages import Done
 Cell = Text | str | int | None
 
 _UNLIMITED_WIDTH = 10_000
+# TOML lets these control characters stand in a string, and a terminal would obey them.
+_TOML_ESCAPES = {code: f"\\u{code:04x}" for code in range(0x80, 0xA0)}
 _REPEAT_PROGRESS_S = 2
 _STYLES = {
     "RUNNING": "green",
@@ -106,6 +110,9 @@ class Screen:
                 self.out.print(part)
             # Strip the spaces with which rich pads each row.
             click.echo("\n".join(line.rstrip() for line in rendered.get().splitlines()), color=True)
+
+    def toml(self, heading: str, tables: Mapping[str, Any]) -> None:
+        click.echo(f"{heading}\n{tomli_w.dumps(tables).translate(_TOML_ESCAPES)}".encode(), nl=False)
 
     def note(self, message: str) -> None:
         self._aside.print(text(message), soft_wrap=not self._aside.is_terminal)

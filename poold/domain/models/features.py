@@ -20,16 +20,20 @@ _ADDED_FIELDS = [name for name in attrs.fields_dict(ModelSpec) if name not in _I
 
 
 def own_features() -> tuple[str, ...]:
-    return _features(engine_names(), _ADDED_FIELDS)
+    return *_features(engine_names(), _ADDED_FIELDS), *(
+        use for name in engine_names() for use in rules_named(name).added
+    )
 
 
 def missing_features(spec: ModelSpec, declared: Collection[str]) -> str:
     """The features that `spec` uses and `declared` lacks, in words. The text is empty if there are none."""
-    used = _features([spec.engine], [name for name in _ADDED_FIELDS if _is_set(spec, name)])
-    return " and ".join(feature for feature in used if feature not in declared)
+    used = _features([spec.engine], [name for name in _ADDED_FIELDS if is_set(spec, name)])
+    return " and ".join(
+        feature for feature in (*used, *rules_named(spec.engine).added_uses(spec)) if feature not in declared
+    )
 
 
-def _is_set(spec: ModelSpec, name: str) -> bool:
+def is_set(spec: ModelSpec, name: str) -> bool:
     default: Any = getattr(attrs.fields(ModelSpec), name).default
     return bool(getattr(spec, name) != (default.factory() if hasattr(default, "factory") else default))
 

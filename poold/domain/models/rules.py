@@ -29,6 +29,12 @@ class EngineRules(Protocol):
     """Another instance can continue a broken stream, with no token lost or repeated."""
     in_every_release: ClassVar[bool] = False
     """Every poold has this engine, so daemons need not declare it."""
+    added: ClassVar[tuple[str, ...]] = ()
+    """What the engine has learnt to do with fields that the first release had. Each is a feature."""
+    is_remote: ClassVar[bool] = False
+    """Someone else runs the server, so poold starts nothing."""
+    is_foreign: ClassVar[bool] = False
+    """poold does not know the server. It reads no metrics from it, and expects no particular end of its streams."""
 
     @classmethod
     def check(cls, spec: "ModelSpec") -> None:
@@ -39,6 +45,15 @@ class EngineRules(Protocol):
     def is_default_for(cls, spec: "ModelSpec") -> bool:
         """Whether the engine takes this spec if it names none. Only the fields before `engine` are set yet."""
         return False
+
+    @classmethod
+    def added_uses(cls, spec: "ModelSpec") -> tuple[str, ...]:
+        """Those of `added` that the spec makes use of."""
+        return ()
+
+    @classmethod
+    def sleeps(cls, spec: "ModelSpec") -> bool:
+        return cls.can_sleep
 
     @classmethod
     def slots(cls, spec: "ModelSpec") -> int:

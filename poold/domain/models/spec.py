@@ -4,8 +4,11 @@ import hashlib
 import logging
 import re
 import shlex
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Any, Self
+from urllib.parse import urlsplit
 
 import msgspec
 from attrs import Factory, evolve, field, frozen
@@ -14,11 +17,14 @@ from poold.domain import checks, codec
 from poold.domain.checks import FieldError, between, must_be, not_negative, positive
 from poold.domain.gpus import GpuSet
 from poold.domain.models.rules import EngineChoice, EngineRules, default_engine, registered_name, rules_for
+from poold.domain.paths import is_plain_path
+from poold.domain.presets import Preset, check_preset, check_table
 
 log = logging.getLogger(__name__)
 
 HIDDEN = "***"
 MAX_REPLICAS = 1000
+HEALTH_PATH = "/health"
 AUTO, NONE = "auto", "none"
 
 # A change to one of these fields needs a new engine. The other fields change in place.
@@ -42,6 +48,13 @@ _LAUNCH_FIELDS = frozenset(
         "loras",
         "engine",
         "runtime",
+        "command",
+        "image",
+        "health_path",
+        "sleep_call",
+        "wake_call",
+        "url",
+        "api_key",
         "fake",
         "fake_response",
         "fake_delay_ms",
@@ -67,6 +80,29 @@ class SleepOverrides:
     """By default, quantized, LoRA and speculating models and those with no usable probe skip level 2."""
 
 
+def _is_base_url(_: object, attribute: Any, value: str | None) -> None:
+    """The value is not shown, since it may hold a secret."""
+    with suppress(ValueError):
+        url = urlsplit(value or "")
+        is_bare = re.fullmatch(r"https?://[!-~]+", value or "") and not re.search(r"[@?#]", value or "")
+        if value is None or (is_bare and url.hostname and url.port != 0):
+            return
+    problem = "must be a base such as https://api.example.com/v1, with no user or query. A key goes in api_key"
+    raise FieldError(attribute.name, problem)
+
+
+_request_path = must_be("a path that begins with /", lambda path: re.fullmatch(r"/[!-~]*", path))
+
+
+@frozen(kw_only=True)
+class ServerCall:
+    """A POST that poold sends to a command's server."""
+
+    path: str = field(validator=_request_path)
+    body: dict[str, Any] | None = field(default=None, validator=check_table)
+    headers: dict[str, str] = field(factory=dict, repr=False, validator=checks.http_headers)
+
+
 @frozen(kw_only=True)
 class ModelSpec:
     alias: str = field(validator=checks.name)
@@ -83,7 +119,7 @@ class ModelSpec:
     gpu_memory_utilization: float | None = field(
         default=None, validator=must_be("a fraction above 0 and at most 1", lambda value: 0 < value <= 1)
     )
-    memory_gib: float | None = field(default=None, validator=positive)
+    memory_gib: float | None = field(default=None, validator=not_negative)
     exclusive: bool = False
 
     max_model_len: int | None = field(default=None, validator=positive)
@@ -100,6 +136,38 @@ class ModelSpec:
     engine: EngineChoice = field(default=Factory(default_engine, takes_self=True), converter=registered_name)
     runtime: str | None = field(default=None, validator=checks.name)
 
+    command: tuple[str, ...] = ()
+    """The argv of a command's server, in which {port} and {model} are filled in."""
+    image: str | None = field(default=None, validator=checks.image)
+    health_path: str = field(
+        default=HEALTH_PATH,
+        validator=must_be("a path that begins with /, or empty", re.compile("(/[!-~]*)?").fullmatch),
+    )
+    stop_command: tuple[str, ...] = ()
+    sleep_call: ServerCall | None = None
+    wake_call: ServerCall | None = None
+    url: str | None = field(default=None, validator=_is_base_url)
+    """The base of a remote service."""
+    api_key: str | None = field(default=None, repr=False, validator=checks.secrets)
+    served_name: str | None = field(
+        default=None, validator=must_be("1 to 1,000 characters", lambda name: 0 < len(name) <= 1000)
+    )
+    """The `model` that a command's server or a remote service expects. By default it is the alias."""
+    paths: tuple[str, ...] = field(
+        default=(),
+        validator=must_be("plain paths such as /voices or /api/", lambda paths: all(map(is_plain_path, paths))),
+    )
+    """What `/upstream` may reach. An entry that ends in a slash is a prefix."""
+
+    aliases: tuple[str, ...] = field(default=(), validator=checks.names)
+    description: str | None = field(
+        default=None, validator=must_be("at most 2,000 characters", lambda text: len(text) <= 2000)
+    )
+    defaults: Preset = field(factory=dict, validator=check_preset)
+    """Members of the request's body that are set where the client has left them out."""
+    overrides: Preset = field(factory=dict, validator=check_preset)
+    """Those that are always set."""
+
     min_replicas: int = field(default=1, validator=between(0, MAX_REPLICAS))
     max_replicas: int | None = field(default=None, validator=between(1, MAX_REPLICAS))
     always_on: bool = False
@@ -110,6 +178,8 @@ class ModelSpec:
     sleep: SleepOverrides = SleepOverrides()
     request_timeout_s: float | None = field(default=None, validator=not_negative)
     fallbacks: tuple[str, ...] = field(default=(), validator=checks.names)
+    spill_after_s: float | None = field(default=None, validator=not_negative)
+    """A request that has waited this long for a slot or a wake goes to the fallbacks."""
 
     fake: bool = False
     fake_response: str | None = None
@@ -134,7 +204,7 @@ class ModelSpec:
             raise FieldError("kv_cache_tokens", "has no effect beside memory_gib or gpu_memory_utilization; keep one")
         if self.kv_cache_tokens and self.kv_cache_tokens < (self.max_model_len or 0):
             raise FieldError("kv_cache_tokens", f"must be at least max_model_len, which is {self.max_model_len}")
-        if self.gpu_memory_utilization and self.memory_gib:
+        if self.gpu_memory_utilization and self.memory_gib is not None:
             raise FieldError("memory_gib", "says the same as gpu_memory_utilization; keep one of them")
         if self.min_replicas > self.most_replicas:
             raise FieldError("max_replicas", f"must be at least min_replicas, which is {self.min_replicas}")
@@ -143,6 +213,10 @@ class ModelSpec:
         if self.alias in self.fallbacks or self.alias in self.loras:
             where = "loras" if self.alias in self.loras else "fallbacks"
             raise FieldError(where, "must not hold the model's own alias")
+        if self.aliases and (len(set(self.names)) < len(self.names) or set(self.aliases) & set(self.fallbacks)):
+            raise FieldError("aliases", "must differ from each other, and from the alias, the loras and the fallbacks")
+        if self.spill_after_s is not None and not self.fallbacks:
+            raise FieldError("spill_after_s", "has no effect without fallbacks")
         self._check_env_and_loras()
 
     def _check_env_and_loras(self) -> None:
@@ -163,6 +237,16 @@ class ModelSpec:
     def source(self) -> str:
         """What the engine is told to load."""
         return self.model_path or self.model_name or self.alias
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Every name that a client can ask this model for, the alias first."""
+        return self.alias, *self.loras, *self.aliases
+
+    @property
+    def hub_id(self) -> str | None:
+        """`model_name` without its quantisation."""
+        return self.model_name and self.model_name.partition(":")[0]
 
     @property
     def most_replicas(self) -> int:
@@ -197,11 +281,35 @@ class ModelSpec:
         return _digest(self.env)
 
     def without_secrets(self) -> Self:
-        return evolve(self, env=dict.fromkeys(self.env, HIDDEN))
+        return self._with_secrets(lambda _: HIDDEN)
+
+    def with_secrets_of(self, known: "ModelSpec") -> Self:
+        """Restores the values that a client read as hidden and has sent back unchanged."""
+        own, real = self.secrets(), known.secrets()
+        return self._with_secrets(lambda at: real.get(at, HIDDEN) if own[at] == HIDDEN else own[at])
+
+    def secrets(self) -> dict[str, str]:
+        """By their paths, such as `env.HF_TOKEN`."""
+        found = {f"env.{name}": value for name, value in self.env.items()}
+        for at, call in (("sleep_call", self.sleep_call), ("wake_call", self.wake_call)):
+            found |= {f"{at}.headers.{name}": value for name, value in call.headers.items()} if call else {}
+        return found | {"api_key": self.api_key} if self.api_key else found
+
+    def _with_secrets(self, value_at: Callable[[str], str]) -> Self:
+        def changed(at: str, call: ServerCall | None) -> ServerCall | None:
+            return call and evolve(call, headers={name: value_at(f"{at}.headers.{name}") for name in call.headers})
+
+        return evolve(
+            self,
+            env={name: value_at(f"env.{name}") for name in self.env},
+            api_key=self.api_key and value_at("api_key"),
+            sleep_call=changed("sleep_call", self.sleep_call),
+            wake_call=changed("wake_call", self.wake_call),
+        )
 
     def hide_secrets(self, text: str) -> str:
         # Short values such as "1" are not secrets, and masking them would garble the text.
-        for value in self.env.values():
+        for value in (each.removeprefix("Bearer ") for each in self.secrets().values()):
             if len(value) >= 8:
                 text = text.replace(value, HIDDEN)
         return text

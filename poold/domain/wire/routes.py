@@ -7,6 +7,7 @@ from attrs import field, frozen
 from poold.domain.access import KeyView
 from poold.domain.errors import Code
 from poold.domain.models.instance import Holdup
+from poold.domain.presets import Preset
 from poold.domain.splits import Split
 
 PROTOCOL = 2
@@ -44,6 +45,15 @@ class Route:
     loras: tuple[str, ...] = ()
     fallbacks: tuple[str, ...] = ()
     request_timeout_s: float | None = None
+    aliases: tuple[str, ...] = ()
+    description: str | None = None
+    served_name: str | None = None
+    defaults: Preset = field(factory=dict)
+    overrides: Preset = field(factory=dict)
+    paths: tuple[str, ...] = ()
+    spill_after_s: float | None = None
+    marks_stream_ends: bool = True
+    """A stream that stops without its API's last event has failed."""
     resumable: bool = True
     """The model's engines can continue a broken stream."""
     why_none: str | None = None

@@ -8,29 +8,29 @@ from contextlib import suppress
 from typing import Self
 
 import aiohttp
+from attrs import evolve
 
 from poold.config.loading import expand_home
-from poold.config.schema import Config, LlamaCppConfig
+from poold.config.schema import Config, LlamaCppConfig, LlamaCppRuntime
 from poold.domain.checks import FieldError
 from poold.domain.errors import Code
 from poold.domain.gpus import even_split
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec
-from poold.engines.base import Command, Engine, Progress
+from poold.engines.base import Command, Container, Engine, NativeCommand, Progress
 from poold.engines.control import Control
 from poold.engines.errors import EngineFailure, Retry
-from poold.engines.flags import check_args
+from poold.engines.flags import check_args, paths_in
 from poold.engines.llamacpp import flags
 from poold.engines.llamacpp.control import LlamaCppControl, task_path
 from poold.engines.llamacpp.facts import facts_of
 from poold.engines.names import EngineName
-from poold.engines.weights.files import fetch_files, inspect_files
+from poold.engines.weights.files import ModelFiles, fetch_files, inspect_files
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
 
-# Older builds do not know the word "all".
-_ALL_LAYERS = 999
+_FROM_THE_HUB, _IN_A_RUNTIME = "use of GGUF files from the Hub", "use of runtimes for llama.cpp"
 _FIND_TIMEOUT_S = 30
 
 
@@ -52,7 +52,8 @@ _CAUSES = (
 class LlamaCpp(Engine):
     name = EngineName.LLAMACPP
     in_every_release = True
-    own_fields = ("gpu_layers",)
+    own_fields = ("gpu_layers", "runtime")
+    added = (_FROM_THE_HUB, _IN_A_RUNTIME)
     # llama-server takes a host that ends in ".sock" for a Unix socket.
     socket_flag = "--host"
 
@@ -62,20 +63,30 @@ class LlamaCpp(Engine):
 
     @classmethod
     def check(cls, spec: ModelSpec) -> None:
-        if not (spec.model_path or spec.fake):
-            raise FieldError("model_path", "is required, since llama.cpp runs a .gguf file on the worker's host")
+        if not (spec.model_path or spec.model_name or spec.fake):
+            raise FieldError("model_path", "is required: a .gguf file. For one on the Hub, set model_name instead")
         super().check(spec)
         check_args(spec.args, flags.RESERVED, abbreviated=False)
 
     @classmethod
     def _why_not(cls, field: str) -> str:
-        if field == "runtime":
-            return "names an install of vLLM, and this model's engine is llama.cpp"
-        return "is only for vLLM; for llama.cpp, put --lora in args"
+        if field == "loras":
+            return "is only for vLLM; for llama.cpp, put --lora in args"
+        return super()._why_not(field)
 
     @classmethod
     def is_default_for(cls, spec: ModelSpec) -> bool:
-        return (spec.model_path or "").lower().endswith(".gguf")
+        if spec.model_path:
+            return spec.model_path.lower().endswith(".gguf")
+        return re.fullmatch(r".+/(.+:.*|.+[-_.]gguf)", spec.model_name or "", re.IGNORECASE) is not None
+
+    @classmethod
+    def added_uses(cls, spec: ModelSpec) -> tuple[str, ...]:
+        return (_FROM_THE_HUB,) * (not (spec.model_path or spec.fake)) + (_IN_A_RUNTIME,) * bool(spec.runtime)
+
+    @classmethod
+    def native_command(cls, argv: Sequence[str]) -> NativeCommand | None:
+        return flags.native_command(argv)
 
     @classmethod
     def slots(cls, spec: ModelSpec) -> int:
@@ -89,6 +100,8 @@ class LlamaCpp(Engine):
     def __init__(self, config: LlamaCppConfig, environ: Mapping[str, str]) -> None:
         self.config = config
         self._environ = environ
+        self._fetched: dict[str, ModelFiles] = {}
+        """By launch hash."""
 
     @classmethod
     def from_config(cls, config: Config, environ: Mapping[str, str]) -> Self:
@@ -97,27 +110,39 @@ class LlamaCpp(Engine):
     def reconfigure(self, config: Config) -> None:
         self.config = config.llamacpp
 
+    def runtimes(self) -> tuple[str, ...]:
+        return tuple(self.config.runtimes)
+
     async def installed(self) -> bool:
-        search = in_own_thread(shutil.which, self.config.command[0], os.X_OK, self._environ.get("PATH"))
-        with suppress(TimeoutError):
-            return bool(await within(search, _FIND_TIMEOUT_S))
-        return False
+        return await self._has_program(self.config)
 
     async def inspect(self, spec: ModelSpec) -> ModelFacts:
-        return facts_of(await inspect_files(spec, self._environ, gguf=True), spec)
+        files = await inspect_files(spec, self._environ, gguf=True, projector=not flags.chooses_projector(spec.args))
+        return facts_of(files, spec)
 
     async def fetch(self, spec: ModelSpec, progress: Progress) -> ModelFacts:
         # The file is checked before the program, since a bad file fails on every host.
-        files = await fetch_files(spec, self._environ, progress, gguf=True)
-        if not await self.installed():
+        projector = not flags.chooses_projector(spec.args)
+        files = await fetch_files(spec, self._environ, progress, gguf=True, projector=projector)
+        if not await self._has_program(runtime := self._runtime(spec)):
             fix = "install llama.cpp, or set command under [llamacpp] to its llama-server"
-            raise EngineFailure(f"The program {self.config.command[0]!r} was not found; {fix}.", Retry.NEVER)
+            raise EngineFailure(f"The program {runtime.command[0]!r} was not found; {fix}.", Retry.NEVER)
+        self._fetched[spec.launch_hash()] = evolve(files, configs={})
         return facts_of(files, spec)
 
+    def container(self, spec: ModelSpec) -> Container | None:
+        runtime = self._runtime(spec)
+        if not runtime.image:
+            return None
+        files = self._files(spec)
+        reads = (*files.parts, *filter(None, [files.projector]), *paths_in(spec.args))
+        return Container(image=runtime.image, has_program=bool(_program_of(runtime)), reads=reads)
+
     async def command(self, spec: ModelSpec, allocation: Allocation, port: int) -> Command:
-        gpus = allocation.gpus
-        layers = _ALL_LAYERS if spec.gpu_layers is None else spec.gpu_layers
-        argv = [*self.config.command, "--model", expand_home(spec.source), "--alias", spec.alias]
+        gpus, files = allocation.gpus, self._files(spec)
+        layers = flags.ALL_LAYERS if spec.gpu_layers is None else spec.gpu_layers
+        argv = [*_program_of(self._runtime(spec)), "--model", files.parts[0], "--alias", spec.alias]
+        argv += ["--mmproj", files.projector] if files.projector else []
         argv += ["--host", "127.0.0.1", "--port", str(port), "--no-webui", "--no-slots", "--metrics"]
         argv += ["--ctx-size", str((allocation.max_model_len or 0) * flags.contexts(spec.args))]
         argv += ["--n-gpu-layers", str(layers if gpus else 0)]
@@ -137,3 +162,25 @@ class LlamaCpp(Engine):
                 if re.search(pattern, line):
                     return EngineFailure(f"{meaning}: {line}", retry, code, "\n".join(lines[max(at - 3, 0) : at + 5]))
         return None
+
+    def _files(self, spec: ModelSpec) -> ModelFiles:
+        return self._fetched.get(spec.launch_hash()) or ModelFiles(parts=(expand_home(spec.source),))
+
+    def _runtime(self, spec: ModelSpec) -> LlamaCppRuntime:
+        if spec.runtime and spec.runtime not in self.config.runtimes:
+            message = f"This host has no runtime {spec.runtime!r}; add it under [llamacpp.runtimes]."
+            raise EngineFailure(message, Retry.NEVER)
+        return self.config.runtimes[spec.runtime] if spec.runtime else self.config
+
+    async def _has_program(self, runtime: LlamaCppRuntime) -> bool:
+        if runtime.image:
+            return True
+        search = in_own_thread(shutil.which, runtime.command[0], os.X_OK, self._environ.get("PATH"))
+        with suppress(TimeoutError):
+            return bool(await within(search, _FIND_TIMEOUT_S))
+        return False
+
+
+def _program_of(runtime: LlamaCppRuntime) -> tuple[str, ...]:
+    """An image has a program of its own, which only another `command` replaces."""
+    return () if runtime.image and runtime.command == LlamaCppRuntime().command else runtime.command

@@ -1,11 +1,14 @@
 """The flags of `llama-server` that poold sets or reads."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
-from poold.engines.flags import LISTENING_ADVICE, count_of, value_of
+from poold.engines.base import NativeCommand
+from poold.engines.flags import LISTENING_ADVICE, count_of, number_in, take_flags, value_of
 
 _ADVICE = {
-    "--model -m --model-url -mu --hf-repo -hf -hfr --hf-file -hff --docker-repo -dr": "set model_path",
+    "--model -m --model-url -mu --hf-repo -hf -hfr --hf-file -hff --docker-repo -dr": "set model_path or model_name",
     "--models-dir --models-preset": "register each model with poold",
     "--alias -a": "set alias",
     "--ctx-size -c": "set max_model_len",
@@ -22,6 +25,8 @@ RESERVED = {flag: advice for flags, advice in _ADVICE.items() for flag in flags.
 
 
 _DEFAULT_SLOTS = 4
+# Older builds do not know the word "all".
+ALL_LAYERS = 999
 
 
 def slots(args: Sequence[str]) -> int:
@@ -36,3 +41,42 @@ def contexts(args: Sequence[str]) -> int:
 
 def _parallel(args: Sequence[str]) -> int:
     return count_of(args, "--parallel", "-np")
+
+
+def chooses_projector(args: Sequence[str]) -> bool:
+    return value_of(args, "--mmproj", "-mm", "--mmproj-url", "-mmu", "--no-mmproj", "--no-mmproj-auto") is not None
+
+
+_AS_FIELDS = {
+    flag: name
+    for name, spellings in {
+        "model_path": "--model -m",
+        "model_name": "--hf-repo -hf -hfr",
+        "file": "--hf-file -hff",
+        "context": "--ctx-size -c",
+        "layers": "--n-gpu-layers --gpu-layers -ngl",
+        "--api-key": "--api-key --api-key-file",
+        "set by poold": "--host --port --alias -a",
+    }.items()
+    for flag in spellings.split()
+}
+
+
+def native_command(argv: Sequence[str]) -> NativeCommand | None:
+    if not Path(argv[0]).name.startswith("llama-server"):
+        return None
+    taken, args = take_flags(argv[1:], _AS_FIELDS)
+    given = {name: " ".join(values) for name, values in taken.items()}
+    fields: dict[str, Any] = {"args": args}
+    if repository := given.get("model_name"):
+        # llama-server takes Q4_K_M where no quantisation is named.
+        repository, _, quantisation = repository.partition(":")
+        fields["model_name"] = f"{repository}:{Path(given.get('file', '')).name or quantisation or 'Q4_K_M'}"
+    elif "model_path" in given:
+        fields["model_path"] = given["model_path"]
+    if context := number_in(given.get("context", "0")):
+        fields["max_model_len"] = context // contexts(args) if isinstance(context, int) else context
+    if isinstance(layers := number_in(given.get("layers", "all")), int) and layers < ALL_LAYERS:
+        fields["gpu_layers"] = layers
+    runtime = {} if argv[0] == "llama-server" else {"command": [argv[0]]}
+    return NativeCommand(fields, runtime, ("--api-key",) * ("--api-key" in taken))

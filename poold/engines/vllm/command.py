@@ -1,11 +1,15 @@
 """vLLM's command line and environment."""
 
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
 from poold.config.loading import expand_home
 from poold.domain.models.sizing import Allocation
-from poold.domain.models.spec import ModelSpec
-from poold.engines.base import Command
-from poold.engines.flags import value_of
-from poold.engines.vllm.flags import is_given
+from poold.domain.models.spec import ModelSpec, is_hub_id
+from poold.engines.base import Command, NativeCommand
+from poold.engines.flags import number_in, take_flags, value_of
+from poold.engines.vllm.flags import is_given, size_of
 
 
 def vllm_command(program: tuple[str, ...], spec: ModelSpec, allocation: Allocation, port: int) -> Command:
@@ -46,3 +50,36 @@ def vllm_environment(*, on_gpus: bool) -> tuple[dict[str, str], dict[str, str]]:
         defaults["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
     # Stored responses are never freed, and no route of poold's could read them.
     return {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_RESPONSES_API_STORE": "0"}, defaults
+
+
+_AS_FIELDS = {
+    "--model": "model",
+    "--gpu-memory-utilization": "gpu_memory_utilization",
+    "--tensor-parallel-size": "tensor_parallel_size",
+    "-tp": "tensor_parallel_size",
+    "--max-model-len": "max_model_len",
+    "--lora-modules": "loras",
+    "--api-key": "--api-key",
+    **dict.fromkeys(("--host", "--port", "--served-model-name", "--enable-sleep-mode"), "set by poold"),
+}
+
+
+def native_command(argv: Sequence[str]) -> NativeCommand | None:
+    program, *words = argv
+    if Path(program).name == "vllm" and words[:1] == ["serve"]:
+        python, words = str(Path(program).with_name("python")), words[1:]
+    elif words[:2] == ["-m", "vllm.entrypoints.openai.api_server"]:
+        python, words = program, words[2:]
+    else:
+        return None
+    taken, args = take_flags(words if words[:1] and words[0].startswith("-") else ["--model", *words], _AS_FIELDS)
+    if len(sources := taken.get("model", [])) != 1:
+        return None
+    is_path = sources[0].startswith(("/", "~", ".")) or not is_hub_id(sources[0])
+    fields: dict[str, Any] = {"model_path" if is_path else "model_name": sources[0], "args": args}
+    for name in taken.keys() & {"gpu_memory_utilization", "tensor_parallel_size"}:
+        fields[name] = number_in(" ".join(taken[name]))
+    if context := size_of(words, "--max-model-len"):
+        fields["max_model_len"] = context
+    fields["loras"] = {name: source for name, _, source in (each.partition("=") for each in taken.get("loras", ()))}
+    return NativeCommand(fields, {"python": python} if "/" in program else {}, ("--api-key",) * ("--api-key" in taken))

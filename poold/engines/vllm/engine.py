@@ -3,7 +3,7 @@
 import asyncio
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +12,7 @@ import aiohttp
 import msgspec
 from attrs import evolve
 
+from poold.config.loading import expand_home
 from poold.config.schema import Config, Runtime, VllmConfig
 from poold.domain.endpoints import RESPONSES
 from poold.domain.errors import invalid
@@ -20,20 +21,20 @@ from poold.domain.models.facts import ModelFacts
 from poold.domain.models.rules import Parallelism
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec, is_absolute, is_hub_id
-from poold.engines.base import Command, Engine, Installation, MemoryUse, Preload, Progress
+from poold.engines.base import Command, Container, Engine, Installation, MemoryUse, NativeCommand, Preload, Progress
 from poold.engines.control import Control
 from poold.engines.errors import EngineFailure, NoStandby, Remedy, Retry
-from poold.engines.flags import check_args, value_of
+from poold.engines.flags import check_args, paths_in, value_of
 from poold.engines.names import EngineName
 from poold.engines.vllm import flags, install
-from poold.engines.vllm.command import vllm_command, vllm_environment
+from poold.engines.vllm.command import native_command, vllm_command, vllm_environment
 from poold.engines.vllm.control import VllmControl
 from poold.engines.vllm.facts import facts_of
 from poold.engines.vllm.log import diagnose
 from poold.engines.vllm.memory import memory_use
 from poold.engines.vllm.parsers import parser_flags, parses_tools, with_parsers
 from poold.engines.vllm.remedies import AS_LONG_AS_FITS, FIT_CONTEXT, remedy_for
-from poold.engines.weights.files import ModelFiles, fetch_files, inspect_files
+from poold.engines.weights.files import ModelFiles, fetch_files, hub_cache, inspect_files
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
 
@@ -147,7 +148,15 @@ class Vllm(VllmCompatible):
 
     @classmethod
     def _why_not(cls, field: str) -> str:
-        return 'is only for engine = "llamacpp"'
+        return 'is only for engine = "llamacpp"' if field == "gpu_layers" else super()._why_not(field)
+
+    @classmethod
+    def control_paths(cls, spec: ModelSpec) -> tuple[str, ...]:
+        return "/sleep", "/wake_up", "/pause", "/resume", "/collective_rpc"
+
+    @classmethod
+    def native_command(cls, argv: Sequence[str]) -> NativeCommand | None:
+        return native_command(argv)
 
     @classmethod
     def parallelism(cls, spec: ModelSpec) -> Parallelism:
@@ -171,8 +180,9 @@ class Vllm(VllmCompatible):
     @classmethod
     def from_config(cls, config: Config, environ: Mapping[str, str]) -> Self:
         engine = cls(config.vllm, environ)
-        # Simulated GPUs are for fake models, which need no vLLM.
-        engine._required = not config.worker.simulated_gpus
+        # A host needs no vLLM if its config has only other engines' models, or simulated GPUs for fake ones.
+        is_used = not config.models or any(spec.rules is cls and not spec.runtime for spec in config.models.values())
+        engine._required = is_used and not config.worker.simulated_gpus
         return engine
 
     def reconfigure(self, config: Config) -> None:
@@ -218,15 +228,31 @@ class Vllm(VllmCompatible):
     async def command(self, spec: ModelSpec, allocation: Allocation, port: int) -> Command:
         program = (await self._package(self._runtime(spec))).program
         command = vllm_command(program, spec, allocation, port)
-        if not spec.env.get("PATH"):
+        if not (spec.env.get("PATH") or self._runtime(spec).image):
             command.env.update(self._search_path(program[0]))
         if spec.source in self._offline:
             command.default_env["HF_HUB_OFFLINE"] = "1"
         return command
 
+    def container(self, spec: ModelSpec) -> Container | None:
+        runtime, environ = self._runtime(spec), {**self._environ, **spec.env}
+        if not runtime.image:
+            return None
+        sources = (spec.model_path, flags.draft_model(spec.args), *spec.loras.values())
+        compiled = Path(environ.get("XDG_CACHE_HOME") or "~/.cache", "vllm")
+        return Container(
+            image=runtime.image,
+            has_program=bool(runtime.command),
+            reads=(*(expand_home(each) for each in sources if each and is_absolute(each)), *paths_in(spec.args)),
+            caches={
+                "HF_HUB_CACHE": value_of(spec.args, "--download-dir") or str(hub_cache(environ)),
+                "VLLM_CACHE_ROOT": expand_home(environ.get("VLLM_CACHE_ROOT") or str(compiled)),
+            },
+        )
+
     async def preload(self, spec: ModelSpec, *, on_gpus: bool) -> Preload | None:
         runtime = self._runtime(spec)
-        if not self.config.standby:
+        if not self.config.standby or runtime.image:
             return None
         if runtime.command:
             raise NoStandby("its runtime is a command, and not a Python")
@@ -260,6 +286,8 @@ class Vllm(VllmCompatible):
 
     async def _package(self, runtime: Runtime) -> install.Package:
         """The program is looked up at each use, since vLLM may have been upgraded."""
+        if runtime.image:
+            return install.Package((*runtime.command, "--model"))
         try:
             package = await within(in_own_thread(install.find_package, runtime, self._environ), _FIND_TIMEOUT_S)
         except EngineFailure:
@@ -277,6 +305,8 @@ class Vllm(VllmCompatible):
             problem, _, fix = error.message.partition("; ")
             fix = fix[:1].upper() + fix[1:] or "Correct it in the config."
             return [Installation("vLLM", f"{prefix}{problem.rstrip('.')}.", fix, required)]
+        if runtime.image:
+            return [Installation("vLLM", f"{prefix}run in the image {runtime.image}")]
         program = package.program[0]
         if runtime.command:
             return [Installation("vLLM", f"{prefix}run through {program}")]

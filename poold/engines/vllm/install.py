@@ -30,7 +30,7 @@ _PRINT_VERSION = (
 
 @frozen
 class Package:
-    """An installed vLLM. Of one behind a wrapper, only the program is known."""
+    """An installed vLLM. Of one behind a wrapper or in an image, only the program is known."""
 
     program: tuple[str, ...] = ()
     """The start of the command line, up to the model."""

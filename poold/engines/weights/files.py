@@ -68,23 +68,30 @@ class ModelFiles:
     """The Hub did not answer, so the copy in the cache is used."""
     template: str = ""
     has_mistral_tokenizer: bool = False
+    parts: tuple[str, ...] = ()
+    """The paths of a GGUF model's files, once they are on this host."""
+    projector: str | None = None
 
 
-async def inspect_files(spec: ModelSpec, environ: Mapping[str, str], *, gguf: bool = False) -> ModelFiles:
+async def inspect_files(
+    spec: ModelSpec, environ: Mapping[str, str], *, gguf: bool = False, projector: bool = False
+) -> ModelFiles:
     try:
         async with asyncio.timeout(_INSPECT_TIMEOUT_S):
-            return await _run_job(spec, environ, None, gguf)
+            return await _run_job(spec, environ, None, gguf, projector)
     except TimeoutError:
         raise EngineFailure(f"The files of {spec.source} could not be read in {_INSPECT_TIMEOUT_S} s.") from None
 
 
 async def fetch_files(
-    spec: ModelSpec, environ: Mapping[str, str], progress: Progress, *, gguf: bool = False
+    spec: ModelSpec, environ: Mapping[str, str], progress: Progress, *, gguf: bool = False, projector: bool = False
 ) -> ModelFiles:
-    return await _run_job(spec, environ, progress, gguf)
+    return await _run_job(spec, environ, progress, gguf, projector)
 
 
-async def _run_job(spec: ModelSpec, environ: Mapping[str, str], progress: Progress | None, gguf: bool) -> ModelFiles:
+async def _run_job(
+    spec: ModelSpec, environ: Mapping[str, str], progress: Progress | None, gguf: bool, projector: bool
+) -> ModelFiles:
     job = {
         "name": spec.model_name,
         "path": spec.model_path and expand_home(spec.model_path),
@@ -92,6 +99,7 @@ async def _run_job(spec: ModelSpec, environ: Mapping[str, str], progress: Progre
         "cache_dir": value_of(spec.args, "--download-dir"),
         "fetch": progress is not None,
         "gguf": gguf,
+        "projector": projector,
         "adapters": [expand_home(source) for source in spec.loras.values()],
     }
     quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}

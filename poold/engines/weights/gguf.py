@@ -14,11 +14,15 @@ _MOST_KEYS = 1 << 16
 _MOST_ITEMS = 1 << 24
 # Longer values are vocabularies and templates, which say nothing about memory.
 _LONGEST_KEPT = 1024
-_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
+PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 
 
 class BadGguf(Exception):
     """The message completes a sentence that begins with the file's name."""
+
+
+class CutShort(BadGguf):
+    """The file ends inside its header."""
 
 
 def read_model(path: Path) -> tuple[dict[str, Any], list[Path]]:
@@ -28,11 +32,15 @@ def read_model(path: Path) -> tuple[dict[str, Any], list[Path]]:
     with path.open("rb") as file:
         metadata = read_metadata(file)
     files = _parts(path, metadata)
+    return model_header(metadata), files
+
+
+def model_header(metadata: dict[str, Any]) -> dict[str, Any]:
     architecture = metadata.get("general.architecture")
     if not isinstance(architecture, str) or metadata.get("general.type") in ("adapter", "mmproj"):
         raise BadGguf("is a GGUF file, but holds no model")
     prefix = f"{architecture}."
-    return {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}, files
+    return {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
 
 
 def read_metadata(file: BinaryIO) -> dict[str, Any]:
@@ -50,7 +58,7 @@ def _parts(first: Path, metadata: dict[str, Any]) -> list[Path]:
     count = metadata.get("split.count")
     if type(count) is not int or count <= 1:
         return [first]
-    named = _PART.fullmatch(first.name)
+    named = PART.fullmatch(first.name)
     if not named or int(named[3]) != count:
         raise BadGguf(f"is one of {count} parts, so its name must end in -00001-of-{count:05}.gguf")
     parts = [first.with_name(f"{named[1]}-{number:05}-of-{count:05}.gguf") for number in range(1, count + 1)]
@@ -115,7 +123,7 @@ class _Reader:
     def _claim(self, length: int) -> None:
         self._left -= length
         if self._left < 0:
-            raise BadGguf("is damaged or incomplete: it ends inside its GGUF header")
+            raise CutShort("is damaged or incomplete: it ends inside its GGUF header")
 
 
 def _code_of(kind: int) -> str:

@@ -8,19 +8,23 @@ It reads one JSON line, and writes JSON lines: any number with "progress", then 
 The progress lines stop when a read blocks, so poold can tell that the job has stalled.
 """
 
+import io
 import json
 import os
 import re
 import sys
 import threading
 import time
+from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from poold.engines.weights import gguf
 from poold.engines.weights.folder import ADAPTER_CONFIG, FilesError, read_model
+from poold.engines.weights.quantisations import model_files, projector_file
 
 _SUPPORT_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 _OTHER_RUNTIMES = ("onnx/", "openvino/", "original/", "coreml/", "metal/")
@@ -29,6 +33,8 @@ _HUB_TIMEOUT_S = 10
 _QUIET_DOWNLOAD_S = 600
 _READING = "reading the weights from disk"
 _READ_BYTES = 16 << 20
+_HEADER_PIECE_BYTES = 4 << 20
+_MOST_HEADER_PIECES = 16
 
 
 def _send(**message: Any) -> None:
@@ -55,17 +61,16 @@ def _inspect_folder(folder: Path, *, preload: bool) -> dict[str, Any]:
     return found | {"weights_bytes": size or None}
 
 
-def _inspect_gguf(path: Path, *, preload: bool) -> dict[str, Any]:
+def _inspect_gguf(path: Path, *, preload: bool, projector: Path | None = None) -> dict[str, Any]:
     if not path.exists():
         raise FilesError("no_path")
-    try:
-        header, files = gguf.read_model(path)
-    except gguf.BadGguf as error:
-        raise FilesError("bad_gguf", str(error)) from None
+    header, parts = gguf.read_model(path)
+    files = [*parts, projector] if projector else parts
     size = sum(file.stat().st_size for file in files)
     if preload:
         _preload(files, size)
-    return {"weights_bytes": size, "configs": {"gguf": header}}
+    paths = {"parts": list(map(str, parts)), "projector": projector and str(projector)}
+    return {"weights_bytes": size, "configs": {"gguf": header}} | paths
 
 
 def _preload(weights: list[Path], size: int) -> None:
@@ -86,7 +91,7 @@ class _HubModel:
     def __init__(self, job: dict[str, Any]) -> None:
         import huggingface_hub.constants
 
-        self._hub = huggingface_hub
+        self._hub: Any = huggingface_hub
         self._id: str = job["name"]
         self._revision: str | None = job["revision"]
         self._cache = Path(job["cache_dir"] or huggingface_hub.constants.HF_HUB_CACHE)
@@ -115,15 +120,18 @@ class _HubModel:
 
     def _cached_snapshot(self) -> Path | None:
         """The model's folder in the cache, if all of its weights are there."""
-        revision = self._revision or "main"
         with suppress(OSError, IndexError, FilesError):
-            reference = self._folder / "refs" / revision
-            snapshot = self._folder / "snapshots" / (reference.read_text() if reference.exists() else revision)
+            snapshot = self._snapshot()
             weights, _ = read_model(_names_in(snapshot), snapshot.joinpath)
             shards = re.search(r"-of-(\d+)\.", weights[0])
             if not shards or len(weights) == int(shards[1]):
                 return snapshot
         return None
+
+    def _snapshot(self) -> Path:
+        revision = self._revision or "main"
+        reference = self._folder / "refs" / revision
+        return self._folder / "snapshots" / (reference.read_text() if reference.exists() else revision)
 
     def _inspect_online(self, *, fetch: bool) -> dict[str, Any]:
         with ThreadPoolExecutor(4) as pool:
@@ -142,11 +150,14 @@ class _HubModel:
 
     def _list_files(self) -> tuple[list[str], list[str], dict[str, Any]]:
         """The names of the model's files, those of its weights, and the fields of `ModelFiles`."""
-        info = self._hub.model_info(self._id, revision=self._revision, files_metadata=True, timeout=_HUB_TIMEOUT_S)
-        sizes = {file.rfilename: file.size for file in info.siblings or ()}
+        sizes = self._sizes()
         weights, found = read_model(sizes, self._download)
         total = sum(sizes[name] or self._size_of(name) for name in weights)
         return list(sizes), weights, found | {"weights_bytes": total or None}
+
+    def _sizes(self) -> dict[str, int | None]:
+        info = self._hub.model_info(self._id, revision=self._revision, files_metadata=True, timeout=_HUB_TIMEOUT_S)
+        return {file.rfilename: file.size for file in info.siblings or ()}
 
     def _size_of(self, name: str) -> int:
         """Mirrors may leave sizes out of the listing."""
@@ -156,11 +167,12 @@ class _HubModel:
     def _download(self, name: str) -> Path:
         return Path(self._hub.hf_hub_download(self._id, name, revision=self._revision, cache_dir=self._cache))
 
-    def _wait_for(self, calls: list[Future[Any]], total: int | None) -> None:
+    def _wait_for(self, calls: list[Future[Any]], total: int | None, others: int = 0) -> None:
+        """`others` is the size of the repository's cached files that are not part of `total`."""
         on_disk, grew_at = 0, time.monotonic()
         while wait(calls, timeout=0.5).not_done:
             with suppress(OSError):
-                if (size := sum(blob.stat().st_size for blob in (self._folder / "blobs").iterdir())) != on_disk:
+                if (size := max(self._cached_bytes() - others, 0)) != on_disk:
                     on_disk, grew_at = size, time.monotonic()
             if time.monotonic() - grew_at < _QUIET_DOWNLOAD_S:
                 done = (
@@ -169,6 +181,69 @@ class _HubModel:
                     else ""
                 )
                 _send(progress=done or "asking Hugging Face")
+
+    def _cached_bytes(self) -> int:
+        return sum(blob.stat().st_size for blob in self._folder.glob("blobs/*"))
+
+
+class _HubGguf(_HubModel):
+    """One quantisation of a repository, named as in `org/repo:Q4_K_M`."""
+
+    def __init__(self, job: dict[str, Any]) -> None:
+        repository, _, self._wanted = job["name"].partition(":")
+        super().__init__(job | {"name": repository})
+        self._takes_projector: bool = job.get("projector", False)
+
+    def inspect(self, *, fetch: bool) -> dict[str, Any]:
+        try:
+            if self._hub.constants.HF_HUB_OFFLINE:
+                raise FilesError("offline")
+            return self._inspect_online(fetch=fetch)
+        except gguf.BadGguf:
+            raise
+        except Exception as error:
+            problem = _hub_problem(error)
+        if problem.report["problem"] not in ("bad_gguf", "disk"):
+            with suppress(FilesError, OSError):
+                snapshot = self._snapshot()
+                parts, projector = self._choose([str(each.relative_to(snapshot)) for each in snapshot.rglob("*")])
+                return _inspect_gguf(
+                    snapshot / parts[0], preload=fetch, projector=snapshot / projector if projector else None
+                )
+        raise problem
+
+    def _choose(self, names: Collection[str]) -> tuple[list[str], str | None]:
+        return model_files(names, self._wanted), projector_file(names) if self._takes_projector else None
+
+    def _inspect_online(self, *, fetch: bool) -> dict[str, Any]:
+        sizes = self._sizes()
+        parts, projector = self._choose(sizes)
+        names = [*parts, projector] if projector else parts
+        total = sum(sizes[name] or self._size_of(name) for name in names)
+        cached = [path for name in names if (path := self._snapshot() / name).exists()]
+        if not fetch and len(cached) < len(names):
+            return {"weights_bytes": total, "configs": {"gguf": gguf.model_header(self._metadata(parts[0]))}}
+        others = self._cached_bytes() - sum(path.stat().st_size for path in cached)
+        with ThreadPoolExecutor(4) as pool:
+            downloads = [pool.submit(self._download, name) for name in names]
+            self._wait_for(downloads, total, others)
+        paths = [download.result() for download in downloads]
+        return _inspect_gguf(paths[0], preload=fetch, projector=paths[-1] if projector else None)
+
+    def _metadata(self, name: str) -> dict[str, Any]:
+        """Reads little more than the header, whose length is known only once it has been read."""
+        url, head = self._hub.hf_hub_url(self._id, name, revision=self._revision), io.BytesIO()
+        options = {"headers": self._hub.utils.build_hf_headers(), "follow_redirects": True, "timeout": _HUB_TIMEOUT_S}
+        with self._hub.get_session().stream("GET", url, **options) as reply:
+            self._hub.utils.hf_raise_for_status(reply)
+            for piece in islice(reply.iter_bytes(_HEADER_PIECE_BYTES), _MOST_HEADER_PIECES):
+                head.seek(0, os.SEEK_END)
+                head.write(piece)
+                head.seek(0)
+                with suppress(gguf.CutShort):
+                    return gguf.read_metadata(head)
+        head.seek(0)
+        return gguf.read_metadata(head)
 
 
 def _hub_problem(error: BaseException) -> FilesError:
@@ -210,7 +285,9 @@ def main() -> None:
             inspect = _inspect_gguf if job["gguf"] else _inspect_folder
             _send(files=inspect(Path(job["path"]), preload=job["fetch"]))
         else:
-            _send(files=_HubModel(job).inspect(fetch=job["fetch"]))
+            _send(files=(_HubGguf if job["gguf"] else _HubModel)(job).inspect(fetch=job["fetch"]))
+    except gguf.BadGguf as error:
+        _send(problem="bad_gguf", detail=str(error))
     except FilesError as problem:
         _send(**problem.report)
     except OSError as error:

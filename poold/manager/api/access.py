@@ -23,6 +23,7 @@ from poold.domain.splits import Split
 from poold.domain.wire import messages as m
 from poold.domain.wire.routes import Policy
 from poold.manager.cluster.fleet import Fleet
+from poold.manager.cluster.versions import Versions
 from poold.manager.state.definitions import check_not_from_a_file, holders_of
 from poold.manager.state.records import API, AccessRecord, SplitRecord, with_api
 from poold.manager.state.registry import Change, Registry
@@ -36,7 +37,8 @@ _YEAR_10000_S = 253_402_300_800
 
 
 class Access:
-    def __init__(self, registry: Registry, fleet: Fleet) -> None:
+    def __init__(self, registry: Registry, fleet: Fleet, versions: Versions | None = None) -> None:
+        self._versions = versions
         self._registry = registry
         self._fleet = fleet
 
@@ -95,6 +97,8 @@ class Access:
 
     async def put_split(self, split: Split) -> Split:
         registry = self._registry
+        if self._versions and (error := self._versions.refusal_of_split(split)):
+            raise error
 
         def plan() -> Iterable[Change]:
             held = registry.splits.get(split.name)

@@ -12,7 +12,7 @@ from poold.domain.checks import did_you_mean, shown
 from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.events import EventKind
 from poold.domain.models.instance import InstanceReport, Status
-from poold.domain.models.spec import HIDDEN, ModelSpec, is_absolute, is_hub_id
+from poold.domain.models.spec import ModelSpec, is_absolute, is_hub_id
 from poold.domain.wire import messages as m
 from poold.manager.cluster.controller import Controller
 from poold.manager.scheduling.placement import Survey, never_fits, place
@@ -128,7 +128,7 @@ class Models:
 
     async def plan(self, spec: ModelSpec) -> m.PlanView:
         if record := self._table.get(spec.alias):
-            spec = evolve(spec, env=_with_real_secrets(spec.env, record.spec))
+            spec = spec.with_secrets_of(record.spec)
         survey = await self._controller.surveyor.within(spec, _PLAN_SURVEY_S, fresh=True)
         if survey.problem and not survey.may_pass:
             return m.PlanView(fits=False, reason=survey.problem, code=Code.MODEL_NOT_FOUND)
@@ -284,11 +284,6 @@ def _record_of_unmanaged(instance: InstanceReport) -> ModelRecord:
     return ModelRecord(defined=spec, sources=(), created_at=instance.created_at)
 
 
-def _with_real_secrets(env: dict[str, Any], known: ModelSpec) -> dict[str, Any]:
-    """Restores the values that a client read as hidden and has sent back unchanged."""
-    return {name: known.env.get(name, value) if value == HIDDEN else value for name, value in env.items()}
-
-
 def _patched(spec: ModelSpec, changes: dict[str, Any]) -> ModelSpec:
     if changes.get("alias", spec.alias) != spec.alias:
         raise invalid("alias cannot change. Register the new name, and point a split at it.", "alias")
@@ -300,9 +295,7 @@ def _patched(spec: ModelSpec, changes: dict[str, Any]) -> ModelSpec:
             fields.pop(other, None)
     if isinstance(sleep := changes.get("sleep"), dict):
         fields["sleep"] = old.get("sleep", {}) | sleep
-    if isinstance(env := changes.get("env"), dict):
-        fields["env"] = _with_real_secrets(env, spec)
     known = codec.write(spec)
     return codec.read_strictly(
         {name: value for name, value in fields.items() if value is not None or name not in known}, ModelSpec
-    )
+    ).with_secrets_of(spec)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from attrs import evolve
 
 from poold.domain.models.spec import ModelSpec
+from poold.domain.splits import Split
 from poold.domain.wire.messages import Submission, SubmissionReply
 from poold.manager.cluster.versions import DAEMON_GONE_AFTER_S, Versions
 from poold.manager.state.definitions import merge
@@ -34,7 +35,8 @@ class Submissions:
                     )
                 return []
             self._heard_at[node] = time.monotonic()
-            accepted = evolve(submission, models=tuple(self._usable_models(submission, refused)))
+            models, splits = self._usable_models(submission, refused), self._usable_splits(submission, refused)
+            accepted = evolve(submission, models=tuple(models), splits=tuple(splits))
             changes, refusals = merge(registry, registry.submissions | {node: accepted}, time.time())
             refused.extend(refusals.get(node, ()))
             kept = accepted if accepted.models or accepted.splits else None
@@ -55,6 +57,16 @@ class Submissions:
             refused.append(error.message)
             if held and submission.node_id in held.sources:
                 yield held.defined
+
+    def _usable_splits(self, submission: Submission, refused: list[str]) -> Iterator[Split]:
+        for split in submission.splits:
+            held = self._registry.splits.get(split.name)
+            is_new = not (held and held.defined == split)
+            if self._versions and is_new and (error := self._versions.refusal_of_split(split)):
+                refused.append(error.message)
+                yield from [held.defined] if held and submission.node_id in held.sources else []
+            else:
+                yield split
 
     def _same_id_as(self, submission: Submission) -> Submission | None:
         """Another live daemon with this id.

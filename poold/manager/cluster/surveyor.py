@@ -90,7 +90,7 @@ class Surveyor:
         sites = [site for site in self._fleet.sites.values() if not site.closed and not site.mismatch(spec)]
         if not spec.model_path:
             # Those that have a Hub model cached may have measured it. Of the others, one is enough.
-            sites = [site for site in sites if spec.model_name in site.report.cached_models][:_AT_ONCE] or sites[:1]
+            sites = [site for site in sites if spec.hub_id in site.report.cached_models][:_AT_ONCE] or sites[:1]
         try:
             answers = await asyncio.gather(*(self._ask(site.id, spec) for site in sites))
         finally:

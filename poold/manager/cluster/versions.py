@@ -10,6 +10,7 @@ from poold.config.schema import Config, Role
 from poold.domain.errors import PoolError, invalid
 from poold.domain.models.features import missing_features, own_features
 from poold.domain.models.spec import ModelSpec
+from poold.domain.splits import Split
 from poold.domain.wire.messages import SUBMIT_EVERY_S, Submission
 from poold.domain.wire.routes import PROTOCOL, RouteQuery
 from poold.manager.cluster.fleet import Fleet
@@ -34,6 +35,10 @@ class Versions:
     def note_router(self, query: RouteQuery) -> None:
         if query.protocol < PROTOCOL:
             self._old_router_seen_at = time.monotonic()
+
+    def refusal_of_split(self, split: Split) -> PoolError | None:
+        """A daemon knows a split's presets if it knows a model's."""
+        return self.refusal(ModelSpec(alias=split.name, fake=True, defaults=split.defaults, overrides=split.overrides))
 
     def refusal(self, spec: ModelSpec) -> PoolError | None:
         if not (used := missing_features(spec, ())):

@@ -71,8 +71,8 @@ def merge(
 
 
 def _names(definition: Definition) -> tuple[str, ...]:
-    """The definition's own name, and then those of its adapters."""
-    return (definition.name,) if isinstance(definition, Split) else (definition.alias, *definition.loras)
+    """The definition's own name, and then its further ones."""
+    return (definition.name,) if isinstance(definition, Split) else definition.names
 
 
 def _stored(registry: Registry, name: str, defined: Definition | None, sources: Sources, now: float) -> list[Change]:
@@ -94,8 +94,8 @@ def check_not_from_a_file(registry: Registry, name: str, sources: Sources) -> No
 
 
 def check_names_free(registry: Registry, spec: ModelSpec) -> None:
-    """Models, their adapters and splits are all asked for by `model`, so they share their names."""
-    for name in (spec.alias, *spec.loras):
+    """Models, their aliases, their adapters and splits are all asked for by `model`, so they share their names."""
+    for name in spec.names:
         for holder in holders_of(registry, name, but=spec.alias):
             raise PoolError(Code.ALIAS_EXISTS, f"{name!r} already names {holder}. Choose another name.")
         if name in registry.splits:
@@ -110,3 +110,5 @@ def holders_of(registry: Registry, name: str, but: str | None = None) -> Iterato
     for alias, record in registry.models.items():
         if name in record.defined.loras and alias != but:
             yield f"an adapter of {alias!r}"
+        if name in record.defined.aliases and alias != but:
+            yield f"an alias of {alias!r}"

@@ -17,7 +17,7 @@ from poold.domain.inference import Answer, Call, Sink
 from poold.domain.wire.operations import Operation, ReplyT, RequestT
 from poold.net.client.relay import relay
 from poold.net.client.upstream import CONNECT_TIMEOUT_S, Upstream
-from poold.net.headers import KEY_HEADER, METERED_HEADER, PATIENCE_HEADER, PRIORITY_HEADER
+from poold.net.headers import KEY_HEADER, LINE_HEADER, METERED_HEADER, PATIENCE_HEADER, PRIORITY_HEADER
 from poold.util.errors import is_shortage
 
 IN_DOUBT = "The change may have been made."
@@ -162,7 +162,10 @@ async def relay_to_worker(upstream: Upstream, instance: str, call: Call, sink: S
     )
     if call.metered:
         headers += f"{METERED_HEADER}: 1\r\n"
-    return await relay(upstream, call, sink, _proxy_path(instance), headers.encode())
+    if call.line:
+        headers += f"{LINE_HEADER}: {call.line.method} {call.line.target}\r\n"
+    line = b"POST %b%b" % (_proxy_path(instance), call.endpoint.path.encode())
+    return await relay(upstream, call, sink, headers=headers.encode(), line=line)
 
 
 @lru_cache(maxsize=4096)

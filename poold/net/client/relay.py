@@ -5,6 +5,7 @@ the caller can continue the reply on another instance.
 """
 
 import asyncio
+import re
 import time
 from typing import Any
 
@@ -20,24 +21,37 @@ from poold.util.units import MIB
 
 _OWN_ERROR = OWN_ERROR_HEADER.lower().encode()
 _SLOT = SLOT_HEADER.lower().encode()
+_PASSED_BACK = re.compile(
+    rb"content-(disposition|encoding|language|range)|accept-ranges|cache-control|etag|last-modified|location|allow"
+    rb"|x-(?!poold-|request-id|ratelimit-|accel-|content-type-options)[\w-]+"
+)
+_ABOUT_THE_KEY = (401, 402, 403, 407, 429)
 _JOIN_BELOW = 64 * 1024
 _LARGEST_HELD = MIB
 
 
-async def relay(upstream: Upstream, call: Call, sink: Sink, prefix: bytes = b"", headers: bytes = b"") -> Answer:
-    head = b"POST %b%b HTTP/1.1\r\nHost: %b\r\nContent-Length: %d\r\n%b%b\r\n" % (
-        prefix,
-        call.endpoint.path.encode(),
+async def relay(
+    upstream: Upstream, call: Call, sink: Sink, prefix: bytes = b"", headers: bytes = b"", line: bytes = b""
+) -> Answer:
+    """`line` is the method and the target, if they are not the call's own."""
+    if not line:
+        line = " ".join(call.line).encode() if call.line else b"POST %b%b" % (prefix, call.endpoint.path.encode())
+    head = b"%b HTTP/1.1\r\nHost: %b\r\nContent-Length: %d\r\n%b%b\r\n" % (
+        line,
         upstream.host_header,
         len(call.body),
         call.headers,
         headers,
     )
     attempt, ticket = _Attempt(head, call, sink), call.ticket
+    if not upstream.is_peer:
+        attempt.is_foreign = True
     if ticket:
         ticket.relaying = attempt
     try:
         await upstream.send(attempt)
+    except _Bodiless:
+        pass
     except UpstreamFailed:
         if not attempt.stream_ended:
             raise
@@ -47,9 +61,13 @@ async def relay(upstream: Upstream, call: Call, sink: Sink, prefix: bytes = b"",
     return attempt.answer(upstream.name)
 
 
+class _Bodiless(Exception):
+    """Ends an exchange at the reply's head. The parser does not know that a reply to HEAD has no body."""
+
+
 class _Attempt:
     # The defaults are class attributes, so that a request pays only for those that it changes.
-    is_queued = False
+    is_queued = is_foreign = False
     _transport: asyncio.Transport | None = None
     _status = 0
     _framer: sse.Framer | None = None
@@ -86,6 +104,8 @@ class _Attempt:
         return self._refused or sse.ends_stream(self._last)
 
     def on_head(self, status: int, headers: dict[bytes, bytes], source: Source) -> None:
+        if self.is_foreign:
+            headers = {name: value for name, value in headers.items() if name not in (_OWN_ERROR, _SLOT)}
         if status < 200:
             if (slot := headers.get(_SLOT)) == b"queued":
                 self.is_queued = True
@@ -95,9 +115,29 @@ class _Attempt:
                 self._sink.admitted(*map(float, slot.split()[:2]))
             return
         self._status, self._headers, self._source = status, headers, source
-        if status == 200 and headers.get(b"content-type", b"").startswith(b"text/event-stream"):
+        call, kind = self._call, headers.get(b"content-type", b"")
+        if call.line:
+            # A service's refusal of poold's key must not reach the client as it is.
+            if call.body_sink and _OWN_ERROR not in headers and not (self.is_foreign and status in _ABOUT_THE_KEY):
+                self._pass_through(call.body_sink)
+        elif status == 200 and kind.startswith(b"text/event-stream"):
             self._framer = sse.Framer()
             self._sink.attach(source)
+        elif call.endpoint.open_ended and status == 200 and call.body_sink and b"json" not in kind:
+            self._pass_through(call.body_sink)
+
+    def _pass_through(self, sink: BodySink) -> None:
+        line, length = self._call.line, self._headers.get(b"content-length")
+        is_bodiless = (line and line.method == "HEAD") or self._status in (204, 304)
+        kept = b"".join(b"%b: %b\r\n" % each for each in self._headers.items() if _PASSED_BACK.fullmatch(each[0]))
+        # The page of a model's server must not act with the dashboard's rights.
+        kept += b"Content-Security-Policy: sandbox\r\nX-Content-Type-Options: nosniff\r\n" if line else b""
+        sink.begin_body(
+            self._status, self._content_type, 0 if is_bodiless else int(length) if length else None, self._source, kept
+        )
+        self._body_sink, self._first_at = sink, self._first_at or time.monotonic()
+        if is_bodiless:
+            raise _Bodiless
 
     def on_data(self, data: bytes) -> None:
         if not self._first_at:
@@ -125,11 +165,9 @@ class _Attempt:
             # Only the beginning of an error is used.
             self._body.pop()
         elif sink := self._call.body_sink:
-            length = self._headers.get(b"content-length")
-            sink.begin_body(self._status, self._content_type, int(length) if length else None, self._source)
+            self._pass_through(sink)
             sink.write_body(b"".join(self._body))
             self._body.clear()
-            self._body_sink = sink
 
     @property
     def _is_failure(self) -> bool:
@@ -159,18 +197,34 @@ class _Attempt:
         if self._body_sink:
             return Answer(self._status, content_type, None, self._first_at)
         if self._framer is not None:
-            if not self.stream_ended:
+            if self._call.trusts_end or self._call.endpoint.open_ended:
+                if rest := self._framer.rest():
+                    self._sink.write(rest)
+            elif not self.stream_ended:
                 raise UpstreamFailed(f"The stream from {name} stopped before its last event.")
             return Answer(200, content_type, None, self._first_at)
         body = b"".join(self._body)
         if self._status >= 400:
             if _OWN_ERROR in self._headers:
-                raise PoolError.from_json(_decoded(body), Code.WORKER_UNAVAILABLE)
+                refusal = PoolError.from_json(_decoded(body), Code.WORKER_UNAVAILABLE)
+                refusal.retry_after_s = self._retry_after_s
+                raise refusal
             if self._is_failure:
                 reply = _decoded(body)
                 error = reply.get("error", reply) if isinstance(reply, dict) else reply
                 raise UpstreamFailed(f"The engine answered {self._status}: {_message_of(error)}")
-        return Answer(self._status, content_type, body, self._first_at or time.monotonic())
+        return Answer(
+            self._status,
+            content_type,
+            body,
+            self._first_at or time.monotonic(),
+            self._retry_after_s if self._status >= 400 else 1,
+        )
+
+    @property
+    def _retry_after_s(self) -> int:
+        seconds = self._headers.get(b"retry-after", b"")
+        return int(seconds) if seconds.isdigit() and len(seconds) < 7 else 1
 
 
 def _decoded(body: bytes) -> Any:

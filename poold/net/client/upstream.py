@@ -55,6 +55,8 @@ class Upstream:
     ) -> None:
         """`socket` is the path of a Unix socket, which is used in place of the host and the port."""
         self.name = name
+        self.is_peer = True
+        """False for a foreign server. That may be another pool, whose errors must not pass for this one's."""
         self.reads = 0
         """Increases whenever bytes of a body arrive. It is a cheap sign that the peer is working."""
         self._address = host, port
@@ -194,6 +196,8 @@ class _Connection(asyncio.Protocol):
                 body = b"".join(pieces)
                 pieces.clear()
                 listener.on_data(body)
+        except httptools.HttpParserCallbackError as error:
+            self._fail(error.__context__ if isinstance(error.__context__, Exception) else error)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self._fail(UpstreamFailed(f"The reply of {self._upstream.name} is not valid HTTP: {error}."))
         except Exception as error:

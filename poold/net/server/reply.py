@@ -204,13 +204,16 @@ class Reply(Interruptible[PoolError]):
         if not (self.ticket and self.ticket.reads_ahead):
             self._source.pause()
 
-    def begin_body(self, status: int, content_type: bytes, length: int | None, source: Source) -> None:
+    def begin_body(
+        self, status: int, content_type: bytes, length: int | None, source: Source, headers: bytes = b""
+    ) -> None:
         if self.begun:
             raise PoolError(Code.INVALID_REQUEST, f"The engine answered {status}, and not with a stream.")
         self._is_stream = False
         self._chunked &= length is None
         framing = self._framing() if length is None else b"Content-Length: %d\r\n" % length
-        self._put(self._head(status, b"Content-Type: %b\r\n%b" % (content_type, framing)))
+        headers += b"X-Accel-Buffering: no\r\n" if length is None else b""
+        self._put(self._head(status, b"Content-Type: %b\r\n%b%b" % (content_type, framing, headers)))
         self.attach(source)
 
     def write_body(self, data: bytes) -> None:

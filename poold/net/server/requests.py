@@ -9,11 +9,20 @@ from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from poold.domain.admission import Ticket
-from poold.domain.endpoints import Endpoint
+from poold.domain.endpoints import UPSTREAM, Endpoint
 from poold.domain.errors import Code, PoolError, invalid
 from poold.util.units import MIB
 
 _PASSED_ON = ("traceparent", "tracestate", "anthropic-version", "anthropic-beta")
+_PASSED_UPSTREAM = (
+    "Content-Type",
+    "Accept",
+    "Accept-Language",
+    "Range",
+    "If-Range",
+    "If-None-Match",
+    "If-Modified-Since",
+)
 _SMALL_BODY = 64 * 1024
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
@@ -82,6 +91,9 @@ def request_id(request: web.BaseRequest) -> str:
 def engine_headers(request: web.BaseRequest, endpoint: Endpoint, identifier: str) -> bytes:
     """Only listed headers are relayed, so that neither a key nor a forged priority reaches an engine."""
     headers = request.headers
+    if endpoint is UPSTREAM:
+        given = [f"{name}: {headers[name]}\r\n" for name in (*_PASSED_ON, *_PASSED_UPSTREAM) if name in headers]
+        return "".join([f"X-Request-Id: {identifier}\r\n", *given]).encode(errors="surrogateescape")
     # `curl -d` labels JSON as a form, which the engine would refuse.
     content_type = headers.get("Content-Type", "") if endpoint.multipart else "application/json"
     lines = f"Content-Type: {content_type}\r\nX-Request-Id: {identifier}\r\n"

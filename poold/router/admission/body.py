@@ -3,6 +3,7 @@
 import hashlib
 import re
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 from msgspec import Raw
@@ -10,6 +11,7 @@ from msgspec import Raw
 from poold.domain.codec import not_json
 from poold.domain.endpoints import RESPONSES, Endpoint
 from poold.domain.errors import invalid
+from poold.domain.presets import Preset
 from poold.router.admission.tokens import guess_tokens
 
 _BOM = b"\xef\xbb\xbf"
@@ -98,9 +100,46 @@ class JsonBody(_Body):
     def for_model(self, model: str) -> bytes:
         return self.data if model == self.model else with_members(self.data, model=model)
 
+    def with_presets(self, model: str, defaults: Preset, overrides: Preset) -> bytes:
+        fields: dict[str, Any] = members(self.data)
+        _apply(fields, defaults, always=False)
+        _apply(fields, overrides, always=True)
+        return msgspec.json.encode(fields | {"model": model})
+
     def fingerprint(self) -> bytes:
         """The same for a request that is sent again."""
         return hashlib.sha256(self.data).digest()
+
+
+class RawBody(_Body):
+    """The body of a request whose path names the model."""
+
+    __slots__ = ()
+
+    def __init__(self, data: bytes, model: str) -> None:
+        self.data, self.model, self.fields, self._tokens = data, model, Fields(), 0
+
+    def for_model(self, model: str) -> bytes:
+        return self.data
+
+    def with_presets(self, model: str, defaults: Preset, overrides: Preset) -> bytes:
+        return self.data
+
+    def fingerprint(self) -> bytes:
+        return hashlib.sha256(self.data).digest()
+
+
+def _apply(fields: dict[str, Any], preset: Preset, *, always: bool) -> None:
+    """Only the tables that the preset reaches into are decoded. Null counts as left out."""
+    for name, value in preset.items():
+        given = fields.get(name)
+        if isinstance(value, dict) and isinstance(given, Raw) and memoryview(given)[0] == ord("{"):
+            given = members(bytes(given))
+        if isinstance(value, dict) and isinstance(given, dict):
+            _apply(table := dict(given), value, always=always)
+            fields[name] = table
+        elif always or given is None or given == Raw(b"null"):
+            fields[name] = value
 
 
 def members(data: bytes) -> dict[str, Raw]:
@@ -136,13 +175,31 @@ class FormBody(_Body):
             return self.data
         return self.data[: self._span.start] + model.encode() + self.data[self._span.stop :]
 
+    def with_presets(self, model: str, defaults: Preset, overrides: Preset) -> bytes:
+        """A form's field holds text, so other values are given as JSON."""
+        data = self.for_model(model)
+        spans, added = _find_fields(data, self._boundary), b""
+        wanted = {name: value for name, value in defaults.items() if name.encode() not in spans} | overrides
+        texts = {
+            name.encode(): each.encode() if isinstance(each, str) else msgspec.json.encode(each)
+            for name, each in wanted.items()
+        }
+        for name in sorted(texts, key=lambda name: -spans.get(name, slice(0, 0)).start):
+            if span := spans.get(name):
+                data = b"".join((data[: span.start], texts[name], data[span.stop :]))
+            else:
+                head = b'Content-Disposition: form-data; name="%b"' % quote(name).encode()
+                added += b"--%b\r\n%b\r\n\r\n%b\r\n" % (self._boundary, head, texts[name])
+        first = 0 if data.startswith(b"--" + self._boundary) else data.index(b"\r\n--" + self._boundary) + 2
+        return b"".join((data[:first], added, data[first:]))
+
     def fingerprint(self) -> bytes:
         # A client draws a new boundary each time.
         return hashlib.sha256(self.data.replace(self._boundary, b"")).digest()
 
 
 def _find_fields(data: bytes, boundary: bytes) -> dict[bytes, slice]:
-    """The positions of the last `model` and `stream` fields, which are the ones that the engine reads."""
+    """The position of the last field of each name, which is the one that the engine reads."""
     found: dict[bytes, slice] = {}
     delimiter = b"\r\n--" + boundary
     # The first delimiter may stand at the very start, without its line break.
@@ -158,7 +215,7 @@ def _find_fields(data: bytes, boundary: bytes) -> dict[bytes, slice]:
         if not begins or head_end == -1:
             raise invalid("The multipart body is cut short, or does not use the boundary in its Content-Type.")
         end = data.find(delimiter, head_end + 2)
-        if (name := _name_of_part(data[start:head_end])) and name in (b"model", b"stream"):
+        if name := _name_of_part(data[start:head_end]):
             found[name] = slice(head_end + 4, max(end, head_end + 4))
     raise invalid(f"The multipart body has more than {_MAX_PARTS} parts.")
 

@@ -2,24 +2,26 @@
 
 import time
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from urllib.parse import quote
 
 from aiohttp import web
 
 from poold.config.schema import RouterConfig
-from poold.domain.endpoints import Endpoint
+from poold.domain.endpoints import UPSTREAM, Endpoint
 from poold.domain.errors import as_pool_error
 from poold.domain.inference import BodySink
 from poold.domain.wire.routes import Target
 from poold.net.server.reply import OpenReplies, Reply, header_lines
 from poold.net.server.requests import engine_headers, request_id
-from poold.router.admission.body import FormBody, JsonBody
+from poold.router.admission.body import FormBody, JsonBody, RawBody
 from poold.router.admission.keys import Keyring
 from poold.router.api.cors import cors_headers
 from poold.router.api.keep_alives import KeepAlives
+from poold.router.api.upstream import resolve_upstream
 from poold.router.dispatch.pipeline import Pipeline
 from poold.router.dispatch.request import InferenceRequest, Outcome, ReplyWriter, RequestHead
+from poold.router.table import RouteTable
 
 
 class HttpReplyWriter(Reply, ReplyWriter):
@@ -39,12 +41,18 @@ class HttpReplyWriter(Reply, ReplyWriter):
 
 class InferenceRoutes:
     def __init__(
-        self, config: Callable[[], RouterConfig], keyring: Keyring, pipeline: Pipeline, replies: OpenReplies
+        self,
+        config: Callable[[], RouterConfig],
+        keyring: Keyring,
+        pipeline: Pipeline,
+        replies: OpenReplies,
+        table: RouteTable,
     ) -> None:
         self._config = config
         self._keyring = keyring
         self._pipeline = pipeline
         self._replies = replies
+        self._table = table
         self._keep_alives = KeepAlives(lambda: config().keep_alive_s)
 
     async def handle(self, endpoint: Endpoint, request: web.Request) -> web.StreamResponse:
@@ -57,7 +65,9 @@ class InferenceRoutes:
             parsed = await self._read(request, endpoint, identifier, writer)
             if isinstance(parsed, Outcome):
                 outcome = parsed
-            elif parsed.body.fields.stream is True and (endpoint.generates or endpoint.multipart):
+            elif parsed.body.fields.stream is True and (
+                endpoint.generates or endpoint.multipart or endpoint.open_ended
+            ):
                 outcome = await self._dispatch_stream(parsed, writer)
             else:
                 outcome = await self._pipeline.dispatch(parsed, writer)
@@ -79,13 +89,21 @@ class InferenceRoutes:
         self, request: web.Request, endpoint: Endpoint, identifier: str, writer: Reply
     ) -> InferenceRequest | Outcome:
         """A request that is refused or abandoned here never reaches dispatch, so it is accounted for here."""
-        config, began, key = self._config(), time.monotonic(), None
+        config, began, key, line = self._config(), time.monotonic(), None, None
+        body: JsonBody | FormBody | RawBody
         try:
             key = self._keyring.identify(request)
+            if endpoint is UPSTREAM:
+                model, line = resolve_upstream(request, self._table, partial(self._pipeline.allows, key))
             writer.admit(key.name, key.priority)
             data = await writer.read_body(config.max_body_mb, config.client_stall_timeout_s)
             headers = request.headers
-            body = FormBody(data, headers.get("Content-Type", "")) if endpoint.multipart else JsonBody(data, endpoint)
+            if line:
+                body = RawBody(data, model)
+            elif endpoint.multipart:
+                body = FormBody(data, headers.get("Content-Type", ""))
+            else:
+                body = JsonBody(data, endpoint)
         except BaseException as failure:
             outcome = Outcome(error=as_pool_error(failure, identifier) if isinstance(failure, Exception) else None)
             head = RequestHead(id=identifier, endpoint=endpoint, key=key, client=request.remote, began=began)
@@ -103,6 +121,7 @@ class InferenceRoutes:
             body=body,
             headers=engine_headers(request, endpoint, identifier),
             session=headers.get("X-Session-Id") or (user if isinstance(user, str) and user else None),
+            line=line,
         )
 
 

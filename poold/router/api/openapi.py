@@ -133,7 +133,7 @@ def _operation(operation: Operation[Any, Any], schemas: dict[str, Json]) -> Json
 def _inference(endpoint: Endpoint) -> Json:
     fields: Json = {"model": {"type": "string"}}
     if endpoint.multipart:
-        fields["file"] = {"type": "string", "format": "binary"}
+        fields["image" if endpoint.path.startswith("/v1/images/") else "file"] = {"type": "string", "format": "binary"}
     media_type = "multipart/form-data" if endpoint.multipart else "application/json"
     body = {"type": "object", "properties": fields, "required": list(fields)}
     return {
@@ -142,7 +142,7 @@ def _inference(endpoint: Endpoint) -> Json:
         "parameters": [_in_path("alias")],
         "requestBody": {"required": True, "content": {media_type: {"schema": body}}},
         "responses": {
-            "200": {"description": "The engine's reply, whole or as server-sent events."},
+            "200": {"description": "The engine's reply: whole, as server-sent events, or as audio."},
             "default": _reply("The engine's error, or else an ErrorReply.", {"type": "object"}),
         },
     }

@@ -96,21 +96,32 @@ class Dispatcher:
 
     async def run(self, job: DispatchJob, name: str, route: Route) -> Answer:
         failures = _Failures()
-        for fallback in route.fallbacks if name == route.alias else ():
-            if self._table.route_for(fallback):
-                try:
-                    return await self._serve_model(job, name, failures, patient=False)
-                except PoolError as error:
-                    hopeless = error.code is Code.INVALID_REQUEST or failures.are_too_many(error)
-                    if job.has_begun or job.writer.ended_by or hopeless or not job.has_body:
-                        raise
-                    name = fallback
+        if not route.fallbacks or name != route.alias or job.request.line:
+            return await self._serve_model(job, name, failures, patient=True)
+        table, spilled = self._table, False
+        names = [name, *(table.aliases.get(each, each) for each in route.fallbacks if table.route_for(each))]
+        for place, each in enumerate(names, 1):
+            is_last = place == len(names) and not spilled
+            try:
+                return await self._serve_model(job, each, failures, patient=is_last)
+            except PoolError as error:
+                hopeless = error.code is Code.INVALID_REQUEST or failures.are_too_many(error)
+                if is_last or job.has_begun or job.writer.ended_by or hopeless or not job.has_body:
+                    raise
+                spilled |= place == 1 and route.spill_after_s is not None and error.code is Code.MODEL_NOT_READY
+                if spilled:
+                    # A fallback's failure says nothing about the request.
+                    failures.others = 0
+        # No fallback could take the overflow, so the request waits for its own model after all.
         return await self._serve_model(job, name, failures, patient=True)
 
     async def _serve_model(self, job: DispatchJob, name: str, failures: _Failures, *, patient: bool) -> Answer:
         """If not `patient`, this waits for no instance to come back, since a fallback can serve instead."""
-        job.model, call = name, job.call_for(name)
-        deadline = time.monotonic() + self._config().queue_timeout_s
+        route, patience_s = self._table.route_for(name), self._config().queue_timeout_s
+        job.model, call = name, job.call_for(name, route)
+        if not patient and route and route.spill_after_s is not None:
+            patience_s = min(patience_s, route.spill_after_s)
+        deadline = time.monotonic() + patience_s
         tried: dict[str, PoolError] = {}
         is_suspect = bool(self._blame)
         while True:
@@ -143,7 +154,7 @@ class Dispatcher:
                     self.backends.eject(target.id)
                 elif error.code is Code.WORKER_UNAVAILABLE:
                     self.backends.eject(target.worker_id)
-                if failures.are_too_many(error) or not _can_repeat(job, route, call):
+                if failures.are_too_many(error) or not _can_repeat(job, route, call, error):
                     raise
                 # A stream that has begun can no longer change its model.
                 patient = patient or job.has_begun
@@ -272,7 +283,10 @@ class Dispatcher:
             self._rebalance(alias)
 
 
-def _can_repeat(job: DispatchJob, route: Route, call: Call) -> bool:
+def _can_repeat(job: DispatchJob, route: Route, call: Call, error: PoolError) -> bool:
+    if call.line and call.line.method not in ("GET", "HEAD") and isinstance(error, _FailedWithSlot):
+        # The server may have acted on it.
+        return False
     if not job.has_body or not job.has_begun:
         return job.has_body
     transcript = job.stream.transcript if route.resumable else None

@@ -5,7 +5,9 @@ from collections.abc import Callable
 
 from poold.domain.errors import PoolError
 from poold.domain.inference import Answer, Call, Source
-from poold.domain.wire.routes import Target
+from poold.domain.presets import merged
+from poold.domain.splits import Split
+from poold.domain.wire.routes import Route, Target
 from poold.router.admission.body import with_members
 from poold.router.dispatch.balancer import WITHDRAWALS_AT_MOST
 from poold.router.dispatch.request import InferenceRequest, Outcome, ReplyWriter
@@ -26,6 +28,8 @@ class DispatchJob:
     """The model that serves that name. The two differ for a LoRA adapter."""
     target: Target | None = None
     on_waiting: Callable[["DispatchJob", bool], None] | None = None
+    split: Split | None = None
+    """The split that the client asked for."""
     withdrawals = 0
     queue_s = 0.0
     wake_s = 0.0
@@ -60,10 +64,11 @@ class DispatchJob:
     def has_body(self) -> bool:
         return self.writer.ticket is None or not self.writer.ticket.dropped
 
-    def call_for(self, model: str) -> Call:
+    def call_for(self, model: str, route: Route | None = None) -> Call:
         request, writer, key = self.request, self.writer, self.request.key
-        self.call = call = Call(request.endpoint, self.body_for(model), request.headers, key.name, key.priority)
+        self.call = call = Call(request.endpoint, self.body_for(model, route), request.headers, key.name, key.priority)
         call.ticket, call.body_sink, call.metered = writer.ticket, writer.body_sink and self, key.tpm is not None
+        call.line, call.trusts_end = request.line, route is not None and not route.marks_stream_ends
         return call
 
     def begin_attempt(self, target: Target, alias: str) -> None:
@@ -77,10 +82,15 @@ class DispatchJob:
             self.call.drop_body()
             self.call = None
 
-    def body_for(self, model: str) -> bytes:
+    def body_for(self, model: str, route: Route | None = None) -> bytes:
         """A stream reports its usage only when asked. So poold asks, and hides the answer if the client did not."""
         body = self.request.body
-        data, options = body.for_model(model), body.fields.stream_options
+        split, options = self.split, body.fields.stream_options
+        defaults, overrides = (route.defaults, route.overrides) if route else ({}, {})
+        if split and (split.defaults or split.overrides):
+            defaults, overrides = merged(defaults, split.defaults), merged(overrides, split.overrides)
+        model = (route and route.served_name) or model
+        data = body.with_presets(model, defaults, overrides) if defaults or overrides else body.for_model(model)
         if not self.request.streams_text or not isinstance(options, dict | None):
             return data
         if options and options.get("include_usage"):
@@ -107,10 +117,12 @@ class DispatchJob:
     def attach(self, source: Source) -> None:
         self.writer.attach(source)
 
-    def begin_body(self, status: int, content_type: bytes, length: int | None, source: Source) -> None:
+    def begin_body(
+        self, status: int, content_type: bytes, length: int | None, source: Source, headers: bytes = b""
+    ) -> None:
         assert self.writer.body_sink
         self.passed_through, self.stream.first_byte_at = True, time.monotonic()
-        self.writer.body_sink.begin_body(status, content_type, length, source)
+        self.writer.body_sink.begin_body(status, content_type, length, source, headers)
 
     def write_body(self, data: bytes) -> None:
         assert self.writer.body_sink

@@ -46,7 +46,7 @@ class Pipeline:
         if writer.ticket:
             writer.ticket.on_drop = job.drop_body
         try:
-            name, route = self._resolve(request.body.model, request.key, request.session)
+            name, route = self._resolve(job)
             reserved = await self._admit(job) if request.key.rpm or request.key.tpm else None
             answer = await self._answer(job, name, route)
         except Exception as failure:
@@ -62,8 +62,12 @@ class Pipeline:
     def names_for(self, key: KeySpec) -> dict[str, Route | None]:
         """The names that the key may use, with their routes. A split has no route of its own."""
         table = self._table
-        names = (*table.routes, *table.adapters, *table.policy.splits)
-        return {name: table.route_for(name) for name in sorted(names) if key.allows(name)}
+        names = (*table.routes, *table.aliases, *table.adapters, *table.policy.splits)
+        return {name: table.route_for(name) for name in sorted(names) if self.allows(key, name)}
+
+    def allows(self, key: KeySpec, name: str) -> bool:
+        """A key for a model may use that model's aliases too."""
+        return key.allows(name) or key.allows(self._table.aliases.get(name, name))
 
     async def _admit(self, job: DispatchJob) -> int:
         """Apply the key's limits. Return the tokens that are reserved for the reply."""
@@ -114,13 +118,13 @@ class Pipeline:
             if stream.transcript:
                 stream.transcript.close()
 
-    def _resolve(self, name: str, key: KeySpec, session: str | None) -> tuple[str, Route]:
-        table = self._table
-        if not key.allows(name):
+    def _resolve(self, job: DispatchJob) -> tuple[str, Route]:
+        table, name, key = self._table, job.request.body.model, job.request.key
+        if not self.allows(key, name):
             message = f"The key {key.name!r} may not use {shown(name)}. GET /v1/models lists what it may."
             raise PoolError(Code.FORBIDDEN, message, param="model")
         if route := table.route_for(name):
-            return name, route
+            return route.alias if name in route.aliases else name, route
         if not table.known:
             raise PoolError(Code.MANAGER_UNAVAILABLE, "This router has not reached a manager yet. Try again.")
         split = table.policy.splits.get(name)
@@ -133,8 +137,8 @@ class Pipeline:
             raise PoolError(Code.MODEL_NOT_FOUND, f"None of the models of the split {name!r} exists.", param="model")
         if len(routes) < len(split.targets):
             split = evolve(split, targets={target: split.targets[target] for target in routes})
-        target = split.choose(session)
-        return target, routes[target]
+        job.split, target = split, split.choose(job.request.session)
+        return table.aliases.get(target, target), routes[target]
 
     def _drop_revoked(self) -> None:
         if self._table.policy is not self._policy:

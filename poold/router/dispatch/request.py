@@ -12,9 +12,9 @@ from poold.domain.access import KeySpec
 from poold.domain.admission import Ticket
 from poold.domain.endpoints import CHAT, COMPLETIONS, Endpoint
 from poold.domain.errors import CLIENT_LEFT, PoolError
-from poold.domain.inference import Answer, BodySink, Source
+from poold.domain.inference import Answer, BodySink, RequestLine, Source
 from poold.domain.wire.routes import Target
-from poold.router.admission.body import FormBody, JsonBody
+from poold.router.admission.body import FormBody, JsonBody, RawBody
 from poold.util.interruptible import Interruptible
 
 _LARGEST_COUNT = 1 << 30
@@ -32,11 +32,13 @@ class RequestHead(msgspec.Struct, frozen=True, kw_only=True):
 
 class InferenceRequest(RequestHead, frozen=True, kw_only=True):
     key: KeySpec
-    body: JsonBody | FormBody
+    body: JsonBody | FormBody | RawBody
     headers: bytes = b"Content-Type: application/json\r\n"
     """The header lines for the engine."""
     session: str | None = None
     """Requests of one session go to the same model of a split, and to the same replica."""
+    line: RequestLine | None = None
+    """Set for a request to one of the paths that its model lists."""
 
     @property
     def streams_text(self) -> bool:

@@ -1,18 +1,19 @@
 """The worker's listener: its operations, and /proxy, through which routers on other hosts reach engines."""
 
 import math
+import re
 from functools import partial
 
 from aiohttp import web
 
 from poold.config.schema import Role
-from poold.domain.endpoints import ENDPOINTS, Endpoint
-from poold.domain.errors import Code, PoolError, as_pool_error
+from poold.domain.endpoints import ENDPOINTS, UPSTREAM, Endpoint
+from poold.domain.errors import Code, PoolError, as_pool_error, invalid
 from poold.domain.events import AuditSink
-from poold.domain.inference import Backend, Call, Source
+from poold.domain.inference import Backend, Call, RequestLine, Source
 from poold.domain.wire import operations as ops
 from poold.domain.wire.operations import Peer
-from poold.net.headers import KEY_HEADER, METERED_HEADER, PATIENCE_HEADER, PRIORITY_HEADER, SLOT_HEADER
+from poold.net.headers import KEY_HEADER, LINE_HEADER, METERED_HEADER, PATIENCE_HEADER, PRIORITY_HEADER, SLOT_HEADER
 from poold.net.server.api import Admit, Api, MoreRoutes
 from poold.net.server.guard import cluster_guard
 from poold.net.server.reply import OpenReplies, Reply
@@ -38,7 +39,7 @@ def worker_api(
 def add_proxy_routes(
     api: Api, worker: Worker, backend: Backend, traffic: OpenReplies, admit: Admit | None, *, routine: bool = False
 ) -> None:
-    for endpoint in ENDPOINTS:
+    for endpoint in (*ENDPOINTS, UPSTREAM):
         handler = partial(_proxy, worker, backend, traffic, endpoint)
         api.add("POST", "/proxy/{alias}" + endpoint.path, handler, admit, routine=routine)
 
@@ -82,12 +83,19 @@ async def _proxy(
                 ticket,
                 reply,
                 METERED_HEADER in headers,
+                _line_in(headers.get(LINE_HEADER, "")) if endpoint is UPSTREAM else None,
             )
             ticket.on_drop = call.drop_body
             answer = await reply.attempt(backend.infer(request.match_info["alias"], call, reply))
         except Exception as error:
             return await reply.fail(as_pool_error(error, given_request_id(request)))
         return await reply.send(answer)
+
+
+def _line_in(text: str) -> RequestLine:
+    if not (found := re.fullmatch(r"([A-Z]{3,7}) (/[!-~]*)", text)):
+        raise invalid(f"{LINE_HEADER} must hold a method and a path. Clients use /upstream on a router.")
+    return RequestLine(found[1], found[2])
 
 
 def _number(text: str | None, default: float) -> float:

@@ -1,17 +1,38 @@
 """Decides whether a running engine is dead, is hung, or answers wrongly."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 
 from poold.engines.control import Control, Probe
 from poold.engines.errors import EngineFailure
+from poold.launchers.base import RunningEngine
 from poold.net.client.upstream import Upstream
 from poold.util.tasks import first_of, within
 from poold.worker.instance.driver import EngineExited
+from poold.worker.instance.record import InstanceRecord
 
 HEALTH_TIMEOUT_S = 2
 _UNHEALTHY_RETRY_S = 0.5
 _CATCH_UP_CHECK_S = 5
+_START_RETRY_S = 0.2
+
+
+async def until_healthy(
+    running: RunningEngine, record: InstanceRecord, control: Control, why_not: Callable[[str], None]
+) -> None:
+    """`why_not` is told what is still lacking."""
+    address, spec = record.address, record.assignment.spec
+    # A server that needs a stop command is not among its command's processes, and may be behind a forwarded port.
+    if not spec.stop_command or spec.image:
+        hint = "; its command must pass {port} to the server" if spec.command else ""
+        why_not("" if address.socket else f"It did not listen on {address.host}:{address.port}{hint}.")
+        await running.until_listening(address)
+    why_not(f"It did not answer {spec.health_path}.")
+    while not await control.healthy():
+        why_not(control.why_unhealthy)
+        await asyncio.sleep(_START_RETRY_S)
+    why_not("")
 
 
 async def check_health(control: Control) -> None:

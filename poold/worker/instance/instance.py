@@ -124,7 +124,7 @@ class Instance(InstanceState):
             self._failure = self._failure or EngineExited()
             self._restrict_sleep(left)
         elif trigger is Trigger.HALT:
-            record.wanted |= record.process is not None
+            record.wanted |= record.process is not None or record.serving
         elif trigger is Trigger.SLEEP:
             assert self._granted
             record.depth = self._granted.level

@@ -168,6 +168,12 @@ class InstanceState(ABC):
         self._retry = self.phase in (Phase.FAILED, Phase.BACKING_OFF)
         self.reconsider()
 
+    def insist(self) -> None:
+        """Keep the instance's place in the line, although the request that waited for it has gone elsewhere."""
+        if self.phase is not Phase.ACTIVE:
+            self.record.wanted = self.urgent = True
+            self.reconsider()
+
     def want(self) -> None:
         """Start or wake the engine once that disturbs no model in use."""
         self.record.wanted = self.phase is not Phase.ACTIVE

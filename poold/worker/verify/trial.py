@@ -30,6 +30,8 @@ _ONLY_WHEN_ASKED = SleepOverrides(
 
 async def verify(worker: Worker, request: VerifyRequest) -> VerifyReport:
     spec = _copy_of(_chosen_spec(worker, request))
+    if spec.rules.is_remote:
+        raise invalid("That model is a remote service, so this host has nothing of it to verify.")
     facts = await worker.inspect(spec)
     assignment = Assignment(id=new_instance_id(), spec=spec, facts=facts, allocation=_allocate(worker, spec, facts))
     neighbours = [
@@ -54,7 +56,7 @@ async def verify(worker: Worker, request: VerifyRequest) -> VerifyReport:
 
 def _chosen_spec(worker: Worker, request: VerifyRequest) -> ModelSpec:
     here = sorted((each.record.assignment for each in worker.supervisor.instances.values()), key=_size)
-    known = {each.spec.alias: each.spec for each in here}
+    known = {each.spec.alias: each.spec for each in here if request.model or not each.spec.rules.is_foreign}
     if spec := known.get(request.model) if request.model else next(iter(known.values()), None):
         fields = codec.write_briefly(spec)
     elif request.source:
@@ -78,7 +80,15 @@ def _copy_of(spec: ModelSpec) -> ModelSpec:
     alias = f"verify-{secrets.token_hex(3)}"
     loras = {f"{alias}-{at}": source for at, source in enumerate(spec.loras.values())}
     return evolve(
-        spec, alias=alias, loras=loras, always_on=False, exclusive=False, fallbacks=(), sleep=_ONLY_WHEN_ASKED
+        spec,
+        alias=alias,
+        loras=loras,
+        always_on=False,
+        exclusive=False,
+        fallbacks=(),
+        spill_after_s=None,
+        aliases=(),
+        sleep=_ONLY_WHEN_ASKED,
     )
 
 

@@ -134,3 +134,37 @@ def test_any_value_in_any_field_is_refused_or_survives_a_round_trip(field, value
     except PoolError:
         return
     assert codec.from_json(codec.to_json(read), ModelSpec) == read
+
+
+COMMAND = {"engine": "command", "command": ["serve"], "memory_gib": 1}
+REMOTE = {"engine": "remote", "url": "https://api.example.com/v1"}
+CALLS = {"sleep_call": {"path": "/api/sleep?now"}, "wake_call": {"path": "/wake"}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"command": ["serve"]}, 'set engine = "command"'),
+        (COMMAND | {"command": []}, "command is required"),
+        (COMMAND | {"memory_gib": None}, "memory_gib is required"),
+        (COMMAND | {"memory_gib": 0, "gpu_id": 1}, "must be above 0 beside gpu_id"),
+        (COMMAND | {"args": ["--flag"]}, "args does not reach a command"),
+        (COMMAND | {"sleep_call": {"path": "/sleep"}}, "wake_call is missing"),
+        (COMMAND | CALLS | {"paths": ["/api/"]}, "must not cover /api/sleep"),
+        (COMMAND | {"paths": ["/a/../b"]}, "plain paths"),
+        (COMMAND | {"image": "--privileged"}, "an image such as"),
+        (COMMAND | {"overrides": {"model": "other"}}, "must not set model"),
+        (COMMAND | {"spill_after_s": 1}, "no effect without fallbacks"),
+        (REMOTE | {"url": "https://user:secret@api.example.com"}, "A key goes in api_key"),
+        (REMOTE | {"url": "https://api.example.com/v1/chat/completions"}, "Leave out /chat/completions"),
+        (REMOTE | {"model_name": "gpt-4o"}, "goes in served_name"),
+        (REMOTE | {"api_key": "secret\r\nHost: other"}, "ASCII text without spaces"),
+        (REMOTE | {"gpu_id": 0}, "no effect on a remote service"),
+        ({"model_name": "org/name", "paths": ["/"]}, "must not cover /sleep"),
+        ({"model_name": "org/name", "image": "org/vllm"}, "Give the image to a runtime"),
+    ],
+)
+def test_a_command_or_a_service_that_cannot_work_is_refused(fields, cause):
+    with pytest.raises(PoolError) as refusal:
+        codec.read_strictly({"alias": "m"} | fields, ModelSpec)
+    assert cause in refusal.value.message and "secret" not in refusal.value.message

@@ -32,6 +32,8 @@ SAFE = [
     "/detokenize",
 ]
 AUDIO = ["/v1/audio/transcriptions", "/v1/audio/translations"]
+# These are tested with a command's server, since vLLM lacks them.
+OF_OTHER_SERVERS = ["/v1/audio/speech", "/v1/images/generations", "/v1/images/edits", "/infill"]
 
 
 def form(*parts):
@@ -51,7 +53,7 @@ async def _pieces(body):
 
 
 async def test_every_safe_route_reaches_the_engine_unchanged(pool):
-    assert {endpoint.path for endpoint in ENDPOINTS} == {*SAFE, *AUDIO}
+    assert {endpoint.path for endpoint in ENDPOINTS} == {*SAFE, *AUDIO, *OF_OTHER_SERVERS}
     body = {"model": "a", "invented": [1, {"x": None}], **ANY_JSON}
     for path in SAFE:
         reply = await pool.post(path, body)

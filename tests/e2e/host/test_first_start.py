@@ -1,11 +1,11 @@
 """A model's first start: what is checked before it, what is learnt from it, and what is corrected after it."""
 
-from poold.engines.flags import value_of
 import json
 import signal
 
 import pytest
 
+from poold.engines.flags import value_of
 from poold.engines.own_module import own_module
 from poold.util.units import GIB
 from tests.support.commands import poold

@@ -9,6 +9,9 @@ from tests.support.pool import ROOT
 
 # The fields that the first release does not show, with their defaults.
 ADDED = {"kv_cache_tokens": None, "tool_parser": "auto", "reasoning_parser": "none", "warnings": []}
+ADDED |= dict.fromkeys("image sleep_call wake_call url api_key served_name description spill_after_s".split())  # noqa: SIM905
+ADDED |= {"command": [], "stop_command": [], "paths": [], "aliases": [], "health_path": "/health"}
+ADDED |= (PRESETS := {"defaults": {}, "overrides": {}})
 
 
 async def stored_state(node):
@@ -17,8 +20,10 @@ async def stored_state(node):
     for model in models:
         model["instances"] = [{name: each[name] for name in kept} for each in model["instances"]]
         assert {name: model.pop(name, default) for name, default in ADDED.items()} == ADDED
-        assert not any(each["allocation"].pop("max_requests", None) for each in model["instances"])
-    return {"models": models} | {name: (await node.get(f"/admin/{name}"))[name] for name in ("keys", "splits", "usage")}
+        for name in ("max_requests", "cache_bytes"):
+            assert not any(each["allocation"].pop(name, None) for each in model["instances"])
+    state = {name: (await node.get(f"/admin/{name}"))[name] for name in ("keys", "splits", "usage")}
+    return state | {"models": models, "splits": [PRESETS | split for split in state["splits"]]}
 
 
 def install(source, site):

@@ -22,7 +22,7 @@ class Hub:
         self.may_finish = asyncio.Event()
         """Cleared, the weights stop half way."""
         self.may_finish.set()
-        self._files = {
+        self.files = {
             "config.json": json.dumps(QWEN_SMALL).encode(),
             "tokenizer.json": b"{}",
             "model.safetensors": self.WEIGHTS,
@@ -53,14 +53,14 @@ class Hub:
 
     async def _info(self, request):
         self._check_exists(request)
-        siblings = [{"rfilename": name, "size": len(data)} for name, data in self._files.items()]
+        siblings = [{"rfilename": name, "size": len(data)} for name, data in self.files.items()]
         return web.json_response({"id": f"org/{request.match_info['name']}", "sha": COMMIT, "siblings": siblings})
 
     async def _file(self, request):
         self._check_exists(request)
         if request.match_info["name"] == "gated" and request.headers.get("Authorization") != f"Bearer {self.TOKEN}":
             raise web.HTTPUnauthorized(headers={"X-Error-Code": "GatedRepo"})
-        data = self._files[request.match_info["file"]]
+        data = self.files[request.match_info["file"]]
         response = web.StreamResponse(
             headers={"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
         )

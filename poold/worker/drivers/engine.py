@@ -2,20 +2,21 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 
 import aiohttp
 from attrs import evolve
 
-from poold.domain.errors import Code, PoolError
+from poold.domain.errors import PoolError
 from poold.domain.inference import Answer, Call, NotDelivered, Sink
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.instance import Assignment, Level
 from poold.engines.base import Progress
 from poold.engines.client import ErrorStatus
 from poold.engines.control import Control, PauseControl, Probe, SleepControl
-from poold.engines.errors import WITHOUT, EngineFailure, Retry
+from poold.engines.errors import EngineFailure, Retry
 from poold.engines.weights.files import has_local_files
 from poold.launchers.base import Handle, RunningEngine
 from poold.launchers.sockets import remove_socket
@@ -25,6 +26,9 @@ from poold.net.client.relay import relay
 from poold.net.client.upstream import Upstream
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
+from poold.worker.drivers.diagnosis import Diagnosis
+from poold.worker.drivers.memory import MemoryWatch
+from poold.worker.drivers.spawner import Spawner, run_stop_command
 from poold.worker.instance import health
 from poold.worker.instance.context import DriverContext
 from poold.worker.instance.driver import (
@@ -36,10 +40,8 @@ from poold.worker.instance.driver import (
     Started,
     WrongAnswer,
 )
-from poold.worker.instance.memory import MemoryWatch
 from poold.worker.instance.record import InstanceRecord
 from poold.worker.instance.record_file import RecordFile
-from poold.worker.instance.spawner import Spawner
 from poold.worker.serving.token_rate import TokenRate
 
 _PATH_CHECK_EVERY_S = 1
@@ -48,10 +50,6 @@ _SHORTEST_STALL_S = 20
 # An engine aborts a request a moment after its connection closes, and can crash if it sleeps before that.
 _ABORT_TAKES_S = 0.25
 _SLOWEST_DISK_BYTES_PER_S = 50e6
-
-
-class _Corrected(EngineFailure):
-    corrected = True
 
 
 class EngineDriver:
@@ -68,6 +66,7 @@ class EngineDriver:
         self._context = context
         self._engine = context.catalog.engine_for(record.assignment.spec)
         self.spawner = Spawner(record, context, self._engine, self.log)
+        self._diagnosis = Diagnosis(record, self._engine, self.memory)
         self._running: RunningEngine | None = None
         self._upstream: Upstream | None = None
         self._socket: str | None = None
@@ -78,7 +77,7 @@ class EngineDriver:
 
     @property
     def can_sleep(self) -> bool:
-        return self._engine.can_sleep
+        return self._engine.sleeps(self._record.assignment.spec)
 
     @property
     def can_pause(self) -> bool:
@@ -89,13 +88,18 @@ class EngineDriver:
         return self._running is not None and self._running.exited
 
     @property
+    def session(self) -> int | None:
+        return self._running.session if self._running else None
+
+    @property
     def measured(self) -> dict[int, int]:
-        return self._context.monitor.usage_of(self._running.handle.pid) if self._running else {}
+        return self._context.monitor.usage_of(self._running.session) if self._running else {}
 
     @property
     def uses_socket(self) -> bool:
         """Whether the next launch will listen on a Unix socket."""
-        return self._context.config().worker.engine_sockets and self._engine.socket_flag is not None
+        can = self._engine.socket_flag is not None and not self._engine.container(self._record.assignment.spec)
+        return self._context.config().worker.engine_sockets and can
 
     async def save(self) -> None:
         await self.file.save(self._record)
@@ -107,6 +111,7 @@ class EngineDriver:
         await self.spawner.standby()
         known = record.assignment.facts
         facts = self._context.measurements.add_to(await self._fetch(progress), record.assignment.spec, known)
+        await self.spawner.pull_image(progress)
         await self.spawner.wait_for_standby(progress)
         await self._context.monitor.refresh()
         try:
@@ -129,15 +134,17 @@ class EngineDriver:
 
     async def launch(self) -> Started:
         timeout_s = self._context.config().worker.start_timeout_s
-        late = f"The engine was not ready within start_timeout_s ({timeout_s:g} s)."
-        async with _deadline(timeout_s, EngineFailure(late, Retry.NEVER)):
-            running = self._running or await self._spawn()
-            await running.until_listening(self._record.address)
-            control = self._control()
-            while not await control.healthy():
-                await asyncio.sleep(0.2)
-            probe = await (control.first_answer() if self.is_waited_for() else control.warm_up())
-            started = Started(await control.version(), probe, self.spawner.how)
+        lacking = deque([""], maxlen=1)
+        try:
+            async with asyncio.timeout(timeout_s):
+                running = self._running or await self._spawn()
+                control = self._control()
+                await health.until_healthy(running, self._record, control, lacking.append)
+                probe = await (control.first_answer() if self.is_waited_for() else control.warm_up())
+                started = Started(await control.version(), probe, self.spawner.how)
+        except TimeoutError:
+            late = f"The engine was not ready within start_timeout_s ({timeout_s:g} s). {lacking[0]}"
+            raise EngineFailure(late.strip(), Retry.NEVER) from None
         await running.note_ready()
         log = await asyncio.to_thread(self.log.since_launch)
         await self.memory.note_start(self._engine.memory_use(log, self._record.remedies))
@@ -196,18 +203,25 @@ class EngineDriver:
         graceful = failure is None and self._record.serving
         if graceful:
             await self._let_aborts_finish()
-        by_itself = running.exited
-        await running.terminate(self._context.config().worker.stop_timeout_s if graceful else 0)
+        by_itself, timeout_s = running.exited, self._context.config().worker.stop_timeout_s
+        text = await asyncio.to_thread(self.log.since_launch) if failure else ""
+        await run_stop_command(self._record, self._context.catalog, self.log, timeout_s, running)
+        await running.terminate(timeout_s if graceful else 0)
         self._running = self._upstream = self._rate = None
         if self._socket:
             await asyncio.to_thread(remove_socket, self._socket)
             if session := self._context.socket_sessions.pop(self._socket, None):
                 await session.close()
-        await self._context.monitor.refresh(running.handle.pid)
-        text = await asyncio.to_thread(self.log.since_launch) if failure else ""
+        await self._context.monitor.refresh(running.session)
         if isinstance(failure, EngineExited) or (failure and by_itself):
-            failure = await self._diagnose(f"The engine {running.ending if by_itself else 'stopped working'}", text)
-        if failure and running.handle.launcher == Standby.name and self._may_be_the_forks_fault(failure, text):
+            failure = await self._diagnosis.of_exit(
+                f"The engine {running.ending if by_itself else 'stopped working'}", text
+            )
+        if (
+            failure
+            and running.handle.launcher == Standby.name
+            and self._diagnosis.may_be_the_forks_fault(failure, text)
+        ):
             self.spawner.distrust_standby(failure)
             return ForkFailed(failure.message)
         return failure
@@ -235,6 +249,7 @@ class EngineDriver:
             raise NotDelivered("The engine has exited.")
         record = self._record
         self._engine.check_call(call, record.assignment.spec, record.assignment.facts, record.remedies)
+        call.trusts_end = self._engine.is_foreign
         rate.begin(metered=call.metered)
         try:
             return await relay(self._upstream, call, sink)
@@ -248,7 +263,7 @@ class EngineDriver:
         return await self._rate.estimate(ran_s) if self._rate else None
 
     async def metrics_page(self) -> str | None:
-        if not (self._running and self._record.serving):
+        if not (self._running and self._record.serving) or self._engine.is_foreign:
             return None
         address = self._record.address
         with suppress(aiohttp.ClientError):
@@ -288,40 +303,12 @@ class EngineDriver:
         name = f"the engine of {self._record.assignment.spec.alias!r}"
         self._running, self._socket = running, address.socket
         self._upstream = Upstream(name, address.host, address.port, socket=address.socket)
+        self._upstream.is_peer = not self._engine.is_foreign
         self._rate = TokenRate(self._tokens_generated)
         running.watch(lambda: self.on_exit())
 
     async def _tokens_generated(self) -> float | None:
         return await self._control().tokens_generated() if self._running else None
-
-    def _may_be_the_forks_fault(self, failure: EngineFailure, text: str) -> bool:
-        """Whether a start has failed for none of the causes that the engine's log is known to name."""
-        found = self._engine.diagnose(text)
-        is_known = found and (found.retry is not Retry.SOON or found.code is not Code.ENGINE_FAILED)
-        return not (self._record.serving or is_known or isinstance(failure, NotRecorded))
-
-    async def _diagnose(self, summary: str, text: str) -> EngineFailure:
-        found = self._engine.diagnose(text)
-        if found is None:
-            return EngineFailure(
-                f"{summary}.", excerpt="\n".join(line[:500] for line in text.splitlines()[-8:]) or None
-            )
-        if self._record.serving:
-            # The engine had started, so its settings work, and its log may hold old errors of single requests.
-            return EngineFailure(f"{summary}; its log says: {found.message}", excerpt=found.excerpt)
-        remedy = self._engine.remedy_for(self._record.assignment.spec, found)
-        if (use := self._engine.memory_use(text, self._record.remedies)).ran_short:
-            await self.memory.note_start(use)
-            if self.memory.would_grow():
-                message = f"{found.message} The next start gets a larger share."
-                return _Corrected(message, Retry.SOON, found.code, found.excerpt)
-            if self._record.assignment.allocation.cache_bytes:
-                return _Corrected(f"{found.message} The next start measures its cache.", Retry.SOON, found.code)
-        if remedy is None or remedy in self._record.remedies.items():
-            return EngineFailure(found.message, found.retry, found.code, found.excerpt)
-        change = f"without {remedy[0]}" if remedy[1] == WITHOUT else f"with {' '.join(remedy)}"
-        message = f"{found.message} From now on it starts {change}."
-        return _Corrected(message, Retry.SOON, found.code, found.excerpt, remedy)
 
     def _control(self) -> Control:
         return self._context.control_of(self._record)
@@ -332,7 +319,7 @@ class EngineDriver:
         return control
 
     async def _measure(self) -> None:
-        await self._context.monitor.refresh(self._running.handle.pid if self._running else None)
+        await self._context.monitor.refresh(self.session)
 
     @contextmanager
     def _noting_abort(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Builds an engine's command and environment, and starts it: from a standby if that is safe, and plainly if not."""
+"""Builds an engine's command and environment, and starts it: in its image, from a standby, or plainly."""
 
 import asyncio
 import logging
@@ -9,9 +9,13 @@ from contextlib import suppress
 
 from attrs import evolve
 
-from poold.engines.base import Command, Engine, Preload, Progress
+from poold.domain.gpus import DeviceKind
+from poold.engines.base import Command, Container, Engine, Preload, Progress
+from poold.engines.catalog import Catalog
 from poold.engines.errors import EngineFailure, NoStandby
 from poold.launchers.base import RunningEngine
+from poold.launchers.container import ContainerLauncher, ContainerRuntime
+from poold.launchers.programs import run_program
 from poold.launchers.registry import LAUNCHERS
 from poold.launchers.sockets import new_socket_path
 from poold.launchers.standby import Standby
@@ -25,6 +29,8 @@ from poold.worker.instance.record import InstanceRecord
 log = logging.getLogger(__name__)
 
 _DISTRUST_S = 3600
+# `docker stop` waits for 10 s before it kills.
+_STOP_COMMAND_EXTRA_S = 5
 
 
 class Spawner:
@@ -37,6 +43,10 @@ class Spawner:
         self._engine = engine
         self._log = engine_log
         self._distrust_until = 0.0
+
+    async def pull_image(self, progress: Progress) -> None:
+        if container := self._engine.container(self._record.assignment.spec):
+            await (await self._container_runtime()).pull(container.image, progress)
 
     async def standby(self) -> Standby | None:
         """The standby that this instance would be forked from. It is started if it does not run."""
@@ -68,7 +78,10 @@ class Spawner:
             socket = None if port else await asyncio.to_thread(new_socket_path, context.config().state_dir)
             command = self._engine.on_socket(command, socket) if socket else command
             await asyncio.to_thread(self._log.mark_launch, spec.hide_secrets(shlex.join(command.argv)))
-            running = await self._start(command, self._environment(command, spec.env, str(allocation.gpus)))
+            if container := self._engine.container(spec):
+                running = await self._start_in(container, command)
+            else:
+                running = await self._start(command, self._environment(command, spec.env, str(allocation.gpus)))
         except OSError as error:
             if is_shortage(error):
                 raise
@@ -91,6 +104,18 @@ class Spawner:
             await asyncio.to_thread(self._log.note, f"This engine is started {self.how}.")
         return await LAUNCHERS[command.launcher].start(command.argv, env, self._log.path)
 
+    async def _start_in(self, container: Container, command: Command) -> RunningEngine:
+        assignment, devices = self._record.assignment, self._context.monitor.devices
+        gpus = assignment.allocation.gpus
+        real = [index for index in gpus if devices[index].kind is DeviceKind.GPU]
+        env = {**command.default_env, **assignment.spec.env, **command.env, **_visible(str(gpus))}
+        argv, env = await (await self._container_runtime()).run_command(container, command.argv, env, real)
+        await asyncio.to_thread(self._log.note, f"It runs as {assignment.spec.hide_secrets(shlex.join(argv))!r}.")
+        return await LAUNCHERS[ContainerLauncher.name].start(argv, env, self._log.path)
+
+    async def _container_runtime(self) -> ContainerRuntime:
+        return await ContainerRuntime.find(self._context.config().containers, self._context.catalog.environ)
+
     async def _standby(self) -> Standby | None:
         assignment, context = self._record.assignment, self._context
         gpus, devices = assignment.allocation.gpus, context.monitor.devices
@@ -105,5 +130,23 @@ class Spawner:
         return context.standbys.get(preload, self._environment(preload, {}, alike), context.logs)
 
     def _environment(self, base: Command | Preload, own: Mapping[str, str], gpus: str) -> dict[str, str]:
-        visible = {"CUDA_VISIBLE_DEVICES": gpus, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-        return {**base.default_env, **self._context.catalog.environ, **own, **base.env, **visible}
+        return {**base.default_env, **self._context.catalog.environ, **own, **base.env, **_visible(gpus)}
+
+
+def _visible(gpus: str) -> dict[str, str]:
+    return {"CUDA_VISIBLE_DEVICES": gpus, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
+async def run_stop_command(
+    record: InstanceRecord, catalog: Catalog, engine_log: EngineLog, timeout_s: float, running: RunningEngine | None
+) -> None:
+    """Signals follow it in any case, so its failure is only logged."""
+    spec = record.assignment.spec
+    if not spec.stop_command:
+        return
+    pid = running.handle.pid if running and await running.is_running() else None
+    if argv := catalog.engine_for(spec).stop_command(spec, record.port, pid):
+        result = await run_program(argv, {**catalog.environ, **spec.env}, timeout_s + _STOP_COMMAND_EXTRA_S)
+        await asyncio.to_thread(engine_log.note, "\n".join(["poold has run the stop_command.", *result.lines]))
+        if pid and not result.ok:
+            log.warning("The stop_command of %s failed: %s.", spec.alias, spec.hide_secrets(result.last_line))

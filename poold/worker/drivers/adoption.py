@@ -11,6 +11,7 @@ from poold.launchers.base import RunningEngine
 from poold.launchers.registry import LAUNCHERS
 from poold.launchers.sockets import remove_socket
 from poold.util.tasks import within
+from poold.worker.drivers.spawner import run_stop_command
 from poold.worker.instance.context import DriverContext
 from poold.worker.instance.health import HEALTH_TIMEOUT_S
 from poold.worker.instance.lifecycle import Phase
@@ -34,6 +35,8 @@ async def adopt(record: InstanceRecord, context: DriverContext) -> Adoption:
     handle, log = record.process, context.log_of(record.assignment)
     running = await LAUNCHERS[handle.launcher].adopt(handle, log.path) if handle else None
     if running is None:
+        if handle:
+            await run_stop_command(record, context.catalog, log, context.config().worker.stop_timeout_s, None)
         if record.socket:
             await asyncio.to_thread(remove_socket, record.socket)
         return Adoption(_without_engine(record), None)
@@ -46,7 +49,7 @@ async def adopt(record: InstanceRecord, context: DriverContext) -> Adoption:
 
 
 def _without_engine(record: InstanceRecord) -> InstanceRecord:
-    wanted = record.wanted or record.process is not None
+    wanted = record.wanted or record.process is not None or record.serving
     record = evolve(record, wanted=wanted, process=None, socket=None, serving=False, holds_ram=False)
     record = evolve(record, paused=False, woke_from_level2=False)
     crash_looped = record.phase is Phase.FAILED and record.trouble and record.trouble.retry is Retry.SOON

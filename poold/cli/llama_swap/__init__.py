@@ -1,0 +1,1 @@
+"""Turns the config of llama-swap into one of poold."""

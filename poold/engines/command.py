@@ -1,0 +1,171 @@
+"""Any HTTP server as an `Engine`. poold sends it only its health check, its sleep and wake calls, and requests."""
+
+import asyncio
+import os
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+from urllib.parse import unquote, urlsplit
+
+import aiohttp
+
+from poold.config.loading import expand_home
+from poold.config.schema import Config
+from poold.domain.checks import FieldError
+from poold.domain.errors import shortage
+from poold.domain.models.facts import ModelFacts
+from poold.domain.models.features import is_set
+from poold.domain.models.instance import Level
+from poold.domain.models.sizing import Allocation
+from poold.domain.models.spec import ModelSpec, ServerCall
+from poold.engines.base import Command, Container, Engine, Progress
+from poold.engines.client import EngineClient
+from poold.engines.control import Control
+from poold.engines.errors import EngineFailure, Retry
+from poold.engines.weights.files import hub_cache
+from poold.util.errors import is_shortage
+from poold.util.threads import in_own_thread
+
+_HEALTH_RETRY_S = 0.1
+
+
+class AnyServer(Engine):
+    name = "command"
+    is_foreign = True
+    own_fields = ("command", "image", "health_path", "stop_command", "sleep_call", "wake_call", "served_name")
+
+    @classmethod
+    def check(cls, spec: ModelSpec) -> None:
+        super().check(spec)
+        if not (spec.command and spec.command[0]):
+            raise FieldError("command", 'is required: a list such as ["my-server", "--port", "{port}"]')
+        if spec.memory_gib is None and spec.gpu_memory_utilization is None:
+            fix = "Give what it takes of each GPU, or 0 if it uses none; gpu_memory_utilization will do too"
+            raise FieldError("memory_gib", f"is required, since poold cannot size a command. {fix}")
+        if spec.memory_gib == 0 and (spec.gpu_id or spec.exclusive or spec.tensor_parallel_size):
+            raise FieldError("memory_gib", "must be above 0 beside gpu_id, exclusive or tensor_parallel_size")
+        for name in ("args", "max_model_len"):
+            if is_set(spec, name):
+                raise FieldError(name, "does not reach a command. Put the server's own flags in command")
+        if (spec.sleep_call is None) != (spec.wake_call is None):
+            raise FieldError("wake_call" if spec.sleep_call else "sleep_call", "is missing. Give both calls or neither")
+        for name in ("command", "stop_command"):
+            if any("\0" in word for word in getattr(spec, name)):
+                raise FieldError(name, "must not hold a NUL character")
+
+    @classmethod
+    def control_paths(cls, spec: ModelSpec) -> tuple[str, ...]:
+        return tuple(unquote(call.path.partition("?")[0]) for call in (spec.sleep_call, spec.wake_call) if call)
+
+    @classmethod
+    def sleeps(cls, spec: ModelSpec) -> bool:
+        return spec.sleep_call is not None
+
+    @classmethod
+    def needs_memory(cls, spec: ModelSpec) -> bool:
+        return False
+
+    @classmethod
+    def has_files(cls, spec: ModelSpec) -> bool:
+        return spec.model_path is not None
+
+    @classmethod
+    def is_installed(cls, spec: ModelSpec, installed: Sequence[str]) -> bool:
+        return True
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+
+    @classmethod
+    def from_config(cls, config: Config, environ: Mapping[str, str]) -> Self:
+        return cls(environ)
+
+    async def installed(self) -> bool:
+        return False
+
+    async def inspect(self, spec: ModelSpec) -> ModelFacts:
+        if spec.model_path and not await in_own_thread(Path(expand_home(spec.model_path)).exists):
+            message = f"{spec.model_path} does not exist; the model starts once it is there."
+            raise EngineFailure(message, Retry.WHEN_FILES_APPEAR)
+        return ModelFacts()
+
+    async def fetch(self, spec: ModelSpec, progress: Progress) -> ModelFacts:
+        program, path = _argv(spec, spec.command, {})[0], {**self._environ, **spec.env}.get("PATH")
+        if not spec.image and not await in_own_thread(shutil.which, program, os.X_OK, path):
+            fix = "give its whole path, or add its folder to PATH in env"
+            fix = "give each word of the command as an item of its own" if " " in program else fix
+            raise EngineFailure(f"The program {program!r} was not found, or is not executable; {fix}.", Retry.NEVER)
+        return await self.inspect(spec)
+
+    async def command(self, spec: ModelSpec, allocation: Allocation, port: int) -> Command:
+        values = {"port": str(port)}
+        env = {name: filled for name, text in spec.env.items() if (filled := _filled(spec, text, values)) != text}
+        env = env if "PORT" in spec.env else env | {"PORT": str(port)}
+        return Command(_argv(spec, spec.command, values), env, {"PYTHONUNBUFFERED": "1"})
+
+    def container(self, spec: ModelSpec) -> Container | None:
+        if not spec.image:
+            return None
+        reads = (expand_home(spec.model_path),) if spec.model_path else ()
+        caches = {"HF_HUB_CACHE": str(hub_cache({**self._environ, **spec.env}))}
+        return Container(image=spec.image, has_program=True, reads=reads, caches=caches)
+
+    def stop_command(self, spec: ModelSpec, port: int | None, pid: int | None) -> tuple[str, ...]:
+        if pid is None and any("{pid}" in word for word in spec.stop_command):
+            # The pid may be another process's by now.
+            return ()
+        return _argv(spec, spec.stop_command, {"port": str(port), "pid": str(pid)}, on_host=True)
+
+    def control(self, spec: ModelSpec, url: str, session: aiohttp.ClientSession) -> Control:
+        return _ServerControl(spec, url, session)
+
+
+def _argv(
+    spec: ModelSpec, words: Sequence[str], values: Mapping[str, str], *, on_host: bool = False
+) -> tuple[str, ...]:
+    argv = [_filled(spec, word, values) for word in words]
+    if argv and argv[0].startswith("~") and (on_host or not spec.image):
+        argv[0] = expand_home(argv[0])
+    return tuple(argv)
+
+
+def _filled(spec: ModelSpec, text: str, values: Mapping[str, str]) -> str:
+    """Other braces stay, since an argument may be JSON."""
+    known = {"model": expand_home(spec.model_path) if spec.model_path else spec.source, **values}
+    return re.sub(r"\{(\w+)\}", lambda found: known.get(found[1], found[0]), text)
+
+
+class _ServerControl(EngineClient):
+    def __init__(self, spec: ModelSpec, url: str, session: aiohttp.ClientSession) -> None:
+        super().__init__(url, session)
+        self._spec = spec
+
+    async def sleep(self, level: Level) -> None:
+        await self._post(self._spec.sleep_call)
+
+    async def wake(self, level: Level) -> None:
+        await self._post(self._spec.wake_call)
+        while not await self.healthy():
+            await asyncio.sleep(_HEALTH_RETRY_S)
+
+    async def is_sleeping(self) -> bool:
+        raise EngineFailure("A command's server cannot be asked whether it sleeps.")
+
+    async def _post(self, call: ServerCall | None) -> None:
+        assert call
+        await self._call("POST", call.path, json=call.body, headers=call.headers)
+
+    async def _check_health(self) -> None:
+        if self._spec.health_path:
+            await self._call("GET", self._spec.health_path)
+            return
+        url = urlsplit(self._url)
+        try:
+            _, writer = await asyncio.open_connection(url.hostname, url.port)
+        except OSError as error:
+            raise (
+                shortage(error) if is_shortage(error) else EngineFailure(f"Nothing listens on {url.netloc}.")
+            ) from None
+        writer.close()

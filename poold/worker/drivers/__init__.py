@@ -1,0 +1,1 @@
+"""What acts on an instance's engine: starting, adopting, measuring and diagnosing it."""

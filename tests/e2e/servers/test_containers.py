@@ -1,0 +1,151 @@
+"""Engines in real podman containers, and real llama-server as a command."""
+
+import asyncio
+import os
+import signal
+import sys
+
+import psutil
+import pytest
+
+from poold.domain import codec
+from poold.launchers.base import Handle
+from poold.launchers.container import ContainerLauncher
+from tests.e2e.servers.conftest import ONE_GPU, command
+from tests.support.commands import poold
+from tests.support.podman import own_podman, registry
+from tests.support.pool import ROOT, processes_in
+from tests.support.programs import program
+from tests.support.stand_ins.model_folders import QWEN_SMALL, model_folder
+from tests.support.stand_ins.tiny_gguf import write_model
+from tests.support.waiting import alive, until
+
+IMAGE = "localhost/bare"
+SECRET = "a-secret,with=signs\nand two lines"
+
+
+@pytest.fixture
+def podman():
+    with own_podman() as made:
+        made.add_image(IMAGE)
+        yield made
+
+
+async def test_llama_server_as_a_command_and_in_containers_takes_turns_is_adopted_and_leaves_nothing(
+    nodes, podman, tmp_path
+):
+    server = os.path.realpath(program("llama-server", "run scripts/install-llama-cpp"))
+    podman.add_image("localhost/llama", server)
+    weights = str(write_model(tmp_path / 'tiny, "odd": name.gguf'))
+    argv = [server, "--model", "{model}", "--port", "{port}", "--ctx-size", "256"]
+    each = {"model_path": weights, "memory_gib": 10, "min_replicas": 0}
+    models = {
+        "plain": each | {"engine": "command", "command": argv},
+        "boxed": each | {"engine": "command", "command": argv, "image": IMAGE},
+        "native": each | {"runtime": "boxed"},
+    }
+    runtimes = {"runtimes": {"boxed": {"image": "localhost/llama"}}}
+    node = await nodes(**ONE_GPU, containers=podman.config, llamacpp=runtimes, models=models)
+    podman.run("create", "--name", "poold-0123456789abcdef", IMAGE, "/bin/true")
+
+    async def complete(model):
+        return (
+            await node.post("/v1/completions", {"model": model, "prompt": "Hi", "max_tokens": 4, "temperature": 0})
+        ).text
+
+    assert len({await complete(model) for model in ("native", "plain", "boxed")}) == 1
+    assert (await node.instance("native"))["level_name"] == "UNLOADED"
+    (container,) = set(podman.containers()) - {"poold-0123456789abcdef"}
+    pids = [*sorted(node.recorded_pids()), podman.pid_of(container)]
+
+    await node.restart(signal.SIGKILL)
+    assert await complete("plain") == await complete("boxed")
+    assert [*sorted(node.recorded_pids()), podman.pid_of(container)] == pids
+    assert len(await node.events("adopted")) == 2
+    assert "listening" in (await poold(node, "logs", "boxed")).out
+
+    await node.exit(signal.SIGKILL)
+    await poold(node, "stop-engines")
+    assert podman.containers() == ["poold-0123456789abcdef"]
+    assert not any(map(processes_in, pids))
+
+
+async def test_a_container_gets_its_files_and_secrets_and_goes_with_its_client(nodes, podman, tmp_path):
+    (folder := tmp_path / "snapshot").mkdir()
+    (tmp_path / "blob").write_text("weights")
+    (folder / "model.bin").symlink_to("../blob")
+    (tmp_path / "private").write_text("not for the container")
+    words = "{model}/model.bin", str(tmp_path / "private")
+    spec = command(*words, image=IMAGE, model_path=str(folder), env={"TOKEN": SECRET, "PATH": "/opt/bin"})
+    env = {"HF_HUB_CACHE": str(tmp_path / "hub"), "OF_THE_HOST": "1"}
+    node = await nodes(env=env, containers=podman.config, models={"any": spec})
+    reply = await node.chat("any")
+    assert reply["files"] == {f"{folder}/model.bin": "weights"}
+    assert (reply["env"]["TOKEN"], reply["env"]["PATH"], reply["env"].get("OF_THE_HOST")) == (SECRET, "/opt/bin", None)
+    (client,), (container,) = node.recorded_pids(), podman.containers()
+    assert "a-secret" not in str(psutil.Process(client).cmdline())
+
+    server = podman.pid_of(container)
+    handle = codec.read(node.records()[0]["process"], Handle)
+    running = await ContainerLauncher().adopt(handle, tmp_path / "unused.log")
+    assert running.session == os.getsid(server) != client
+    assert await running.ram_bytes() == pytest.approx(psutil.Process(server).memory_info().rss, rel=0.2)
+
+    os.kill(client, signal.SIGKILL)
+    await until(lambda: not alive(server))
+    assert (await node.chat("any")).status == 200
+    (container,) = podman.containers()
+    server = podman.pid_of(container)
+    await node.exit(signal.SIGKILL)
+    os.kill(*node.recorded_pids(), signal.SIGKILL)
+    await node.start()
+    assert not alive(server)
+    assert (await node.chat("any")).status == 200
+    assert await node.exit(signal.SIGTERM) == 0
+    assert podman.containers() == []
+
+
+async def test_vllm_in_an_image_sleeps_and_wakes(nodes, podman):
+    podman.add_image("localhost/vllm", sys.executable, "-m", "poold.engines.fake_server")
+    folder = model_folder(nodes.folder / "model", QWEN_SMALL, 1000)
+    spec = {"model_path": str(folder), "runtime": "boxed", "env": {"PYTHONPATH": str(ROOT)}}
+    node = await nodes(
+        env={"XDG_CACHE_HOME": str(nodes.folder / "cache")},
+        worker={"simulated_gpus": [24], "engine_sockets": True},
+        containers=podman.config,
+        vllm={"runtimes": {"boxed": {"image": "localhost/vllm"}}},
+        models={"llm": spec},
+    )
+    before = (await node.chat("llm")).text
+    assert (await node.admin("llm", "sleep", {"level": 1})).status == 200
+    containers = podman.containers()
+    assert (await node.chat("llm")).text == before
+    assert podman.containers() == containers != []
+    await poold(node, "models", "stop", "llm")
+    await until(lambda: not podman.containers())
+
+
+async def test_a_pull_shows_its_progress_and_holds_no_gpu(nodes, podman, aiohttp_server, tmp_path):
+    may_finish, architecture = asyncio.Event(), podman.run("info", "--format", "{{.Host.Arch}}").strip()
+    host = f"127.0.0.1:{(await aiohttp_server(registry(architecture, may_finish))).port}"
+    (file := tmp_path / "registries.conf").write_text(f'[[registry]]\nlocation = "{host}"\ninsecure = true\n')
+    models = {name: command(image=f"{host}/{name}", memory_gib=16) for name in ("server", "absent")}
+    models["wrong"] = command(image=IMAGE, command=["/no/server"], memory_gib=1, min_replicas=0)
+    models["llm"] = {"fake": True, "memory_gib": 16, "min_replicas": 0}
+    node = await nodes(
+        **ONE_GPU, env={"CONTAINERS_REGISTRIES_CONF": str(file)}, containers=podman.config, models=models
+    )
+    await node.instance_when("server", detail=lambda detail: f"pulling {host}/server: " in (detail or ""), held_bytes=0)
+    assert (await node.chat("llm")).status == 200
+    may_finish.set()
+    assert (await node.chat("server")).status == 200
+    absent = (await node.chat("absent")).message
+    assert f"The image {host}/absent cannot be pulled" in absent and "manifest unknown" in absent
+    assert "/no/server" in (await node.chat("wrong")).message
+    assert len(podman.containers()) == 1
+
+
+async def test_a_host_without_a_runtime_says_so(nodes, tmp_path):
+    node = await nodes(**ONE_GPU, env={"PATH": str(tmp_path)}, models={"any": command(image=IMAGE, memory_gib=4)})
+    assert "it has neither docker nor podman" in (await node.chat("any")).message
+    assert (await node.instance("any"))["held_bytes"] == 0

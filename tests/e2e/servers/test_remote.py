@@ -1,0 +1,135 @@
+"""Someone else's service as a model."""
+
+import asyncio
+import json
+import ssl
+
+import pytest
+import trustme
+from aiohttp import web
+
+from tests.support.commands import poold
+from tests.support.waiting import free_port, until
+
+KEY = "sk-the-pools-own-key"
+USAGE = {"prompt_tokens": 3, "completion_tokens": 5}
+
+
+class Service:
+    def __init__(self):
+        self.calls = []
+        self.status = 200
+        self.app = web.Application()
+        self.app.router.add_route("*", "/{path:.*}", self._answer)
+
+    async def _answer(self, request):
+        self.calls.append((request.path, dict(request.headers), body := await request.json()))
+        if self.status != 200:
+            error = {"error": {"message": f"No, {request.headers['Authorization']}", "code": "invalid_api_key"}}
+            return web.json_response(error, status=self.status, headers={"Retry-After": "17"})
+        if not body.get("stream"):
+            return web.json_response({"choices": [{"message": {"content": "paid"}}], "usage": USAGE})
+        events = [{"choices": [{"delta": {"content": "paid"}}]}, {"choices": [], "usage": USAGE}]
+        text = "".join(f"data: {each}\n\n" for each in (*map(json.dumps, events), "[DONE]"))
+        return web.Response(text=text, content_type="text/event-stream")
+
+
+@pytest.fixture
+async def service(aiohttp_server):
+    made = Service()
+    made.server = await aiohttp_server(made.app)
+    url = str(made.server.make_url("/openai/v1/"))
+    made.spec = {"engine": "remote", "url": url, "api_key": KEY, "served_name": "big"}
+    return made
+
+
+async def test_it_serves_under_the_gateways_rules_and_keeps_both_keys_apart(nodes, service):
+    idle = {"level1_after_s": 0.01, "level2_after_s": 0.02, "unload_after_s": 0.03}
+    keys = {"api_keys": ["client-key"], "admin_key": "admin-key"}
+    node = await nodes(router=keys, sleep=idle, worker={"simulated_gpus": [24], "hang_timeout_s": 0.05})
+    (file := node.folder / "models.toml").write_text(
+        "[models.paid]\n" + "".join(f'{name} = "{value}"\n' for name, value in service.spec.items())
+    )
+    await poold(node, "apply", file)
+    assert (await node.chat("paid", headers={"x-api-key": "client-key", "Cookie": "a=b"})).text == "paid"
+    assert (await (await node.stream("paid")).rest()).text == "paid"
+    await node.restart(15)
+    instance = await node.instance_when("paid", level_name="ACTIVE")
+    assert (instance["pid"], instance["port"], instance["allocation"]["devices"]) == (None, None, [])
+    assert len(service.calls) == 2
+    for path, headers, body in service.calls:
+        assert (path, headers["Authorization"], body["model"]) == (
+            "/openai/v1/chat/completions",
+            f"Bearer {KEY}",
+            "big",
+        )
+        assert "client-key" not in str(headers) and "Cookie" not in headers
+    (row,) = (await node.get("/admin/usage"))["usage"]
+    assert (row["model"], row["requests"], row["completion_tokens"]) == ("paid", 2, 10)
+
+    assert "Nothing to change" in (await poold(node, "apply", file)).out
+    file.write_text((await poold(node, "export")).out)
+    assert "Nothing to change" in (await poold(node, "apply", file)).out
+    await poold(node, "models", "set", "paid", "description=Costs money")
+    await node.chat("paid")
+    assert service.calls[-1][1]["Authorization"] == f"Bearer {KEY}"
+    shown = [(await node.get(f"/admin/{path}")).body.decode() for path in ("models", "events", "models/paid/logs")]
+    assert KEY not in "".join([*shown, file.read_text(), node.log])
+    await poold(node, "models", "set", "paid", "api_key=sk-the-next-key")
+
+    async def uses_the_next():
+        return (await node.chat("paid")).text and service.calls[-1][1]["Authorization"] == "Bearer sk-the-next-key"
+
+    await until(uses_the_next)
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+async def test_its_failures_are_clear_and_never_look_like_the_clients_own(nodes, service, hosts):
+    node = await nodes() if hosts == 1 else (await nodes.cluster(1))[0]
+    await node.register("paid", fake=False, **service.spec)
+    expected = {
+        401: (502, "Your own key is not the cause"),
+        429: (429, "is limiting the pool's requests"),
+        500: (502, "answered 500"),
+        307: (502, "a redirect"),
+        400: (400, "No, Bearer ****"),
+    }
+    for service.status, (status, cause) in expected.items():
+        reply = await node.chat("paid")
+        assert (reply.status, cause in reply.message, KEY.encode() in reply.body) == (status, True, False), reply
+        assert status != 429 or reply.headers["Retry-After"] == "17"
+    await node.register("gone", fake=False, **service.spec | {"url": f"http://127.0.0.1:{free_port()}/v1"})
+    assert "The remote service of 'gone' failed. Cannot connect" in (await node.chat("gone")).message
+    service.status = 200
+    assert (await node.chat("paid")).text == "paid"
+    assert (await node.model("paid"))["instances"][0]["crashes"] == 0
+
+
+async def test_https_is_verified(nodes, aiohttp_server, tmp_path):
+    authority, service, tls = trustme.CA(), Service(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("localhost").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    port = (await aiohttp_server(service.app, ssl=tls)).port
+    models = {host: {"engine": "remote", "url": f"https://{host}:{port}"} for host in ("localhost", "127.0.0.1")}
+    node = await nodes(env={"SSL_CERT_FILE": str(tmp_path / "ca.pem")}, models=models)
+    assert (await node.chat("localhost")).text == "paid"
+    assert "certificate verify failed" in (await node.chat("127.0.0.1")).message
+
+
+async def test_a_busy_or_cold_model_spills_and_takes_over_once_it_can(nodes, service):
+    local = {"fake": True, "fake_response": "local words", "capacity": 1, "fallbacks": ["paid"], "spill_after_s": 0.05}
+    node = await nodes(models={"paid": service.spec, "local": local})
+    await node.running("local")
+    await node.admin("local", "sleep", {"level": 3})
+    assert (await node.chat("local")).text == "paid"
+    await node.instance_when("local", level_name="ACTIVE")
+    assert (await node.chat("local")).text == "local words"
+
+    held = await node.stream("local", fake={"hold_after": 1})
+    assert (await node.chat("local")).text == "paid"
+    service.status, calls = 429, len(service.calls)
+    waiting = asyncio.create_task(node.chat("local"))
+    await until(lambda: len(service.calls) > calls)
+    await node.instance_when("local", queued_requests=1)
+    held.close()
+    assert (await waiting).text == "local words"
