@@ -24,8 +24,6 @@ class Decision:
     steps: list[Step] = field(factory=list)
     yielding: set[str] = field(factory=set)
     """The instances whose turn is over. They stop admitting requests, unless they are in `overtime`."""
-    overtime: set[str] = field(factory=set)
-    """Those that serve on, since a request that cannot be paused holds the GPU in any case."""
     waits: dict[str, str] = field(factory=dict)
     """Why an instance cannot be awake yet."""
     colliding: set[str] = field(factory=set)
@@ -36,6 +34,8 @@ class Decision:
     """The instances that are as near as they can get to the level that an operator asked for."""
     review_at: float | None = None
     """When to decide again, even if nothing has happened."""
+    overtime: set[str] = field(factory=set)
+    """The yielding instances that serve on, since a request that cannot be paused holds the GPU in any case."""
 
     def review_by(self, moment: float | None) -> None:
         if moment is not None and moment < (self.review_at or math.inf):
