@@ -39,7 +39,9 @@ def test_only_engines_know_their_names_and_flags():
     flags, names = nodes_outside("engines", "cli"), nodes_outside("engines", "config")
     long_flags = [flag for flag in (*VLLM_FLAGS, *LLAMACPP_FLAGS) if flag.startswith("--")]
     assert [path for path, node in flags if getattr(node, "value", None) in long_flags] == []
-    assert [path for path, node in names if getattr(node, "value", None) in tuple(ENGINES)] == []
+    # "command" is also a field's name, and an import writes specs as a user would.
+    named = [path for path, node in names if getattr(node, "value", None) in tuple(ENGINES.keys() - {"command"})]
+    assert [path for path in named if "llama_swap" not in path.parts] == []
 
 
 def test_only_an_instance_changes_its_record():

@@ -1,6 +1,7 @@
 """Finds the pool from flags, the environment or the config file, and calls its admin operations."""
 
 import os
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from http import HTTPStatus
@@ -22,7 +23,7 @@ from poold.net.tls import client_tls
 
 _CONNECTION_KEYS = {
     "node": ("state_dir", "host", "advertise_host"),
-    "router": ("host", "port", "admin_key"),
+    "router": ("host", "port", "admin_key", "api_keys"),
     "manager": ("host", "port"),
     "worker": ("stop_timeout_s",),
     "cluster": ("managers", "token"),
@@ -61,8 +62,9 @@ def own_url(config: Config, role: Role) -> str:
 class Pool:
     """The router's admin routes or, on a host that runs no router, the managers' own."""
 
-    def __init__(self, url: str, router: Peer, managers: Peer | None) -> None:
+    def __init__(self, url: str, router: Peer, managers: Peer | None, config: Config | None = None) -> None:
         self.url = url
+        self.config = config or Config()
         self._router = router
         self._managers = managers
 
@@ -92,7 +94,10 @@ async def connect(target: PoolAddress) -> AsyncIterator[Pool]:
         if not (secret.isascii() and secret.isprintable()):
             raise Failed("The admin key must be ASCII text on one line.", Exit.BAD_INPUT)
     if target.url:
-        url = full_url(target.url.rstrip("/").removesuffix("/v1"), config.tls.scheme, RouterConfig().port, "--url")
+        # A proxy may serve the pool under a path.
+        found = re.fullmatch(r"((?:\w+://)?[^/]*)((?:/[\w.~%+-]+)*?)(?:/v1)?/*", target.url.strip(), re.ASCII)
+        origin, prefix = found.groups() if found else (target.url, "")
+        url = full_url(origin, config.tls.scheme, RouterConfig().port, "--url") + prefix
     else:
         url = own_url(config, Role.ROUTER)
     tls = client_tls(config.tls, config.origin)
@@ -112,7 +117,7 @@ async def connect(target: PoolAddress) -> AsyncIterator[Pool]:
             as_peer = await session(config.cluster.token or key, "the cluster token in POOLD_CLUSTER_TOKEN")
             urls = config.cluster.managers or [own_url(config, Role.MANAGER)]
             managers = RemotePeer(as_peer, urls, "manager", Code.MANAGER_UNAVAILABLE)
-        yield Pool(url, RemotePeer(as_admin, [url], "router", Code.MANAGER_UNAVAILABLE, "/admin"), managers)
+        yield Pool(url, RemotePeer(as_admin, [url], "router", Code.MANAGER_UNAVAILABLE, "/admin"), managers, config)
 
 
 def _config_for(target: PoolAddress) -> Config:

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Callable, Iterable
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 import attrs
 import click
@@ -20,7 +20,7 @@ from poold.domain.presets import merged
 from poold.domain.wire.messages import ModelView
 
 _TEXT_TABLES = ("env", "labels", "loras")
-TABLES = (*_TEXT_TABLES, "sleep", "defaults", "overrides", "sleep_call", "wake_call")
+TABLES = (*_TEXT_TABLES, "sleep", "price", "defaults", "overrides", "sleep_call", "wake_call")
 _COMMAND_LINES = ("args", "command", "stop_command")
 
 FIELDS_HELP = (
@@ -116,7 +116,7 @@ def _value(field: str, text: str) -> Any:
     known = attrs.fields_dict(ModelSpec).get(field)
     if known and known.type in (str, str | None):
         return text
-    if not known or known.type != tuple[str, ...] or text.startswith("["):
+    if not known or get_origin(known.type) is not tuple or text.startswith("["):
         return _json_or_text(text)
     try:
         return shlex.split(text) if field in _COMMAND_LINES else text.replace(",", " ").split()

@@ -192,6 +192,7 @@ MOVED = {
     "store.etcd_gateway:Refused": "store.etcd.client:EtcdRefusal",
     "store.etcd_lease:Lease": "store.etcd.lease:EtcdLease",
     "store.files:Damaged": "store.files:DamagedFile",
+    "cli.access:usage": "cli.commands.spending:usage",
     "worker.driver:Exited": "worker.instance.driver:EngineExited",
     "worker.figures:Fading": "worker.serving.stats:DecayingSum",
     "worker.figures:Figures": "worker.serving.stats:Stats",

@@ -17,6 +17,7 @@ from poold.domain.checks import FieldError, must_be, not_negative, positive
 from poold.domain.events import EventKind
 from poold.domain.gpus import GpuSet
 from poold.domain.models.spec import ModelSpec
+from poold.domain.quotas import Team
 from poold.domain.splits import Split
 
 log = logging.getLogger(__name__)
@@ -281,6 +282,8 @@ class WebhookConfig:
         EventKind.CRASH_LOOP,
         EventKind.START_FAILED,
         EventKind.STILL_PENDING,
+        EventKind.BUDGET_LOW,
+        EventKind.BUDGET_SPENT,
     )
     pending_after_s: float = field(default=300, validator=positive)
 
@@ -319,6 +322,7 @@ class Settings:
     tracing: TracingConfig = TracingConfig()
     models: dict[str, ModelSpec] = field(factory=dict)
     splits: dict[str, Split] = field(factory=dict)
+    teams: dict[str, Team] = field(factory=dict)
 
     def __attrs_post_init__(self) -> None:
         taken = {*self.models, *self.splits}
@@ -338,6 +342,10 @@ class Config(Settings):
     @property
     def state_dir(self) -> Path:
         return Path(self.node.state_dir)
+
+    @property
+    def has_definitions(self) -> bool:
+        return bool(self.models or self.splits or self.teams)
 
     @property
     def simulated_gpus_dir(self) -> Path:

@@ -95,4 +95,5 @@ class Reloader(ops.Service):
             applied=changes.applied,
             needs_restart=needs_restart,
             refused=await running.submitter.submit_within(_SUBMIT_TIMEOUT_S),
+            warnings=running.submitter.warnings,
         )

@@ -1,14 +1,13 @@
-"""Hands this daemon's models and splits to the manager."""
+"""Hands this daemon's models, splits and teams to the manager."""
 
 import asyncio
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 from poold.config.schema import Config, Role
 from poold.domain.errors import Code, PoolError
-from poold.domain.models.features import missing_features, own_features
-from poold.domain.models.spec import ModelSpec
+from poold.domain.models.features import DefinitionT, features_of, missing_features, own_features
 from poold.domain.wire import operations as ops
 from poold.domain.wire.messages import SUBMIT_EVERY_S, Nothing, Submission
 from poold.domain.wire.operations import Peer
@@ -30,6 +29,7 @@ class Submitter:
         """
         self.config = config
         self.accepted = asyncio.Event()
+        self.warnings: tuple[str, ...] = ()
         self._manager = manager
         self._joined = joined
         self._roles = tuple(map(str, roles))
@@ -55,7 +55,7 @@ class Submitter:
             if await within(self.submit(), timeout_s):
                 return self._refused
         self._outstanding.set()
-        if not (self.config.models or self.config.splits or self._had_definitions):
+        if not (self.config.has_definitions or self._had_definitions):
             return ()
         return ("No manager has taken the file's models and splits yet. poold keeps trying; its log says why.",)
 
@@ -67,8 +67,16 @@ class Submitter:
             return await self._submit(self.config)
 
     async def _submit(self, config: Config) -> bool:
+        withheld: list[str] = []
+
+        def known(definitions: Mapping[str, DefinitionT], declared: Collection[str]) -> tuple[DefinitionT, ...]:
+            lacking = {name: missing_features(each, declared) for name, each in definitions.items()}
+            newer = f"needs a newer poold on the manager at {', '.join(config.cluster.managers) or 'this host'}"
+            withheld.extend(f"{name!r} uses the {used}, which {newer}." for name, used in lacking.items() if used)
+            return tuple(each for name, each in definitions.items() if not lacking[name])
+
         try:
-            models, withheld = await self._models_for_the_manager(config)
+            declared = await self._features_of_the_manager(config)
             submission = Submission(
                 node_id=config.node.id,
                 origin=config.origin,
@@ -76,15 +84,20 @@ class Submitter:
                 from_worker=self._joined is not None,
                 roles=self._roles,
                 features=own_features(),
-                models=models,
-                splits=tuple(config.splits.values()),
+                models=known(config.models, declared),
+                splits=known(config.splits, declared),
+                teams=known(config.teams, declared),
             )
             reply = await self._manager.call(ops.SUBMIT, submission)
         except PoolError as error:
-            if config.models or config.splits:
+            if config.has_definitions:
                 self._refusals.warn(f"This host's models are not submitted yet. {error.message}")
             return False
-        self._refused, self._had_definitions = withheld + reply.refused, bool(config.models or config.splits)
+        self._refused, self._had_definitions = (*withheld, *reply.refused), config.has_definitions
+        for warning in reply.warnings:
+            if warning not in self.warnings:
+                log.warning("%s", warning)
+        self.warnings = reply.warnings
         self._outstanding.clear()
         if self._refused:
             self._refusals.warn(" ".join(self._refused))
@@ -93,22 +106,16 @@ class Submitter:
         self.accepted.set()
         return True
 
-    async def _models_for_the_manager(self, config: Config) -> tuple[tuple[ModelSpec, ...], tuple[str, ...]]:
-        """The models to submit, and why the others are withheld.
-
-        An older manager would reject all of them for one unknown engine, and drop an unknown field in silence.
-        """
-        declared: tuple[str, ...] = ()
-        if any(missing_features(spec, ()) for spec in config.models.values()):
+    async def _features_of_the_manager(self, config: Config) -> tuple[str, ...]:
+        """An older manager would reject a submission for an unknown engine, and drop an unknown field in silence."""
+        if (
+            config.teams
+            or any(map(features_of, config.models.values()))
+            or any(map(features_of, config.splits.values()))
+        ):
             try:
-                declared = (await self._manager.call(ops.LIST_FEATURES, Nothing())).features
+                return (await self._manager.call(ops.LIST_FEATURES, Nothing())).features
             except PoolError as error:
                 if error.code is not Code.NOT_FOUND:
                     raise
-        lacking = {alias: missing_features(spec, declared) for alias, spec in config.models.items()}
-        managers = ", ".join(config.cluster.managers) or "this host"
-        return tuple(spec for alias, spec in config.models.items() if not lacking[alias]), tuple(
-            f"{alias!r} uses the {features}, which needs a newer poold on the manager at {managers}."
-            for alias, features in lacking.items()
-            if features
-        )
+        return ()

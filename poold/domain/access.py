@@ -9,6 +9,7 @@ from attrs import evolve, field, frozen
 
 from poold.domain import checks
 from poold.domain.checks import FieldError, positive
+from poold.domain.quotas import Quota, Tally, rounded, team_name
 
 KEY_PREFIX = "sk-poold-"
 BATCHES_REMEMBERED = 20
@@ -46,6 +47,9 @@ class KeySpec:
     """Queues serve keys of higher priority first."""
     expires_at: float | None = None
     """Unix time. An ISO 8601 date or time is accepted too, in UTC unless it says otherwise."""
+    team: str | None = field(default=None, validator=team_name)
+    budget: Quota | None = None
+    """For the whole pool. The team's budget holds beside it."""
 
     @staticmethod
     def respell(fields: dict[str, Any]) -> dict[str, Any]:
@@ -70,7 +74,12 @@ class KeyView(KeySpec):
 
 
 @frozen(kw_only=True)
-class NewKey(KeyView):
+class KeyReply(KeyView):
+    warnings: tuple[str, ...] = ()
+
+
+@frozen(kw_only=True)
+class NewKey(KeyReply):
     key: str = field(repr=False)
 
 
@@ -83,6 +92,10 @@ class UsageRow:
     requests: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    team: str | None = None
+    """The key's team at the time."""
+    cost: float = 0
+    """At the model's price of the time."""
 
     def plus(self, other: "UsageRow") -> "UsageRow":
         return evolve(
@@ -90,7 +103,11 @@ class UsageRow:
             requests=self.requests + other.requests,
             prompt_tokens=self.prompt_tokens + other.prompt_tokens,
             completion_tokens=self.completion_tokens + other.completion_tokens,
+            cost=rounded(self.cost + other.cost),
         )
+
+    def count_in(self, tally: Tally) -> None:
+        tally.add(self.day, self.key, self.team, self.prompt_tokens + self.completion_tokens, self.cost)
 
 
 @frozen(kw_only=True)

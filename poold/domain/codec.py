@@ -14,7 +14,7 @@ import attrs
 import cattrs
 import cattrs.cols
 import msgspec
-from cattrs.gen import make_dict_structure_fn
+from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn
 
 from poold.domain.checks import FieldError, did_you_mean, shown
 from poold.domain.errors import PoolError, invalid
@@ -24,6 +24,9 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _Hook = Callable[[Any, Any], Any]
+
+OMIT_IF_EMPTY = {"omit_if_default": True}
+"""Metadata for a field that was added to a released reply. Where it has nothing to say, the reply stays as it was."""
 
 
 def read_strictly(value: object, cls: type[T], at: str = "") -> T:
@@ -200,6 +203,12 @@ def _converter(*, strict: bool) -> cattrs.Converter:
                 hook = _after(respell, hook)
         return _only(dict, "a table", hook)
 
+    def brief_record(cls: Any) -> Callable[[Any], Any]:
+        omitted: dict[str, Any] = {
+            each.name: cattrs.override(**each.metadata) for each in attrs.fields(cls) if each.metadata
+        }
+        return make_dict_unstructure_fn(cls, converter, _cattrs_omit_if_default=strict, **omitted)
+
     def sequence(cls: Any) -> _Hook:
         return _only((list, tuple), "a list", cattrs.cols.homogenous_tuple_structure_factory(cls, converter))
 
@@ -219,6 +228,7 @@ def _converter(*, strict: bool) -> cattrs.Converter:
     converter.register_structure_hook_func(_generic(Annotated), choice)
     converter.register_unstructure_hook_func(_generic(Annotated), str)
     converter.register_structure_hook_factory(attrs.has, record)
+    converter.register_unstructure_hook_factory(attrs.has, brief_record)
     converter.register_structure_hook_factory(_generic(tuple), sequence)
     converter.register_structure_hook_factory(_generic(dict), mapping)
     scalars: dict[type, _Hook] = {str: _text, int: _whole_number, float: _number, bool: _boolean}

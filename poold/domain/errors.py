@@ -29,6 +29,7 @@ class Code(StrEnum):
     WORKER_EXISTS = "worker_exists"
     REQUEST_TOO_LARGE = "request_too_large"
     RATE_LIMIT_EXCEEDED = "rate_limit_exceeded"
+    INSUFFICIENT_QUOTA = "insufficient_quota"
     WORKER_BUSY = "worker_busy"
     INTERNAL_ERROR = "internal_error"
     ENGINE_FAILED = "engine_failed"
@@ -51,6 +52,7 @@ _STATUS = {
     Code.WORKER_EXISTS: 409,
     Code.REQUEST_TOO_LARGE: 413,
     Code.RATE_LIMIT_EXCEEDED: 429,
+    Code.INSUFFICIENT_QUOTA: 429,
     Code.WORKER_BUSY: 429,
     Code.INTERNAL_ERROR: 500,
     Code.ENGINE_FAILED: 502,
@@ -96,6 +98,9 @@ class PoolError(ExpectedError):
 
     @property
     def type(self) -> str:
+        if self.code is Code.INSUFFICIENT_QUOTA:
+            # OpenAI's clients know it by its type.
+            return self.code.value
         return _TYPE.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
 
     def as_json(self) -> dict[str, Any]:

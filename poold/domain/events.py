@@ -32,6 +32,8 @@ class EventKind(StrEnum):
     WORKER_LOST = "worker_lost"
     WORKER_CHANGED = "worker_changed"
     LEADER = "leader"
+    BUDGET_LOW = "budget_low"
+    BUDGET_SPENT = "budget_spent"
 
 
 @frozen(kw_only=True)

@@ -8,6 +8,7 @@ from attrs import field, frozen
 
 from poold.domain import checks
 from poold.domain.checks import FieldError
+from poold.domain.codec import OMIT_IF_EMPTY
 from poold.domain.presets import Preset, check_preset
 
 
@@ -15,8 +16,8 @@ from poold.domain.presets import Preset, check_preset
 class Split:
     name: str = field(validator=checks.name)
     targets: dict[str, float] = field(validator=checks.names)
-    defaults: Preset = field(factory=dict, validator=check_preset)
-    overrides: Preset = field(factory=dict, validator=check_preset)
+    defaults: Preset = field(factory=dict, validator=check_preset, metadata=OMIT_IF_EMPTY)
+    overrides: Preset = field(factory=dict, validator=check_preset, metadata=OMIT_IF_EMPTY)
     """Both are as in a model's spec, and win over the model's own."""
 
     def __attrs_post_init__(self) -> None:

@@ -41,6 +41,9 @@ class EngineClient:
     async def version(self) -> str | None:
         return None
 
+    async def context(self) -> int | None:
+        return None
+
     async def warm_up(self) -> Probe | None:
         return None
 

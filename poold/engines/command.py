@@ -16,7 +16,6 @@ from poold.config.schema import Config
 from poold.domain.checks import FieldError
 from poold.domain.errors import shortage
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.features import is_set
 from poold.domain.models.instance import Level
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec, ServerCall
@@ -46,9 +45,8 @@ class AnyServer(Engine):
             raise FieldError("memory_gib", f"is required, since poold cannot size a command. {fix}")
         if spec.memory_gib == 0 and (spec.gpu_id or spec.exclusive or spec.tensor_parallel_size):
             raise FieldError("memory_gib", "must be above 0 beside gpu_id, exclusive or tensor_parallel_size")
-        for name in ("args", "max_model_len"):
-            if is_set(spec, name):
-                raise FieldError(name, "does not reach a command. Put the server's own flags in command")
+        if spec.args:
+            raise FieldError("args", "does not reach a command. Put the server's own flags in command")
         if (spec.sleep_call is None) != (spec.wake_call is None):
             raise FieldError("wake_call" if spec.sleep_call else "sleep_call", "is missing. Give both calls or neither")
         for name in ("command", "stop_command"):

@@ -51,6 +51,9 @@ class Control(Protocol):
 
     async def version(self) -> str | None: ...
 
+    async def context(self) -> int | None:
+        """The longest request that the engine takes, in tokens."""
+
     async def warm_up(self) -> Probe | None:
         """Find a request that suits the model's task, and serve it."""
 

@@ -13,7 +13,9 @@ from poold.manager.api.access import Access
 from poold.manager.api.fanout import Fanout
 from poold.manager.api.models import Models
 from poold.manager.api.overview import Overview
+from poold.manager.api.spending import Spending
 from poold.manager.api.submissions import Submissions
+from poold.manager.api.teams import Teams
 from poold.manager.cluster.controller import Controller
 from poold.manager.cluster.membership import Membership
 from poold.manager.state.definitions import merge
@@ -48,15 +50,19 @@ class Leader(ops.Service):
         membership = Membership(self._config, registry, controller, self._events, self._connect, self._tasks)
         self._membership = membership
         self.models = models = Models(registry, controller, self._events)
-        gateway = Access(registry, controller.fleet, controller.versions)
+        self._spending = spending = Spending(registry, self._events)
+        gateway = Access(registry, controller.fleet, controller.versions, spending)
+        await spending.load(gateway.policy().quotas)
         self._serve(membership, models, Fanout(controller, models), gateway)
 
         def publish_policy(_: str = "") -> None:
-            controller.feed.set_policy(gateway.policy())
+            controller.feed.set_policy(policy := gateway.policy())
+            spending.set_quotas(policy.quotas)
 
         registry.models.on_change = lambda alias: controller.mark_due([alias])
         registry.workers.on_change = membership.follow_record
         registry.keys.on_change = registry.access.on_change = registry.splits.on_change = publish_policy
+        registry.teams.on_change, registry.on_usage = publish_policy, spending.add
         publish_policy()
         # A large submission is stored in several steps, and the last leader may have died between them.
         registry.edit_later(lambda: merge(registry, registry.submissions, time.time())[0])
@@ -86,7 +92,12 @@ class Leader(ops.Service):
         self.on(ops.DRAIN_WORKER, membership.drain)
         self.on(ops.UNDRAIN_WORKER, membership.undrain)
         self.on(ops.FORGET_WORKER, membership.forget)
-        self.on(ops.SUBMIT, Submissions(self.registry, self.controller.reconcile_due, self.controller.versions).submit)
+        self.on(
+            ops.SUBMIT,
+            Submissions(
+                self.registry, self.controller.reconcile_due, self.controller.versions, self.controller.fleet
+            ).submit,
+        )
         self.on(ops.LIST_FEATURES, _list_features)
         self.on(ops.REGISTER_MODEL, models.register)
         self.on(ops.PLAN_MODEL, models.plan)
@@ -102,6 +113,12 @@ class Leader(ops.Service):
         self.on(ops.MODEL_LOGS, fanout.logs)
         self.on(ops.CREATE_KEY, gateway.create_key)
         self.on(ops.LIST_KEYS, gateway.list_keys)
+        self.on(ops.CHANGE_KEY, gateway.change_key)
+        teams = Teams(self.registry, self.controller, self._spending)
+        self.on(ops.PUT_TEAM, teams.put)
+        self.on(ops.LIST_TEAMS, teams.list_teams)
+        self.on(ops.DELETE_TEAM, teams.delete)
+        self.on(ops.GET_SPENDING, self._spending.since)
         self.on(ops.DELETE_KEY, gateway.delete_key)
         self.on(ops.OPEN_ACCESS, gateway.open_access)
         self.on(ops.PUT_SPLIT, gateway.put_split)

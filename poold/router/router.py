@@ -1,6 +1,8 @@
 """The router role: its parts, and its listener."""
 
 import asyncio
+import math
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -9,22 +11,27 @@ from typing import Any
 from aiohttp import web
 
 from poold.config.schema import Config, Role
+from poold.domain import codec
 from poold.domain.endpoints import ENDPOINTS, UPSTREAM
 from poold.domain.errors import Code, PoolError
 from poold.domain.events import AuditSink
 from poold.domain.inference import Backend
+from poold.domain.quotas import first_counted_day, today
 from poold.domain.wire import operations as ops
 from poold.domain.wire.messages import UsageQuery
 from poold.domain.wire.operations import Operation, Peer, ReplyT, RequestT
-from poold.domain.wire.routes import Route
+from poold.domain.wire.spending import OwnUsage
 from poold.net.client.peers import Network
+from poold.net.headers import QUEUE_TIMEOUT_HEADER
 from poold.net.server.api import Api, MoreRoutes, json_reply
 from poold.net.server.guard import Guard
 from poold.net.server.reply import OpenReplies
 from poold.router.admission.keys import Keyring
+from poold.router.api.cards import card_of
 from poold.router.api.cors import cors_headers, preflight_headers
 from poold.router.api.inference import InferenceRoutes
 from poold.router.api.openapi import describe
+from poold.router.budgets import Budgets
 from poold.router.dispatch.accounting import Accounting
 from poold.router.dispatch.backends import Backends
 from poold.router.dispatch.dispatcher import Dispatcher, no_such_model
@@ -36,6 +43,7 @@ from poold.store.files import StateFiles
 from poold.util.tasks import Tasks, within
 
 _USAGE_FLUSH_EVERY_S = 2
+_BUDGETS_EVERY_S = 1
 _USAGE_FLUSH_TIMEOUT_S = 2
 
 
@@ -61,7 +69,11 @@ class Router:
         self._released = False
         self._description: asyncio.Task[dict[str, Any]] | None = None
         self._keyring = Keyring(config, self.table)
-        self._meter = UsageMeter(config.node.id, manager, files, config.state_dir / "usage.json")
+        self._meter = UsageMeter(
+            config.node.id, manager, files, config.state_dir / "usage.json", Budgets(lambda: self.table.policy)
+        )
+        self._flushed_at = 0.0
+        self._own_usage_lock = asyncio.Lock()
         self._backends = Backends(
             self.table, network, local, lambda: self.config.router.probe_timeout_s, self._tasks, services
         )
@@ -77,7 +89,7 @@ class Router:
         await self.table.sync()
         self._tasks.spawn(self.table.follow())
         self._saving.spawn(self.table.keep_saved())
-        self._saving.every(_USAGE_FLUSH_EVERY_S, self._meter.flush)
+        self._saving.every(_BUDGETS_EVERY_S, self._report_usage)
         self._tasks.spawn(self.metrics.keep_history())
 
     async def release(self) -> None:
@@ -100,11 +112,14 @@ class Router:
 
     async def call(self, operation: Operation[RequestT, ReplyT], request: RequestT) -> ReplyT:
         """Pass an admin operation to the manager, and bring this router's usage and routes up to date around it."""
-        if isinstance(request, UsageQuery) and not getattr(request, "cursor", ""):
+        shows_spending = operation in (ops.LIST_KEYS, ops.LIST_TEAMS) and self._meter.budgets.exist
+        if shows_spending or (isinstance(request, UsageQuery) and not getattr(request, "cursor", "")):
             await self._flush_usage()
         reply = await self._manager.call(operation, request)
         if operation.method != "GET":
             await self.table.sync()
+        if operation in (ops.CHANGE_KEY, ops.PUT_TEAM):
+            await self._flush_usage()
         return reply
 
     def reconfigure(self, config: Config) -> None:
@@ -118,7 +133,8 @@ class Router:
         api.app.router.add_route("*", UPSTREAM.path + r"/{rest:[\s\S]*}", self._upstream)
         api.add("GET", "/v1/models", self._list_models)
         api.add("GET", "/v1/models/{alias:.+}", self._get_model)
-        for path in ("/v1/models", "/v1/models/{alias:.+}", *(endpoint.path for endpoint in ENDPOINTS)):
+        api.add("GET", "/v1" + ops.OWN_USAGE.path, self._own_usage)
+        for path in ("/v1/usage", "/v1/models", "/v1/models/{alias:.+}", *(endpoint.path for endpoint in ENDPOINTS)):
             api.add("OPTIONS", path, self._preflight, routine=True)
         api.add("*", "/v1/responses/{id:.+}", _no_stored_responses)
         api.add("GET", "/openapi.json", self._describe)
@@ -142,19 +158,41 @@ class Router:
     def _admit_admin(self, request: web.BaseRequest) -> None:
         Guard(self.config.router.admin_key, "the admin key", self.config.address_of(Role.ROUTER)[0])(request)
 
+    async def _report_usage(self) -> None:
+        if (
+            self._meter.budgets.exist
+            or time.monotonic() - self._flushed_at > _USAGE_FLUSH_EVERY_S - _BUDGETS_EVERY_S / 2
+        ):
+            self._flushed_at = time.monotonic()
+            await self._meter.flush()
+
+    async def _own_usage(self, request: web.Request) -> web.Response:
+        key, rows = self._keyring.identify(request), None
+        asked = codec.read_strictly(dict(request.query), ops.OWN_USAGE.request)
+        # A revoked key may have had the same name.
+        made = time.strftime("%F", time.gmtime(getattr(key, "created_at", 0)))
+        query = UsageQuery(key=key.name, since=max(asked.since or first_counted_day(today()), made), until=asked.until)
+        # Any key may ask, so the manager reads for one at a time.
+        async with self._own_usage_lock:
+            with suppress(PoolError):
+                rows = (await self.call(ops.GET_USAGE, query)).usage
+        return json_reply(OwnUsage(key=key.name, team=key.team, budgets=self._meter.budgets.states(key), usage=rows))
+
     async def _flush_usage(self) -> None:
         with suppress(TimeoutError):
             await within(self._meter.flush(), _USAGE_FLUSH_TIMEOUT_S)
 
     async def _list_models(self, request: web.Request) -> web.Response:
         names = self.pipeline.names_for(self._keyring.identify(request))
-        return json_reply({"object": "list", "data": [_card(name, route) for name, route in names.items()]})
+        reply = json_reply({"object": "list", "data": [card_of(name, self.table) for name in names]})
+        reply.headers[QUEUE_TIMEOUT_HEADER] = str(math.ceil(self.config.router.queue_timeout_s))
+        return reply
 
     async def _get_model(self, request: web.Request) -> web.Response:
         name, names = request.match_info["alias"], self.pipeline.names_for(self._keyring.identify(request))
         if name not in names:
             raise no_such_model(name, names)
-        return json_reply(_card(name, names[name]))
+        return json_reply(card_of(name, self.table))
 
     async def _describe(self, _: web.Request) -> web.Response:
         self._description = self._description or self._tasks.spawn(asyncio.to_thread(describe, self.config))
@@ -182,15 +220,3 @@ class Router:
 
 async def _no_stored_responses(_: web.Request) -> web.Response:
     raise PoolError(Code.NOT_FOUND, "poold keeps no responses. Keep the reply, and send the whole input each time.")
-
-
-def _card(name: str, route: Route | None) -> dict[str, Any]:
-    card = {
-        "id": name,
-        "object": "model",
-        "created": int(route.created_at) if route else 0,
-        "owned_by": "poold",
-    }
-    if route and route.description:
-        card["description"] = route.description
-    return card | {"parent": route.alias} if route and name in route.loras else card

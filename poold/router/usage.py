@@ -9,13 +9,16 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from attrs import frozen
 
 from poold.domain.access import BATCHES_REMEMBERED, UsageBatch, UsageRow
 from poold.domain.errors import PoolError, StartupError
+from poold.domain.quotas import Spent, rounded, today
 from poold.domain.wire import operations as ops
 from poold.domain.wire.operations import Peer
+from poold.router.budgets import Budgets
 from poold.store.files import StateFiles
 from poold.util.warn_once import WarnOnce
 
@@ -23,7 +26,6 @@ log = logging.getLogger(__name__)
 
 # The store writes about this many changes atomically, so a batch and its id are stored together.
 _ROWS_IN_A_BATCH = 90
-_SECONDS_A_DAY = 86_400
 _PROMPT_TOKENS = re.compile(rb'"(?:prompt|input)_tokens": ?(\d+)')
 # Anthropic's input_tokens leaves these out.
 _CACHED_TOKENS = re.compile(rb'"cache_(?:read|creation)_input_tokens": ?(\d+)')
@@ -49,18 +51,23 @@ class _Outbox:
     batches: tuple[UsageBatch, ...] = ()
     """These have their ids and must not change, since the manager may have them already."""
     rows: tuple[UsageRow, ...] = ()
+    spent: tuple[Spent, ...] = ()
+    """So that budgets hold after a restart without the manager."""
 
 
 class UsageMeter:
-    def __init__(self, router: str, manager: Peer, files: StateFiles, path: Path) -> None:
+    def __init__(
+        self, router: str, manager: Peer, files: StateFiles, path: Path, budgets: Budgets | None = None
+    ) -> None:
+        self.budgets = budgets or Budgets()
         self._router = router
         self._manager = manager
         self._files = files
         self._path = path
-        self._counts: dict[tuple[str, str, str], list[int]] = {}
+        self._counts: dict[tuple[str, str, str, str | None], list[Any]] = {}
+        """Requests, both kinds of token and cost, by day, key, model and team."""
         self._batches: list[UsageBatch] = []
         self._saved = _Outbox()
-        self._day = (0, "")
         self._lock = asyncio.Lock()
         self._spool = path.with_suffix(".d")
         """Where earlier daemons leave the counts of the requests that they finish, a batch to a file."""
@@ -74,22 +81,26 @@ class UsageMeter:
         self._saved = await self._files.read_or_set_aside(self._path, _Outbox) or _Outbox()
         self._batches = list(self._saved.batches)
         self._add(self._saved.rows)
+        self.budgets.tally.put(self._saved.spent)
 
-    def count(self, key: str, model: str, prompt_tokens: int, completion_tokens: int) -> None:
-        day = int(time.time() // _SECONDS_A_DAY)
-        if day != self._day[0]:
-            self._day = day, time.strftime("%F", time.gmtime(day * _SECONDS_A_DAY))
-        counts = self._counts.setdefault((self._day[1], key, model), [0, 0, 0])
+    def count(
+        self, key: str, model: str, prompt_tokens: int, completion_tokens: int, team: str | None = None, cost: float = 0
+    ) -> None:
+        day = today()
+        counts = self._counts.setdefault((day, key, model, team), [0, 0, 0, 0])
         counts[0] += 1
         counts[1] += prompt_tokens
         counts[2] += completion_tokens
+        counts[3] += cost
+        if self.budgets.exist:
+            self.budgets.tally.add(day, key, team, prompt_tokens + completion_tokens, cost)
         if self._released:
             self.on_count()
 
     async def release(self) -> None:
         """Leave the counts so far to the next poold. Later ones go to the spool, from which it collects them."""
         async with self._lock:
-            outbox = _Outbox(tuple(self._batches), self._rows())
+            outbox = self._outbox()
             self._batches, self._counts, self._released = [], {}, True
             if not await self._write(outbox):
                 # The next poold must not find the stale file, whose rows may have been sent since.
@@ -111,10 +122,22 @@ class UsageMeter:
             await self.save()
             if not self._batches:
                 await self._send_spool()
+                await self._update_budgets()
+                await self.save()
 
     async def save(self) -> None:
         if not self._released:
-            await self._write(_Outbox(tuple(self._batches), self._rows()))
+            await self._write(self._outbox())
+
+    def _outbox(self) -> _Outbox:
+        return _Outbox(tuple(self._batches), self._rows(), self.budgets.snapshot())
+
+    async def _update_budgets(self) -> None:
+        """Only with no batch in doubt is it known which of this router's counts the manager's sums hold."""
+        if self.budgets.exist and not self._batches:
+            with suppress(PoolError):
+                update = await self._manager.call(ops.GET_SPENDING, self.budgets.position)
+                self.budgets.apply(update, self._rows())
 
     async def _write(self, outbox: _Outbox) -> bool:
         if outbox != self._saved and await self._store(self._path, outbox):
@@ -153,8 +176,8 @@ class UsageMeter:
 
     def _add(self, rows: Iterable[UsageRow]) -> None:
         for row in rows:
-            counts = self._counts.setdefault((row.day, row.key, row.model), [0, 0, 0])
-            for at, count in enumerate((row.requests, row.prompt_tokens, row.completion_tokens)):
+            counts = self._counts.setdefault((row.day, row.key, row.model, row.team), [0, 0, 0, 0])
+            for at, count in enumerate((row.requests, row.prompt_tokens, row.completion_tokens, row.cost)):
                 counts[at] += count
 
     def _seal(self) -> bool:
@@ -183,8 +206,10 @@ class UsageMeter:
                 requests=requests,
                 prompt_tokens=prompt,
                 completion_tokens=completion,
+                team=team,
+                cost=rounded(cost),
             )
-            for (day, key, model), (requests, prompt, completion) in self._counts.items()
+            for (day, key, model, team), (requests, prompt, completion, cost) in self._counts.items()
         )
 
 

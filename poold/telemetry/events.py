@@ -19,6 +19,7 @@ _TROUBLE = {
     EventKind.START_FAILED,
     EventKind.WORKER_LOST,
     EventKind.STILL_PENDING,
+    EventKind.BUDGET_SPENT,
 }
 
 

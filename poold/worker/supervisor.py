@@ -13,7 +13,7 @@ from poold.domain.inference import Answer, Backend, Call, NotDelivered, Sink, Up
 from poold.domain.models.instance import Assignment, Holdup, InstanceReport, Level
 from poold.domain.paths import is_listed
 from poold.telemetry.events import EventFeed
-from poold.util.tasks import Tasks
+from poold.util.tasks import Tasks, first_of
 from poold.worker.instance.context import InstanceContext
 from poold.worker.instance.driver import Driver
 from poold.worker.instance.instance import Instance
@@ -200,8 +200,12 @@ class Supervisor:
         if instance.phase is Phase.ACTIVE and instance.step is None and instance.asked is None:
             instance.idle_since = self.now()
             return
-        lease = instance.slots.new_lease()
-        await self._wait_for_slot(instance, lease, self.config.router.queue_timeout_s, None)
+        lease, last_wake = instance.slots.new_lease(), instance.awake_since
+        # The lease puts the instance in line. A backlog may keep it from a slot long after the wake.
+        await first_of(
+            self._wait_for_slot(instance, lease, self.config.router.queue_timeout_s, None),
+            instance.changes.until(lambda: instance.awake_since != last_wake),
+        )
         instance.mark_used()
         lease.release()
 

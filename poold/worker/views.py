@@ -196,11 +196,14 @@ def report_of(
     # A failure is reported before a lack of room. A mistyped model has no known size, so it would seem merely too
     # large.
     trouble = record.trouble if instance.phase is Phase.FAILED else no_room or record.trouble
+    answered = (record.probe.warm_up_path or record.probe.path) if record.probe else None
+    context = record.context or record.assignment.allocation.max_model_len
     return evolve(
         base,
         alias=alias,
         engine_version=record.engine_version,
-        warm_up_path=(record.probe.warm_up_path or record.probe.path) if record.probe else None,
+        warm_up_path=answered,
+        profile=instance.spec.profile(record.assignment.facts, context, answered, record.remedies),
         status=status_of(instance, no_room is not None),
         sleep_level=level,
         level_name=level.name,

@@ -7,6 +7,7 @@ import os
 import sys
 import traceback
 
+import torch
 from vllm import LLM
 from vllm.model_executor.models import registry
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -16,6 +17,8 @@ cache_bytes, context, *folders = sys.argv[1:]
 CPUWorker.initialize_from_config = lambda *_, **__: os._exit(0)
 # vLLM would inspect each architecture in a new Python, with all the imports again.
 registry._run_in_subprocess = lambda inspect: inspect()
+# With these instructions vLLM keeps states in 32 bits, unlike on a GPU or on other CPUs.
+torch.cpu._is_avx512_bf16_supported = lambda: False
 
 for folder in folders:
     if pid := os.fork():

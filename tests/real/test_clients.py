@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.pool import say
 from tests.support.real import ADAPTER, CHAT, EMBED, START_TIMEOUT_S, real_spec
+from tests.support.stand_ins import agents
 
 # "Hello world. Good morning.", as spoken by eSpeak NG.
 SPEECH = Path(__file__).with_name("hello-world.ogg")
@@ -207,3 +208,29 @@ async def test_whisper_transcribes(real, client):
     finally:
         await real.call("DELETE", "/admin/models/whisper")
     await real.instance_when("whisper", error=lambda error: isinstance(error, dict))
+
+
+async def test_the_models_are_described_as_their_engines_are(real):
+    cards = {card["id"]: card for card in (await real.get("/v1/models"))["data"]}
+    told = {name: (cards[name]["max_model_len"], cards[name]["capabilities"]) for name in (CHAT, ADAPTER, EMBED)}
+    assert told == {CHAT: (1024, ["chat", "tools"]), ADAPTER: (1024, ["chat", "tools"]), EMBED: (256, ["embeddings"])}
+
+
+@pytest.mark.parametrize(
+    ("shape", "path", "begun", "too_long"),
+    [
+        (agents.claude_code, "/v1/messages?beta=true", b"message_start", b'"prompt is too long: 1025 tokens > 1024'),
+        (agents.codex, "/v1/responses", b"response.output_item.added", b'"code":"context_length_exceeded"'),
+    ],
+)
+async def test_an_agents_request_is_answered_and_a_prompt_that_is_too_long_is_told_in_its_words(
+    real, shape, path, begun, too_long
+):
+    body, headers = shape(CHAT, "session")
+    async with real.session.post(real.url() + path, json=body, headers=headers) as reply:
+        assert reply.status == 200, await reply.read()
+        await reply.content.readuntil(begun)
+        assert not reply.content.at_eof()
+    body, headers = shape(CHAT, "session", "one two " * 600)
+    refusal = await real.post(path, body, headers=headers)
+    assert refusal.status == 400 and too_long in refusal.body, refusal

@@ -1,32 +1,37 @@
-"""`poold keys`, `poold splits` and `poold usage`."""
+"""`poold keys` and `poold splits`."""
 
 import re
 import time
-from collections import Counter
+from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import click
 
+from poold.cli.budgets import BUDGET_HEADINGS, budget_cells, budget_from, budget_options
 from poold.cli.client import Pool
 from poold.cli.command import ListingGroup, completing, with_pool
 from poold.cli.fields import fields_from
-from poold.cli.output.screen import Screen, moment, table, text
+from poold.cli.output.screen import Screen, moment, table
 from poold.domain import codec
 from poold.domain.access import KeySpec, KeyView
-from poold.domain.checks import did_you_mean, shown
+from poold.domain.checks import shown
 from poold.domain.errors import invalid
+from poold.domain.quotas import Quota
 from poold.domain.splits import Split
 from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import ByName, Nothing, UsageQuery
+from poold.domain.wire.messages import ByName, Nothing
+from poold.domain.wire.spending import KeyChange
 
 _UNITS_S = {"m": 60, "h": 3600, "d": 86400}
-_GROUPS = ("day", "key", "model")
-_COUNTS = ("requests", "prompt_tokens", "completion_tokens")
+_UNSETTABLE = {name: name for name in ("models", "rpm", "tpm", "priority", "team", "budget")} | {
+    "expires": "expires_at"
+}
 
 
 @click.group(cls=ListingGroup)
 def keys() -> None:
-    """Make and revoke API keys, with limits."""
+    """Make, change and revoke API keys, with limits."""
 
 
 @keys.command("list")
@@ -34,44 +39,89 @@ def keys() -> None:
 async def list_keys(pool: Pool, screen: Screen) -> None:
     """List the keys, but for those in the config. This is the default."""
     listed = await pool.call(ops.LIST_KEYS, Nothing())
+    left = {each.name: each for each in listed.spending}
+    has_teams = bool(left) or any(key.team for key in listed.keys)
     rows = [
         (key.name, f"...{key.hint}", _models_of(key), key.rpm, key.tpm, key.priority, _expiry_of(key))
+        + ((key.team, *budget_cells(left.get(key.name))) if has_teams else ())
         for key in listed.keys
     ]
-    headings = ("NAME", "KEY", "MODELS", "RPM>", "TPM>", "PRIORITY>", "EXPIRES")
+    headings = ("NAME", "KEY", "MODELS", "RPM>", "TPM>", "PRIORITY>", "EXPIRES") + (
+        "TEAM",
+        *BUDGET_HEADINGS,
+    ) * has_teams
     screen.result(listed, table(headings, rows) if rows else "No keys. Make one: poold keys add NAME")
+    screen.warn(listed.warnings)
+
+
+def _key_options(command: Callable[..., None]) -> Callable[..., None]:
+    options = [
+        click.option("--model", "models", metavar="ALIAS", multiple=True, help="Allow only this one. Repeatable."),
+        click.option("--rpm", type=int, help="Requests per minute."),
+        click.option("--tpm", type=int, help="Tokens per minute."),
+        click.option("--priority", type=int, help="A higher one is served first. Default: 0."),
+        click.option("--expires", metavar="WHEN", help="A date such as 2030-01-31 (UTC), or 12h or 30d from now."),
+        click.option("--team", metavar="NAME", help="Count it under this team, and hold it to that team's budget."),
+    ]
+    return reduce(lambda wrapped, option: option(wrapped), reversed(options), budget_options(command))
+
+
+def _key_fields(
+    models: tuple[str, ...], expires: str | None, held: Quota | None = None, **options: Any
+) -> dict[str, Any]:
+    """Only those that were given."""
+    budget = budget_from(held, *map(options.pop, ("tokens", "cost", "period")))
+    allowed = [name.strip() for each in models for name in each.split(",")]
+    fields = options | {"models": allowed or None, "expires_at": _expiry_from(expires), "budget": budget}
+    expires_at = codec.read_strictly({"name": "any", "expires_at": fields["expires_at"]}, KeySpec).expires_at
+    if expires_at is not None and expires_at <= time.time():
+        raise invalid(f"--expires {shown(expires)} lies in the past.")
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 @keys.command("add")
 @click.argument("name")
-@click.option("--model", "models", metavar="ALIAS", multiple=True, help="Allow only this one. Repeatable.")
-@click.option("--rpm", type=int, help="Requests per minute.")
-@click.option("--tpm", type=int, help="Tokens per minute.")
-@click.option("--priority", type=int, default=0, help="A higher one is served first. Default: 0.")
-@click.option("--expires", metavar="WHEN", help="A date such as 2030-01-31 (UTC), or 12h or 30d from now.")
+@_key_options
 @with_pool
-async def add_key(pool: Pool, screen: Screen, models: tuple[str, ...], expires: str | None, **fields: Any) -> None:
+async def add_key(pool: Pool, screen: Screen, **options: Any) -> None:
     """Make a key, and print it this once.
 
     Once the pool has any key, it refuses requests that have none.
 
     \b
       poold keys add intern --model qwen --rpm 60 --expires 30d
+      poold keys add agent --team research --tokens 5000000 --period week
     """
-    allowed = [name.strip() for each in models for name in each.split(",")]
-    spec = codec.read_strictly(fields | {"models": allowed or None, "expires_at": _expiry_from(expires)}, KeySpec)
-    if spec.expires_at is not None and spec.expires_at <= time.time():
-        raise invalid(f"--expires {shown(expires)} lies in the past.")
-    known = await _names_served(pool) if allowed else set()
+    spec = codec.read_strictly(_key_fields(**options), KeySpec)
     is_first = not (await pool.call(ops.LIST_KEYS, Nothing())).keys
     made = await pool.call(ops.CREATE_KEY, spec)
     screen.result(made, made.key)
     screen.note(f"The key is not shown again. Its holder sends it as the API key to {pool.url}/v1.")
-    for name in allowed:
-        if name not in known:
-            screen.note(f"The pool has no model {name!r} yet.{did_you_mean(name, known)}")
+    screen.warn(made.warnings)
     if is_first:
         screen.note("From now on, every client needs a key.")
+
+
+@keys.command("set")
+@click.argument("name", shell_complete=completing(ops.LIST_KEYS, "keys", "name"))
+@_key_options
+@click.option("--unset", type=click.Choice(list(_UNSETTABLE)), multiple=True, help="Remove this setting. Repeatable.")
+@with_pool
+async def set_key(pool: Pool, screen: Screen, name: str, unset: tuple[str, ...], **options: Any) -> None:
+    """Change a key. Its secret stays the same.
+
+    \b
+      poold keys set intern --team research --rpm 120 --unset expires
+    """
+    held = next((key.budget for key in (await pool.call(ops.LIST_KEYS, Nothing())).keys if key.name == name), None)
+    changes = dict.fromkeys(_UNSETTABLE[each] for each in unset) | _key_fields(
+        held=None if "budget" in unset else held, **options
+    )
+    if not changes:
+        raise invalid("Say what to change, such as --rpm 60 or --unset budget.")
+    key = await pool.call(ops.CHANGE_KEY, KeyChange(name=name, changes=changes))
+    screen.result(key, f"{key.name} is changed.")
+    screen.warn(key.warnings)
 
 
 @keys.command("rm")
@@ -102,6 +152,7 @@ async def list_splits(pool: Pool, screen: Screen) -> None:
     rows = [(split.name, _shares(split)) for split in listed.splits]
     none = "No splits. Make one: poold splits set NAME MODEL=WEIGHT..."
     screen.result(listed, table(("NAME", "TARGETS"), rows) if rows else none)
+    screen.warn(listed.warnings)
 
 
 @splits.command("set")
@@ -135,36 +186,6 @@ async def set_split(
 async def remove_split(pool: Pool, screen: Screen, name: str) -> None:
     """Remove a split. Its models stay."""
     screen.done(await pool.call(ops.DELETE_SPLIT, ByName(name)))
-
-
-@click.command()
-@click.option("--key", metavar="NAME", help="Only this key.")
-@click.option("--model", metavar="ALIAS", help="Only this model.")
-@click.option("--since", metavar="DAY", help="The first day, such as 2030-01-31. Days are in UTC.")
-@click.option("--until", metavar="DAY", help="The last day.")
-@click.option("--by", type=click.Choice(_GROUPS), multiple=True, help="Sum by this. Repeatable. Default: all three.")
-@with_pool
-async def usage(pool: Pool, screen: Screen, by: tuple[str, ...], **query: str | None) -> None:
-    """Show requests and tokens by day, key and model."""
-    groups = tuple(dict.fromkeys(by)) or _GROUPS
-    sums: dict[tuple[str, ...], Counter[str]] = {}
-    for row in (await pool.call(ops.GET_USAGE, UsageQuery(**query))).usage:
-        counts = {name: getattr(row, name) for name in _COUNTS}
-        sums.setdefault(tuple(getattr(row, name) for name in groups), Counter()).update(counts)
-    value = {"usage": [dict(zip(groups, group, strict=True)) | dict(sums[group]) for group in sorted(sums)]}
-    total: Counter[str] = sum(sums.values(), Counter())
-    rows = [[*map(text, group), *(text(f"{sums[group][name]:,}") for name in _COUNTS)] for group in sorted(sums)]
-    rows.append(
-        [text(cell, "bold") for cell in ("total", *[""] * (len(groups) - 1), *(f"{total[n]:,}" for n in _COUNTS))]
-    )
-    headings = [*map(str.upper, groups), "REQUESTS>", "TOKENS IN>", "TOKENS OUT>"]
-    screen.result(value, table(headings, rows) if sums else "No requests have been counted.")
-
-
-async def _names_served(pool: Pool) -> set[str]:
-    models = (await pool.call(ops.LIST_MODELS, Nothing())).models
-    names = {name for model in models for name in model.names}
-    return names | {split.name for split in (await pool.call(ops.LIST_SPLITS, Nothing())).splits}
 
 
 def _expiry_from(when: str | None) -> float | str | None:

@@ -1,6 +1,7 @@
 """`poold export` and its inverse, `poold apply`."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +22,16 @@ from poold.domain.models.spec import HIDDEN, ModelSpec, SleepOverrides
 from poold.domain.splits import Split
 from poold.domain.wire import messages as m
 from poold.domain.wire import operations as ops
+from poold.domain.wire.spending import TeamView
 
-_HEADING = "# A pool's models and splits, for `poold apply` or a config file.\n"
+_HEADING = "# A pool's definitions, for `poold apply` or a config file.\n"
 _ABOUT_SECRETS = f'# "{HIDDEN}" stands for a hidden value. `poold apply` keeps the one that the pool has.\n'
 
 
 @click.command()
 @with_pool
 async def export(pool: Pool, screen: Screen) -> None:
-    """Print the pool's models and splits as TOML, with their secrets hidden.
+    """Print the pool's models, splits and teams as TOML, with their secrets hidden.
 
     API keys are left out, and so are instances that were started on a worker directly.
     """
@@ -44,6 +46,10 @@ async def export(pool: Pool, screen: Screen) -> None:
             for name, split in splits.items()
         },
     }
+    if teams := await _teams(pool):
+        tables["teams"] = {
+            name: {"budget": codec.write_briefly(team.budget)} if team.budget else {} for name, team in teams.items()
+        }
     if screen.as_json:
         screen.result(tables)
         return
@@ -61,17 +67,17 @@ class ApplyStep:
 
 @click.command()
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path))
-@click.option("--prune", is_flag=True, help="Also remove the models and splits that FILE lacks, but for a config's.")
+@click.option("--prune", is_flag=True, help="Also remove the definitions that FILE lacks, but for a config's.")
 @click.option("--dry-run", is_flag=True, help="Only say what would change.")
 @with_pool
 async def apply(pool: Pool, screen: Screen, file: Path, prune: bool, dry_run: bool) -> None:
-    """Make the pool's models and splits those of FILE.
+    """Make the pool's models, splits and teams those of FILE.
 
     FILE is what `poold export` prints, or a config, whose other tables are ignored. What is already so is left
     alone, so that it can be applied twice.
     """
     # A mistyped table is still refused, or --prune would remove what it holds.
-    ignored = attrs.fields_dict(Settings).keys() - {"models", "splits"}
+    ignored = attrs.fields_dict(Settings).keys() - {"models", "splits", "teams"}
     wanted = config_from({name: table for name, table in read_toml(file).items() if name not in ignored}, file, {})
     models, splits = await _defined(pool)
     steps = [
@@ -82,7 +88,17 @@ async def apply(pool: Pool, screen: Screen, file: Path, prune: bool, dry_run: bo
             if splits.get(name) != split
         ),
     ]
+    teams = await _teams(pool)
+    steps += [
+        ApplyStep("change" if name in teams else "add", f"team {name}", ops.PUT_TEAM, team)
+        for name, team in wanted.teams.items()
+        if name not in teams or teams[name].budget != team.budget
+    ]
     if prune:
+        unwanted = [
+            name for name, team in teams.items() if name not in wanted.teams and team.sources == (m.API_SOURCE,)
+        ]
+        steps += [ApplyStep("remove", f"team {name}", ops.DELETE_TEAM, m.ByName(name)) for name in unwanted]
         # Removals go first, so that their names and their room are free for the other steps.
         steps[:0] = _removals([name for name in splits if name not in wanted.splits], models, wanted.models)
     done, refused = [], []
@@ -96,14 +112,35 @@ async def apply(pool: Pool, screen: Screen, file: Path, prune: bool, dry_run: bo
                 refused.append(f"Cannot {step.verb} {step.subject}: {error.message}")
     lines = [f"{'Would' if dry_run else 'Done:'} {each}" for each in done]
     screen.result({"changes": done, "refused": refused}, *lines or ([] if refused else ["Nothing to change."]))
+    if done and not dry_run:
+        screen.warn(await _warnings(pool, wanted))
     if refused:
         raise Failed("\n".join(refused), Exit.FAILED)
+
+
+async def _warnings(pool: Pool, wanted: Settings) -> list[str]:
+    """They are asked for last, since a later step may have added what an earlier one lacked."""
+    warnings = list((await pool.call(ops.LIST_SPLITS, m.Nothing())).warnings)
+    for alias in (alias for alias, spec in wanted.models.items() if spec.fallbacks):
+        with suppress(PoolError):
+            warnings += (await pool.call(ops.GET_MODEL, m.ByAlias(alias))).warnings
+    return warnings + [each for team in (await _teams(pool)).values() for each in team.warnings]
 
 
 async def _defined(pool: Pool) -> tuple[dict[str, m.ModelView], dict[str, Split]]:
     models = (await pool.call(ops.LIST_MODELS, m.Nothing())).models
     splits = (await pool.call(ops.LIST_SPLITS, m.Nothing())).splits
     return {model.alias: model for model in models if model.sources}, {split.name: split for split in splits}
+
+
+async def _teams(pool: Pool) -> dict[str, TeamView]:
+    try:
+        return {team.name: team for team in (await pool.call(ops.LIST_TEAMS, m.Nothing())).teams}
+    except PoolError as error:
+        # An older poold has no teams.
+        if error.code is not Code.NOT_FOUND:
+            raise
+    return {}
 
 
 def _model_steps(wanted: Mapping[str, ModelSpec], models: Mapping[str, m.ModelView]) -> Iterator[ApplyStep]:

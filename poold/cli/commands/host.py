@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from poold.daemon import topology
 from poold.daemon.control import SOCKET_FILE, control_address, control_session, running_pid
 from poold.daemon.orphans import stop_orphans
 from poold.daemon.state_lock import state_lock
+from poold.domain.checks import did_you_mean
 from poold.domain.errors import Code, StartupError
 from poold.domain.wire import operations as ops
 from poold.domain.wire.messages import Done, Nothing
@@ -51,6 +53,16 @@ async def check(config_path: str | None, screen: Screen, file: str | None, role:
     }
     holds = f"{len(config.models)} model(s) and {len(config.splits)} split(s)"
     screen.result(value, f"{config.origin} is valid. It has {holds}, and runs {', '.join(sorted(roles))} here.")
+    screen.warn(_unknown_names(config))
+
+
+def _unknown_names(config: Config) -> Iterator[str]:
+    known = {name for spec in config.models.values() for name in spec.names}
+    named = [(f"fallback of {alias!r}", spec.fallbacks) for alias, spec in config.models.items()]
+    named += [(f"target of {name!r}", tuple(split.targets)) for name, split in config.splits.items()]
+    for what, name in ((what, name) for what, names in named for name in names if name not in known):
+        hint = did_you_mean(name, known) or " Another file or the API must define it."
+        yield f"{name!r}, a {what}, is no model of this file.{hint}"
 
 
 @click.command()
@@ -71,6 +83,7 @@ async def reload(target: PoolAddress, screen: Screen, state_dir: str | None) -> 
     lines += [text(f"  needs a restart: {key}", "yellow") for key in reply.needs_restart]
     lines += [text("`poold restart` does that, and loses no request.", "dim")] if reply.needs_restart else []
     screen.result(reply, *lines, *([] if reply.applied or reply.needs_restart else ["  Nothing differs."]))
+    screen.warn(reply.warnings)
     if reply.refused:
         raise Failed("\n".join(reply.refused), Exit.NOT_YET)
 

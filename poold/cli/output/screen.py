@@ -92,6 +92,11 @@ class Screen:
 
     def done(self, reply: Done) -> None:
         self.result(reply, reply.message)
+        self.warn(getattr(reply, "warnings", ()))
+
+    def warn(self, warnings: Iterable[str]) -> None:
+        for warning in warnings:
+            self.note(f"Warning: {warning}")
 
     def item(self, value: object, *shown: RenderableType) -> None:
         """One of a series, which under --json is a line each."""

@@ -16,7 +16,8 @@ function action(label, subject, send, { warning, ...props } = {}) {
     try {
       const reply = await send();
       const stuck = Object.entries(reply.stuck ?? {}).map(([alias, why]) => `${alias}: ${why}`);
-      toast([reply.message ?? `${subject} is being loaded.`, ...stuck].join("\n"), stuck.length ? "warn" : "good");
+      const doubts = [...stuck, ...(reply.warnings ?? [])];
+      toast([reply.message ?? `${subject} is being loaded.`, ...doubts].join("\n"), doubts.length ? "warn" : "good");
     } catch (error) {
       toast(error.message, "bad");
     }

@@ -52,12 +52,14 @@ export function addModel() {
     const verdicts = plan.verdicts.map((each) =>
       h("li", {}, h("b", {}, each.worker_id, " ", each.device), " ", each.reason),
     );
-    patch(preview, note(plan.reason, plan.fits ? "good" : "warn"), h("ul", {}, verdicts));
+    const warnings = plan.warnings.map((each) => note(each, "warn"));
+    patch(preview, note(plan.reason, plan.fits ? "good" : "warn"), warnings, h("ul", {}, verdicts));
     drawPicker();
   }
 
   function added(model) {
     toast(`${model.alias} is added.`);
+    for (const warning of model.warnings) toast(warning, "warn");
     shown.close();
     refresh();
   }

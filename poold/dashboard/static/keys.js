@@ -13,9 +13,9 @@ export function keysPage() {
 
   async function load() {
     try {
-      const { keys } = await read("keys");
+      const { keys, warnings = [] } = await read("keys");
       const none = "No keys have been made. Once one has, every client needs a key, even if all are revoked, until an admin runs: poold keys open";
-      patch(body, keys.length ? table(HEADINGS, keys.map(row)) : empty(none));
+      patch(body, ...warnings.map((each) => note(each, "warn")), keys.length ? table(HEADINGS, keys.map(row)) : empty(none));
     } catch (error) {
       patch(body, note(error.message));
     }
@@ -106,7 +106,7 @@ function makeKey(then) {
   const shown = dialog("New API key", fields);
 }
 
-function reveal({ name, key }) {
+function reveal({ name, key, warnings }) {
   const secret = h("input.code", { readonly: true, value: key, "aria-label": "The new key" });
   async function copy() {
     secret.select();
@@ -122,6 +122,7 @@ function reveal({ name, key }) {
     `The key for ${name}`,
     h("p", {}, "Copy it now. poold keeps only its hash."),
     secret,
+    ...warnings.map((each) => note(each, "warn")),
     h("footer", {}, buttons),
   );
   secret.select();

@@ -66,6 +66,10 @@ class ModelFacts:
     """The parsers that poold gives the engine. Those in the spec's `args` are not named here."""
     needs_tool_parser: bool = False
     """Without a parser, the engine cannot be made to call a tool."""
+    task: str = "chat"
+    """One of the capabilities, as far as the files show it."""
+    thinks: bool = False
+    template_has_tools: bool = False
     advice: tuple[str, ...] = ()
     """Sentences for the model's owner."""
 

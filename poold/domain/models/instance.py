@@ -10,6 +10,7 @@ from poold.domain.codec import is_known
 from poold.domain.errors import Code
 from poold.domain.gpus import GpuSet
 from poold.domain.models.facts import ModelFacts
+from poold.domain.models.profile import Profile
 from poold.domain.models.rules import EngineChoice, default_engine, registered_name
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec
@@ -81,6 +82,7 @@ class InstanceReport:
     is_fake: bool = False
     warm_up_path: str | None = None
     """The inference route that the engine answered at its warm-up."""
+    profile: Profile | None = None
 
     status: Status = Status.STARTING
     sleep_level: Level = Level.UNLOADED
@@ -184,6 +186,7 @@ class InstanceReport:
             worker_id=worker_id,
             engine=spec.engine,
             is_fake=spec.fake,
+            profile=spec.profile(assignment.facts, assignment.allocation.max_model_len),
             level2_failed=assignment.level2_failed,
             gpu_id=gpus or None,
             tensor_split=spec.rules.tensor_split(spec, gpus),

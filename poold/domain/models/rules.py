@@ -9,6 +9,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Annotated, ClassVar, NamedTuple, Protocol
 
 from poold.domain.checks import OneOf
+from poold.domain.models.facts import ModelFacts
 
 if TYPE_CHECKING:
     from poold.domain.models.spec import ModelSpec
@@ -54,6 +55,12 @@ class EngineRules(Protocol):
     @classmethod
     def sleeps(cls, spec: "ModelSpec") -> bool:
         return cls.can_sleep
+
+    @classmethod
+    def capabilities(
+        cls, spec: "ModelSpec", facts: ModelFacts, answered: str | None, remedies: Mapping[str, str]
+    ) -> tuple[str, ...]:
+        return ()
 
     @classmethod
     def slots(cls, spec: "ModelSpec") -> int:

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Any, Self
@@ -16,9 +16,12 @@ from attrs import Factory, evolve, field, frozen
 from poold.domain import checks, codec
 from poold.domain.checks import FieldError, between, must_be, not_negative, positive
 from poold.domain.gpus import GpuSet
+from poold.domain.models.facts import ModelFacts
+from poold.domain.models.profile import Capability, Profile
 from poold.domain.models.rules import EngineChoice, EngineRules, default_engine, registered_name, rules_for
 from poold.domain.paths import is_plain_path
 from poold.domain.presets import Preset, check_preset, check_table
+from poold.domain.quotas import Price
 
 log = logging.getLogger(__name__)
 
@@ -167,6 +170,11 @@ class ModelSpec:
     """Members of the request's body that are set where the client has left them out."""
     overrides: Preset = field(factory=dict, validator=check_preset)
     """Those that are always set."""
+    capabilities: tuple[Capability, ...] = ()
+    """For `/v1/models`, in place of what poold finds out. Of a command or a remote service it finds out nothing."""
+    fit_max_tokens: bool | None = None
+    """Lower an output limit that the context cannot hold. By default this is done only on `/v1/messages`."""
+    price: Price | None = None
 
     min_replicas: int = field(default=1, validator=between(0, MAX_REPLICAS))
     max_replicas: int | None = field(default=None, validator=between(1, MAX_REPLICAS))
@@ -269,6 +277,17 @@ class ModelSpec:
 
     def tensor_parallel_on(self, gpus: int) -> int:
         return self.rules.tensor_parallel_on(self, gpus)
+
+    def profile(
+        self,
+        facts: ModelFacts,
+        context: int | None,
+        answered: str | None = None,
+        remedies: Mapping[str, str] | None = None,
+    ) -> Profile:
+        """`context` is the engine's, if that is known, and `answered` the route that it took at its warm-up."""
+        capabilities = self.capabilities or self.rules.capabilities(self, facts, answered, remedies or {})
+        return Profile(max(context or 0, 0) or self.max_model_len or facts.context or None, capabilities)
 
     def launch_hash(self) -> str:
         fields = codec.write_briefly(self)

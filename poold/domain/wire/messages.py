@@ -1,13 +1,14 @@
 """The requests and replies of the admin, manager and worker routes."""
 
 from enum import StrEnum
-from typing import Any
+from typing import Annotated, Any
 
 from attrs import field, frozen
 
 from poold.domain import checks
 from poold.domain.access import KeyView, UsageRow
 from poold.domain.checks import FieldError
+from poold.domain.codec import OMIT_IF_EMPTY
 from poold.domain.errors import Code
 from poold.domain.events import Event
 from poold.domain.gpus import Device, GpuSet
@@ -15,7 +16,9 @@ from poold.domain.models.facts import ModelFacts
 from poold.domain.models.instance import Assignment, InstanceReport, Level
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec
+from poold.domain.quotas import QuotaState, Team
 from poold.domain.splits import Split
+from poold.domain.wire.spending import day
 from poold.domain.wire.term import Term
 
 
@@ -28,6 +31,11 @@ class Nothing:
 class Done:
     status: str = "ok"
     message: str = ""
+
+
+@frozen(kw_only=True)
+class DoneWithWarnings(Done):
+    warnings: tuple[str, ...] = field(default=(), metadata=OMIT_IF_EMPTY)
 
 
 @frozen
@@ -77,7 +85,7 @@ class ModelView(ModelSpec):
     worker_url: str | None = None
     vllm_port: int | None = None
     warnings: tuple[str, ...] = ()
-    """About the model's files. Only the reply to a registration or a change has them."""
+    """Only the reply to a registration or a change has those about the model's files and its price."""
 
 
 @frozen
@@ -189,22 +197,25 @@ class DrainReply(Done):
 @frozen
 class KeyList:
     keys: tuple[KeyView, ...]
+    spending: tuple[QuotaState, ...] = field(default=(), metadata=OMIT_IF_EMPTY)
+    """For the keys that have a budget of their own."""
+    warnings: tuple[str, ...] = field(default=(), metadata=OMIT_IF_EMPTY)
 
 
 @frozen
 class SplitList:
     splits: tuple[Split, ...]
-
-
-_day = checks.must_be("a day such as '2030-01-31'", checks.is_day)
+    warnings: tuple[str, ...] = field(default=(), metadata=OMIT_IF_EMPTY)
 
 
 @frozen(kw_only=True)
 class UsageQuery:
     key: str | None = None
     model: str | None = None
-    since: str | None = field(default=None, validator=_day)
-    until: str | None = field(default=None, validator=_day)
+    team: str | None = None
+    since: str | None = field(default=None, validator=day)
+    until: str | None = field(default=None, validator=day)
+    format: Annotated[str, checks.OneOf(lambda: ("json", "csv"))] = "json"
 
 
 @frozen
@@ -277,6 +288,7 @@ class Submission:
     features: tuple[str, ...] = ()
     models: tuple[ModelSpec, ...] = ()
     splits: tuple[Split, ...] = ()
+    teams: tuple[Team, ...] = ()
 
 
 @frozen
@@ -287,6 +299,7 @@ class FeatureList:
 @frozen
 class SubmissionReply:
     refused: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 @frozen(kw_only=True)
@@ -299,6 +312,7 @@ class ReloadReply(Done):
     """The keys that keep their old values until then."""
     refused: tuple[str, ...] = ()
     """Why some of the file's models or splits are not in effect yet. poold keeps submitting them."""
+    warnings: tuple[str, ...] = field(default=(), metadata=OMIT_IF_EMPTY)
 
 
 @frozen(kw_only=True)

@@ -9,14 +9,24 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from attrs import field, frozen
 
-from poold.domain.access import KeySpec, NewKey, UsageBatch
+from poold.domain.access import KeyReply, KeySpec, NewKey, UsageBatch
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.host import HostReport
 from poold.domain.models.instance import InstanceReport
 from poold.domain.models.spec import ModelSpec
+from poold.domain.quotas import Team
 from poold.domain.splits import Split
 from poold.domain.wire import messages as m
 from poold.domain.wire.routes import RouteQuery, RouteUpdate
+from poold.domain.wire.spending import (
+    KeyChange,
+    OwnUsage,
+    OwnUsageQuery,
+    SpendingQuery,
+    SpendingUpdate,
+    TeamList,
+    TeamView,
+)
 from poold.domain.wire.verification import VerifyReport, VerifyRequest
 
 RequestT = TypeVar("RequestT")
@@ -70,7 +80,7 @@ LOAD_MODEL = Operation("POST", "/models/load", m.LoadRequest, m.ModelView, "Brin
 LIST_MODELS = Operation("GET", "/models", m.Nothing, m.ModelList, "List the models")
 GET_MODEL = Operation("GET", "/models/{alias}", m.ByAlias, m.ModelView, "Show a model")
 CHANGE_MODEL = Operation("PATCH", "/models/{alias}", m.ModelChange, m.ModelView, "Change fields", body="changes")
-DELETE_MODEL = Operation("DELETE", "/models/{alias}", m.ByAlias, m.Done, "Drain, stop and forget a model")
+DELETE_MODEL = Operation("DELETE", "/models/{alias}", m.ByAlias, m.DoneWithWarnings, "Drain, stop and forget a model")
 STOP_MODEL = Operation("POST", "/models/{alias}/stop", m.ByAlias, m.Done, "Keep it stopped until it is loaded")
 RESTART_MODEL = Operation("POST", "/models/{alias}/restart", m.ByAlias, m.Done, "Replace its engines in turn")
 SLEEP_MODEL = Operation(
@@ -92,6 +102,10 @@ PUT_SPLIT = Operation("PUT", "/splits/{name}", Split, Split, "Give weighted mode
 DELETE_SPLIT = Operation("DELETE", "/splits/{name}", m.ByName, m.Done, "Remove a split")
 CREATE_KEY = Operation("POST", "/keys", KeySpec, NewKey, "Make an API key, which is shown once")
 LIST_KEYS = Operation("GET", "/keys", m.Nothing, m.KeyList, "List the API keys")
+CHANGE_KEY = Operation("PATCH", "/keys/{name}", KeyChange, KeyReply, "Change a key, but not its secret", body="changes")
+LIST_TEAMS = Operation("GET", "/teams", m.Nothing, TeamList, "List the teams")
+PUT_TEAM = Operation("PUT", "/teams/{name}", Team, TeamView, "Make a team, or set its budget")
+DELETE_TEAM = Operation("DELETE", "/teams/{name}", m.ByName, m.Done, "Remove a team that has no keys")
 DELETE_KEY = Operation("DELETE", "/keys/{name}", m.ByName, m.Done, "Revoke an API key")
 OPEN_ACCESS = Operation("POST", "/access/open", m.Nothing, m.Done, "Serve clients without a key again")
 USAGE_PAGE = Operation(
@@ -102,7 +116,7 @@ GET_USAGE = Operation(
     "/usage",
     m.UsageQuery,
     m.UsageList,
-    "Requests and tokens by day, key and model",
+    "Requests, tokens and cost by day, key and model",
     pages=USAGE_PAGE,
     timeout_s=300,
 )
@@ -133,11 +147,20 @@ ADMIN: tuple[Operation[Any, Any], ...] = (
     DELETE_SPLIT,
     CREATE_KEY,
     LIST_KEYS,
+    CHANGE_KEY,
     DELETE_KEY,
+    LIST_TEAMS,
+    PUT_TEAM,
+    DELETE_TEAM,
     OPEN_ACCESS,
     GET_USAGE,
     LIST_EVENTS,
     GET_OVERVIEW,
+)
+
+# A router's own, under /v1 and for any key.
+OWN_USAGE = Operation(
+    "GET", "/usage", OwnUsageQuery, OwnUsage, "The calling key's usage, and what is left of its budgets"
 )
 
 # The operations of every daemon, on its control socket. A router serves them too, under /admin.
@@ -185,6 +208,9 @@ DEMAND = Operation(
     "POST", "/demand/{alias}", m.ByAlias, m.Done, "Say that a request waits", internal=True, routine=True
 )
 ADD_USAGE = Operation("POST", "/usage", UsageBatch, m.Done, "Add a router's counts", internal=True, routine=True)
+GET_SPENDING = Operation(
+    "GET", "/spending", SpendingQuery, SpendingUpdate, "What keys and teams have spent", internal=True, routine=True
+)
 
 MANAGER: tuple[Operation[Any, Any], ...] = (
     REGISTER_WORKER,
@@ -194,6 +220,7 @@ MANAGER: tuple[Operation[Any, Any], ...] = (
     WATCH_ROUTES,
     DEMAND,
     ADD_USAGE,
+    GET_SPENDING,
     USAGE_PAGE,
     *ADMIN,
 )

@@ -1,13 +1,16 @@
 """The route table: all that a router needs in order to serve without the manager."""
 
 from enum import IntEnum
+from functools import cached_property
 
 from attrs import field, frozen
 
 from poold.domain.access import KeyView
 from poold.domain.errors import Code
 from poold.domain.models.instance import Holdup
+from poold.domain.models.profile import Profile
 from poold.domain.presets import Preset
+from poold.domain.quotas import KEY, TEAM, Owner, Price, Quota, Team
 from poold.domain.splits import Split
 
 PROTOCOL = 2
@@ -52,6 +55,9 @@ class Route:
     overrides: Preset = field(factory=dict)
     paths: tuple[str, ...] = ()
     spill_after_s: float | None = None
+    profile: Profile = Profile()
+    fit_max_tokens: bool | None = None
+    price: Price | None = None
     marks_stream_ends: bool = True
     """A stream that stops without its API's last event has failed."""
     resumable: bool = True
@@ -67,6 +73,12 @@ class Policy:
     keys: dict[str, KeyView] = field(factory=dict)
     """By the hash of the secret."""
     splits: dict[str, Split] = field(factory=dict)
+    teams: dict[str, Team] = field(factory=dict)
+
+    @cached_property
+    def quotas(self) -> dict[Owner, Quota]:
+        of_keys = {(KEY, key.name): key.budget for key in self.keys.values() if key.budget}
+        return of_keys | {(TEAM, team.name): team.budget for team in self.teams.values() if team.budget}
 
 
 @frozen(kw_only=True)

@@ -16,6 +16,7 @@ from poold.domain.checks import FieldError
 from poold.domain.errors import Code
 from poold.domain.gpus import even_split
 from poold.domain.models.facts import ModelFacts
+from poold.domain.models.profile import of_task
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec
 from poold.engines.base import Command, Container, Engine, NativeCommand, Progress
@@ -30,7 +31,7 @@ from poold.engines.weights.files import ModelFiles, fetch_files, inspect_files
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
 
-_FROM_THE_HUB, _IN_A_RUNTIME = "use of GGUF files from the Hub", "use of runtimes for llama.cpp"
+_FROM_THE_HUB, _IN_A_RUNTIME = "feature of GGUF files from the Hub", "feature of runtimes for llama.cpp"
 _FIND_TIMEOUT_S = 30
 
 
@@ -87,6 +88,14 @@ class LlamaCpp(Engine):
     @classmethod
     def native_command(cls, argv: Sequence[str]) -> NativeCommand | None:
         return flags.native_command(argv)
+
+    @classmethod
+    def capabilities(
+        cls, spec: ModelSpec, facts: ModelFacts, answered: str | None, remedies: Mapping[str, str]
+    ) -> tuple[str, ...]:
+        task = task_path(spec.args).removeprefix("/v1/").replace("completions", "chat")
+        tools = facts.template_has_tools and "--no-jinja" not in spec.args
+        return of_task(task, tools=tools, reasoning=facts.thinks, vision=facts.sees_images)
 
     @classmethod
     def slots(cls, spec: ModelSpec) -> int:

@@ -7,6 +7,7 @@ from poold.domain.models.spec import ModelSpec
 from poold.engines.flags import value_of
 from poold.engines.llamacpp.flags import contexts
 from poold.engines.weights.files import ModelFiles
+from poold.engines.weights.folder import THINKS
 from poold.util.units import GIB
 
 # The bytes that 32 values of the KV cache take.
@@ -19,7 +20,11 @@ def facts_of(files: ModelFiles, spec: ModelSpec) -> ModelFacts:
     header = files.configs["gguf"]
     # The output layer is offloaded as one more.
     layers = _number(header, "block_count") + 1
+    template = str(header.get("tokenizer.chat_template"))
     return ModelFacts(
+        sees_images=files.has_projector or value_of(spec.args, "--mmproj", "-mm") is not None,
+        template_has_tools="tool" in template,
+        thinks=THINKS.search(template) is not None,
         weights_bytes=files.weights_bytes,
         kv_bytes_per_token=_kv_bytes_per_token(header, spec) * contexts(spec.args),
         context=_number(header, "context_length"),

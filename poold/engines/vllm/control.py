@@ -31,6 +31,8 @@ _PROBES: dict[str, dict[str, Any]] = {
     _TRANSCRIPTIONS: {},
     _COMPLETIONS: {"prompt": _PROMPT, "logprobs": 3, **_GREEDY},
 }
+TASKS = {_CHAT: "chat", "/v1/embeddings": "embeddings", "/v1/rerank": "rerank", _TRANSCRIPTIONS: "transcription"}
+"""What a model does, by the route of its warm-up."""
 # The largest gap in log probability that rounding in another kernel may close.
 _NEAR_TIE = 0.5
 _COUNTERS = re.compile(
@@ -48,6 +50,11 @@ class VllmControl(EngineClient):
             return str(json_object(await self._call("GET", "/version"))["version"])
         except (EngineFailure, KeyError):
             return None
+
+    async def context(self) -> int | None:
+        with suppress(EngineFailure, LookupError, TypeError):
+            return int(json_object(await self._call("GET", "/v1/models"))["data"][0]["max_model_len"])
+        return None
 
     async def warm_up(self) -> Probe | None:
         for path in _PROBES:

@@ -18,6 +18,7 @@ from poold.domain.endpoints import RESPONSES
 from poold.domain.errors import invalid
 from poold.domain.inference import Call
 from poold.domain.models.facts import ModelFacts
+from poold.domain.models.profile import of_task
 from poold.domain.models.rules import Parallelism
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec, is_absolute, is_hub_id
@@ -28,11 +29,11 @@ from poold.engines.flags import check_args, paths_in, value_of
 from poold.engines.names import EngineName
 from poold.engines.vllm import flags, install
 from poold.engines.vllm.command import native_command, vllm_command, vllm_environment
-from poold.engines.vllm.control import VllmControl
+from poold.engines.vllm.control import TASKS, VllmControl
 from poold.engines.vllm.facts import facts_of
 from poold.engines.vllm.log import diagnose
 from poold.engines.vllm.memory import memory_use
-from poold.engines.vllm.parsers import parser_flags, parses_tools, with_parsers
+from poold.engines.vllm.parsers import REASONING_FLAG, parser_flags, parses_tools, with_parsers
 from poold.engines.vllm.remedies import AS_LONG_AS_FITS, FIT_CONTEXT, remedy_for
 from poold.engines.weights.files import ModelFiles, fetch_files, hub_cache, inspect_files
 from poold.util.tasks import within
@@ -58,6 +59,18 @@ class VllmCompatible(Engine):
     @classmethod
     def start_measures(cls, spec: ModelSpec) -> bool:
         return not flags.cache_bytes(spec.args)
+
+    @classmethod
+    def capabilities(
+        cls, spec: ModelSpec, facts: ModelFacts, answered: str | None, remedies: Mapping[str, str]
+    ) -> tuple[str, ...]:
+        # Of a model whose files have not been read, only its flags tell.
+        tools = parses_tools(
+            spec, facts if spec.fake or facts.weights_bytes else evolve(facts, needs_tool_parser=True), remedies
+        )
+        reasoning = facts.thinks or flags.is_given([*spec.args, *parser_flags(spec, facts, remedies)], REASONING_FLAG)
+        task = TASKS.get(answered, "") if answered else facts.task
+        return of_task(task, tools=tools, reasoning=reasoning, vision=facts.sees_images)
 
     def can_pause(self, version: str | None) -> bool:
         return _release(version) >= _PAUSES_FROM

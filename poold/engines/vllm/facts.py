@@ -69,9 +69,24 @@ def facts_of(
         kv_heads=gcd(*(each.kv_heads for each in shape.layers)),
         quantized=quantized,
         sees_images="vision_config" in config,
+        task=_task(outer, files, args),
         offloaded_bytes=flags.offloaded_bytes(args),
         cache_bytes=flags.cache_bytes(args),
     )
+
+
+def _task(config: Table, files: ModelFiles, args: Sequence[str]) -> str:
+    """A guess, until the engine's warm-up has shown it."""
+    architecture = str(config.get("architectures") or config.get("model_type")).lower()
+    if "whisper" in architecture:
+        return "transcription"
+    if "forsequenceclassification" in architecture:
+        return "rerank" if len(table(config, "id2label")) == 1 else "classification"
+    pools = value_of(args, "--runner") == "pooling" or value_of(args, "--task", "--convert") == "embed"
+    if pools or files.has_pooling or any(family in architecture for family in _ENCODERS):
+        return "embeddings"
+    has_template = files.template or files.has_mistral_tokenizer or flags.is_given(args, "--chat-template")
+    return "chat" if has_template or "deepseek" in architecture else "completions"
 
 
 def _cache_of(config: Table, args: Sequence[str], value_bytes: int, cache_bytes: int) -> tuple[CacheShape, str | None]:

@@ -1,6 +1,5 @@
 """Chooses vLLM's tool and reasoning parsers from a model's chat template. vLLM has no such choice of its own."""
 
-import re
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -14,13 +13,13 @@ from poold.engines.vllm.flags import is_given
 from poold.engines.vllm.install import Package
 from poold.engines.vllm.model_config import table
 from poold.engines.weights.files import ModelFiles
+from poold.engines.weights.folder import THINKS
 
 TOOL_FLAG = "--tool-call-parser"
 REASONING_FLAG = "--reasoning-parser"
 _AUTO_CHOICE_FLAG = "--enable-auto-tool-choice"
 # Such a file may name parsers, and a flag of poold's would override them.
 _FILE_FLAG = "--config"
-_THINKS = re.compile(r"<think>|\[THINK\]|<\|channel>|<\|think\|>|<seed:think>")
 
 
 class Format(NamedTuple):
@@ -63,7 +62,7 @@ _WITHOUT_TEMPLATE = {
 def with_parsers(facts: ModelFacts, spec: ModelSpec, files: ModelFiles, package: Package) -> ModelFacts:
     model_type = str(table(files.configs, "config.json").get("model_type"))
     found = _format_of(files, model_type)
-    thinks = bool(_THINKS.search(files.template)) or model_type in _WITHOUT_TEMPLATE
+    thinks = bool(THINKS.search(files.template)) or model_type in _WITHOUT_TEMPLATE
     for_thoughts = (found.reasoning or ("deepseek_r1" if "<think>" in files.template else "")) if thinks else ""
     tool = _choose(spec, "tool_parser", TOOL_FLAG, found.tools, package.tool_parsers)
     reasoning = _choose(spec, "reasoning_parser", REASONING_FLAG, for_thoughts, package.reasoning_parsers)
@@ -74,6 +73,7 @@ def with_parsers(facts: ModelFacts, spec: ModelSpec, files: ModelFiles, package:
         advice.append('This model thinks. Set reasoning_parser = "auto" to keep its thoughts out of its answers.')
     return evolve(
         facts,
+        thinks=thinks or model_type == "gpt_oss",
         tool_parser=tool,
         reasoning_parser=reasoning,
         needs_tool_parser=bool(files.configs) and not (model_type == "gpt_oss" or files.has_mistral_tokenizer),

@@ -68,6 +68,9 @@ class ModelFiles:
     """The Hub did not answer, so the copy in the cache is used."""
     template: str = ""
     has_mistral_tokenizer: bool = False
+    has_pooling: bool = False
+    """It is a model of Sentence Transformers."""
+    has_projector: bool = False
     parts: tuple[str, ...] = ()
     """The paths of a GGUF model's files, once they are on this host."""
     projector: str | None = None

@@ -8,6 +8,8 @@ from typing import Any
 
 INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
+THINKS = re.compile(r"<think>|\[THINK\]|<\|channel>|<\|think\|>|<seed:think>")
+"""Found in the chat template of a model that reasons before it answers."""
 _CONFIGS = ("config.json", "sentence_bert_config.json", "hf_quant_config.json")
 # In the order in which Transformers prefers them.
 _TEMPLATES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
@@ -41,6 +43,7 @@ def read_model(names: Collection[str], path_of: Callable[[str], Path]) -> tuple[
         "configs": {name: _read_json(path_of(name)) for name in _CONFIGS if name in names},
         "template": next(filter(None, templates), ""),
         "has_mistral_tokenizer": any(name.startswith(("tekken", "tokenizer.model.v")) for name in names),
+        "has_pooling": "modules.json" in names or "sentence_bert_config.json" in names,
     }
 
 

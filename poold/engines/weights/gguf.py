@@ -12,7 +12,8 @@ _STRING, _ARRAY = 8, 9
 _VERSIONS = (2, 3)
 _MOST_KEYS = 1 << 16
 _MOST_ITEMS = 1 << 24
-# Longer values are vocabularies and templates, which say nothing about memory.
+# Longer lists are vocabularies. The longest text that matters is the chat template.
+_LONGEST_TEXT = 1 << 17
 _LONGEST_KEPT = 1024
 PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 
@@ -40,7 +41,8 @@ def model_header(metadata: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(architecture, str) or metadata.get("general.type") in ("adapter", "mmproj"):
         raise BadGguf("is a GGUF file, but holds no model")
     prefix = f"{architecture}."
-    return {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    kept = prefix, "tokenizer.chat_template"
+    return {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(kept)}
 
 
 def read_metadata(file: BinaryIO) -> dict[str, Any]:
@@ -87,7 +89,7 @@ class _Reader:
         return count
 
     def string(self) -> str | None:
-        if (length := self.scalar("Q")) > _LONGEST_KEPT:
+        if (length := self.scalar("Q")) > _LONGEST_TEXT:
             self._skip(length)
             return None
         return self._take(length).decode(errors="replace")

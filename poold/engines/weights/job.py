@@ -69,7 +69,11 @@ def _inspect_gguf(path: Path, *, preload: bool, projector: Path | None = None) -
     size = sum(file.stat().st_size for file in files)
     if preload:
         _preload(files, size)
-    paths = {"parts": list(map(str, parts)), "projector": projector and str(projector)}
+    paths = {
+        "parts": list(map(str, parts)),
+        "projector": projector and str(projector),
+        "has_projector": bool(projector),
+    }
     return {"weights_bytes": size, "configs": {"gguf": header}} | paths
 
 
@@ -222,7 +226,8 @@ class _HubGguf(_HubModel):
         total = sum(sizes[name] or self._size_of(name) for name in names)
         cached = [path for name in names if (path := self._snapshot() / name).exists()]
         if not fetch and len(cached) < len(names):
-            return {"weights_bytes": total, "configs": {"gguf": gguf.model_header(self._metadata(parts[0]))}}
+            header = gguf.model_header(self._metadata(parts[0]))
+            return {"weights_bytes": total, "configs": {"gguf": header}, "has_projector": bool(projector)}
         others = self._cached_bytes() - sum(path.stat().st_size for path in cached)
         with ThreadPoolExecutor(4) as pool:
             downloads = [pool.submit(self._download, name) for name in names]

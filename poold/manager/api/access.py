@@ -3,11 +3,14 @@
 import secrets
 import time
 from collections.abc import Iterable
+from itertools import islice
 
-from attrs import asdict
+from attrs import asdict, evolve, fields_dict
 
+from poold.domain import codec
 from poold.domain.access import (
     KEY_PREFIX,
+    KeyReply,
     KeySpec,
     KeyView,
     NewKey,
@@ -19,9 +22,13 @@ from poold.domain.access import (
 )
 from poold.domain.checks import did_you_mean, shown
 from poold.domain.errors import Code, PoolError, invalid
+from poold.domain.quotas import KEY, Team
 from poold.domain.splits import Split
 from poold.domain.wire import messages as m
 from poold.domain.wire.routes import Policy
+from poold.domain.wire.spending import KeyChange
+from poold.manager.api.doubts import Doubts
+from poold.manager.api.spending import Spending
 from poold.manager.cluster.fleet import Fleet
 from poold.manager.cluster.versions import Versions
 from poold.manager.state.definitions import check_not_from_a_file, holders_of
@@ -33,11 +40,15 @@ MAX_SPLITS = 1_000
 # A page holds up the event loop for about a millisecond.
 _USAGE_PAGE_ROWS = 250
 _ROUTERS = "routers"
+_MOST_WARNINGS = 20
 _YEAR_10000_S = 253_402_300_800
 
 
 class Access:
-    def __init__(self, registry: Registry, fleet: Fleet, versions: Versions | None = None) -> None:
+    def __init__(
+        self, registry: Registry, fleet: Fleet, versions: Versions | None = None, spending: Spending | None = None
+    ) -> None:
+        self._spending = spending
         self._versions = versions
         self._registry = registry
         self._fleet = fleet
@@ -48,11 +59,10 @@ class Access:
         if not keys and self._registry.access.get(_ROUTERS, AccessRecord()).closed:
             # A router of any release is closed while it knows a key. No secret has the empty hash.
             keys[""] = KeyView(name="closed")
-        return Policy(keys=keys, splits=splits)
+        teams = {name: record.defined for name, record in self._registry.teams.items()}
+        return Policy(keys=keys, splits=splits, teams=teams)
 
     async def create_key(self, spec: KeySpec) -> NewKey:
-        if (spec.expires_at or 0) > _YEAR_10000_S:
-            raise invalid("expires_at must be in seconds, and not in milliseconds.", "expires_at")
         keys = self._registry.keys
         secret = KEY_PREFIX + secrets.token_urlsafe(32)
         view = KeyView(**asdict(spec, recurse=False), created_at=time.time(), hint=secret[-4:])
@@ -63,22 +73,44 @@ class Access:
                 raise PoolError(Code.ALIAS_EXISTS, message, param="name")
             if len(keys) >= MAX_KEYS:
                 raise invalid(f"The pool already has {MAX_KEYS} keys. Revoke some first.")
+            self._check_key(spec)
             yield keys.change(hash_key(secret), view)
 
         await self._registry.edit(plan)
-        return NewKey(**asdict(view, recurse=False), key=secret)
+        return NewKey(**asdict(view, recurse=False), key=secret, warnings=tuple(self._doubts().about_key(view)))
+
+    async def change_key(self, request: KeyChange) -> KeyReply:
+        keys, changes = self._registry.keys, request.changes
+        if changes.get("name", request.name) != request.name:
+            raise invalid("name cannot change, since usage is counted under it. Make a new key.", "name")
+
+        def changed(held: KeyView) -> KeyView:
+            known = {name: value for name, value in codec.write(held).items() if name in fields_dict(KeySpec)}
+            fields = {
+                name: value for name, value in (known | changes).items() if value is not None or name not in known
+            }
+            return evolve(held, **asdict(codec.read_strictly(fields, KeySpec), recurse=False))
+
+        def plan() -> Iterable[Change]:
+            digest = self._digest_of(request.name)
+            self._check_key(key := changed(keys[digest]))
+            yield keys.change(digest, key)
+
+        await self._registry.edit(plan)
+        key = keys[self._digest_of(request.name)]
+        return KeyReply(**asdict(key, recurse=False), warnings=tuple(self._doubts().about_key(key)))
 
     async def list_keys(self, _: m.Nothing) -> m.KeyList:
-        return m.KeyList(tuple(sorted(self._registry.keys.values(), key=lambda key: key.name)))
+        keys, doubts = sorted(self._registry.keys.values(), key=lambda key: key.name), self._doubts()
+        spending = (self._spending.state((KEY, key.name)) for key in keys if self._spending)
+        warnings = islice((each for key in keys for each in doubts.about_key_models(key)), _MOST_WARNINGS)
+        return m.KeyList(tuple(keys), tuple(filter(None, spending)), tuple(warnings))
 
     async def delete_key(self, request: m.ByName) -> m.Done:
         keys = self._registry.keys
 
         def plan() -> Iterable[Change]:
-            digests = {key.name: digest for digest, key in keys.items()}
-            if request.name not in digests:
-                raise _no_such("key named", without_keys(request.name), digests)
-            yield keys.change(digests[request.name], None)
+            yield keys.change(self._digest_of(request.name), None)
             if len(keys) == 1:
                 yield self._registry.access.change(_ROUTERS, AccessRecord(closed=True))
 
@@ -97,7 +129,7 @@ class Access:
 
     async def put_split(self, split: Split) -> Split:
         registry = self._registry
-        if self._versions and (error := self._versions.refusal_of_split(split)):
+        if self._versions and (error := self._versions.refusal(split)):
             raise error
 
         def plan() -> Iterable[Change]:
@@ -123,7 +155,10 @@ class Access:
         return split
 
     async def list_splits(self, _: m.Nothing) -> m.SplitList:
-        return m.SplitList(tuple(record.defined for _, record in sorted(self._registry.splits.items())))
+        splits, doubts = tuple(record.defined for _, record in sorted(self._registry.splits.items())), self._doubts()
+        return m.SplitList(
+            splits, tuple(islice((each for split in splits for each in doubts.about_split(split)), _MOST_WARNINGS))
+        )
 
     async def delete_split(self, request: m.ByName) -> m.Done:
         splits = self._registry.splits
@@ -146,6 +181,7 @@ class Access:
         start, end = max(query.since or "", query.cursor), f"{query.until}!" if query.until else "\x7f"
         found = await self._registry.usage_page(start, end, _USAGE_PAGE_ROWS)
         rows = (row for row in found.values() if query.key in (None, row.key) and query.model in (None, row.model))
+        rows = (row for row in rows if query.team in (None, row.team))
         return m.UsagePage(tuple(rows), f"{max(found)}\x01" if len(found) == _USAGE_PAGE_ROWS else None)
 
     async def usage(self, query: m.UsageQuery) -> m.UsageList:
@@ -156,6 +192,24 @@ class Access:
             rows += page.usage
             cursor = page.next
         return m.UsageList(tuple(rows))
+
+    def _check_key(self, key: KeySpec) -> None:
+        if (key.expires_at or 0) > _YEAR_10000_S:
+            raise invalid("expires_at must be in seconds, and not in milliseconds.", "expires_at")
+        if key.team and key.team not in self._registry.teams:
+            hint = did_you_mean(key.team, self._registry.teams) or " Make it first, with `poold teams set`."
+            raise invalid(f"There is no team {shown(key.team)}.{hint}", "team")
+        if key.budget and self._versions and (error := self._versions.refusal(Team(name=key.name, budget=key.budget))):
+            raise error
+
+    def _digest_of(self, name: str) -> str:
+        digests = {key.name: digest for digest, key in self._registry.keys.items()}
+        if name not in digests:
+            raise _no_such("key named", without_keys(name), digests)
+        return digests[name]
+
+    def _doubts(self) -> Doubts:
+        return Doubts(self._registry, self._fleet)
 
 
 def _no_such(kind: str, name: str, names: Iterable[str]) -> PoolError:

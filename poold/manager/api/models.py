@@ -14,6 +14,7 @@ from poold.domain.events import EventKind
 from poold.domain.models.instance import InstanceReport, Status
 from poold.domain.models.spec import ModelSpec, is_absolute, is_hub_id
 from poold.domain.wire import messages as m
+from poold.manager.api.doubts import Doubts
 from poold.manager.cluster.controller import Controller
 from poold.manager.scheduling.placement import Survey, never_fits, place
 from poold.manager.state.definitions import check_names_free, check_not_from_a_file, merge
@@ -52,7 +53,7 @@ class Models:
             yield self._table.change(spec.alias, evolve(record, sources=with_api(record.sources)))
 
         await self._edit(spec.alias, "registered", plan)
-        return evolve(self.view(spec.alias), warnings=survey.warnings)
+        return evolve(self.view(spec.alias), warnings=self._warnings(spec, survey))
 
     async def change(self, request: m.ModelChange) -> m.ModelView:
         def changed() -> ModelRecord:
@@ -76,9 +77,11 @@ class Models:
             yield self._table.change(request.alias, record)
 
         await self._edit(request.alias, "changed", plan)
-        return evolve(self.view(request.alias), warnings=survey.warnings)
+        return evolve(self.view(request.alias), warnings=self._warnings(self.record(request.alias).spec, survey))
 
-    async def delete(self, request: m.ByAlias) -> m.Done:
+    async def delete(self, request: m.ByAlias) -> m.DoneWithWarnings:
+        spec = self.record(request.alias).defined
+
         def plan() -> Iterable[Change]:
             check_not_from_a_file(self._registry, request.alias, self.record(request.alias).sources)
             yield self._table.change(request.alias, None)
@@ -86,7 +89,10 @@ class Models:
         await self._edit(request.alias, "deleted", plan)
         # A file's definition of this name was refused until now, and can take effect.
         await self._registry.edit(lambda: merge(self._registry, self._registry.submissions, time.time())[0])
-        return m.Done(message=f"{request.alias} is deleted. Its engines stop once their requests have finished.")
+        message = f"{request.alias} is deleted. Its engines stop once their requests have finished."
+        return m.DoneWithWarnings(
+            message=message, warnings=() if spec.alias in self._table else tuple(self._doubts().about_removal(spec))
+        )
 
     async def stop(self, request: m.ByAlias) -> m.Done:
         await self._amend(request.alias, "stopped", lambda record: evolve(record, stopped=True))
@@ -143,7 +149,7 @@ class Models:
                 code=error.code,
                 facts=survey.facts,
                 verdicts=verdicts,
-                warnings=survey.warnings,
+                warnings=self._warnings(spec, survey),
             )
         allocation = best.fit.allocation
         sharing = " It would take turns with the models there." if best.rank.must_evict else ""
@@ -156,11 +162,12 @@ class Models:
             tensor_parallel_size=spec.tensor_parallel_on(len(allocation.gpus)),
             allocation=allocation,
             verdicts=verdicts,
-            warnings=survey.warnings,
+            warnings=self._warnings(spec, survey),
         )
 
     async def get(self, request: m.ByAlias) -> m.ModelView:
-        return self.view(request.alias)
+        view = self.view(request.alias)
+        return evolve(view, warnings=tuple(self._doubts().about_fallbacks(view))) if view.fallbacks else view
 
     async def list_models(self, _: m.Nothing) -> m.ModelList:
         aliases = sorted({*self._table, *self._controller.fleet.models()})
@@ -234,6 +241,13 @@ class Models:
         await self._registry.edit(after_earlier_edits)
         self._events.emit(EventKind.MODEL_CHANGED, f"{alias} was {verb} through the API", model=alias)
         self._controller.reconcile_model(alias)
+
+    def _doubts(self) -> Doubts:
+        return Doubts(self._registry, self._controller.fleet)
+
+    def _warnings(self, spec: ModelSpec, survey: Survey) -> tuple[str, ...]:
+        doubts = self._doubts()
+        return *survey.warnings, *doubts.about_fallbacks(spec), *doubts.about_price(spec)
 
     def _check_new(self, spec: ModelSpec, survey: Survey) -> None:
         if len(self._table) >= MAX_MODELS:

@@ -1,20 +1,32 @@
-"""Takes the models and splits that each daemon's config defines."""
+"""Takes the models, splits and teams that each daemon's config defines."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain, islice
+from typing import Any
 
 from attrs import evolve
 
-from poold.domain.models.spec import ModelSpec
-from poold.domain.splits import Split
+from poold.domain.models.features import DefinitionT
 from poold.domain.wire.messages import Submission, SubmissionReply
+from poold.manager.api.doubts import Doubts
+from poold.manager.cluster.fleet import Fleet
 from poold.manager.cluster.versions import DAEMON_GONE_AFTER_S, Versions
 from poold.manager.state.definitions import merge
-from poold.manager.state.registry import Change, Registry
+from poold.manager.state.registry import Change, Registry, Table
+
+_MOST_WARNINGS = 20
 
 
 class Submissions:
-    def __init__(self, registry: Registry, changed: Callable[[], None], versions: Versions | None = None) -> None:
+    def __init__(
+        self,
+        registry: Registry,
+        changed: Callable[[], None],
+        versions: Versions | None = None,
+        fleet: Fleet | None = None,
+    ) -> None:
+        self._fleet = fleet
         self._versions = versions
         self._registry = registry
         self._changed = changed
@@ -28,45 +40,52 @@ class Submissions:
 
         def plan() -> Iterable[Change]:
             if other := self._same_id_as(submission):
-                if (other.models, other.splits) != (submission.models, submission.splits):
+                if (other.models, other.splits, other.teams) != (
+                    submission.models,
+                    submission.splits,
+                    submission.teams,
+                ):
                     refused.append(
                         f"The poold with the state folder {other.state_dir} has the id {node!r} too, and its models "
                         f"and splits hold instead of those of {submission.origin}. Set another id under [node]."
                     )
                 return []
             self._heard_at[node] = time.monotonic()
-            models, splits = self._usable_models(submission, refused), self._usable_splits(submission, refused)
-            accepted = evolve(submission, models=tuple(models), splits=tuple(splits))
+            accepted = evolve(
+                submission,
+                models=self._usable(node, {each.alias: each for each in submission.models}, registry.models, refused),
+                splits=self._usable(node, {each.name: each for each in submission.splits}, registry.splits, refused),
+                teams=self._usable(node, {each.name: each for each in submission.teams}, registry.teams, refused),
+            )
             changes, refusals = merge(registry, registry.submissions | {node: accepted}, time.time())
             refused.extend(refusals.get(node, ()))
-            kept = accepted if accepted.models or accepted.splits else None
+            kept = accepted if accepted.models or accepted.splits or accepted.teams else None
             return [registry.submissions.change(node, kept), *changes]
 
         await registry.edit(plan)
         self._changed()
-        return SubmissionReply(tuple(refused))
+        return SubmissionReply(tuple(refused), tuple(islice(self._warnings(submission), _MOST_WARNINGS)))
 
-    def _usable_models(self, submission: Submission, refused: list[str]) -> Iterator[ModelSpec]:
-        """A model that some daemon is too old for keeps the definition that it has from this node."""
-        for spec in submission.models:
-            held = self._registry.models.get(spec.alias)
-            error = self._versions.refusal(spec) if self._versions and not (held and held.defined == spec) else None
-            if error is None:
-                yield spec
-                continue
-            refused.append(error.message)
-            if held and submission.node_id in held.sources:
-                yield held.defined
-
-    def _usable_splits(self, submission: Submission, refused: list[str]) -> Iterator[Split]:
-        for split in submission.splits:
-            held = self._registry.splits.get(split.name)
-            is_new = not (held and held.defined == split)
-            if self._versions and is_new and (error := self._versions.refusal_of_split(split)):
+    def _usable(
+        self, node: str, offers: Mapping[str, DefinitionT], table: Table[Any], refused: list[str]
+    ) -> tuple[DefinitionT, ...]:
+        """A definition that some daemon is too old for stays as this node last had it."""
+        usable = []
+        for name, offer in offers.items():
+            held = table.get(name)
+            if self._versions and not (held and held.defined == offer) and (error := self._versions.refusal(offer)):
                 refused.append(error.message)
-                yield from [held.defined] if held and submission.node_id in held.sources else []
+                usable += [held.defined] if held and node in held.sources else []
             else:
-                yield split
+                usable.append(offer)
+        return tuple(usable)
+
+    def _warnings(self, submission: Submission) -> Iterator[str]:
+        if self._fleet:
+            doubts = Doubts(self._registry, self._fleet)
+            yield from chain.from_iterable(map(doubts.about_fallbacks, submission.models))
+            yield from chain.from_iterable(map(doubts.about_split, submission.splits))
+            yield from chain.from_iterable(map(doubts.about_team, submission.teams))
 
     def _same_id_as(self, submission: Submission) -> Submission | None:
         """Another live daemon with this id.

@@ -18,6 +18,7 @@ from poold.domain.wire.messages import Orders
 from poold.domain.wire.operations import Peer
 from poold.domain.wire.term import Term
 from poold.manager.cluster.fleet import Fleet
+from poold.manager.cluster.profiles import Profiles
 from poold.manager.cluster.routing import RouteFeed, route_of, serving
 from poold.manager.cluster.surveyor import Surveyor
 from poold.manager.cluster.versions import Versions
@@ -72,6 +73,7 @@ class Controller:
         self.feed = RouteFeed()
         self.versions = Versions(config, self.fleet)
         self.surveyor = Surveyor(self.fleet, self.worker, tasks, lambda alias: self.mark_due([alias]))
+        self._profiles = Profiles(self.fleet, self.surveyor)
         self.may_place: Callable[[ModelRecord], bool] = lambda _: True
         self.config = config
         self._registry = registry
@@ -232,9 +234,9 @@ class Controller:
         if record and not record.level2_failed:
             self._record_level2_failure(record, instances)
         self._schedule(alias, record, scale, improved=may_improve)
-        self.feed.set_route(
-            alias, route_of(alias, record, self.instances_of(alias), scale.replicas, self._why_none(alias))
-        )
+        serving_now = self.instances_of(alias)
+        profile = self._profiles.of(alias, record, serving_now)
+        self.feed.set_route(alias, route_of(alias, record, serving_now, scale.replicas, self._why_none(alias), profile))
         if record is None and not instances:
             del self._states[alias]
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from poold.domain.errors import Code, PoolError
 from poold.domain.models.instance import InstanceReport, Level, Status
+from poold.domain.models.profile import Profile
 from poold.domain.models.rules import rules_named
 from poold.domain.wire.routes import Policy, Readiness, Route, RouteQuery, RouteUpdate, Target
 from poold.manager.state.records import ModelRecord
@@ -13,6 +14,7 @@ from poold.util.tasks import ChangeSignal
 
 _LONGEST_WAIT_S = 30
 _CHANGES_KEPT = 20_000
+_UNKNOWN = Profile()
 
 
 def serving(record: ModelRecord | None, instances: Sequence[InstanceReport], store_id: str) -> list[InstanceReport]:
@@ -29,6 +31,7 @@ def route_of(
     instances: Sequence[InstanceReport],
     replicas: int,
     why_none: PoolError | None,
+    profile: Profile = _UNKNOWN,
 ) -> Route | None:
     staying = sorted((each for each in instances if not each.leaving or each.still_serving), key=_readiness)
     if record is None and not staying:
@@ -49,7 +52,14 @@ def route_of(
     resumable = all(rules_named(each.engine).can_resume_streams for each in instances)
     if record is None:
         first = staying[0]
-        return Route(alias=alias, targets=targets, created_at=first.created_at, loras=first.loras, resumable=resumable)
+        return Route(
+            alias=alias,
+            targets=targets,
+            created_at=first.created_at,
+            loras=first.loras,
+            resumable=resumable,
+            profile=profile,
+        )
     if record.stopped:
         targets = ()
     hopeless = why_none is not None and (record.stopped or why_none.code is not Code.MODEL_NOT_READY)
@@ -64,6 +74,9 @@ def route_of(
         served_name=record.spec.served_name,
         defaults=record.spec.defaults,
         overrides=record.spec.overrides,
+        profile=profile,
+        fit_max_tokens=record.spec.fit_max_tokens,
+        price=record.spec.price,
         paths=record.spec.paths,
         spill_after_s=record.spec.spill_after_s,
         marks_stream_ends=not rules_named(record.spec.engine).is_foreign,

@@ -1,4 +1,4 @@
-"""Which managers and routers of the pool are too old for a model. Placement checks the workers."""
+"""Which managers and routers of the pool are too old for a definition. Placement checks the workers."""
 
 import math
 import time
@@ -10,6 +10,7 @@ from poold.config.schema import Config, Role
 from poold.domain.errors import PoolError, invalid
 from poold.domain.models.features import missing_features, own_features
 from poold.domain.models.spec import ModelSpec
+from poold.domain.quotas import Team
 from poold.domain.splits import Split
 from poold.domain.wire.messages import SUBMIT_EVERY_S, Submission
 from poold.domain.wire.routes import PROTOCOL, RouteQuery
@@ -30,17 +31,13 @@ class Versions:
     def note_daemon(self, submission: Submission) -> None:
         now = time.monotonic()
         self._daemons = {node: each for node, each in self._daemons.items() if now - each[0] < DAEMON_GONE_AFTER_S}
-        self._daemons[submission.node_id] = now, evolve(submission, models=(), splits=())
+        self._daemons[submission.node_id] = now, evolve(submission, models=(), splits=(), teams=())
 
     def note_router(self, query: RouteQuery) -> None:
         if query.protocol < PROTOCOL:
             self._old_router_seen_at = time.monotonic()
 
-    def refusal_of_split(self, split: Split) -> PoolError | None:
-        """A daemon knows a split's presets if it knows a model's."""
-        return self.refusal(ModelSpec(alias=split.name, fake=True, defaults=split.defaults, overrides=split.overrides))
-
-    def refusal(self, spec: ModelSpec) -> PoolError | None:
+    def refusal(self, spec: ModelSpec | Split | Team) -> PoolError | None:
         if not (used := missing_features(spec, ())):
             return None
         now = time.monotonic()
@@ -57,7 +54,8 @@ class Versions:
         if not too_old and not old_router:
             return None
         hosts = ", ".join(sorted(too_old)) or "a router that has not reported its name yet"
-        return invalid(f"{spec.alias!r} uses the {used}, which needs a newer poold on {hosts}. Upgrade it there first.")
+        name = spec.alias if isinstance(spec, ModelSpec) else spec.name
+        return invalid(f"{name!r} uses the {used}, which needs a newer poold on {hosts}. Upgrade it there first.")
 
     def _may_manage_or_route(self, daemon: Submission, old_router: bool) -> bool:
         if daemon.roles:

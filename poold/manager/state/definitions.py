@@ -12,9 +12,10 @@ from attrs import evolve
 from poold.domain.errors import Code, PoolError
 from poold.domain.models.rules import engine_names
 from poold.domain.models.spec import ModelSpec
+from poold.domain.quotas import Team
 from poold.domain.splits import Split
 from poold.domain.wire.messages import Submission
-from poold.manager.state.records import API, ModelRecord, SplitRecord
+from poold.manager.state.records import API, ModelRecord, SplitRecord, TeamRecord
 from poold.manager.state.registry import Change, Registry
 
 Definition = ModelSpec | Split
@@ -67,7 +68,34 @@ def merge(
         for node in offers.keys() - set(agreeing):
             refuse(node, name, clash(name, offers[node]) or name)
         changes += _stored(registry, name, defined, sources, now)
-    return changes, refusals
+    return [*changes, *_merge_teams(registry, submissions, refusals)], refusals
+
+
+def _merge_teams(
+    registry: Registry, submissions: Mapping[str, Submission], refusals: dict[str, list[str]]
+) -> Iterator[Change]:
+    """Teams have names of their own. One that no file has any more is the API's for as long as it has keys."""
+    claims: dict[str, dict[str, Team]] = {name: {} for name in registry.teams}
+    for node, submission in submissions.items():
+        for team in submission.teams:
+            claims.setdefault(team.name, {})[node] = team
+    in_use = {key.team for key in registry.keys.values()} if claims else set()
+    for name, offers in claims.items():
+        held = registry.teams.get(name)
+        from_api = held is not None and (API in held.sources or (not offers and name in in_use))
+        stands = held and (from_api or held.defined in offers.values())
+        defined = held.defined if held and stands else next(iter(offers.values()), None)
+        sources = (API,) * from_api + tuple(sorted(node for node, team in offers.items() if team == defined))
+        yield registry.teams.change(name, TeamRecord(defined=defined, sources=sources) if defined else None)
+        for node in offers.keys() - set(sources):
+            others = " and ".join(submissions[each].origin if each in submissions else API for each in sources)
+            refusal = (
+                f"The team {name!r} from {submissions[node].origin} is refused, since {others} defines it differently."
+            )
+            refusals.setdefault(node, []).append(f"{refusal} Make them equal, or remove one.")
+        for node in held.sources if held and from_api and API not in held.sources else ():
+            refusal = f"The team {name!r} still has keys, so it stays. Move or revoke them, and run `poold teams rm`."
+            refusals.setdefault(node, []).append(refusal)
 
 
 def _names(definition: Definition) -> tuple[str, ...]:

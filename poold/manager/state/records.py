@@ -6,6 +6,7 @@ from attrs import evolve, frozen
 
 from poold.domain.gpus import GpuSet
 from poold.domain.models.spec import ModelSpec
+from poold.domain.quotas import Team
 from poold.domain.splits import Split
 from poold.domain.wire.messages import API_SOURCE
 
@@ -66,6 +67,12 @@ class ModelRecord:
 @frozen(kw_only=True)
 class SplitRecord:
     defined: Split
+    sources: tuple[str, ...]
+
+
+@frozen(kw_only=True)
+class TeamRecord:
+    defined: Team
     sources: tuple[str, ...]
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -14,7 +14,15 @@ from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError, StartupError
 from poold.domain.models.rules import engine_names
 from poold.domain.wire.messages import Submission
-from poold.manager.state.records import API, AccessRecord, ModelRecord, SeenBatches, SplitRecord, WorkerRecord
+from poold.manager.state.records import (
+    API,
+    AccessRecord,
+    ModelRecord,
+    SeenBatches,
+    SplitRecord,
+    TeamRecord,
+    WorkerRecord,
+)
 from poold.store.base import Store
 from poold.util.tasks import Tasks
 
@@ -50,6 +58,7 @@ class Registry:
     def __init__(self, store: Store, tasks: Tasks) -> None:
         self.models = Table("models", ModelRecord)
         self.splits = Table("splits", SplitRecord)
+        self.teams = Table("teams", TeamRecord)
         self.submissions = Table("submissions", Submission)
         self.workers = Table("workers", WorkerRecord)
         self.keys = Table("keys", KeyView)
@@ -58,6 +67,8 @@ class Registry:
         self.usage = Table("usage", UsageRow)
         """History stays in the store, so this table is always empty. Use `add_usage` and `usage_page`."""
         self.batches = Table("batches", SeenBatches)
+        self.on_usage: Callable[[Sequence[UsageRow]], None] = lambda _: None
+        """Called once with the rows of each batch that has been stored."""
         self._store = store
         self._tasks = tasks
         self._lock = asyncio.Lock()
@@ -128,13 +139,14 @@ class Registry:
             seen = self.batches.get(batch.router, SeenBatches()).ids
             if batch.id in seen:
                 return
-            keys = [f"{row.day} {row.key} {row.model}" for row in batch.rows]
+            keys = [" ".join(filter(None, (row.day, row.key, row.model, row.team))) for row in batch.rows]
             stored = await self._usage_rows(self._store.read_keys([f"{self.usage.name}/{key}" for key in keys]))
             changes = [self.batches.change(batch.router, SeenBatches((*seen, batch.id)[-BATCHES_REMEMBERED:]))]
             for key, row in zip(keys, batch.rows, strict=True):
                 before = stored.get(f"{self.usage.name}/{key}")
                 changes.append(self.usage.change(key, row.plus(before) if before else row))
             await self._commit(changes, essential=True)
+            self.on_usage(batch.rows)
 
     async def _usage_rows(self, reading: Awaitable[dict[str, bytes]]) -> dict[str, UsageRow]:
         try:

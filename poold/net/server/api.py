@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any
+from typing import Any, get_args
 
 import attrs
 import msgspec
@@ -18,6 +18,7 @@ from poold.domain.events import AuditSink
 from poold.domain.wire.operations import Operation, Peer
 from poold.net.server.reply import error_headers
 from poold.net.server.requests import discard_body, given_request_id, read_body
+from poold.util.spreadsheet import csv_heading, csv_lines
 
 log = logging.getLogger(__name__)
 
@@ -125,6 +126,8 @@ def _serving(operation: Operation[Any, Any], peer: Peer) -> Handler:
         asked = read(fields | request.match_info, operation.request)
         if operation.pages and (streamed := await _send_in_pages(request, operation, asked, peer)) is not None:
             return streamed
+        if getattr(asked, "format", None) == "csv":
+            raise invalid("The manager's poold is too old for format=csv. Upgrade it.", "format")
         return json_reply(await peer.call(operation, asked), operation.status)
 
     return serve
@@ -143,17 +146,22 @@ async def _send_in_pages(
         if error.code is Code.NOT_FOUND:
             return None
         raise
-    response = web.StreamResponse(headers={"Content-Type": "application/json"})
+    is_csv = getattr(asked, "format", None) == "csv"
+    columns = list(attrs.fields_dict(get_args(attrs.fields(operation.reply)[0].type)[0]))
+    as_file = {"Content-Type": "text/csv; charset=utf-8", "Content-Disposition": f'attachment; filename="{name}.csv"'}
+    response = web.StreamResponse(headers=as_file if is_csv else {"Content-Type": "application/json"})
     separator = b""
     try:
         await response.prepare(request)
-        await response.write(b'{"%b":[' % name.encode())
+        await response.write(csv_heading(columns) if is_csv else b'{"%b":[' % name.encode())
         while True:
-            if rows := getattr(page, name):
+            if (rows := getattr(page, name)) and is_csv:
+                await response.write(csv_lines(msgspec.to_builtins(rows), columns))
+            elif rows:
                 await response.write(separator + msgspec.json.encode(rows)[1:-1])
                 separator = b","
             if page.next is None:
-                await response.write_eof(b"]}")
+                await response.write_eof(b"" if is_csv else b"]}")
                 return response
             page = await peer.call(pages, attrs.evolve(query, cursor=page.next))
     except (PoolError, ConnectionError) as error:

@@ -17,6 +17,11 @@ def presented_key(request: web.BaseRequest) -> str:
     return (key if scheme.lower() == "bearer" else request.headers.get("x-api-key", "")).strip()
 
 
+def other_key(request: web.BaseRequest) -> str:
+    """A client may hold a bearer token for another service beside its key for this one, and send both."""
+    return request.headers.get("x-api-key", "").strip()
+
+
 def is_wildcard(host: str) -> bool:
     return host in ("0.0.0.0", "::", "")
 
@@ -64,7 +69,10 @@ class Guard:
     def __call__(self, request: web.BaseRequest) -> None:
         if self._secret is None:
             refuse_foreign_pages(request, self._host)
-        elif not hmac.compare_digest(presented_key(request).encode(errors="surrogateescape"), self._secret):
+        elif not any(
+            hmac.compare_digest(key(request).encode(errors="surrogateescape"), self._secret)
+            for key in (presented_key, other_key)
+        ):
             message = f"This route needs {self._called}. Send it as 'Authorization: Bearer ...'."
             raise PoolError(Code.INVALID_API_KEY, message)
 

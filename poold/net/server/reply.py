@@ -234,7 +234,8 @@ class Reply(Interruptible[PoolError]):
         if not self.begun:
             self._keep_alive &= not discard_body(self._request)
             headers = header_lines({"Content-Type": "application/json"} | error_headers(error))
-            self._send_whole(error.status, headers, msgspec.json.encode(error.as_json()))
+            kind = {"type": "error"} if self._dialect is Dialect.ANTHROPIC else {}
+            self._send_whole(error.status, headers, msgspec.json.encode(kind | error.as_json()))
         elif self._is_stream:
             Reply.write(self, sse.error_events(error, self._dialect))
             self._end_stream()

@@ -39,6 +39,7 @@ class Fields(msgspec.Struct, gc=False):
     max_completion_tokens: Any = None
     max_output_tokens: Any = None
     n: Any = None
+    prompt_cache_key: Any = None
 
 
 _OPTIONS = [each.name for each in msgspec.structs.fields(Fields) if each.type is Any]

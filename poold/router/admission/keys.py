@@ -7,7 +7,7 @@ from aiohttp import web
 from poold.config.schema import Config, Role
 from poold.domain.access import ADMIN, ANONYMOUS, FROM_CONFIG, KEY_PREFIX, KeySpec, hash_key
 from poold.domain.errors import Code, PoolError
-from poold.net.server.guard import presented_key, refuse_foreign_pages
+from poold.net.server.guard import other_key, presented_key, refuse_foreign_pages
 from poold.router.table import RouteTable
 
 
@@ -30,8 +30,9 @@ class Keyring:
 
     def identify(self, request: web.BaseRequest) -> KeySpec:
         secret, made = presented_key(request), self._table.policy.keys
-        digest = hash_key(secret)
-        key = made.get(digest) or self._fixed.get(digest)
+        key = self._find(secret)
+        if key is None and (other := other_key(request)):
+            key, secret = self._find(other), secret if secret.startswith(KEY_PREFIX) else other
         if key is not None:
             if key.expires_at is not None and key.expires_at <= time.time():
                 raise PoolError(Code.INVALID_API_KEY, "This API key has expired. Ask for a new one.")
@@ -44,3 +45,7 @@ class Keyring:
             raise PoolError(Code.INVALID_API_KEY, f"{message} Send a valid one as 'Authorization: Bearer ...'.")
         refuse_foreign_pages(request, self._config.address_of(Role.ROUTER)[0], self._config.router.cors_origins)
         return self._anonymous
+
+    def _find(self, secret: str) -> KeySpec | None:
+        digest = hash_key(secret)
+        return self._table.policy.keys.get(digest) or self._fixed.get(digest)

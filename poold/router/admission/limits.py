@@ -89,7 +89,9 @@ class Limits:
     def correct(self, key: KeySpec, more_tokens: int, now: float, reserved: int = 0) -> None:
         """A request has ended. `more_tokens` is what it used beyond the tokens that `admit` took."""
         if key.tpm:
-            bucket = self._bucket(key, b"tokens", key.tpm, now)
+            # The key's limit may have been changed since this request began.
+            bucket = self._buckets.get((key.name, b"tokens")) or self._bucket(key, b"tokens", key.tpm, now)
+            bucket.refill(now)
             reserved = min(reserved, bucket.reserved)
             bucket.free = min(bucket.free + reserved - more_tokens, bucket.limit)
             bucket.reserved -= reserved
@@ -102,9 +104,12 @@ class Limits:
 
     def _bucket(self, key: KeySpec, unit: bytes, limit: int, now: float) -> _Bucket:
         bucket = self._buckets.get((key.name, unit))
-        if bucket is None or bucket.limit != limit:
+        if bucket is None:
             bucket = self._buckets[key.name, unit] = _Bucket(limit, now)
         bucket.refill(now)
+        if bucket.limit != limit:
+            # A higher limit gives its difference at once, and a lower one takes only what lies above it.
+            bucket.free, bucket.limit = min(bucket.free + max(limit - bucket.limit, 0), limit), limit
         return bucket
 
 

@@ -1,7 +1,7 @@
 """The inference routes: they turn an HTTP request into an `InferenceRequest`, and its outcome into a reply."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from urllib.parse import quote
 
@@ -14,7 +14,7 @@ from poold.domain.inference import BodySink
 from poold.domain.wire.routes import Target
 from poold.net.server.reply import OpenReplies, Reply, header_lines
 from poold.net.server.requests import engine_headers, request_id
-from poold.router.admission.body import FormBody, JsonBody, RawBody
+from poold.router.admission.body import Fields, FormBody, JsonBody, RawBody
 from poold.router.admission.keys import Keyring
 from poold.router.api.cors import cors_headers
 from poold.router.api.keep_alives import KeepAlives
@@ -22,6 +22,16 @@ from poold.router.api.upstream import resolve_upstream
 from poold.router.dispatch.pipeline import Pipeline
 from poold.router.dispatch.request import InferenceRequest, Outcome, ReplyWriter, RequestHead
 from poold.router.table import RouteTable
+
+# poold's own and opencode's, then those of Claude Code, Codex in two spellings, and Open WebUI.
+_SESSION_HEADERS = (
+    "X-Session-Id",
+    "X-Session-Affinity",
+    "X-Claude-Code-Session-Id",
+    "Session-Id",
+    "session_id",
+    "X-OpenWebUI-Chat-Id",
+)
 
 
 class HttpReplyWriter(Reply, ReplyWriter):
@@ -111,7 +121,6 @@ class InferenceRoutes:
             if outcome.error is None:
                 raise
             return outcome
-        user = body.fields.user
         return InferenceRequest(
             id=identifier,
             endpoint=endpoint,
@@ -120,9 +129,17 @@ class InferenceRoutes:
             began=began,
             body=body,
             headers=engine_headers(request, endpoint, identifier),
-            session=headers.get("X-Session-Id") or (user if isinstance(user, str) and user else None),
+            session=_session_of(headers, body.fields),
             line=line,
         )
+
+
+def _session_of(headers: Mapping[str, str], fields: Fields) -> str | None:
+    for name in _SESSION_HEADERS:
+        if session := headers.get(name):
+            return session
+    named = fields.user or fields.prompt_cache_key
+    return named if named and isinstance(named, str) else None
 
 
 @lru_cache(maxsize=4096)

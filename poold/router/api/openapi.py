@@ -15,6 +15,7 @@ from attrs import frozen
 import poold
 from poold.config.schema import Config, Role
 from poold.domain import codec
+from poold.domain.access import KeySpec
 from poold.domain.endpoints import ENDPOINTS, Endpoint
 from poold.domain.gpus import GpuSet
 from poold.domain.models.spec import ModelSpec
@@ -41,7 +42,7 @@ _PLAIN: dict[Any, Json] = {
     str: {"type": "string"},
     GpuSet: _GPU_SET,
 }
-_SECRETS = {"admin": "adminKey", "manager": "clusterToken", "worker": "clusterToken"}
+_SECRETS = {"client": "apiKey", "admin": "adminKey", "manager": "clusterToken", "worker": "clusterToken"}
 
 
 @frozen
@@ -81,6 +82,7 @@ def describe(config: Config) -> Json:
         for operation in operations:
             prefix = "/admin" if group == "admin" else ""
             add(group, operation.method, prefix + operation.path, _operation(operation, schemas))
+    add("client", "GET", "/v1" + ops.OWN_USAGE.path, _operation(ops.OWN_USAGE, schemas))
     for endpoint in ENDPOINTS:
         add("worker", "POST", "/proxy/{alias}" + endpoint.path, _inference(endpoint))
     return {
@@ -117,13 +119,15 @@ def _operation(operation: Operation[Any, Any], schemas: dict[str, Json]) -> Json
         "parameters": [_in_path(name) for name in in_path],
         "responses": {str(operation.status): _reply("Done.", _schema_of(operation.reply, schemas))},
     }
+    if operation.pages:
+        entry["responses"]["200"]["content"]["text/csv"] = {"schema": {"type": "string"}}
     if operation.internal:
         entry["description"] = "Daemons call this among themselves."
     if operation.method == "GET":
         entry["parameters"] += [{"name": name, "in": "query", "schema": _not_null(fields[name])} for name in fields]
     elif fields:
-        if operation is ops.CHANGE_MODEL:
-            spec = _record(ModelSpec, schemas)["properties"]
+        if operation.body:
+            spec = _record(KeySpec if operation is ops.CHANGE_KEY else ModelSpec, schemas)["properties"]
             fields, required = {name: {"anyOf": [_not_null(spec[name]), {"type": "null"}]} for name in spec}, []
         body = {"type": "object", "properties": fields, "required": required} if in_path else request
         entry["requestBody"] = {"required": bool(required), "content": {"application/json": {"schema": body}}}

@@ -11,13 +11,15 @@ from poold.router.usage import UsageMeter
 
 class Accounting:
     def __init__(self, meter: UsageMeter, audit: AuditSink) -> None:
+        self.budgets = meter.budgets
         self._meter = meter
         self._audit = audit
 
     def record(self, request: RequestHead, outcome: Outcome) -> None:
         key, model, target, first_byte_at = request.key, outcome.model, outcome.target, outcome.first_byte_at
+        cost = outcome.price.of(outcome.prompt_tokens, outcome.completion_tokens) if outcome.price else 0
         if key and model:
-            self._meter.count(key.name, model, outcome.prompt_tokens, outcome.completion_tokens)
+            self._meter.count(key.name, model, outcome.prompt_tokens, outcome.completion_tokens, key.team, cost)
         asked = without_keys(request.body.model[:MAX_NAME_LENGTH]) if isinstance(request, InferenceRequest) else None
         self._audit(
             {

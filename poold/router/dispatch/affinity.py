@@ -4,6 +4,7 @@ It needs no tokenizer, since equal bytes give equal tokens. A mark is the hash o
 by a fifth each, so even a huge prompt has few marks.
 """
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
 from zlib import crc32
@@ -17,6 +18,8 @@ _MARKS_FOR_ONE = 50_000
 # A match is weak if it covers less than half of the prompt, that is, if it misses this many marks.
 _WEAK_BELOW = 4
 _RECENT_REQUESTS = 400
+# Claude Code begins each prompt with a line that changes with every request, and that vLLM removes.
+_STAMP = re.compile(rb'.{0,100}?"x-anthropic-billing-header[^"\\]{0,1000}', re.DOTALL)
 
 
 def marks_of(model: str, fields: Fields) -> list[int]:
@@ -24,6 +27,8 @@ def marks_of(model: str, fields: Fields) -> list[int]:
         part for part in (fields.system, fields.instructions, fields.messages, fields.prompt, fields.input) if part
     ]
     prompt = memoryview(parts[0] if len(parts) == 1 else b"".join(parts))
+    if stamp := _STAMP.match(prompt):
+        prompt = prompt[stamp.end() :]
     marks, mark, start, end = [], crc32(model.encode()), 0, _FIRST_MARK
     while end < len(prompt):
         mark = crc32(prompt[start:end], mark)

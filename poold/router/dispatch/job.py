@@ -3,13 +3,16 @@
 import time
 from collections.abc import Callable
 
+from poold.domain.endpoints import RESPONSES, Dialect
 from poold.domain.errors import PoolError
 from poold.domain.inference import Answer, Call, Source
 from poold.domain.presets import merged
+from poold.domain.quotas import Price
 from poold.domain.splits import Split
 from poold.domain.wire.routes import Route, Target
 from poold.router.admission.body import with_members
 from poold.router.dispatch.balancer import WITHDRAWALS_AT_MOST
+from poold.router.dispatch.context import limits_in
 from poold.router.dispatch.request import InferenceRequest, Outcome, ReplyWriter
 from poold.router.streams.filter import StreamFilter
 from poold.router.usage import usage_in
@@ -30,6 +33,14 @@ class DispatchJob:
     on_waiting: Callable[["DispatchJob", bool], None] | None = None
     split: Split | None = None
     """The split that the client asked for."""
+    price: Price | None = None
+    is_metered = False
+    """The key has a limit on tokens, so it is charged also for those that it does not wait for."""
+    fits = False
+    """The model that is being served has `fit_max_tokens` on this route."""
+    rewords_overflow = False
+    output_limit = 0
+    """The one that was sent last, if `fits`."""
     withdrawals = 0
     queue_s = 0.0
     wake_s = 0.0
@@ -64,10 +75,21 @@ class DispatchJob:
     def has_body(self) -> bool:
         return self.writer.ticket is None or not self.writer.ticket.dropped
 
-    def call_for(self, model: str, route: Route | None = None) -> Call:
+    def call_for(self, model: str, route: Route | None = None, ceiling: int | None = None) -> Call:
+        """`ceiling` is the highest output limit, if it is not the model's context."""
         request, writer, key = self.request, self.writer, self.request.key
-        self.call = call = Call(request.endpoint, self.body_for(model, route), request.headers, key.name, key.priority)
-        call.ticket, call.body_sink, call.metered = writer.ticket, writer.body_sink and self, key.tpm is not None
+        if route:
+            self.price, fit = route.price, route.fit_max_tokens
+            self.fits = request.endpoint.generates and (
+                request.endpoint.dialect is Dialect.ANTHROPIC if fit is None else fit
+            )
+            # Codex sends no output limit, but it too must recognise a prompt that is too long.
+            self.rewords_overflow = self.fits or (fit is None and request.endpoint is RESPONSES)
+            self.output_limit = 0
+        self.call = call = Call(
+            request.endpoint, self.body_for(model, route, ceiling), request.headers, key.name, key.priority
+        )
+        call.ticket, call.body_sink, call.metered = writer.ticket, writer.body_sink and self, self.is_metered
         call.line, call.trusts_end = request.line, route is not None and not route.marks_stream_ends
         return call
 
@@ -82,13 +104,17 @@ class DispatchJob:
             self.call.drop_body()
             self.call = None
 
-    def body_for(self, model: str, route: Route | None = None) -> bytes:
+    def body_for(self, model: str, route: Route | None = None, ceiling: int | None = None) -> bytes:
         """A stream reports its usage only when asked. So poold asks, and hides the answer if the client did not."""
         body = self.request.body
         split, options = self.split, body.fields.stream_options
         defaults, overrides = (route.defaults, route.overrides) if route else ({}, {})
         if split and (split.defaults or split.overrides):
             defaults, overrides = merged(defaults, split.defaults), merged(overrides, split.overrides)
+        if self.fits and route:
+            limits, ceiling = limits_in(body.fields, defaults, overrides), ceiling or route.profile.max_model_len
+            lowered = {name: ceiling for name, limit in limits.items() if ceiling and limit > ceiling}
+            overrides, self.output_limit = overrides | lowered, max((limits | lowered).values(), default=0)
         model = (route and route.served_name) or model
         data = body.with_presets(model, defaults, overrides) if defaults or overrides else body.for_model(model)
         if not self.request.streams_text or not isinstance(options, dict | None):
@@ -140,7 +166,16 @@ class DispatchJob:
             stream.first_byte_at, stream.usage = answer.first_byte_at, usage_in(answer.body)
         prompt, completion = self.tokens(cut_short=self.was_cut_short(answer, error))
         return Outcome(
-            answer, error, self.model, self.target, prompt, completion, self.queue_s, self.wake_s, stream.first_byte_at
+            answer,
+            error,
+            self.model,
+            self.target,
+            prompt,
+            completion,
+            self.queue_s,
+            self.wake_s,
+            stream.first_byte_at,
+            self.price,
         )
 
     def tokens(self, *, cut_short: bool) -> tuple[int, int]:

@@ -47,13 +47,16 @@ class Pipeline:
             writer.ticket.on_drop = job.drop_body
         try:
             name, route = self._resolve(job)
-            reserved = await self._admit(job) if request.key.rpm or request.key.tpm else None
+            key = request.key
+            has_budget = (key.budget or key.team) and self.accounting.budgets.check(key)
+            job.is_metered = bool(has_budget or key.tpm)
+            reserved = await self._admit(job) if key.rpm or key.tpm else None
             answer = await self._answer(job, name, route)
         except Exception as failure:
             error = as_pool_error(failure, request.id)
         finally:
             outcome = job.outcome(answer, error)
-            if request.key.tpm and job.was_cut_short(answer, error) and _has_unseen_tokens(job):
+            if job.is_metered and job.was_cut_short(answer, error) and _has_unseen_tokens(job):
                 self._dispatcher.tasks.spawn(self._record_with_estimate(job, outcome, reserved))
             else:
                 self._record(request, outcome, reserved)

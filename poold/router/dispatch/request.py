@@ -4,7 +4,6 @@ These are msgspec structs, since one of each is made for every request, and they
 """
 
 import time
-from contextlib import suppress
 
 import msgspec
 
@@ -13,8 +12,10 @@ from poold.domain.admission import Ticket
 from poold.domain.endpoints import CHAT, COMPLETIONS, Endpoint
 from poold.domain.errors import CLIENT_LEFT, PoolError
 from poold.domain.inference import Answer, BodySink, RequestLine, Source
+from poold.domain.quotas import Price
 from poold.domain.wire.routes import Target
 from poold.router.admission.body import FormBody, JsonBody, RawBody
+from poold.router.admission.tokens import count_in
 from poold.util.interruptible import Interruptible
 
 _LARGEST_COUNT = 1 << 30
@@ -54,8 +55,10 @@ class InferenceRequest(RequestHead, frozen=True, kw_only=True):
         if not self.endpoint.generates:
             return 0
         fields = self.body.fields
-        limit = _count(fields.max_completion_tokens) or _count(fields.max_tokens) or _count(fields.max_output_tokens)
-        return limit and min(limit * (_count(fields.n) or 1), _LARGEST_COUNT)
+        limit = (
+            count_in(fields.max_completion_tokens) or count_in(fields.max_tokens) or count_in(fields.max_output_tokens)
+        )
+        return limit and min(limit * (count_in(fields.n) or 1), _LARGEST_COUNT)
 
 
 class ReplyWriter(Interruptible[PoolError]):
@@ -101,16 +104,9 @@ class Outcome(msgspec.Struct, frozen=True):
     queue_s: float = 0
     wake_s: float = 0
     first_byte_at: float | None = None
+    price: Price | None = None
 
     @property
     def status(self) -> int:
         ending = self.answer or self.error
         return ending.status if ending else CLIENT_LEFT
-
-
-def _count(value: object) -> int | None:
-    """Engines also take 16.0 and "16" for a number."""
-    if isinstance(value, int | float | str):
-        with suppress(ValueError, OverflowError):
-            return number if (number := int(float(value))) > 0 else None
-    return None

@@ -141,7 +141,7 @@ class EngineDriver:
                 control = self._control()
                 await health.until_healthy(running, self._record, control, lacking.append)
                 probe = await (control.first_answer() if self.is_waited_for() else control.warm_up())
-                started = Started(await control.version(), probe, self.spawner.how)
+                started = Started(await control.version(), probe, self.spawner.how, await control.context())
         except TimeoutError:
             late = f"The engine was not ready within start_timeout_s ({timeout_s:g} s). {lacking[0]}"
             raise EngineFailure(late.strip(), Retry.NEVER) from None

@@ -47,6 +47,7 @@ class Started:
     probe: Probe | None
     how: str = ""
     """For the event, such as "from the standby"."""
+    context: int | None = None
 
 
 @frozen

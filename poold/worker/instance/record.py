@@ -59,6 +59,8 @@ class InstanceRecord:
     socket: str | None = None
     """The Unix socket on which the engine listens, in place of a port."""
     engine_version: str | None = None
+    context: int | None = None
+    """As the engine gave it at its last start."""
     probe: Probe | None = None
     residue: dict[str, int] = field(factory=dict)
     """What the engine held in its last sleep, by device."""
@@ -118,6 +120,7 @@ class InstanceRecord:
 
     def set_started(self, started: Started) -> None:
         self.serving, self.engine_version, self.probe = True, started.version, started.probe
+        self.context = started.context
 
     def set_slept(self, slept: Slept) -> None:
         self.residue = {str(index): size for index, size in slept.residue.items()}

@@ -11,7 +11,8 @@ from tests.support.pool import ROOT
 ADDED = {"kv_cache_tokens": None, "tool_parser": "auto", "reasoning_parser": "none", "warnings": []}
 ADDED |= dict.fromkeys("image sleep_call wake_call url api_key served_name description spill_after_s".split())  # noqa: SIM905
 ADDED |= {"command": [], "stop_command": [], "paths": [], "aliases": [], "health_path": "/health"}
-ADDED |= (PRESETS := {"defaults": {}, "overrides": {}})
+ADDED |= {"capabilities": [], "fit_max_tokens": None, "price": None}
+ADDED |= {"defaults": {}, "overrides": {}}
 
 
 async def stored_state(node):
@@ -23,7 +24,8 @@ async def stored_state(node):
         for name in ("max_requests", "cache_bytes"):
             assert not any(each["allocation"].pop(name, None) for each in model["instances"])
     state = {name: (await node.get(f"/admin/{name}"))[name] for name in ("keys", "splits", "usage")}
-    return state | {"models": models, "splits": [PRESETS | split for split in state["splits"]]}
+    defaults = {"keys": {"team": None, "budget": None}, "splits": {}, "usage": {"team": None, "cost": 0}}
+    return {"models": models} | {name: [defaults[name] | row for row in rows] for name, rows in state.items()}
 
 
 def install(source, site):

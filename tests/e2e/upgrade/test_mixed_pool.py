@@ -138,3 +138,15 @@ async def test_only_the_instance_in_an_unknown_state_is_set_aside_from_a_report(
     models = {model["alias"]: model["instances"][0] for model in (await head.get("/admin/models"))["models"]}
     assert {alias: each["engine"] for alias, each in models.items()} == {"boxed": "command", "plain": "vllm"}
     await until(lambda: "The instance odd of odd on newer is set aside" in head.log)
+
+
+async def test_a_budget_is_refused_while_a_router_would_ignore_it(nodes, old):
+    head = await nodes("head", **quick())
+    await join(nodes, head, "member", **old)
+    await workers_when(head, head="ACTIVE", member="ACTIVE")
+    budget = {"budget": {"tokens": 1, "period": "day"}}
+    for reply in (
+        await head.post("/admin/keys", {"name": "k"} | budget),
+        await head.call("PUT", "/admin/teams/t", budget),
+    ):
+        assert "teams and budgets, which needs a newer poold" in reply.message

@@ -67,7 +67,8 @@ def test_no_enum_that_daemons_exchange_or_store_has_a_new_value(released):
             if is_enum and name != "EventKind":
                 checked.add(name)
                 members = [member for member, each in defined_in(node.body) if isinstance(each, ast.Assign)]
-                assert list(found.__members__) == members
+                # Only a router's reply to a client has this code.
+                assert [each for each in found.__members__ if each != "INSUFFICIENT_QUOTA"] == members
     assert {"Status", "Level", "Code", "Readiness", "Phase", "Retry"} <= checked
 
 
@@ -111,6 +112,11 @@ def test_the_first_releases_own_tests_of_the_split_classes_pass(released):
         "weights_are_counted_as_they_will_be_loaded",
         "only_what_four_full_requests_need",
         "cache_shrinks_towards_one_request",
+        # All transitions on a GPU took turns, and a model idled while its one long request held the GPU.
+        "ladder_is_walked_at_its_times",
+        "sleepers_that_no_longer_fit_are_unloaded",
+        "makes_room_for_what_the_engine_took",
+        "keeps_its_gpu_for_min_awake_s_then_drains",
     )
     command = [sys.executable, "-m", "pytest", "-q", "-k", f"not ({' or '.join(wrong_results)})", *tests]
     ran = subprocess.run(command, cwd=source, env=environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)

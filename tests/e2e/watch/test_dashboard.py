@@ -220,3 +220,24 @@ async def test_every_file_is_served_from_a_zip_under_a_strict_policy(nodes, tmp_
     assert (await node.get("/dashboard/..%2Froutes.py")).error == (404, "not_found")
     for path in ("/admin/overview", "/admin/history"):
         assert (await node.get(path, headers={})).error == (401, "invalid_api_key")
+
+
+async def test_the_page_warns_of_names_that_do_not_exist(nodes, visit):
+    node = await nodes()
+    await node.register("coder")
+    await node.call("PUT", "/admin/splits/only", {"targets": {"coder": 1}})
+    page = await visit(node)
+    await open_tab(page, "Keys")
+    await button(page, "New key").click()
+    await page.get_by_label("Name").fill("intern")
+    await page.get_by_label("Models").fill("Coder")
+    await page.get_by_label("Expires").fill("2020-01-01")
+    await button(page, "Create").click()
+    await expect(page.get_by_role("dialog")).to_contain_text(re.compile(r"Did you mean 'coder'.*lies in the past"))
+    await button(page, "Done").click()
+
+    await open_tab(page, "Overview")
+    await button(model_row(page, "coder"), "coder").click()
+    await button(page, "Delete coder").click()
+    await button(page.get_by_role("dialog"), "Delete").click()
+    await expect(page.get_by_text("The split 'only' has no target that can serve")).to_be_visible()

@@ -1,0 +1,1 @@
+"""The commands that print settings for another program, or read its own."""

@@ -1,0 +1,30 @@
+"""What clients are told about a model: its context, and what it can do."""
+
+from collections.abc import Iterable, Sequence
+from typing import Annotated
+
+from attrs import frozen
+
+from poold.domain.checks import OneOf
+
+CAPABILITIES = ("chat", "tools", "reasoning", "vision", "embeddings", "rerank", "transcription", "speech", "images")
+Capability = Annotated[str, OneOf(lambda: CAPABILITIES)]
+
+
+@frozen
+class Profile:
+    max_model_len: int | None = None
+    capabilities: tuple[str, ...] = ()
+
+
+def of_task(task: str, *, tools: bool, reasoning: bool, vision: bool) -> tuple[str, ...]:
+    if task != "chat":
+        return (task,) if task in CAPABILITIES else ()
+    return task, *(name for name, has in (("tools", tools), ("reasoning", reasoning), ("vision", vision)) if has)
+
+
+def common(profiles: Sequence[Profile]) -> Profile:
+    """What holds whichever of these serves a request."""
+    contexts: Iterable[int] = (each.max_model_len for each in profiles if each.max_model_len)
+    shared = [name for name in CAPABILITIES if profiles and all(name in each.capabilities for each in profiles)]
+    return Profile(min(contexts, default=None), tuple(shared))

@@ -1,0 +1,194 @@
+"""Prices, teams, and the budgets of keys and teams. In the code a budget is a `Quota`, since `Budget` counts bytes."""
+
+import time
+from collections.abc import Iterable, Iterator
+from datetime import UTC, date, datetime, timedelta
+from functools import lru_cache
+from typing import Annotated
+
+from attrs import field, frozen
+
+from poold.domain.checks import MAX_NAME_LENGTH, FieldError, OneOf, must_be, not_negative
+
+PERIODS = ("day", "week", "month")
+Period = Annotated[str, OneOf(lambda: PERIODS)]
+KEY, TEAM = "key", "team"
+Owner = tuple[str, str]
+"""`KEY` or `TEAM`, and a name."""
+
+_SECONDS_A_DAY = 86_400
+_COST_DIGITS = 12
+
+team_name = must_be(
+    f"up to {MAX_NAME_LENGTH} characters on one line, with no space at either end",
+    lambda name: name.strip(".") and name == name.strip() and name.isprintable() and len(name) <= MAX_NAME_LENGTH,
+)
+
+
+@frozen(kw_only=True)
+class Price:
+    """For a million tokens, in the operator's own currency."""
+
+    input: float = field(default=0, validator=not_negative)
+    output: float = field(default=0, validator=not_negative)
+
+    def of(self, prompt_tokens: int, completion_tokens: int) -> float:
+        return (prompt_tokens * self.input + completion_tokens * self.output) / 1e6
+
+
+@frozen(kw_only=True)
+class Quota:
+    """It is spent as soon as either amount is."""
+
+    tokens: int | None = field(default=None, validator=not_negative)
+    """Prompt and completion tokens."""
+    cost: float | None = field(default=None, validator=not_negative)
+    period: Period
+    """In UTC. A week begins on Monday."""
+
+    def __attrs_post_init__(self) -> None:
+        if self.tokens is None and self.cost is None:
+            raise FieldError("tokens", "or cost is required")
+
+    def __str__(self) -> str:
+        tokens = [] if self.tokens is None else [f"{self.tokens:,} tokens"]
+        cost = [] if self.cost is None else [f"a cost of {amount(self.cost)}"]
+        return f"{' or '.join(tokens + cost)} a {self.period}"
+
+    def share(self, tokens: int, cost: float) -> float:
+        """How much of it so many tokens and such a cost are. From 1 on, it is spent."""
+        pairs = ((tokens, self.tokens), (rounded(cost), self.cost))
+        return max(spent / limit if limit else 1 for spent, limit in pairs if limit is not None)
+
+
+@frozen(kw_only=True)
+class Team:
+    name: str = field(validator=team_name)
+    budget: Quota | None = None
+
+
+@frozen(kw_only=True)
+class QuotaState:
+    scope: str
+    """Whether `name` is that of a "key" or a "team"."""
+    name: str
+    budget: Quota
+    spent_tokens: int
+    spent_cost: float
+    tokens_left: int | None
+    cost_left: float | None
+    renews_at: float
+    """Unix time."""
+
+    @property
+    def share(self) -> float:
+        return self.budget.share(self.spent_tokens, self.spent_cost)
+
+    @property
+    def renewal(self) -> str:
+        return f"It renews at {datetime.fromtimestamp(self.renews_at, UTC):%FT%TZ}."
+
+
+@frozen
+class Spent:
+    """What one key or team has spent in one period."""
+
+    scope: str
+    name: str
+    period: str
+    start: str
+    tokens: int
+    cost: float
+
+
+class Tally:
+    """The sums that budgets are checked against."""
+
+    def __init__(self) -> None:
+        self._sums: dict[Owner, dict[tuple[str, str], tuple[int, float]]] = {}
+
+    def add(self, day: str, key: str, team: str | None, tokens: int, cost: float) -> None:
+        for owner in owners_of(key, team):
+            sums = self._sums.setdefault(owner, {})
+            for period in _starts(day).items():
+                before = sums.get(period, (0, 0))
+                sums[period] = before[0] + tokens, before[1] + cost
+
+    def put(self, entries: Iterable[Spent], plus: "Tally | None" = None) -> None:
+        """Replace these sums, each with what `plus` has for it added."""
+        for each in entries:
+            owner, period = (each.scope, each.name), (each.period, each.start)
+            tokens, cost = plus._sums.get(owner, {}).get(period, (0, 0)) if plus else (0, 0)
+            self._sums.setdefault(owner, {})[period] = each.tokens + tokens, each.cost + cost
+
+    def entries(self, owners: Iterable[Owner]) -> Iterator[Spent]:
+        for owner in owners:
+            for period, sums in self._sums.get(owner, {}).items():
+                yield Spent(*owner, *period, *sums)
+
+    def forget_before(self, day: str) -> None:
+        """Drop the periods that had ended by that day."""
+        starts = _starts(day)
+        kept = {
+            owner: {(period, start): each for (period, start), each in sums.items() if start >= starts.get(period, "")}
+            for owner, sums in self._sums.items()
+        }
+        self._sums = {owner: sums for owner, sums in kept.items() if sums}
+
+    def spent(self, owner: Owner, period: str, day: str) -> tuple[int, float]:
+        return self._sums.get(owner, {}).get((period, _starts(day).get(period, day)), (0, 0))
+
+    def state(self, owner: Owner, quota: Quota, day: str) -> QuotaState:
+        tokens, cost = self.spent(owner, quota.period, day)
+        return QuotaState(
+            scope=owner[0],
+            name=owner[1],
+            budget=quota,
+            spent_tokens=tokens,
+            spent_cost=rounded(cost),
+            tokens_left=None if quota.tokens is None else max(quota.tokens - tokens, 0),
+            cost_left=None if quota.cost is None else max(rounded(quota.cost - cost), 0),
+            renews_at=_end_of(quota.period, day),
+        )
+
+
+def owners_of(key: str, team: str | None) -> tuple[Owner, ...]:
+    return ((KEY, key), (TEAM, team)) if team else ((KEY, key),)
+
+
+def today() -> str:
+    return _day_of(int(time.time() // _SECONDS_A_DAY))
+
+
+def first_counted_day(day: str) -> str:
+    """The earliest day that belongs to one of the periods which hold `day`."""
+    return min(_starts(day).values())
+
+
+def rounded(cost: float) -> float:
+    """Without the error that adding many fractions leaves."""
+    return round(float(cost), _COST_DIGITS)
+
+
+def amount(cost: float) -> str:
+    """A cost without an exponent."""
+    return f"{cost:.{_COST_DIGITS if cost < 1000 else 6}f}".rstrip("0").removesuffix(".")
+
+
+@lru_cache(maxsize=1)
+def _day_of(number: int) -> str:
+    return time.strftime("%F", time.gmtime(number * _SECONDS_A_DAY))
+
+
+@lru_cache(maxsize=64)
+def _starts(day: str) -> dict[str, str]:
+    found = date.fromisoformat(day)
+    return {"day": day, "week": str(found - timedelta(found.weekday())), "month": str(found.replace(day=1))}
+
+
+def _end_of(period: str, day: str) -> float:
+    start = datetime.fromisoformat(_starts(day).get(period, day)).replace(tzinfo=UTC)
+    end = (
+        (start + timedelta(31)).replace(day=1) if period == "month" else start + timedelta(7 if period == "week" else 1)
+    )
+    return end.timestamp()

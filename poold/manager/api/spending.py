@@ -1,0 +1,78 @@
+"""Sums what keys and teams have spent, hands the sums to routers, and tells when a budget runs out."""
+
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
+
+from poold.domain.access import UsageRow
+from poold.domain.events import EventKind
+from poold.domain.quotas import Owner, Quota, QuotaState, Tally, first_counted_day, owners_of, today
+from poold.domain.wire.spending import SpendingQuery, SpendingUpdate
+from poold.manager.state.registry import Registry
+from poold.telemetry.events import EventFeed
+
+_PAGE_ROWS = 1000
+_THRESHOLDS = {0.8: EventKind.BUDGET_LOW, 1.0: EventKind.BUDGET_SPENT}
+
+
+class Spending:
+    """The sums are not stored. Each leader makes them from the usage of the current periods."""
+
+    def __init__(self, registry: Registry, events: EventFeed) -> None:
+        self._registry = registry
+        self._events = events
+        self._tally = Tally()
+        self._day = today()
+        self._quotas: Mapping[Owner, Quota] = {}
+        self._epoch = secrets.token_hex(6)
+        self._version = 0
+        self._changed_at: dict[Owner, int] = {}
+        """In the order of the changes."""
+
+    async def load(self, quotas: Mapping[Owner, Quota]) -> None:
+        start = first_counted_day(self._day)
+        while rows := await self._registry.usage_page(start, "\x7f", _PAGE_ROWS):
+            self._count(rows.values())
+            start = f"{max(rows)}\x01"
+        self._quotas = quotas
+
+    def add(self, rows: Sequence[UsageRow]) -> None:
+        owners = {owner for row in rows for owner in owners_of(row.key, row.team)} & self._quotas.keys()
+        before = {owner: self.state(owner) for owner in owners}
+        self._count(rows)
+        self._announce(before)
+
+    def set_quotas(self, quotas: Mapping[Owner, Quota]) -> None:
+        before = {owner: self.state(owner) for owner, quota in quotas.items() if quota != self._quotas.get(owner)}
+        self._quotas = quotas
+        self._announce(before)
+
+    def state(self, owner: Owner) -> QuotaState | None:
+        quota = self._quotas.get(owner)
+        return self._tally.state(owner, quota, today()) if quota else None
+
+    async def since(self, query: SpendingQuery) -> SpendingUpdate:
+        whole = query.epoch != self._epoch
+        changed = takewhile(lambda owner: whole or self._changed_at[owner] > query.version, reversed(self._changed_at))
+        return SpendingUpdate(
+            epoch=self._epoch, version=self._version, whole=whole, spent=tuple(self._tally.entries(changed))
+        )
+
+    def _count(self, rows: Iterable[UsageRow]) -> None:
+        if self._day != today():
+            self._day = today()
+            self._tally.forget_before(self._day)
+        self._version += 1
+        for row in rows:
+            row.count_in(self._tally)
+            for owner in owners_of(row.key, row.team):
+                self._changed_at.pop(owner, None)
+                self._changed_at[owner] = self._version
+
+    def _announce(self, before: Mapping[Owner, QuotaState | None]) -> None:
+        for owner, earlier in before.items():
+            now = self.state(owner)
+            for threshold, kind in _THRESHOLDS.items():
+                if now and (earlier.share if earlier else 0) < threshold <= now.share:
+                    message = f"The {now.scope} {now.name!r} has spent {threshold:.0%} of its budget of {now.budget}."
+                    self._events.emit(kind, f"{message} {now.renewal}")

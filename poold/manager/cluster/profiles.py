@@ -1,0 +1,44 @@
+"""Finds a model's context and capabilities without waking it."""
+
+from attrs import evolve
+
+from poold.domain.models.facts import ModelFacts
+from poold.domain.models.instance import InstanceReport
+from poold.domain.models.profile import Profile, common
+from poold.manager.cluster.fleet import Fleet
+from poold.manager.cluster.surveyor import Surveyor
+from poold.manager.scheduling.placement import place
+from poold.manager.state.records import ModelRecord
+
+
+class Profiles:
+    def __init__(self, fleet: Fleet, surveyor: Surveyor) -> None:
+        self._fleet = fleet
+        self._surveyor = surveyor
+        self._last: dict[str, tuple[str, Profile]] = {}
+        """By alias, each with the launch hash for which it holds."""
+
+    def of(self, alias: str, record: ModelRecord | None, instances: list[InstanceReport]) -> Profile:
+        """Instances know best. A model that has none is known from its last ones, or else from its files."""
+        # An instance that could not read its files knows nothing, and must not hide what the others know.
+        staying = [each for each in instances if each.profile and not each.leaving]
+        reported = [each.profile for each in [each for each in staying if each.warm_up_path] or staying if each.profile]
+        if record is None:
+            self._last.pop(alias, None)
+            return common(reported)
+        launch_hash, profile = self._last.get(alias, ("", Profile()))
+        if reported:
+            launch_hash, profile = record.launch_hash, common(reported)
+        elif launch_hash != record.launch_hash:
+            launch_hash, profile = self._from_files(record)
+        self._last[alias] = launch_hash, profile
+        spec = record.spec
+        return evolve(profile, capabilities=spec.capabilities) if spec.capabilities else profile
+
+    def _from_files(self, record: ModelRecord) -> tuple[str, Profile]:
+        spec = record.spec
+        survey = self._surveyor.known(spec)
+        if survey is None or not survey.facts.weights_bytes:
+            return "", spec.profile(ModelFacts(task="chat" if spec.fake else ""), None)
+        best = place(spec, survey, self._fleet.sites.values(), ()).best
+        return record.launch_hash, spec.profile(survey.facts, best and best.fit.allocation.max_model_len)

@@ -1,0 +1,42 @@
+"""The entries of `/v1/models`. They are made from the route table alone, so they wake nothing."""
+
+from typing import Any
+
+from poold.domain.models.profile import common
+from poold.domain.wire.routes import Readiness, Route
+from poold.router.table import RouteTable
+
+_STATES = {
+    Readiness.AWAKE: "awake",
+    Readiness.ASLEEP: "asleep",
+    Readiness.STARTING: "starting",
+    Readiness.UNLOADED: "unloaded",
+}
+
+
+def card_of(name: str, table: RouteTable) -> dict[str, Any]:
+    """A split is told by what holds for all of its targets that can serve."""
+    route, split = table.route_for(name), table.policy.splits.get(name)
+    names = [each for each, weight in split.targets.items() if weight] if split and not route else [name]
+    routes = {each: found for each in names if (found := table.route_for(each))}
+    profile = common([each.profile for each in routes.values()])
+    descriptions = {each.description for each in routes.values()}
+    card = {
+        "id": name,
+        "object": "model",
+        "created": int(route.created_at) if route else 0,
+        "owned_by": "poold",
+        "max_model_len": profile.max_model_len,
+        "capabilities": profile.capabilities,
+        "state": _STATES.get(max(map(_readiness, routes, routes.values()), default=Readiness.FAILED), "unavailable"),
+        "description": descriptions.pop() if len(descriptions) == 1 else None,
+    }
+    return card | {"parent": route.alias} if route and name in route.loras else card
+
+
+def _readiness(name: str, route: Route) -> Readiness:
+    if not route.targets:
+        return Readiness.FAILED if route.why_none else Readiness.UNLOADED
+    # A new adapter waits for an engine that has it.
+    having = [each.readiness for each in route.targets if name not in route.loras or name in each.loras]
+    return min(having, default=Readiness.STARTING)
