@@ -8,7 +8,18 @@ import subprocess
 import sys
 from pathlib import Path
 
-WITHOUT_TRACE = ("relay", "footprint", "control", "throughput", "starts", "swap", "pressure", "restarts", "history")
+WITHOUT_TRACE = (
+    "relay",
+    "footprint",
+    "control",
+    "throughput",
+    "starts",
+    "swap",
+    "pressure",
+    "restarts",
+    "history",
+    "batches",
+)
 
 
 def main(argv=None):

@@ -26,6 +26,7 @@ COMMANDS: tuple[Entry, ...] = (
     Entry("splits", "access", "Give weighted models one name."),
     Entry("teams", "spending", "Group keys into teams, with budgets."),
     Entry("usage", "spending", "Show requests, tokens and cost."),
+    Entry("batches", "batches", "Run files of requests in the pool's idle time."),
     Entry("connect", "interop.connect", "Print the settings for a coding agent or a chat front end."),
     Entry("export", "definitions", "Print the pool's models, splits and teams as TOML."),
     Entry("apply", "definitions", "Make the pool's definitions those of a file."),

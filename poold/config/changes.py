@@ -40,6 +40,7 @@ _KEYS = {
         "sleep_ram_gib",
         "labels",
     },
+    "batch": {"max_file_mb", "max_lines", "max_total_gb", "keep_days", "quiet_s"},
     "cluster": {"heartbeat_interval_s", "heartbeat_timeout_s"},
 }
 

@@ -168,6 +168,7 @@ def _resolve_paths(tables: dict[str, Any], folder: Path) -> None:
         return absolute(name) if isinstance(name, str) and "/" in name else name
 
     resolve(_table(tables, "node"), "state_dir")
+    resolve(_table(tables, "batch"), "dir")
     resolve(_table(tables, "tls"), "cert", "key", "ca")
     engines = _table(tables, "vllm"), _table(tables, "llamacpp")
     named = [runtime for engine in engines for runtime in _table(engine, "runtimes").values()]

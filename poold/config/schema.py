@@ -233,6 +233,19 @@ class ContainersConfig:
 
 
 @frozen(kw_only=True)
+class BatchConfig:
+    dir: str | None = None
+    """By default it is in `state_dir`. Several managers must share one."""
+    max_file_mb: float = field(default=200, validator=positive)
+    max_lines: int = field(default=50_000, validator=positive)
+    max_total_gb: float = field(default=20, validator=positive)
+    keep_days: float = field(
+        default=30, validator=checks.must_be("above 0 and at most 36,500", lambda days: 0 < days <= 36_500)
+    )
+    quiet_s: float = field(default=60, validator=not_negative)
+
+
+@frozen(kw_only=True)
 class AuditConfig:
     enabled: bool = True
     max_mb: float = field(default=100, validator=positive)
@@ -316,6 +329,7 @@ class Settings:
     vllm: VllmConfig = VllmConfig()
     llamacpp: LlamaCppConfig = LlamaCppConfig()
     containers: ContainersConfig = ContainersConfig()
+    batch: BatchConfig = BatchConfig()
     audit: AuditConfig = AuditConfig()
     log: LogConfig = LogConfig()
     webhook: WebhookConfig = WebhookConfig()

@@ -313,6 +313,7 @@ class Daemon:
         engines = "stop" if self._stop_mode is StopMode.WITH_ENGINES else "stay up for the next poold"
         log.info("Stopping once the requests in flight have finished. The engines %s.", engines)
         self._listeners.stop_accepting()
+        await self._running.end_batch_work()
         timeout_s = self.config.node.drain_timeout_s
         # To systemd, a restart in place is a reload: the process stays, and says that it is ready again.
         announce = self._notifier.reloading if self._stop_mode is StopMode.TO_RESTART else self._notifier.stopping

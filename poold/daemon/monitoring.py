@@ -1,7 +1,7 @@
 """Connects the roles of this process to its metrics, request log, traces and webhook."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
@@ -33,6 +33,7 @@ class Monitoring:
         """Raises `StartupError`."""
         self.router: RouterMetrics | None = None
         self.admission: Admission | None = None
+        self.batch_families: Callable[[], Iterable[metrics.Family]] = tuple
         self._worker: WorkerMetrics | None = None
         self._manager: Manager | None = None
         self._config = config
@@ -98,6 +99,7 @@ class Monitoring:
                 families += role.families() if role else ()
             if self._manager:
                 families += [*await pool_families(self._manager), *self._webhook.families()]
+                families += self.batch_families() if self._manager.leader else ()
             return await asyncio.to_thread(metrics.render, families)
 
 

@@ -7,6 +7,8 @@ from functools import partial
 
 from aiohttp import web
 
+from poold.batch.routes import BatchRoutes
+from poold.batch.service import BatchService
 from poold.config.schema import Config, Role
 from poold.daemon import topology
 from poold.daemon.handover.successor import Successor, Switch
@@ -17,9 +19,10 @@ from poold.daemon.submitter import Submitter
 from poold.domain.inference import Backend
 from poold.domain.wire import operations as ops
 from poold.domain.wire.operations import Peer
+from poold.manager.leader import Leader
 from poold.manager.manager import Manager
 from poold.net.client.peers import Network
-from poold.net.server.api import Api
+from poold.net.server.api import Admit, Api
 from poold.net.tls import client_tls, load_certificate
 from poold.router.router import Router
 from poold.store.base import Store
@@ -69,6 +72,11 @@ class Roles:
         self._link: ManagerLink | None = None
         self._worker_service: WorkerService | None = None
         self._lead = AsyncExitStack()
+        self._batches: BatchService | None = None
+        self._dispatching: Router | None = None
+        """The router, or for a manager without that role one that does not listen, made for its first batch."""
+        self._router_lock = asyncio.Lock()
+        self._may_run_batches = asyncio.Event()
 
     async def prepare(self, stack: AsyncExitStack, config: Config) -> None:
         """The part of the start that needs no state folder."""
@@ -83,7 +91,7 @@ class Roles:
 
     async def start(self, stack: AsyncExitStack, own: Peer) -> None:
         """`own` serves the daemon's own operations."""
-        config = self._config
+        config, self._stack = self._config, stack
         # The store comes first, so that a damaged one is refused before any engine is touched.
         store = await self._open_store(stack) if Role.MANAGER in self._names else None
         await self._fill_reserve()
@@ -107,6 +115,7 @@ class Roles:
         if Role.ROUTER in self._names:
             await self._start_router(stack, self.switch.wrap(Role.MANAGER, manager), own)
             self.tasks.spawn(report_progress(config, manager, self.urls[Role.ROUTER], submitter.accepted))
+        self._may_run_batches.set()
 
     def serve_predecessors(self, api: Api) -> None:
         """Add the routes through which a draining daemon reaches these roles."""
@@ -118,19 +127,28 @@ class Roles:
 
     def reconfigure(self, config: Config) -> None:
         self._config = self.submitter.config = config
-        for role in (self.worker, self.manager, self.router):
+        for role in (self.worker, self.manager, self._dispatching):
             if role:
                 role.reconfigure(config)
 
     async def release(self) -> None:
         """Stop all that only one daemon of a state folder may do. Requests are still relayed."""
-        if self.router:
-            await self.router.release()
+        await self.end_batch_work()
+        if self._dispatching:
+            await self._dispatching.release()
         await self.switch.hold()
         await self.tasks.close()
         if self.worker:
             await self.worker.release()
         await self._lead.aclose()
+
+    async def end_batch_work(self) -> None:
+        """A stop or a restart does not wait for batch lines, since they are sent again."""
+        self._may_run_batches.clear()
+        if self._batches:
+            await self._batches.stop()
+        if self.worker:
+            self.worker.supervisor.end_batch_work()
 
     def forward_to(self, successor: Successor) -> None:
         self.switch.forward_to(successor)
@@ -175,6 +193,7 @@ class Roles:
             return self._network.managers(await asyncio.to_thread(topology.manager_urls, self._config, self._names))
         self.manager = manager = Manager(self._config, store, self._network, self.urls[Role.MANAGER], self._worker_at)
         self._monitoring.watch_manager(manager)
+        manager.on_term = self._serve_batches
         running = asyncio.create_task(manager.run())
         for each in (stack, self._lead):
             each.push_async_callback(cancel, running)
@@ -190,8 +209,18 @@ class Roles:
         return manager
 
     async def _start_router(self, stack: AsyncExitStack, manager: Peer, own: Peer) -> None:
+        self.router = router = await self._new_router(manager)
+        self._monitoring.router = router.metrics
+
+        def add_routes(api: Api, admit: Admit | None) -> None:
+            BatchRoutes(router.keyring, manager, lambda: self._config.router).add_to(api)
+            self._monitoring.add_router_routes(api, admit)
+
+        await self._listen(stack, Role.ROUTER, router.api(own, add_routes))
+
+    async def _new_router(self, manager: Peer) -> Router:
         service = self._worker_service
-        self.router = router = Router(
+        router = Router(
             self._config,
             manager,
             self._local,
@@ -201,11 +230,20 @@ class Roles:
             self._monitoring.record,
             {self._config.node.id: self.switch.wrap(Role.WORKER, service)} if service else {},
         )
-        self._monitoring.router = router.metrics
         await router.start()
-        stack.push_async_callback(router.close)
-        app = router.api(own, self._monitoring.add_router_routes)
-        await self._listen(stack, Role.ROUTER, app)
+        self._stack.push_async_callback(router.close)
+        self._dispatching = router
+        return router
+
+    def _serve_batches(self, leader: Leader) -> None:
+        assert self.manager
+        self._batches = BatchService(leader, self.manager.events, lambda: self._config, self._router_for_batches)
+        self._monitoring.batch_families = self._batches.families
+
+    async def _router_for_batches(self) -> Router:
+        await self._may_run_batches.wait()
+        async with self._router_lock:
+            return self._dispatching or await self._new_router(self._manager_peer)
 
     async def _listen(self, stack: AsyncExitStack, role: Role, app: web.Application) -> None:
         self._listeners.add(stack, role, app)

@@ -4,6 +4,7 @@ What people write is read strictly. What daemons write may come from a newer ver
 skipped, and an unknown enum value is kept. Code that acts on such a value asks `is_known` first.
 """
 
+import base64
 import logging
 from collections.abc import Callable, Sequence
 from enum import Enum
@@ -234,6 +235,8 @@ def _converter(*, strict: bool) -> cattrs.Converter:
     scalars: dict[type, _Hook] = {str: _text, int: _whole_number, float: _number, bool: _boolean}
     for cls, hook in scalars.items():
         converter.register_structure_hook(cls, or_member(hook))
+    converter.register_structure_hook(bytes, lambda value, _: base64.b64decode(_text(value, str), validate=True))
+    converter.register_unstructure_hook(bytes, lambda value: base64.b64encode(value).decode())
     converter.register_structure_hook(GpuSet, lambda value, _: GpuSet.parse(value))
     converter.register_unstructure_hook(GpuSet, str)
     return converter

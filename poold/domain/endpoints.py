@@ -27,6 +27,7 @@ class Endpoint:
 CHAT = Endpoint("/v1/chat/completions", generates=True)
 COMPLETIONS = Endpoint("/v1/completions", generates=True)
 RESPONSES = Endpoint("/v1/responses", Dialect.RESPONSES, generates=True)
+EMBEDDINGS = Endpoint("/v1/embeddings")
 TOKENIZE = Endpoint("/tokenize")
 UPSTREAM = Endpoint("/upstream", open_ended=True)
 """It stands for the paths that a model lists. The reply is passed on whatever it is."""
@@ -39,7 +40,7 @@ ENDPOINTS = (
     Endpoint("/detokenize"),
     Endpoint("/v1/messages", Dialect.ANTHROPIC, generates=True),
     Endpoint("/v1/messages/count_tokens", Dialect.ANTHROPIC),
-    Endpoint("/v1/embeddings"),
+    EMBEDDINGS,
     Endpoint("/v2/embed"),
     Endpoint("/pooling"),
     Endpoint("/classify"),

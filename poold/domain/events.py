@@ -32,6 +32,8 @@ class EventKind(StrEnum):
     WORKER_LOST = "worker_lost"
     WORKER_CHANGED = "worker_changed"
     LEADER = "leader"
+    BATCH_STARTED = "batch_started"
+    BATCH_ENDED = "batch_ended"
     BUDGET_LOW = "budget_low"
     BUDGET_SPENT = "budget_spent"
 

@@ -44,6 +44,8 @@ class Call:
     """In place of a POST to the endpoint's path."""
     trusts_end: bool = False
     """A stream is whole when its HTTP body is."""
+    quiet_s: float | None = None
+    """Set for a batch line, which may evict only the models that have been unused for this long."""
 
     def drop_body(self) -> None:
         self.body = b""

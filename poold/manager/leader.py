@@ -40,14 +40,15 @@ class Leader(ops.Service):
         self._config = config
         self._events = events
         self._connect = connect
-        self._tasks = Tasks()
-        self.registry = Registry(store, self._tasks)
-        self.controller = Controller(config, term, self.registry, events, connect, self._tasks)
+        self.tasks = Tasks()
+        """These end with the term."""
+        self.registry = Registry(store, self.tasks)
+        self.controller = Controller(config, term, self.registry, events, connect, self.tasks)
 
     async def start(self) -> None:
         registry, controller = self.registry, self.controller
         await registry.load()
-        membership = Membership(self._config, registry, controller, self._events, self._connect, self._tasks)
+        membership = Membership(self._config, registry, controller, self._events, self._connect, self.tasks)
         self._membership = membership
         self.models = models = Models(registry, controller, self._events)
         self._spending = spending = Spending(registry, self._events)
@@ -73,9 +74,9 @@ class Leader(ops.Service):
             membership.tick(_TICK_S)
             controller.tick()
 
-        self._tasks.spawn(membership.ask_known_workers())
-        self._tasks.spawn(controller.run())
-        self._tasks.every(_TICK_S, tick)
+        self.tasks.spawn(membership.ask_known_workers())
+        self.tasks.spawn(controller.run())
+        self.tasks.every(_TICK_S, tick)
 
     def reconfigure(self, config: Config) -> None:
         self.controller.config = self._membership.config = config
@@ -83,7 +84,7 @@ class Leader(ops.Service):
 
     async def close(self) -> None:
         self.controller.feed.close()
-        await self._tasks.close()
+        await self.tasks.close()
 
     def _serve(self, membership: Membership, models: Models, fanout: Fanout, gateway: Access) -> None:
         self.on(ops.REGISTER_WORKER, membership.register)
@@ -130,7 +131,7 @@ class Leader(ops.Service):
         self.on(ops.WATCH_ROUTES, self._watch_routes)
         self.on(ops.DEMAND, self._demand)
         self.on(ops.LIST_EVENTS, self._list_events)
-        self.on(ops.GET_OVERVIEW, Overview(self, self.controller, self._tasks).get)
+        self.on(ops.GET_OVERVIEW, Overview(self, self.controller, self.tasks).get)
 
     async def _watch_routes(self, query: RouteQuery) -> RouteUpdate:
         self.controller.versions.note_router(query)

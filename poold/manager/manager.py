@@ -32,6 +32,8 @@ class Manager:
         self.events = EventFeed()
         self.leader: Leader | None = None
         self.has_led = asyncio.Event()
+        self.on_term: Callable[[Leader], None] = lambda _: None
+        """Lets other parts of the daemon add operations and tasks to each leader, before it serves."""
         self._config = config
         self._store = store
         self._network = network
@@ -46,6 +48,7 @@ class Manager:
             leader = Leader(self._config, self._store, term, self.events, self._connect)
             try:
                 await leader.start()
+                self.on_term(leader)
                 self.leader = leader
                 leader.reconfigure(self._config)  # A reload may have come while it started.
                 self.has_led.set()

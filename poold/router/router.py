@@ -36,6 +36,7 @@ from poold.router.dispatch.accounting import Accounting
 from poold.router.dispatch.backends import Backends
 from poold.router.dispatch.dispatcher import Dispatcher, no_such_model
 from poold.router.dispatch.pipeline import Pipeline
+from poold.router.dispatch.request import BATCH_CLIENT
 from poold.router.metrics import RouterMetrics
 from poold.router.table import RouteTable
 from poold.router.usage import UsageMeter
@@ -68,7 +69,7 @@ class Router:
         self._saving = Tasks()
         self._released = False
         self._description: asyncio.Task[dict[str, Any]] | None = None
-        self._keyring = Keyring(config, self.table)
+        self.keyring = Keyring(config, self.table)
         self._meter = UsageMeter(
             config.node.id, manager, files, config.state_dir / "usage.json", Budgets(lambda: self.table.policy)
         )
@@ -81,7 +82,7 @@ class Router:
         self.metrics = RouterMetrics(self.table, self.dispatcher.loads)
         accounting = Accounting(self._meter, self._record_inference)
         self.pipeline = Pipeline(lambda: self.config.router, self.table, self.dispatcher, accounting)
-        self._inference = InferenceRoutes(lambda: self.config.router, self._keyring, self.pipeline, traffic, self.table)
+        self._inference = InferenceRoutes(lambda: self.config.router, self.keyring, self.pipeline, traffic, self.table)
 
     async def start(self) -> None:
         await self.table.load()
@@ -124,7 +125,7 @@ class Router:
 
     def reconfigure(self, config: Config) -> None:
         self.config = config
-        self._keyring.reconfigure(config)
+        self.keyring.reconfigure(config)
 
     def api(self, daemon: Peer, more: MoreRoutes | None = None) -> web.Application:
         api = Api(Role.ROUTER, self._record)
@@ -149,7 +150,9 @@ class Router:
         return api.finish()
 
     def _record_inference(self, entry: dict[str, Any]) -> None:
-        self.metrics.count(entry)
+        # A batch line's times would pass for what clients wait. Batches have metrics of their own.
+        if entry["client"] != BATCH_CLIENT:
+            self.metrics.count(entry)
         self._record(entry)
 
     async def _history(self, _: web.Request) -> web.Response:
@@ -167,7 +170,7 @@ class Router:
             await self._meter.flush()
 
     async def _own_usage(self, request: web.Request) -> web.Response:
-        key, rows = self._keyring.identify(request), None
+        key, rows = self.keyring.identify(request), None
         asked = codec.read_strictly(dict(request.query), ops.OWN_USAGE.request)
         # A revoked key may have had the same name.
         made = time.strftime("%F", time.gmtime(getattr(key, "created_at", 0)))
@@ -183,13 +186,13 @@ class Router:
             await within(self._meter.flush(), _USAGE_FLUSH_TIMEOUT_S)
 
     async def _list_models(self, request: web.Request) -> web.Response:
-        names = self.pipeline.names_for(self._keyring.identify(request))
+        names = self.pipeline.names_for(self.keyring.identify(request))
         reply = json_reply({"object": "list", "data": [card_of(name, self.table) for name in names]})
         reply.headers[QUEUE_TIMEOUT_HEADER] = str(math.ceil(self.config.router.queue_timeout_s))
         return reply
 
     async def _get_model(self, request: web.Request) -> web.Response:
-        name, names = request.match_info["alias"], self.pipeline.names_for(self._keyring.identify(request))
+        name, names = request.match_info["alias"], self.pipeline.names_for(self.keyring.identify(request))
         if name not in names:
             raise no_such_model(name, names)
         return json_reply(card_of(name, self.table))

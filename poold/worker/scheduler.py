@@ -110,7 +110,13 @@ class Scheduler:
     def act(self, ledger: Ledger, now: float) -> float | None:
         """Run the planner, and pass its decisions to the instances. Return when to run it again."""
         self.decision = decision = decide(ledger, now)
-        self.contended = any(each.waiting_since is not None or each.wanted or each.asked is not None for each in ledger)
+        self.contended = any(
+            each.waiting_since is not None
+            or each.wanted
+            or each.asked is not None
+            or (each.has_batch and not each.awake)
+            for each in ledger
+        )
         self._collided = {each for each in self._collided if each in self._instances} | decision.colliding
         for step in decision.steps:
             instance = self._instances[step.instance]

@@ -12,8 +12,9 @@ from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.inference import Answer, Backend, Call, NotDelivered, Sink, UpstreamFailed
 from poold.domain.models.instance import Assignment, Holdup, InstanceReport, Level
 from poold.domain.paths import is_listed
+from poold.launchers.base import Handle
 from poold.telemetry.events import EventFeed
-from poold.util.tasks import Tasks, first_of
+from poold.util.tasks import Tasks, first_of, within
 from poold.worker.instance.context import InstanceContext
 from poold.worker.instance.driver import Driver
 from poold.worker.instance.instance import Instance
@@ -55,6 +56,7 @@ class Supervisor:
         self._inherited: dict[str, list[Lease]] = {}
         self._successor: Backend | None = None
         self._closed = False
+        self._takes_batch_lines = True
 
     def add(self, record: InstanceRecord, driver: Driver) -> Instance:
         instance = self.instances[record.assignment.id] = Instance(record, driver, self._context)
@@ -122,6 +124,8 @@ class Supervisor:
 
     async def infer(self, instance: str, call: Call, sink: Sink) -> Answer:
         began = time.monotonic()
+        if call.quiet_s is not None:
+            return await self._serve_batch_line(self.find(instance), call, sink, call.quiet_s)
         if self._successor is None:
             try:
                 return await self._serve(self.find(instance), call, sink, began)
@@ -140,6 +144,16 @@ class Supervisor:
             instance.slots.refuse_all(PoolError(Code.WORKER_UNAVAILABLE, _HANDED_OVER))
             # The successor cannot reach these requests when their model has to yield.
             instance.slots.read_ahead()
+
+    def end_batch_work(self) -> None:
+        """For a stop or a restart, which must not wait for it. The lines are sent again."""
+        self._takes_batch_lines = False
+        for instance in self.instances.values():
+            instance.slots.batch.refuse_waiting(self._stopping())
+            instance.slots.batch.keep_at_most(0)
+
+    def _stopping(self) -> PoolError:
+        return PoolError(Code.WORKER_UNAVAILABLE, f"{self.config.node.id} is stopping.")
 
     def own_leases(self) -> dict[str, int]:
         """How many slots the requests of this daemon hold, by instance."""
@@ -182,9 +196,7 @@ class Supervisor:
                 # The engine has just died. The request waits for the restart, as a new request would.
                 target.suspect()
             except UpstreamFailed as error:
-                target.suspect()
-                if process and not self._closed:
-                    error.crash = await target.crash_of(process)
+                await self._look_for_crash(target, process, error)
                 raise
             else:
                 if answer.status == 200:
@@ -195,6 +207,37 @@ class Supervisor:
                 target.mark_used()
                 lease.release()
         raise UpstreamFailed(f"The engine of {target.spec.alias!r} refuses connections.")
+
+    async def _serve_batch_line(self, target: Instance, call: Call, sink: Sink, quiet_s: float) -> Answer:
+        if not self._takes_batch_lines:
+            raise self._stopping()
+        target.check_can_serve()
+        began = self.now()
+        try:
+            lease = await within(target.slots.batch.acquire(call.key, quiet_s, began), call.patience_s)
+        except TimeoutError:
+            raise PoolError(Code.MODEL_NOT_READY, f"{target.spec.alias!r} has had no slot to spare.") from None
+        process = target.record.process
+        try:
+            if lease.ended_by:
+                raise lease.ended_by
+            sink.admitted(self.now() - began, 0)
+            return await lease.attempt(target.driver.relay(call, sink))
+        except NotDelivered:
+            target.suspect()
+            raise PoolError(Code.MODEL_NOT_READY, f"The engine of {target.spec.alias!r} has just exited.") from None
+        except UpstreamFailed as error:
+            await self._look_for_crash(target, process, error)
+            raise
+        finally:
+            # This delays the idle sleep, but is no use that would protect the model from another.
+            target.idle_since = self.now()
+            lease.release()
+
+    async def _look_for_crash(self, target: Instance, process: Handle | None, error: UpstreamFailed) -> None:
+        target.suspect()
+        if process and not self._closed:
+            error.crash = await target.crash_of(process)
 
     async def wake(self, instance: Instance) -> None:
         if instance.phase is Phase.ACTIVE and instance.step is None and instance.asked is None:

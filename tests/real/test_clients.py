@@ -11,6 +11,7 @@ import pytest
 from tests.support.pool import say
 from tests.support.real import ADAPTER, CHAT, EMBED, START_TIMEOUT_S, real_spec
 from tests.support.stand_ins import agents
+from tests.support.waiting import until
 
 # "Hello world. Good morning.", as spoken by eSpeak NG.
 SPEECH = Path(__file__).with_name("hello-world.ogg")
@@ -234,3 +235,32 @@ async def test_an_agents_request_is_answered_and_a_prompt_that_is_too_long_is_to
     body, headers = shape(CHAT, "session", "one two " * 600)
     refusal = await real.post(path, body, headers=headers)
     assert refusal.status == 400 and too_long in refusal.body, refusal
+
+
+async def test_a_chat_batch_and_an_embeddings_batch_from_upload_to_results(client, counted):
+    async def run(url, bodies):
+        requests = [{"custom_id": name, "method": "POST", "url": url, "body": body} for name, body in bodies.items()]
+        file = await client.files.create(file="\n".join(map(json.dumps, requests)).encode(), purpose="batch")
+        made = await client.batches.create(input_file_id=file.id, endpoint=url, completion_window="24h")
+
+        async def ended():
+            return (batch := await client.batches.retrieve(made.id)).status in ("completed", "failed") and batch
+
+        batch = await until(ended, 300)
+        content = await client.files.content(batch.output_file_id)
+        return batch, {
+            (each := json.loads(line))["custom_id"]: each["response"]["body"] for line in content.iter_lines()
+        }
+
+    questions = {"Paris": QUESTION, "Rome": "What is the capital of Italy?", "too long": "one two " * 600}
+    chat, answers = await run(
+        "/v1/chat/completions",
+        {name: {"model": CHAT, "messages": say(text), **BRIEF} for name, text in questions.items()},
+    )
+    assert [
+        name for name in questions if name in answers and name in answers[name]["choices"][0]["message"]["content"]
+    ] == ["Paris", "Rome"]
+    assert "maximum context length" in (await client.files.content(chat.error_file_id)).text
+    embed, vectors = await run("/v1/embeddings", {word: {"model": EMBED, "input": word} for word in ("cat", "dog")})
+    assert [len(each["data"][0]["embedding"]) for each in vectors.values()] == [384, 384]
+    assert await counted() == (5, chat.usage.input_tokens + embed.usage.input_tokens, chat.usage.output_tokens)

@@ -122,12 +122,12 @@ async def test_real_vllm_is_a_remote_model_for_both_clients_and_takes_a_spill(re
     with subprocess.Popen([sys.executable, forwarder.__file__, socket, "--port", str(port)]) as forwarding:
         try:
             remote = {"engine": "remote", "url": f"http://127.0.0.1:{port}/v1", "served_name": CHAT}
+            remote["overrides"] = {"temperature": 0}
             local = {"fake": True, "capacity": 1, "fallbacks": ["far"], "spill_after_s": 0.1}
             node = await nodes(models={"far": remote, "local": local})
             await node.running("local")
             asked = {"model": "far", "messages": say(STORY), "max_tokens": 8}
             expected = (await real.chat(CHAT, STORY, max_tokens=8, temperature=0)).text
-            await node.call("PATCH", "/admin/models/far", {"overrides": {"temperature": 0}})
             await until(lambda: says(node, "far", expected))
 
             chat = node.openai().chat.completions

@@ -149,11 +149,11 @@ async def test_a_year_of_usage_in_format_1_opens_whole_and_stays_in_the_store(
 
     async with running_here(node) as daemon:
         await until(lambda: daemon.manager.leader)
-        assert (await node.get("/admin/usage")).json == {"usage": rows}
+        assert (await node.get("/admin/usage")).json == {"usage": [row | {"team": None, "cost": 0} for row in rows]}
         found = await node.get(f"/admin/usage?key=key-3&model=m&since={days[10]}&until={days[300]}")
         assert [row["day"] for row in found["usage"]] == days[10:301]
 
-        batch = {"router": "elsewhere", "id": "1", "rows": rows[:2]}
+        batch = {"router": "elsewhere", "id": "1", "rows": [*rows[:2], rows[0] | {"day": "2031-99-99"}]}
         for _ in range(2):
             assert (await node.post("/usage", batch, role="manager")).status == 200
         found = await node.get(f"/usage?until={days[0]}", role="manager")

@@ -115,6 +115,8 @@ class InstanceReport:
     queued_requests: int = 0
     paused_requests: int = 0
     """Those of the requests in flight that the sleeping engine keeps until its next wake."""
+    batch_requests: int | None = None
+    """The batch lines that it runs, which count nowhere else. None from a worker that cannot run any."""
     still_serving: bool = False
     """It is stopping, but takes requests, since a long one keeps its replacement from starting."""
     capacity: int = 256

@@ -16,6 +16,7 @@ from poold.domain.models.instance import InstanceReport
 from poold.domain.models.spec import ModelSpec
 from poold.domain.quotas import Team
 from poold.domain.splits import Split
+from poold.domain.wire import batches as b
 from poold.domain.wire import messages as m
 from poold.domain.wire.routes import RouteQuery, RouteUpdate
 from poold.domain.wire.spending import (
@@ -212,6 +213,53 @@ GET_SPENDING = Operation(
     "GET", "/spending", SpendingQuery, SpendingUpdate, "What keys and teams have spent", internal=True, routine=True
 )
 
+
+def _about_batches(
+    name: str, request: type[RequestT], reply: type[ReplyT], summary: str
+) -> Operation[RequestT, ReplyT]:
+    """The router has checked the client's key, and audits the call."""
+    return Operation("POST", f"/batch/{name}", request, reply, summary, internal=True, routine=True, timeout_s=60)
+
+
+WRITE_UPLOAD = _about_batches("write-upload", b.UploadChunk, m.Done, "Write a part of an upload")
+END_UPLOAD = _about_batches("end-upload", b.UploadEnd, b.FileObject, "Make a file of an upload")
+DROP_UPLOAD = _about_batches("drop-upload", b.UploadChunk, m.Done, "Remove an upload that has failed")
+GET_FILE = _about_batches("get-file", b.OwnedId, b.FileObject, "Show a file")
+READ_FILE = _about_batches("read-file", b.ChunkQuery, b.FileChunk, "Read a part of a file")
+LIST_FILES = _about_batches("list-files", b.OwnedPage, b.ObjectPage, "List a key's files")
+DELETE_FILE = _about_batches("delete-file", b.OwnedId, b.DeletedFile, "Delete a file")
+CREATE_BATCH = _about_batches("create", b.BatchOrder, b.BatchObject, "Make a batch")
+GET_BATCH = _about_batches("get", b.OwnedId, b.BatchObject, "Show a batch")
+LIST_BATCHES = _about_batches("list", b.OwnedPage, b.ObjectPage, "List a key's batches")
+CANCEL_BATCH = _about_batches("cancel", b.OwnedId, b.BatchObject, "Cancel a batch")
+
+BATCH: tuple[Operation[Any, Any], ...] = (
+    WRITE_UPLOAD,
+    END_UPLOAD,
+    DROP_UPLOAD,
+    GET_FILE,
+    READ_FILE,
+    LIST_FILES,
+    DELETE_FILE,
+    CREATE_BATCH,
+    GET_BATCH,
+    LIST_BATCHES,
+    CANCEL_BATCH,
+)
+
+# The same as a router's clients see them, under /v1. These only describe the routes of `batch/routes.py`.
+BATCH_FOR_CLIENTS: tuple[Operation[Any, Any], ...] = (
+    Operation("POST", "/files", m.Nothing, b.FileObject, "Upload a file of requests"),
+    Operation("GET", "/files", b.PageQuery, b.ObjectPage, "List the key's files"),
+    Operation("GET", "/files/{id}", b.ById, b.FileObject, "Show a file"),
+    Operation("DELETE", "/files/{id}", b.ById, b.DeletedFile, "Delete a file"),
+    Operation("GET", "/files/{id}/content", b.ById, m.Nothing, "Download a file"),
+    Operation("POST", "/batches", b.NewBatch, b.BatchObject, "Make a batch"),
+    Operation("GET", "/batches", b.PageQuery, b.ObjectPage, "List the key's batches"),
+    Operation("GET", "/batches/{id}", b.ById, b.BatchObject, "Show a batch"),
+    Operation("POST", "/batches/{id}/cancel", b.ById, b.BatchObject, "Cancel a batch"),
+)
+
 MANAGER: tuple[Operation[Any, Any], ...] = (
     REGISTER_WORKER,
     HEARTBEAT,
@@ -222,6 +270,7 @@ MANAGER: tuple[Operation[Any, Any], ...] = (
     ADD_USAGE,
     GET_SPENDING,
     USAGE_PAGE,
+    *BATCH,
     *ADMIN,
 )
 

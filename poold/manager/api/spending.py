@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import date
 from itertools import takewhile
 
 from poold.domain.access import UsageRow
@@ -63,7 +64,7 @@ class Spending:
             self._day = today()
             self._tally.forget_before(self._day)
         self._version += 1
-        for row in rows:
+        for row in (row for row in rows if _is_date(row.day)):
             row.count_in(self._tally)
             for owner in owners_of(row.key, row.team):
                 self._changed_at.pop(owner, None)
@@ -76,3 +77,12 @@ class Spending:
                 if now and (earlier.share if earlier else 0) < threshold <= now.share:
                     message = f"The {now.scope} {now.name!r} has spent {threshold:.0%} of its budget of {now.budget}."
                     self._events.emit(kind, f"{message} {now.renewal}")
+
+
+def _is_date(text: str) -> bool:
+    """A stored row may have any text as its day."""
+    try:
+        date.fromisoformat(text)
+    except ValueError:
+        return False
+    return True

@@ -52,6 +52,7 @@ class _ModelState:
     """When the model became pending. It is infinite once the `still_pending` event has been sent."""
     improved_at: float = 0
     woke_at: float = 0
+    batch_replicas: int = 0
     refused: dict[str, tuple[float, str]] = field(factory=dict)
     """The workers that refused an order: until when each gets no more, and its error."""
     failed_on: dict[tuple[str, int], float] = field(factory=dict)
@@ -130,6 +131,12 @@ class Controller:
         state = self._states[alias]
         state.scale = autoscaler.on_demand(state.scale, time.monotonic())
         self.mark_due([alias])
+
+    def set_batch_replicas(self, alias: str, count: int) -> None:
+        """How many instances the model's batch lines could keep busy."""
+        if (count or alias in self._states) and self._states[alias].batch_replicas != count:
+            self._states[alias].batch_replicas = count
+            self.mark_due([alias])
 
     def tick(self) -> None:
         self._ticks += 1
@@ -227,6 +234,7 @@ class Controller:
                 replaced=self.fleet.replaced,
                 may_improve=may_improve,
                 failed_on=state.failed_on.keys(),
+                batch_replicas=state.batch_replicas,
             )
         )
         self._report_pending(alias, plan.blocked)

@@ -17,6 +17,8 @@ from poold.manager.state.records import ModelRecord
 COLLISIONS_TO_PART = 3
 # This is a third of the heat at which a model gets a spare, so that spares do not flap.
 _QUIET_HEAT = 0.01
+# A replica for a batch goes only where the models that it would evict are less busy than this.
+_IDLE_HEAT = 0.1
 
 
 @frozen
@@ -60,6 +62,7 @@ class ModelSnapshot:
     """Also look for better places. That is too costly for every pass."""
     failed_on: Collection[tuple[str, int]] = ()
     """The workers and devices on which the model has lately failed to get its memory. It does not move to these."""
+    batch_replicas: int = 0
 
 
 def reconcile(situation: ModelSnapshot) -> Plan:
@@ -109,6 +112,7 @@ class _Reconciler:
         in_use = any(each.sleep_level is not Level.UNLOADED for each in self._outdated)
         self._replicas = max(situation.scale.replicas, in_use) - foreign
         self._most = self._spec.most_replicas - foreign
+        self._worth_keeping = max(self._replicas, min(situation.batch_replicas - foreign, self._most))
 
     def run(self) -> Plan:
         self._update_in_place()
@@ -116,8 +120,11 @@ class _Reconciler:
         self._retire()
         if len(self._current) < self._replicas:
             self._add()
-        elif self._snapshot.may_improve and not self._outdated and not self._plan.stop:
-            self._improve()
+        elif not self._outdated and not self._plan.stop:
+            if len(self._current) < self._worth_keeping:
+                self._add_for_batch()
+            if self._snapshot.may_improve and not self._plan.place:
+                self._improve()
         self._wake_for_load()
         return self._plan
 
@@ -143,7 +150,7 @@ class _Reconciler:
             self._drop(extra, "there are more replicas than max_replicas")
         for each in list(self._current):
             unused = each.status is Status.ERROR or (each.status is Status.RUNNING and each.pid is None)
-            if self._replicas < len(self._current) <= self._most and unused and not each.load:
+            if self._worth_keeping < len(self._current) <= self._most and unused and not each.load:
                 self._drop(each, "the load no longer needs it")
 
     def _most_dispensable(self) -> InstanceReport | None:
@@ -196,6 +203,22 @@ class _Reconciler:
         else:
             self._place(offer, survey, why, old)
 
+    def _add_for_batch(self) -> None:
+        """The instance is not started here. Its worker starts it for a line, once its GPUs are quiet."""
+        if (survey := self._snapshot.survey()) is None:
+            return
+        placement = place(self._spec, survey, self._snapshot.sites.values())
+        adds_capacity = (each for each in placement.offers if each.fit.devices and not each.fit.crowding.has_replica)
+        offer = (
+            next((each for each in adds_capacity if each.rank.heat < _IDLE_HEAT), None)
+            if self._current
+            else placement.best
+        )
+        if offer:
+            self._place(offer, survey, "for a batch", None, warm=False)
+        elif not self._current:
+            self._plan.blocked = placement.why_none(self._spec)
+
     def _improve(self) -> None:
         sites = self._snapshot.sites
         for each in self._current:
@@ -220,7 +243,7 @@ class _Reconciler:
 
     def _is_surplus(self, instance: InstanceReport) -> bool:
         quiet = sum(each.heat for each in self._current) < _QUIET_HEAT
-        spare = len(self._current) > max(self._replicas, 1) and all(each.pid for each in self._current)
+        spare = len(self._current) > max(self._worth_keeping, 1) and all(each.pid for each in self._current)
         settled = all(each.status is Status.RUNNING and not each.load for each in self._current)
         return quiet and spare and settled and instance.asleep
 
@@ -251,7 +274,7 @@ class _Reconciler:
                 self._place(offer, survey, f"{why} on {old.worker_id}", None if keep else old)
                 return
 
-    def _place(self, offer: Offer, survey: Survey, why: str, old: InstanceReport | None) -> None:
+    def _place(self, offer: Offer, survey: Survey, why: str, old: InstanceReport | None, *, warm: bool = True) -> None:
         dormant = old is not None and old.status is Status.RUNNING and old.pid is None
         # The start is urgent for a drain or a new spec, which must not wait for ever for a busy GPU.
         ordered = old is not None and not dormant and self._why_outdated(old) is not None
@@ -260,8 +283,8 @@ class _Reconciler:
             facts=survey.facts,
             allocation=offer.fit.allocation,
             replaces=old.id if old else None,
-            warm=not dormant,
-            urgent=(old.awake or ordered) if old else self._snapshot.scale.awake > 0,
+            warm=warm and not dormant,
+            urgent=(old.awake or ordered) if old else warm and self._snapshot.scale.awake > 0,
         )
         self._plan.place = Place(offer.site.id, assignment, f"placed {self._spec.alias} on {offer}: {why}")
 

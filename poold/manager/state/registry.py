@@ -13,6 +13,7 @@ from poold.domain.access import BATCHES_REMEMBERED, KeyView, UsageBatch, UsageRo
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError, StartupError
 from poold.domain.models.rules import engine_names
+from poold.domain.wire.batches import StoredBatch, StoredFile
 from poold.domain.wire.messages import Submission
 from poold.manager.state.records import (
     API,
@@ -67,6 +68,9 @@ class Registry:
         self.usage = Table("usage", UsageRow)
         """History stays in the store, so this table is always empty. Use `add_usage` and `usage_page`."""
         self.batches = Table("batches", SeenBatches)
+        self.files = Table("batch-files", StoredFile)
+        self.jobs = Table("batch-jobs", StoredBatch)
+        """The batches of the Batch API. `batches` is about routers' usage."""
         self.on_usage: Callable[[Sequence[UsageRow]], None] = lambda _: None
         """Called once with the rows of each batch that has been stored."""
         self._store = store
@@ -117,6 +121,15 @@ class Registry:
         """This is idempotent."""
         await self._tasks.run_shielded(self._add_usage(batch))
 
+    async def edit_with_usage(self, plan: Callable[[], Iterable[Change]], rows: Sequence[UsageRow]) -> None:
+        """Like an essential `edit` that also adds these rows, all or nothing."""
+
+        async def edit() -> None:
+            async with self._lock:
+                await self._commit_with_usage(list(plan()), rows)
+
+        await self._tasks.run_shielded(edit())
+
     async def usage_page(self, start: str, end: str, limit: int) -> dict[str, UsageRow]:
         """Rows by their keys, which begin with the day."""
         prefix = f"{self.usage.name}/"
@@ -137,16 +150,18 @@ class Registry:
     async def _add_usage(self, batch: UsageBatch) -> None:
         async with self._lock:
             seen = self.batches.get(batch.router, SeenBatches()).ids
-            if batch.id in seen:
-                return
-            keys = [" ".join(filter(None, (row.day, row.key, row.model, row.team))) for row in batch.rows]
-            stored = await self._usage_rows(self._store.read_keys([f"{self.usage.name}/{key}" for key in keys]))
-            changes = [self.batches.change(batch.router, SeenBatches((*seen, batch.id)[-BATCHES_REMEMBERED:]))]
-            for key, row in zip(keys, batch.rows, strict=True):
-                before = stored.get(f"{self.usage.name}/{key}")
-                changes.append(self.usage.change(key, row.plus(before) if before else row))
-            await self._commit(changes, essential=True)
-            self.on_usage(batch.rows)
+            if batch.id not in seen:
+                ids = SeenBatches((*seen, batch.id)[-BATCHES_REMEMBERED:])
+                await self._commit_with_usage([self.batches.change(batch.router, ids)], batch.rows)
+
+    async def _commit_with_usage(self, changes: list[Change], rows: Sequence[UsageRow]) -> None:
+        keys = [" ".join(filter(None, (row.day, row.key, row.model, row.team))) for row in rows]
+        stored = await self._usage_rows(self._store.read_keys([f"{self.usage.name}/{key}" for key in keys]))
+        for key, row in zip(keys, rows, strict=True):
+            before = stored.get(f"{self.usage.name}/{key}")
+            changes.append(self.usage.change(key, row.plus(before) if before else row))
+        await self._commit(changes, essential=True)
+        self.on_usage(rows)
 
     async def _usage_rows(self, reading: Awaitable[dict[str, bytes]]) -> dict[str, UsageRow]:
         try:

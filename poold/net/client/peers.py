@@ -17,7 +17,14 @@ from poold.domain.inference import Answer, Call, Sink
 from poold.domain.wire.operations import Operation, ReplyT, RequestT
 from poold.net.client.relay import relay
 from poold.net.client.upstream import CONNECT_TIMEOUT_S, Upstream
-from poold.net.headers import KEY_HEADER, LINE_HEADER, METERED_HEADER, PATIENCE_HEADER, PRIORITY_HEADER
+from poold.net.headers import (
+    BACKGROUND_HEADER,
+    KEY_HEADER,
+    LINE_HEADER,
+    METERED_HEADER,
+    PATIENCE_HEADER,
+    PRIORITY_HEADER,
+)
 from poold.util.errors import is_shortage
 
 IN_DOUBT = "The change may have been made."
@@ -162,6 +169,8 @@ async def relay_to_worker(upstream: Upstream, instance: str, call: Call, sink: S
     )
     if call.metered:
         headers += f"{METERED_HEADER}: 1\r\n"
+    if call.quiet_s is not None:
+        headers += f"{BACKGROUND_HEADER}: {call.quiet_s}\r\n"
     if call.line:
         headers += f"{LINE_HEADER}: {call.line.method} {call.line.target}\r\n"
     line = b"POST %b%b" % (_proxy_path(instance), call.endpoint.path.encode())

@@ -5,8 +5,9 @@ import time
 from aiohttp import web
 
 from poold.config.schema import Config, Role
-from poold.domain.access import ADMIN, ANONYMOUS, FROM_CONFIG, KEY_PREFIX, KeySpec, hash_key
+from poold.domain.access import ADMIN, ANONYMOUS, FROM_CONFIG, KEY_PREFIX, KeySpec, KeyView, hash_key
 from poold.domain.errors import Code, PoolError
+from poold.domain.wire.batches import Caller
 from poold.net.server.guard import other_key, presented_key, refuse_foreign_pages
 from poold.router.table import RouteTable
 
@@ -45,6 +46,15 @@ class Keyring:
             raise PoolError(Code.INVALID_API_KEY, f"{message} Send a valid one as 'Authorization: Bearer ...'.")
         refuse_foreign_pages(request, self._config.address_of(Role.ROUTER)[0], self._config.router.cors_origins)
         return self._anonymous
+
+    def caller(self, request: web.BaseRequest) -> Caller:
+        """A key from the config is named by its place in a list, which another key may get later."""
+        key = self.identify(request)
+        if isinstance(key, KeyView):
+            return Caller(key=key.name, since=str(key.created_at))
+        return Caller(
+            key=key.name, since=next((digest[:16] for digest, each in self._fixed.items() if each is key), "")
+        )
 
     def _find(self, secret: str) -> KeySpec | None:
         digest = hash_key(secret)

@@ -40,6 +40,7 @@ _PLAIN: dict[Any, Json] = {
     int: {"type": "integer"},
     float: {"type": "number"},
     str: {"type": "string"},
+    bytes: {"type": "string", "contentEncoding": "base64"},
     GpuSet: _GPU_SET,
 }
 _SECRETS = {"client": "apiKey", "admin": "adminKey", "manager": "clusterToken", "worker": "clusterToken"}
@@ -82,7 +83,17 @@ def describe(config: Config) -> Json:
         for operation in operations:
             prefix = "/admin" if group == "admin" else ""
             add(group, operation.method, prefix + operation.path, _operation(operation, schemas))
-    add("client", "GET", "/v1" + ops.OWN_USAGE.path, _operation(ops.OWN_USAGE, schemas))
+    for each in (ops.OWN_USAGE, *ops.BATCH_FOR_CLIENTS):
+        add("client", each.method, f"/v1{each.path}", _operation(each, schemas))
+    upload = {
+        "type": "object",
+        "properties": {"file": {"type": "string", "format": "binary"}, "purpose": {"enum": ["batch"]}},
+    }
+    paths["/v1/files"]["post"]["requestBody"] = {
+        "required": True,
+        "content": {"multipart/form-data": {"schema": upload}},
+    }
+    paths["/v1/files/{id}/content"]["get"]["responses"]["200"]["content"] = {"application/octet-stream": {}}
     for endpoint in ENDPOINTS:
         add("worker", "POST", "/proxy/{alias}" + endpoint.path, _inference(endpoint))
     return {

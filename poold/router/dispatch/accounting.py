@@ -16,10 +16,14 @@ class Accounting:
         self._audit = audit
 
     def record(self, request: RequestHead, outcome: Outcome) -> None:
+        if request.key and outcome.model:
+            tokens = outcome.prompt_tokens, outcome.completion_tokens
+            cost = outcome.price.of(*tokens) if outcome.price else 0
+            self._meter.count(request.key.name, outcome.model, *tokens, request.key.team, cost)
+        self.audit(request, outcome)
+
+    def audit(self, request: RequestHead, outcome: Outcome) -> None:
         key, model, target, first_byte_at = request.key, outcome.model, outcome.target, outcome.first_byte_at
-        cost = outcome.price.of(outcome.prompt_tokens, outcome.completion_tokens) if outcome.price else 0
-        if key and model:
-            self._meter.count(key.name, model, outcome.prompt_tokens, outcome.completion_tokens, key.team, cost)
         asked = without_keys(request.body.model[:MAX_NAME_LENGTH]) if isinstance(request, InferenceRequest) else None
         self._audit(
             {

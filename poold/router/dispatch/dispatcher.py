@@ -18,7 +18,6 @@ from poold.router.dispatch.affinity import Affinity, marks_of
 from poold.router.dispatch.backends import Backends
 from poold.router.dispatch.balancer import WITHDRAWALS_AT_MOST, Loads, Wait, in_turn, worth_leaving
 from poold.router.dispatch.blame import Blame, Crash
-from poold.router.dispatch.context import overflow_in
 from poold.router.dispatch.job import DispatchJob
 from poold.router.streams import resume
 from poold.router.table import RouteTable
@@ -145,13 +144,10 @@ class Dispatcher:
             target = targets[0] if len(targets) == 1 else self._choose(job, name, route, targets)
             writes, sent_at = job.stream.writes, time.monotonic()
             try:
-                answer = await self._attempt(job, route, target, call, failures)
-                overflow = overflow_in(answer) if job.rewords_overflow else None
-                if overflow is None or (overflow.blames_output and not job.fits):
-                    return answer
-                if not (job.has_body and (limit := overflow.lowered(job.output_limit)) > 0):
-                    return overflow.for_agents(answer, call.endpoint.dialect)
-                call = job.call_for(name, route, limit)
+                result = job.refit(await self._attempt(job, route, target, call, failures), route)
+                if isinstance(result, Answer):
+                    return result
+                call = result
             except _Withdrawn:
                 job.queue_s += time.monotonic() - sent_at
             except PoolError as error:

@@ -12,7 +12,7 @@ from poold.domain.splits import Split
 from poold.domain.wire.routes import Route, Target
 from poold.router.admission.body import with_members
 from poold.router.dispatch.balancer import WITHDRAWALS_AT_MOST
-from poold.router.dispatch.context import limits_in
+from poold.router.dispatch.context import limits_in, overflow_in
 from poold.router.dispatch.request import InferenceRequest, Outcome, ReplyWriter
 from poold.router.streams.filter import StreamFilter
 from poold.router.usage import usage_in
@@ -41,6 +41,7 @@ class DispatchJob:
     rewords_overflow = False
     output_limit = 0
     """The one that was sent last, if `fits`."""
+    was_admitted = False
     withdrawals = 0
     queue_s = 0.0
     wake_s = 0.0
@@ -93,6 +94,15 @@ class DispatchJob:
         call.line, call.trusts_end = request.line, route is not None and not route.marks_stream_ends
         return call
 
+    def refit(self, answer: Answer, route: Route) -> Answer | Call:
+        """The answer for the client, or the call to make instead if a lower output limit would fit."""
+        overflow = overflow_in(answer) if self.rewords_overflow else None
+        if overflow is None or (overflow.blames_output and not self.fits):
+            return answer
+        if self.model and self.has_body and (limit := overflow.lowered(self.output_limit)) > 0:
+            return self.call_for(self.model, route, limit)
+        return overflow.for_agents(answer, self.request.endpoint.dialect)
+
     def begin_attempt(self, target: Target, alias: str) -> None:
         self.target, self.alias, self._queued_at, self.sent_at = target, alias, None, time.monotonic()
         self.writer.set_target(target)
@@ -135,6 +145,7 @@ class DispatchJob:
 
     def admitted(self, queue_s: float, wake_s: float) -> None:
         self._queued_at, self.sent_at = None, time.monotonic()
+        self.was_admitted = True
         self.queue_s += queue_s
         self.wake_s += wake_s
         if self.on_waiting:
@@ -176,6 +187,7 @@ class DispatchJob:
             self.wake_s,
             stream.first_byte_at,
             self.price,
+            self.was_admitted,
         )
 
     def tokens(self, *, cut_short: bool) -> tuple[int, int]:

@@ -13,9 +13,11 @@ from poold.domain.budget import Budget
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError, as_pool_error
 from poold.domain.inference import Answer
+from poold.domain.splits import Split
 from poold.domain.wire.routes import Route
 from poold.router.admission.limits import Limits
 from poold.router.dispatch.accounting import Accounting
+from poold.router.dispatch.background import send_in_background
 from poold.router.dispatch.dispatcher import Dispatcher, no_such_model
 from poold.router.dispatch.job import DispatchJob
 from poold.router.dispatch.request import InferenceRequest, Outcome, ReplyWriter
@@ -41,16 +43,19 @@ class Pipeline:
         table.listeners.append(lambda _: self._drop_revoked())
 
     async def dispatch(self, request: InferenceRequest, writer: ReplyWriter) -> Outcome:
-        """A failure is returned in the outcome. A request is accounted for even if this call is cancelled."""
+        """A failure is returned in the outcome. A request is accounted for even if this call is cancelled.
+
+        A batch line is not, since only its batch knows which attempt counts.
+        """
         job, answer, error, reserved = DispatchJob(request, writer), None, None, None
         if writer.ticket:
             writer.ticket.on_drop = job.drop_body
         try:
-            name, route = self._resolve(job)
+            name, route, job.split = self.resolve(request.body.model, request.key, request.session)
             key = request.key
             has_budget = (key.budget or key.team) and self.accounting.budgets.check(key)
-            job.is_metered = bool(has_budget or key.tpm)
-            reserved = await self._admit(job) if key.rpm or key.tpm else None
+            job.is_metered = bool(has_budget or key.tpm) and not request.background
+            reserved = await self._admit(job) if (key.rpm or key.tpm) and not request.background else None
             answer = await self._answer(job, name, route)
         except Exception as failure:
             error = as_pool_error(failure, request.id)
@@ -58,7 +63,7 @@ class Pipeline:
             outcome = job.outcome(answer, error)
             if job.is_metered and job.was_cut_short(answer, error) and _has_unseen_tokens(job):
                 self._dispatcher.tasks.spawn(self._record_with_estimate(job, outcome, reserved))
-            else:
+            elif not request.background:
                 self._record(request, outcome, reserved)
         return outcome
 
@@ -114,6 +119,8 @@ class Pipeline:
             asyncio.get_running_loop().call_later(timeout_s, _time_out, job.writer, timeout_s) if timeout_s else None
         )
         try:
+            if request.background:
+                return await send_in_background(job, name, route, request.background, self._dispatcher.backends)
             return await self._dispatcher.run(job, name, route)
         finally:
             if timer:
@@ -121,13 +128,14 @@ class Pipeline:
             if stream.transcript:
                 stream.transcript.close()
 
-    def _resolve(self, job: DispatchJob) -> tuple[str, Route]:
-        table, name, key = self._table, job.request.body.model, job.request.key
+    def resolve(self, name: str, key: KeySpec, session: str | None) -> tuple[str, Route, Split | None]:
+        """The name that is to be served, its route, and the split that chose it. Raises `PoolError`."""
+        table = self._table
         if not self.allows(key, name):
             message = f"The key {key.name!r} may not use {shown(name)}. GET /v1/models lists what it may."
             raise PoolError(Code.FORBIDDEN, message, param="model")
         if route := table.route_for(name):
-            return route.alias if name in route.aliases else name, route
+            return route.alias if name in route.aliases else name, route, None
         if not table.known:
             raise PoolError(Code.MANAGER_UNAVAILABLE, "This router has not reached a manager yet. Try again.")
         split = table.policy.splits.get(name)
@@ -140,8 +148,8 @@ class Pipeline:
             raise PoolError(Code.MODEL_NOT_FOUND, f"None of the models of the split {name!r} exists.", param="model")
         if len(routes) < len(split.targets):
             split = evolve(split, targets={target: split.targets[target] for target in routes})
-        job.split, target = split, split.choose(job.request.session)
-        return table.aliases.get(target, target), routes[target]
+        target = split.choose(session)
+        return table.aliases.get(target, target), routes[target], split
 
     def _drop_revoked(self) -> None:
         if self._table.policy is not self._policy:

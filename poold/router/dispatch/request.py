@@ -18,6 +18,8 @@ from poold.router.admission.body import FormBody, JsonBody, RawBody
 from poold.router.admission.tokens import count_in
 from poold.util.interruptible import Interruptible
 
+BATCH_CLIENT = "batch"
+"""The `client` of a batch line."""
 _LARGEST_COUNT = 1 << 30
 
 
@@ -31,6 +33,13 @@ class RequestHead(msgspec.Struct, frozen=True, kw_only=True):
     began: float = msgspec.field(default_factory=time.monotonic)
 
 
+class Background(msgspec.Struct, frozen=True):
+    """How a batch line is sent: once, to this instance, and only into capacity that nobody else wants."""
+
+    instance: str
+    quiet_s: float
+
+
 class InferenceRequest(RequestHead, frozen=True, kw_only=True):
     key: KeySpec
     body: JsonBody | FormBody | RawBody
@@ -40,6 +49,7 @@ class InferenceRequest(RequestHead, frozen=True, kw_only=True):
     """Requests of one session go to the same model of a split, and to the same replica."""
     line: RequestLine | None = None
     """Set for a request to one of the paths that its model lists."""
+    background: Background | None = None
 
     @property
     def streams_text(self) -> bool:
@@ -105,6 +115,8 @@ class Outcome(msgspec.Struct, frozen=True):
     wake_s: float = 0
     first_byte_at: float | None = None
     price: Price | None = None
+    was_admitted: bool = False
+    """A worker has said that the request got a slot. For a batch line it always says so."""
 
     @property
     def status(self) -> int:

@@ -13,7 +13,15 @@ from poold.domain.events import AuditSink
 from poold.domain.inference import Backend, Call, RequestLine, Source
 from poold.domain.wire import operations as ops
 from poold.domain.wire.operations import Peer
-from poold.net.headers import KEY_HEADER, LINE_HEADER, METERED_HEADER, PATIENCE_HEADER, PRIORITY_HEADER, SLOT_HEADER
+from poold.net.headers import (
+    BACKGROUND_HEADER,
+    KEY_HEADER,
+    LINE_HEADER,
+    METERED_HEADER,
+    PATIENCE_HEADER,
+    PRIORITY_HEADER,
+    SLOT_HEADER,
+)
 from poold.net.server.api import Admit, Api, MoreRoutes
 from poold.net.server.guard import cluster_guard
 from poold.net.server.reply import OpenReplies, Reply
@@ -85,6 +93,8 @@ async def _proxy(
                 METERED_HEADER in headers,
                 _line_in(headers.get(LINE_HEADER, "")) if endpoint is UPSTREAM else None,
             )
+            if BACKGROUND_HEADER in headers:
+                call.quiet_s = _number(headers[BACKGROUND_HEADER], 0)
             ticket.on_drop = call.drop_body
             answer = await reply.attempt(backend.infer(request.match_info["alias"], call, reply))
         except Exception as error:

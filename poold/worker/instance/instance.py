@@ -99,7 +99,7 @@ class Instance(InstanceState):
             granted=None if self.step is None else self.step.level,
             resizing=self.resizing,
             needed=self.needed,
-            retrying=self._retry or (self.phase is Phase.FAILED and self.slots.queued > 0),
+            retrying=self._retry or (self.phase is Phase.FAILED and bool(self.slots.queued or self.slots.batch.queue)),
         )
         return pending_trigger(self.phase, inputs)
 
@@ -219,6 +219,7 @@ class Instance(InstanceState):
         self._report(EventKind.STARTED, note=started.how if started else "")
 
     async def _sleep(self) -> None:
+        await self.slots.batch.until_revoked_are_gone()
         if slept := await self.driver.sleep(self.record.depth):
             self.record.set_slept(slept)
         paused = f"{len(self.slots.held)} request(s) paused" if self.record.paused else ""

@@ -63,6 +63,7 @@ class InstanceState(ABC):
             self._load_changed,
             surroundings.now,
         )
+        self.slots.batch.changed = self.reconsider
         self._signal = asyncio.Event()
         self._suspicion = asyncio.Event()
         self._failure: EngineFailure | None = None
@@ -85,7 +86,7 @@ class InstanceState(ABC):
     def needed(self) -> bool:
         if self.record.leaving or self._halting:
             return False
-        return bool(self.slots.queued or self.record.wanted or self.spec.always_on)
+        return bool(self.slots.queued or self.slots.batch.queue or self.record.wanted or self.spec.always_on)
 
     @property
     def is_dormant(self) -> bool:
@@ -233,6 +234,8 @@ class InstanceState(ABC):
     def _update_admission(self) -> None:
         winding_down = (self.yielding or self.asked is not None or self.record.leaving) and not self.overtime
         closed = self.step or winding_down or self._halting or self._suspicion.is_set() or self.driver.exited
+        if self.step or winding_down or self._halting:
+            self.slots.batch.keep_at_most(0)
         self.slots.set(is_open=self.phase is Phase.ACTIVE and not closed, capacity=self.spec.slots)
 
     @abstractmethod

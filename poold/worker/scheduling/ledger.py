@@ -76,6 +76,9 @@ class Occupant:
     """Since when it has waited for its GPUs, if requests are waiting."""
     wanted: bool = False
     """It should start although no request waits."""
+    has_batch: bool = False
+    """Batch lines run on it or wait for it. They hold off its idle sleep and other batch work, and nothing else."""
+    batch_quiet_s: float = 0
     asked: Level | None = None
     """The level that an operator has asked for."""
     why_asked: str = "on request"

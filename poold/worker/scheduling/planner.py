@@ -20,6 +20,7 @@ from poold.worker.scheduling.ledger import Ledger, Occupant
 from poold.worker.scheduling.turns import Turns, replaces
 
 _IN_USE_S = 60
+_BETWEEN_LINES_S = 1
 
 
 def decide(ledger: Ledger, now: float) -> Decision:
@@ -55,6 +56,9 @@ class _Planner:
         for each in candidates:
             if (each.wanted or each.waiting_since is not None) and not each.is_waited_for(now):
                 self._plan_warm_start(ledger.occupants[each.id])
+        for each in candidates:
+            if each.has_batch and not each.wanted and each.waiting_since is None:
+                self._plan_warm_start(ledger.occupants[each.id], for_batch=True)
         for each in [each for each in ledger if each.level is not Level.UNLOADED]:
             self._sleep_if_idle(each)
         return self._decision
@@ -115,7 +119,7 @@ class _Planner:
             self._begin(target, evictions)
         self._reserve(ledger.occupants[target.id], evictions)
 
-    def _plan_warm_start(self, target: Occupant) -> None:
+    def _plan_warm_start(self, target: Occupant, *, for_batch: bool = False) -> None:
         """A start that no request waits for goes last, and evicts no model that is in use."""
         if target.waiting_since is not None:
             self._decision.review_by(target.probation_until)
@@ -124,9 +128,13 @@ class _Planner:
         idle = []
         for other in self._ledger.neighbours(target):
             quiet_at = max(other.last_used + other.policy.min_awake_s, held_until(other, target))
-            if other.awake and quiet_at > self._now:
+            if for_batch:
+                # The second term bridges the gap between two lines of another batch.
+                between_lines = other.idle_since + _BETWEEN_LINES_S if other.awake else -math.inf
+                quiet_at = max(quiet_at, other.last_used + target.batch_quiet_s, between_lines)
+            if (other.awake or for_batch) and quiet_at > self._now:
                 self._decision.review_by(quiet_at)
-            elif not other.busy:
+            elif not (other.busy or (for_batch and other.awake and other.has_batch)):
                 idle.append(other)
         if is_early := target.warm_start_at > self._now:
             self._decision.review_by(target.warm_start_at)
@@ -139,7 +147,7 @@ class _Planner:
             self._claimed.update(eviction.victim.id for eviction in evictions)
 
     def _sleep_if_idle(self, occupant: Occupant) -> None:
-        if occupant.moving or occupant.asked is not None or occupant.id in self._claimed:
+        if occupant.moving or occupant.has_batch or occupant.asked is not None or occupant.id in self._claimed:
             return
         self._decision.review_by(ladder.next_rung_at(occupant, self._now))
         goal = ladder.due_level(occupant, self._now)
@@ -175,6 +183,7 @@ class _Planner:
             mover, step = evictions[0].victim, self._eviction_step(evictions[0], target, f"to {verb} {target.name}")
         else:
             why = "" if target.waiting_since is None or target.always_on else "for a request"
+            why = why or ("for a batch" if target.has_batch else "")
             mover, step = target, Step(target.id, Level.ACTIVE, why, overdue=target.overdue_at <= now)
         for other in self._obstacles(mover, step.level):
             if gives_way(other, target, now):

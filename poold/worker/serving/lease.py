@@ -12,7 +12,7 @@ class LeaseClass(Enum):
     INTERACTIVE = auto()
     """A client waits for the reply. The lease takes a slot, and counts as use of the model."""
     BACKGROUND = auto()
-    """poold's own work, such as a probe. The lease takes no slot, but the engine does not sleep under it."""
+    """A probe, which takes no slot and holds off a sleep, or a batch line, which borrows a slot and gives way."""
 
 
 class Waiter(Protocol):

@@ -1,10 +1,16 @@
 """An instance's request slots, and the queue for them."""
 
 import asyncio
+import math
 from collections.abc import Callable, Iterator
 
 from poold.domain.errors import Code, PoolError
+from poold.worker.serving.batch_slots import BatchSlots
 from poold.worker.serving.lease import Lease, LeaseClass, Waiter
+
+# Batch lines leave one in so many slots free, and take only one in so many of a model that clients use.
+_KEPT_FREE = 16
+_BESIDE_CLIENTS = 4
 
 
 class _Queue:
@@ -67,6 +73,8 @@ class Slots:
         self.stragglers: set[Lease] = set()
         """Those that had it already when the instance last had to yield."""
         self.background: set[Lease] = set()
+        self.batch = BatchSlots(self._batch_limit)
+        self._last_asked_at = -math.inf
         self._name = name
         self._capacity = capacity
         self._max_queue = max_queue
@@ -90,6 +98,7 @@ class Slots:
     def set(self, *, is_open: bool, capacity: int) -> None:
         self._open, self._capacity = is_open, capacity
         self._admit()
+        self.batch.admit()
 
     def new_lease(self, key: str = "", priority: int = 0) -> Lease:
         """An interactive lease, which holds nothing until it is acquired."""
@@ -97,7 +106,7 @@ class Slots:
 
     def try_acquire(self, lease: Lease) -> bool:
         if self._open and len(self.held) < self._capacity:
-            self.held.add(lease)
+            self._hold(lease)
             return True
         return False
 
@@ -136,6 +145,8 @@ class Slots:
             self.held.remove(lease)
             if self._queue.by_age:
                 self._admit()
+            if self.batch.queue:
+                self.batch.admit()
             if was_straggler := lease in self.stragglers:
                 self.stragglers.remove(lease)
             if not self.held or (was_straggler and not self.stragglers):
@@ -157,6 +168,7 @@ class Slots:
     def refuse_all(self, error: PoolError) -> None:
         for lease in list(self._queue):
             lease.revoke(error)
+        self.batch.refuse_waiting(error)
 
     def revoke_held(self, error: PoolError) -> None:
         for lease in list(self.held):
@@ -172,8 +184,22 @@ class Slots:
         while self._queue and self._open and len(self.held) < self._capacity:
             lease = self._queue.pop()
             if not lease.waiter.cancelled():
-                self.held.add(lease)
+                self._hold(lease)
                 lease.waiter.set_result(None)
+
+    def _hold(self, lease: Lease) -> None:
+        self.held.add(lease)
+        self._last_asked_at = lease.since
+        if self.batch.running:
+            self.batch.keep_at_most(self._capacity - len(self.held))
+
+    def _batch_limit(self) -> int:
+        if not self._open:
+            return 0
+        free = self._capacity - len(self.held) - (max(self._capacity // _KEPT_FREE, 1) if self._capacity > 1 else 0)
+        # Every running line slows the engine's other requests a little.
+        is_in_use = self._now() < self._last_asked_at + self.batch.quiet_s
+        return min(free, max(self._capacity // _BESIDE_CLIENTS, 1)) if is_in_use else free
 
     def _make_place(self, key: str, priority: int) -> None:
         # Even with max_queue = 0, one request must wait at a sleeping instance in order to wake it.

@@ -19,7 +19,7 @@ from schemathesis.specs.openapi.checks import response_schema_conformance
 
 from poold.domain.wire import operations as ops
 
-ROLES = {"admin": "router", "manager": "manager", "worker": "worker"}
+ROLES = {"admin": "router", "client": "router", "manager": "manager", "worker": "worker"}
 EXAMPLES = 8
 REPAIRS = 12
 # Random names would meet only 404s.
@@ -33,7 +33,7 @@ def harmless(value, folder, dead_url):
     if not isinstance(value, dict):
         return value
     fixed = {"args": [], "env": {}, "loras": {}, "fake": True, "engine": "vllm", "model_name": "org/absent"}
-    fixed |= {"min_replicas": 0}
+    fixed |= {"min_replicas": 0, "command": [], "image": None, "url": dead_url, "base_url": dead_url}
     fixed |= {"model_path": str(folder / "absent"), "worker_url": dead_url}
     fields = {name: fixed.get(name, harmless(each, folder, dead_url)) for name, each in value.items()}
     is_spec = fields.keys() & {"alias", "model_name", "model_path"}

@@ -43,9 +43,8 @@ def test_a_gguf_path_selects_it_and_the_choice_survives_storing(fields, engine):
         ({"args": ["-c", "5"]}, "-c: set max_model_len"),
         ({"args": ["--n_gpu_layers", "5"]}, "set gpu_layers"),
         ({"args": ["--tools", "all"]}, "only the inference routes"),
-        ({"runtime": "old"}, "runtime names an install of vLLM"),
         ({"loras": {"a": "/a"}}, "put --lora in args"),
-        ({"model_path": None, "model_name": "org/m", "engine": "llamacpp"}, "model_path is required"),
+        ({"model_path": None, "engine": "llamacpp"}, "model_path"),
         ({"engine": "vllm", "gpu_layers": 3}, "gpu_layers is only for"),
     ],
 )

@@ -51,7 +51,7 @@ def test_reads_what_the_official_writer_wrote(header):
 
 
 def test_skips_long_values_and_reads_on(tmp_path):
-    values = {"llama.text": "x" * 5000, "llama.scores": [0.5] * 5000, "llama.block_count": 3}
+    values = {"llama.text": "x" * 200_000, "llama.scores": [0.5] * 5000, "llama.block_count": 3}
     assert read_model(write_header(tmp_path / "m.gguf", **values))[0] == {"block_count": 3}
 
 

@@ -1,25 +1,20 @@
 """`poold connect`, which prints a client's settings."""
 
-import os
-
-import aiohttp
 import click
 from attrs import frozen
 from yarl import URL
 
-from poold.cli import client
+from poold.cli.api_client import connect_as_client
 from poold.cli.client import PoolAddress
 from poold.cli.client_settings import CLIENTS, KEY_VARIABLE, ModelCard, PoolOffer
 from poold.cli.command import with_target
-from poold.cli.exits import Exit, Failed
+from poold.cli.exits import Failed
 from poold.cli.output.screen import Screen
 from poold.config.schema import RouterConfig
 from poold.domain import codec
 from poold.domain.checks import did_you_mean, shown
-from poold.domain.errors import Code, PoolError
 from poold.net.headers import QUEUE_TIMEOUT_HEADER
 from poold.net.server.guard import is_loopback
-from poold.net.tls import client_tls
 
 _LONGEST_REPLY_S = 1200
 # An agent's own instructions and tools take up to half of this.
@@ -86,29 +81,6 @@ def _choose(wanted: str | None, cards: tuple[ModelCard, ...], suitable: list[Mod
 
 async def _ask_pool(target: PoolAddress) -> tuple[str, tuple[ModelCard, ...], bool, int]:
     """The router's URL, its models, whether it needs a key, and its queue's timeout."""
-    async with client.connect(target) as pool:
-        url, config = pool.url, pool.config
-    keys = (
-        os.environ.get(KEY_VARIABLE, "").strip(),
-        target.admin_key,
-        config.router.admin_key,
-        *config.router.api_keys,
-    )
-    key = next(filter(None, keys), None)
-    connector = aiohttp.TCPConnector(ssl=client_tls(config.tls, config.origin) or True)
-    try:
-        async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(20)) as session:
-            for headers in ({}, {"Authorization": f"Bearer {key}"}) if key else ({},):
-                async with session.get(f"{url}/v1/models", headers=headers, allow_redirects=False) as reply:
-                    if reply.status == 200:
-                        timeout_s = int(reply.headers.get(QUEUE_TIMEOUT_HEADER, RouterConfig().queue_timeout_s))
-                        return url, codec.from_json(await reply.read(), _Cards).data, bool(headers), timeout_s
-                    if reply.status != 401:
-                        raise PoolError(Code.MANAGER_UNAVAILABLE, f"{url}/v1/models answered {reply.status}.")
-    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-        raise PoolError(
-            Code.MANAGER_UNAVAILABLE, f"The router at {url} cannot be asked: {error or 'no answer'}."
-        ) from None
-    raise Failed(
-        f"The poold at {url} {'refused the' if key else 'needs a'} key. Set {KEY_VARIABLE} to yours.", Exit.DENIED
-    )
+    async with connect_as_client(target) as api, api.open("GET", "/models") as reply:
+        timeout_s = int(reply.headers.get(QUEUE_TIMEOUT_HEADER, RouterConfig().queue_timeout_s))
+        return api.url, codec.from_json(await reply.read(), _Cards).data, await api.needs_key(), timeout_s

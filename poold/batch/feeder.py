@@ -1,0 +1,267 @@
+"""Keeps each model's instances supplied with lines, from all batches.
+
+A worker decides when a line may run or wake a model. The feeder decides which lines wait there, and for which instance.
+"""
+
+import asyncio
+import math
+import time
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from poold.batch.backlog import Backlog, Line, LineSource
+from poold.batch.sending import Again, send_line
+from poold.config.schema import BatchConfig
+from poold.domain.errors import Code, PoolError, as_pool_error
+from poold.domain.wire.routes import Readiness, Route, Target
+from poold.manager.cluster.controller import Controller
+from poold.net.descriptors import descriptor_shares
+from poold.router.dispatch.request import ReplyWriter
+from poold.router.router import Router
+from poold.util.tasks import Tasks, cancel, restart_on_error, set_within
+from poold.util.units import MIB
+
+_TICK_S = 0.25
+_MOST_LINES = 4096
+_MOST_BYTES = 16 * MIB
+# So that sending does not hold up the event loop.
+_LINES_AT_A_TIME = 16
+# A model keeps a GPU from another key's batch for so many times quiet_s, and at least for so long.
+_TURN_IN_QUIET_TIMES = 5
+_SHORTEST_TURN_S = 10
+
+
+class _Attempt(NamedTuple):
+    line: Line
+    target: Target | None
+    writer: ReplyWriter
+
+
+class _Lane:
+    """The work for one model or adapter."""
+
+    def __init__(self) -> None:
+        self.backlog = Backlog()
+        self.attempts: dict[asyncio.Task[None], _Attempt] = {}
+        self.sent: Counter[str] = Counter()
+        self.suspects: Counter[int] = Counter()
+        """The lines under way, by the number of crashes that each has been in."""
+        self.resting_until: dict[str, float] = {}
+        """By instance, after an error that was not the line's."""
+        self.last_error = ""
+        self.is_awake = False
+        self.since = time.monotonic()
+        """When `is_awake` last changed."""
+        self.yields_to: _Lane | None = None
+
+    @property
+    def keys(self) -> set[str]:
+        return self.backlog.keys | {each.line.source.key.name for each in self.attempts.values()}
+
+
+class Feeder:
+    def __init__(self, router: Router, controller: Controller, config: Callable[[], BatchConfig], tasks: Tasks) -> None:
+        self._router = router
+        self._controller = controller
+        self._config = config
+        self._tasks = tasks
+        self._lanes: dict[str, _Lane] = {}
+        self._replicas: dict[str, int] = {}
+        self._lines = self._bytes = 0
+        self._most_lines = min(_MOST_LINES, max(descriptor_shares().requests // 2, 1))
+        self._has_room = asyncio.Event()
+        tasks.spawn(self._run())
+
+    def add(self, source: LineSource, spans: dict[str, "array[int]"]) -> None:
+        for name, each in spans.items():
+            self._lane(name).backlog.add(source, each)
+        self._has_room.set()
+
+    async def remove(self, source: LineSource) -> None:
+        """Return once none of its lines is under way."""
+        while True:
+            for lane in self._lanes.values():
+                lane.backlog.remove(source)
+            if not (running := [task for task in self._tasks_of(source) if not task.done()]):
+                return
+            await cancel(*running)
+
+    def why_waiting(self, names: Iterable[str]) -> str:
+        for name, lane in ((name, self._lanes[name]) for name in names if name in self._lanes):
+            route = self._router.table.route_for(name)
+            instances = self._controller.instances_of(route.alias) if route else []
+            if lane.yields_to:
+                return f"{name} has left its GPU to another key's batch."
+            if lane.is_awake:
+                return lane.last_error or f"The free slots of {name} are taken."
+            if (
+                instances
+                and all(each.batch_requests is None for each in instances)
+                and lane.since < time.monotonic() - 5
+            ):
+                return f"The hosts of {name} need a newer poold to run batches."
+            told = [each.error or (each.detail and f"{name} is {each.detail}.") for each in instances]
+            return next(
+                filter(None, [*told, route.why_none if route else None, lane.last_error]),
+                f"{name} waits for a GPU that is quiet.",
+            )
+        return ""
+
+    def is_running(self, source: LineSource) -> bool:
+        return any(
+            each.line.source is source
+            for lane in self._lanes.values()
+            if lane.is_awake
+            for each in lane.attempts.values()
+        )
+
+    def _tasks_of(self, source: LineSource) -> list[asyncio.Task[None]]:
+        attempts = (each for lane in self._lanes.values() for each in lane.attempts.items())
+        return [task for task, attempt in attempts if attempt.line.source is source]
+
+    def _lane(self, name: str) -> _Lane:
+        return self._lanes.get(name) or self._lanes.setdefault(name, _Lane())
+
+    @restart_on_error
+    async def _run(self) -> None:
+        review_at = 0.0
+        while True:
+            await set_within(self._has_room, _TICK_S if self._lanes else None)
+            self._has_room.clear()
+            if (now := time.monotonic()) >= review_at:
+                review_at = now + _TICK_S
+                self._review(now)
+            # The lane with the fewest lines under way goes first, since all share the limits on lines and bytes.
+            for name, lane in sorted(self._lanes.items(), key=lambda each: len(each[1].attempts)):
+                if lane.backlog.size and not lane.yields_to:
+                    self._fill(name, lane, now)
+            await asyncio.sleep(0)
+
+    def _fill(self, name: str, lane: _Lane, now: float) -> None:
+        route = self._router.table.route_for(name)
+        targets = [each for each in _targets_of(name, route) if lane.resting_until.get(each.id, 0) <= now]
+        for _ in range(_LINES_AT_A_TIME):
+            target = _choose(targets, lane)
+            if (route and not target) or self._lines >= self._most_lines or self._bytes >= _MOST_BYTES:
+                return
+            if not route and lane.resting_until.get("", 0) > now:
+                return
+            line = lane.backlog.take(now, len(lane.attempts), max(+lane.suspects, default=0))
+            if line is None:
+                return
+            self._start(lane, _Attempt(line, target, ReplyWriter()))
+        self._has_room.set()
+
+    def _start(self, lane: _Lane, attempt: _Attempt) -> None:
+        line, crashes, instance = attempt.line, len(attempt.line.crashes), attempt.target.id if attempt.target else ""
+
+        def count(step: int) -> None:
+            self._lines += step
+            self._bytes += step * line.span.size
+            lane.sent[instance] += step
+            lane.suspects[crashes] += step
+
+        def ended(task: asyncio.Task[None]) -> None:
+            del lane.attempts[task]
+            count(-1)
+            self._has_room.set()
+
+        count(1)
+        task = self._tasks.spawn(self._send(lane, attempt))
+        lane.attempts[task] = attempt
+        task.add_done_callback(ended)
+
+    async def _send(self, lane: _Lane, attempt: _Attempt) -> None:
+        line, target, writer = attempt
+        began = time.monotonic()
+        try:
+            again = await send_line(self._router, line, target, self._config().quiet_s, writer)
+        except Exception as error:
+            again = Again("", as_pool_error(error))
+        if again is None:
+            lane.last_error = ""
+            return
+        home = self._lane(again.model) if again.model else lane
+        home.backlog.put_back(line)
+        gave_way = again.error.code is Code.MODEL_NOT_READY
+        if not again.is_lines_fault and not (gave_way and time.monotonic() - began > _TICK_S / 5):
+            lane.last_error = "" if gave_way else again.error.message
+            pause_s = _TICK_S / 5 if gave_way else again.error.retry_after_s
+            lane.resting_until[target.id if target else ""] = time.monotonic() + pause_s
+
+    def _review(self, now: float) -> None:
+        self._lanes = {name: lane for name, lane in self._lanes.items() if lane.backlog.size or lane.attempts}
+        table, lines = self._router.table, Counter[str]()
+        targets = {name: _targets_of(name, table.route_for(name)) for name in self._lanes}
+        for name, lane in self._lanes.items():
+            awake = {each.id for each in targets[name] if each.readiness is Readiness.AWAKE}
+            if bool(awake) != lane.is_awake:
+                lane.is_awake, lane.since = bool(awake), now
+            if awake and not any(lane.sent[each] for each in awake):
+                _recall(lane, awake)
+            if route := table.route_for(name):
+                lines[route.alias] += lane.backlog.size + len(lane.attempts)
+        self._take_turns(targets, now)
+        wanted = {alias: math.ceil(count / _capacity(table.routes[alias])) for alias, count in lines.items()}
+        for alias in self._replicas.keys() | wanted.keys():
+            self._controller.set_batch_replicas(alias, wanted.get(alias, 0))
+        self._replicas = wanted
+
+    def _take_turns(self, targets: dict[str, list[Target]], now: float) -> None:
+        """A worker never evicts a model for a batch while it has lines, so a lane yields by sending no more.
+
+        It does so only for another key. One key's work goes model by model, with the fewest swaps.
+        """
+        turn_s = max(_TURN_IN_QUIET_TIMES * self._config().quiet_s, _SHORTEST_TURN_S)
+        overdue = [
+            (name, lane) for name, lane in self._lanes.items() if not lane.is_awake and now - lane.since > turn_s
+        ]
+        for name, lane in self._lanes.items():
+            if other := lane.yields_to:
+                # The other may be kept out by clients too, and then yielding would only leave the GPU idle.
+                if (
+                    other.is_awake
+                    or other not in self._lanes.values()
+                    or (not lane.attempts and lane.is_awake and now - lane.since > turn_s / 4)
+                ):
+                    lane.yields_to, lane.since = None, now
+                elif lane.attempts:
+                    lane.since = now
+            elif lane.is_awake and now - lane.since > turn_s:
+                own = {each.id for each in targets[name]}
+                blocked = (each for rival, each in overdue if any(own.intersection(at.rivals) for at in targets[rival]))
+                lane.yields_to = next((each for each in blocked if each.keys - lane.keys), None)
+
+
+def _targets_of(name: str, route: Route | None) -> list[Target]:
+    return (
+        [each for each in route.targets if each.takes_batches and name in (route.alias, *each.loras)] if route else []
+    )
+
+
+def _capacity(route: Route) -> int:
+    return route.targets[0].capacity if route.targets else 1 << 30
+
+
+def _choose(targets: list[Target], lane: _Lane) -> Target | None:
+    """An awake instance gets a few lines more than it runs, so that no slot waits for the next.
+
+    Any other gets one, which wakes it when its GPU allows, if there is work enough for it.
+    """
+    awake = [each for each in targets if each.readiness is Readiness.AWAKE]
+    if not awake or lane.backlog.size > sum(each.capacity for each in awake):
+        asleep = [each for each in targets if each not in awake]
+        enough = asleep[: max(math.ceil(lane.backlog.size / asleep[0].capacity), 1)] if asleep else []
+        if unasked := next((each for each in enough if not lane.sent[each.id]), None):
+            return unasked
+    with_room = (each for each in awake if lane.sent[each.id] < each.capacity + each.capacity // 8 + 1)
+    return min(with_room, key=lambda each: lane.sent[each.id] / each.capacity, default=None)
+
+
+def _recall(lane: _Lane, awake: set[str]) -> None:
+    """The last lines must not wait for a GPU that may never be quiet, while another instance has nothing to do."""
+    for _, target, writer in lane.attempts.values():
+        if target and target.id not in awake:
+            writer.end(PoolError(Code.MODEL_NOT_READY, "Another instance is awake."))

@@ -1,0 +1,185 @@
+"""The operations on files, and the removal of those that have expired."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from poold.batch.folder import BatchFolder
+from poold.config.schema import BatchConfig
+from poold.domain import codec
+from poold.domain.checks import shown
+from poold.domain.errors import Code, PoolError, invalid
+from poold.domain.wire import batches as b
+from poold.domain.wire.messages import Done
+from poold.manager.state.registry import Change, Registry, Table
+from poold.util.errors import is_disk_full
+from poold.util.threads import in_own_thread
+from poold.util.units import GIB, MIB
+
+StoredT = TypeVar("StoredT", b.StoredFile, b.StoredBatch)
+
+MAX_FILES = 10_000
+SECONDS_A_DAY = 86_400
+_LONGEST_NAME = 255
+_UPLOAD_GONE_AFTER_S = 300
+
+
+class Files:
+    def __init__(self, registry: Registry, folder: BatchFolder, config: Callable[[], BatchConfig]) -> None:
+        self.folder = folder
+        self._registry = registry
+        self._table = registry.files
+        self._config = config
+        self._uploads: dict[str, tuple[int, float]] = {}
+        """The size of each upload under way, and the time of its last part."""
+
+    def used_bytes(self) -> int:
+        return sum(self._segments().values())
+
+    def lack_of_space(self, more: int = 0) -> str | None:
+        limit_gb = self._config().max_total_gb
+        if self.used_bytes() + more <= limit_gb * GIB:
+            return None
+        return f"Batch files would take more than max_total_gb ({limit_gb:g}). Delete some, or raise that limit."
+
+    async def write_upload(self, chunk: b.UploadChunk) -> Done:
+        size, limit_mb, now = (
+            max(chunk.offset + len(chunk.data), chunk.at_least),
+            self._config().max_file_mb,
+            time.time(),
+        )
+        if chunk.id in self._table:
+            raise invalid("That upload has ended.")
+        if size > limit_mb * MIB:
+            raise PoolError(Code.REQUEST_TOO_LARGE, f"The file is larger than max_file_mb ({limit_mb:g}). Split it.")
+        if size >= self._uploads.get(chunk.id, (0, 0))[0]:
+            others = sum(
+                each
+                for name, (each, at) in self._uploads.items()
+                if name != chunk.id and at > now - _UPLOAD_GONE_AFTER_S
+            )
+            too_many = len(self._table) >= MAX_FILES and f"The pool holds {MAX_FILES:,} files already. Delete some."
+            if why := too_many or self.lack_of_space(others + size):
+                raise PoolError(Code.REQUEST_TOO_LARGE, why)
+        self._uploads[chunk.id] = size, now
+        with disk_errors(self.folder):
+            await in_own_thread(lambda: self.folder.write(chunk.id, chunk.offset, chunk.data, durable=False))
+        return Done()
+
+    async def end_upload(self, end: b.UploadEnd) -> b.FileObject:
+        if end.id not in self._table:
+            with disk_errors(self.folder):
+                await in_own_thread(lambda: self.folder.write(end.id, end.size, b"", durable=True))
+            file = self.new_file(
+                end.id, end.filename, "batch", end.caller, (b.Segment(end.id, end.size),), end.expires_after
+            )
+            await self._registry.edit(lambda: [self._table.change(end.id, file)])
+        self._uploads.pop(end.id, None)
+        return owned(self._table, end.id, end.caller, "file").view
+
+    async def drop_upload(self, chunk: b.UploadChunk) -> Done:
+        self._uploads.pop(chunk.id, None)
+        await self.remove_unused([b.Segment(chunk.id, 0)])
+        return Done()
+
+    def new_file(
+        self,
+        file_id: str,
+        name: str,
+        purpose: str,
+        owner: b.Caller,
+        segments: tuple[b.Segment, ...],
+        expiry: b.Expiry | None,
+    ) -> b.StoredFile:
+        now, keep_s = time.time(), self._config().keep_days * SECONDS_A_DAY
+        view = b.FileObject(
+            id=file_id,
+            bytes=sum(each.size for each in segments),
+            created_at=int(now),
+            expires_at=round(int(now) + min(keep_s, expiry.seconds if expiry else keep_s)),
+            filename=name[:_LONGEST_NAME],
+            purpose=purpose,
+        )
+        return b.StoredFile(view=view, owner=owner, segments=segments)
+
+    async def get(self, request: b.OwnedId) -> b.FileObject:
+        return owned(self._table, request.id, request.caller, "file").view
+
+    async def read(self, query: b.ChunkQuery) -> b.FileChunk:
+        segments = owned(self._table, query.id, query.caller, "file").segments
+        with disk_errors(self.folder):
+            return b.FileChunk(await in_own_thread(self.folder.read, segments, query.offset))
+
+    async def list_files(self, request: b.OwnedPage) -> b.ObjectPage:
+        wanted = (each for each in self._table.values() if request.query.purpose in (None, each.view.purpose))
+        return page_of(wanted, request, MAX_FILES, lambda each: each.view)
+
+    async def delete(self, request: b.OwnedId) -> b.DeletedFile:
+        await self._delete([owned(self._table, request.id, request.caller, "file")])
+        return b.DeletedFile(id=request.id)
+
+    async def delete_expired(self) -> None:
+        now, keep_s = time.time(), self._config().keep_days * SECONDS_A_DAY
+        self._uploads = {name: each for name, each in self._uploads.items() if each[1] > now - _UPLOAD_GONE_AFTER_S}
+        await self._delete(
+            [each for each in self._table.values() if min(each.view.expires_at, each.view.created_at + keep_s) <= now]
+        )
+
+    async def remove_abandoned(self) -> None:
+        await in_own_thread(self.folder.remove_abandoned, self._segments())
+
+    async def remove_unused(self, segments: Iterable[b.Segment]) -> None:
+        """A batch that is under way keeps its input, even if that file has been deleted."""
+        await in_own_thread(self.folder.remove, {each.name for each in segments} - self._segments().keys())
+
+    async def _delete(self, files: list[b.StoredFile]) -> None:
+        def plan() -> Iterable[Change]:
+            return [self._table.change(each.view.id, None) for each in files]
+
+        if files:
+            await self._registry.edit(plan, essential=True)
+            await self.remove_unused(segment for each in files for segment in each.segments)
+
+    def _segments(self) -> dict[str, int]:
+        groups = [each.segments for each in self._table.values()]
+        groups += [(*each.input, *each.output, *each.errors) for each in self._registry.jobs.values() if each.input]
+        return {segment.name: segment.size for group in groups for segment in group}
+
+
+def owned(table: Table[StoredT], object_id: str, caller: b.Caller, kind: str) -> StoredT:
+    """Another key's object looks like one that does not exist."""
+    if (found := table.get(object_id)) is None or not caller.may_see(found.owner):
+        raise PoolError(Code.NOT_FOUND, f"There is no {kind} {shown(object_id)}.")
+    return found
+
+
+def page_of(
+    stored: Iterable[StoredT], request: b.OwnedPage, limit: int, view: Callable[[StoredT], object]
+) -> b.ObjectPage:
+    """The cursor holds even if its object has been deleted, since ids sort by age."""
+    query, limit = request.query, request.query.limit or limit
+    newest_first = query.order == "desc"
+    found = sorted(
+        (each for each in stored if request.caller.may_see(each.owner)),
+        key=lambda each: each.view.id,
+        reverse=newest_first,
+    )
+    if after := query.after:
+        found = [each for each in found if (each.view.id < after if newest_first else each.view.id > after)]
+    page = found[:limit]
+    return b.ObjectPage(
+        data=tuple(codec.write(view(each)) for each in page),
+        first_id=page[0].view.id if page else None,
+        last_id=page[-1].view.id if page else None,
+        has_more=len(found) > limit,
+    )
+
+
+@contextmanager
+def disk_errors(folder: BatchFolder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        code = Code.RESOURCE_INSUFFICIENT if is_disk_full(error) else Code.INTERNAL_ERROR
+        raise PoolError(code, f"The batch folder {folder.path} cannot be used: {error.strerror}.") from None

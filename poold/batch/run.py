@@ -1,0 +1,251 @@
+"""One batch, from its validation to its end. Each step goes on from what the store holds, in any term."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from attrs import evolve, frozen
+
+from poold.batch.feeder import Feeder
+from poold.batch.files import Files, disk_errors
+from poold.batch.folder import new_id
+from poold.batch.lines import LineIndex, Span, id_of_result, index_lines, numbered_lines, parse_line, result_line
+from poold.batch.results import LineResult, Results
+from poold.config.schema import BatchConfig
+from poold.domain.access import KeySpec, is_reserved
+from poold.domain.errors import PoolError
+from poold.domain.events import EventKind
+from poold.domain.wire import batches as b
+from poold.manager.state.registry import Change, Registry
+from poold.router.router import Router
+from poold.telemetry.events import EventFeed
+from poold.util.tasks import restart_on_error, set_within
+from poold.util.threads import in_own_thread
+from poold.util.units import MIB
+
+_SAVE_EVERY_S = 0.5
+_RETRY_S = 1
+_MOST_UNSAVED_BYTES = 16 * MIB
+_PACE_OVER_S = 60
+_UNRUN_AT_A_TIME = 5000
+
+
+@frozen(kw_only=True)
+class RunContext:
+    config: Callable[[], BatchConfig]
+    registry: Registry
+    files: Files
+    router: Router
+    feeder: Feeder
+    events: EventFeed
+    on_result: Callable[[LineResult], None]
+
+
+class BatchRun:
+    """It is the `LineSource` of its lines."""
+
+    def __init__(self, batch_id: str, context: RunContext) -> None:
+        self._id = batch_id
+        self._context = context
+        self._folder = context.files.folder
+        self._results = Results(batch_id, context.registry, self._folder)
+        self.endpoint = b.BATCH_ENDPOINTS[self._stored.view.endpoint]
+        self.key: KeySpec = KeySpec(name=self._stored.owner.key)
+        self.news = asyncio.Event()
+        """Set when the batch may be able to take its next step."""
+        self._trouble: str | None = None
+        self._models: list[str] = []
+        self._unanswered = 0
+        self._pace: deque[tuple[float, int]] = deque()
+        self._keys_seen: object = None
+        self._is_revoked = False
+
+    @property
+    def is_held(self) -> bool:
+        return self._trouble is not None or self._results.unsaved_bytes > _MOST_UNSAVED_BYTES
+
+    @property
+    def _stored(self) -> b.StoredBatch:
+        return self._context.registry.jobs[self._id]
+
+    def view(self) -> b.BatchObject:
+        view, feeder = self._stored.view, self._context.feeder
+        if view.status != "in_progress" or self._trouble:
+            return evolve(view, waiting_for=self._trouble)
+        if not feeder.is_running(self):
+            return evolve(view, waiting_for=feeder.why_waiting(self._models) or None)
+        since, before = self._pace[0] if self._pace else (0, self._unanswered)
+        answered = before - self._unanswered
+        return evolve(
+            view, seconds_left=round(self._unanswered * (time.monotonic() - since) / answered) if answered else None
+        )
+
+    async def read(self, span: Span) -> bytes:
+        with disk_errors(self._folder):
+            return await asyncio.to_thread(self._folder.read, self._stored.input, *span)
+
+    def finish(self, result: LineResult) -> None:
+        self._results.add(result)
+        self._context.on_result(result)
+        self._unanswered -= 1
+        if not self._unanswered or self._results.unsaved_bytes > _MOST_UNSAVED_BYTES / 4:
+            self.news.set()
+
+    @restart_on_error
+    async def run(self) -> None:
+        steps = {"validating": self._work, "in_progress": self._work, "finalizing": self._end, "cancelling": self._end}
+        while step := steps.get(self._stored.view.status):
+            try:
+                await self._results.save()
+                await step()
+                self._trouble = None
+            except PoolError as error:
+                self._trouble = error.message
+                await asyncio.sleep(_RETRY_S)
+
+    async def _work(self) -> None:
+        self._follow_key()
+        await self._context.router.table.sync()
+        with disk_errors(self._folder):
+            index = await in_own_thread(self._index, self._stored)
+        if self._stored.view.in_progress_at is None and not await self._begin(index):
+            return
+        self._trouble, self._models = None, list(index.spans)
+        self._unanswered = sum(len(spans) for spans in index.spans.values()) // 2
+        try:
+            self._context.feeder.add(self, index.spans)
+            while self._unanswered and self._stored.view.status == "in_progress" and not self._has_expired:
+                await set_within(self.news, _SAVE_EVERY_S)
+                self.news.clear()
+                await self._keep_up()
+        finally:
+            await self._context.feeder.remove(self)
+        await self._move("in_progress", "finalizing")
+
+    def _index(self, stored: b.StoredBatch) -> LineIndex:
+        """Only the first look at the file can fail the batch. Later, a line whose model is gone fails by itself."""
+        is_new, resolve = stored.view.in_progress_at is None, self._context.router.pipeline.resolve
+
+        def model_for(name: str, custom_id: str) -> str:
+            try:
+                return resolve(name, self.key, custom_id)[0]
+            except PoolError:
+                if is_new:
+                    raise
+                return name
+
+        with self._folder.open(stored.input[0]) as file:
+            limit = self._context.config().max_lines if is_new else None
+            return index_lines(file, stored.view.endpoint, limit, model_for, self._answered(stored))
+
+    async def _begin(self, index: LineIndex) -> bool:
+        if index.problems:
+            await self._move("validating", "failed", errors=b.LineProblems(data=tuple(index.problems)))
+            return False
+        model = next(iter(index.names)) if len(index.names) == 1 else None
+        counts = b.RequestCounts(total=index.total)
+        if await self._move("validating", "in_progress", request_counts=counts, model=model):
+            self._emit(EventKind.BATCH_STARTED, f"has begun, with {index.total:,} line(s)")
+        return True
+
+    async def _keep_up(self) -> None:
+        now = time.monotonic()
+        self._pace.append((now, self._unanswered))
+        while self._pace[0][0] < now - _PACE_OVER_S:
+            self._pace.popleft()
+        try:
+            has_grown = bool(self._results.unsaved or self._trouble)
+            await self._results.save()
+            self._trouble = self._context.files.lack_of_space() if has_grown else None
+            if not self._follow_key():
+                await self._move("in_progress", "cancelling")
+        except PoolError as error:
+            self._trouble = error.message
+
+    def _follow_key(self) -> bool:
+        """Take the key's present settings. Return False if it has been revoked, or has expired."""
+        owner, policy = self._stored.owner, self._context.router.table.policy
+        if not is_reserved(owner.key) and policy is not self._keys_seen:
+            keys = self._context.registry.keys.values()
+            found = next((key for key in keys if (key.name, str(key.created_at)) == (owner.key, owner.since)), None)
+            self._keys_seen, self.key, self._is_revoked = policy, found or self.key, found is None
+        return not self._is_revoked and (self.key.expires_at is None or self.key.expires_at > time.time())
+
+    async def _end(self) -> None:
+        """The lines that have not run go to the error file, so that every `custom_id` is accounted for."""
+        view = self._stored.view
+        counts = view.request_counts
+        is_whole = counts.completed + counts.failed == counts.total
+        # The status is fixed before the first such line is written, so the next leader ends the batch in the same way.
+        status = (
+            "cancelled"
+            if view.status == "cancelling"
+            else "completed"
+            if is_whole and not view.expired_at
+            else "expired"
+        )
+        if status == "expired" and not view.expired_at:
+            await self._move(view.status, view.status, expired_at=int(time.time()))
+        if not is_whole:
+            why = "was cancelled" if status == "cancelled" else "expired"
+            unrun = self._unrun(self._stored, (f"batch_{status}", f"The batch {why} before this line had run."))
+            with disk_errors(self._folder):
+                while lines := await in_own_thread(lambda: list(islice(unrun, _UNRUN_AT_A_TIME))):
+                    for line in lines:
+                        self._results.add(LineResult(line, is_success=False))
+                    await self._results.save()
+        await self._move(view.status, status)
+
+    def _unrun(self, stored: b.StoredBatch, error: tuple[str, str]) -> Iterator[bytes]:
+        answered = self._answered(stored)
+        with self._folder.open(stored.input[0]) as file:
+            for _, _, data in numbered_lines(file):
+                if (custom_id := parse_line(data).custom_id) not in answered:
+                    yield result_line(custom_id, None, error)
+
+    def _answered(self, stored: b.StoredBatch) -> set[str]:
+        return set(map(id_of_result, self._folder.lines((*stored.output, *stored.errors))))
+
+    @property
+    def _has_expired(self) -> bool:
+        return time.time() >= self._stored.view.expires_at
+
+    async def _move(self, old: str, new: str, **fields: Any) -> bool:
+        """Return False if the status is no longer `old`, as after a cancellation."""
+        registry, before = self._context.registry, self._stored
+        fields = fields if new == old else {"status": new, f"{new}_at": int(time.time())} | fields
+
+        def plan() -> Iterable[Change]:
+            if (stored := self._stored).view.status == old:
+                stored = evolve(stored, view=evolve(stored.view, **fields))
+                yield from [registry.jobs.change(self._id, stored)] if new in b.UNDER_WAY else self._ended(stored)
+
+        await registry.edit(plan, essential=True)
+        view = self._stored.view
+        if view.status == new and new not in b.UNDER_WAY:
+            counts, problem = view.request_counts, view.errors and view.errors.data[0]
+            figures = f"{counts.completed:,} line(s) answered and {counts.failed:,} failed"
+            self._emit(
+                EventKind.BATCH_ENDED, f"has failed: {problem.message}" if problem else f"is {new}, with {figures}"
+            )
+            await self._context.files.remove_unused(before.input)
+        return view.status == new
+
+    def _ended(self, stored: b.StoredBatch) -> Iterator[Change]:
+        registry, ids = self._context.registry, dict[str, Any]()
+        for kind, segments in (("output", stored.output), ("error", stored.errors)):
+            if segments:
+                ids[f"{kind}_file_id"] = file_id = new_id("file-")
+                about = file_id, f"{self._id}_{kind}.jsonl", "batch_output", stored.owner
+                yield registry.files.change(
+                    file_id, self._context.files.new_file(*about, segments, stored.output_expires_after)
+                )
+        yield registry.jobs.change(
+            self._id, evolve(stored, view=evolve(stored.view, **ids), input=(), output=(), errors=())
+        )
+
+    def _emit(self, kind: EventKind, what: str) -> None:
+        self._context.events.emit(kind, f"{self._id} of {self.key.name} {what}", model=self._stored.view.model)

@@ -1,0 +1,200 @@
+"""Files and batches during one term of the leading manager."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from attrs import evolve
+
+from poold.batch.feeder import Feeder
+from poold.batch.files import SECONDS_A_DAY, Files, owned, page_of
+from poold.batch.folder import BatchFolder
+from poold.batch.results import LineResult
+from poold.batch.run import BatchRun, RunContext
+from poold.config.schema import Config
+from poold.domain.errors import Code, PoolError, invalid
+from poold.domain.wire import batches as b
+from poold.domain.wire import operations as ops
+from poold.manager.leader import Leader
+from poold.manager.state.registry import Change
+from poold.router.router import Router
+from poold.telemetry import metrics
+from poold.telemetry.events import EventFeed
+from poold.util.tasks import Tasks
+
+MAX_UNDER_WAY = 100
+"""For each key."""
+_WINDOW_S = 24 * 3600
+_PAGE = 20
+_EXPIRE_EVERY_S = 5
+_SWEEP_EVERY_S = 3600
+
+
+class BatchService:
+    def __init__(
+        self, leader: Leader, events: EventFeed, config: Callable[[], Config], router: Callable[[], Awaitable[Router]]
+    ) -> None:
+        """`router` is asked for only once a batch is to run."""
+        self._leader = leader
+        self._registry = leader.registry
+        self._jobs = leader.registry.jobs
+        self._events = events
+        self._config = config
+        self._router = router
+        # Pools that are given the same folder must not take each other's files for abandoned ones.
+        folder = Path(config().batch.dir or config().state_dir / "batch") / leader.controller.term.store_id
+        self._files = files = Files(leader.registry, BatchFolder(folder), lambda: config().batch)
+        self._tasks = Tasks()
+        self._context: RunContext | None = None
+        self._runs: dict[str, BatchRun] = {}
+        self._lines = Counter(completed=0, failed=0)
+        self._is_stopped = False
+        handlers: dict[ops.Operation[Any, Any], Callable[[Any], Awaitable[Any]]] = {
+            ops.WRITE_UPLOAD: files.write_upload,
+            ops.END_UPLOAD: files.end_upload,
+            ops.DROP_UPLOAD: files.drop_upload,
+            ops.GET_FILE: files.get,
+            ops.READ_FILE: files.read,
+            ops.LIST_FILES: files.list_files,
+            ops.DELETE_FILE: files.delete,
+            ops.CREATE_BATCH: self._create,
+            ops.GET_BATCH: self._get,
+            ops.LIST_BATCHES: self._list,
+            ops.CANCEL_BATCH: self._cancel,
+        }
+        is_unshared = config().manager.etcd and len(config().cluster.managers) > 1 and not config().batch.dir
+        for operation, handler in handlers.items():
+            leader.on(operation, _refuse_without_folder if is_unshared and operation is ops.WRITE_UPLOAD else handler)
+        leader.tasks.spawn(self._serve_term())
+
+    async def stop(self) -> None:
+        """Send no more lines. The next leader goes on."""
+        self._is_stopped = True
+        await self._tasks.close()
+
+    def families(self) -> Iterator[metrics.Family]:
+        views = [each.view for each in self._jobs.values()]
+        by_status: dict[metrics.Labels, float] = {
+            (status,): sum(each.status == status for each in views) for status in b.STATUSES
+        }
+        counts = [each.request_counts for each in views if each.status in b.UNDER_WAY]
+        left = sum(each.total - each.completed - each.failed for each in counts)
+        yield metrics.gauge("poold_batches", "The batches that are kept.", ("status",), by_status)
+        yield metrics.gauge("poold_batch_lines_left", "Their lines that have no result yet.", (), {(): left})
+        outcomes: dict[metrics.Labels, float] = {(outcome,): count for outcome, count in self._lines.items()}
+        yield metrics.counter("poold_batch_lines_total", "Lines that have got a result.", ("outcome",), outcomes)
+        yield metrics.gauge(
+            "poold_batch_bytes", "What counts against max_total_gb.", (), {(): self._files.used_bytes()}
+        )
+
+    async def _serve_term(self) -> None:
+        try:
+            for batch_id in sorted(each for each, stored in self._jobs.items() if stored.view.status in b.UNDER_WAY):
+                self._tasks.spawn(self._run(batch_id))
+            self._tasks.every(_EXPIRE_EVERY_S, self._delete_expired)
+            self._tasks.every(_SWEEP_EVERY_S, self._files.remove_abandoned)
+            await self._files.remove_abandoned()
+            await asyncio.get_running_loop().create_future()
+        finally:
+            await self.stop()
+
+    async def _run(self, batch_id: str) -> None:
+        router = await self._router()
+        self._context = context = self._context or RunContext(
+            config=lambda: self._config().batch,
+            registry=self._registry,
+            files=self._files,
+            router=router,
+            feeder=Feeder(router, self._leader.controller, lambda: self._config().batch, self._tasks),
+            events=self._events,
+            on_result=self._count,
+        )
+        if batch_id not in self._runs:
+            self._runs[batch_id] = run = BatchRun(batch_id, context)
+            try:
+                await run.run()
+            finally:
+                del self._runs[batch_id]
+
+    def _count(self, result: LineResult) -> None:
+        self._lines["completed" if result.is_success else "failed"] += 1
+
+    async def _create(self, order: b.BatchOrder) -> b.BatchObject:
+        def plan() -> Iterable[Change]:
+            if order.id in self._jobs:
+                return
+            asked, now = order.batch, int(time.time())
+            file = owned(self._registry.files, asked.input_file_id, order.caller, "file")
+            if file.view.purpose != "batch":
+                raise invalid("input_file_id names the results of a batch, and not an upload.", "input_file_id")
+            if sum(each.owner == order.caller and bool(each.input) for each in self._jobs.values()) >= MAX_UNDER_WAY:
+                raise PoolError(
+                    Code.WORKER_BUSY,
+                    f"This key has {MAX_UNDER_WAY} batches under way. Wait for some to end.",
+                    retry_after_s=60,
+                )
+            view = b.BatchObject(
+                id=order.id,
+                endpoint=asked.endpoint,
+                input_file_id=asked.input_file_id,
+                completion_window=asked.completion_window,
+                created_at=now,
+                expires_at=now + _WINDOW_S,
+                metadata=asked.metadata,
+            )
+            stored = b.StoredBatch(
+                view=view, owner=order.caller, input=file.segments, output_expires_after=asked.output_expires_after
+            )
+            yield self._jobs.change(order.id, stored)
+
+        async def create() -> None:
+            await self._registry.edit(plan)
+            if not self._is_stopped:
+                self._tasks.spawn(self._run(order.id))
+
+        await self._leader.tasks.run_shielded(create())
+        return owned(self._jobs, order.id, order.caller, "batch").view
+
+    async def _get(self, request: b.OwnedId) -> b.BatchObject:
+        return self._view(owned(self._jobs, request.id, request.caller, "batch"))
+
+    async def _list(self, request: b.OwnedPage) -> b.ObjectPage:
+        return page_of(self._jobs.values(), request, _PAGE, self._view)
+
+    async def _cancel(self, request: b.OwnedId) -> b.BatchObject:
+        def plan() -> Iterable[Change]:
+            stored = owned(self._jobs, request.id, request.caller, "batch")
+            if stored.view.status in ("validating", "in_progress"):
+                view = evolve(stored.view, status="cancelling", cancelling_at=int(time.time()))
+                yield self._jobs.change(request.id, evolve(stored, view=view))
+            elif stored.view.status not in ("cancelling", "cancelled"):
+                raise invalid(f"The batch is {stored.view.status}, so it cannot be cancelled.")
+
+        await self._registry.edit(plan, essential=True)
+        if run := self._runs.get(request.id):
+            run.news.set()
+        return self._jobs[request.id].view
+
+    def _view(self, stored: b.StoredBatch) -> b.BatchObject:
+        return run.view() if (run := self._runs.get(stored.view.id)) else stored.view
+
+    async def _delete_expired(self) -> None:
+        def is_old(view: b.BatchObject) -> bool:
+            ended_at = view.completed_at or view.failed_at or view.cancelled_at or view.expired_at or view.created_at
+            return (
+                view.status not in b.UNDER_WAY
+                and ended_at + self._config().batch.keep_days * SECONDS_A_DAY <= time.time()
+            )
+
+        with suppress(PoolError):
+            await self._files.delete_expired()
+            if old := [each for each, stored in self._jobs.items() if is_old(stored.view) and each not in self._runs]:
+                await self._registry.edit(lambda: [self._jobs.change(each, None) for each in old], essential=True)
+
+
+async def _refuse_without_folder(_: object) -> None:
+    raise invalid("A pool with several managers needs dir under [batch]: a folder that they all share.")

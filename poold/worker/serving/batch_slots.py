@@ -1,0 +1,79 @@
+"""The slots that batch lines borrow from an instance. Each is taken back as soon as anyone else needs it."""
+
+import asyncio
+from collections.abc import Callable
+
+from poold.domain.errors import Code, PoolError
+from poold.util.tasks import ChangeSignal
+from poold.worker.serving.lease import Lease, LeaseClass
+
+
+class BatchSlots:
+    def __init__(self, limit: Callable[[], int]) -> None:
+        """`limit` gives the number of lines that may run now."""
+        self.running: dict[Lease, None] = {}
+        self.queue: dict[Lease, None] = {}
+        self.quiet_s = 0.0
+        """For how long a model must have been unused before these lines may evict it."""
+        self.changed: Callable[[], None] = lambda: None
+        """Called when lines begin to wait with none running, and when the last line is gone."""
+        self._limit = limit
+        self._revoked: set[Lease] = set()
+        self._released = ChangeSignal()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.running or self.queue)
+
+    async def acquire(self, key: str, quiet_s: float, now: float) -> Lease:
+        lease, self.quiet_s = Lease(self, LeaseClass.BACKGROUND, key, 0, now), quiet_s
+        lease.waiter = granted = asyncio.get_running_loop().create_future()
+        self.queue[lease] = None
+        self.admit()
+        if len(self.queue) == 1 and not self.running:
+            self.changed()
+        try:
+            await granted
+        except asyncio.CancelledError:
+            lease.release()
+            raise
+        return lease
+
+    def admit(self) -> None:
+        while self.queue and len(self.running) < self._limit():
+            del self.queue[lease := next(iter(self.queue))]
+            if not lease.waiter.cancelled():
+                self.running[lease] = None
+                lease.waiter.set_result(None)
+
+    def keep_at_most(self, count: int) -> None:
+        """The newest lines give way first, since they lose the least work."""
+        while len(self.running) > max(count, 0):
+            next(reversed(self.running)).revoke(PoolError(Code.MODEL_NOT_READY, "The line gave way to other work."))
+
+    def refuse_waiting(self, error: PoolError) -> None:
+        for lease in list(self.queue):
+            lease.revoke(PoolError(error.code, error.message))
+
+    async def until_revoked_are_gone(self) -> None:
+        await self._released.until(lambda: not self._revoked)
+
+    def revoke(self, lease: Lease, error: PoolError) -> None:
+        if lease in self.running:
+            del self.running[lease]
+            self._revoked.add(lease)
+            lease.end(error)
+        elif lease in self.queue:
+            del self.queue[lease]
+            if not lease.waiter.cancelled():
+                lease.waiter.set_exception(error)
+
+    def free(self, lease: Lease) -> None:
+        self.running.pop(lease, None)
+        self.queue.pop(lease, None)
+        if lease in self._revoked:
+            self._revoked.remove(lease)
+            self._released.announce()
+        self.admit()
+        if not self.has_work:
+            self.changed()
