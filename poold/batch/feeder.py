@@ -53,7 +53,7 @@ class _Lane:
         self.last_error = ""
         self.is_awake = False
         self.since = time.monotonic()
-        """When `is_awake` last changed."""
+        """When `is_awake` or `yields_to` last changed, or when it last had lines under way after yielding."""
         self.yields_to: _Lane | None = None
 
     @property
@@ -232,7 +232,8 @@ class Feeder:
             elif lane.is_awake and now - lane.since > turn_s:
                 own = {each.id for each in targets[name]}
                 blocked = (each for rival, each in overdue if any(own.intersection(at.rivals) for at in targets[rival]))
-                lane.yields_to = next((each for each in blocked if each.keys - lane.keys), None)
+                if other := next((each for each in blocked if each.keys - lane.keys), None):
+                    lane.yields_to, lane.since = other, now
 
 
 def _targets_of(name: str, route: Route | None) -> list[Target]:
