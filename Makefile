@@ -4,7 +4,7 @@ BINARY ?= dist/poold
 BIN := .venv/bin
 export PYTHON
 
-.PHONY: help run demo binary install test test-fast bench soak lint clean
+.PHONY: help run demo binary install test test-fast test-hosts bench soak lint clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
@@ -23,6 +23,9 @@ test: .venv/installed-dev ## Run every test, also those on the CPU build of vLLM
 
 test-fast: .venv/installed-dev ## Run the quick tests
 	$(BIN)/python -m pytest -m "not vllm and not slow" $(PYTEST_ARGS)
+
+test-hosts: .venv/installed-dev ## Run one model over two daemons with the CPU build of vLLM
+	TEST_SEVERAL_HOSTS=1 $(MAKE) test PYTEST_ARGS="tests/real/test_fleet.py -k two_hosts"
 
 bench: .venv/installed-dev ## Run the benchmarks; AFFINITY_TRACE=PATH and SAVINGS_TRACE=PATH add those that need one
 	scripts/install-peers

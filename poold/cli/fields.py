@@ -26,6 +26,7 @@ _COMMAND_LINES = ("args", "command", "stop_command")
 FIELDS_HELP = (
     f"Fields: {', '.join(field.name for field in attrs.fields(ModelSpec) if field.name != 'alias')}. "
     "Write an entry of a table as labels.rack=a or sleep.level1_after_s=60, a list as fallbacks=a,b, "
+    'hours as awake_hours="Mon-Fri 08:00-18:00; Sat 10:00-14:00", '
     'and flags as args="--flag value" or command="server --port {port}".'
 )
 
@@ -118,6 +119,8 @@ def _value(field: str, text: str) -> Any:
         return text
     if not known or get_origin(known.type) is not tuple or text.startswith("["):
         return _json_or_text(text)
+    if field == "awake_hours":
+        return [entry.strip() for entry in text.split(";") if entry.strip()]
     try:
         return shlex.split(text) if field in _COMMAND_LINES else text.replace(",", " ").split()
     except ValueError as error:

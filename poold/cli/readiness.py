@@ -39,7 +39,7 @@ async def until_ready(
         screen.result(model, f"{model.alias} is {model.status}. {model.error or ''}".strip())
         return
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-    moved_at = time.monotonic()
+    moved_at, version = time.monotonic(), model.version
     with screen.progress() as report:
         while True:
             try:
@@ -49,11 +49,16 @@ async def until_ready(
                     raise
                 report("waiting for poold to answer again")
             else:
+                if model.rolled_back and model.version > version:
+                    screen.result(model)
+                    raise Failed(model.rolled_back)
                 failed = _failed(model, old)
                 if _is_moving(model):
                     moved_at = time.monotonic()
                 stuck = time.monotonic() - moved_at > _PENDING_TIMEOUT_S
-                if failed or stuck or _is_ready(model, old) or time.monotonic() > deadline:
+                # The pool is about to go back to the last spec that ran, and then says why.
+                awaits_rollback = model.is_on_trial and model.status is not ModelStatus.RUNNING
+                if (failed and not awaits_rollback) or stuck or _is_ready(model, old) or time.monotonic() > deadline:
                     break
                 report(f"{model.alias}: {_doing(model)}")
             await asyncio.sleep(_POLL_S)
@@ -87,14 +92,20 @@ def _failed(model: ModelView, old: Collection[str]) -> InstanceReport | None:
 
 def _is_moving(model: ModelView) -> bool:
     return model.status is ModelStatus.STARTING or any(
-        each.status is Status.STARTING or each.leaving for each in model.instances
+        each.status is Status.STARTING or each.leaving or _is_changing_adapters(each, model) for each in model.instances
     )
+
+
+def _is_changing_adapters(instance: InstanceReport, model: ModelView) -> bool:
+    """A sleeper gets them as it wakes. An adapter that has failed is about to be rolled back."""
+    return instance.awake and (instance.adapters_pending or bool(instance.adapter_error and model.is_on_trial))
 
 
 def _is_ready(model: ModelView, old: Collection[str]) -> bool:
     return (
         len(model.instances) >= max(model.min_replicas, 1)
         and not model.misplaced
+        and not any(_is_changing_adapters(each, model) for each in model.instances)
         and all(each.launch_hash == model.wanted_launch_hash for each in model.instances)
         and all(each.status is Status.RUNNING and each.id not in old for each in model.instances)
     )

@@ -15,7 +15,7 @@ MOVED = {
     "cli.screen": "cli.output.screen",
     "cli.simulate": "cli.commands.simulate",
     "cli.status": "cli.commands.status",
-    "cli.workers": "cli.commands.workers",
+    "cli.workers": "cli.commands.fleet.workers",
     "daemon.leftovers": "daemon.orphans",
     "daemon.succession": "daemon.handover.sockets",
     "domain.fitting": "domain.models.fitting",

@@ -38,6 +38,7 @@ _KEYS = {
         "max_log_mb",
         "reserve_gib",
         "sleep_ram_gib",
+        "weights_limit_gib",
         "labels",
     },
     "batch": {"max_file_mb", "max_lines", "max_total_gb", "keep_days", "quiet_s"},

@@ -146,6 +146,7 @@ class WorkerConfig:
     max_log_mb: float = field(default=20, validator=positive)
     reserve_gib: float = field(default=0.5, validator=not_negative)
     sleep_ram_gib: float | None = field(default=None, validator=not_negative)
+    weights_limit_gib: float | None = field(default=None, validator=not_negative)
     simulated_gpus: tuple[float, ...] = field(
         default=(),
         validator=must_be("sizes in GiB, each 0.1 or more", lambda sizes: min(sizes, default=1) >= 0.1),
@@ -294,6 +295,7 @@ class WebhookConfig:
         EventKind.WORKER_LOST,
         EventKind.CRASH_LOOP,
         EventKind.START_FAILED,
+        EventKind.ROLLED_BACK,
         EventKind.STILL_PENDING,
         EventKind.BUDGET_LOW,
         EventKind.BUDGET_SPENT,

@@ -177,6 +177,7 @@ class Roles:
     async def _start_worker(self, stack: AsyncExitStack) -> None:
         self.worker = worker = Worker(self._config, self._environ, self._files, self.urls[Role.WORKER])
         stack.push_async_callback(worker.close)
+        worker.supervisor.connect = self._network.worker
         if self._takes_over:
             # No engine may be put to sleep before the predecessors' requests have been counted.
             worker.supervisor.scheduler.stop()

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
 
@@ -117,3 +118,7 @@ class UsageBatch:
     router: str = field(validator=checks.name)
     id: str
     rows: tuple[UsageRow, ...]
+
+
+CALLER: ContextVar[str] = ContextVar("caller", default="")
+"""In words, who has made the admin call that is being served."""

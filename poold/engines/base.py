@@ -26,7 +26,7 @@ Progress = Callable[[str], None]
 
 # The fields that only some engines take.
 _ENGINE_FIELDS = """
-    gpu_layers runtime loras kv_cache_tokens tool_parser reasoning_parser
+    gpu_layers runtime loras kv_cache_tokens tool_parser reasoning_parser revision hosts
     command image health_path stop_command sleep_call wake_call url api_key served_name
 """
 _IMPLIED = (("command", "command"), ("url", "remote"))
@@ -64,6 +64,18 @@ class Command:
     """These override the host's environment and the spec's `env`."""
     default_env: dict[str, str] = field(factory=dict)
     launcher: str = "process"
+
+
+@frozen(kw_only=True)
+class Rendezvous:
+    """How one member of an engine that spans hosts finds the others."""
+
+    rank: int
+    leader: str
+    port: int
+    own_address: str
+    interface: str | None
+    """The network interface that has `own_address`."""
 
 
 @frozen(kw_only=True)
@@ -178,9 +190,21 @@ class Engine(EngineRules, Protocol):
         """Do the part of a start that needs no GPU, such as a download. Long work must keep calling `progress`."""
         return await self.inspect(spec)
 
+    async def download(self, spec: ModelSpec, progress: Progress) -> None:
+        """Get the model's files. Unlike `fetch`, this works on a host that lacks the engine's program."""
+        await self.fetch(spec, progress)
+
     @abstractmethod
     async def command(self, spec: ModelSpec, allocation: Allocation, port: int) -> Command:
         """The command that serves `spec.alias` on 127.0.0.1 at `port`."""
+
+    def member_command(self, command: Command, spec: ModelSpec, allocation: Allocation, place: Rendezvous) -> Command:
+        """The command, changed for one of several hosts. This is called only if `hosts` is among `own_fields`."""
+        return command
+
+    def can_change_adapters(self, spec: ModelSpec, version: str | None) -> bool:
+        """Whether the running engine can. Its control is then an `AdapterControl`."""
+        return False
 
     def container(self, spec: ModelSpec) -> Container | None:
         """None if the engine runs on the host itself."""

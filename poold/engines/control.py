@@ -90,3 +90,15 @@ class PauseControl(SleepControl, Protocol):
 
     async def pause(self, level: Level) -> None:
         """Sleep, and keep the requests in flight. They go on at the next `wake`."""
+
+
+@runtime_checkable
+class AdapterControl(Control, Protocol):
+    """The control of an engine that `can_change_adapters`."""
+
+    async def load_adapter(self, name: str, source: str) -> None: ...
+
+    async def unload_adapter(self, name: str) -> None:
+        """Requests in flight keep the adapter. This is idempotent."""
+
+    async def forget_prefixes(self) -> None: ...

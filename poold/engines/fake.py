@@ -14,7 +14,7 @@ from poold.domain.models.spec import ModelSpec
 from poold.engines.base import Command, Progress
 from poold.engines.own_module import own_module
 from poold.engines.vllm.command import vllm_command
-from poold.engines.vllm.engine import VllmCompatible
+from poold.engines.vllm.compatible import VllmCompatible
 from poold.engines.vllm.install import Package
 
 
@@ -79,7 +79,7 @@ class Fake(VllmCompatible):
         return await self._read(spec, progress)
 
     async def _read(self, spec: ModelSpec, progress: Progress | None) -> ModelFacts:
-        if not spec.model_path:
+        if not (spec.model_path or spec.loras):
             return ModelFacts()
         return await self._facts(spec, await self._files(spec, progress), Package(), progress)
 

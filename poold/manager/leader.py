@@ -16,6 +16,7 @@ from poold.manager.api.overview import Overview
 from poold.manager.api.spending import Spending
 from poold.manager.api.submissions import Submissions
 from poold.manager.api.teams import Teams
+from poold.manager.api.weights import Weights
 from poold.manager.cluster.controller import Controller
 from poold.manager.cluster.membership import Membership
 from poold.manager.state.definitions import merge
@@ -96,7 +97,11 @@ class Leader(ops.Service):
         self.on(
             ops.SUBMIT,
             Submissions(
-                self.registry, self.controller.reconcile_due, self.controller.versions, self.controller.fleet
+                self.registry,
+                self.controller.reconcile_due,
+                self.controller.versions,
+                self.controller.fleet,
+                self.controller.surveyor.last,
             ).submit,
         )
         self.on(ops.LIST_FEATURES, _list_features)
@@ -109,6 +114,14 @@ class Leader(ops.Service):
         self.on(ops.DELETE_MODEL, models.delete)
         self.on(ops.STOP_MODEL, models.stop)
         self.on(ops.RESTART_MODEL, models.restart)
+        self.on(ops.MODEL_HISTORY, models.history)
+        self.on(ops.ROLL_BACK, models.roll_back)
+        self.on(ops.UPDATE_MODEL, models.update)
+        weights = Weights(self.registry, self.controller)
+        self.on(ops.LIST_WEIGHTS, weights.list_weights)
+        self.on(ops.PULL_WEIGHTS, weights.pull)
+        self.on(ops.REMOVE_WEIGHTS, weights.remove)
+        self.on(ops.PRUNE_WEIGHTS, weights.prune)
         self.on(ops.SLEEP_MODEL, fanout.sleep)
         self.on(ops.WAKE_MODEL, fanout.wake)
         self.on(ops.MODEL_LOGS, fanout.logs)

@@ -158,8 +158,8 @@ class Router:
     async def _history(self, _: web.Request) -> web.Response:
         return json_reply(self.metrics.history())
 
-    def _admit_admin(self, request: web.BaseRequest) -> None:
-        Guard(self.config.router.admin_key, "the admin key", self.config.address_of(Role.ROUTER)[0])(request)
+    def _admit_admin(self, request: web.BaseRequest) -> str:
+        return Guard(self.config.router.admin_key, "the admin key", self.config.address_of(Role.ROUTER)[0])(request)
 
     async def _report_usage(self) -> None:
         if (

@@ -7,6 +7,7 @@ from attrs import evolve, field, frozen
 
 from poold.config.schema import Config
 from poold.domain.checks import is_name
+from poold.domain.errors import invalid
 from poold.domain.models.spec import ModelSpec
 
 
@@ -68,6 +69,8 @@ def models_for(names: Iterable[str], config: Config, share: float, max_replicas:
 
 def _unpinned(spec: ModelSpec, share: float) -> ModelSpec:
     """Simulated hosts are all alike, and have no files to size a model from."""
+    if spec.hosts > 1:
+        raise invalid(f"{spec.alias!r} spans hosts, which the simulator cannot do. Leave it out of the config.")
     ranks = max(len(spec.gpu_id) // spec.tensor_groups, 1) if spec.gpu_id else spec.tensor_parallel_size
     return evolve(
         spec,

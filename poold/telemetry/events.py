@@ -17,6 +17,7 @@ _TROUBLE = {
     EventKind.CRASHED,
     EventKind.CRASH_LOOP,
     EventKind.START_FAILED,
+    EventKind.ROLLED_BACK,
     EventKind.WORKER_LOST,
     EventKind.STILL_PENDING,
     EventKind.BUDGET_SPENT,

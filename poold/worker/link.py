@@ -116,7 +116,15 @@ def _change_key(report: HostReport) -> object:
             for name, each in report.instances.items()
         ],
         [
-            (each.allocation, each.spec_hash, each.holdup, each.queued_requests > 0, each.still_serving)
+            (
+                each.allocation,
+                each.spec_hash,
+                each.holdup,
+                each.queued_requests > 0,
+                each.still_serving,
+                each.adapters_pending,
+                each.revision,
+            )
             for each in report.instances.values()
         ],
     )

@@ -129,6 +129,7 @@ class Scheduler:
             if instance.id in decision.settled and instance.asked is not None:
                 instance.settle(ledger.occupants[instance.id].level)
             instance.set_yielding(instance.id in decision.yielding, overtime=instance.id in decision.overtime)
+            instance.span.planned(decision.yield_to.get(instance.id))
             # Requests are refused only after the files have been read, since those may give the instance a share that
             # fits.
             if ledger.occupants[instance.id].can_rise and (error := self.no_room_for(instance)):

@@ -12,9 +12,14 @@ from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.inference import Answer, Backend, Call, NotDelivered, Sink, UpstreamFailed
 from poold.domain.models.instance import Assignment, Holdup, InstanceReport, Level
 from poold.domain.paths import is_listed
+from poold.domain.wire.groups import MemberOrder, MemberState
+from poold.domain.wire.operations import Peer
 from poold.launchers.base import Handle
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import Tasks, first_of, within
+from poold.worker.group.base import GroupSpan
+from poold.worker.group.follower import GroupFollower
+from poold.worker.group.leader import GroupLeader
 from poold.worker.instance.context import InstanceContext
 from poold.worker.instance.driver import Driver
 from poold.worker.instance.instance import Instance
@@ -37,6 +42,8 @@ class Supervisor:
         """`epoch` is the current Unix time. `changed` is called when the worker's report may have changed."""
         self.config = config
         self.instances: dict[str, Instance] = {}
+        self.connect: Callable[[str], Peer] | None = None
+        """Gives the worker at a URL. It is needed for instances that span hosts."""
         loop_time = asyncio.get_running_loop().time
         offset = epoch - loop_time()
         self.now: Callable[[], float] = lambda: loop_time() + offset
@@ -60,6 +67,11 @@ class Supervisor:
 
     def add(self, record: InstanceRecord, driver: Driver) -> Instance:
         instance = self.instances[record.assignment.id] = Instance(record, driver, self._context)
+        if record.assignment.follows:
+            instance.span = GroupFollower(instance, self.scheduler, lambda: self.config, self.now)
+        elif record.assignment.member:
+            assert self.connect
+            instance.span = GroupLeader(instance, self.scheduler, lambda: self.config, self.now, self.connect)
         self._runs[instance.id] = self._tasks.spawn(self._run(instance))
         self.scheduler.kick()
         return instance
@@ -239,7 +251,13 @@ class Supervisor:
         if process and not self._closed:
             error.crash = await target.crash_of(process)
 
+    async def follow(self, order: MemberOrder) -> MemberState:
+        if not isinstance(span := self.find(order.alias).span, GroupFollower):
+            raise invalid(f"The instance {shown(order.alias)} follows no other host.")
+        return await span.take(order)
+
     async def wake(self, instance: Instance) -> None:
+        instance.check_leads()
         if instance.phase is Phase.ACTIVE and instance.step is None and instance.asked is None:
             instance.idle_since = self.now()
             return
@@ -254,11 +272,14 @@ class Supervisor:
 
     async def sleep(self, instance: Instance, level: Level) -> Level:
         """Return the level reached, once the requests in flight have finished."""
+        instance.check_leads()
         if level is Level.ACTIVE:
             await self.wake(instance)
             return level
         if instance.spec.always_on:
-            raise invalid(f"{instance.spec.alias!r} is always_on, so it never sleeps. Turn always_on off first.")
+            why = "is always_on, so it never sleeps. Turn always_on off first"
+            why = "is always_on or within its awake_hours, so it does not sleep" if instance.spec.awake_hours else why
+            raise invalid(f"{instance.spec.alias!r} {why}.")
         starting = (Phase.PREPARING, Phase.PREPARED, Phase.BACKING_OFF)
         await instance.changes.until(
             lambda: instance.phase not in starting or level is Level.UNLOADED or self.scheduler.no_room_for(instance)
@@ -286,7 +307,8 @@ class Supervisor:
         await self._tasks.close()
 
     async def _run(self, instance: Instance) -> None:
-        await instance.run()
+        span = instance.span
+        await (first_of(instance.run(), span.run()) if isinstance(span, GroupSpan) else instance.run())
         if instance.phase is Phase.STOPPED:
             del self.instances[instance.id], self._runs[instance.id]
             self._bases.pop(instance.id, None)

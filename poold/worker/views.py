@@ -24,7 +24,7 @@ def sleep_policy(instance: Instance, defaults: SleepConfig) -> SleepPolicy:
     if trusted is None:
         checkable = record.probe is not None and (record.probe.comparable or record.probe.provisional)
         reloadable = instance.spec.rules.reloads_all_weights(instance.spec) and not record.assignment.facts.quantized
-        trusted = checkable and reloadable
+        trusted = checkable and reloadable and not record.adapter_rank
 
     def chosen(override: float | None, default: float) -> float:
         return default if override is None else override
@@ -89,7 +89,7 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
     if moving_from and record.process and level is not Level.ACTIVE:
         before = residue if moving_from is Phase.ASLEEP else larger_of(shares, grown_to)
         releasing = excess(larger_of(before, instance.driver.measured), held)
-    return Occupant(
+    occupant = Occupant(
         id=instance.id,
         name=spec.alias,
         shares=shares,
@@ -115,7 +115,7 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
         has_batch=slots.batch.has_work,
         batch_quiet_s=slots.batch.quiet_s,
         asked=asked,
-        why_asked=f"since {instance.why_leaving}" if instance.why_leaving else "on request",
+        why_asked=f"since {instance.why_leaving}" if instance.why_leaving else instance.why_asked,
         asked_to_pause=instance.asked_to_pause,
         yielding=instance.yielding,
         yielding_since=instance.yielding_since,
@@ -130,12 +130,13 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
         exclusive=spec.exclusive,
         policy=sleep_policy(instance, defaults),
     )
+    return instance.span.adjust(occupant)
 
 
 def pinned_at_level1(record: InstanceRecord) -> int:
     """The host RAM that the engine takes for its weights at level 1."""
     spec = record.assignment.spec
-    weights = (record.assignment.facts.weights_bytes or 0) * spec.rules.parallelism(spec).copies
+    weights = (record.assignment.facts.weights_bytes or 0) * spec.rules.parallelism(spec).copies // spec.hosts
     if spec.rules.pins_exactly(record.engine_version):
         return weights
     # PyTorch rounds each pinned tensor up to a power of two, so it may take up to twice the weights.
@@ -232,6 +233,11 @@ def report_of(
         collisions=round(stats.collisions.value(now), 1),
         turn_waits_s=round(stats.turn_waits_s.value(now), 1),
         start_s=record.start_s,
+        adapter_rank=record.adapter_rank,
+        adapters_pending=bool(record.stale_adapters),
+        adapter_error=next(
+            (why for name, why in record.adapter_errors.items() if name not in record.stale_adapters), None
+        ),
         ttft_last=stats.ttft.last,
         ttft_avg=stats.ttft.average,
         e2e_last=stats.e2e.last,

@@ -36,9 +36,12 @@ from poold.util.tasks import Tasks, within
 from poold.util.threads import in_own_thread
 from poold.util.units import GIB, MIB
 from poold.worker.devices.monitor import Claim, DeviceMonitor
-from poold.worker.drivers.adoption import Adoption, adopt
+from poold.worker.devices.weights import WeightsStore, WeightsUser
+from poold.worker.drivers.adoption import adopt, on_present_devices
 from poold.worker.drivers.engine import EngineDriver
+from poold.worker.drivers.headless import HeadlessDriver
 from poold.worker.drivers.remote import RemoteDriver
+from poold.worker.drivers.spawner import meeting_of
 from poold.worker.instance.context import DriverContext
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.lifecycle import Phase
@@ -68,9 +71,13 @@ class Worker:
         self.monitor = DeviceMonitor(self._claims, lambda: self.supervisor.scheduler.kick())
         self.supervisor = Supervisor(config, self.monitor, self.events, lambda: self.on_change(), time.time())
         self._environ = environ
+        self._tasks = Tasks()
+        catalog = Catalog(config, environ)
+        self.weights = WeightsStore(lambda: self.config, catalog, files, self.events, self._weights_users, self._tasks)
         self._context = DriverContext(
             config=lambda: self.config,
-            catalog=Catalog(config, environ),
+            catalog=catalog,
+            room_for=self.weights.room_for,
             monitor=self.monitor,
             events=self.events,
             ports=Ports(config.worker),
@@ -86,7 +93,6 @@ class Worker:
         self._known_uuids: list[str] = []
         self._sequence = 0
         self._admission = asyncio.Lock()
-        self._tasks = Tasks()
         self._released = False
 
     @property
@@ -98,6 +104,7 @@ class Worker:
         known = await files.read_or_set_aside(self._gpus_file, _KnownGpus) or _KnownGpus()
         self._known_uuids = [each.uuid for each in known.gpus]
         await self._context.measurements.open(files, config.state_dir / "measurements.json")
+        await self.weights.open()
         records = await read_records(self._context.records, files)
         problem, engines = await asyncio.gather(
             self.monitor.discover(config, self._environ, known=known.gpus),
@@ -121,6 +128,7 @@ class Worker:
         self._tasks.every(_HOUSEKEEPING_EVERY_S, self._list_cached_models)
         self._tasks.every(_HOUSEKEEPING_EVERY_S, self._housekeeping)
         self._tasks.every(_HOUSEKEEPING_EVERY_S, self._keep_standbys)
+        self._tasks.every(_HOUSEKEEPING_EVERY_S, self.weights.keep_up)
 
     def reconfigure(self, config: Config) -> None:
         """Running engines keep the program and the port that they were started with."""
@@ -183,6 +191,8 @@ class Worker:
 
     async def start_instance(self, spec: ModelSpec) -> Instance:
         """Start a model that no manager owns."""
+        if spec.hosts > 1:
+            raise PoolError(Code.INVALID_REQUEST, "A model over several hosts needs a manager. Register it there.")
         try:
             facts = await within(self.inspect(spec), _QUICK_INSPECTION_S)
         except (EngineFailure, TimeoutError):
@@ -270,7 +280,11 @@ class Worker:
 
     def _new_driver(self, record: InstanceRecord, running: RunningEngine | None = None) -> EngineDriver:
         kind = RemoteDriver if record.assignment.spec.rules.is_remote else EngineDriver
-        return kind(record, self._context, running)
+        return (HeadlessDriver if record.assignment.follows else kind)(record, self._context, running)
+
+    def _weights_users(self) -> list[WeightsUser]:
+        records = [each.record for each in self.supervisor.instances.values()]
+        return [WeightsUser(each.assignment, each.last_used or each.created_at) for each in records]
 
     def _resize(self, assignment: Assignment) -> Allocation:
         allocation, spec = assignment.allocation, assignment.spec
@@ -283,35 +297,20 @@ class Worker:
         for record in records:
             if record.port:
                 self._context.ports.keep(record.assignment.id, record.port)
+            if (member := record.assignment.member) and not member.rank:
+                self._context.ports.keep(meeting_of(record.assignment), member.port)
             if not record.is_usable:
                 name = record.assignment.spec.alias
                 log.warning(
                     "An instance of %s needs a newer poold. Its record and its engine are left as they are.", name
                 )
         for adoption in await asyncio.gather(*(adopt(each, self._context) for each in records if each.is_usable)):
-            record = self._on_present_devices(adoption)
+            record = on_present_devices(adoption, self.monitor)
             self.supervisor.add(record, self._new_driver(record, adoption.running))
             if adoption.continues and record.process:
                 name = record.assignment.spec.alias
                 message = f"adopted {name} on {self.config.node.id} (pid {record.process.pid}, {record.phase})"
                 self.events.emit(EventKind.ADOPTED, message, model=name)
-
-    def _on_present_devices(self, adoption: Adoption) -> InstanceRecord:
-        """GPU indices can change over a reboot, and GPUs can be gone."""
-        record, assignment, present = adoption.record, adoption.record.assignment, self.monitor.devices
-        devices = tuple(sorted(index for index, device in present.items() if device.uuid in record.gpu_uuids))
-        if assignment.spec.gpu_id and record.process is None:
-            devices = tuple(index for index in assignment.spec.gpu_id if index in present)
-        unusable = bool(devices and self.monitor.problem and not adoption.continues)
-        if gone := unusable or len(devices) != len(assignment.allocation.devices):
-            log.warning("%s is removed from this host, since its GPUs are gone.", assignment.spec.alias)
-        return evolve(
-            record,
-            assignment=evolve(assignment, allocation=evolve(assignment.allocation, devices=devices)),
-            gpu_uuids=tuple(present[index].uuid for index in devices),
-            unified_memory=not self.monitor.unified.isdisjoint(devices),
-            leaving=record.leaving or gone or record.temporary,
-        )
 
     def _claims(self) -> list[Claim]:
         ledger = self.supervisor.scheduler.ledger()

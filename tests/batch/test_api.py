@@ -3,6 +3,7 @@
 import asyncio
 import json
 import signal
+from contextlib import closing
 
 import openai
 import pytest

@@ -38,9 +38,10 @@ def write_tool_model(folder):
     return str(folder)
 
 
-def write_adapter(folder, rank=8, width=576, layers=30):
+def write_adapter(folder, rank=8, width=576, layers=30, seed=0):
     """A LoRA adapter of random weights for the chat model, strong enough to change what it says."""
-    draw = random.Random(0).gauss
+    draw = random.Random(seed).gauss
+    folder.mkdir(exist_ok=True)
     header, weights = {}, bytearray()
     for layer in range(layers):
         for matrix, shape in (("A", [rank, width]), ("B", [width, rank])):

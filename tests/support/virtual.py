@@ -195,8 +195,8 @@ class VirtualHost:
 
     pinned_per_weight = 1
 
-    def __init__(self, gpus_gib=(24,), *, sleep=None, **worker):
-        self.loop = VirtualLoop()
+    def __init__(self, gpus_gib=(24,), *, sleep=None, loop=None, **worker):
+        self.loop = loop or VirtualLoop()
         self.devices = {at: Device(index=at, total_bytes=size * GIB) for at, size in enumerate(gpus_gib)}
         self.ram_bytes = 1 << 60
         self.config = Config(

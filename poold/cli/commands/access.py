@@ -11,6 +11,7 @@ import click
 from poold.cli.budgets import BUDGET_HEADINGS, budget_cells, budget_from, budget_options
 from poold.cli.client import Pool
 from poold.cli.command import ListingGroup, completing, with_pool
+from poold.cli.durations import seconds_in
 from poold.cli.fields import fields_from
 from poold.cli.output.screen import Screen, moment, table
 from poold.domain import codec
@@ -23,7 +24,6 @@ from poold.domain.wire import operations as ops
 from poold.domain.wire.messages import ByName, Nothing
 from poold.domain.wire.spending import KeyChange
 
-_UNITS_S = {"m": 60, "h": 3600, "d": 86400}
 _UNSETTABLE = {name: name for name in ("models", "rpm", "tpm", "priority", "team", "budget")} | {
     "expires": "expires_at"
 }
@@ -191,8 +191,8 @@ async def remove_split(pool: Pool, screen: Screen, name: str) -> None:
 def _expiry_from(when: str | None) -> float | str | None:
     if when and re.fullmatch(r"[0-9]{10,20}", when):
         return float(when)
-    span = re.fullmatch(r"([0-9]{1,6})([mhd])", when or "")
-    return time.time() + int(span[1]) * _UNITS_S[span[2]] if span else when
+    span_s = seconds_in(when or "")
+    return when if span_s is None else time.time() + span_s
 
 
 def _expiry_of(key: KeyView) -> str:

@@ -12,7 +12,13 @@ from poold.domain.wire.messages import ByAlias, EventQuery, LogQuery
 
 _FOLLOW_EVERY_S = 0.3
 _MOST_EVENTS = 2000
-_TROUBLE = {EventKind.CRASHED, EventKind.CRASH_LOOP, EventKind.START_FAILED, EventKind.WORKER_LOST}
+_TROUBLE = {
+    EventKind.CRASHED,
+    EventKind.CRASH_LOOP,
+    EventKind.START_FAILED,
+    EventKind.ROLLED_BACK,
+    EventKind.WORKER_LOST,
+}
 _WAITING = {EventKind.PENDING, EventKind.STILL_PENDING}
 
 follow_option = click.option("--follow", "-f", "following", is_flag=True, help="Keep printing, until Ctrl-C.")
@@ -26,12 +32,12 @@ follow_option = click.option("--follow", "-f", "following", is_flag=True, help="
 async def logs(pool: Pool, screen: Screen, alias: str, lines: int, following: bool) -> None:
     """Print the logs of a model's engines, from whichever hosts they run on.
 
-    Once there is more than one replica, each line begins with its host and instance.
+    Once there is more than one replica or host, each line begins with its host and instance.
     """
     model = await pool.call(ops.GET_MODEL, ByAlias(alias))
     if not model.instances:
         screen.note(f"{alias} has no engine, as it is {model.status}. {model.error or ''}".strip())
-    cursor, seen = "", {each.id for each in model.instances}
+    cursor, seen = "", {part.id for each in model.instances for part in each.parts}
 
     async def print_new() -> None:
         nonlocal cursor

@@ -7,7 +7,7 @@ import click
 from poold.cli.client import Pool
 from poold.cli.command import ListingGroup, alias_argument, with_pool
 from poold.cli.fields import FIELDS_HELP, TABLES, fields_from, spec_from, spec_options
-from poold.cli.output.model_views import model_details, model_list
+from poold.cli.output.model_views import history_table, model_details, model_list
 from poold.cli.output.screen import Screen
 from poold.cli.readiness import until_ready, wait_options
 from poold.domain import codec
@@ -16,6 +16,7 @@ from poold.domain.models.instance import Level
 from poold.domain.presets import merged
 from poold.domain.wire import messages as m
 from poold.domain.wire import operations as ops
+from poold.domain.wire.fleet import RollbackRequest
 
 
 @click.group(cls=ListingGroup)
@@ -154,6 +155,41 @@ async def restart(pool: Pool, screen: Screen, alias: str, no_wait: bool, timeout
         screen.done(done)
     else:
         await until_ready(pool, screen, before, no_wait, timeout, [each.id for each in before.instances])
+
+
+@models.command()
+@alias_argument
+@wait_options
+@with_pool
+async def update(pool: Pool, screen: Screen, alias: str, no_wait: bool, timeout: float | None) -> None:
+    """Move a Hub model to the newest commit of its branch, and replace its engines in turn."""
+    before = await pool.call(ops.GET_MODEL, m.ByAlias(alias))
+    model = await pool.call(ops.UPDATE_MODEL, m.ByAlias(alias))
+    await until_ready(pool, screen, model, no_wait, timeout, [each.id for each in before.instances])
+
+
+@models.command()
+@alias_argument
+@with_pool
+async def history(pool: Pool, screen: Screen, alias: str) -> None:
+    """List a model's last specs, with who made each and what it changed."""
+    found = await pool.call(ops.MODEL_HISTORY, m.ByAlias(alias))
+    screen.result(found, history_table(found.history))
+
+
+@models.command()
+@alias_argument
+@click.argument("version", type=int, required=False)
+@wait_options
+@with_pool
+async def rollback(
+    pool: Pool, screen: Screen, alias: str, version: int | None, no_wait: bool, timeout: float | None
+) -> None:
+    """Go back to the spec before the present one, or to a VERSION from `poold models history`."""
+    model = await pool.call(ops.ROLL_BACK, RollbackRequest(alias, version))
+    commit = (await pool.call(ops.MODEL_HISTORY, m.ByAlias(alias))).history[-1].commit
+    old = [each.id for each in model.instances if commit and each.revision not in (None, commit)]
+    await until_ready(pool, screen, model, no_wait, timeout, old)
 
 
 @models.command()

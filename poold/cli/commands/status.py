@@ -11,7 +11,7 @@ from rich.text import Text
 
 from poold.cli.client import Pool, is_outage
 from poold.cli.command import follow, with_pool
-from poold.cli.output.model_views import model_list
+from poold.cli.output.model_views import drains_of, model_list
 from poold.cli.output.screen import Cell, Screen, state, table, text
 from poold.domain.errors import PoolError
 from poold.domain.gpus import Device, label
@@ -66,14 +66,16 @@ def _hosts(workers: Sequence[WorkerView], models: Sequence[ModelView], mark: int
         yield text("No worker has joined. `poold doctor` on a worker's host says why.", "yellow")
         return
     rows: list[list[Cell]] = []
+    parts = [part for model in models for each in model.instances for part in each.parts]
     for worker in workers:
-        here = [each for model in models for each in model.instances if each.worker_id == worker.worker_id]
+        here = [each for each in parts if each.worker_id == worker.worker_id]
         devices = [_device(device, here, mark) for device in worker.gpu_info] or [[None, "", ""]]
         rows.append([worker.worker_id, state(worker.status), *devices[0]])
         rows.extend(["", "", *device] for device in devices[1:])
     yield table(("HOST", "STATUS", "DEVICE", "MEMORY", "GiB USED>"), rows)
     yield Text("  ").join(Text.assemble((marks[mark], style), (f" {name}", "dim")) for name, marks, style in _PARTS)
     yield from (text(f"{worker.worker_id}: {worker.error}", "yellow") for worker in workers if worker.error)
+    yield from drains_of(workers)
 
 
 def _device(device: Device, instances: Sequence[InstanceReport], mark: int) -> list[Cell]:

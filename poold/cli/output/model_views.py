@@ -4,23 +4,36 @@ import json
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from rich.console import RenderableType
 from rich.text import Text
 
 from poold.cli.fields import spec_fields
-from poold.cli.output.screen import ago, state, table, text
+from poold.cli.output.screen import ago, moment, state, table, text
+from poold.domain import codec
 from poold.domain.gpus import label
 from poold.domain.models.instance import InstanceReport, Level, Status
-from poold.domain.wire.messages import ModelStatus, ModelView
+from poold.domain.wire.fleet import SpecVersion
+from poold.domain.wire.messages import ModelStatus, ModelView, WorkerView
 from poold.util.units import gib
 
 _LEVELS = {Level.ACTIVE: "awake", Level.SLEEP_1: "sleep 1", Level.SLEEP_2: "sleep 2", Level.UNLOADED: "unloaded"}
 
 
 def place_of(instance: InstanceReport) -> str:
-    devices = instance.allocation.devices
-    return instance.worker_id + (f" {label(devices)}" if devices else "")
+    return " + ".join(
+        part.worker_id + (f" {label(part.allocation.devices)}" if part.allocation.devices else "")
+        for part in instance.parts
+    )
+
+
+def drains_of(workers: Sequence[WorkerView]) -> Iterator[Text]:
+    for worker in workers:
+        if worker.drained_until:
+            yield text(f"{worker.worker_id} is drained until {moment(worker.drained_until)}.", "yellow")
+        for index, until in worker.lent_gpus.items():
+            yield text(f"{worker.worker_id} lends GPU {index}{f' until {moment(until)}' if until else ''}.", "yellow")
 
 
 def level_of(instance: InstanceReport) -> str:
@@ -53,6 +66,8 @@ def model_details(model: ModelView) -> Iterator[RenderableType]:
     yield Text.assemble(text(model.alias, "bold"), " is ", state(model.status))
     if model.error:
         yield text(model.error)
+    if model.rolled_back:
+        yield text(model.rolled_back, "yellow")
     fields = [
         (name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
         for name, value in spec_fields(model).items()
@@ -67,6 +82,22 @@ def model_details(model: ModelView) -> Iterator[RenderableType]:
         yield from (text(f"  | {line}", "dim") for line in (instance.log_excerpt or "").splitlines())
 
 
+def history_table(versions: Sequence[SpecVersion]) -> RenderableType:
+    rows = []
+    before: dict[str, Any] = {"alias": versions[0].spec.alias}
+    for each in versions:
+        fields = codec.write_briefly(each.spec) | ({"commit": each.commit[:10]} if each.commit else {})
+        changes = [
+            f"{name}={json.dumps(fields[name], ensure_ascii=False)}" if name in fields else f"unset {name}"
+            for name in before | fields
+            if before.get(name) != fields.get(name)
+        ]
+        ran = "yes" if each.has_run else "no"
+        rows.append((each.version, moment(each.changed_at), each.changed_by, ran, " ".join(changes) or "a secret"))
+        before = fields
+    return table(("VERSION>", "WHEN", "BY", "RAN", "CHANGE"), rows)
+
+
 def next_step(model: ModelView) -> str:
     alias = shlex.quote(model.alias)
     if model.status is ModelStatus.PENDING or not model.instances:
@@ -78,6 +109,8 @@ def next_step(model: ModelView) -> str:
 
 def _remarks(model: ModelView) -> Iterator[Text]:
     name = text(f"{model.alias}: ", "bold")
+    if model.rolled_back:
+        yield Text.assemble(name, text(model.rolled_back, "yellow"))
     if model.error:
         has_trouble = model.status is ModelStatus.ERROR or (model.min_replicas and not model.instances)
         yield Text.assemble(name, text(model.error), text(f" {next_step(model)}" if has_trouble else "", "dim"))
@@ -94,7 +127,13 @@ def _facts(instance: InstanceReport) -> Iterator[tuple[str, str | int | None]]:
     yield "crashes", instance.crashes
     listening = f"port {instance.port}" if instance.port else "on a Unix socket"
     yield "process", f"pid {instance.pid}, {listening}" if instance.pid else None
+    for part in instance.parts if instance.members else ():
+        yield (
+            f"rank {part.member.rank if part.member else 0}",
+            f"{place_of(part)}, {level_of(part)}, pid {part.pid or '-'}",
+        )
     yield "engine", instance.engine_version
+    yield "commit", instance.revision
     yield "memory", f"holds {gib(instance.held_bytes)}; {instance.allocation.sums}"
     yield "requests", f"{instance.inflight_requests} of {instance.capacity} running, {instance.queued_requests} queued"
     yield "paused", instance.paused_requests

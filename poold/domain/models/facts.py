@@ -1,6 +1,6 @@
 """What is known about a model: from its files, and from its earlier starts."""
 
-from attrs import frozen
+from attrs import field, frozen
 
 from poold.domain.gpus import Device
 from poold.domain.models.cache import CacheShape
@@ -72,6 +72,15 @@ class ModelFacts:
     template_has_tools: bool = False
     advice: tuple[str, ...] = ()
     """Sentences for the model's owner."""
+
+    commit: str | None = None
+    """That of a Hub model."""
+    missing_bytes: int = 0
+    """What this host would still have to download."""
+    adapter_rank: int = 0
+    """The highest rank that the engine must be started for. It is 0 for a model without adapters."""
+    bad_adapters: dict[str, str] = field(factory=dict, hash=False)
+    """By name, each with a sentence that says why the engine cannot use it."""
 
     def measured_on(self, device: Device, count: int) -> Measurement:
         nothing = Measurement(device_name=device.name, devices=count, engine_version=self.engine_version)

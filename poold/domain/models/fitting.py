@@ -254,7 +254,7 @@ def _pinned(spec: ModelSpec, spaces: Sequence[DeviceSpace], host: str) -> list[D
     if absent := [index for index in spec.gpu_id if index not in present]:
         message = f"gpu_id names {label(absent)}, but {host} has {label(present)}."
         raise PoolError(Code.INVALID_REQUEST, message, param="gpu_id")
-    if len(spec.gpu_id) % (ranks := (spec.tensor_parallel_size or 1) * spec.tensor_groups):
+    if len(spec.gpu_id) * spec.hosts % (ranks := (spec.tensor_parallel_size or 1) * spec.tensor_groups):
         message = f"gpu_id names {len(spec.gpu_id)} GPU(s), and the parallel sizes in args need a multiple of {ranks}."
         raise PoolError(Code.INVALID_REQUEST, message, param="gpu_id")
     return [present[index] for index in spec.gpu_id]

@@ -3,7 +3,7 @@
 import secrets
 from enum import IntEnum, StrEnum
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from poold.domain import checks
 from poold.domain.codec import is_known
@@ -46,6 +46,41 @@ def new_instance_id() -> str:
 
 
 @frozen(kw_only=True)
+class GroupMember:
+    """One host's part in an instance that spans several. Its worker treats that part as an instance."""
+
+    group: str
+    """The id of the whole instance, which is also that of rank 0."""
+    rank: int
+    hosts: dict[str, str]
+    """The workers' URLs by their ids. Ranks follow the order of the ids."""
+    port: int = 0
+    """Where the members meet. The worker of rank 0 chooses it."""
+
+    def id_of(self, rank: int) -> str:
+        return f"{self.group}-{rank}" if rank else self.group
+
+    def worker_of(self, rank: int) -> str:
+        return sorted(self.hosts)[rank]
+
+    def url_of(self, rank: int) -> str:
+        return self.hosts[self.worker_of(rank)]
+
+
+@frozen(kw_only=True)
+class MemberReport:
+    id: str
+    worker_id: str
+    rank: int
+    gpu_id: GpuSet | None = None
+    devices: tuple[int, ...] = ()
+    pid: int | None = None
+    status: Status = Status.STARTING
+    sleep_level: Level = Level.UNLOADED
+    held_bytes: int = 0
+
+
+@frozen(kw_only=True)
 class Assignment:
     """An instance that a worker should have. Sending the same id again updates the spec in place."""
 
@@ -67,6 +102,19 @@ class Assignment:
     """Start the engine without waiting for a request."""
     urgent: bool = False
     """Start the engine as if a request were waiting, so that a busy neighbour has to yield."""
+    commit: str | None = None
+    """The commit of a Hub model. Without it, the instance keeps the first that it fetches."""
+    on_trial: bool = False
+    """If the engine cannot start, the manager goes back to an earlier spec. So its requests should wait."""
+    member: GroupMember | None = None
+
+    @property
+    def follows(self) -> bool:
+        return self.member is not None and self.member.rank > 0
+
+    @property
+    def pinned_spec(self) -> ModelSpec:
+        return self.spec.at_commit(self.commit)
 
 
 @frozen(kw_only=True)
@@ -141,6 +189,41 @@ class InstanceReport:
     exclusive: bool = False
     always_on: bool = False
     loras: tuple[str, ...] = ()
+    base_hash: str = ""
+    adapter_rank: int = 0
+    """The highest rank of an adapter that the running engine can take. It is 0 if its adapters cannot change."""
+    adapters_pending: bool = False
+    """The engine does not have the last change of its adapters yet."""
+    adapter_error: str | None = None
+    revision: str | None = None
+    """The commit of a Hub model."""
+    member: GroupMember | None = None
+    members: tuple[MemberReport, ...] = ()
+    """A manager joins the workers' reports on an instance that spans hosts, and lists them here."""
+
+    @property
+    def follows(self) -> bool:
+        return self.member is not None and self.member.rank > 0
+
+    @property
+    def parts(self) -> list["InstanceReport"]:
+        """The instance as each of its hosts holds it."""
+        return [
+            evolve(
+                self,
+                id=each.id,
+                worker_id=each.worker_id,
+                gpu_id=each.gpu_id,
+                allocation=evolve(self.allocation, devices=each.devices),
+                pid=each.pid,
+                status=each.status,
+                sleep_level=each.sleep_level,
+                held_bytes=each.held_bytes,
+                member=self.member and evolve(self.member, rank=each.rank),
+                members=(),
+            )
+            for each in self.members
+        ] or [self]
 
     @property
     def has_known_state(self) -> bool:
@@ -202,4 +285,7 @@ class InstanceReport:
             exclusive=spec.exclusive,
             always_on=spec.always_on,
             loras=tuple(spec.loras),
+            base_hash=spec.base_hash(),
+            revision=assignment.commit,
+            member=assignment.member,
         )

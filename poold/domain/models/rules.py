@@ -63,6 +63,16 @@ class EngineRules(Protocol):
         return ()
 
     @classmethod
+    def revision(cls, spec: "ModelSpec") -> str | None:
+        """The Hub's branch, tag or commit that the spec asks for."""
+        return spec.revision
+
+    @classmethod
+    def sources(cls, spec: "ModelSpec") -> tuple[str, ...]:
+        """The Hub ids and paths of all that the engine loads, the model itself first."""
+        return tuple(filter(None, [spec.model_path or spec.hub_id, *spec.loras.values()]))
+
+    @classmethod
     def slots(cls, spec: "ModelSpec") -> int:
         """The number of requests that one instance runs at once."""
         return spec.capacity
@@ -73,7 +83,7 @@ class EngineRules(Protocol):
 
     @classmethod
     def tensor_parallel_on(cls, spec: "ModelSpec", gpus: int) -> int:
-        """Among how many of `gpus` the weights of one stage are divided."""
+        """Among how many GPUs the weights of one stage are divided, with `gpus` on each host."""
         return max(gpus, 1)
 
     @classmethod

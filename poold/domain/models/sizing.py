@@ -274,14 +274,15 @@ class Sizer:
     def _stage_share(self) -> float:
         """The share of the layers that the devices of one stage hold."""
         if self.device.kind is DeviceKind.CPU:
-            return 1
+            return 1 / self.spec.hosts if self.spec.tensor_parallel_on(self.count) == 1 else 1
         return self.facts.share_on_gpus / self.spec.rules.parallelism(self.spec).stages
 
     @cached_property
     def _left_free(self) -> int:
         if self.device.kind is DeviceKind.CPU or self.facts.fixed_cache:
             return self._kept_for_sleepers
-        return max(self._kept_for_sleepers, _BEFORE_THE_FRACTION_WITH_NCCL if self.count > 1 else _BEFORE_THE_FRACTION)
+        has_nccl = self.count * self.spec.hosts > 1
+        return max(self._kept_for_sleepers, _BEFORE_THE_FRACTION_WITH_NCCL if has_nccl else _BEFORE_THE_FRACTION)
 
     @cached_property
     def _kept_for_sleepers(self) -> int:
@@ -292,13 +293,14 @@ class Sizer:
 
 
 def device_counts(spec: ModelSpec, facts: ModelFacts, available: int, *, on_cpu: bool = False) -> Iterator[int]:
-    """The numbers of devices over which the model can be spread, the fewest first."""
-    yield (spec.tensor_parallel_size or 1) if on_cpu else spec.fewest_gpus
+    """The numbers of devices on each host over which the model can be spread, the fewest first."""
+    yield max((spec.tensor_parallel_size or 1) // spec.hosts, 1) if on_cpu else spec.fewest_gpus
     if not (spec.gpu_id or spec.tensor_parallel_size or facts.weights_bytes is None):
         heads, kv_heads, groups = facts.attention_heads, facts.kv_heads, spec.tensor_groups
-        for ranks in range(2, available // groups + 1):
-            if heads % ranks == 0 and (kv_heads % ranks == 0 or ranks % kv_heads == 0):
-                yield ranks * groups
+        for ranks in range(2, available * spec.hosts // groups + 1):
+            count, left_over = divmod(ranks * groups, spec.hosts)
+            if heads % ranks == 0 and (kv_heads % ranks == 0 or ranks % kv_heads == 0) and not left_over:
+                yield count
 
 
 def needs_memory(spec: ModelSpec, facts: ModelFacts) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import re
 import shlex
 from collections.abc import Callable, Mapping
@@ -17,6 +18,7 @@ from poold.domain import checks, codec
 from poold.domain.checks import FieldError, between, must_be, not_negative, positive
 from poold.domain.gpus import GpuSet
 from poold.domain.models.facts import ModelFacts
+from poold.domain.models.hours import check_hours, is_timezone
 from poold.domain.models.profile import Capability, Profile
 from poold.domain.models.rules import EngineChoice, EngineRules, default_engine, registered_name, rules_for
 from poold.domain.paths import is_plain_path
@@ -27,6 +29,7 @@ log = logging.getLogger(__name__)
 
 HIDDEN = "***"
 MAX_REPLICAS = 1000
+MAX_HOSTS = 64
 HEALTH_PATH = "/health"
 AUTO, NONE = "auto", "none"
 
@@ -36,6 +39,8 @@ _LAUNCH_FIELDS = frozenset(
         "alias",
         "model_name",
         "model_path",
+        "revision",
+        "hosts",
         "gpu_id",
         "tensor_parallel_size",
         "gpu_memory_utilization",
@@ -116,7 +121,10 @@ class ModelSpec:
     model_path: str | None = field(
         default=None, validator=must_be("an absolute path on the worker's host", is_absolute)
     )
+    revision: str | None = field(default=None, validator=must_be("a branch, a tag or a commit", checks.is_name))
 
+    hosts: int = field(default=1, validator=between(1, MAX_HOSTS))
+    """The number of hosts that one instance spans."""
     gpu_id: GpuSet | None = None
     tensor_parallel_size: int | None = field(default=None, validator=between(1, 1024))
     gpu_memory_utilization: float | None = field(
@@ -179,6 +187,8 @@ class ModelSpec:
     min_replicas: int = field(default=1, validator=between(0, MAX_REPLICAS))
     max_replicas: int | None = field(default=None, validator=between(1, MAX_REPLICAS))
     always_on: bool = False
+    awake_hours: tuple[str, ...] = field(default=(), validator=check_hours)
+    timezone: str | None = field(default=None, validator=must_be("a zone such as Europe/Berlin", is_timezone))
     priority: int = 0
     capacity: int = field(default=256, validator=positive)
     worker_id: str | None = field(default=None, validator=checks.name)
@@ -216,7 +226,7 @@ class ModelSpec:
             raise FieldError("memory_gib", "says the same as gpu_memory_utilization; keep one of them")
         if self.min_replicas > self.most_replicas:
             raise FieldError("max_replicas", f"must be at least min_replicas, which is {self.min_replicas}")
-        if self.gpu_id and len(self.gpu_id) % (self.tensor_parallel_size or 1):
+        if self.gpu_id and len(self.gpu_id) * self.hosts % (self.tensor_parallel_size or 1):
             raise FieldError("tensor_parallel_size", f"must divide the {len(self.gpu_id)} GPU(s) in gpu_id")
         if self.alias in self.fallbacks or self.alias in self.loras:
             where = "loras" if self.alias in self.loras else "fallbacks"
@@ -225,6 +235,11 @@ class ModelSpec:
             raise FieldError("aliases", "must differ from each other, and from the alias, the loras and the fallbacks")
         if self.spill_after_s is not None and not self.fallbacks:
             raise FieldError("spill_after_s", "has no effect without fallbacks")
+        if self.revision and self.model_path:
+            raise FieldError("revision", "is for a model from the Hub, and has no effect beside model_path")
+        # In a view of a model, `worker_id` says where it runs.
+        if self.hosts > 1 and self.worker_id and type(self) is ModelSpec:
+            raise FieldError("worker_id", "names one host, but the model spans several. Choose them with labels")
         self._check_env_and_loras()
 
     def _check_env_and_loras(self) -> None:
@@ -273,7 +288,9 @@ class ModelSpec:
 
     @property
     def fewest_gpus(self) -> int:
-        return len(self.gpu_id) if self.gpu_id else (self.tensor_parallel_size or 1) * self.tensor_groups
+        """On each host."""
+        in_all = (self.tensor_parallel_size or 1) * self.tensor_groups
+        return len(self.gpu_id) if self.gpu_id else math.lcm(in_all, self.hosts) // self.hosts
 
     def tensor_parallel_on(self, gpus: int) -> int:
         return self.rules.tensor_parallel_on(self, gpus)
@@ -292,6 +309,13 @@ class ModelSpec:
     def launch_hash(self) -> str:
         fields = codec.write_briefly(self)
         return _digest({name: value for name, value in fields.items() if name in _LAUNCH_FIELDS})
+
+    def base_hash(self) -> str:
+        """The launch hash without the adapters, which some engines can change while they run."""
+        return (evolve(self, loras={}) if self.loras else self).launch_hash()
+
+    def at_commit(self, commit: str | None) -> Self:
+        return evolve(self, revision=commit) if commit and not self.model_path else self
 
     def spec_hash(self) -> str:
         return _digest(codec.write_briefly(self))

@@ -86,6 +86,12 @@ class ModelView(ModelSpec):
     vllm_port: int | None = None
     warnings: tuple[str, ...] = ()
     """Only the reply to a registration or a change has those about the model's files and its price."""
+    version: int = 1
+    """Rises with each change of the spec."""
+    is_on_trial: bool = False
+    """This version has not run yet, and an earlier one has."""
+    rolled_back: str | None = None
+    """Why the spec in effect is not the last one that was given."""
 
 
 @frozen
@@ -97,7 +103,7 @@ class ModelList:
 class ModelChange:
     alias: str
     changes: dict[str, Any]
-    """Fields of the spec. Null restores a field's default."""
+    """Fields of the spec. Null restores a field's default. With `version`, any other version is left unchanged."""
 
 
 @frozen(kw_only=True)
@@ -180,6 +186,9 @@ class WorkerView:
     last_seen: float | None = None
     version: str = ""
     error: str | None = None
+    drained_until: float | None = None
+    lent_gpus: dict[str, float | None] = field(factory=dict)
+    """The GPUs that are drained, by index, each with the Unix time at which it is taken back."""
 
 
 @frozen

@@ -17,7 +17,9 @@ from poold.domain.models.spec import ModelSpec
 from poold.domain.quotas import Team
 from poold.domain.splits import Split
 from poold.domain.wire import batches as b
+from poold.domain.wire import fleet as f
 from poold.domain.wire import messages as m
+from poold.domain.wire.groups import MemberOrder, MemberState
 from poold.domain.wire.routes import RouteQuery, RouteUpdate
 from poold.domain.wire.spending import (
     KeyChange,
@@ -93,10 +95,19 @@ SLEEP_MODEL = Operation(
     timeout_s=None,
 )
 WAKE_MODEL = Operation("POST", "/models/{alias}/wake", m.ByAlias, m.Done, "Wake every instance", timeout_s=None)
+MODEL_HISTORY = Operation("GET", "/models/{alias}/history", m.ByAlias, f.ModelHistory, "List its last specs")
+ROLL_BACK = Operation("POST", "/models/{alias}/rollback", f.RollbackRequest, m.ModelView, "Go back to an earlier spec")
+UPDATE_MODEL = Operation("POST", "/models/{alias}/update", m.ByAlias, m.ModelView, "Take its branch's newest commit")
+LIST_WEIGHTS = Operation("GET", "/weights", f.WeightsQuery, f.WeightsList, "List the hosts' weights", timeout_s=60)
+PULL_WEIGHTS = Operation("POST", "/weights/pull", f.WeightsRequest, f.WeightsReply, "Download ahead", status=202)
+REMOVE_WEIGHTS = Operation("POST", "/weights/remove", f.WeightsRequest, f.WeightsReply, "Remove weights", timeout_s=330)
+PRUNE_WEIGHTS = Operation(
+    "POST", "/weights/prune", f.WeightsQuery, f.WeightsReply, "Remove the weights that no model needs", timeout_s=330
+)
 MODEL_LOGS = Operation("GET", "/logs/{alias}", m.LogQuery, m.LogPage, "Read the logs of a model's engines")
 LIST_WORKERS = Operation("GET", "/workers", m.Nothing, m.WorkerList, "List the workers")
-DRAIN_WORKER = Operation("POST", "/workers/{worker_id}/drain", m.ByWorker, m.DrainReply, "Move its models away")
-UNDRAIN_WORKER = Operation("POST", "/workers/{worker_id}/undrain", m.ByWorker, m.Done, "Let it take work again")
+DRAIN_WORKER = Operation("POST", "/workers/{worker_id}/drain", f.DrainRequest, m.DrainReply, "Move its models away")
+UNDRAIN_WORKER = Operation("POST", "/workers/{worker_id}/undrain", f.UndrainRequest, m.Done, "Let it take work again")
 FORGET_WORKER = Operation("DELETE", "/workers/{worker_id}", m.ByWorker, m.Done, "Forget a host that is gone")
 LIST_SPLITS = Operation("GET", "/splits", m.Nothing, m.SplitList, "List the splits")
 PUT_SPLIT = Operation("PUT", "/splits/{name}", Split, Split, "Give weighted models one name")
@@ -131,6 +142,7 @@ ADMIN: tuple[Operation[Any, Any], ...] = (
     PLAN_MODEL,
     LOAD_MODEL,
     LIST_MODELS,
+    MODEL_HISTORY,
     GET_MODEL,
     CHANGE_MODEL,
     DELETE_MODEL,
@@ -139,6 +151,12 @@ ADMIN: tuple[Operation[Any, Any], ...] = (
     SLEEP_MODEL,
     WAKE_MODEL,
     MODEL_LOGS,
+    ROLL_BACK,
+    UPDATE_MODEL,
+    LIST_WEIGHTS,
+    PULL_WEIGHTS,
+    REMOVE_WEIGHTS,
+    PRUNE_WEIGHTS,
     LIST_WORKERS,
     DRAIN_WORKER,
     UNDRAIN_WORKER,
@@ -308,6 +326,21 @@ ESTIMATE_TOKENS = Operation(
     routine=True,
     timeout_s=3,
 )
+LEAD_MEMBER = Operation(
+    "POST",
+    "/instances/{alias}/follow",
+    MemberOrder,
+    MemberState,
+    "Keep in step with rank 0",
+    internal=True,
+    routine=True,
+    timeout_s=3,
+)
+HELD_WEIGHTS = Operation("GET", "/weights", m.Nothing, f.WeightsList, "List this host's weights", timeout_s=40)
+FETCH_WEIGHTS = Operation("POST", "/weights/pull", ModelSpec, f.WeightsList, "Begin a download", internal=True)
+DROP_WEIGHTS = Operation(
+    "POST", "/weights/remove", f.WeightsRemoval, f.WeightsList, "Remove weights", internal=True, timeout_s=310
+)
 
 WORKER: tuple[Operation[Any, Any], ...] = (
     WORKER_HEALTH,
@@ -322,4 +355,8 @@ WORKER: tuple[Operation[Any, Any], ...] = (
     GIVE_ORDERS,
     PARDON_CRASH,
     ESTIMATE_TOKENS,
+    LEAD_MEMBER,
+    HELD_WEIGHTS,
+    FETCH_WEIGHTS,
+    DROP_WEIGHTS,
 )

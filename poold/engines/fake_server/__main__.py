@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from .core import Core
 from .gpus import GpuError, Gpus
+from .nodes import Followers, follow, join
 from .options import Options, parse
 
 
@@ -45,9 +46,15 @@ def _run(options: Options, argv: Sequence[str]) -> int:
             if options.fake_fail_start is not None:
                 print(options.fake_fail_start, file=sys.stderr)
                 return 1
-            # Imported after the fork, so that the core stays small and a failed start stays quick.
-            from .server import serve
-        serve(options, argv, listener, core, gpus)
+            if options.headless:
+                leader = join(options)
+            else:
+                followers = Followers(options)
+                # Imported after the fork, so that the core stays small and a failed start stays quick.
+                from .server import serve
+        if options.headless:
+            follow(leader, gpus)
+        serve(options, argv, listener, core, gpus, followers)
         return 0
     finally:
         core.reap()

@@ -38,7 +38,8 @@ class Gpus:
         present = {str(index): gib for index, gib in enumerate(sizes)}
         listed = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(present))
         visible = {gpu: present[gpu] for gpu in listed.split(",") if gpu in present}
-        needed = self._options.tensor_parallel_size
+        options = self._options
+        needed = options.tensor_parallel_size * options.pipeline_parallel_size // options.nnodes
         if listed and present and needed > len(visible):
             raise GpuError(
                 f"World size ({needed}) is larger than the number of available GPUs ({len(visible)}) in this node."

@@ -17,6 +17,12 @@ class Options(argparse.Namespace):
     enable_sleep_mode: bool
     enable_lora: bool
     lora_modules: list[tuple[str, str]]
+    max_lora_rank: int
+    pipeline_parallel_size: int
+    nnodes: int
+    master_addr: str
+    master_port: int
+    headless: bool
     fake_response: str | None
     fake_delay_ms: float
     fake_token_ms: float
@@ -55,6 +61,12 @@ def parse(argv: Sequence[str]) -> Options:
     add("--enable-sleep-mode", action="store_true")
     add("--enable-lora", action="store_true")
     add("--lora-modules", type=lora_module, nargs="+", default=[])
+    add("--max-lora-rank", type=positive, default=16)
+    add("--pipeline-parallel-size", "-pp", type=positive, default=1)
+    add("--nnodes", type=positive, default=1)
+    add("--master-addr", default="127.0.0.1")
+    add("--master-port", type=int, default=29501)
+    add("--headless", action="store_true")
     for text in ("response", "fail-start", "crash-on"):
         add(f"--fake-{text}")
     for delay in ("delay", "token", "first-token"):

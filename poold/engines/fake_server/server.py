@@ -11,16 +11,24 @@ from aiohttp.typedefs import Handler
 from .core import Core
 from .errors import ApiError
 from .gpus import Gpus
+from .nodes import Followers
 from .options import Options
 from .routes import audio, completions, control, messages, pooling, responses
 from .routes.call import ENGINE, reply
 from .state import EngineState
 
 
-def serve(options: Options, argv: Sequence[str], listener: socket.socket, core: Core, gpus: Gpus) -> None:
+def serve(
+    options: Options,
+    argv: Sequence[str],
+    listener: socket.socket,
+    core: Core,
+    gpus: Gpus,
+    followers: Followers | None = None,
+) -> None:
     async def run() -> None:
         app = web.Application(middlewares=[_errors], client_max_size=2**31)
-        app[ENGINE] = EngineState(options, core, gpus)
+        app[ENGINE] = EngineState(options, core, gpus, followers)
         app[control.ARGV] = list(argv)
         app.add_routes(_routes(options.fake_task))
         runner = web.AppRunner(
@@ -74,6 +82,9 @@ def _routes(task: str | None) -> list[web.RouteDef]:
         posts["/collective_rpc"] = control.collective_rpc
         posts["/reset_prefix_cache"] = control.reset_prefix_cache
         gets["/is_sleeping"] = control.is_sleeping
+    if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING") == "1":
+        posts["/v1/load_lora_adapter"] = control.load_adapter
+        posts["/v1/unload_lora_adapter"] = control.unload_adapter
     return [web.get(*route) for route in gets.items()] + [web.post(*route) for route in posts.items()]
 
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from .core import STEP, Core
 from .errors import ApiError, CoreDied, Json
 from .gpus import GpuError, Gpus
+from .nodes import SLEEP, WAKE, Followers
 from .options import Options
 from .prefix_cache import PrefixCache
 from .text import Vocabulary
@@ -31,7 +32,8 @@ def fire(event: Signal) -> None:
 
 
 class EngineState:
-    def __init__(self, options: Options, core: Core, gpus: Gpus) -> None:
+    def __init__(self, options: Options, core: Core, gpus: Gpus, followers: Followers | None = None) -> None:
+        self.followers = followers or Followers(options)
         self.options = options
         self.core = core
         self.gpus = gpus
@@ -145,6 +147,7 @@ class EngineState:
                     fire(request)
             await self._work(self.options.fake_sleep_s)
             await asyncio.to_thread(self.gpus.keep_residue)
+            await self._tell_followers(SLEEP)
         self.level, self._asleep = level, set(TAGS)
         self.garbage |= level == 2
         self.prefix_cache.clear()
@@ -161,6 +164,7 @@ class EngineState:
                 await asyncio.to_thread(self.gpus.take_share)
             except GpuError as error:
                 raise ApiError(500, "Call to wake_up method failed: CUDA Error: out of memory") from error
+            await self._tell_followers(WAKE)
             await self._work(self.options.fake_wake_s if "weights" in self._asleep & tags else 0)
         if self.options.fake_fail_wake:
             raise ApiError(500, "Call to wake_up method failed: CUDA Error: invalid argument")
@@ -170,6 +174,12 @@ class EngineState:
             self.counts["wakes"] += 1
             fire(self.awake)
         return not self._asleep
+
+    async def _tell_followers(self, what: bytes) -> None:
+        try:
+            await asyncio.to_thread(self.followers.tell, what)
+        except (GpuError, ConnectionError) as error:
+            raise ApiError(500, f"Call to a remote worker failed: {error}") from error
 
     async def _reload_weights(self) -> None:
         if "weights" in self._asleep:

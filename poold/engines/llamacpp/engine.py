@@ -53,7 +53,7 @@ _CAUSES = (
 class LlamaCpp(Engine):
     name = EngineName.LLAMACPP
     in_every_release = True
-    own_fields = ("gpu_layers", "runtime")
+    own_fields = ("gpu_layers", "runtime", "revision")
     added = (_FROM_THE_HUB, _IN_A_RUNTIME)
     # llama-server takes a host that ends in ".sock" for a Unix socket.
     socket_flag = "--host"
@@ -127,7 +127,10 @@ class LlamaCpp(Engine):
 
     async def inspect(self, spec: ModelSpec) -> ModelFacts:
         files = await inspect_files(spec, self._environ, gguf=True, projector=not flags.chooses_projector(spec.args))
-        return facts_of(files, spec)
+        return _with_commit(facts_of(files, spec), files)
+
+    async def download(self, spec: ModelSpec, progress: Progress) -> None:
+        await fetch_files(spec, self._environ, progress, gguf=True, projector=not flags.chooses_projector(spec.args))
 
     async def fetch(self, spec: ModelSpec, progress: Progress) -> ModelFacts:
         # The file is checked before the program, since a bad file fails on every host.
@@ -136,8 +139,9 @@ class LlamaCpp(Engine):
         if not await self._has_program(runtime := self._runtime(spec)):
             fix = "install llama.cpp, or set command under [llamacpp] to its llama-server"
             raise EngineFailure(f"The program {runtime.command[0]!r} was not found; {fix}.", Retry.NEVER)
-        self._fetched[spec.launch_hash()] = evolve(files, configs={})
-        return facts_of(files, spec)
+        for each in (spec, spec.at_commit(files.commit)):
+            self._fetched[each.launch_hash()] = evolve(files, configs={})
+        return _with_commit(facts_of(files, spec), files)
 
     def container(self, spec: ModelSpec) -> Container | None:
         runtime = self._runtime(spec)
@@ -188,6 +192,10 @@ class LlamaCpp(Engine):
         with suppress(TimeoutError):
             return bool(await within(search, _FIND_TIMEOUT_S))
         return False
+
+
+def _with_commit(facts: ModelFacts, files: ModelFiles) -> ModelFacts:
+    return evolve(facts, commit=files.commit, missing_bytes=files.missing_bytes)
 
 
 def _program_of(runtime: LlamaCppRuntime) -> tuple[str, ...]:

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from attrs import evolve
+
 from poold.config.loading import expand_home
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec, is_hub_id
-from poold.engines.base import Command, NativeCommand
+from poold.engines.base import Command, NativeCommand, Rendezvous
 from poold.engines.flags import number_in, take_flags, value_of
-from poold.engines.vllm.flags import is_given, size_of
+from poold.engines.vllm.flags import STAGES, has_one_server, is_given, size_of
+from poold.engines.vllm.install import as_serve
 
 
 def vllm_command(program: tuple[str, ...], spec: ModelSpec, allocation: Allocation, port: int) -> Command:
@@ -39,7 +42,24 @@ def vllm_command(program: tuple[str, ...], spec: ModelSpec, allocation: Allocati
     if (folder := value_of(spec.args, "--download-dir")) and "HF_HUB_CACHE" not in spec.env:
         # vLLM looks in --download-dir only for the weights. Offline, it would not find the config and tokenizer there.
         forced["HF_HUB_CACHE"] = folder
-    return Command((*argv, *spec.args), forced, defaults)
+    if spec.loras and has_one_server(spec.args):
+        forced["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+    # This comes last, so that it wins over a branch in args. vLLM also reloads its weights from this commit.
+    revision = ("--revision", spec.revision) if spec.revision else ()
+    return Command((*argv, *spec.args, *revision), forced, defaults)
+
+
+def member_command(command: Command, spec: ModelSpec, allocation: Allocation, place: Rendezvous) -> Command:
+    argv = [*as_serve(command.argv), "--nnodes", str(spec.hosts), "--node-rank", str(place.rank)]
+    argv += ["--master-addr", place.leader, "--master-port", str(place.port), "--distributed-executor-backend", "mp"]
+    if not is_given(spec.args, *STAGES):
+        # On a CPU, vLLM's pipeline dies at its first request.
+        argv += [STAGES[0], str(spec.tensor_groups)] if allocation.gpus else ["--tensor-parallel-size", str(spec.hosts)]
+    defaults = {"VLLM_HOST_IP": place.own_address}
+    if place.interface:
+        defaults |= {"GLOO_SOCKET_IFNAME": place.interface, "NCCL_SOCKET_IFNAME": place.interface}
+    argv += ["--headless"] if place.rank else []
+    return evolve(command, argv=tuple(argv), default_env=command.default_env | defaults)
 
 
 def vllm_environment(*, on_gpus: bool) -> tuple[dict[str, str], dict[str, str]]:

@@ -129,6 +129,17 @@ class VllmControl(EngineClient):
     async def is_sleeping(self) -> bool:
         return bool(json_object(await self._call("GET", "/is_sleeping")).get("is_sleeping"))
 
+    async def load_adapter(self, name: str, source: str) -> None:
+        # With load_inplace, requests in flight would go on with the new weights.
+        await self._call("POST", "/v1/load_lora_adapter", json={"lora_name": name, "lora_path": source})
+
+    async def unload_adapter(self, name: str) -> None:
+        with suppress(RequestRejected):
+            await self._call("POST", "/v1/unload_lora_adapter", json={"lora_name": name})
+
+    async def forget_prefixes(self) -> None:
+        await self._call("POST", "/reset_prefix_cache?reset_running_requests=true")
+
     def _silence(self) -> aiohttp.FormData:
         sound = io.BytesIO()
         with wave.open(sound, "wb") as writer:

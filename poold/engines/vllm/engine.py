@@ -2,162 +2,56 @@
 
 import asyncio
 import os
-import re
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any, Self
-
-import aiohttp
-import msgspec
-from attrs import evolve
+from typing import Self
 
 from poold.config.loading import expand_home
 from poold.config.schema import Config, Runtime, VllmConfig
-from poold.domain.endpoints import RESPONSES
-from poold.domain.errors import invalid
-from poold.domain.inference import Call
+from poold.domain.checks import FieldError
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.profile import of_task
 from poold.domain.models.rules import Parallelism
 from poold.domain.models.sizing import Allocation
-from poold.domain.models.spec import ModelSpec, is_absolute, is_hub_id
-from poold.engines.base import Command, Container, Engine, Installation, MemoryUse, NativeCommand, Preload, Progress
-from poold.engines.control import Control
-from poold.engines.errors import EngineFailure, NoStandby, Remedy, Retry
+from poold.domain.models.spec import ModelSpec, is_absolute
+from poold.engines.base import Command, Container, Installation, NativeCommand, Preload, Progress
+from poold.engines.errors import EngineFailure, NoStandby, Retry
 from poold.engines.flags import check_args, paths_in, value_of
 from poold.engines.names import EngineName
 from poold.engines.vllm import flags, install
 from poold.engines.vllm.command import native_command, vllm_command, vllm_environment
-from poold.engines.vllm.control import TASKS, VllmControl
-from poold.engines.vllm.facts import facts_of
-from poold.engines.vllm.log import diagnose
-from poold.engines.vllm.memory import memory_use
-from poold.engines.vllm.parsers import REASONING_FLAG, parser_flags, parses_tools, with_parsers
-from poold.engines.vllm.remedies import AS_LONG_AS_FITS, FIT_CONTEXT, remedy_for
-from poold.engines.weights.files import ModelFiles, fetch_files, hub_cache, inspect_files
+from poold.engines.vllm.compatible import VllmCompatible
+from poold.engines.weights.files import hub_cache
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
 
 _FIND_TIMEOUT_S = 65
-_PINS_EXACTLY_FROM = (0, 35)
-# An older vLLM may ignore the mode of a sleep, and abort the requests.
-_PAUSES_FROM = (0, 32)
-
-
-class VllmCompatible(Engine):
-    """A server with vLLM's routes, flags and log."""
-
-    can_sleep = True
-    socket_flag = "--uds"
-    _environ: Mapping[str, str]
-
-    @classmethod
-    def pins_exactly(cls, version: str | None) -> bool:
-        return _release(version) >= _PINS_EXACTLY_FROM
-
-    @classmethod
-    def start_measures(cls, spec: ModelSpec) -> bool:
-        return not flags.cache_bytes(spec.args)
-
-    @classmethod
-    def capabilities(
-        cls, spec: ModelSpec, facts: ModelFacts, answered: str | None, remedies: Mapping[str, str]
-    ) -> tuple[str, ...]:
-        # Of a model whose files have not been read, only its flags tell.
-        tools = parses_tools(
-            spec, facts if spec.fake or facts.weights_bytes else evolve(facts, needs_tool_parser=True), remedies
-        )
-        reasoning = facts.thinks or flags.is_given([*spec.args, *parser_flags(spec, facts, remedies)], REASONING_FLAG)
-        task = TASKS.get(answered, "") if answered else facts.task
-        return of_task(task, tools=tools, reasoning=reasoning, vision=facts.sees_images)
-
-    def can_pause(self, version: str | None) -> bool:
-        return _release(version) >= _PAUSES_FROM
-
-    def local_models(self, spec: ModelSpec) -> tuple[ModelSpec, ...]:
-        source = flags.draft_model(spec.args)
-        return (spec, _draft_spec(spec, source)) if source and is_absolute(source) else (spec,)
-
-    def flags_for(self, spec: ModelSpec, facts: ModelFacts, remedies: Mapping[str, str]) -> list[str]:
-        return parser_flags(spec, facts, remedies)
-
-    def check_call(self, call: Call, spec: ModelSpec, facts: ModelFacts, remedies: Mapping[str, str]) -> None:
-        # On its other routes, vLLM itself refuses such a request.
-        if call.endpoint is RESPONSES and not parses_tools(spec, facts, remedies) and _forces_a_tool(call.body):
-            message = f"{spec.alias!r} runs without a tool parser, so it cannot be made to call a tool."
-            raise invalid(f"{message} Set its tool_parser, or leave out tool_choice.", "tool_choice")
-
-    def memory_use(self, log: str, remedies: Mapping[str, str]) -> MemoryUse:
-        return evolve(memory_use(log), fraction=float(remedies.get("--gpu-memory-utilization", 0)) or None)
-
-    def control(self, spec: ModelSpec, url: str, session: aiohttp.ClientSession) -> Control:
-        return VllmControl(spec.alias, url, session)
-
-    def diagnose(self, log: str) -> EngineFailure | None:
-        return diagnose(log)
-
-    def remedy_for(self, spec: ModelSpec, failure: EngineFailure) -> Remedy | None:
-        return remedy_for(spec, failure)
-
-    def corrected_allocation(self, allocation: Allocation, remedies: Mapping[str, str]) -> Allocation:
-        if "--gpu-memory-utilization" in remedies:
-            # The size was worked out for a larger share.
-            allocation = evolve(allocation, cache_bytes=None)
-        return evolve(allocation, max_model_len=AS_LONG_AS_FITS) if FIT_CONTEXT in remedies.items() else allocation
-
-    def corrected_command(self, command: Command, remedies: Mapping[str, str]) -> Command:
-        missing = {flag: value for flag, value in remedies.items() if value_of(command.argv, flag) != value}
-        return super().corrected_command(command, missing)
-
-    async def _facts(
-        self, spec: ModelSpec, files: ModelFiles, package: install.Package, progress: Progress | None
-    ) -> ModelFacts:
-        """With `progress`, a draft model is downloaded too."""
-        draft = None
-        if source := flags.draft_model(spec.args):
-            draft = await self._files(_draft_spec(spec, source), progress)
-        facts = facts_of(files, spec.args, draft, has_adapters=bool(spec.loras))
-        return evolve(with_parsers(facts, spec, files, package), engine_version=package.version)
-
-    async def _files(self, spec: ModelSpec, progress: Progress | None) -> ModelFiles:
-        return await (fetch_files(spec, self._environ, progress) if progress else inspect_files(spec, self._environ))
-
-
-def _release(version: str | None) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d{1,4}", version or "")[:2]))
-
-
-class _ToolChoice(msgspec.Struct):
-    tool_choice: str | dict[str, Any] | None = None
-
-
-def _forces_a_tool(body: bytes) -> bool:
-    try:
-        choice = msgspec.json.decode(body, type=_ToolChoice).tool_choice
-    except (ValueError, RecursionError):
-        return False
-    return choice.get("mode") != "auto" if isinstance(choice, dict) else choice == "required"
-
-
-def _draft_spec(spec: ModelSpec, source: str) -> ModelSpec:
-    if not (is_absolute(source) or is_hub_id(source)):
-        raise EngineFailure(f"The draft model {source!r} is neither an absolute path nor a Hub id.", Retry.NEVER)
-    args = ("--download-dir", folder) if (folder := value_of(spec.args, "--download-dir")) else ()
-    name, path = (None, source) if is_absolute(source) else (source, None)
-    return ModelSpec(alias=spec.alias, model_name=name, model_path=path, args=args, env=spec.env)
 
 
 class Vllm(VllmCompatible):
     name = EngineName.VLLM
     can_resume_streams = True
     in_every_release = True
-    own_fields = ("loras", "runtime", "kv_cache_tokens", "tool_parser", "reasoning_parser")
+    own_fields = ("loras", "runtime", "kv_cache_tokens", "tool_parser", "reasoning_parser", "revision", "hosts")
 
     @classmethod
     def check(cls, spec: ModelSpec) -> None:
         super().check(spec)
         check_args(spec.args, flags.RESERVED, abbreviated=True)
+        if spec.hosts > 1:
+            check_args(spec.args, flags.FOR_SEVERAL_HOSTS, abbreviated=False)
+            if flags.copies(spec.args) > 1:
+                raise FieldError("args", "must not ask for data parallelism beside hosts. Set min_replicas instead")
+            if spec.tensor_parallel_size and (gpus := spec.tensor_parallel_size * spec.tensor_groups) % spec.hosts:
+                raise FieldError("hosts", f"must divide the {gpus} GPUs that the parallel sizes ask for")
+
+    @classmethod
+    def revision(cls, spec: ModelSpec) -> str | None:
+        return spec.revision or value_of(spec.args, "--revision")
+
+    @classmethod
+    def sources(cls, spec: ModelSpec) -> tuple[str, ...]:
+        return *super().sources(spec), *filter(None, [flags.draft_model(spec.args)])
 
     @classmethod
     def _why_not(cls, field: str) -> str:
@@ -165,7 +59,15 @@ class Vllm(VllmCompatible):
 
     @classmethod
     def control_paths(cls, spec: ModelSpec) -> tuple[str, ...]:
-        return "/sleep", "/wake_up", "/pause", "/resume", "/collective_rpc"
+        return (
+            "/sleep",
+            "/wake_up",
+            "/pause",
+            "/resume",
+            "/collective_rpc",
+            "/v1/load_lora_adapter",
+            "/v1/unload_lora_adapter",
+        )
 
     @classmethod
     def native_command(cls, argv: Sequence[str]) -> NativeCommand | None:
@@ -173,11 +75,15 @@ class Vllm(VllmCompatible):
 
     @classmethod
     def parallelism(cls, spec: ModelSpec) -> Parallelism:
-        return Parallelism(flags.stages(spec.args), flags.copies(spec.args))
+        # A pipeline needs far less of the network between hosts than tensor parallelism does.
+        one_for_each_host = (
+            not flags.is_given(spec.args, *flags.STAGES) and (spec.tensor_parallel_size or 1) % spec.hosts
+        )
+        return Parallelism(spec.hosts if one_for_each_host else flags.stages(spec.args), flags.copies(spec.args))
 
     @classmethod
     def tensor_parallel_on(cls, spec: ModelSpec, gpus: int) -> int:
-        return spec.tensor_parallel_size or max(gpus // spec.tensor_groups, 1)
+        return spec.tensor_parallel_size or max(gpus * spec.hosts // spec.tensor_groups, 1)
 
     @classmethod
     def reloads_all_weights(cls, spec: ModelSpec) -> bool:
@@ -226,6 +132,9 @@ class Vllm(VllmCompatible):
     async def fetch(self, spec: ModelSpec, progress: Progress) -> ModelFacts:
         return await self._read(spec, await self._package(self._runtime(spec)), progress)
 
+    async def download(self, spec: ModelSpec, progress: Progress) -> None:
+        await self._facts(spec, await self._files(spec, progress), install.Package(), progress)
+
     async def _read(self, spec: ModelSpec, package: install.Package, progress: Progress | None) -> ModelFacts:
         try:
             files = await self._files(spec, progress)
@@ -265,7 +174,7 @@ class Vllm(VllmCompatible):
 
     async def preload(self, spec: ModelSpec, *, on_gpus: bool) -> Preload | None:
         runtime = self._runtime(spec)
-        if not self.config.standby or runtime.image:
+        if not self.config.standby or runtime.image or spec.hosts > 1:
             return None
         if runtime.command:
             raise NoStandby("its runtime is a command, and not a Python")

@@ -27,12 +27,17 @@ RESERVED = {
     "--ssl-certfile": LISTENING_ADVICE,
     "--ssl-keyfile": LISTENING_ADVICE,
 }
+FOR_SEVERAL_HOSTS = dict.fromkeys(
+    ("--nnodes", "--node-rank", "--master-addr", "--master-port", "--headless", "--distributed-executor-backend"),
+    "poold sets it for a model with hosts",
+)
+STAGES = "--pipeline-parallel-size", "-pp"
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
 def stages(args: Sequence[str]) -> int:
     """The parts into which the model's layers are cut, each on GPUs of its own."""
-    return count_of(args, "--pipeline-parallel-size", "-pp") or 1
+    return count_of(args, *STAGES) or 1
 
 
 def copies(args: Sequence[str]) -> int:
@@ -43,6 +48,11 @@ def copies(args: Sequence[str]) -> int:
 def loads_other_weights(args: Sequence[str]) -> bool:
     """Whether the flags load adapters or a draft model. A wake from level 2 reloads only the main model's weights."""
     return any(flag.startswith(("--enable-lora", "--spec", "-sc")) for flag, _ in flags_in(args))
+
+
+def has_one_server(args: Sequence[str]) -> bool:
+    """vLLM refuses to change adapters at run time if it has several API servers."""
+    return copies(args) == 1 and count_of(args, "--api-server-count", "-asc") <= 1
 
 
 def is_given(args: Sequence[str], *spellings: str) -> bool:

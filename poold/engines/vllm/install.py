@@ -64,6 +64,11 @@ def find_package(runtime: Runtime, environ: Mapping[str, str]) -> Package:
     raise EngineFailure(f"vLLM is not installed for {' or '.join(pythons)}; {fix}.", Retry.NEVER)
 
 
+def as_serve(argv: tuple[str, ...]) -> tuple[str, ...]:
+    """Only `vllm serve` acts on --headless."""
+    return (argv[0], "-m", _CLI, "serve", *argv[4:]) if argv[1:4] == ("-m", _API_SERVER, "--model") else argv
+
+
 def version_in(python: str) -> str:
     asked = subprocess.run([python, "-c", _PRINT_VERSION], capture_output=True, text=True, cwd="/")
     return asked.stdout.strip() or "an unknown version"

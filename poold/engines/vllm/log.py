@@ -1,11 +1,13 @@
-"""Finds the line of vLLM's log that says why it exited, which is seldom the last."""
+"""Reads vLLM's log: how much memory a start took, and the line that says why it exited, which is seldom the last."""
 
 import re
 
 from poold.domain.errors import Code
+from poold.engines.base import MemoryUse
 from poold.engines.errors import WITHOUT, EngineFailure, Retry
 from poold.engines.vllm.install import NO_COMPILER_FIX, NO_HEADERS_FIX
 from poold.engines.vllm.parsers import REASONING_FLAG, TOOL_FLAG
+from poold.util.units import GIB
 
 _PREFIX = re.compile(r"\x1b\[[0-9;]*m|\(\w+ pid=\d+\) ?|(ERROR|CRITICAL) \d\d-\d\d [\d:]+ \[[^\]]*\] ?")
 _EXCEPTION = re.compile(r"^[\w.]*(Error|Exception): |^ERROR\b|: error: ")
@@ -93,6 +95,14 @@ _OWN_SHORTFALL_GIB = 3
 # The GPUs of one engine differ a little, and the log names only one.
 _MARGIN_GIB = 0.25
 
+_NUMBER = r"(-?\d{1,9}(?:\.\d+)?)"
+_WEIGHTS = re.compile(rf"Model loading took {_NUMBER} ?Gi?B")
+_LEFT_FOR_CACHE = re.compile(rf"(?:Available KV cache memory: |Auto set \(){_NUMBER}")
+_TOKENS = re.compile(r"KV cache size: (\d[\d,]{0,20}) tokens")
+_CONTEXT = re.compile(r"Maximum concurrency for (\d[\d,]{0,20}) tokens")
+_TOO_SMALL = re.compile(rf"max seq len \((\d+)\), \({_NUMBER} GiB KV cache is needed.*?\({_NUMBER} GiB\)", re.DOTALL)
+_NO_ROOM = "No available memory for the cache"
+
 
 def diagnose(log: str) -> EngineFailure | None:
     lines = [line for raw in log.splitlines() if (line := _PREFIX.sub("", raw).strip())]
@@ -122,3 +132,26 @@ def _remedy(cause: str) -> tuple[str, str] | None:
 def _excerpt(lines: list[str], cause: str) -> str:
     at = lines.index(cause)
     return "\n".join(line[:500] for line in lines[max(at - 5, 0) : at + 3])
+
+
+def memory_use(log: str) -> MemoryUse:
+    """With several GPUs, the figures are those of the fullest."""
+    weights = max(map(_bytes, _WEIGHTS.findall(log)), default=None)
+    left = min(map(_bytes, _LEFT_FOR_CACHE.findall(log)), default=None)
+    if too_small := _TOO_SMALL.search(log):
+        context = int(too_small[1])
+        left = _bytes(too_small[3]) if left is None else left
+        return MemoryUse(weights, left, context, context, _bytes(too_small[2]), ran_short=True)
+    if _NO_ROOM in log:
+        # Without a figure, the shortfall is unknown, and a guess still makes the next share larger.
+        return MemoryUse(weights, -GIB if left is None else left, ran_short=True)
+    return MemoryUse(weights, left, _last(_TOKENS, log), _last(_CONTEXT, log), left)
+
+
+def _bytes(gib: str) -> int:
+    return int(float(gib) * GIB)
+
+
+def _last(pattern: re.Pattern[str], log: str) -> int | None:
+    found = pattern.findall(log)
+    return int(found[-1].replace(",", "")) if found else None

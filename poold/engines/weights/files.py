@@ -3,8 +3,8 @@
 import asyncio
 import json
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,7 @@ _PROBLEMS = {
         "Hugging Face has no model {source!r} that this host may read ({detail}); "
         "check the id, or set HF_TOKEN in the model's env if it is private.",
     ),
+    "no_revision": (Retry.NEVER, "{source!r} has no such revision; give it a branch, a tag or a whole commit."),
     "gated": (
         Retry.NEVER,
         "{source!r} is a gated model; accept its terms on huggingface.co, and set HF_TOKEN in the model's env.",
@@ -55,8 +56,17 @@ _PROBLEMS = {
         Retry.SOON,
         "{source!r} cannot be downloaded, as Hugging Face does not answer: {detail}.",
     ),
+    "no_room": (Retry.NEVER, "{source!r} is not downloaded: it needs {detail}. `poold weights prune` frees space."),
     "disk": (Retry.SOON, "{source!r} cannot be saved to the Hugging Face cache: {detail}."),
 }
+
+
+@frozen
+class AdapterFiles:
+    config: dict[str, Any] = field(factory=dict)
+    has_weights: bool = True
+    shapes: dict[str, tuple[int, ...]] | None = field(factory=dict)
+    """Those of its tensors, if they have been read. None if their file is damaged."""
 
 
 @frozen
@@ -74,6 +84,10 @@ class ModelFiles:
     parts: tuple[str, ...] = ()
     """The paths of a GGUF model's files, once they are on this host."""
     projector: str | None = None
+    commit: str | None = None
+    missing_bytes: int = 0
+    adapters: tuple[AdapterFiles | None, ...] = ()
+    """In the order of `loras`. None stands for one that could not be read."""
 
 
 async def inspect_files(
@@ -98,29 +112,41 @@ async def _run_job(
     job = {
         "name": spec.model_name,
         "path": spec.model_path and expand_home(spec.model_path),
-        "revision": value_of(spec.args, "--revision"),
+        "revision": spec.rules.revision(spec),
         "cache_dir": value_of(spec.args, "--download-dir"),
         "fetch": progress is not None,
         "gguf": gguf,
         "projector": projector,
         "adapters": [expand_home(source) for source in spec.loras.values()],
     }
-    quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    if not spec.rules.has_files(spec):
+        job |= {
+            "name": None,
+            "adapters": [expand_home(each) if is_absolute(each) else "/" for each in spec.loras.values()],
+        }
     # The model's PYTHON* and LD_* variables are meant for the engine's Python, and could break this one.
     own_env = {name: value for name, value in spec.env.items() if not name.startswith(("PYTHON", "LD_"))}
+    async with started_job("job", job, dict(environ) | own_env) as output:
+        return await _follow(output, spec, progress)
+
+
+@asynccontextmanager
+async def started_job(module: str, job: object, environ: Mapping[str, str]) -> AsyncIterator[asyncio.StreamReader]:
+    """Runs a module of this package as a child, which is killed at the end."""
+    quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     child = await asyncio.create_subprocess_exec(
-        *own_module("poold.engines.weights.job"),
+        *own_module(f"poold.engines.weights.{module}"),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
-        env=quiet | dict(environ) | own_env,
+        env=quiet | dict(environ),
         start_new_session=True,
         limit=1 << 26,
     )
     assert child.stdin and child.stdout
     try:
         child.stdin.write(json.dumps(job).encode() + b"\n")
-        return await _follow(child.stdout, spec, progress)
+        yield child.stdout
     finally:
         child.stdin.close()
         with suppress(ProcessLookupError):
@@ -162,6 +188,10 @@ def hub_cache(environ: Mapping[str, str]) -> Path:
     """Where a process with this environment keeps the Hub's models."""
     home = environ.get("HF_HOME") or Path(environ.get("XDG_CACHE_HOME") or "~/.cache") / "huggingface"
     return Path(expand_home(environ.get("HF_HUB_CACHE") or str(Path(home) / "hub")))
+
+
+def cache_of(spec: ModelSpec, environ: Mapping[str, str]) -> Path:
+    return Path(value_of(spec.args, "--download-dir") or hub_cache({**environ, **spec.env}))
 
 
 def cached_models(environ: Mapping[str, str]) -> tuple[str, ...]:

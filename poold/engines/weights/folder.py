@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,11 @@ INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 THINKS = re.compile(r"<think>|\[THINK\]|<\|channel>|<\|think\|>|<seed:think>")
 """Found in the chat template of a model that reasons before it answers."""
+SUPPORT_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py", ".md")
 _CONFIGS = ("config.json", "sentence_bert_config.json", "hf_quant_config.json")
 # In the order in which Transformers prefers them.
 _TEMPLATES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
+_LONGEST_HEADER = 32 << 20
 _VARIANT = re.compile(r"\.(fp32|fp16|bf16)[.-]")
 
 
@@ -45,6 +48,31 @@ def read_model(names: Collection[str], path_of: Callable[[str], Path]) -> tuple[
         "has_mistral_tokenizer": any(name.startswith(("tekken", "tokenizer.model.v")) for name in names),
         "has_pooling": "modules.json" in names or "sentence_bert_config.json" in names,
     }
+
+
+def read_adapter(config_path: Path, *, is_local: bool) -> dict[str, Any]:
+    """The fields of `AdapterFiles`."""
+    try:
+        config = json.loads(config_path.read_bytes())
+    except (ValueError, RecursionError):
+        config = None
+    found: dict[str, Any] = {"config": config if isinstance(config, dict) else {}}
+    if is_local:
+        found["has_weights"] = any(config_path.parent.glob("adapter_model.*"))
+        if (weights := config_path.with_name("adapter_model.safetensors")).exists():
+            found["shapes"] = _shapes_in(weights)
+    return found
+
+
+def _shapes_in(path: Path) -> dict[str, list[int]] | None:
+    """None if the file is damaged or cut short."""
+    with path.open("rb") as file, suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        length = int.from_bytes(file.read(8), "little")
+        tensors = json.loads(file.read(min(length, _LONGEST_HEADER)))
+        tensors.pop("__metadata__", None)
+        if 8 + length + max(each["data_offsets"][1] for each in tensors.values()) <= path.stat().st_size:
+            return {name: list(map(int, each["shape"])) for name, each in tensors.items()}
+    return None
 
 
 def _read_template(path: Path) -> str:

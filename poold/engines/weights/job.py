@@ -12,6 +12,7 @@ import io
 import json
 import os
 import re
+import shutil
 import sys
 import threading
 import time
@@ -23,10 +24,10 @@ from pathlib import Path
 from typing import Any
 
 from poold.engines.weights import gguf
-from poold.engines.weights.folder import ADAPTER_CONFIG, FilesError, read_model
+from poold.engines.weights.folder import ADAPTER_CONFIG, SUPPORT_FILES, FilesError, read_adapter, read_model
+from poold.engines.weights.marks import Marks, repository_folder
 from poold.engines.weights.quantisations import model_files, projector_file
 
-_SUPPORT_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 _OTHER_RUNTIMES = ("onnx/", "openvino/", "original/", "coreml/", "metal/")
 _HUB_TIMEOUT_S = 10
 # The Hub's library buffers large pieces, so on a slow link a healthy download can write nothing for minutes.
@@ -99,28 +100,31 @@ class _HubModel:
         self._id: str = job["name"]
         self._revision: str | None = job["revision"]
         self._cache = Path(job["cache_dir"] or huggingface_hub.constants.HF_HUB_CACHE)
-        self._folder = self._cache / f"models--{self._id.replace('/', '--')}"
+        self._folder = repository_folder(self._cache, self._id)
+        self._commit: str | None = None
+        """What the Hub has resolved the revision to. All files come from it, even if the branch moves meanwhile."""
 
     def inspect(self, *, fetch: bool) -> dict[str, Any]:
         cached = self._cached_snapshot()
         if cached and (self._hub.constants.HF_HUB_OFFLINE or not fetch):
-            return _inspect_folder(cached, preload=fetch)
+            return _inspect_folder(cached, preload=fetch) | {"commit": cached.name}
         if self._hub.constants.HF_HUB_OFFLINE:
             raise FilesError("offline")
         try:
             return self._inspect_online(fetch=fetch)
         except Exception as error:
             if cached and not isinstance(error, FilesError):
-                return _inspect_folder(cached, preload=fetch) | {"offline": True}
+                return _inspect_folder(cached, preload=fetch) | {"offline": True, "commit": cached.name}
             raise _hub_problem(error) from None
 
-    def check_adapter(self) -> None:
+    def read_adapter(self) -> dict[str, Any] | None:
         """Only a clear refusal is a problem here. The engine downloads the adapter."""
         try:
-            self._download(ADAPTER_CONFIG)
+            return read_adapter(self._download(ADAPTER_CONFIG), is_local=False)
         except Exception as error:
             if _hub_problem(error).report["problem"] in ("not_found", "gated"):
                 raise FilesError("no_hub_adapter", self._id) from None
+        return None
 
     def _cached_snapshot(self) -> Path | None:
         """The model's folder in the cache, if all of its weights are there."""
@@ -133,43 +137,75 @@ class _HubModel:
         return None
 
     def _snapshot(self) -> Path:
-        revision = self._revision or "main"
+        revision = self._commit or self._revision or "main"
         reference = self._folder / "refs" / revision
-        return self._folder / "snapshots" / (reference.read_text() if reference.exists() else revision)
+        return self._folder / "snapshots" / (reference.read_text().strip() if reference.exists() else revision)
 
     def _inspect_online(self, *, fetch: bool) -> dict[str, Any]:
         with ThreadPoolExecutor(4) as pool:
             listing = pool.submit(self._list_files)
             self._wait_for([listing], None)
             names, weights, found = listing.result()
-            total = found["weights_bytes"] or 0
-            if fetch:
-                support = [
-                    each for each in names if each.endswith(_SUPPORT_FILES) and not each.startswith(_OTHER_RUNTIMES)
-                ]
-                downloads = [pool.submit(self._download, name) for name in support + weights]
-                self._wait_for(downloads, total)
-                _preload([download.result() for download in downloads][len(support) :], total)
-        return found
+        total = sum(weights.values())
+        if fetch:
+            wanted = (each for each in names if each.endswith(SUPPORT_FILES) and not each.endswith(".md"))
+            _preload(self._fetch(weights, [each for each in wanted if not each.startswith(_OTHER_RUNTIMES)]), total)
+        return found | {"weights_bytes": total or None} | self._state_of(weights)
 
-    def _list_files(self) -> tuple[list[str], list[str], dict[str, Any]]:
-        """The names of the model's files, those of its weights, and the fields of `ModelFiles`."""
+    def _list_files(self) -> tuple[list[str], dict[str, int], dict[str, Any]]:
+        """The names of the model's files, the sizes of its weights, and the fields of `ModelFiles`."""
         sizes = self._sizes()
         weights, found = read_model(sizes, self._download)
-        total = sum(sizes[name] or self._size_of(name) for name in weights)
-        return list(sizes), weights, found | {"weights_bytes": total or None}
+        return list(sizes), {name: sizes[name] or self._size_of(name) for name in weights}, found
+
+    def _missing(self, weights: dict[str, int]) -> dict[str, int]:
+        return {name: size for name, size in weights.items() if not (self._snapshot() / name).exists()}
+
+    def _state_of(self, weights: dict[str, int]) -> dict[str, Any]:
+        return {"commit": self._commit, "missing_bytes": sum(self._missing(weights).values())}
+
+    def _fetch(self, weights: dict[str, int], support: Collection[str] = ()) -> list[Path]:
+        """Download what is missing, and return the paths of the weights."""
+        missing, total = self._missing(weights), sum(weights.values())
+        if missing:
+            self._check_room(sum(missing.values()))
+            if self._commit:
+                Marks(self._folder, self._commit).add_downloads(missing)
+        others = self._cached_bytes() - self._begun_bytes() - (total - sum(missing.values()))
+        with ThreadPoolExecutor(4) as pool:
+            downloads = [pool.submit(self._download, name) for name in (*support, *weights)]
+            self._wait_for(downloads, total, others)
+        paths = [download.result() for download in downloads][len(support) :]
+        if self._commit and self._commit != (branch := self._revision or "main"):
+            # The library writes this only for a download by name. It finds the commit while the Hub is out of reach.
+            with suppress(OSError):
+                (reference := self._folder / "refs" / branch).parent.mkdir(parents=True, exist_ok=True)
+                reference.write_text(self._commit)
+        return paths
+
+    def _check_room(self, size: int) -> None:
+        self._cache.mkdir(parents=True, exist_ok=True)
+        if size > (free := shutil.disk_usage(self._cache).free + self._begun_bytes()):
+            raise FilesError(
+                "no_room", f"{size / (1 << 30):.2f} GiB, and {self._cache} has {free / (1 << 30):.2f} free"
+            )
+
+    def _begun_bytes(self) -> int:
+        return sum(blob.stat().st_size for blob in self._folder.glob("blobs/*.incomplete"))
 
     def _sizes(self) -> dict[str, int | None]:
         info = self._hub.model_info(self._id, revision=self._revision, files_metadata=True, timeout=_HUB_TIMEOUT_S)
+        self._commit = info.sha if re.fullmatch("[0-9a-f]{40}", info.sha or "") else None
         return {file.rfilename: file.size for file in info.siblings or ()}
 
     def _size_of(self, name: str) -> int:
         """Mirrors may leave sizes out of the listing."""
-        url = self._hub.hf_hub_url(self._id, name, revision=self._revision)
+        url = self._hub.hf_hub_url(self._id, name, revision=self._commit or self._revision)
         return self._hub.get_hf_file_metadata(url, timeout=_HUB_TIMEOUT_S).size or 0
 
     def _download(self, name: str) -> Path:
-        return Path(self._hub.hf_hub_download(self._id, name, revision=self._revision, cache_dir=self._cache))
+        revision = self._commit or self._revision
+        return Path(self._hub.hf_hub_download(self._id, name, revision=revision, cache_dir=self._cache))
 
     def _wait_for(self, calls: list[Future[Any]], total: int | None, others: int = 0) -> None:
         """`others` is the size of the repository's cached files that are not part of `total`."""
@@ -209,11 +245,12 @@ class _HubGguf(_HubModel):
             problem = _hub_problem(error)
         if problem.report["problem"] not in ("bad_gguf", "disk"):
             with suppress(FilesError, OSError):
+                self._commit = None
                 snapshot = self._snapshot()
                 parts, projector = self._choose([str(each.relative_to(snapshot)) for each in snapshot.rglob("*")])
                 return _inspect_gguf(
                     snapshot / parts[0], preload=fetch, projector=snapshot / projector if projector else None
-                )
+                ) | {"commit": snapshot.name}
         raise problem
 
     def _choose(self, names: Collection[str]) -> tuple[list[str], str | None]:
@@ -223,17 +260,18 @@ class _HubGguf(_HubModel):
         sizes = self._sizes()
         parts, projector = self._choose(sizes)
         names = [*parts, projector] if projector else parts
-        total = sum(sizes[name] or self._size_of(name) for name in names)
-        cached = [path for name in names if (path := self._snapshot() / name).exists()]
-        if not fetch and len(cached) < len(names):
+        weights = {name: sizes[name] or self._size_of(name) for name in names}
+        if not fetch and self._missing(weights):
             header = gguf.model_header(self._metadata(parts[0]))
-            return {"weights_bytes": total, "configs": {"gguf": header}, "has_projector": bool(projector)}
-        others = self._cached_bytes() - sum(path.stat().st_size for path in cached)
-        with ThreadPoolExecutor(4) as pool:
-            downloads = [pool.submit(self._download, name) for name in names]
-            self._wait_for(downloads, total, others)
-        paths = [download.result() for download in downloads]
-        return _inspect_gguf(paths[0], preload=fetch, projector=paths[-1] if projector else None)
+            found = {
+                "weights_bytes": sum(weights.values()),
+                "configs": {"gguf": header},
+                "has_projector": bool(projector),
+            }
+        else:
+            paths = self._fetch(weights)
+            found = _inspect_gguf(paths[0], preload=fetch, projector=paths[-1] if projector else None)
+        return found | self._state_of(weights)
 
     def _metadata(self, name: str) -> dict[str, Any]:
         """Reads little more than the header, whose length is known only once it has been read."""
@@ -258,6 +296,8 @@ def _hub_problem(error: BaseException) -> FilesError:
     for cause in (error, error.__cause__):
         if type(cause).__name__ == "GatedRepoError":
             return FilesError("gated")
+        if type(cause).__name__ == "RevisionNotFoundError":
+            return FilesError("no_revision")
         if type(cause).__name__ == "HFValidationError":
             return FilesError("not_found", "not a valid id")
         if (status := getattr(getattr(cause, "response", None), "status_code", None)) in (401, 403, 404):
@@ -268,12 +308,14 @@ def _hub_problem(error: BaseException) -> FilesError:
     return FilesError("disk" if getattr(error, "errno", None) == 28 else "unreachable", detail)
 
 
-def _check_adapters(job: dict[str, Any]) -> None:
-    for source in job.get("adapters", ()):
-        if not source.startswith("/"):
-            _HubModel(job | {"name": source, "revision": None}).check_adapter()
-        elif not (Path(source) / ADAPTER_CONFIG).exists():
-            raise FilesError("no_adapter", source)
+def _read_adapter(job: dict[str, Any], source: str) -> dict[str, Any] | None:
+    if not source.startswith("/"):
+        return _HubModel(job | {"name": source, "revision": None}).read_adapter()
+    if (config := Path(source) / ADAPTER_CONFIG).exists():
+        return read_adapter(config, is_local=True)
+    if job["name"] or job["path"]:
+        raise FilesError("no_adapter", source)
+    return None
 
 
 def _exit_with_poold() -> None:
@@ -285,12 +327,12 @@ def main() -> None:
     job = json.loads(sys.stdin.readline())
     threading.Thread(target=_exit_with_poold, daemon=True).start()
     try:
-        _check_adapters(job)
+        files: dict[str, Any] = {"adapters": [_read_adapter(job, source) for source in job.get("adapters", ())]}
         if job["path"]:
-            inspect = _inspect_gguf if job["gguf"] else _inspect_folder
-            _send(files=inspect(Path(job["path"]), preload=job["fetch"]))
-        else:
-            _send(files=(_HubGguf if job["gguf"] else _HubModel)(job).inspect(fetch=job["fetch"]))
+            files |= (_inspect_gguf if job["gguf"] else _inspect_folder)(Path(job["path"]), preload=job["fetch"])
+        elif job["name"]:
+            files |= (_HubGguf if job["gguf"] else _HubModel)(job).inspect(fetch=job["fetch"])
+        _send(files=files)
     except gguf.BadGguf as error:
         _send(problem="bad_gguf", detail=str(error))
     except FilesError as problem:

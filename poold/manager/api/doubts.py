@@ -1,7 +1,7 @@
 """Warnings about definitions that are accepted, but will most likely not do what their owner meant."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 from poold.domain.access import KeySpec
@@ -10,6 +10,8 @@ from poold.domain.models.spec import ModelSpec
 from poold.domain.quotas import Team
 from poold.domain.splits import Split
 from poold.manager.cluster.fleet import Fleet
+from poold.manager.scheduling.placement import Survey
+from poold.manager.scheduling.timetable import Timetable
 from poold.manager.state.registry import Registry
 
 _MOST_NAMED = 5
@@ -18,7 +20,10 @@ _MOST_NAMED = 5
 class Doubts:
     """Make one for each reply, since it keeps the names that it has looked up."""
 
-    def __init__(self, registry: Registry, fleet: Fleet) -> None:
+    def __init__(
+        self, registry: Registry, fleet: Fleet, survey: Callable[[ModelSpec], Survey] = lambda _: Survey()
+    ) -> None:
+        self._survey = survey
         self._registry = registry
         self._fleet = fleet
 
@@ -28,6 +33,16 @@ class Doubts:
                 yield f"The fallback {name!r} of {spec.alias!r} is a split, and is skipped. Name that split's models."
             elif name not in self._registry.models and name not in self._specs:
                 yield f"The fallback {name!r} of {spec.alias!r} does not exist.{self._hint(name)}"
+
+    def about_hours(self, spec: ModelSpec) -> Iterator[str]:
+        if spec.awake_hours and spec.always_on:
+            yield f"{spec.alias!r} is always_on, so its awake_hours have no effect."
+        if (spec.awake_hours or spec.always_on) and (clash := self._timetable.clash(spec, time.time())):
+            yield clash
+
+    def about_rollback(self, spec: ModelSpec) -> Iterator[str]:
+        if (record := self._registry.models.get(spec.alias)) and record.rolled_back:
+            yield record.rolled_back
 
     def about_price(self, spec: ModelSpec) -> Iterator[str]:
         keys = () if spec.price else filter(self._counts_cost, self._registry.keys.values())
@@ -87,6 +102,11 @@ class Doubts:
         ]
         names += [each for name in names if (spec := self._specs.get(name)) for each in spec.fallbacks]
         return {spec.alias for name in names if (spec := self._specs.get(name))}
+
+    @cached_property
+    def _timetable(self) -> Timetable:
+        specs = (each.spec for each in self._registry.models.values() if not each.stopped)
+        return Timetable(specs, self._survey, self._fleet.sites.values())
 
     @cached_property
     def _specs(self) -> dict[str, ModelSpec | None]:

@@ -30,7 +30,7 @@ class Fanout:
         return (await self._to_all(ops.WAKE_INSTANCE, request))[0]
 
     async def logs(self, query: m.LogQuery) -> m.LogPage:
-        instances = self._models.view(query.alias).instances
+        instances = [part for each in self._models.view(query.alias).instances for part in each.parts]
         cursors = dict(part.partition(":")[::2] for part in query.cursor.split(",") if part)
 
         async def page_of(instance: InstanceReport) -> m.LogPage:

@@ -8,17 +8,20 @@ from typing import Any
 from attrs import asdict, evolve
 
 from poold.domain import codec
+from poold.domain.access import CALLER
 from poold.domain.checks import did_you_mean, shown
 from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.events import EventKind
 from poold.domain.models.instance import InstanceReport, Status
 from poold.domain.models.spec import ModelSpec, is_absolute, is_hub_id
 from poold.domain.wire import messages as m
+from poold.domain.wire.fleet import ModelHistory, RollbackRequest
 from poold.manager.api.doubts import Doubts
 from poold.manager.cluster.controller import Controller
+from poold.manager.cluster.outcomes import adapter_problem
 from poold.manager.scheduling.placement import Survey, never_fits, place
 from poold.manager.state.definitions import check_names_free, check_not_from_a_file, merge
-from poold.manager.state.records import ModelRecord, Pin, with_api
+from poold.manager.state.records import API, ModelRecord, Pin, with_api
 from poold.manager.state.registry import Change, Registry
 from poold.telemetry.events import EventFeed
 
@@ -37,13 +40,13 @@ class Models:
         self._events = events
 
     async def register(self, spec: ModelSpec) -> m.ModelView:
-        survey = await self._controller.surveyor.within(spec, _QUICK_SURVEY_S)
+        survey = await self._survey(spec, None)
 
         def plan() -> Iterable[Change]:
             record = self._table.get(spec.alias)
             if record is None:
                 self._check_new(spec, survey)
-                record = ModelRecord(defined=spec, sources=(), created_at=time.time())
+                record = ModelRecord(defined=spec, sources=(), created_at=time.time(), changed_by=CALLER.get())
             elif record.defined != spec:
                 sources = " and ".join(self._registry.describe(record.sources))
                 message = f"{spec.alias!r} is already defined by {sources}, and this request to the API differs."
@@ -56,28 +59,64 @@ class Models:
         return evolve(self.view(spec.alias), warnings=self._warnings(spec, survey))
 
     async def change(self, request: m.ModelChange) -> m.ModelView:
+        changes = {name: value for name, value in request.changes.items() if name != "version"}
+
         def changed() -> ModelRecord:
             record = self.record(request.alias)
+            if request.changes.get("version") not in (None, record.version):
+                message = f"{request.alias!r} has been changed meanwhile: it is at version {record.version}."
+                raise PoolError(Code.ALIAS_EXISTS, f"{message} Read it again.", param="version")
             check_not_from_a_file(self._registry, request.alias, record.sources)
             if "gpu_id" in request.changes:
                 record = evolve(record, pin=None)
             elif request.changes.keys() & {"exclusive", "tensor_parallel_size"}:
                 # The caller sees the pinned GPUs as part of the spec, so they become part of it.
-                record = evolve(record, defined=record.spec, pin=None)
-            return record.redefined(_patched(record.defined, request.changes))
+                record = evolve(record, defined=record.spec, restored=None, pin=None)
+            return record.redefined(_patched(record.chosen, changes), CALLER.get(), time.time())
 
-        survey = await self._controller.surveyor.within(changed().spec, _QUICK_SURVEY_S)
+        survey = await self._survey(changed().spec, self.record(request.alias).spec)
 
         def plan() -> Iterable[Change]:
-            record = changed()
-            check_names_free(self._registry, record.spec)
-            self._check_versions(record.spec)
-            if record.launch_hash != self.record(request.alias).launch_hash:
-                self._check_fits(record.spec, survey)
-            yield self._table.change(request.alias, record)
+            yield self._table.change(request.alias, self._checked(changed(), survey))
 
         await self._edit(request.alias, "changed", plan)
         return evolve(self.view(request.alias), warnings=self._warnings(self.record(request.alias).spec, survey))
+
+    async def history(self, request: m.ByAlias) -> ModelHistory:
+        record = self.record(request.alias)
+        origin = " and ".join(self._registry.describe(record.sources))
+        versions = (
+            evolve(each, spec=each.spec.without_secrets(), changed_by=each.changed_by or origin)
+            for each in record.history
+        )
+        return ModelHistory(alias=request.alias, history=tuple(versions))
+
+    async def roll_back(self, request: RollbackRequest) -> m.ModelView:
+        alias = request.alias
+
+        def restored() -> ModelRecord:
+            record = self.record(alias)
+            known = {each.version: each for each in record.earlier}
+            if not known:
+                raise invalid(f"{alias!r} has never been changed, so there is nothing to go back to.")
+            if (old := known.get(max(known) if request.version is None else request.version)) is None:
+                raise invalid(f"The earlier versions of {alias!r} are {', '.join(map(str, known))}.", "version")
+            return record.rolled_back_to(
+                old, f"{CALLER.get() or API}, back to version {old.version}", time.time(), None
+            )
+
+        survey = await self._survey(restored().spec, self.record(alias).spec)
+        await self._amend(alias, "rolled back", lambda _: self._checked(restored(), survey))
+        return self.view(alias)
+
+    async def update(self, request: m.ByAlias) -> m.ModelView:
+        def updated(record: ModelRecord) -> ModelRecord:
+            if record.spec.model_path or not record.spec.rules.has_files(record.spec):
+                raise invalid(f"{request.alias!r} is not loaded from the Hub, so it has no commit. Restart it instead.")
+            return record.updated(CALLER.get(), time.time())
+
+        await self._amend(request.alias, "updated", updated)
+        return self.view(request.alias)
 
     async def delete(self, request: m.ByAlias) -> m.DoneWithWarnings:
         spec = self.record(request.alias).defined
@@ -141,8 +180,10 @@ class Models:
         placement = place(spec, survey, self._controller.fleet.sites.values(), self._own_ids(spec.alias))
         verdicts = tuple(placement.verdicts(spec))
         refusal = self._controller.versions.refusal(spec)
+        if why := adapter_problem(record.spec if record else None, spec, survey):
+            refusal = invalid(why, "loras")
         if refusal or (best := placement.best) is None:
-            error = refusal or placement.why_none(spec)
+            error = refusal or self._never_fits(spec, survey) or placement.why_none(spec)
             return m.PlanView(
                 fits=False,
                 reason=error.message,
@@ -151,7 +192,7 @@ class Models:
                 verdicts=verdicts,
                 warnings=self._warnings(spec, survey),
             )
-        allocation = best.fit.allocation
+        allocation = best.allocation
         sharing = " It would take turns with the models there." if best.rank.must_evict else ""
         return m.PlanView(
             fits=True,
@@ -209,6 +250,9 @@ class Models:
             pinned_worker_id=record.spec.worker_id,
             worker_url=self._controller.fleet.members[first.worker_id].report.worker_url if first else None,
             vllm_port=first.port if first else None,
+            version=record.version,
+            is_on_trial=record.fallback is not None,
+            rolled_back=record.rolled_back,
         )
 
     def status(self, alias: str, record: ModelRecord) -> tuple[m.ModelStatus, str | None]:
@@ -216,7 +260,9 @@ class Models:
             return m.ModelStatus.STOPPED, None
         instances = [each for each in self._controller.instances_of(alias) if not each.leaving]
         short = self._controller.shortage_of(alias)
-        error = next((each.error for each in instances if each.error), short.message if short else None)
+        error = next(
+            filter(None, (each.error or each.adapter_error for each in instances)), short.message if short else None
+        )
         for status in (Status.RUNNING, Status.STARTING, Status.ERROR):
             if any(each.status is status for each in instances):
                 return m.ModelStatus(status), error
@@ -243,17 +289,33 @@ class Models:
         self._controller.reconcile_model(alias)
 
     def _doubts(self) -> Doubts:
-        return Doubts(self._registry, self._controller.fleet)
+        return Doubts(self._registry, self._controller.fleet, self._controller.surveyor.last)
 
     def _warnings(self, spec: ModelSpec, survey: Survey) -> tuple[str, ...]:
         doubts = self._doubts()
-        return *survey.warnings, *doubts.about_fallbacks(spec), *doubts.about_price(spec)
+        return *survey.warnings, *doubts.about_fallbacks(spec), *doubts.about_price(spec), *doubts.about_hours(spec)
+
+    async def _survey(self, spec: ModelSpec, old: ModelSpec | None) -> Survey:
+        """New adapters are always read afresh, and waited for."""
+        if spec.loras.items() - (old.loras if old else {}).items():
+            return await self._controller.surveyor.within(spec, _PLAN_SURVEY_S, fresh=True)
+        return await self._controller.surveyor.within(spec, _QUICK_SURVEY_S)
+
+    def _checked(self, record: ModelRecord, survey: Survey) -> ModelRecord:
+        before = self.record(record.spec.alias)
+        check_names_free(self._registry, record.spec)
+        self._check_versions(record.spec)
+        if record.launch_hash != before.launch_hash:
+            _check_adapters(before.spec, record.spec, survey)
+            self._check_fits(record.spec, survey)
+        return record
 
     def _check_new(self, spec: ModelSpec, survey: Survey) -> None:
         if len(self._table) >= MAX_MODELS:
             raise invalid(f"The pool already has {MAX_MODELS} models. Delete some first.")
         check_names_free(self._registry, spec)
         self._check_versions(spec)
+        _check_adapters(None, spec, survey)
         for other in self._controller.instances_of(spec.alias):
             if not other.leaving and other.launch_hash != spec.launch_hash():
                 message = (
@@ -281,7 +343,12 @@ class Models:
         return never_fits(spec, survey, sites.values()) if all_known else None
 
     def _own_ids(self, alias: str) -> list[str]:
-        return [each.id for each in self._controller.fleet.instances_of(alias)]
+        return [part.id for each in self._controller.fleet.instances_of(alias) for part in each.parts]
+
+
+def _check_adapters(old: ModelSpec | None, new: ModelSpec, survey: Survey) -> None:
+    if why := adapter_problem(old, new, survey):
+        raise invalid(why, "loras")
 
 
 def _record_of_unmanaged(instance: InstanceReport) -> ModelRecord:

@@ -8,10 +8,12 @@ from typing import Any
 from attrs import evolve
 
 from poold.domain.models.features import DefinitionT
+from poold.domain.models.spec import ModelSpec
 from poold.domain.wire.messages import Submission, SubmissionReply
 from poold.manager.api.doubts import Doubts
 from poold.manager.cluster.fleet import Fleet
 from poold.manager.cluster.versions import DAEMON_GONE_AFTER_S, Versions
+from poold.manager.scheduling.placement import Survey
 from poold.manager.state.definitions import merge
 from poold.manager.state.registry import Change, Registry, Table
 
@@ -25,7 +27,9 @@ class Submissions:
         changed: Callable[[], None],
         versions: Versions | None = None,
         fleet: Fleet | None = None,
+        survey: Callable[[ModelSpec], Survey] = lambda _: Survey(),
     ) -> None:
+        self._survey = survey
         self._fleet = fleet
         self._versions = versions
         self._registry = registry
@@ -82,7 +86,9 @@ class Submissions:
 
     def _warnings(self, submission: Submission) -> Iterator[str]:
         if self._fleet:
-            doubts = Doubts(self._registry, self._fleet)
+            doubts = Doubts(self._registry, self._fleet, self._survey)
+            yield from chain.from_iterable(map(doubts.about_rollback, submission.models))
+            yield from chain.from_iterable(map(doubts.about_hours, submission.models))
             yield from chain.from_iterable(map(doubts.about_fallbacks, submission.models))
             yield from chain.from_iterable(map(doubts.about_split, submission.splits))
             yield from chain.from_iterable(map(doubts.about_team, submission.teams))

@@ -12,21 +12,22 @@ from attrs import define, evolve, field
 from poold.config.schema import Config
 from poold.domain.errors import Code, PoolError
 from poold.domain.events import EventKind
+from poold.domain.models.hours import are_open
 from poold.domain.models.instance import Assignment, InstanceReport, new_instance_id
-from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import Orders
 from poold.domain.wire.operations import Peer
 from poold.domain.wire.term import Term
 from poold.manager.cluster.fleet import Fleet
+from poold.manager.cluster.orders import Courier
+from poold.manager.cluster.outcomes import Outcomes, adapter_problem
 from poold.manager.cluster.profiles import Profiles
 from poold.manager.cluster.routing import RouteFeed, route_of, serving
 from poold.manager.cluster.surveyor import Surveyor
 from poold.manager.cluster.versions import Versions
 from poold.manager.scheduling import autoscaler
-from poold.manager.scheduling.placement import Survey
+from poold.manager.scheduling.placement import Survey, never_fits
 from poold.manager.scheduling.reconciler import ModelSnapshot, Plan, reconcile
 from poold.manager.state.records import ModelRecord
-from poold.manager.state.registry import Change, Registry
+from poold.manager.state.registry import Registry
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import Tasks, restart_on_error
 
@@ -34,8 +35,8 @@ log = logging.getLogger(__name__)
 
 _SWEEP_EVERY_TICKS = 20
 _IMPROVE_EVERY_S = 2
-_REFUSAL_LASTS_S = 5
-_WAKE_EVERY_S = 1
+_ASSUMED_START_S = 120
+_SWEEP_MARGIN_S = 15
 _AVOID_DEVICE_S = 600
 _PENDING_CHECK_EVERY_S = 600
 _SLICE_S = 0.002
@@ -51,10 +52,7 @@ class _ModelState:
     blocked_at: float = math.inf
     """When the model became pending. It is infinite once the `still_pending` event has been sent."""
     improved_at: float = 0
-    woke_at: float = 0
     batch_replicas: int = 0
-    refused: dict[str, tuple[float, str]] = field(factory=dict)
-    """The workers that refused an order: until when each gets no more, and its error."""
     failed_on: dict[tuple[str, int], float] = field(factory=dict)
     """By worker and device: until when the model avoids it, since its engine could not get memory there."""
 
@@ -80,7 +78,6 @@ class Controller:
         self._registry = registry
         self._events = events
         self._connect = connect
-        self._tasks = tasks
         self._states: defaultdict[str, _ModelState] = defaultdict(_ModelState)
         self._due: dict[str, None] = {}
         self._to_sweep: dict[str, None] = {}
@@ -93,7 +90,10 @@ class Controller:
         self.fleet.on_room_change = self._note_room_change
         self._wake = asyncio.Event()
         self._ticks = 0
-        self._order_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._courier = Courier(
+            term, self.fleet, self.worker, lambda: registry.leading, lambda alias: self.mark_due([alias]), events, tasks
+        )
+        self._outcomes = Outcomes(registry, events, term.store_id, tasks)
 
     def worker(self, worker_id: str) -> Peer:
         member = self.fleet.members.get(worker_id)
@@ -182,13 +182,7 @@ class Controller:
         load: Iterable[str] = (),
         why: str = "",
     ) -> asyncio.Task[None]:
-        assign = tuple(assign)
-        hashes = {each.id: each.spec.spec_hash() for each in assign}
-        reasons = dict.fromkeys(stop, why)
-        orders = Orders(
-            term=self.term, stop=tuple(reasons), reasons=reasons, assign=assign, load=tuple(load), spec_hashes=hashes
-        )
-        return self._tasks.spawn(self._deliver(worker_id, alias, orders))
+        return self._courier.send(worker_id, alias, stop=stop, assign=assign, load=load, why=why)
 
     async def catch_up(self, instance: InstanceReport) -> None:
         """Wait until its worker has taken the orders given so far, and has reported afresh."""
@@ -202,13 +196,13 @@ class Controller:
             # Its engines serve on as they are, until a newer manager takes over.
             self.feed.set_route(alias, route_of(alias, None, self.instances_of(alias), 0, None))
             return
-        record, state, now = self._registry.models.get(alias), self._states[alias], time.monotonic()
+        stored, state, now = self._registry.models.get(alias), self._states[alias], time.monotonic()
         instances = self.fleet.instances_of(alias)
+        record = stored and self._as_of_now(stored, instances)
         scale = self._rescale(alias, record, now)
-        state.refused = {worker: each for worker, each in state.refused.items() if each[0] > now}
         refusing = {
             worker: evolve(self.fleet.sites[worker], closed=f"refused it ({said.rstrip('.')})")
-            for worker, (_, said) in state.refused.items()
+            for worker, said in self._courier.refusals(alias).items()
             if worker in self.fleet.sites
         }
         short = {(each.worker_id, at) for each in instances if each.lacks_memory for at in each.allocation.devices}
@@ -222,31 +216,46 @@ class Controller:
             state.improved_at = now if found else state.improved_at
             return found
 
-        plan = reconcile(
-            ModelSnapshot(
-                record=record,
-                instances=instances,
-                scale=scale,
-                sites=self.fleet.sites | refusing if refusing else self.fleet.sites,
-                store_id=self.term.store_id,
-                new_id=new_instance_id,
-                survey=survey,
-                replaced=self.fleet.replaced,
-                may_improve=may_improve,
-                failed_on=state.failed_on.keys(),
-                batch_replicas=state.batch_replicas,
+        adapters_differ = (
+            stored
+            and not stored.stopped
+            and any(
+                each.base_hash == stored.base_hash and each.launch_hash != stored.launch_hash and not each.leaving
+                for each in instances
             )
         )
+        adapter_rank = self._adapter_rank(stored) if stored and adapters_differ else None
+        if adapters_differ and adapter_rank is None:
+            # No engine is touched before its new adapters are known to be good.
+            plan = Plan()
+        else:
+            plan = reconcile(
+                ModelSnapshot(
+                    record=record,
+                    instances=instances,
+                    scale=scale,
+                    sites=self.fleet.sites | refusing if refusing else self.fleet.sites,
+                    store_id=self.term.store_id,
+                    new_id=new_instance_id,
+                    survey=survey,
+                    replaced=self.fleet.replaced,
+                    may_improve=may_improve,
+                    failed_on=state.failed_on.keys(),
+                    batch_replicas=state.batch_replicas,
+                    adapter_rank=adapter_rank,
+                )
+            )
         self._report_pending(alias, plan.blocked)
-        self._carry_out(alias, plan)
-        if record and not record.level2_failed:
-            self._record_level2_failure(record, instances)
+        self._courier.carry_out(alias, plan)
+        if stored:
+            self._note_outcome(stored, instances, plan, scale.replicas)
         self._schedule(alias, record, scale, improved=may_improve)
         serving_now = self.instances_of(alias)
         profile = self._profiles.of(alias, record, serving_now)
         self.feed.set_route(alias, route_of(alias, record, serving_now, scale.replicas, self._why_none(alias), profile))
         if record is None and not instances:
             del self._states[alias]
+            self._courier.forget(alias)
 
     def _schedule(self, alias: str, record: ModelRecord | None, scale: autoscaler.Scale, *, improved: bool) -> None:
         """Note when to look at the model again, if nothing changes."""
@@ -255,13 +264,13 @@ class Controller:
         self._pending.pop(alias, None)
         if record is None:
             return
-        if state.refused or not scale.is_settled(record.spec) or not (improved or state.blocked):
+        if self._courier.refusals(alias) or not scale.is_settled(record.spec) or not (improved or state.blocked):
             self._unsettled.add(alias)
         elif state.blocked:
             self._pending[alias] = min(
                 state.blocked_at + self.config.webhook.pending_after_s,
                 self.surveyor.good_until(record.spec),
-                time.monotonic() + _PENDING_CHECK_EVERY_S,
+                time.monotonic() + (_SWEEP_MARGIN_S if record.spec.awake_hours else _PENDING_CHECK_EVERY_S),
             )
 
     def _rescale(self, alias: str, record: ModelRecord | None, now: float) -> autoscaler.Scale:
@@ -299,63 +308,28 @@ class Controller:
             state.blocked_at = math.inf
         state.blocked = blocked
 
-    def _record_level2_failure(self, record: ModelRecord, instances: list[InstanceReport]) -> None:
-        alias = record.spec.alias
+    def _as_of_now(self, record: ModelRecord, instances: list[InstanceReport]) -> ModelRecord:
+        """A model's hours begin early by the time that a start takes."""
+        spec = record.spec
+        if not spec.awake_hours:
+            return record
+        start_s = max((each.start_s for each in instances if each.start_s), default=_ASSUMED_START_S)
+        is_open = are_open(spec.awake_hours, spec.timezone, time.time(), 1.5 * start_s + _SWEEP_MARGIN_S)
+        return record.in_hours if is_open else record
 
-        def plan() -> Iterable[Change]:
-            if self._registry.models.get(alias) is record:
-                yield self._registry.models.change(alias, evolve(record, level2_failed=True))
+    def _adapter_rank(self, record: ModelRecord) -> int | None:
+        """The rank that the changed adapters need. It is None while they are being read, or if one is bad."""
+        if (survey := self.surveyor.known(record.spec)) is None:
+            return None
+        if record.fallback and (why := adapter_problem(record.fallback.spec, record.spec, survey)):
+            self._outcomes.roll_back(record, why)
+            return None
+        return survey.facts.adapter_rank
 
-        if any(each.level2_failed and each.launch_hash == record.launch_hash for each in instances):
-            self._registry.edit_later(plan)
-
-    def _carry_out(self, alias: str, plan: Plan) -> None:
-        state = self._states[alias]
-
-        def takes_no_orders(instance: InstanceReport) -> bool:
-            member = self.fleet.members[instance.worker_id]
-            return bool(member.unreachable) or instance.worker_id in state.refused or instance.id in member.expected
-
-        for stop in plan.stop:
-            if not takes_no_orders(gone := stop.instance):
-                message = f"removed {alias} from {gone.worker_id}: {stop.why}"
-                self._events.emit(EventKind.REMOVED, message, model=alias, worker_id=gone.worker_id)
-                self.fleet.expect_stop(gone)
-                self.order(gone.worker_id, alias, stop=[gone.id], why=stop.why)
-            elif plan.place and plan.place.assignment.replaces == gone.id:
-                # The replacement needs the room of the instance that could not be stopped.
-                plan.place = None
-        stopping = {stop.instance.id for stop in plan.stop}
-        for instance, assignment in plan.update:
-            if not takes_no_orders(instance) and instance.id not in stopping:
-                self.fleet.expect(instance)
-                self.order(instance.worker_id, alias, assign=[assignment])
-        if place := plan.place:
-            self._events.emit(EventKind.PLACED, place.why, model=alias, worker_id=place.worker_id)
-            self.fleet.expect(InstanceReport.expected(place.assignment, place.worker_id))
-            self.order(place.worker_id, alias, assign=[place.assignment])
-        # A sleeper is reported as asleep until it has woken, so without this limit every pass would repeat the order.
-        for instance in plan.wake if time.monotonic() - state.woke_at >= _WAKE_EVERY_S else ():
-            if not takes_no_orders(instance):
-                state.woke_at = time.monotonic()
-                self.fleet.expect(instance)
-                self.order(instance.worker_id, alias, load=[instance.id])
-
-    async def _deliver(self, worker_id: str, alias: str, orders: Orders) -> None:
-        async with self._order_locks[worker_id]:
-            if not self._registry.leading:
-                # This manager may have been frozen and replaced, and the worker may not know the new term yet.
-                return
-            try:
-                report = await self.worker(worker_id).call(ops.GIVE_ORDERS, orders)
-            except PoolError as error:
-                report = None
-                log.warning("%s did not take the orders for %s: %s", worker_id, alias, error.message)
-                self._states[alias].refused[worker_id] = time.monotonic() + _REFUSAL_LASTS_S, error.message
-        if member := self.fleet.members.get(worker_id):
-            for instance_id in (*orders.stop, *orders.load, *(each.id for each in orders.assign)):
-                member.expected.pop(instance_id, None)
-            if report and report.run == member.report.run:
-                self.fleet.accept(member, report)
-            self.fleet.refresh(worker_id)
-        self.mark_due([alias])
+    def _note_outcome(self, record: ModelRecord, instances: list[InstanceReport], plan: Plan, replicas: int) -> None:
+        self._outcomes.note(record, instances, replicas)
+        sites = self.fleet.sites
+        is_down = plan.blocked and record.fallback and all(each.leaving for each in instances)
+        all_known = is_down and self._registry.workers.keys() <= sites.keys()
+        if all_known and (error := never_fits(record.spec, self.surveyor.last(record.spec), sites.values())):
+            self._outcomes.roll_back(record, error.message)

@@ -7,6 +7,7 @@ from attrs import define, evolve, field
 
 from poold.domain.models.host import HostReport
 from poold.domain.models.instance import InstanceReport, Status
+from poold.manager.scheduling.groups import joined
 from poold.manager.scheduling.placement import Site
 from poold.util.units import MIB
 
@@ -28,6 +29,7 @@ class Member:
     last_event: int = 0
     expected: dict[str, InstanceReport] = field(factory=dict)
     """Instances as they will be once the orders under way have been carried out."""
+    lent: frozenset[int] = frozenset()
 
     def instances(self) -> list[InstanceReport]:
         reported = {each.id: each for each in self.report.instances.values()}
@@ -47,7 +49,7 @@ class Fleet:
         self._touched = touched
 
     def instances_of(self, model: str) -> list[InstanceReport]:
-        found = [each for on_worker in self._by_model.get(model, {}).values() for each in on_worker]
+        found = joined(each for on_worker in self._by_model.get(model, {}).values() for each in on_worker)
         return sorted(found, key=lambda each: (each.leaving, each.created_at or float("inf")))
 
     def models(self) -> Iterable[str]:
@@ -68,6 +70,10 @@ class Fleet:
         self.refresh(report.worker_id)
 
     def expect(self, instance: InstanceReport) -> None:
+        if instance.member:
+            # A site holds each worker's own report, and not the joined one.
+            own = self.sites[instance.worker_id].report.instances.get(instance.id, instance)
+            instance = evolve(own, status=instance.status) if instance.leaving else own
         self.members[instance.worker_id].expected[instance.id] = instance
         self.refresh(instance.worker_id)
 
@@ -86,7 +92,7 @@ class Fleet:
         old = before.report.instances if before else {}
         new = {each.id: each for each in member.instances()}
         closed = "is INACTIVE" if member.lost else member.unreachable or member.report.problem
-        site = self.sites[worker_id] = Site(evolve(member.report, instances=new), member.draining, closed)
+        site = self.sites[worker_id] = Site(evolve(member.report, instances=new), member.draining, closed, member.lent)
 
         for each in old.values():
             self.replaced.discard(each.replaces or "")
@@ -106,8 +112,9 @@ class Fleet:
             if each.replaces:
                 self.replaced.add(each.replaces)
 
-        host_changed = before is None or (before.draining, before.report.labels) != (
+        host_changed = before is None or (before.draining, before.lent, before.report.labels) != (
             site.draining,
+            site.lent,
             site.report.labels,
         )
         if before is None or _room_key(before) != _room_key(site):
@@ -124,7 +131,7 @@ def _room_key(site: Site) -> object:
     """The parts of a site that decide whether a model can be placed there. Sleeps and wakes change none of them."""
     report = site.report
     return (
-        (site.draining, site.closed, report.labels, report.runtimes, report.features, report.reserve_bytes),
+        (site.draining, site.lent, site.closed, report.labels, report.runtimes, report.features, report.reserve_bytes),
         [(each.index, each.total_bytes, each.foreign_bytes // _ROOM_STEP) for each in report.gpu_info],
         [
             (each.id, each.allocation, each.exclusive, each.always_on and each.status is not Status.ERROR)

@@ -16,10 +16,11 @@ from poold.domain.events import EventKind
 from poold.domain.models.host import HostReport
 from poold.domain.wire import messages as m
 from poold.domain.wire import operations as ops
+from poold.domain.wire.fleet import DrainRequest, UndrainRequest
 from poold.domain.wire.operations import Peer
 from poold.manager.cluster.controller import Controller
+from poold.manager.cluster.drains import Drains, lent_in
 from poold.manager.cluster.fleet import Member
-from poold.manager.scheduling.placement import place
 from poold.manager.state.definitions import merge
 from poold.manager.state.records import ModelRecord, WorkerRecord
 from poold.manager.state.registry import Change, Registry
@@ -52,6 +53,7 @@ class Membership:
         self._earlier_models = set(registry.models)
         self._awaited = set(registry.workers)
         self._gathering = not registry.workers and bool(config.cluster.managers or config.manager.etcd)
+        self._drains = Drains(registry, controller, events, self._record_of)
         controller.may_place = self._may_place
 
     async def ask_known_workers(self) -> None:
@@ -90,6 +92,7 @@ class Membership:
             elif now - member.seen_at > overdue_s:
                 # Its heartbeats may be going to a manager that is gone.
                 self._call_back(member, self._accept_if_alive)
+        self._drains.expire()
         if self._gathering and now - self._began > _GATHER_S:
             self._gathering = False
             self._controller.mark_all_due()
@@ -130,29 +133,14 @@ class Membership:
         return m.WorkerList(tuple(map(self._view, sorted(self._registry.workers | self._fleet.members))))
 
     async def drain(self, request: m.ByWorker) -> m.DrainReply:
-        worker_id = request.worker_id
-        await self._set_draining(worker_id, True)
-        moving, stuck = [], {}
-        site = self._fleet.sites.get(worker_id)
-        for instance in site.report.instances.values() if site else ():
-            record = self._registry.models.get(instance.model)
-            if instance.owner != self._controller.term.store_id and not instance.leaving:
-                stuck[instance.model] = "It was not started by this manager. Stop it on the worker."
-            elif (
-                record
-                and not instance.leaving
-                and instance.id not in self._fleet.replaced
-                and (why := await self._why_stuck(record))
-            ):
-                stuck[instance.model] = why
-            else:
-                moving.append(instance.model)
-        message = f"{worker_id} is draining." + (f" These cannot move: {', '.join(stuck)}." if stuck else "")
-        return m.DrainReply(message=message, moving=tuple(dict.fromkeys(moving)), stuck=stuck)
+        return await self._drains.drain(
+            request if isinstance(request, DrainRequest) else DrainRequest(request.worker_id)
+        )
 
     async def undrain(self, request: m.ByWorker) -> m.Done:
-        await self._set_draining(request.worker_id, False)
-        return m.Done(message=f"{request.worker_id} takes work again.")
+        return await self._drains.undrain(
+            request if isinstance(request, UndrainRequest) else UndrainRequest(request.worker_id)
+        )
 
     async def forget(self, request: m.ByWorker) -> m.Done:
         registry, node = self._registry, request.worker_id
@@ -185,7 +173,7 @@ class Membership:
             member = before
             member.report = evolve(member.report, worker_url=url)
         else:
-            member = Member(report, time.monotonic(), draining=bool(known and known.draining))
+            member = Member(report, time.monotonic(), draining=bool(known and known.draining), lent=lent_in(known))
             member.last_event = before.last_event if before and before.report.run == report.run else 0
             self._fleet.members[worker_id] = member
             self._controller.surveyor.forget()
@@ -213,10 +201,8 @@ class Membership:
         def plan() -> Iterable[Change]:
             known = self._registry.workers.get(worker_id)
             if known or worker_id in self._fleet.members:
-                url, draining = self._view(worker_id).worker_url, bool(known and known.draining)
-                yield self._registry.workers.change(
-                    worker_id, WorkerRecord(worker_url=url, draining=draining, lost=lost)
-                )
+                record = evolve(self._record_of(worker_id), worker_url=self._view(worker_id).worker_url, lost=lost)
+                yield self._registry.workers.change(worker_id, record)
 
         return plan
 
@@ -289,28 +275,13 @@ class Membership:
         except PoolError as error:
             return error
 
-    async def _set_draining(self, worker_id: str, draining: bool) -> None:
-        def plan() -> Iterable[Change]:
-            self._check_known(worker_id)
-            known = self._registry.workers.get(worker_id) or WorkerRecord(worker_url=self._view(worker_id).worker_url)
-            yield self._registry.workers.change(worker_id, evolve(known, draining=draining))
-
-        await self._registry.edit(plan)
-        self._controller.reconcile_due()
+    def _record_of(self, worker_id: str) -> WorkerRecord:
+        self._check_known(worker_id)
+        return self._registry.workers.get(worker_id) or WorkerRecord(worker_url=self._view(worker_id).worker_url)
 
     def follow_record(self, worker_id: str) -> None:
-        member, known = self._fleet.members.get(worker_id), self._registry.workers.get(worker_id)
-        if member and known and member.draining != known.draining:
-            member.draining = known.draining
-            message = f"{worker_id} {'is draining' if known.draining else 'takes work again'}"
-            self._events.emit(EventKind.WORKER_CHANGED, message, worker_id=worker_id)
-            self._fleet.refresh(worker_id)
-            self._controller.mark_unsettled_due()
-
-    async def _why_stuck(self, record: ModelRecord) -> str | None:
-        survey = await self._controller.surveyor.within(record.spec, 2)
-        placement = place(record.spec, survey, self._fleet.sites.values())
-        return None if placement.best else placement.why_none(record.spec).message
+        if (member := self._fleet.members.get(worker_id)) and (known := self._registry.workers.get(worker_id)):
+            self._drains.apply(member, known)
 
     def _check_known(self, worker_id: str) -> None:
         known = self._registry.workers | self._fleet.members
@@ -323,7 +294,7 @@ class Membership:
             url = self._registry.workers[worker_id].worker_url
             error = "It has not reported to this manager."
             return m.WorkerView(worker_id=worker_id, worker_url=url, status=m.WorkerStatus.INACTIVE, error=error)
-        report = member.report
+        report, known = member.report, self._registry.workers.get(worker_id)
         working = m.WorkerStatus.DRAINING if member.draining else m.WorkerStatus.ACTIVE
         return m.WorkerView(
             worker_id=worker_id,
@@ -338,6 +309,8 @@ class Membership:
             last_seen=time.time() - (time.monotonic() - member.seen_at),
             version=report.version,
             error=report.problem or (member.unreachable and f"It {member.unreachable}."),
+            drained_until=known.drained_until if known else None,
+            lent_gpus=known.lent_gpus if known else {},
         )
 
 

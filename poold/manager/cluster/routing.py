@@ -33,7 +33,8 @@ def route_of(
     why_none: PoolError | None,
     profile: Profile = _UNKNOWN,
 ) -> Route | None:
-    staying = sorted((each for each in instances if not each.leaving or each.still_serving), key=_readiness)
+    usable = (each for each in instances if (not each.leaving or each.still_serving) and not each.follows)
+    staying = sorted(usable, key=_readiness)
     if record is None and not staying:
         return None
     targets = tuple(

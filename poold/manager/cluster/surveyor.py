@@ -33,6 +33,10 @@ def _key_of(spec: ModelSpec) -> str:
     return f"{spec.launch_hash()} {allowed}"
 
 
+def _has_files(spec: ModelSpec) -> bool:
+    return spec.rules.has_files(spec) or bool(spec.loras)
+
+
 class Surveyor:
     """A failed survey has no facts. The model is still placed, and its worker then reports the error."""
 
@@ -47,7 +51,7 @@ class Surveyor:
 
     def known(self, spec: ModelSpec) -> Survey | None:
         """If this is None, a survey is under way, and `done` will be called."""
-        if not spec.rules.has_files(spec):
+        if not _has_files(spec):
             return Survey()
         key = _key_of(spec)
         cached = self._cache.get(key)
@@ -59,17 +63,17 @@ class Surveyor:
 
     def good_until(self, spec: ModelSpec) -> float:
         """When the model's files are due to be read again."""
-        cached = self._cache.get(_key_of(spec)) if spec.rules.has_files(spec) else None
+        cached = self._cache.get(_key_of(spec)) if _has_files(spec) else None
         return cached.good_until if cached else math.inf
 
     def last(self, spec: ModelSpec) -> Survey:
         """What was found last, however long ago."""
-        cached = self._cache.get(_key_of(spec)) if spec.rules.has_files(spec) else None
+        cached = self._cache.get(_key_of(spec)) if _has_files(spec) else None
         return cached.survey if cached else Survey()
 
     async def within(self, spec: ModelSpec, timeout_s: float, *, fresh: bool = False) -> Survey:
         """A `fresh` survey has the latest files and measurements."""
-        if fresh and spec.rules.has_files(spec) and (key := _key_of(spec)) not in self._running:
+        if fresh and _has_files(spec) and (key := _key_of(spec)) not in self._running:
             self._running[key] = self._tasks.spawn(self._survey(key, spec))
             await asyncio.wait([self._running[key]], timeout=timeout_s)
             return self.last(spec)

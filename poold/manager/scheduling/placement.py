@@ -2,22 +2,26 @@
 
 from bisect import insort
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from heapq import heapify, heappop
 from typing import NamedTuple
 
 from attrs import evolve, field, frozen
 
+from poold.domain.checks import FieldError
 from poold.domain.errors import Code, PoolError
-from poold.domain.gpus import label
+from poold.domain.gpus import DeviceKind, label
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.features import missing_features
-from poold.domain.models.fitting import DeviceSpace, Fit, Fitter, HostSummary, emptied, spaces_of
+from poold.domain.models.fitting import DeviceSpace, Fit, Fitter, HostSummary, spaces_of
 from poold.domain.models.host import HostReport
 from poold.domain.models.instance import InstanceReport
-from poold.domain.models.sizing import needs_device
-from poold.domain.models.spec import ModelSpec
+from poold.domain.models.sizing import Allocation, needs_device
+from poold.domain.models.spec import MAX_HOSTS, ModelSpec
 from poold.domain.wire.messages import Verdict
+
+_TOO_FEW = "has room, but too few hosts like it have"
 
 
 # With slots, a cached property would slow down the reading of every attribute.
@@ -29,6 +33,8 @@ class Site:
     draining: bool = False
     closed: str | None = None
     """Why the worker takes no work, unless the reason is a drain."""
+    lent: frozenset[int] = frozenset()
+    """The GPUs that are drained."""
 
     @property
     def id(self) -> str:
@@ -36,7 +42,20 @@ class Site:
 
     @cached_property
     def spaces(self) -> list[DeviceSpace]:
-        return spaces_of(self.report)
+        return self.spaces_without(())
+
+    def spaces_without(self, instances: Collection[str]) -> list[DeviceSpace]:
+        return [each for each in spaces_of(self.report, instances) if each.device.index not in self.lent]
+
+    def why_drained(self, devices: Iterable[int]) -> str | None:
+        if self.draining:
+            return "is draining"
+        return f"has lent {label(lent)}" if self.lent and (lent := self.lent.intersection(devices)) else None
+
+    def emptied(self) -> "Site":
+        """The site with no instance, no other program and no drain."""
+        devices = tuple(evolve(each, foreign_bytes=0) for each in self.report.gpu_info)
+        return Site(evolve(self.report, instances={}, gpu_info=devices))
 
     @cached_property
     def outline(self) -> HostSummary | None:
@@ -136,10 +155,20 @@ class Offer(NamedTuple):
     fit: Fit
     rank: Rank
     spaces: Sequence[DeviceSpace]
+    others: tuple["Offer", ...] = ()
+    """For a model that spans hosts: those of the ranks after 0."""
 
     def __str__(self) -> str:
         devices = self.fit.devices
-        return f"{self.site.id} {label(devices)}" if devices else self.site.id
+        own = f"{self.site.id} {label(devices)}" if devices else self.site.id
+        return " and ".join([own, *map(str, self.others)])
+
+    @property
+    def allocation(self) -> Allocation:
+        """All members get the smallest share that any of them has."""
+        own = self.fit.allocation
+        least = min((own, *(each.fit.allocation for each in self.others)), key=lambda each: each.fraction)
+        return own if least is own else evolve(least, devices=own.devices)
 
 
 @frozen
@@ -155,6 +184,20 @@ class Placement:
         return self.offers[0] if self.offers else None
 
     def why_none(self, spec: ModelSpec) -> PoolError:
+        if short := [worker for worker, reason in self.passed_over.items() if reason == _TOO_FEW]:
+            rest = Placement(
+                refusals=self.refusals,
+                passed_over={key: why for key, why in self.passed_over.items() if key not in short},
+            )
+            why = (
+                f" {rest.why_none(spec).message}"
+                if rest.refusals
+                else "".join(f" {key} {why}." for key, why in list(rest.passed_over.items())[:3])
+            )
+            message = (
+                f"{spec.alias!r} needs {spec.hosts} hosts with equal GPUs, and has room on {', '.join(short[:8])}."
+            )
+            return PoolError(Code.MODEL_NOT_READY, message + why)
         if self.refusals:
             # An error about a taken or small GPU is more useful than one about a GPU that does not exist.
             error = min(self.refusals.values(), key=lambda error: error.code is Code.INVALID_REQUEST)
@@ -167,9 +210,10 @@ class Placement:
 
     def verdicts(self, spec: ModelSpec) -> Iterator[Verdict]:
         if best := self.best:
-            for space in best.spaces:
-                reason = best.fit.verdict(space, spec)
-                yield Verdict(worker_id=best.site.id, device=label([space.device.index]), reason=reason)
+            for part in (best, *best.others):
+                for space in part.spaces:
+                    reason = part.fit.verdict(space, spec)
+                    yield Verdict(worker_id=part.site.id, device=label([space.device.index]), reason=reason)
             for offer in self.offers[1:]:
                 device = label(offer.fit.devices)
                 yield Verdict(worker_id=offer.site.id, device=device, reason=offer.rank.lost_to(best.rank))
@@ -195,8 +239,11 @@ def place(
     placement, fitter = Placement(), Fitter(spec, survey.facts)
     pool_has_gpus = any(site.has_gpus for site in sites)
     candidates = []
+    only_best = only_best and spec.hosts == 1
     for site in sites:
-        unable = "is draining" if site.draining else site.closed
+        unable = site.why_drained(spec.gpu_id or (() if site.spaces else site.lent)) or site.closed
+        if site.lent and not (site.draining or site.closed or needs_device(spec, survey.facts)):
+            unable = None
         if reason := _why_unsuitable(site, spec, survey, pool_has_gpus) or unable:
             placement.passed_over[site.id] = reason
         elif only_best and (bound := _rank_at_best(site, fitter, without)):
@@ -205,12 +252,35 @@ def place(
             try:
                 placement.offers.append(_offer(site, fitter, without, outgoing))
             except PoolError as error:
-                placement.refusals[site.id] = error
+                lent = f" {site.id} {site.why_drained(site.lent)}." if site.lent else ""
+                placement.refusals[site.id] = PoolError(error.code, error.message + lent, param=error.param)
     placement.offers.sort(key=_sort_key)
     heapify(candidates)
     while candidates and not (placement.best and _sort_key(placement.best) < candidates[0][:2]):
         insort(placement.offers, _offer(heappop(candidates)[2], fitter, without, outgoing), key=_sort_key)
-    return placement
+    return placement if spec.hosts == 1 else _as_group(placement, spec.hosts)
+
+
+def _as_group(placement: Placement, hosts: int) -> Placement:
+    """The best hosts that offer the same number of equal GPUs, as one offer."""
+    alike: dict[object, list[Offer]] = {}
+    for offer in placement.offers:
+        device = offer.fit.sizer and offer.fit.sizer.device
+        kind = len(offer.fit.devices), device and (device.kind, device.kind is DeviceKind.CPU or device.total_bytes)
+        if len(chosen := alike.setdefault(kind, [])) + 1 == hosts:
+            first, *others = members = sorted([*chosen, offer], key=lambda each: each.site.id)
+            rank = Rank(*map(max, zip(*(each.rank for each in members), strict=True)))
+            rest = {
+                each.site.id: each.rank.lost_to(rank)
+                for each in placement.offers
+                if not any(each is one for one in members)
+            }
+            group = first._replace(rank=rank, others=tuple(others))
+            return Placement([group], placement.refusals, rest | placement.passed_over)
+        chosen.append(offer)
+    return Placement(
+        [], placement.refusals, {each.site.id: _TOO_FEW for each in placement.offers} | placement.passed_over
+    )
 
 
 def never_fits(spec: ModelSpec, survey: Survey, sites: Collection[Site]) -> PoolError | None:
@@ -222,14 +292,26 @@ def never_fits(spec: ModelSpec, survey: Survey, sites: Collection[Site]) -> Pool
             continue
         if not site.report.gpu_info:
             return None
-        bare = [evolve(space, device=evolve(space.device, foreign_bytes=0)) for space in site.spaces]
         try:
-            fitter.fit(emptied(bare), site.id)
+            fitter.fit(site.emptied().spaces, site.id)
         except PoolError as error:
             refusals[site.id] = error
         else:
             return None
-    return Placement(refusals=refusals).why_none(spec) if refusals else None
+    if not refusals:
+        return None
+    refusal = Placement(refusals=refusals).why_none(spec)
+    advice = _hosts_needed(spec, survey, [site.emptied() for site in sites if site.id in refusals])
+    return PoolError(refusal.code, refusal.message + advice, param=refusal.param)
+
+
+def _hosts_needed(spec: ModelSpec, survey: Survey, sites: Sequence[Site]) -> str:
+    largest = max(sites, key=lambda site: sum(each.total_bytes for each in site.report.gpu_info))
+    for hosts in range(spec.hosts + 1, MAX_HOSTS + 1) if survey.facts.weights_bytes else ():
+        with suppress(FieldError, PoolError):
+            Fitter(evolve(spec, hosts=hosts, worker_id=None), survey.facts).fit(largest.spaces, largest.id)
+            return f" It would fit over {hosts} hosts like {largest.id}: set hosts = {hosts}."
+    return ""
 
 
 def _why_unsuitable(site: Site, spec: ModelSpec, survey: Survey, pool_has_gpus: bool) -> str | None:
@@ -244,9 +326,9 @@ def _why_unsuitable(site: Site, spec: ModelSpec, survey: Survey, pool_has_gpus: 
 
 
 def _offer(site: Site, fitter: Fitter, without: Collection[str], outgoing: Collection[str]) -> Offer:
-    report, spec = site.report, fitter.spec
+    spec = fitter.spec
     staying = [each for each in site.staying if each.id not in without] if without else site.staying
-    spaces = site.spaces if len(staying) == len(site.staying) else spaces_of(report, without)
+    spaces = site.spaces if len(staying) == len(site.staying) else site.spaces_without(without)
     if replicas := [each for each in staying if each.model == spec.alias]:
         spaces = [space.beside(spec.alias) for space in spaces]
     found = fitter.fit(spaces, site.id)

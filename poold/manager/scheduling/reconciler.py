@@ -4,13 +4,14 @@ It places at most one instance at a time, since each placement changes the pool 
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from attrs import define, evolve, field, frozen
 
 from poold.domain.errors import PoolError
 from poold.domain.models.instance import Assignment, InstanceReport, Level, Status
 from poold.manager.scheduling.autoscaler import Scale
+from poold.manager.scheduling.groups import assignments_for, is_whole
 from poold.manager.scheduling.placement import Offer, Site, Survey, most_free, place
 from poold.manager.state.records import ModelRecord
 
@@ -26,6 +27,8 @@ class Place:
     worker_id: str
     assignment: Assignment
     why: str
+    others: dict[str, Assignment] = field(factory=dict)
+    """For a model that spans hosts: the further members, by worker."""
 
 
 @frozen
@@ -63,6 +66,8 @@ class ModelSnapshot:
     failed_on: Collection[tuple[str, int]] = ()
     """The workers and devices on which the model has lately failed to get its memory. It does not move to these."""
     batch_replicas: int = 0
+    adapter_rank: int | None = None
+    """Set if the adapters have been read and are good. An engine with this rank takes them while it runs."""
 
 
 def reconcile(situation: ModelSnapshot) -> Plan:
@@ -71,7 +76,15 @@ def reconcile(situation: ModelSnapshot) -> Plan:
     if record is None or record.stopped:
         why = "the model was deleted" if record is None else "the model was stopped"
         return Plan(stop=[Stop(each, why) for each in own])
+    # While nothing may be placed, a missing member may only be yet to report.
+    broken = [each for each in own if not is_whole(each) and situation.survey() is not None]
+    if broken:
+        return Plan(stop=[Stop(each, "it has lost a member") for each in broken])
     return _Reconciler(situation, record, [each for each in own if each.has_known_state]).run()
+
+
+def _ids_of(instances: Iterable[InstanceReport]) -> list[str]:
+    return [part.id for each in instances for part in each.members or [each]]
 
 
 def _is_ready(instance: InstanceReport) -> bool:
@@ -129,21 +142,41 @@ class _Reconciler:
         return self._plan
 
     def _why_outdated(self, instance: InstanceReport) -> str | None:
-        site = self._snapshot.sites[instance.worker_id]
-        if instance.launch_hash != self._record.launch_hash:
-            return "its spec changed"
-        if instance.generation != self._record.generation:
-            return "the model was restarted"
-        if reason := "is draining" if site.draining else site.mismatch(self._spec):
-            return f"{site.id} {reason}"
+        if why := self._why_stale(instance):
+            return why
+        for part in instance.parts:
+            site = self._snapshot.sites[part.worker_id]
+            if reason := site.why_drained(part.allocation.devices) or site.mismatch(self._spec):
+                return f"{site.id} {reason}"
+            if part.member and part.member.hosts[site.id] != site.report.worker_url:
+                return f"{site.id} has another address"
         return None
+
+    def _why_stale(self, instance: InstanceReport) -> str | None:
+        """Why it needs a new engine, wherever it is."""
+        record = self._record
+        if not self._can_update(instance):
+            return "its spec changed"
+        if instance.generation != record.generation:
+            return "the model was restarted"
+        if instance.revision and record.commit and instance.revision != record.commit:
+            return "it has another commit than the model"
+        return None
+
+    def _can_update(self, instance: InstanceReport) -> bool:
+        if instance.launch_hash == self._record.launch_hash:
+            return True
+        rank = self._snapshot.adapter_rank
+        return (
+            rank is not None and instance.base_hash == self._record.base_hash and instance.adapter_rank >= max(rank, 1)
+        )
 
     def _update_in_place(self) -> None:
         record = self._record
         for each in (*self._current, *self._outdated):
             differs = each.spec_hash != record.spec_hash or record.level2_failed > each.level2_failed
-            if differs and each.launch_hash == record.launch_hash:
-                self._plan.update.append((each, self._assignment(each.id)))
+            if differs and self._can_update(each):
+                self._plan.update += [(part, self._assignment(part.id)) for part in each.parts]
 
     def _trim(self) -> None:
         while len(self._current) > max(self._most, 0) and (extra := self._most_dispensable()):
@@ -173,7 +206,7 @@ class _Reconciler:
         for each in sorted(self._outdated, key=lambda each: each.id not in self._successors):
             successor = self._successors.get(each.id)
             taken_over = _is_ready(successor) if successor else ready + len(self._outdated) > self._replicas
-            stale = each.launch_hash != self._record.launch_hash or each.generation != self._record.generation
+            stale = self._why_stale(each)
             if taken_over or (each.pid is None and (stale or successor)):
                 self._outdated.remove(each)
                 self._plan.stop.append(Stop(each, self._why_outdated(each) or "it has moved"))
@@ -186,15 +219,15 @@ class _Reconciler:
         if (survey := self._snapshot.survey()) is None:
             return
         sites = self._snapshot.sites.values()
-        leaving = [stop.instance.id for stop in self._plan.stop]
-        outgoing = [each.id for each in self._outdated]
+        leaving = _ids_of(stop.instance for stop in self._plan.stop)
+        outgoing = _ids_of(self._outdated)
         beside = place(self._spec, survey, sites, leaving, outgoing, only_best=True)
         offer = beside.best
         if old is None:
             why = f"replica {len(self._current) + 1} of {self._replicas}"
         else:
             why = self._why_outdated(old) or ""
-            instead = place(self._spec, survey, sites, [*leaving, old.id], outgoing, only_best=True).best
+            instead = place(self._spec, survey, sites, [*leaving, *_ids_of([old])], outgoing, only_best=True).best
             if instead and (offer is None or _is_cramped(offer, instead)):
                 offer = instead
                 self._plan.stop.append(Stop(old, f"{why}, and there is no room for both"))
@@ -281,12 +314,14 @@ class _Reconciler:
         assignment = evolve(
             self._assignment(self._snapshot.new_id()),
             facts=survey.facts,
-            allocation=offer.fit.allocation,
+            allocation=offer.allocation,
             replaces=old.id if old else None,
             warm=warm and not dormant,
             urgent=(old.awake or ordered) if old else warm and self._snapshot.scale.awake > 0,
         )
-        self._plan.place = Place(offer.site.id, assignment, f"placed {self._spec.alias} on {offer}: {why}")
+        members = assignments_for(assignment, offer)
+        why = f"placed {self._spec.alias} on {offer}: {why}"
+        self._plan.place = Place(offer.site.id, members.pop(offer.site.id), why, members)
 
     def _wake_for_load(self) -> None:
         up = sum(each.awake or each.status is Status.STARTING or each.load > 0 for each in self._current)
@@ -300,6 +335,8 @@ class _Reconciler:
             owner=self._snapshot.store_id,
             generation=self._record.generation,
             level2_failed=self._record.level2_failed,
+            commit=self._record.commit,
+            on_trial=self._record.fallback is not None,
         )
 
 

@@ -67,7 +67,7 @@ def merge(
             taken |= dict.fromkeys(_names(defined), (name, sources))
         for node in offers.keys() - set(agreeing):
             refuse(node, name, clash(name, offers[node]) or name)
-        changes += _stored(registry, name, defined, sources, now)
+        changes += _stored(registry, name, defined, sources, " and ".join(map(where, sources)), now)
     return [*changes, *_merge_teams(registry, submissions, refusals)], refusals
 
 
@@ -103,14 +103,16 @@ def _names(definition: Definition) -> tuple[str, ...]:
     return (definition.name,) if isinstance(definition, Split) else definition.names
 
 
-def _stored(registry: Registry, name: str, defined: Definition | None, sources: Sources, now: float) -> list[Change]:
+def _stored(
+    registry: Registry, name: str, defined: Definition | None, sources: Sources, by: str, now: float
+) -> list[Change]:
     model = registry.models.get(name)
     if not isinstance(defined, ModelSpec):
         model = None
     elif model is None:
-        model = ModelRecord(defined=defined, sources=sources, created_at=now)
+        model = ModelRecord(defined=defined, sources=sources, created_at=now, changed_by=by)
     elif (defined, sources) != (model.defined, model.sources):
-        model = evolve(model.redefined(defined), sources=sources)
+        model = evolve(model if defined == model.defined else model.redefined(defined, by, now), sources=sources)
     split = SplitRecord(defined=defined, sources=sources) if isinstance(defined, Split) else None
     return [registry.models.change(name, model), registry.splits.change(name, split)]
 
@@ -136,7 +138,7 @@ def holders_of(registry: Registry, name: str, but: str | None = None) -> Iterato
     if name in registry.models.set_aside:
         yield "a model that needs a newer poold"
     for alias, record in registry.models.items():
-        if name in record.defined.loras and alias != but:
+        if name in record.defined.loras | record.chosen.loras and alias != but:
             yield f"an adapter of {alias!r}"
-        if name in record.defined.aliases and alias != but:
+        if name in record.defined.aliases + record.chosen.aliases and alias != but:
             yield f"an alias of {alias!r}"

@@ -2,15 +2,17 @@
 
 from functools import cached_property
 
-from attrs import evolve, frozen
+from attrs import evolve, field, frozen
 
 from poold.domain.gpus import GpuSet
 from poold.domain.models.spec import ModelSpec
 from poold.domain.quotas import Team
 from poold.domain.splits import Split
+from poold.domain.wire.fleet import SpecVersion
 from poold.domain.wire.messages import API_SOURCE
 
 API = API_SOURCE
+VERSIONS_KEPT = 10
 
 
 def with_api(sources: tuple[str, ...]) -> tuple[str, ...]:
@@ -36,13 +38,29 @@ class ModelRecord:
     pin: Pin | None = None
     level2_failed: bool = False
 
+    version: int = 1
+    changed_at: float | None = None
+    changed_by: str = ""
+    has_run: bool = False
+    """An engine has served this version, or one that differs from it only in what changes in place."""
+    commit: str | None = None
+    """The commit that all replicas of a Hub model serve. The first to fetch the model decides it."""
+    earlier: tuple[SpecVersion, ...] = ()
+    restored: ModelSpec | None = None
+    """After a rollback, this holds in place of a file's definition, until that changes."""
+    rolled_back: str | None = None
+
+    @property
+    def chosen(self) -> ModelSpec:
+        return self.restored or self.defined
+
     @cached_property
     def spec(self) -> ModelSpec:
         if self.pin is None:
-            return self.defined
+            return self.chosen
         if self.pin.gpu_id is None:
-            return evolve(self.defined, exclusive=self.pin.exclusive)
-        return evolve(self.defined, gpu_id=self.pin.gpu_id, exclusive=self.pin.exclusive, tensor_parallel_size=None)
+            return evolve(self.chosen, exclusive=self.pin.exclusive)
+        return evolve(self.chosen, gpu_id=self.pin.gpu_id, exclusive=self.pin.exclusive, tensor_parallel_size=None)
 
     @cached_property
     def launch_hash(self) -> str:
@@ -52,15 +70,76 @@ class ModelRecord:
     def spec_hash(self) -> str:
         return self.spec.spec_hash()
 
-    def redefined(self, defined: ModelSpec) -> "ModelRecord":
-        """The record with a new definition. The pin and `level2_failed` are dropped if the change affects them."""
-        old = self.defined
-        same_place = (old.gpu_id, old.exclusive) == (defined.gpu_id, defined.exclusive)
+    @cached_property
+    def base_hash(self) -> str:
+        return self.spec.base_hash()
+
+    @cached_property
+    def in_hours(self) -> "ModelRecord":
+        """The record as it holds during its `awake_hours`."""
+        return evolve(self, restored=evolve(self.chosen, always_on=True, min_replicas=self.chosen.min_replicas or 1))
+
+    @property
+    def history(self) -> tuple[SpecVersion, ...]:
+        present = SpecVersion(
+            version=self.version,
+            spec=self.chosen,
+            changed_at=self.changed_at or self.created_at,
+            changed_by=self.changed_by,
+            has_run=self.has_run,
+            commit=self.commit,
+            generation=self.generation,
+        )
+        return *self.earlier, present
+
+    @property
+    def fallback(self) -> SpecVersion | None:
+        """The version to go back to if this one cannot start."""
+        return None if self.has_run else next((each for each in reversed(self.earlier) if each.has_run), None)
+
+    def redefined(self, defined: ModelSpec, by: str = "", at: float | None = None) -> "ModelRecord":
+        """The record with a new definition."""
+        new = self if defined == self.chosen else self._next_version(defined, by, at)
+        return evolve(new, defined=defined, restored=None, rolled_back=None)
+
+    def updated(self, by: str, at: float) -> "ModelRecord":
+        """The record with its revision resolved anew."""
+        new = self._next_version(self.chosen, by, at)
+        return evolve(new, commit=None, has_run=False, generation=self.generation + 1)
+
+    def rolled_back_to(self, old: SpecVersion, by: str, at: float, why: str | None) -> "ModelRecord":
+        new = self._next_version(old.spec, by, at)
+        is_overriding = self.sources != (API,) and old.spec != self.defined
+        return evolve(
+            new,
+            defined=self.defined if is_overriding else old.spec,
+            restored=old.spec if is_overriding else None,
+            rolled_back=why or (f"Version {old.version} holds in place of its file's spec." if is_overriding else None),
+            commit=old.commit or new.commit,
+            # Engines of that commit may still run, while those of the other have to go.
+            generation=old.generation if old.commit and old.commit != self.commit else self.generation,
+            # An automatic rollback is never followed by another.
+            has_run=new.has_run if why is None else True,
+        )
+
+    def _next_version(self, spec: ModelSpec, by: str, at: float | None) -> "ModelRecord":
+        """The pin, the commit and `level2_failed` are dropped if the change affects them."""
+        old, earlier = self.chosen, self.history[1 - VERSIONS_KEPT :]
+        if self.fallback and self.fallback not in earlier:
+            earlier = self.fallback, *earlier[1:]
+        same_launch = old.launch_hash() == spec.launch_hash()
+        same_files = (old.source, old.rules.revision(old)) == (spec.source, spec.rules.revision(spec))
         return evolve(
             self,
-            defined=defined,
-            pin=self.pin if same_place else None,
-            level2_failed=self.level2_failed and old.launch_hash() == defined.launch_hash(),
+            pin=self.pin if (old.gpu_id, old.exclusive) == (spec.gpu_id, spec.exclusive) else None,
+            level2_failed=self.level2_failed and same_launch,
+            has_run=self.has_run and same_launch,
+            commit=self.commit if same_files else None,
+            version=self.version + 1,
+            changed_at=at,
+            changed_by=by,
+            earlier=earlier,
+            rolled_back=None,
         )
 
 
@@ -84,6 +163,9 @@ class WorkerRecord:
     draining: bool = False
     lost: bool = False
     """The worker has timed out, so a new manager does not wait for it again."""
+    drained_until: float | None = None
+    lent_gpus: dict[str, float | None] = field(factory=dict)
+    """By index, each with the Unix time at which it is taken back."""
 
 
 @frozen

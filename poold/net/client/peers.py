@@ -12,6 +12,7 @@ import msgspec
 from yarl import URL
 
 from poold.domain import codec
+from poold.domain.access import CALLER
 from poold.domain.errors import Code, PoolError, shortage
 from poold.domain.inference import Answer, Call, Sink
 from poold.domain.wire.operations import Operation, ReplyT, RequestT
@@ -19,6 +20,7 @@ from poold.net.client.relay import relay
 from poold.net.client.upstream import CONNECT_TIMEOUT_S, Upstream
 from poold.net.headers import (
     BACKGROUND_HEADER,
+    CALLER_HEADER,
     KEY_HEADER,
     LINE_HEADER,
     METERED_HEADER,
@@ -99,7 +101,7 @@ class RemotePeer:
             operation.method,
             target.with_query(fields) if as_query else target,
             data=None if as_query else msgspec.json.encode(fields),
-            headers=None if as_query else {"Content-Type": "application/json"},
+            headers=None if as_query else {"Content-Type": "application/json", CALLER_HEADER: quote(CALLER.get())},
             timeout=aiohttp.ClientTimeout(total=operation.timeout_s, sock_connect=CONNECT_TIMEOUT_S),
             allow_redirects=False,
         ) as response:

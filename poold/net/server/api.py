@@ -5,17 +5,19 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, get_args
+from urllib.parse import unquote
 
 import attrs
 import msgspec
 from aiohttp import web
 
 from poold.domain import codec
-from poold.domain.access import without_keys
+from poold.domain.access import CALLER, without_keys
 from poold.domain.checks import did_you_mean, shown
 from poold.domain.errors import CLIENT_LEFT, Code, PoolError, as_pool_error, invalid
 from poold.domain.events import AuditSink
 from poold.domain.wire.operations import Operation, Peer
+from poold.net.headers import CALLER_HEADER
 from poold.net.server.reply import error_headers
 from poold.net.server.requests import discard_body, given_request_id, read_body
 from poold.util.spreadsheet import csv_heading, csv_lines
@@ -56,8 +58,10 @@ class Api:
         async def guarded(request: web.Request) -> web.StreamResponse:
             began = time.monotonic()
             try:
-                if admit:
-                    admit(request)
+                if admit and (key := admit(request)) and request.method != "GET" and not routine:
+                    # Only daemons, which call a manager, may say for whom they call.
+                    passed_on = request.headers.get(CALLER_HEADER, "")[:200] if self._role == "manager" else ""
+                    CALLER.set(unquote(passed_on) or f"{key}, from {request.remote}")
                 response = await handler(request)
             except asyncio.CancelledError:
                 # A change continues after its caller has left, so the call is still audited.

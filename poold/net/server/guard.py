@@ -66,7 +66,8 @@ class Guard:
         self._called = called
         self._host = host
 
-    def __call__(self, request: web.BaseRequest) -> None:
+    def __call__(self, request: web.BaseRequest) -> str:
+        """Returns the name of the secret."""
         if self._secret is None:
             refuse_foreign_pages(request, self._host)
         elif not any(
@@ -75,6 +76,7 @@ class Guard:
         ):
             message = f"This route needs {self._called}. Send it as 'Authorization: Bearer ...'."
             raise PoolError(Code.INVALID_API_KEY, message)
+        return self._called if self._secret else "no key"
 
 
 def cluster_guard(token: str | None, host: str) -> Guard:

@@ -9,6 +9,7 @@ from poold.domain.models.instance import InstanceReport
 from poold.domain.models.spec import ModelSpec
 from poold.domain.wire import messages as m
 from poold.domain.wire import operations as ops
+from poold.domain.wire.fleet import WeightsList, WeightsRemoval
 from poold.engines.errors import EngineFailure, Retry
 from poold.worker.instance.instance import Instance
 from poold.worker.views import sleep_policy, why_not_reached
@@ -32,6 +33,10 @@ class WorkerService(ops.Service):
         self.on(ops.GIVE_ORDERS, worker.take_orders)
         self.on(ops.PARDON_CRASH, self._pardon)
         self.on(ops.ESTIMATE_TOKENS, self._estimate_tokens)
+        self.on(ops.LEAD_MEMBER, self._supervisor.follow)
+        self.on(ops.HELD_WEIGHTS, self._held_weights)
+        self.on(ops.FETCH_WEIGHTS, self._fetch_weights)
+        self.on(ops.DROP_WEIGHTS, self._drop_weights)
 
     async def _health(self, _: m.Nothing) -> m.WorkerHealth:
         return m.WorkerHealth(
@@ -94,6 +99,15 @@ class WorkerService(ops.Service):
             ),
             cursor=str(end),
         )
+
+    async def _held_weights(self, _: m.Nothing) -> WeightsList:
+        return WeightsList(weights=await self._worker.weights.held())
+
+    async def _fetch_weights(self, spec: ModelSpec) -> WeightsList:
+        return WeightsList(weights=(self._worker.weights.pull(spec),))
+
+    async def _drop_weights(self, removal: WeightsRemoval) -> WeightsList:
+        return WeightsList(weights=await self._worker.weights.remove(removal))
 
     def _report(self, instance: Instance) -> InstanceReport:
         return next(each for each in self._supervisor.reports().values() if each.id == instance.id)

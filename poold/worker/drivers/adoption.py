@@ -1,6 +1,7 @@
 """Checks a stored record against what really runs, after a restart of poold."""
 
 import asyncio
+import logging
 from contextlib import suppress
 
 from attrs import evolve, frozen
@@ -11,11 +12,14 @@ from poold.launchers.base import RunningEngine
 from poold.launchers.registry import LAUNCHERS
 from poold.launchers.sockets import remove_socket
 from poold.util.tasks import within
+from poold.worker.devices.monitor import DeviceMonitor
 from poold.worker.drivers.spawner import run_stop_command
 from poold.worker.instance.context import DriverContext
 from poold.worker.instance.health import HEALTH_TIMEOUT_S
 from poold.worker.instance.lifecycle import Phase
 from poold.worker.instance.record import InstanceRecord
+
+log = logging.getLogger(__name__)
 
 _CAN_CONTINUE = (Phase.LAUNCHING, Phase.ACTIVE, Phase.FALLING_ASLEEP, Phase.ASLEEP, Phase.WAKING)
 
@@ -32,11 +36,11 @@ class Adoption:
 
 
 async def adopt(record: InstanceRecord, context: DriverContext) -> Adoption:
-    handle, log = record.process, context.log_of(record.assignment)
-    running = await LAUNCHERS[handle.launcher].adopt(handle, log.path) if handle else None
+    handle, engine_log = record.process, context.log_of(record.assignment)
+    running = await LAUNCHERS[handle.launcher].adopt(handle, engine_log.path) if handle else None
     if running is None:
         if handle:
-            await run_stop_command(record, context.catalog, log, context.config().worker.stop_timeout_s, None)
+            await run_stop_command(record, context.catalog, engine_log, context.config().worker.stop_timeout_s, None)
         if record.socket:
             await asyncio.to_thread(remove_socket, record.socket)
         return Adoption(_without_engine(record), None)
@@ -51,7 +55,7 @@ async def adopt(record: InstanceRecord, context: DriverContext) -> Adoption:
 def _without_engine(record: InstanceRecord) -> InstanceRecord:
     wanted = record.wanted or record.process is not None or record.serving
     record = evolve(record, wanted=wanted, process=None, socket=None, serving=False, holds_ram=False)
-    record = evolve(record, paused=False, woke_from_level2=False)
+    record = evolve(record, paused=False, woke_from_level2=False, adapter_rank=0, adapter_errors={})
     crash_looped = record.phase is Phase.FAILED and record.trouble and record.trouble.retry is Retry.SOON
     # Any other cause of a failed start may have been fixed while poold was down.
     return record if crash_looped else evolve(record, phase=Phase.UNLOADED, trouble=None)
@@ -59,7 +63,26 @@ def _without_engine(record: InstanceRecord) -> InstanceRecord:
 
 async def _is_as_recorded(record: InstanceRecord, context: DriverContext) -> bool:
     """A record can be stale if the disk was full. If the engine does not answer in time, the record is trusted."""
-    if record.phase in (Phase.ACTIVE, Phase.ASLEEP) and isinstance(control := context.control_of(record), SleepControl):
+    can_be_asked = record.phase in (Phase.ACTIVE, Phase.ASLEEP) and not record.assignment.follows
+    if can_be_asked and isinstance(control := context.control_of(record), SleepControl):
         with suppress(TimeoutError, EngineFailure):
             return await within(control.is_sleeping(), HEALTH_TIMEOUT_S) == (record.phase is Phase.ASLEEP)
     return record.phase in _CAN_CONTINUE
+
+
+def on_present_devices(adoption: Adoption, monitor: DeviceMonitor) -> InstanceRecord:
+    """GPU indices can change over a reboot, and GPUs can be gone."""
+    record, assignment, present = adoption.record, adoption.record.assignment, monitor.devices
+    devices = tuple(sorted(index for index, device in present.items() if device.uuid in record.gpu_uuids))
+    if assignment.spec.gpu_id and record.process is None:
+        devices = tuple(index for index in assignment.spec.gpu_id if index in present)
+    unusable = bool(devices and monitor.problem and not adoption.continues)
+    if gone := unusable or len(devices) != len(assignment.allocation.devices):
+        log.warning("%s is removed from this host, since its GPUs are gone.", assignment.spec.alias)
+    return evolve(
+        record,
+        assignment=evolve(assignment, allocation=evolve(assignment.allocation, devices=devices)),
+        gpu_uuids=tuple(present[index].uuid for index in devices),
+        unified_memory=not monitor.unified.isdisjoint(devices),
+        leaving=record.leaving or gone or record.temporary,
+    )

@@ -15,7 +15,7 @@ from poold.domain.models.facts import ModelFacts
 from poold.domain.models.instance import Assignment, Level
 from poold.engines.base import Progress
 from poold.engines.client import ErrorStatus
-from poold.engines.control import Control, PauseControl, Probe, SleepControl
+from poold.engines.control import AdapterControl, Control, PauseControl, Probe, SleepControl
 from poold.engines.errors import EngineFailure, Retry
 from poold.engines.weights.files import has_local_files
 from poold.launchers.base import Handle, RunningEngine
@@ -26,6 +26,7 @@ from poold.net.client.relay import relay
 from poold.net.client.upstream import Upstream
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
+from poold.worker.drivers.adapters import AdapterSwitch
 from poold.worker.drivers.diagnosis import Diagnosis
 from poold.worker.drivers.memory import MemoryWatch
 from poold.worker.drivers.spawner import Spawner, run_stop_command
@@ -67,6 +68,7 @@ class EngineDriver:
         self._engine = context.catalog.engine_for(record.assignment.spec)
         self.spawner = Spawner(record, context, self._engine, self.log)
         self._diagnosis = Diagnosis(record, self._engine, self.memory)
+        self._adapters = AdapterSwitch(record)
         self._running: RunningEngine | None = None
         self._upstream: Upstream | None = None
         self._socket: str | None = None
@@ -115,8 +117,13 @@ class EngineDriver:
         await self.spawner.wait_for_standby(progress)
         await self._context.monitor.refresh()
         try:
-            sized = evolve(record.assignment, facts=facts)
-            sized = evolve(sized, allocation=self._context.resize(sized))
+            sized = evolve(record.assignment, facts=facts, commit=record.assignment.commit or facts.commit)
+            # The members of a group must all keep the share that the manager has chosen.
+            sized = (
+                self.spawner.with_meeting_port(sized)
+                if sized.member
+                else evolve(sized, allocation=self._context.resize(sized))
+            )
         except PoolError as error:
             # If the files hold nothing new, the old share stays, and the scheduler waits for room for it.
             if (facts.weights_bytes, facts.context) != (known.weights_bytes, known.context):
@@ -141,7 +148,11 @@ class EngineDriver:
                 control = self._control()
                 await health.until_healthy(running, self._record, control, lacking.append)
                 probe = await (control.first_answer() if self.is_waited_for() else control.warm_up())
-                started = Started(await control.version(), probe, self.spawner.how, await control.context())
+                version, assignment = await control.version(), self._record.assignment
+                rank = (
+                    assignment.facts.adapter_rank if self._engine.can_change_adapters(assignment.spec, version) else 0
+                )
+                started = Started(version, probe, self.spawner.how, await control.context(), rank)
         except TimeoutError:
             late = f"The engine was not ready within start_timeout_s ({timeout_s:g} s). {lacking[0]}"
             raise EngineFailure(late.strip(), Retry.NEVER) from None
@@ -180,6 +191,12 @@ class EngineDriver:
             if probe and not await check(control, probe):
                 raise WrongAnswer(f"After waking from level {level.value}, the engine answered a probe wrongly.")
         await self._measure()
+
+    async def change_adapter(self, name: str, source: str | None) -> None:
+        control = self._control()
+        assert isinstance(control, AdapterControl)
+        async with self._transition_deadline(f"load the adapter {name!r}"):
+            await self._adapters.change(control, name, source)
 
     async def check_health(self) -> None:
         await health.check_health(self._control())
@@ -227,7 +244,7 @@ class EngineDriver:
         return failure
 
     def give_up_port(self) -> None:
-        self._context.ports.release(self._record.assignment.id)
+        self.spawner.release_ports()
 
     async def forget(self) -> None:
         self.give_up_port()
@@ -245,6 +262,12 @@ class EngineDriver:
             self._upstream.close()
 
     async def relay(self, call: Call, sink: Sink) -> Answer:
+        if not self._record.adapter_rank:
+            return await self._relay(call, sink)
+        with self._adapters.running(await self._adapters.admit(call)):
+            return await self._relay(call, sink)
+
+    async def _relay(self, call: Call, sink: Sink) -> Answer:
         if self._upstream is None or (rate := self._rate) is None:
             raise NotDelivered("The engine has exited.")
         record = self._record
@@ -272,11 +295,11 @@ class EngineDriver:
         return None
 
     async def _fetch(self, progress: Progress) -> ModelFacts:
-        spec = self._record.assignment.spec
+        spec = self._record.assignment.pinned_spec
         stall_s = max(self._context.config().worker.hang_timeout_s, _SHORTEST_STALL_S)
         stalled = f"Reading the files of {spec.source} made no progress for {stall_s:g} s"
         failure = EngineFailure(f"{stalled}; check the disk that holds them, or raise hang_timeout_s.", Retry.NEVER)
-        async with _deadline(stall_s, failure) as timeout:
+        async with self._context.room_for(spec), _deadline(stall_s, failure) as timeout:
 
             def progressed(detail: str) -> None:
                 if not timeout.expired():
@@ -287,7 +310,7 @@ class EngineDriver:
 
     async def _spawn(self) -> RunningEngine:
         if on_socket := self.uses_socket:
-            self.give_up_port()
+            self._context.ports.release(self._record.assignment.id)
         running, address = await self.spawner.spawn(on_socket=on_socket)
         self._attach(running, address)
         await self.on_spawn(running.handle, address)

@@ -6,11 +6,15 @@ import shlex
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from socket import getaddrinfo
 
+import psutil
 from attrs import evolve
+from yarl import URL
 
 from poold.domain.gpus import DeviceKind
-from poold.engines.base import Command, Container, Engine, Preload, Progress
+from poold.domain.models.instance import Assignment, GroupMember
+from poold.engines.base import Command, Container, Engine, Preload, Progress, Rendezvous
 from poold.engines.catalog import Catalog
 from poold.engines.errors import EngineFailure, NoStandby
 from poold.launchers.base import RunningEngine
@@ -21,6 +25,7 @@ from poold.launchers.sockets import new_socket_path
 from poold.launchers.standby import Standby
 from poold.net.address import LOOPBACK, Address
 from poold.util.errors import is_disk_full, is_shortage
+from poold.util.threads import in_own_thread
 from poold.worker.instance.context import DriverContext
 from poold.worker.instance.driver import NotRecorded
 from poold.worker.instance.logs import EngineLog
@@ -66,15 +71,28 @@ class Spawner:
         self.fork_failure = message = spec.hide_secrets(failure.message)
         log.warning("%s did not start from the standby, and is launched plainly instead. %s", spec.alias, message)
 
+    def with_meeting_port(self, assignment: Assignment) -> Assignment:
+        if assignment.member is None or assignment.follows:
+            return assignment
+        port = self._context.ports.take(meeting_of(assignment), assignment.allocation.gpus)
+        return evolve(assignment, member=evolve(assignment.member, port=port))
+
+    def release_ports(self) -> None:
+        for holder in (self._record.assignment.id, meeting_of(self._record.assignment)):
+            self._context.ports.release(holder)
+
     async def spawn(self, *, on_socket: bool) -> tuple[RunningEngine, Address]:
         """The engine runs only after its `release`."""
         record, context = self._record, self._context
-        spec, allocation = record.assignment.spec, record.assignment.allocation
+        spec, allocation = record.assignment.pinned_spec, record.assignment.allocation
         port = 0 if on_socket else context.ports.take(record.assignment.id, allocation.gpus)
         command = await self._engine.command(spec, allocation, port)
         flags = self._engine.flags_for(spec, record.assignment.facts, record.remedies)
         command = self._engine.corrected_command(evolve(command, argv=(*command.argv, *flags)), record.remedies)
         try:
+            if member := record.assignment.member:
+                place = await in_own_thread(_rendezvous, member)
+                command = self._engine.member_command(command, spec, allocation, place)
             socket = None if port else await asyncio.to_thread(new_socket_path, context.config().state_dir)
             command = self._engine.on_socket(command, socket) if socket else command
             await asyncio.to_thread(self._log.mark_launch, spec.hide_secrets(shlex.join(command.argv)))
@@ -131,6 +149,22 @@ class Spawner:
 
     def _environment(self, base: Command | Preload, own: Mapping[str, str], gpus: str) -> dict[str, str]:
         return {**base.default_env, **self._context.catalog.environ, **own, **base.env, **_visible(gpus)}
+
+
+def meeting_of(assignment: Assignment) -> str:
+    """The holder of the port at which a group's members meet."""
+    return f"{assignment.id}/meeting"
+
+
+def _rendezvous(member: GroupMember) -> Rendezvous:
+    """The members use the addresses of their workers. This blocks."""
+    leader, own = (
+        min((family, str(address[0])) for family, *_, address in getaddrinfo(URL(member.url_of(rank)).host, None))[1]
+        for rank in (0, member.rank)
+    )
+    interfaces = [name for name, found in psutil.net_if_addrs().items() if any(each.address == own for each in found)]
+    interface = next(iter(interfaces), "lo" if own.startswith("127.") else None)
+    return Rendezvous(rank=member.rank, leader=leader, port=member.port, own_address=own, interface=interface)
 
 
 def _visible(gpus: str) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """What the instances and the drivers of one worker share."""
 
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from attrs import field, frozen
 from poold.config.schema import Config
 from poold.domain.models.instance import Assignment
 from poold.domain.models.sizing import Allocation
+from poold.domain.models.spec import ModelSpec
 from poold.engines.catalog import Catalog
 from poold.engines.control import Control
 from poold.launchers.ports import Ports
@@ -49,6 +51,8 @@ class DriverContext:
     session: aiohttp.ClientSession
     resize: Callable[[Assignment], Allocation]
     """The share that an instance should have on its devices, as they are now. Raises `PoolError`."""
+    room_for: Callable[[ModelSpec], AbstractAsyncContextManager[object]] = nullcontext
+    """Held while a model's files are fetched."""
     measurements: Measurements = field(factory=Measurements)
     standbys: Standbys = field(factory=Standbys)
     events: EventFeed = field(factory=lambda: EventFeed(""))

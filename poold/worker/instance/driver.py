@@ -33,6 +33,10 @@ class ForkFailed(EngineFailure):
     """An engine from a standby did not start, for a cause that may be the standby's."""
 
 
+class MemberLeft(EngineFailure):
+    """Another host has ended its part of the engine, with no fault of the model's."""
+
+
 class WrongAnswer(EngineFailure):
     """The engine woke, but no longer answers as it did."""
 
@@ -48,6 +52,8 @@ class Started:
     how: str = ""
     """For the event, such as "from the standby"."""
     context: int | None = None
+    adapter_rank: int = 0
+    """The highest rank of an adapter that the engine can load while it runs."""
 
 
 @frozen
@@ -100,6 +106,9 @@ class Driver(Protocol):
         """If the record is `paused`, the engine keeps its requests."""
 
     async def wake(self, level: Level) -> None: ...
+
+    async def change_adapter(self, name: str, source: str | None) -> None:
+        """Load, replace or, with no source, unload one. `ErrorStatus` says that the engine has refused."""
 
     async def check_health(self) -> None: ...
 

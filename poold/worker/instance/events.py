@@ -37,6 +37,11 @@ class EventReporter:
         }
         self._events.emit(kind, f"{self._name} {what[kind]}: {cause}", model=self._name)
 
+    def adapter(self, name: str) -> None:
+        verb = "loaded" if name in self._record.adapters else "unloaded"
+        message = self._record.adapter_errors.get(name) or f"{verb} the adapter {name} of {self._name} on {self._place}"
+        self._events.emit(EventKind.ADAPTER_CHANGED, message, model=self._name)
+
     @property
     def _place(self) -> str:
         devices = self._record.assignment.allocation.devices

@@ -8,13 +8,22 @@ from typing import Any
 
 from poold.domain.events import EventKind
 from poold.domain.models.instance import Level
+from poold.engines.client import ErrorStatus
 from poold.engines.errors import EngineFailure, Retry
 from poold.launchers.base import Handle
 from poold.net.address import Address
 from poold.util.errors import is_shortage
 from poold.util.tasks import cancel, first_of, restart_on_error
 from poold.worker.instance.context import InstanceContext
-from poold.worker.instance.driver import Driver, EngineExited, ForkFailed, NotRecorded, ReloadFailed, WrongAnswer
+from poold.worker.instance.driver import (
+    Driver,
+    EngineExited,
+    ForkFailed,
+    MemberLeft,
+    NotRecorded,
+    ReloadFailed,
+    WrongAnswer,
+)
 from poold.worker.instance.events import EventReporter
 from poold.worker.instance.lifecycle import TRANSITIONS, Inputs, Phase, Trigger, pending_trigger
 from poold.worker.instance.record import InstanceRecord, LastFailure
@@ -59,7 +68,7 @@ class Instance(InstanceState):
             except Exception as error:
                 if is_shortage(error):
                     # The work is idempotent, and the engine is not at fault.
-                    self._progress("waiting, since poold is short of descriptors or memory")
+                    self.note_progress("waiting, since poold is short of descriptors or memory")
                     await asyncio.sleep(_SHORTAGE_RETRY_S)
                     self.detail = None
                     continue
@@ -94,7 +103,7 @@ class Instance(InstanceState):
     def _pending_trigger(self) -> Trigger | None:
         inputs = Inputs(
             halting=self._halting,
-            engine_exited=self.driver.exited,
+            engine_exited=self.driver.exited or self.span.lost is not None,
             leaving=self.record.leaving,
             granted=None if self.step is None else self.step.level,
             resizing=self.resizing,
@@ -121,8 +130,10 @@ class Instance(InstanceState):
         if record.phase is Phase.PREPARING:
             record.awake_use = {}
         if trigger is Trigger.FAULT:
-            self._failure = self._failure or EngineExited()
+            self._failure = self._failure or self.span.lost or EngineExited()
             self._restrict_sleep(left)
+        elif trigger is Trigger.LAUNCH:
+            record.epoch = self.span.summoned or record.epoch + 1
         elif trigger is Trigger.HALT:
             record.wanted |= record.process is not None or record.serving
         elif trigger is Trigger.SLEEP:
@@ -195,15 +206,11 @@ class Instance(InstanceState):
             Phase.FAILED: self._wait_for_retry,
         }
         await self.driver.save()
-        return await work.get(self.phase, _wait_forever)() or Trigger.DONE
-
-    def _progress(self, detail: str) -> None:
-        if detail != self.detail:
-            self.detail = detail
-            self._context.changed()
+        async with self.span.around_work():
+            return await work.get(self.phase, _wait_forever)() or Trigger.DONE
 
     async def _prepare(self) -> None:
-        if assignment := await self.driver.prepare(self._progress):
+        if assignment := await self.driver.prepare(self.note_progress):
             self.record.set_prepared(assignment)
 
     async def _store_handle(self, handle: Handle, address: Address) -> None:
@@ -211,7 +218,9 @@ class Instance(InstanceState):
         await self.driver.save()
 
     async def _launch(self) -> None:
-        self._progress("loading")
+        self.note_progress("loading")
+        if self.record.process is None:
+            self.record.adapters = dict(self.spec.loras)
         if started := await self.driver.launch():
             self.record.set_started(started)
         self.record.has_run, self.record.trouble = True, None
@@ -232,7 +241,24 @@ class Instance(InstanceState):
         self._report(EventKind.WOKE, self.record.depth)
 
     async def _watch(self) -> None:
-        await first_of(self._check_health_when_suspected(), self._watch_for_hang(), self._record_probe())
+        watches = self._check_health_when_suspected, self._watch_for_hang, self._record_probe, self._change_adapters
+        await first_of(*(each() for each in watches))
+
+    async def _change_adapters(self) -> None:
+        while True:
+            await self.changes.until(lambda: self.record.stale_adapters)
+            name, error = self.record.stale_adapters[0], None
+            source, lease = self.spec.loras.get(name), self.slots.acquire_background()
+            try:
+                await self.driver.change_adapter(name, source)
+            except ErrorStatus as refusal:
+                error = refusal.message
+            finally:
+                lease.release()
+            self.record.set_adapter(name, source, error)
+            self._reporter.adapter(name)
+            self._context.changed()
+            await self.driver.save()
 
     async def _record_probe(self) -> None:
         """The requests that waited for the start go first. The planner lets the engine sleep only after this."""
@@ -266,13 +292,13 @@ class Instance(InstanceState):
     async def _exit(self) -> Trigger:
         record = self.record
         crash = self._crash_name(record.process) if record.process else None
-        failure = await self.driver.terminate(self._failure)
+        failure = self.span.exited(await self.driver.terminate(self._failure))
         record.set_exited()
         if failure is None or record.leaving or self._halting:
             if crash:
                 self._report(EventKind.UNLOADED)
             return Trigger.DONE
-        if isinstance(failure, ForkFailed):
+        if isinstance(failure, ForkFailed | MemberLeft):
             record.wanted = True
             return Trigger.DONE
         if self._failed_start_s and not failure.corrected:
@@ -311,7 +337,7 @@ class Instance(InstanceState):
     async def _back_off(self) -> None:
         first = self._context.config().worker.restart_backoff_s
         wait_s = max(min(first * 2 ** min(self.record.crashes - 1, 20), _LONGEST_BACKOFF_S), self._least_backoff_s)
-        self._progress(f"restarting after {wait_s:g} s")
+        self.note_progress(f"restarting after {wait_s:g} s")
         await asyncio.sleep(wait_s)
 
     async def _wait_for_retry(self) -> Trigger:

@@ -74,6 +74,18 @@ class InstanceRecord:
     resident_bytes: int | None = None
     """The engine's host RAM, measured after its last sleep at level 1."""
 
+    epoch: int = 0
+    """The number of its last start. The members of a group share it."""
+
+    adapter_rank: int = 0
+    """The highest rank that this process can load. With 0, its adapters cannot change."""
+    adapters: dict[str, str] = field(factory=dict)
+    """The adapters that it has been given."""
+    adapter_errors: dict[str, str] = field(factory=dict)
+    """Why it has refused some of them."""
+    past_adapters: tuple[str, ...] = ()
+    """Each that it has ever had, as NAME=SOURCE."""
+
     crashes: int = 0
     trouble: LastFailure | None = None
     engine_fits_context: bool = False
@@ -100,6 +112,14 @@ class InstanceRecord:
         return self.probe is not None and self.probe.provisional
 
     @property
+    def stale_adapters(self) -> list[str]:
+        """The names of the adapters that the running engine does not have as its spec says."""
+        wanted = self.assignment.spec.loras
+        if not self.adapter_rank or wanted == self.adapters:
+            return []
+        return [name for name in self.adapters | wanted if self.adapters.get(name) != wanted.get(name)]
+
+    @property
     def is_usable(self) -> bool:
         """False if a newer poold wrote the record, with an engine, a state or a launcher that this one lacks."""
         known = self.assignment.spec.engine in engine_names() and is_known(self.phase) and is_known(self.depth)
@@ -120,7 +140,18 @@ class InstanceRecord:
 
     def set_started(self, started: Started) -> None:
         self.serving, self.engine_version, self.probe = True, started.version, started.probe
-        self.context = started.context
+        self.context, self.adapter_rank = started.context, started.adapter_rank
+
+    def set_adapter(self, name: str, source: str | None, error: str | None) -> None:
+        if before := self.adapters.pop(name, None):
+            self.past_adapters = tuple({*self.past_adapters, f"{name}={before}"})
+        self.adapter_errors.pop(name, None)
+        if source:
+            self.adapters[name] = source
+        if error:
+            self.adapter_errors[name] = self.assignment.spec.hide_secrets(
+                f"The adapter {name!r} failed to load. {error}"
+            )
 
     def set_slept(self, slept: Slept) -> None:
         self.residue = {str(index): size for index, size in slept.residue.items()}
@@ -131,3 +162,4 @@ class InstanceRecord:
     def set_exited(self) -> None:
         self.process, self.socket, self.serving, self.holds_ram = None, None, False, False
         self.paused = self.woke_from_level2 = False
+        self.adapter_rank, self.adapter_errors, self.past_adapters = 0, {}, ()

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from attrs import evolve
 
-from poold.domain.errors import Code, PoolError
+from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.models.instance import Assignment, Level
 from poold.domain.models.spec import ModelSpec
 from poold.engines.errors import EngineFailure, Retry
@@ -22,6 +22,7 @@ from poold.worker.instance.driver import Driver
 from poold.worker.instance.health import HEALTH_TIMEOUT_S
 from poold.worker.instance.lifecycle import Phase
 from poold.worker.instance.record import InstanceRecord
+from poold.worker.instance.span import Span
 from poold.worker.scheduling.decision import Step
 from poold.worker.serving.slots import Slots
 from poold.worker.serving.stats import Stats
@@ -34,6 +35,7 @@ class InstanceState(ABC):
         self.record = record
         self.driver = driver
         self.id = record.assignment.id
+        self.span = Span()
         self.stats = Stats()
         self.changes = ChangeSignal()
         self.step: Step | None = None
@@ -48,6 +50,7 @@ class InstanceState(ABC):
         self.overdue = False
         self.asked_to_pause = False
         self.why_leaving = ""
+        self.why_asked = "on request"
         self.probation_until = self.warm_start_at = -math.inf
         self.resizing = False
         self.detail: str | None = None
@@ -86,6 +89,8 @@ class InstanceState(ABC):
     def needed(self) -> bool:
         if self.record.leaving or self._halting:
             return False
+        if self.record.assignment.follows:
+            return bool(self.span.summoned)
         return bool(self.slots.queued or self.slots.batch.queue or self.record.wanted or self.spec.always_on)
 
     @property
@@ -137,8 +142,8 @@ class InstanceState(ABC):
             self._retry |= self.phase is Phase.FAILED and trouble is not None and trouble.retry is Retry.SOON
             self.reconsider()
 
-    def ask(self, level: Level) -> None:
-        self.asked = level
+    def ask(self, level: Level, why: str = "on request") -> None:
+        self.asked, self.why_asked = level, why
         self.urgent = self.record.wanted = False
         self.reconsider()
 
@@ -184,7 +189,23 @@ class InstanceState(ABC):
         """Take a changed spec that needs no new engine."""
         held = self.record.assignment
         self.record.assignment = evolve(held, spec=assignment.spec, level2_failed=assignment.level2_failed)
+        self.changes.announce()
         self.reconsider()
+
+    def join(self, commit: str | None, port: int) -> None:
+        """Take what rank 0 has chosen for the whole group."""
+        held = self.record.assignment
+        if held.member and (held.commit, held.member.port) != (commit, port):
+            self.record.assignment = evolve(held, commit=commit, member=evolve(held.member, port=port))
+
+    def check_leads(self) -> None:
+        if (member := self.record.assignment.member) and member.rank:
+            raise invalid(f"This is rank {member.rank} of {self.spec.alias!r}. Ask rank 0, on {member.worker_of(0)}.")
+
+    def note_progress(self, detail: str) -> None:
+        if detail != self.detail:
+            self.detail = detail
+            self._context.changed()
 
     def mark_used(self) -> None:
         self.idle_since = self.record.last_used = self._now()
@@ -208,6 +229,7 @@ class InstanceState(ABC):
         """Raise if no slot will become free. After the cool-down, a request may try a failed instance again."""
         if self.record.leaving or self._halting:
             raise self._gone_error()
+        self.check_leads()
         trouble = self.record.trouble
         if self.phase is Phase.FAILED and trouble and not self._retry:
             cooldown_s = self._context.config().worker.crash_cooldown_s
@@ -225,7 +247,8 @@ class InstanceState(ABC):
     def _failure_error(self) -> PoolError:
         trouble = self.record.trouble
         assert trouble
-        return PoolError(trouble.code, f"{self.spec.alias!r} cannot serve. {trouble.message}", retry_after_s=60)
+        code = Code.MODEL_NOT_READY if self.record.assignment.on_trial and not self.record.has_run else trouble.code
+        return PoolError(code, f"{self.spec.alias!r} cannot serve. {trouble.message}", retry_after_s=60)
 
     def _wake_task(self) -> None:
         self._update_admission()
@@ -236,7 +259,8 @@ class InstanceState(ABC):
         closed = self.step or winding_down or self._halting or self._suspicion.is_set() or self.driver.exited
         if self.step or winding_down or self._halting:
             self.slots.batch.keep_at_most(0)
-        self.slots.set(is_open=self.phase is Phase.ACTIVE and not closed, capacity=self.spec.slots)
+        can_serve = self.phase is Phase.ACTIVE and not (self.span.lost or self.record.assignment.follows)
+        self.slots.set(is_open=can_serve and not closed, capacity=self.spec.slots)
 
     @abstractmethod
     def _load_changed(self) -> None: ...

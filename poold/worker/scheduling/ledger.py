@@ -83,6 +83,8 @@ class Occupant:
     """The level that an operator has asked for."""
     why_asked: str = "on request"
     asked_to_pause: bool = False
+    is_led: bool = False
+    """It is a member of a group, and leaves its GPUs only once rank 0 has decided so."""
     yielding: bool = False
     yielding_since: float = 0
     overdue: bool = False

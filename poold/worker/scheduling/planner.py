@@ -219,6 +219,9 @@ class _Planner:
         return [other for other in movers if other.measures and (other.loading or other.unloading_start)]
 
     def _grant(self, occupant: Occupant, step: Step) -> bool:
+        if occupant.is_led and occupant.awake and not occupant.moving:
+            self._decision.yield_to[occupant.id] = step.level
+            return False
         if occupant.moving or occupant.touches(self._closed) or self._obstacles(occupant, step.level):
             return False
         if step.level is Level.ACTIVE and not self._ledger.fits_now(occupant):

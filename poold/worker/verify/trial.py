@@ -32,6 +32,8 @@ async def verify(worker: Worker, request: VerifyRequest) -> VerifyReport:
     spec = _copy_of(_chosen_spec(worker, request))
     if spec.rules.is_remote:
         raise invalid("That model is a remote service, so this host has nothing of it to verify.")
+    if spec.hosts > 1:
+        raise invalid("That model spans hosts, and a check runs on one. Verify a smaller model on each.")
     facts = await worker.inspect(spec)
     assignment = Assignment(id=new_instance_id(), spec=spec, facts=facts, allocation=_allocate(worker, spec, facts))
     neighbours = [
@@ -84,6 +86,7 @@ def _copy_of(spec: ModelSpec) -> ModelSpec:
         alias=alias,
         loras=loras,
         always_on=False,
+        awake_hours=(),
         exclusive=False,
         fallbacks=(),
         spill_after_s=None,

@@ -12,6 +12,8 @@ ADDED = {"kv_cache_tokens": None, "tool_parser": "auto", "reasoning_parser": "no
 ADDED |= dict.fromkeys("image sleep_call wake_call url api_key served_name description spill_after_s".split())  # noqa: SIM905
 ADDED |= {"command": [], "stop_command": [], "paths": [], "aliases": [], "health_path": "/health"}
 ADDED |= {"capabilities": [], "fit_max_tokens": None, "price": None}
+ADDED |= {"revision": None, "hosts": 1, "awake_hours": [], "timezone": None}
+ADDED |= {"version": 1, "is_on_trial": False, "rolled_back": None}
 ADDED |= {"defaults": {}, "overrides": {}}
 
 

@@ -7,7 +7,7 @@ from poold.domain.models.instance import Assignment, Level
 from poold.domain.models.spec import ModelSpec
 from poold.engines.control import Probe
 from poold.engines.vllm.control import _near_ties
-from poold.engines.vllm.memory import memory_use
+from poold.engines.vllm.log import memory_use
 from poold.util.units import GIB
 from poold.worker.instance.driver import Slept
 from poold.worker.instance.health import answers_as_before

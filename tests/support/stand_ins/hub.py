@@ -1,4 +1,4 @@
-"""As much of the Hugging Face Hub as a download needs. It has `org/open` and `org/gated`."""
+"""As much of the Hugging Face Hub as a download needs. It has `org/open*` and `org/gated`."""
 
 import asyncio
 import hashlib
@@ -18,6 +18,8 @@ class Hub:
 
     def __init__(self):
         self.calls = 0
+        self.commit = COMMIT
+        self.earlier = {}
         self.downloaded = []
         self.may_finish = asyncio.Event()
         """Cleared, the weights stop half way."""
@@ -34,6 +36,7 @@ class Hub:
     async def serve(cls, aiohttp_server, folder):
         hub, app = cls(), web.Application()
         app.router.add_get("/api/models/org/{name}", hub._info)
+        app.router.add_get("/api/models/org/{name}/revision/{revision}", hub._info)
         app.router.add_get("/org/{name}/resolve/{revision}/{file:.+}", hub._file)
         hub.server = await aiohttp_server(app)
         hub.environ = {
@@ -46,23 +49,32 @@ class Hub:
         }
         return hub
 
-    def _check_exists(self, request):
+    def push(self, commit):
+        """Moves main to a commit with other weights."""
+        self.earlier[self.commit], self.commit = self.files, commit
+        self.files = self.files | {"model.safetensors": commit.encode() + self.WEIGHTS}
+
+    def _resolve(self, request):
         self.calls += 1
-        if request.match_info["name"] not in ("open", "gated"):
+        if not request.match_info["name"].startswith(("open", "gated")):
             raise web.HTTPUnauthorized(headers={"X-Error-Message": "Invalid username or password."})
+        known, asked = self.earlier | {self.commit: self.files}, request.match_info.get("revision", "main")
+        if (commit := self.commit if asked == "main" else asked) not in known:
+            raise web.HTTPNotFound(headers={"X-Error-Code": "RevisionNotFound"})
+        return commit, known[commit]
 
     async def _info(self, request):
-        self._check_exists(request)
-        siblings = [{"rfilename": name, "size": len(data)} for name, data in self.files.items()]
-        return web.json_response({"id": f"org/{request.match_info['name']}", "sha": COMMIT, "siblings": siblings})
+        commit, files = self._resolve(request)
+        siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
+        return web.json_response({"id": f"org/{request.match_info['name']}", "sha": commit, "siblings": siblings})
 
     async def _file(self, request):
-        self._check_exists(request)
+        commit, files = self._resolve(request)
         if request.match_info["name"] == "gated" and request.headers.get("Authorization") != f"Bearer {self.TOKEN}":
             raise web.HTTPUnauthorized(headers={"X-Error-Code": "GatedRepo"})
-        data = self.files[request.match_info["file"]]
+        data = files[request.match_info["file"]]
         response = web.StreamResponse(
-            headers={"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+            headers={"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
         )
         response.content_length = len(data)
         await response.prepare(request)

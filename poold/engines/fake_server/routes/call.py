@@ -64,6 +64,7 @@ class ApiCall:
         self.id = request.headers.get("X-Request-Id") or os.urandom(8).hex()
         self.created = int(time.time())
         self.model = self._served_name()
+        self._adapter = dict(self.options.lora_modules).get(self.model)
         self._overrides: Json = self.get("fake", dict, {})
         for number in ("temperature", "top_p"):
             if self.get(number, float, 0.0) < 0:
@@ -158,7 +159,7 @@ class ApiCall:
             rest = [token.ljust(width, "x") for token in text.rest_of(says, begun)]
             tokens, wanted = chain(thoughts, rest), len(thoughts) + len(rest)
         else:
-            adapter = self.model if self.model in dict(self.options.lora_modules) else ""
+            adapter = self.model + self._adapter if self._adapter else ""
             tokens = chain(thoughts, text.continuation(adapter + prompt, width))
             left = max(MESSAGE_TOKENS - len(text.tokenize(begun)), 0)
             wanted = limit if max_tokens else len(thoughts) + left
@@ -166,7 +167,7 @@ class ApiCall:
         return Script(prompt, prompt_tokens, tokens, min(wanted, limit), finish, len(thoughts))
 
     def job(self) -> Job:
-        if self.engine.dead.done():
+        if self.engine.dead.done() or not self.engine.followers.are_alive():
             raise CoreDied
         if self.id.startswith("poold-probe"):
             return Job(self.engine, self.model, Pace(), is_probe=True)

@@ -120,6 +120,27 @@ async def reset_prefix_cache(request: web.Request) -> web.Response:
     return reply({"success": not request.app[ENGINE].in_flight})
 
 
+async def load_adapter(request: web.Request) -> web.Response:
+    engine, body = request.app[ENGINE], await request.json()
+    name, path = body["lora_name"], body["lora_path"]
+    if engine.level:
+        engine.gpus.violation("an adapter was loaded during a sleep")
+    if name in dict(engine.options.lora_modules) and not body.get("load_inplace"):
+        raise ApiError(400, f"The lora adapter '{name}' has already been loaded.")
+    if engine.options.fake_crash_on and engine.options.fake_crash_on in path:
+        raise ApiError(500, f"Loading lora {name} failed: expected target modules are missing")
+    engine.options.lora_modules = list((dict(engine.options.lora_modules) | {name: path}).items())
+    return web.Response(text=f"Success: LoRA adapter '{name}' added successfully.")
+
+
+async def unload_adapter(request: web.Request) -> web.Response:
+    options, name = request.app[ENGINE].options, (await request.json())["lora_name"]
+    if name not in dict(options.lora_modules):
+        raise ApiError(404, f"The lora adapter '{name}' cannot be found.")
+    options.lora_modules = [each for each in options.lora_modules if each[0] != name]
+    return web.Response(text=f"Success: LoRA adapter '{name}' removed successfully.")
+
+
 async def state(request: web.Request) -> web.Response:
     engine = request.app[ENGINE]
     return reply(

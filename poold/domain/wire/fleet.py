@@ -1,0 +1,101 @@
+"""The requests and replies about drains, a model's history, and the weights on the hosts' disks."""
+
+from attrs import field, frozen
+
+from poold.domain import checks
+from poold.domain.gpus import GpuSet
+from poold.domain.models.spec import ModelSpec
+from poold.domain.wire.messages import ByAlias, ByWorker, Done
+
+_LONGEST_DRAIN_S = 366 * 86400
+
+
+@frozen
+class UndrainRequest(ByWorker):
+    gpu_id: GpuSet | None = None
+
+
+@frozen
+class DrainRequest(UndrainRequest):
+    for_s: float | None = field(
+        default=None, validator=checks.must_be("above 0 and at most a year", lambda s: 0 < s <= _LONGEST_DRAIN_S)
+    )
+
+
+@frozen(kw_only=True)
+class SpecVersion:
+    version: int
+    spec: ModelSpec
+    changed_at: float
+    changed_by: str
+    """The key and the address, the config file, or poold itself."""
+    has_run: bool = False
+    commit: str | None = None
+    generation: int = 0
+
+
+@frozen(kw_only=True)
+class ModelHistory:
+    alias: str
+    history: tuple[SpecVersion, ...]
+    """The oldest first. The last is in effect."""
+
+
+@frozen
+class RollbackRequest(ByAlias):
+    version: int | None = None
+    """By default, the one before."""
+
+
+@frozen(kw_only=True)
+class HeldWeights:
+    worker_id: str = ""
+    source: str
+    """A Hub id or a path."""
+    revision: str | None = None
+    bytes: int = 0
+    last_used: float | None = None
+    models: tuple[str, ...] = ()
+    in_use: bool = False
+    """An instance needs these weights, on this host or on another that shares its cache."""
+    downloaded: bool = False
+    """poold has downloaded them, so it may remove them."""
+    progress: str | None = None
+    """Set while they are being pulled."""
+    error: str | None = None
+    """Why the last pull failed."""
+
+
+@frozen(kw_only=True)
+class WeightsQuery:
+    worker_id: str | None = None
+
+
+@frozen(kw_only=True)
+class WeightsList:
+    weights: tuple[HeldWeights, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+@frozen(kw_only=True)
+class WeightsRequest(WeightsQuery):
+    source: str = field(validator=checks.name)
+    """A model's alias, or a Hub id."""
+    revision: str | None = field(default=None, validator=checks.name)
+
+
+@frozen(kw_only=True)
+class WeightsReply(Done):
+    weights: tuple[HeldWeights, ...] = ()
+    """Those that are being pulled, or have been removed."""
+    warnings: tuple[str, ...] = ()
+
+
+@frozen(kw_only=True)
+class WeightsRemoval:
+    """With no source, all that is neither needed nor in `keep`."""
+
+    source: str | None = None
+    revision: str | None = None
+    keep: tuple[str, ...] = ()
+    """Each is a Hub id, or one commit of it as in `org/name@commit`."""

@@ -1,0 +1,161 @@
+"""What vLLM and the fake engine have in common."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import aiohttp
+import msgspec
+from attrs import evolve
+
+from poold.domain.endpoints import RESPONSES
+from poold.domain.errors import invalid
+from poold.domain.inference import Call
+from poold.domain.models.facts import ModelFacts
+from poold.domain.models.profile import of_task
+from poold.domain.models.sizing import Allocation
+from poold.domain.models.spec import ModelSpec, is_absolute, is_hub_id
+from poold.engines.base import Command, Engine, MemoryUse, Progress, Rendezvous
+from poold.engines.control import Control
+from poold.engines.errors import EngineFailure, Remedy, Retry
+from poold.engines.flags import value_of
+from poold.engines.vllm import flags, install
+from poold.engines.vllm.adapters import DEFAULT_RANK, RANK_FLAG, bad_adapters, rank_for
+from poold.engines.vllm.command import member_command
+from poold.engines.vllm.control import TASKS, VllmControl
+from poold.engines.vllm.facts import facts_of
+from poold.engines.vllm.log import diagnose, memory_use
+from poold.engines.vllm.parsers import REASONING_FLAG, parser_flags, parses_tools, with_parsers
+from poold.engines.vllm.remedies import AS_LONG_AS_FITS, FIT_CONTEXT, remedy_for
+from poold.engines.weights.files import ModelFiles, fetch_files, inspect_files
+
+_PINS_EXACTLY_FROM = (0, 35)
+# An older vLLM may ignore the mode of a sleep, and abort the requests.
+_PAUSES_FROM = (0, 32)
+# An older vLLM may answer from the prefixes that an earlier adapter of the same name has cached.
+_CHANGES_ADAPTERS_FROM = (0, 32)
+
+
+class VllmCompatible(Engine):
+    """A server with vLLM's routes, flags and log."""
+
+    can_sleep = True
+    socket_flag = "--uds"
+    _environ: Mapping[str, str]
+
+    @classmethod
+    def pins_exactly(cls, version: str | None) -> bool:
+        return _release(version) >= _PINS_EXACTLY_FROM
+
+    @classmethod
+    def start_measures(cls, spec: ModelSpec) -> bool:
+        return not flags.cache_bytes(spec.args)
+
+    @classmethod
+    def capabilities(
+        cls, spec: ModelSpec, facts: ModelFacts, answered: str | None, remedies: Mapping[str, str]
+    ) -> tuple[str, ...]:
+        # Of a model whose files have not been read, only its flags tell.
+        tools = parses_tools(
+            spec, facts if spec.fake or facts.weights_bytes else evolve(facts, needs_tool_parser=True), remedies
+        )
+        reasoning = facts.thinks or flags.is_given([*spec.args, *parser_flags(spec, facts, remedies)], REASONING_FLAG)
+        task = TASKS.get(answered, "") if answered else facts.task
+        return of_task(task, tools=tools, reasoning=reasoning, vision=facts.sees_images)
+
+    def can_pause(self, version: str | None) -> bool:
+        return _release(version) >= _PAUSES_FROM
+
+    def local_models(self, spec: ModelSpec) -> tuple[ModelSpec, ...]:
+        source = flags.draft_model(spec.args)
+        return (spec, _draft_spec(spec, source)) if source and is_absolute(source) else (spec,)
+
+    def flags_for(self, spec: ModelSpec, facts: ModelFacts, remedies: Mapping[str, str]) -> list[str]:
+        return [*parser_flags(spec, facts, remedies), *_rank_flag(spec, facts.adapter_rank)]
+
+    def member_command(self, command: Command, spec: ModelSpec, allocation: Allocation, place: Rendezvous) -> Command:
+        return member_command(command, spec, allocation, place)
+
+    def can_change_adapters(self, spec: ModelSpec, version: str | None) -> bool:
+        return _release(version) >= _CHANGES_ADAPTERS_FROM and flags.has_one_server(spec.args)
+
+    def check_call(self, call: Call, spec: ModelSpec, facts: ModelFacts, remedies: Mapping[str, str]) -> None:
+        # On its other routes, vLLM itself refuses such a request.
+        if call.endpoint is RESPONSES and not parses_tools(spec, facts, remedies) and _forces_a_tool(call.body):
+            message = f"{spec.alias!r} runs without a tool parser, so it cannot be made to call a tool."
+            raise invalid(f"{message} Set its tool_parser, or leave out tool_choice.", "tool_choice")
+
+    def memory_use(self, log: str, remedies: Mapping[str, str]) -> MemoryUse:
+        return evolve(memory_use(log), fraction=float(remedies.get("--gpu-memory-utilization", 0)) or None)
+
+    def control(self, spec: ModelSpec, url: str, session: aiohttp.ClientSession) -> Control:
+        return VllmControl(spec.alias, url, session)
+
+    def diagnose(self, log: str) -> EngineFailure | None:
+        return diagnose(log)
+
+    def remedy_for(self, spec: ModelSpec, failure: EngineFailure) -> Remedy | None:
+        return remedy_for(spec, failure)
+
+    def corrected_allocation(self, allocation: Allocation, remedies: Mapping[str, str]) -> Allocation:
+        if "--gpu-memory-utilization" in remedies:
+            # The size was worked out for a larger share.
+            allocation = evolve(allocation, cache_bytes=None)
+        return evolve(allocation, max_model_len=AS_LONG_AS_FITS) if FIT_CONTEXT in remedies.items() else allocation
+
+    def corrected_command(self, command: Command, remedies: Mapping[str, str]) -> Command:
+        missing = {flag: value for flag, value in remedies.items() if value_of(command.argv, flag) != value}
+        return super().corrected_command(command, missing)
+
+    async def _facts(
+        self, spec: ModelSpec, files: ModelFiles, package: install.Package, progress: Progress | None
+    ) -> ModelFacts:
+        """With `progress`, a draft model is downloaded too."""
+        draft = None
+        if source := flags.draft_model(spec.args):
+            draft = await self._files(_draft_spec(spec, source), progress)
+        rank = rank_for(spec, files)
+        facts = facts_of(files, (*spec.args, *_rank_flag(spec, rank)), draft, has_adapters=bool(spec.loras))
+        return evolve(
+            with_parsers(facts, spec, files, package),
+            engine_version=package.version,
+            commit=files.commit,
+            missing_bytes=files.missing_bytes + (draft.missing_bytes if draft else 0),
+            adapter_rank=rank,
+            bad_adapters=bad_adapters(spec, files),
+        )
+
+    async def _files(self, spec: ModelSpec, progress: Progress | None) -> ModelFiles:
+        return await (fetch_files(spec, self._environ, progress) if progress else inspect_files(spec, self._environ))
+
+
+def _rank_flag(spec: ModelSpec, rank: int) -> list[str]:
+    return (
+        [RANK_FLAG, str(rank)]
+        if spec.loras and rank > DEFAULT_RANK and not flags.is_given(spec.args, RANK_FLAG)
+        else []
+    )
+
+
+def _release(version: str | None) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d{1,4}", version or "")[:2]))
+
+
+class _ToolChoice(msgspec.Struct):
+    tool_choice: str | dict[str, Any] | None = None
+
+
+def _forces_a_tool(body: bytes) -> bool:
+    try:
+        choice = msgspec.json.decode(body, type=_ToolChoice).tool_choice
+    except (ValueError, RecursionError):
+        return False
+    return choice.get("mode") != "auto" if isinstance(choice, dict) else choice == "required"
+
+
+def _draft_spec(spec: ModelSpec, source: str) -> ModelSpec:
+    if not (is_absolute(source) or is_hub_id(source)):
+        raise EngineFailure(f"The draft model {source!r} is neither an absolute path nor a Hub id.", Retry.NEVER)
+    args = ("--download-dir", folder) if (folder := value_of(spec.args, "--download-dir")) else ()
+    name, path = (None, source) if is_absolute(source) else (source, None)
+    return ModelSpec(alias=spec.alias, model_name=name, model_path=path, args=args, env=spec.env)

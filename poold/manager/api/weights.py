@@ -1,0 +1,129 @@
+"""The operations on the weights that the hosts hold."""
+
+import asyncio
+from collections.abc import Iterable
+from typing import TypeVar
+
+from attrs import evolve
+
+from poold.domain import codec
+from poold.domain.checks import did_you_mean, shown
+from poold.domain.errors import Code, PoolError, invalid
+from poold.domain.models.spec import ModelSpec
+from poold.domain.wire import operations as ops
+from poold.domain.wire.fleet import HeldWeights, WeightsList, WeightsQuery, WeightsRemoval, WeightsReply, WeightsRequest
+from poold.domain.wire.messages import Nothing
+from poold.manager.cluster.controller import Controller
+from poold.manager.scheduling.placement import Site
+from poold.manager.state.registry import Registry
+from poold.util.units import gib
+
+_RequestT = TypeVar("_RequestT")
+
+
+class Weights:
+    def __init__(self, registry: Registry, controller: Controller) -> None:
+        self._registry = registry
+        self._controller = controller
+
+    async def list_weights(self, query: WeightsQuery) -> WeightsList:
+        found = await self._ask(self._sites(query), ops.HELD_WEIGHTS, Nothing())
+        named: dict[str, set[str]] = {}
+        for need, alias in self._needs():
+            named.setdefault(need, set()).add(alias)
+
+        def with_models(row: HeldWeights) -> HeldWeights:
+            defined = named.get(row.source, set()) | named.get(f"{row.source}@{row.revision}", set())
+            return evolve(
+                row, models=tuple(sorted(defined | (set(row.models).intersection(self._controller.fleet.models()))))
+            )
+
+        rows = sorted(map(with_models, found.weights), key=lambda row: (row.worker_id, -row.bytes, row.source))
+        return evolve(found, weights=tuple(rows))
+
+    async def pull(self, request: WeightsRequest) -> WeightsReply:
+        if record := self._registry.models.get(request.source):
+            spec = record.spec.at_commit(request.revision or record.commit)
+        else:
+            fields = {"alias": request.source, "model_name": request.source, "revision": request.revision}
+            spec = codec.read_strictly(fields, ModelSpec)
+        if spec.model_path or not spec.rules.has_files(spec) or spec.rules.is_foreign:
+            raise invalid(f"{request.source!r} is not loaded from the Hub, so there is nothing to download.", "source")
+        sites = self._sites(request)
+        if not request.worker_id:
+            sites = [site for site in sites if not site.mismatch(record.spec if record else spec)]
+        begun = await self._ask(sites, ops.FETCH_WEIGHTS, spec)
+        if not begun.weights:
+            raise PoolError(
+                Code.WORKER_UNAVAILABLE, " ".join([f"No host can download {spec.source}.", *begun.warnings])
+            )
+        message = f"{spec.source} is being downloaded on {', '.join(each.worker_id for each in begun.weights)}."
+        return WeightsReply(message=message, weights=begun.weights, warnings=begun.warnings)
+
+    async def remove(self, request: WeightsRequest) -> WeightsReply:
+        record = self._registry.models.get(request.source)
+        source = ((record and record.spec.hub_id) or request.source).partition(":")[0]
+        removal = WeightsRemoval(source=source, revision=request.revision)
+        removed = await self._ask(self._sites(request), ops.DROP_WEIGHTS, removal)
+        held = (await self.list_weights(request)).weights
+        kept = [
+            _why_kept(each)
+            for each in held
+            if each.source == source and (each.revision or "").startswith(request.revision or "")
+        ]
+        if kept and not removed.weights:
+            raise PoolError(Code.FORBIDDEN, " ".join([*kept, *removed.warnings]))
+        if not removed.weights:
+            hint = did_you_mean(source, {each.source for each in held})
+            raise PoolError(Code.NOT_FOUND, " ".join([f"No host holds {shown(source)}.{hint}", *removed.warnings]))
+        return _freed(removed, kept)
+
+    async def prune(self, query: WeightsQuery) -> WeightsReply:
+        removal = WeightsRemoval(keep=tuple({need for need, _ in self._needs()}))
+        return _freed(await self._ask(self._sites(query), ops.DROP_WEIGHTS, removal))
+
+    def _needs(self) -> Iterable[tuple[str, str]]:
+        """Each Hub id or commit that a model names, with that model."""
+        for alias, record in self._registry.models.items():
+            for source in record.spec.rules.sources(record.spec):
+                yield f"{source}@{record.commit}" if record.commit and source == record.spec.hub_id else source, alias
+
+    def _sites(self, query: WeightsQuery) -> list[Site]:
+        sites = self._controller.fleet.sites
+        if query.worker_id and query.worker_id not in sites:
+            raise PoolError(
+                Code.NOT_FOUND, f"There is no worker {shown(query.worker_id)}.{did_you_mean(query.worker_id, sites)}"
+            )
+        return [site for site in sites.values() if query.worker_id in (None, site.id)]
+
+    async def _ask(
+        self, sites: list[Site], operation: ops.Operation[_RequestT, WeightsList], request: _RequestT
+    ) -> WeightsList:
+        async def ask(worker_id: str) -> WeightsList:
+            try:
+                reply = await self._controller.worker(worker_id).call(operation, request)
+            except PoolError as error:
+                why = "Its poold is too old for this." if error.code is Code.NOT_FOUND else error.message
+                return WeightsList(warnings=(f"{worker_id} is left out. {why}",))
+            return WeightsList(weights=tuple(evolve(each, worker_id=worker_id) for each in reply.weights))
+
+        replies = await asyncio.gather(*(ask(site.id) for site in sites))
+        return WeightsList(
+            weights=tuple(row for each in replies for row in each.weights),
+            warnings=tuple(warning for each in replies for warning in each.warnings),
+        )
+
+
+def _why_kept(row: HeldWeights) -> str:
+    if row.in_use or row.progress:
+        user = ", ".join(map(repr, row.models)) or ("a download" if row.progress else "a host that shares the cache")
+        return f"{row.worker_id} keeps {row.source}, since {user} needs it. Stop or remove that first."
+    return f"{row.worker_id} keeps {row.source}, since poold has not downloaded it. `hf cache rm` removes it."
+
+
+def _freed(removed: WeightsList, kept: Iterable[str] = ()) -> WeightsReply:
+    size = gib(sum(each.bytes for each in removed.weights))
+    message = (
+        f"{len(removed.weights)} set(s) of weights removed, with {size}." if removed.weights else "Nothing to remove."
+    )
+    return WeightsReply(message=message, weights=removed.weights, warnings=(*kept, *removed.warnings))

@@ -1,0 +1,133 @@
+"""Takes hosts and single GPUs out of service, and back when their time is up."""
+
+import time
+from collections.abc import Callable, Iterable
+
+from attrs import evolve
+
+from poold.domain.errors import invalid
+from poold.domain.events import EventKind
+from poold.domain.gpus import GpuSet, label
+from poold.domain.wire import messages as m
+from poold.domain.wire.fleet import DrainRequest, UndrainRequest
+from poold.manager.cluster.controller import Controller
+from poold.manager.cluster.fleet import Member
+from poold.manager.scheduling.placement import place
+from poold.manager.state.records import ModelRecord, WorkerRecord
+from poold.manager.state.registry import Change, Registry
+from poold.telemetry.events import EventFeed
+
+
+class Drains:
+    def __init__(
+        self, registry: Registry, controller: Controller, events: EventFeed, record_of: Callable[[str], WorkerRecord]
+    ) -> None:
+        """`record_of` raises for a worker that is not known."""
+        self._registry = registry
+        self._controller = controller
+        self._fleet = controller.fleet
+        self._events = events
+        self._record_of = record_of
+
+    async def drain(self, request: DrainRequest) -> m.DrainReply:
+        worker_id, gpus, until = request.worker_id, request.gpu_id, request.for_s and time.time() + request.for_s
+
+        def drained(record: WorkerRecord) -> WorkerRecord:
+            if not gpus:
+                return evolve(record, draining=True, drained_until=until)
+            self._check_present(worker_id, gpus)
+            return evolve(record, lent_gpus=record.lent_gpus | dict.fromkeys(map(str, gpus), until))
+
+        await self._amend(worker_id, drained)
+        moving, stuck = [], {}
+        site = self._fleet.sites.get(worker_id)
+        for instance in site.report.instances.values() if site else ():
+            if gpus and set(gpus).isdisjoint(instance.allocation.devices):
+                continue
+            record, whole = (
+                self._registry.models.get(instance.model),
+                instance.member.group if instance.member else instance.id,
+            )
+            if instance.owner != self._controller.term.store_id and not instance.leaving:
+                stuck[instance.model] = "It was not started by this manager. Stop it on the worker."
+            elif (
+                record
+                and not instance.leaving
+                and whole not in self._fleet.replaced
+                and (why := await self._why_stuck(record, whole))
+            ):
+                stuck[instance.model] = why
+            else:
+                moving.append(instance.model)
+        message = f"{worker_id} {f'lends {label(gpus)}' if gpus else 'is draining'}"
+        message += time.strftime(" until %F %H:%M %Z.", time.localtime(until)) if until else "."
+        message += f" These cannot move: {', '.join(stuck)}." if stuck else ""
+        return m.DrainReply(message=message, moving=tuple(dict.fromkeys(moving)), stuck=stuck)
+
+    async def undrain(self, request: UndrainRequest) -> m.Done:
+        worker_id, gpus = request.worker_id, request.gpu_id
+
+        def undrained(record: WorkerRecord) -> WorkerRecord:
+            if not gpus:
+                return evolve(record, draining=False, drained_until=None, lent_gpus={})
+            if record.draining and not record.lent_gpus:
+                raise invalid(f"The whole of {worker_id} is drained. Undrain it without naming a GPU.", "gpu_id")
+            return evolve(
+                record, lent_gpus={at: until for at, until in record.lent_gpus.items() if int(at) not in gpus}
+            )
+
+        await self._amend(worker_id, undrained)
+        return m.Done(message=f"{worker_id} {f'uses {label(gpus)}' if gpus else 'takes work'} again.")
+
+    def expire(self) -> None:
+        table = self._registry.workers
+
+        def plan() -> Iterable[Change]:
+            return [table.change(worker_id, _as_of(record, time.time())) for worker_id, record in table.items()]
+
+        if any(_as_of(each, time.time()) != each for each in table.values() if each.drained_until or each.lent_gpus):
+            self._registry.edit_later(plan)
+
+    def apply(self, member: Member, record: WorkerRecord) -> None:
+        worker_id, lent = member.report.worker_id, lent_in(record)
+        news = (
+            (member.draining != record.draining, "is draining" if record.draining else "takes work again"),
+            (lent - member.lent, f"lends {label(lent - member.lent)}"),
+            (member.lent - lent, f"takes back {label(member.lent - lent)}"),
+        )
+        if changes := [what for holds, what in news if holds]:
+            member.draining, member.lent = record.draining, lent
+            self._events.emit(EventKind.WORKER_CHANGED, f"{worker_id} {' and '.join(changes)}", worker_id=worker_id)
+            self._fleet.refresh(worker_id)
+            self._controller.mark_unsettled_due()
+
+    async def _amend(self, worker_id: str, amend: Callable[[WorkerRecord], WorkerRecord]) -> None:
+        await self._registry.edit(lambda: [self._registry.workers.change(worker_id, amend(self._record_of(worker_id)))])
+        self._controller.reconcile_due()
+
+    def _check_present(self, worker_id: str, gpus: GpuSet) -> None:
+        if member := self._fleet.members.get(worker_id):
+            present = [each.index for each in member.report.gpu_info if each.index >= 0]
+            if absent := set(gpus) - set(present):
+                raise invalid(f"gpu_id names {label(absent)}, but {worker_id} has {label(present)}.", "gpu_id")
+
+    async def _why_stuck(self, record: ModelRecord, instance_id: str) -> str | None:
+        survey = await self._controller.surveyor.within(record.spec, 2)
+        own = [
+            part.id
+            for each in self._fleet.instances_of(record.spec.alias)
+            if each.id == instance_id
+            for part in each.parts
+        ]
+        placement = place(record.spec, survey, self._fleet.sites.values(), own)
+        return None if placement.best else placement.why_none(record.spec).message
+
+
+def lent_in(record: WorkerRecord | None) -> frozenset[int]:
+    return frozenset(map(int, record.lent_gpus if record else ()))
+
+
+def _as_of(record: WorkerRecord, now: float) -> WorkerRecord:
+    if record.drained_until and record.drained_until <= now:
+        record = evolve(record, draining=False, drained_until=None)
+    return evolve(record, lent_gpus={at: until for at, until in record.lent_gpus.items() if not until or until > now})

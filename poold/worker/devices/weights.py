@@ -1,0 +1,251 @@
+"""The weights on this host's disks: what is there, downloads ahead of need, and the limit on their size."""
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from attrs import evolve, frozen
+
+from poold.config.loading import expand_home
+from poold.config.schema import Config
+from poold.domain import codec
+from poold.domain.errors import Code, PoolError, invalid
+from poold.domain.events import EventKind
+from poold.domain.models.instance import Assignment
+from poold.domain.models.spec import ModelSpec, is_absolute
+from poold.domain.wire.fleet import HeldWeights, WeightsRemoval
+from poold.engines.catalog import Catalog
+from poold.engines.errors import EngineFailure, Retry
+from poold.engines.weights.files import cache_of, hub_cache, started_job
+from poold.engines.weights.marks import Marks, repository_folder
+from poold.store.files import StateFiles
+from poold.telemetry.events import EventFeed
+from poold.util.tasks import Tasks
+from poold.util.threads import in_own_thread
+from poold.util.units import GIB, gib
+from poold.util.warn_once import WarnOnce
+
+log = logging.getLogger(__name__)
+
+_JOB_TIMEOUT_S = 300
+_RENEW_MARKS_S = 3600
+_MOST_PULLS = 20
+
+
+class WeightsUser(NamedTuple):
+    assignment: Assignment
+    last_used: float
+
+
+@frozen
+class _Caches:
+    folders: tuple[str, ...] = ()
+
+
+@frozen
+class _Scan:
+    held: tuple[HeldWeights, ...]
+    removed: tuple[HeldWeights, ...]
+    own_bytes: int
+    needed_bytes: int
+
+
+class WeightsStore:
+    def __init__(
+        self,
+        config: Callable[[], Config],
+        catalog: Catalog,
+        files: StateFiles,
+        events: EventFeed,
+        users: Callable[[], Iterable[WeightsUser]],
+        tasks: Tasks,
+    ) -> None:
+        self._config = config
+        self._catalog = catalog
+        self._files = files
+        self._events = events
+        self._users = users
+        self._tasks = tasks
+        self._file = config().state_dir / "weights.json"
+        self._caches: tuple[str, ...] = ()
+        """Those that models have chosen in place of the host's."""
+        self._lock = asyncio.Lock()
+        """Held while weights may be removed, so that no download begins beside that."""
+        self._coming: dict[object, tuple[ModelSpec, int]] = {}
+        """The downloads under way, each with its size."""
+        self._pulls: dict[str, HeldWeights] = {}
+        self._marked: dict[tuple[Path, str], float] = {}
+        self._marked_at = float("-inf")
+        self._trimmed_for: object = None
+        self._trouble = WarnOnce(log, "The weights are kept within weights_limit_gib again.")
+
+    async def open(self) -> None:
+        self._caches = (await self._files.read_or_set_aside(self._file, _Caches) or _Caches()).folders
+
+    async def held(self) -> tuple[HeldWeights, ...]:
+        folders: dict[str, HeldWeights] = {}
+        for assignment, last_used in self._users():
+            if (path := assignment.spec.model_path) and (size := assignment.facts.weights_bytes):
+                row = folders.get(path) or HeldWeights(source=path, bytes=size, in_use=True)
+                models = tuple(sorted({*row.models, assignment.spec.alias}))
+                folders[path] = evolve(row, models=models, last_used=max(row.last_used or 0, last_used))
+        # A pull that ends during the scan must not go missing from both.
+        pulls = tuple(self._pulls.values())
+        await self._mark()
+        return *(await self._scan()).held, *folders.values(), *pulls
+
+    def pull(self, spec: ModelSpec) -> HeldWeights:
+        key = f"{spec.source}@{spec.revision}"
+        if (known := self._pulls.get(key)) and known.progress:
+            return known
+        self._pulls = {name: each for name, each in self._pulls.items() if each.progress or each.source != spec.source}
+        if len(self._pulls) >= _MOST_PULLS:
+            self._pulls = {name: each for name, each in self._pulls.items() if each.progress}
+        if len(self._pulls) >= _MOST_PULLS:
+            raise invalid(f"{_MOST_PULLS} downloads are under way on this host. Wait for one to end.")
+        row = self._pulls[key] = HeldWeights(source=spec.source, revision=spec.revision, progress="waiting")
+
+        def progress(detail: str) -> None:
+            self._pulls[key] = evolve(row, progress=detail)
+
+        async def download() -> None:
+            try:
+                async with self.room_for(spec):
+                    await self._catalog.engine_for(spec).download(spec, progress)
+            except (PoolError, OSError) as error:
+                self._pulls[key] = evolve(row, progress=None, error=str(error))
+            else:
+                del self._pulls[key]
+
+        self._tasks.spawn(download())
+        return row
+
+    async def remove(self, removal: WeightsRemoval) -> tuple[HeldWeights, ...]:
+        self._pulls = {name: each for name, each in self._pulls.items() if each.progress}
+        async with self._lock:
+            return (await self._scan(removal=removal, why="on request")).removed
+
+    @asynccontextmanager
+    async def room_for(self, spec: ModelSpec) -> AsyncIterator[None]:
+        """Make room under the limit for what the model still has to download, or refuse."""
+        if spec.model_path or not spec.rules.has_files(spec):
+            yield
+            return
+        await self._note_cache(spec)
+        limit, token = self._limit, object()
+        size = 0 if limit is None else (await self._catalog.engine_for(spec).inspect(spec)).missing_bytes
+        try:
+            async with self._lock:
+                self._coming[token] = spec, size
+                if size and limit is not None:
+                    await self._make_room(spec, size, limit)
+            yield
+        finally:
+            self._coming.pop(token, None)
+            self._trimmed_for, self._marked_at = None, float("-inf")
+
+    async def keep_up(self) -> None:
+        """Note what is needed, and hold the limit."""
+        await self._mark()
+        inputs = self._limit, self._needs()
+        if self._limit is not None and inputs != self._trimmed_for:
+            self._trimmed_for = inputs
+            try:
+                async with self._lock:
+                    scan = await self._scan(down_to=self._limit, why="to keep within weights_limit_gib")
+            except PoolError as error:
+                self._trouble.warn(error.message)
+                return
+            if scan.own_bytes > self._limit:
+                self._trouble.warn(f"Instances need {gib(scan.own_bytes)} of weights, which is over weights_limit_gib.")
+            else:
+                self._trouble.clear()
+
+    @property
+    def _limit(self) -> int | None:
+        limit = self._config().worker.weights_limit_gib
+        return None if limit is None else int(limit * GIB)
+
+    async def _make_room(self, spec: ModelSpec, size: int, limit: int) -> None:
+        await self._mark()
+        coming = sum({each.source: size for each, size in self._coming.values()}.values())
+        scan = await self._scan(down_to=limit - coming, for_download=True, why=f"to make room for {spec.source}")
+        if scan.own_bytes + coming > limit:
+            raise EngineFailure(
+                f"{spec.source!r} is not downloaded: it needs {gib(size)}, weights_limit_gib allows {gib(limit)}, and "
+                f"other models need {gib(scan.needed_bytes + coming - size)} of that. Raise it, or remove a model.",
+                Retry.NEVER,
+                Code.RESOURCE_INSUFFICIENT,
+            )
+
+    def _needs(self) -> dict[str, list[str]]:
+        """The models, by what they need: a path, a Hub id, or one commit of that."""
+        needs: dict[str, list[str]] = {}
+        for assignment, _ in self._users():
+            spec = assignment.spec
+            for source in spec.rules.sources(spec):
+                commit = f"@{assignment.commit}" if assignment.commit and source == spec.hub_id else ""
+                needs.setdefault(expand_home(source) if is_absolute(source) else source + commit, []).append(spec.alias)
+        for spec, _ in self._coming.values():
+            needs.setdefault(spec.hub_id or "", []).append(spec.alias)
+        return needs
+
+    async def _scan(
+        self,
+        *,
+        removal: WeightsRemoval | None = None,
+        down_to: int | None = None,
+        for_download: bool = False,
+        why: str = "",
+    ) -> _Scan:
+        environ, node = self._catalog.environ, self._config().node.id
+        job = {
+            "caches": [str(hub_cache(environ)), *self._caches],
+            "node": node,
+            "needs": self._needs(),
+            "removal": removal and codec.write(removal),
+            "down_to": down_to,
+            "for_download": for_download,
+        }
+        last = f"no answer in {_JOB_TIMEOUT_S} s".encode()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_JOB_TIMEOUT_S), started_job("cache_job", job, environ) as output:
+                last = (await output.read()).strip().rpartition(b"\n")[2]
+        if not last.startswith(b'{"'):
+            raise EngineFailure(f"The Hugging Face cache of {node} cannot be used: {last.decode(errors='replace')}")
+        scan = codec.read(json.loads(last), _Scan)
+        for each in scan.removed:
+            message = f"removed the weights of {each.source} ({gib(each.bytes)}) from {node} {why}"
+            self._events.emit(EventKind.WEIGHTS_REMOVED, message)
+        return scan
+
+    async def _note_cache(self, spec: ModelSpec) -> None:
+        environ = self._catalog.environ
+        if (folder := str(cache_of(spec, environ))) not in (str(hub_cache(environ)), *self._caches):
+            self._caches = *self._caches, folder
+            with suppress(OSError):
+                await self._files.write(self._file, _Caches(self._caches))
+
+    async def _mark(self) -> None:
+        used: dict[tuple[Path, str], float] = {}
+        for assignment, last_used in self._users():
+            if assignment.commit and (repository := assignment.spec.hub_id):
+                key = repository_folder(cache_of(assignment.spec, self._catalog.environ), repository), assignment.commit
+                used[key] = max(used.get(key, 0), last_used)
+        before, node = self._marked, self._config().node.id
+        renew = time.monotonic() - self._marked_at > _RENEW_MARKS_S
+        changed = [key for key in before | used if renew or before.get(key) != used.get(key)]
+        self._marked, self._marked_at = used, time.monotonic() if renew else self._marked_at
+
+        def write() -> None:
+            for key in changed:
+                Marks(*key).set_needed(node, key in used)
+                Marks(*key).note_use(used.get(key, 0))
+
+        if changed:
+            await in_own_thread(write)

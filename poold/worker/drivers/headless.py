@@ -1,0 +1,38 @@
+"""The `Driver` of a member other than rank 0. Its engine has no HTTP, and rank 0 puts it to sleep and wakes it."""
+
+from poold.domain.models.instance import Level
+from poold.engines.control import Probe
+from poold.worker.drivers.engine import EngineDriver
+from poold.worker.instance.driver import Slept, Started
+
+
+class HeadlessDriver(EngineDriver):
+    @property
+    def uses_socket(self) -> bool:
+        return False
+
+    async def launch(self) -> Started:
+        if self._running is None:
+            await self._spawn()
+        return Started(None, None)
+
+    async def record_probe(self) -> Probe | None:
+        return None
+
+    async def sleep(self, level: Level) -> Slept:
+        await self._measure()
+        return Slept(self.measured, await self.ram_bytes() if level is Level.SLEEP_1 else None)
+
+    async def wake(self, level: Level) -> None:
+        await self._measure()
+
+    async def check_health(self) -> None:
+        return
+
+    async def check_progress(self) -> None:
+        if self._running:
+            # Its worker processes did not exist yet at the launch.
+            await self._running.note_ready()
+
+    async def metrics_page(self) -> str | None:
+        return None

@@ -1,0 +1,190 @@
+"""Rank 0: derives an order for each other member from its own phase, and acts on their replies."""
+
+import asyncio
+import itertools
+import math
+import secrets
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+
+from attrs import evolve
+
+from poold.config.schema import Config
+from poold.domain.errors import Code, PoolError
+from poold.domain.models.instance import Level
+from poold.domain.wire import operations as ops
+from poold.domain.wire.groups import MemberOrder, MemberState, Stage
+from poold.engines.errors import EngineFailure, Retry
+from poold.util.tasks import first_of, restart_on_error
+from poold.worker.group.base import GroupSpan
+from poold.worker.instance.driver import MemberLeft
+from poold.worker.instance.instance import Instance
+from poold.worker.instance.lifecycle import Phase
+from poold.worker.scheduler import Scheduler
+from poold.worker.scheduling.ledger import Occupant
+from poold.worker.views import sleep_policy
+
+_RETRY_S = 0.25
+_STAGES = {
+    Phase.PREPARING: Stage.FETCH,
+    Phase.PREPARED: Stage.FETCH,
+    Phase.ACTIVE: Stage.AWAKE,
+    Phase.FALLING_ASLEEP: Stage.YIELD,
+    Phase.ASLEEP: Stage.ASLEEP,
+}
+
+
+class GroupLeader(GroupSpan):
+    def __init__(
+        self,
+        instance: Instance,
+        scheduler: Scheduler,
+        config: Callable[[], Config],
+        now: Callable[[], float],
+        connect: Callable[[str], ops.Peer],
+    ) -> None:
+        super().__init__(instance, scheduler, config, now)
+        self._connect = connect
+        self._ranks = range(1, len(self._member.hosts))
+        self._turn = 0
+        """During a start or a wake, the highest rank that has been asked for room. Past the last, all have it."""
+        self._replies: dict[int, tuple[MemberOrder, MemberState, float]] = {}
+        self._yielded_in: float | None = None
+        self._run, self._sequence = secrets.token_hex(6), itertools.count(1)
+
+    @restart_on_error
+    async def run(self) -> None:
+        await first_of(*map(self._keep_in_step, self._ranks))
+
+    @asynccontextmanager
+    async def around_work(self) -> AsyncIterator[None]:
+        phase = self._instance.phase
+        try:
+            if phase in (Phase.LAUNCHING, Phase.WAKING):
+                for rank in self._ranks:
+                    self._turn = rank
+                    await self._until_ready(rank)
+                self._turn += 1
+                self._scheduler.kick()
+                if phase is Phase.LAUNCHING:
+                    await self._until_still()
+            for rank in self._ranks if phase is Phase.FALLING_ASLEEP else ():
+                await self._until_ready(rank)
+            yield
+            for rank in self._ranks if phase is Phase.PREPARING else ():
+                await self._until_ready(rank)
+        finally:
+            self._turn = 0
+
+    def planned(self, yield_to: Level | None) -> None:
+        self._changes.announce()
+
+    def adjust(self, occupant: Occupant) -> Occupant:
+        replies, policy = self._replies.values(), occupant.policy
+        policy = evolve(
+            policy,
+            can_level1=policy.can_level1 and all(state.has_ram for _, state, _ in replies),
+            # The way from level 1 to level 2 leads through a wake, which would evict models on the other hosts.
+            level2_after_s=policy.level2_after_s if occupant.awake else 0,
+            pause_levels=(),
+        )
+        quiet_s = max(policy.min_awake_s, occupant.batch_quiet_s if occupant.has_batch else 0)
+        quiet_at = [at - state.rivals_idle_s + quiet_s for _, state, at in replies if state.rivals_idle_s is not None]
+        is_gathering = self._instance.phase is Phase.LAUNCHING and self._turn <= self._ranks[-1]
+        return evolve(
+            occupant,
+            policy=policy,
+            measures=occupant.measures and not is_gathering,
+            warm_start_at=max([occupant.warm_start_at, *quiet_at]),
+        )
+
+    def exited(self, failure: EngineFailure | None) -> EngineFailure | None:
+        self.lost = None
+        self._replies.clear()
+        return failure
+
+    async def _until_ready(self, rank: int) -> None:
+        self._changes.announce()
+        while not ((state := self._state_of(rank)) and state.ready):
+            self._instance.note_progress(f"{(state and state.detail) or 'waiting'} on {self._member.worker_of(rank)}")
+            await self._changes.next()
+
+    def _state_of(self, rank: int) -> MemberState | None:
+        """The reply to the present order."""
+        reply = self._replies.get(rank)
+        return reply[1] if reply and reply[0] == self._order_for(rank) else None
+
+    def _order_for(self, rank: int) -> MemberOrder:
+        instance, record = self._instance, self._instance.record
+        stage, starts = _STAGES.get(instance.phase, Stage.DOWN), instance.phase is Phase.LAUNCHING
+        if starts or instance.phase is Phase.WAKING:
+            may_spawn = starts and self._turn > self._ranks[-1]
+            stage = Stage.SPAWN if may_spawn else Stage.RESERVE if rank <= self._turn else Stage.HOLD
+        is_busy = instance.slots.inflight or instance.slots.queued
+        assert record.assignment.member
+        return MemberOrder(
+            alias=self._member.id_of(rank),
+            epoch=record.epoch,
+            stage=stage,
+            starts=starts,
+            level=record.depth,
+            can_level2=sleep_policy(instance, self._config().sleep).can_level2,
+            commit=record.assignment.commit,
+            port=record.assignment.member.port,
+            idle_s=0 if is_busy else record.last_used and max(self._now() - record.last_used, math.ulp(0)),
+        )
+
+    async def _keep_in_step(self, rank: int) -> None:
+        peer, heard_at = self._connect(self._member.url_of(rank)), self._now()
+        while True:
+            order = self._order_for(rank)
+            is_outdated = partial(self._is_outdated, rank, order)
+            if order.stage is Stage.DOWN and (self._state_of(rank) or self._now() - heard_at > self._timeout_s):
+                await self._changes.until(is_outdated)
+                heard_at = self._now()
+                continue
+            call = peer.call(ops.LEAD_MEMBER, evolve(order, run=self._run, sequence=next(self._sequence)))
+            try:
+                state = await first_of(call, self._changes.until(is_outdated))
+            except PoolError as error:
+                if not is_outdated() and order.stage is not Stage.DOWN:
+                    self._note_silence(rank, order, error, self._now() - heard_at)
+                await asyncio.sleep(_RETRY_S)
+                continue
+            if isinstance(state, MemberState) and not is_outdated():
+                heard_at = self._now()
+                self._take(rank, order, state)
+
+    def _is_outdated(self, rank: int, order: MemberOrder) -> bool:
+        return self._order_for(rank) != order
+
+    def _note_silence(self, rank: int, order: MemberOrder, error: PoolError, silent_s: float) -> None:
+        # Before the start, the manager's order may not have reached that worker yet.
+        is_removed = error.code is Code.MODEL_NOT_FOUND and order.stage is not Stage.FETCH
+        if is_removed or silent_s > self._timeout_s:
+            self._lose(EngineFailure(f"Its member on {self._member.worker_of(rank)} is lost. {error.message}"))
+
+    def _take(self, rank: int, order: MemberOrder, state: MemberState) -> None:
+        instance, host = self._instance, self._member.worker_of(rank)
+        before, self._replies[rank] = self._state_of(rank), (order, state, self._now())
+        if order.stage is Stage.DOWN:
+            return
+        if state.error:
+            retry = Retry.NEVER if state.is_final else Retry.SOON
+            self._lose(EngineFailure(f"Its member on {host} failed. {state.error}", retry, state.error_code))
+        elif state.gone and instance.phase is Phase.ASLEEP:
+            instance.ask(Level.UNLOADED, f"since {host} has unloaded its part")
+        elif state.gone:
+            self._lose(MemberLeft(f"{host} has ended its part."))
+        elif state.yield_to and instance.phase is Phase.ACTIVE and instance.asked is None:
+            # If it is asked twice in one turn, it has been unable to sleep.
+            level = Level.UNLOADED if self._yielded_in == instance.awake_since else state.yield_to
+            self._yielded_in = instance.awake_since
+            instance.ask(level, f"to make room on {host}")
+        if state != before or self._scheduler.contended:
+            self._scheduler.kick()
+
+    def _lose(self, failure: EngineFailure) -> None:
+        self.lost = self.lost or failure
+        self._instance.reconsider()

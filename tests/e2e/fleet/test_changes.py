@@ -1,0 +1,146 @@
+"""Changes of a model that serves: rollbacks, adapters and commits."""
+
+import json
+
+import pytest
+
+from tests.support.cluster import Load, pids_of
+from tests.support.commands import poold
+from tests.support.real import write_adapter
+from tests.support.stand_ins.hub import COMMIT
+from tests.support.stand_ins.model_folders import QWEN_SMALL, QWEN_SMALL_BYTES, model_folder
+
+ONE_ENGINE = {"fake": True, "memory_gib": 16}
+NEWER = "d" * 40
+
+
+async def test_a_flag_that_does_not_exist_fails_no_request(nodes):
+    node = await nodes(worker={"simulated_gpus": [24]}, router={"admin_key": "admin-key-for-tests"})
+    await node.register("m", **ONE_ENGINE, env={"HF_TOKEN": "a-long-secret"})
+    async with Load([node], "m") as load:
+        failed = await poold(node, "models", "set", "m", "args=--fake-nonsense", code=1)
+        await load.carries_on()
+    assert "Version 2 of m cannot start, so version 1 serves again" in failed.err
+    assert "--fake-nonsense" in failed.err
+    assert len(await node.events("rolled_back")) == 1
+    assert "version 1 serves again" in (await poold(node, "status")).out
+
+    await poold(node, "models", "set", "m", "priority=3")
+    await node.restart()
+    history = await poold(node, "models", "history", "m", "--json")
+    assert "a-long-secret" not in history.out
+    by_hand = "the admin key, from 127.0.0.1"
+    assert [(each["changed_by"], each["has_run"]) for each in history.json["history"]] == [
+        (by_hand, True),
+        (by_hand, False),
+        ("poold", True),
+        (by_hand, True),
+    ]
+    assert "priority=3" in (await poold(node, "models", "history", "m")).out
+    model = (await poold(node, "models", "rollback", "m", "--json")).json
+    assert (model["priority"], model["args"], model["rolled_back"]) == (0, [], None)
+    assert "are 1, 2, 3, 4" in (await node.admin("m", "rollback", {"version": 9})).message
+    assert (await node.call("PATCH", "/admin/models/m", {"version": 4, "priority": 1})).status == 409
+
+
+@pytest.mark.parametrize("bad", [{"args": ["--fake-nonsense"]}, {"model_path": "/no/such/folder"}])
+async def test_a_file_is_left_as_it_is_and_holds_again_once_it_is_mended(nodes, bad):
+    node = await nodes(worker={"simulated_gpus": [24]}, models={"m": ONE_ENGINE})
+    await node.running("m")
+    async with Load([node], "m"):
+        node.write_config(models={"m": bad})
+        written = node.config_file.read_text()
+        await poold(node, "reload")
+        await node.model_when("m", lambda model: model["rolled_back"])
+    await node.restart()
+    assert (await node.chat("m")).text
+    assert "Its config file is unchanged" in (await poold(node, "reload")).err
+    assert node.config_file.read_text() == written
+
+    node.config["models"]["m"] = ONE_ENGINE | {"fake_response": "mended"}
+    node.write_config()
+    await poold(node, "reload")
+    await node.model_when("m", lambda model: not (model["rolled_back"] or model["is_on_trial"]))
+    assert (await node.chat("m")).text == "mended"
+
+
+async def test_adapters_change_while_the_engine_runs(nodes, tmp_path):
+    def adapter(name, **sizes):
+        return write_adapter(tmp_path / name, **({"width": 896, "layers": 1} | sizes))
+
+    async def change(*words, code=0):
+        return await poold(node, "models", "set", "m", *words, code=code)
+
+    node = await nodes(worker={"simulated_gpus": [24]})
+    base = model_folder(tmp_path / "base", QWEN_SMALL, QWEN_SMALL_BYTES)
+    pids = pids_of(
+        await node.register("m", model_path=base, loras={"a": str(adapter("a"))}, args=["--fake-crash-on=unloadable"])
+    )
+    async with Load([node], "a"):
+        await change(f"loras.b={adapter('b')}")
+        first = (await node.chat("b")).text
+        in_flight = await (await node.stream("b", fake={"hold_after": 2})).read(2)
+        await change(f"loras.b={adapter('b2')}")
+        assert (await node.chat("b")).text != first
+        await node.release("m")
+        assert (await in_flight.rest()).text == first
+        await change("--unset", "loras.b")
+        assert (await node.chat("b")).status == 404
+
+        dora, cut = adapter("dora"), adapter("cut")
+        (dora / "adapter_config.json").write_text(json.dumps({"r": 8, "use_dora": True}))
+        (cut / "adapter_config.json").write_text("{")
+        bad = {
+            dora: "DoRA",
+            cut: "not JSON",
+            adapter("narrow", width=64): "do not fit",
+            tmp_path / "none": "does not exist",
+        }
+        for path, says in bad.items():
+            assert says in (await change(f"loras.b={path}", code=2)).err
+        assert "failed to load" in (await change(f"loras.b={adapter('unloadable')}", code=1)).err
+
+    await poold(node, "models", "sleep", "m")
+    await change(f"loras.c={adapter('c')}")
+    assert (await node.instance("m"))["sleep_level"] == 1
+    assert (await node.chat("c")).text
+    assert pids_of(await node.model("m")) == pids
+
+    await change(f"loras.wide={adapter('wide', rank=24)}")
+    assert pids_of(await node.model("m")) != pids
+    assert "--max-lora-rank 32" in " ".join((await node.engine("m"))["argv"])
+    assert [(await node.chat(name)).status for name in ("a", "c", "wide")] == [200] * 3
+    assert node.violations() == ""
+
+
+async def test_replicas_keep_one_commit_until_the_operator_asks(nodes, hub, hub_host, tmp_path):
+    async def commits(replicas):
+        instances = (await node.running("m", replicas))["instances"]
+        assert [(await node.engine(each))["argv"][-2:] for each in instances] == [
+            ["--revision", each["revision"]] for each in instances
+        ]
+        return {each["revision"] for each in instances}
+
+    node = await nodes(**hub_host(simulated_gpus=[24, 24]))
+    await poold(node, "models", "add", "org/open", "--alias", "m")
+    hub.push(NEWER)
+    await node.restart()
+    await poold(node, "models", "set", "m", "min_replicas=2")
+    await poold(node, "models", "restart", "m")
+    assert await commits(2) == {COMMIT}
+    await poold(node, "models", "set", "m", "min_replicas=1")
+
+    await poold(node, "models", "update", "m")
+    assert await commits(1) == {NEWER}
+    await poold(node, "models", "rollback", "m")
+    assert await commits(1) == {COMMIT}
+    await poold(node, "models", "set", "m", f"revision={NEWER}")
+    assert await commits(1) == {NEWER}
+
+    foreign = write_adapter(tmp_path / "foreign", width=896, layers=1)
+    (foreign / "adapter_config.json").write_text(
+        json.dumps({"r": 8, "base_model_name_or_path": "meta-llama/Llama-3-8B"})
+    )
+    assert (
+        "made for meta-llama/Llama-3-8B" in (await poold(node, "models", "set", "m", f"loras.x={foreign}", code=2)).err
+    )
