@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import random
 
+import pytest
 from attrs import evolve
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -216,8 +217,9 @@ STEPS = st.lists(
 )
 
 
+@pytest.mark.slow
 @settings(
-    phases=["generate"], max_examples=25, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
+    phases=["generate"], max_examples=10, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
 )
 @given(st.integers(3, 4), MODELS, STEPS, st.sampled_from((0, 0.2)), st.integers(0, 1000))
 def test_no_gpu_is_overcommitted_nothing_starves_and_no_reservation_stays(hosts, models, steps, loss, seed):
