@@ -17,7 +17,7 @@ run: .venv/installed ## Serve a small chat model with real vLLM, installing that
 demo: .venv/installed ## Serve fake models on simulated GPUs
 	@exec $(BIN)/poold --config examples/demo.toml
 
-test: .venv/installed-dev ## Run every test, also those on the CPU build of vLLM
+test: .venv/installed-dev $(if $(shell command -v npm),node_modules/installed) ## Run every test, also those on the CPU build of vLLM
 	vllm="$${VLLM_PYTHON:-$$(scripts/install-vllm --cpu)}" && \
 	VLLM_PYTHON="$$vllm" $(BIN)/python -m pytest $(or $(PYTEST_ARGS),--numprocesses=3 --dist=loadgroup)
 
@@ -36,11 +36,12 @@ bench: .venv/installed-dev ## Run the benchmarks; AFFINITY_TRACE=PATH and SAVING
 soak: .venv/installed-dev ## Run 20 minutes of mixed load and disruptions; MINUTES=... for another length
 	$(BIN)/python -m benchmarks.soak --minutes $(or $(MINUTES),20)
 
-lint: .venv/installed-dev ## Check style, types and imports
+lint: .venv/installed-dev node_modules/installed ## Check style, types and imports
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	node_modules/.bin/biome ci --error-on-warnings
 
 binary: $(BINARY) ## Build dist/poold, one file for hosts that have only Python
 
@@ -51,13 +52,18 @@ $(BINARY): setup.cfg pyproject.toml scripts/build-binary $(shell find poold -typ
 	scripts/build-binary "$@"
 
 clean: ## Remove .venv, builds and caches; vLLM and models stay
-	rm -rf .venv build dist *.egg-info .*_cache .hypothesis
+	rm -rf .venv node_modules build dist *.egg-info .*_cache .hypothesis
 	find . -name __pycache__ -prune -exec rm -rf {} +
 
 $(BIN)/pip:
 	@"$(PYTHON)" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 	{ echo "poold needs Python 3.11 or newer. Name one: make PYTHON=python3.11 ..." >&2; exit 1; }
 	"$(PYTHON)" -m venv .venv
+
+node_modules/installed: package-lock.json
+	@command -v npm >/dev/null || { echo "Checking the dashboard's scripts needs npm. Install it." >&2; exit 1; }
+	npm ci --silent --no-audit --no-fund
+	@touch $@
 
 .venv/installed: setup.cfg pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e .

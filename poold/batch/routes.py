@@ -13,12 +13,13 @@ from aiohttp.http_exceptions import HttpProcessingError
 from poold.batch.folder import new_id
 from poold.config.schema import RouterConfig
 from poold.domain import codec
+from poold.domain.access import ADMIN
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.wire import batches as b
 from poold.domain.wire import operations as ops
 from poold.domain.wire.operations import Operation, Peer
-from poold.net.server.api import MAX_ADMIN_BODY_MB, Api, json_reply
+from poold.net.server.api import MAX_ADMIN_BODY_MB, Admit, Api, json_reply
 from poold.net.server.requests import read_body
 from poold.router.admission.keys import Keyring
 from poold.util.tasks import within
@@ -51,12 +52,23 @@ class BatchRoutes:
         api.add("GET", "/v1/batches/{id}", partial(self._by_id, ops.GET_BATCH), routine=True)
         api.add("POST", "/v1/batches/{id}/cancel", partial(self._by_id, ops.CANCEL_BATCH))
 
-    async def _by_id(self, operation: Operation[b.OwnedId, Any], request: web.Request) -> web.Response:
-        asked = b.OwnedId(caller=self._keyring.caller(request), id=request.match_info["id"])
+    def add_for_admins(self, api: Api, admit: Admit) -> None:
+        """Whoever may use the admin routes sees every key's batches, even in a pool that has no admin key."""
+        admin = b.Caller(key=ADMIN)
+        api.add("GET", "/admin/batches", partial(self._list, ops.LIST_BATCHES, caller=admin), admit, routine=True)
+        api.add("POST", "/admin/batches/{id}/cancel", partial(self._by_id, ops.CANCEL_BATCH, caller=admin), admit)
+        api.add("GET", "/admin/files/{id}/content", partial(self._download, caller=admin), admit)
+
+    async def _by_id(
+        self, operation: Operation[b.OwnedId, Any], request: web.Request, caller: b.Caller | None = None
+    ) -> web.Response:
+        asked = b.OwnedId(caller=caller or self._keyring.caller(request), id=request.match_info["id"])
         return json_reply(await self._manager.call(operation, asked))
 
-    async def _list(self, operation: Operation[b.OwnedPage, b.ObjectPage], request: web.Request) -> web.Response:
-        caller = self._keyring.caller(request)
+    async def _list(
+        self, operation: Operation[b.OwnedPage, b.ObjectPage], request: web.Request, caller: b.Caller | None = None
+    ) -> web.Response:
+        caller = caller or self._keyring.caller(request)
         query = codec.read_strictly(
             {name: _number_or_text(name == "limit", text) for name, text in request.query.items()}, b.PageQuery
         )
@@ -126,8 +138,8 @@ class BatchRoutes:
                 chunk += await self._unless_stalled(part.read_chunk(min(size, _PIECE_BYTES)))
             yield bytes(chunk)
 
-    async def _download(self, request: web.Request) -> web.StreamResponse:
-        caller, file_id = self._keyring.caller(request), request.match_info["id"]
+    async def _download(self, request: web.Request, caller: b.Caller | None = None) -> web.StreamResponse:
+        caller, file_id = caller or self._keyring.caller(request), request.match_info["id"]
         file = await self._manager.call(ops.GET_FILE, b.OwnedId(caller=caller, id=file_id))
         disposition = f"attachment; filename*=UTF-8''{quote(file.filename, safe='')}"
         response = web.StreamResponse(

@@ -25,6 +25,7 @@ from poold.net.client.peers import Network
 from poold.net.server.api import Admit, Api
 from poold.net.tls import client_tls, load_certificate
 from poold.router.router import Router
+from poold.store.archive import Archive
 from poold.store.base import Store
 from poold.store.etcd.store import EtcdStore
 from poold.store.files import StateFiles
@@ -38,6 +39,7 @@ from poold.worker.link import ManagerLink
 from poold.worker.worker import Worker
 
 STORE_FILE = "poold.db"
+ARCHIVE_FILE = "history.db"
 # How long a start or a stop waits for a manager that does not answer.
 _MANAGER_TIMEOUT_S = 2
 _FILL_RESERVE_EVERY_S = 10
@@ -192,7 +194,12 @@ class Roles:
     async def _start_manager(self, stack: AsyncExitStack, store: Store | None) -> Peer:
         if store is None:
             return self._network.managers(await asyncio.to_thread(topology.manager_urls, self._config, self._names))
-        self.manager = manager = Manager(self._config, store, self._network, self.urls[Role.MANAGER], self._worker_at)
+        archive, url = Archive(self._config.state_dir / ARCHIVE_FILE), self.urls[Role.MANAGER]
+        for each in (stack, self._lead):
+            each.push_async_callback(archive.close)
+        self.manager = manager = Manager(self._config, store, self._network, url, self._worker_at, archive)
+        manager.events.restore(await archive.open())
+        manager.events.listeners.append(archive.add)
         self._monitoring.watch_manager(manager)
         manager.on_term = self._serve_batches
         running = asyncio.create_task(manager.run())
@@ -214,7 +221,9 @@ class Roles:
         self._monitoring.router = router.metrics
 
         def add_routes(api: Api, admit: Admit | None) -> None:
-            BatchRoutes(router.keyring, manager, lambda: self._config.router).add_to(api)
+            batches = BatchRoutes(router.keyring, manager, lambda: self._config.router)
+            batches.add_to(api)
+            batches.add_for_admins(api, router.admit_admin)
             self._monitoring.add_router_routes(api, admit)
 
         await self._listen(stack, Role.ROUTER, router.api(own, add_routes))

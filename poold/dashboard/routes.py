@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 from importlib import resources
+from importlib.resources.abc import Traversable
 from pathlib import PurePosixPath
 
 from aiohttp import web
@@ -16,12 +17,13 @@ _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".
 _HEADERS = {
     # With Trusted Types and no policy, the browser itself refuses to turn any string into markup.
     "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
         "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
         "require-trusted-types-for 'script'; trusted-types 'none'"
     ),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
+    "X-DNS-Prefetch-Control": "off",
     "Cache-Control": "no-cache",
 }
 
@@ -38,7 +40,7 @@ def add_dashboard(api: Api) -> None:
 
     async def serve(request: web.Request) -> web.Response:
         if not files:
-            files.update(await asyncio.to_thread(_read_files))
+            files.update(await asyncio.to_thread(_read_files, resources.files("poold.dashboard") / "static"))
         name = request.match_info.get("name", "index.html")
         if (file := files.get(name)) is None:
             raise PoolError(Code.NOT_FOUND, f"The dashboard has no file {shown(name)}.")
@@ -48,14 +50,16 @@ def add_dashboard(api: Api) -> None:
         return web.Response(body=file.body, content_type=file.content_type, charset="utf-8", headers=headers)
 
     api.add("GET", "/", serve, routine=True)
-    api.add("GET", "/dashboard/{name}", serve, routine=True)
+    api.add("GET", "/dashboard/{name:.+}", serve, routine=True)
 
 
-def _read_files() -> dict[str, _File]:
+def _read_files(folder: Traversable, prefix: str = "") -> dict[str, _File]:
     """Reads all files at once, so that an upgrade on disk cannot mix two versions. The package may be in a zip file."""
-    files = {}
-    for entry in (resources.files("poold.dashboard") / "static").iterdir():
-        if content_type := _TYPES.get(PurePosixPath(entry.name).suffix):
+    files: dict[str, _File] = {}
+    for entry in folder.iterdir():
+        if entry.is_dir():
+            files |= _read_files(entry, f"{prefix}{entry.name}/")
+        elif content_type := _TYPES.get(PurePosixPath(entry.name).suffix):
             body = entry.read_bytes()
-            files[entry.name] = _File(body, content_type, f'"{hashlib.sha256(body).hexdigest()[:16]}"')
+            files[prefix + entry.name] = _File(body, content_type, f'"{hashlib.sha256(body).hexdigest()[:16]}"')
     return files

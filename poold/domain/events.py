@@ -41,6 +41,20 @@ class EventKind(StrEnum):
     BUDGET_SPENT = "budget_spent"
 
 
+TROUBLE = frozenset(
+    {
+        EventKind.CRASHED,
+        EventKind.CRASH_LOOP,
+        EventKind.START_FAILED,
+        EventKind.ROLLED_BACK,
+        EventKind.WORKER_LOST,
+        EventKind.STILL_PENDING,
+        EventKind.BUDGET_SPENT,
+    }
+)
+WORTH_A_LOOK = TROUBLE | {EventKind.PENDING, EventKind.CACHE_FULL, EventKind.DEVICE_CHANGED, EventKind.BUDGET_LOW}
+
+
 @frozen(kw_only=True)
 class Event:
     number: int = 0

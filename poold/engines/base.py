@@ -149,6 +149,12 @@ class Engine(EngineRules, Protocol):
                 raise FieldError("paths", f"must not cover {path}, through which poold controls the server")
 
     @classmethod
+    def takes(cls, field: str) -> bool:
+        if cls.is_foreign and field.startswith("fake"):
+            return False
+        return field in cls.own_fields or field not in _ENGINE_FIELDS.split()
+
+    @classmethod
     def _why_not(cls, field: str) -> str:
         fix = ". Give the image to a runtime in the config, and set runtime" if field == "image" else ""
         return f'is not for engine = "{cls.name}"{"" if cls.is_foreign else fix}'

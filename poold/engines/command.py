@@ -17,8 +17,9 @@ from poold.domain.checks import FieldError
 from poold.domain.errors import shortage
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.instance import Level
+from poold.domain.models.parts import ServerCall
 from poold.domain.models.sizing import Allocation
-from poold.domain.models.spec import ModelSpec, ServerCall
+from poold.domain.models.spec import ModelSpec
 from poold.engines.base import Command, Container, Engine, Progress
 from poold.engines.client import EngineClient
 from poold.engines.control import Control
@@ -52,6 +53,10 @@ class AnyServer(Engine):
         for name in ("command", "stop_command"):
             if any("\0" in word for word in getattr(spec, name)):
                 raise FieldError(name, "must not hold a NUL character")
+
+    @classmethod
+    def takes(cls, field: str) -> bool:
+        return field != "args" and super().takes(field)
 
     @classmethod
     def control_paths(cls, spec: ModelSpec) -> tuple[str, ...]:

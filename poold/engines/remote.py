@@ -30,6 +30,10 @@ class Remote(Engine):
                 raise FieldError(name, "has no effect on a remote service")
 
     @classmethod
+    def takes(cls, field: str) -> bool:
+        return field not in (*_ABOUT_A_PROCESS.split(), "model_name", "memory_gib") and super().takes(field)
+
+    @classmethod
     def needs_memory(cls, spec: ModelSpec) -> bool:
         return False
 

@@ -4,11 +4,13 @@ import time
 from collections.abc import Callable
 
 from poold.config.schema import Config
+from poold.domain.errors import Code, PoolError
 from poold.domain.models.features import own_features
 from poold.domain.wire import messages as m
 from poold.domain.wire import operations as ops
 from poold.domain.wire.routes import RouteQuery, RouteUpdate
 from poold.domain.wire.term import Term
+from poold.domain.wire.views import EventSearch
 from poold.manager.api.access import Access
 from poold.manager.api.fanout import Fanout
 from poold.manager.api.models import Models
@@ -16,11 +18,14 @@ from poold.manager.api.overview import Overview
 from poold.manager.api.spending import Spending
 from poold.manager.api.submissions import Submissions
 from poold.manager.api.teams import Teams
+from poold.manager.api.updates import Updates
 from poold.manager.api.weights import Weights
 from poold.manager.cluster.controller import Controller
 from poold.manager.cluster.membership import Membership
+from poold.manager.cluster.timeline import Timeline
 from poold.manager.state.definitions import merge
 from poold.manager.state.registry import Registry
+from poold.store.archive import Archive
 from poold.store.base import Store
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import Tasks
@@ -36,8 +41,11 @@ class Leader(ops.Service):
         term: Term,
         events: EventFeed,
         connect: Callable[[str, str], ops.Peer],
+        archive: Archive | None = None,
     ) -> None:
         super().__init__()
+        self._archive = archive
+        self._timeline = Timeline(archive.add if archive else lambda _: None)
         self._config = config
         self._events = events
         self._connect = connect
@@ -45,6 +53,8 @@ class Leader(ops.Service):
         """These end with the term."""
         self.registry = Registry(store, self.tasks)
         self.controller = Controller(config, term, self.registry, events, connect, self.tasks)
+        self.controller.fleet.on_instances = self._timeline.follow
+        events.listeners.append(self._timeline.explain)
 
     async def start(self) -> None:
         registry, controller = self.registry, self.controller
@@ -55,7 +65,7 @@ class Leader(ops.Service):
         self._spending = spending = Spending(registry, self._events)
         gateway = Access(registry, controller.fleet, controller.versions, spending)
         await spending.load(gateway.policy().quotas)
-        self._serve(membership, models, Fanout(controller, models), gateway)
+        self._serve(membership, models, Fanout(controller, models, self._archive), gateway)
 
         def publish_policy(_: str = "") -> None:
             controller.feed.set_policy(policy := gateway.policy())
@@ -86,6 +96,8 @@ class Leader(ops.Service):
     async def close(self) -> None:
         self.controller.feed.close()
         await self.tasks.close()
+        self._events.listeners.remove(self._timeline.explain)
+        self._timeline.close()
 
     def _serve(self, membership: Membership, models: Models, fanout: Fanout, gateway: Access) -> None:
         self.on(ops.REGISTER_WORKER, membership.register)
@@ -145,6 +157,12 @@ class Leader(ops.Service):
         self.on(ops.DEMAND, self._demand)
         self.on(ops.LIST_EVENTS, self._list_events)
         self.on(ops.GET_OVERVIEW, Overview(self, self.controller, self.tasks).get)
+        updates = Updates(self.registry, self.controller, models, membership.list_workers, self._events, self.tasks)
+        self.on(ops.GET_POOL, updates.get)
+        self.on(ops.PLAN_CHANGE, models.plan_change)
+        self.on(ops.PLAN_DRAIN, membership.plan_drain)
+        self.on(ops.SEARCH_EVENTS, self._search_events)
+        self.on(ops.GET_TIMELINE, lambda query: self._stored().timeline(query))
 
     async def _watch_routes(self, query: RouteQuery) -> RouteUpdate:
         self.controller.versions.note_router(query)
@@ -157,6 +175,14 @@ class Leader(ops.Service):
 
     async def _list_events(self, query: m.EventQuery) -> m.EventList:
         return m.EventList(self._events.after(query.after, query.limit))
+
+    async def _search_events(self, search: EventSearch) -> m.EventList:
+        return m.EventList(await self._stored().events(search))
+
+    def _stored(self) -> Archive:
+        if self._archive is None:
+            raise PoolError(Code.NOT_FOUND, "This manager was made without an archive, so it stores no history.")
+        return self._archive
 
 
 async def _list_features(_: m.Nothing) -> m.FeatureList:

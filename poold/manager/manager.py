@@ -15,6 +15,7 @@ from poold.manager.leader import Leader
 from poold.net.client.peers import IN_DOUBT, Network
 from poold.net.server.api import Api, MoreRoutes
 from poold.net.server.guard import cluster_guard
+from poold.store.archive import Archive
 from poold.store.base import Store
 from poold.telemetry.events import EventFeed
 
@@ -26,7 +27,13 @@ _FORWARDED = "/leader"
 
 class Manager:
     def __init__(
-        self, config: Config, store: Store, network: Network, url: str, connect: Callable[[str, str], Peer]
+        self,
+        config: Config,
+        store: Store,
+        network: Network,
+        url: str,
+        connect: Callable[[str, str], Peer],
+        archive: Archive | None = None,
     ) -> None:
         """`connect` gives the worker with an id and a URL."""
         self.events = EventFeed()
@@ -34,6 +41,7 @@ class Manager:
         self.has_led = asyncio.Event()
         self.on_term: Callable[[Leader], None] = lambda _: None
         """Lets other parts of the daemon add operations and tasks to each leader, before it serves."""
+        self._archive = archive
         self._config = config
         self._store = store
         self._network = network
@@ -45,7 +53,7 @@ class Manager:
         """Ends only with `StartupError`, if the store cannot be used at all."""
         while True:
             term = await self._store.lead(self._url)
-            leader = Leader(self._config, self._store, term, self.events, self._connect)
+            leader = Leader(self._config, self._store, term, self.events, self._connect, self._archive)
             try:
                 await leader.start()
                 self.on_term(leader)

@@ -1,13 +1,14 @@
 """What this router has served: totals for Prometheus, and the last few minutes for the dashboard's plots."""
 
 import asyncio
+import operator
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import takewhile
+from typing import Any, NamedTuple
 
-from attrs import frozen
-
+from poold.domain.wire.views import History, Point
 from poold.router.dispatch.balancer import Loads
 from poold.router.table import RouteTable
 from poold.telemetry.metrics import Family, Histogram, Labels, counter, gauge, histogram
@@ -16,40 +17,19 @@ from poold.util.tasks import restart_on_error
 _STEP_S = 2
 _QUEUE_LOOK_S = 0.5
 _WINDOW_S = 300
+_REQUESTS_KEPT = 1000
 _NO_MODEL = ""
 """The label for all unknown model names, so that clients cannot create time series."""
 
 
-@frozen(kw_only=True)
-class Point:
-    """The step that ended at `time`. The durations are means over the requests that succeeded in it."""
-
-    time: float
-    requests: int
-    failed: int
-    waiting: int
-    """The longest queue that was seen."""
-    ttft_s: float | None
-    duration_s: float | None
-
-
-@frozen(kw_only=True)
-class History:
-    """A step in which a model had no request has no point."""
-
-    now: float
-    step_s: float = _STEP_S
-    window_s: float = _WINDOW_S
-    models: dict[str, tuple[Point, ...]]
-
-
-@frozen
-class _Totals:
+class _Totals(NamedTuple):
     requests: int = 0
     failed: int = 0
     succeeded: int = 0
     ttft_s: float = 0
     duration_s: float = 0
+    wait_s: float = 0
+    tokens: int = 0
 
 
 class _Tally:
@@ -62,24 +42,37 @@ class _Tally:
         self.points: deque[Point] = deque()
         self.sampled = _Totals()
 
-    def sample(self, now: float, waiting: int) -> None:
-        while self.points and self.points[0].time < now - _WINDOW_S:
-            self.points.popleft()
+    def step(self) -> _Totals | None:
+        """What was added since the last call, if anything was."""
         before, requests = self.sampled, sum(self.by_status.values())
-        if requests == before.requests and not waiting:
-            return
+        if requests == before.requests:
+            return None
         failed = sum(count for status, count in self.by_status.items() if status >= 500)
-        after = self.sampled = _Totals(requests, failed, self.by_status[200], self.ttft.sum, self.duration.sum)
-        succeeded = after.succeeded - before.succeeded
+        times = self.ttft.sum, self.duration.sum, self.wait.sum
+        self.sampled = _Totals(requests, failed, self.by_status[200], *times, self.completion_tokens)
+        return _Totals._make(map(operator.sub, self.sampled, before))
+
+
+def _extend(points: deque[Point], now: float, step: _Totals | None, waiting: int) -> None:
+    while points and points[0].time < now - _WINDOW_S:
+        points.popleft()
+    if step or waiting:
+        step = step or _Totals()
         point = Point(
             time=now,
-            requests=requests - before.requests,
-            failed=failed - before.failed,
+            requests=step.requests,
+            failed=step.failed,
             waiting=waiting,
-            ttft_s=round((after.ttft_s - before.ttft_s) / succeeded, 4) if succeeded else None,
-            duration_s=round((after.duration_s - before.duration_s) / succeeded, 4) if succeeded else None,
+            ttft_s=round(step.ttft_s / step.succeeded, 4) if step.succeeded else None,
+            duration_s=round(step.duration_s / step.succeeded, 4) if step.succeeded else None,
+            wait_s=round(step.wait_s / step.requests, 4) if step.requests else None,
+            tokens=step.tokens,
         )
-        self.points.append(point)
+        points.append(point)
+
+
+def _later(points: deque[Point], after: float) -> tuple[Point, ...]:
+    return tuple(takewhile(lambda point: point.time > after, reversed(points)))[::-1]
 
 
 class RouterMetrics:
@@ -87,10 +80,16 @@ class RouterMetrics:
         self._table = table
         self._loads = loads
         self._tallies: dict[str, _Tally] = {}
+        self._total: deque[Point] = deque()
+        self.recent: deque[tuple[float, Mapping[str, Any]]] = deque(maxlen=_REQUESTS_KEPT)
+        """The last audit entries, each with the time at which its request ended."""
+        self.counted = 0
 
     def count(self, entry: Mapping[str, Any]) -> None:
         """Takes an inference request's audit entry."""
         tally = self._tallies.get(entry["model"]) or self._tally_for(entry["model"])
+        self.recent.append((time.time(), entry))
+        self.counted += 1
         status, by_status = entry["status"], tally.by_status
         by_status[status] = by_status.get(status, 0) + 1
         tally.prompt_tokens += entry["prompt_tokens"]
@@ -112,12 +111,17 @@ class RouterMetrics:
             self._drop_deleted()
             for alias in deepest:
                 self._tally_for(alias)
-            for name, tally in self._tallies.items():
-                tally.sample((step + 1) * _STEP_S, deepest[name])
+            now, steps = (step + 1) * _STEP_S, {name: tally.step() for name, tally in self._tallies.items() if name}
+            for name, each in steps.items():
+                _extend(self._tallies[name].points, now, each, deepest[name])
+            sums = [sum(column) for column in zip(*filter(None, steps.values()), strict=True)]
+            _extend(self._total, now, _Totals._make(sums) if sums else None, deepest.total())
 
-    def history(self) -> History:
-        plotted = {name: tuple(tally.points) for name, tally in self._tallies.items() if name and tally.points}
-        return History(now=time.time(), models=plotted)
+    def history(self, models: Iterable[str] | None = None, after: float = 0) -> History:
+        names = self._tallies.keys() if models is None else self._tallies.keys() & models
+        plotted = {name: points for name in names if (points := _later(self._tallies[name].points, after))}
+        total = _later(self._total, after)
+        return History(now=time.time(), step_s=_STEP_S, window_s=_WINDOW_S, models=plotted, total=total)
 
     def families(self) -> Iterator[Family]:
         self._drop_deleted()

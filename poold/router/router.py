@@ -6,9 +6,10 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from aiohttp import web
+from attrs import evolve
 
 from poold.config.schema import Config, Role
 from poold.domain import codec
@@ -21,6 +22,7 @@ from poold.domain.wire import operations as ops
 from poold.domain.wire.messages import UsageQuery
 from poold.domain.wire.operations import Operation, Peer, ReplyT, RequestT
 from poold.domain.wire.spending import OwnUsage
+from poold.domain.wire.views import PoolQuery, PoolUpdate
 from poold.net.client.peers import Network
 from poold.net.headers import QUEUE_TIMEOUT_HEADER
 from poold.net.server.api import Api, MoreRoutes, json_reply
@@ -29,6 +31,7 @@ from poold.net.server.reply import OpenReplies
 from poold.router.admission.keys import Keyring
 from poold.router.api.cards import card_of
 from poold.router.api.cors import cors_headers, preflight_headers
+from poold.router.api.dashboard import DashboardService
 from poold.router.api.inference import InferenceRoutes
 from poold.router.api.openapi import describe
 from poold.router.budgets import Budgets
@@ -113,6 +116,8 @@ class Router:
 
     async def call(self, operation: Operation[RequestT, ReplyT], request: RequestT) -> ReplyT:
         """Pass an admin operation to the manager, and bring this router's usage and routes up to date around it."""
+        if isinstance(request, PoolQuery):
+            return cast(ReplyT, await self._pool_update(request))
         shows_spending = operation in (ops.LIST_KEYS, ops.LIST_TEAMS) and self._meter.budgets.exist
         if shows_spending or (isinstance(request, UsageQuery) and not getattr(request, "cursor", "")):
             await self._flush_usage()
@@ -140,9 +145,10 @@ class Router:
         api.add("*", "/v1/responses/{id:.+}", _no_stored_responses)
         api.add("GET", "/openapi.json", self._describe)
         api.add_health()
-        admin = self._admit_admin
+        admin = self.admit_admin
         api.mount(ops.ADMIN, self, admin, "/admin")
         api.mount(ops.DAEMON, daemon, admin, "/admin")
+        api.mount(ops.ROUTER, DashboardService(self.metrics), admin, "/admin")
         api.add("GET", "/admin/history", self._history, admin, routine=True)
         if more:
             more(api, None)
@@ -155,10 +161,16 @@ class Router:
             self.metrics.count(entry)
         self._record(entry)
 
+    async def _pool_update(self, query: PoolQuery) -> PoolUpdate:
+        """A router learns from its requests that a worker is gone, long before the manager misses its heartbeats."""
+        suspects = ",".join(name for name in self._backends.ejected if name in self.table.workers)
+        update = await self._manager.call(ops.GET_POOL, evolve(query, suspects=suspects))
+        return evolve(update, unreachable=self._backends.silent() | update.unreachable)
+
     async def _history(self, _: web.Request) -> web.Response:
         return json_reply(self.metrics.history())
 
-    def _admit_admin(self, request: web.BaseRequest) -> str:
+    def admit_admin(self, request: web.BaseRequest) -> str:
         return Guard(self.config.router.admin_key, "the admin key", self.config.address_of(Role.ROUTER)[0])(request)
 
     async def _report_usage(self) -> None:

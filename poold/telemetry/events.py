@@ -3,25 +3,16 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from attrs import evolve
 
-from poold.domain.events import Event, EventKind
+from poold.domain.events import TROUBLE, Event, EventKind
 from poold.telemetry.logs import with_fields
 
 log = logging.getLogger("poold.events")
 
 _KEPT = 2000
-_TROUBLE = {
-    EventKind.CRASHED,
-    EventKind.CRASH_LOOP,
-    EventKind.START_FAILED,
-    EventKind.ROLLED_BACK,
-    EventKind.WORKER_LOST,
-    EventKind.STILL_PENDING,
-    EventKind.BUDGET_SPENT,
-}
 
 
 class EventFeed:
@@ -43,7 +34,7 @@ class EventFeed:
         duration_s: float | None = None,
     ) -> None:
         fields = with_fields(event=kind.value, model=model, worker=worker_id or self._worker_id)
-        log.log(logging.WARNING if kind in _TROUBLE else logging.INFO, "%s", message, extra=fields)
+        log.log(logging.WARNING if kind in TROUBLE else logging.INFO, "%s", message, extra=fields)
         self.add(
             Event(
                 time=time.time(),
@@ -55,6 +46,11 @@ class EventFeed:
                 duration_s=duration_s,
             )
         )
+
+    def restore(self, events: Sequence[Event]) -> None:
+        """Take an earlier daemon's events, before any new one. The listeners have had them already."""
+        self._events.extend(events)
+        self._number = max(self._number, events[-1].number if events else 0)
 
     def add(self, event: Event) -> None:
         self._number += 1

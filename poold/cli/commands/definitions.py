@@ -18,7 +18,8 @@ from poold.config.loading import config_from, read_toml
 from poold.config.schema import Settings
 from poold.domain import codec
 from poold.domain.errors import Code, PoolError, invalid
-from poold.domain.models.spec import HIDDEN, ModelSpec, SleepOverrides
+from poold.domain.models.parts import SleepOverrides
+from poold.domain.models.spec import HIDDEN, ModelSpec
 from poold.domain.splits import Split
 from poold.domain.wire import messages as m
 from poold.domain.wire import operations as ops

@@ -1,19 +1,27 @@
 // The frame around the pages. A page is a function that returns { element, update?, leave? }.
 
-import { adminKey } from "./api.js";
-import { chatPage } from "./chat.js";
-import { h, patch } from "./dom.js";
-import { eventsPage } from "./events.js";
-import { clock } from "./format.js";
-import { keysPage } from "./keys.js";
-import { logsPage } from "./logs.js";
-import { overviewPage } from "./overview.js";
-import { pool, refresh, watch } from "./pool.js";
-import { signInPage } from "./sign-in.js";
-import { offerThemes } from "./theme.js";
-import { usagePage } from "./usage.js";
+import { keysPage } from "./access/keys.js";
+import { usagePage } from "./access/usage.js";
+import { chatPage } from "./chat/page.js";
+import { adminKey } from "./core/api.js";
+import { h, patch } from "./core/dom.js";
+import { dropFeeds, pollFeeds } from "./core/feed.js";
+import { capitalised } from "./core/format.js";
+import { whyNotLive } from "./core/liveness.js";
+import { pool, refresh, watch } from "./core/pool.js";
+import { offerThemes } from "./core/theme.js";
+import { modelPage } from "./models/page.js";
+import { batchesPage } from "./pages/batches.js";
+import { eventsPage } from "./pages/events.js";
+import { logsPage } from "./pages/logs.js";
+import { overviewPage } from "./pages/overview.js";
+import { signInPage } from "./pages/sign-in.js";
+import { splitsPage } from "./pages/splits.js";
+import { weightsPage } from "./pages/weights.js";
+import { timelinePage } from "./timeline/page.js";
 
-const PAGES = new Map(
+/** In the order of their tabs, and of the keys 1 to 0. */
+const TABS = new Map(
   Object.entries({
     overview: overviewPage,
     events: eventsPage,
@@ -21,62 +29,75 @@ const PAGES = new Map(
     usage: usagePage,
     keys: keysPage,
     chat: chatPage,
+    timeline: timelinePage,
+    splits: splitsPage,
+    batches: batchesPage,
+    weights: weightsPage,
   }),
 );
 
 const byId = (id) => document.getElementById(id);
 let shown = { id: null };
+let visit = 0;
 
 /** "#logs/org%2Fmodel" is the page "logs", about that model. */
 function address() {
   const [name, ...rest] = location.hash.slice(1).split("/");
+  let subject = rest.join("/") || undefined;
   try {
-    return PAGES.has(name) ? [name, decodeURIComponent(rest.join("/")) || undefined] : ["overview"];
+    subject &&= decodeURIComponent(subject);
   } catch {
-    return [name];
+    // A stray percent sign stands for itself.
   }
+  if (name === "models" && subject) return { name, subject, page: modelPage };
+  return TABS.has(name) ? { name, subject, page: TABS.get(name) } : { name: "overview", page: overviewPage };
 }
 
-function open(id, makePage) {
+function open(id, title, makePage) {
   if (shown.id === id) return;
   shown.leave?.();
-  document.querySelectorAll("dialog").forEach((each) => each.close());
+  dropFeeds();
+  for (const each of document.querySelectorAll("dialog")) each.close();
   shown = { id, ...makePage() };
+  document.title = `${title} · poold`;
   byId("page").replaceChildren(shown.element);
+  scrollTo(0, 0);
   shown.element.querySelector("[autofocus]")?.focus();
 }
 
 function draw() {
-  const [name, subject] = address();
-  const locked = pool.error?.status === 401;
-  if (locked) open("sign-in", signInPage);
-  else if (pool.now) open(visit, () => PAGES.get(name)(subject));
+  const { name, subject, page } = address();
+  const [isLocked, focused] = [pool.error?.status === 401, document.activeElement];
+  if (isLocked) open("sign-in", "Sign in", signInPage);
+  else if (pool.now) open(visit, subject ?? capitalised(name), () => page(subject));
   shown.update?.();
+  pollFeeds();
+  // The control that had the focus is gone, as with a deleted row. The keyboard goes on from the page.
+  if (!focused.isConnected && document.activeElement === document.body) byId("page").focus({ preventScroll: true });
 
-  const tab = (each) =>
-    h("a", { href: `#${each}`, "aria-current": each === name && "page" }, each[0].toUpperCase() + each.slice(1));
-  patch(byId("tabs"), !locked && [...PAGES.keys()].map(tab));
+  const trouble = !isLocked && whyNotLive();
+  const tab = (each) => h("a", { href: `#${each}`, "aria-current": each === name && "page" }, capitalised(each));
+  patch(byId("tabs"), !isLocked && [...TABS.keys()].map(tab));
   patch(
     byId("connection"),
-    !locked && h("span.chip", { class: pool.error ? "bad" : "awake" }, pool.error ? "Not live" : "Live"),
+    !isLocked && h("span.chip", { class: trouble ? "bad" : "awake" }, trouble ? "Not live" : "Live"),
   );
-  patch(byId("trouble"), pool.error?.message, pool.now && ` This is the pool as of ${clock(pool.now)}.`);
-  byId("trouble").hidden = locked || !pool.error;
-  byId("sign-out").hidden = locked || !adminKey.get();
+  patch(byId("trouble"), trouble);
+  byId("trouble").hidden = !trouble;
+  byId("sign-out").hidden = isLocked || !adminKey.get();
 }
 
 function onKey(event) {
-  const busy = event.target.closest("input, textarea, select") || document.querySelector("dialog");
-  if (busy || event.ctrlKey || event.metaKey || event.altKey) return;
-  const page = /^[1-9]$/.test(event.key) && [...PAGES.keys()][event.key - 1];
+  const isBusy = event.target.closest("input, textarea, select, form") || document.querySelector("dialog");
+  if (isBusy || event.ctrlKey || event.metaKey || event.altKey) return;
+  const page = /^\d$/.test(event.key) && [...TABS.keys()].at(event.key - 1);
   if (page) location.hash = page;
   if (event.key === "/") {
     event.preventDefault();
-    document.querySelector("main [type=search], main textarea")?.focus();
+    document.querySelector("main [type=search], main .composer textarea")?.focus();
   }
 }
 
-let visit = 0;
 addEventListener("hashchange", () => {
   visit++;
   draw();
@@ -84,7 +105,7 @@ addEventListener("hashchange", () => {
 addEventListener("keydown", onKey);
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 byId("sign-out").onclick = () => {
-  adminKey.forget();
+  sessionStorage.clear();
   location.reload();
 };
 offerThemes(byId("theme"));

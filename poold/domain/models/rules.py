@@ -43,6 +43,11 @@ class EngineRules(Protocol):
         return
 
     @classmethod
+    def takes(cls, field: str) -> bool:
+        """Whether a spec for this engine may set the field."""
+        return True
+
+    @classmethod
     def is_default_for(cls, spec: "ModelSpec") -> bool:
         """Whether the engine takes this spec if it names none. Only the fields before `engine` are set yet."""
         return False

@@ -4,12 +4,9 @@ import hashlib
 import logging
 import math
 import re
-import shlex
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Any, Self
-from urllib.parse import urlsplit
 
 import msgspec
 from attrs import Factory, evolve, field, frozen
@@ -19,10 +16,11 @@ from poold.domain.checks import FieldError, between, must_be, not_negative, posi
 from poold.domain.gpus import GpuSet
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.hours import check_hours, is_timezone
+from poold.domain.models.parts import ServerCall, SleepOverrides, check_base_url, words_of
 from poold.domain.models.profile import Capability, Profile
 from poold.domain.models.rules import EngineChoice, EngineRules, default_engine, registered_name, rules_for
 from poold.domain.paths import is_plain_path
-from poold.domain.presets import Preset, check_preset, check_table
+from poold.domain.presets import Preset, check_preset
 from poold.domain.quotas import Price
 
 log = logging.getLogger(__name__)
@@ -34,40 +32,12 @@ HEALTH_PATH = "/health"
 AUTO, NONE = "auto", "none"
 
 # A change to one of these fields needs a new engine. The other fields change in place.
-_LAUNCH_FIELDS = frozenset(
-    {
-        "alias",
-        "model_name",
-        "model_path",
-        "revision",
-        "hosts",
-        "gpu_id",
-        "tensor_parallel_size",
-        "gpu_memory_utilization",
-        "memory_gib",
-        "exclusive",
-        "max_model_len",
-        "kv_cache_tokens",
-        "tool_parser",
-        "reasoning_parser",
-        "gpu_layers",
-        "args",
-        "env",
-        "loras",
-        "engine",
-        "runtime",
-        "command",
-        "image",
-        "health_path",
-        "sleep_call",
-        "wake_call",
-        "url",
-        "api_key",
-        "fake",
-        "fake_response",
-        "fake_delay_ms",
-    }
-)
+_LAUNCH_FIELD_NAMES = """
+    alias model_name model_path revision hosts gpu_id tensor_parallel_size gpu_memory_utilization memory_gib exclusive
+    max_model_len kv_cache_tokens tool_parser reasoning_parser gpu_layers args env loras engine runtime
+    command image health_path sleep_call wake_call url api_key fake fake_response fake_delay_ms
+"""
+LAUNCH_FIELDS = frozenset(_LAUNCH_FIELD_NAMES.split())
 
 
 def is_absolute(path: str) -> bool:
@@ -79,87 +49,76 @@ def is_hub_id(text: str) -> bool:
 
 
 @frozen(kw_only=True)
-class SleepOverrides:
-    level1_after_s: float | None = field(default=None, validator=not_negative)
-    level2_after_s: float | None = field(default=None, validator=not_negative)
-    unload_after_s: float | None = field(default=None, validator=not_negative)
-    min_awake_s: float | None = field(default=None, validator=not_negative)
-    allow_level2: bool | None = None
-    """By default, quantized, LoRA and speculating models and those with no usable probe skip level 2."""
-
-
-def _is_base_url(_: object, attribute: Any, value: str | None) -> None:
-    """The value is not shown, since it may hold a secret."""
-    with suppress(ValueError):
-        url = urlsplit(value or "")
-        is_bare = re.fullmatch(r"https?://[!-~]+", value or "") and not re.search(r"[@?#]", value or "")
-        if value is None or (is_bare and url.hostname and url.port != 0):
-            return
-    problem = "must be a base such as https://api.example.com/v1, with no user or query. A key goes in api_key"
-    raise FieldError(attribute.name, problem)
-
-
-_request_path = must_be("a path that begins with /", lambda path: re.fullmatch(r"/[!-~]*", path))
-
-
-@frozen(kw_only=True)
-class ServerCall:
-    """A POST that poold sends to a command's server."""
-
-    path: str = field(validator=_request_path)
-    body: dict[str, Any] | None = field(default=None, validator=check_table)
-    headers: dict[str, str] = field(factory=dict, repr=False, validator=checks.http_headers)
-
-
-@frozen(kw_only=True)
 class ModelSpec:
     alias: str = field(validator=checks.name)
+    """The name that clients send as `model`."""
     model_name: str | None = field(
         default=None,
         validator=must_be("a Hugging Face id such as 'org/name' (a path goes in model_path)", is_hub_id),
     )
+    """The model on Hugging Face, as in `org/name`."""
     model_path: str | None = field(
         default=None, validator=must_be("an absolute path on the worker's host", is_absolute)
     )
+    """A folder or a file on the worker. It wins over `model_name`."""
     revision: str | None = field(default=None, validator=must_be("a branch, a tag or a commit", checks.is_name))
+    """A branch, a tag or a commit on Hugging Face."""
 
     hosts: int = field(default=1, validator=between(1, MAX_HOSTS))
     """The number of hosts that one instance spans."""
     gpu_id: GpuSet | None = None
+    """The GPUs to use, as in "0,1". By default poold chooses."""
     tensor_parallel_size: int | None = field(default=None, validator=between(1, 1024))
+    """The number of GPUs that share the weights. By default it is the fewest that fit."""
     gpu_memory_utilization: float | None = field(
         default=None, validator=must_be("a fraction above 0 and at most 1", lambda value: 0 < value <= 1)
     )
+    """The memory on each GPU, as a fraction of it."""
     memory_gib: float | None = field(default=None, validator=not_negative)
+    """The memory on each GPU. By default poold works it out from the model's files."""
     exclusive: bool = False
+    """No other instance shares its GPUs, awake or asleep."""
 
     max_model_len: int | None = field(default=None, validator=positive)
+    """In tokens. By default it is the model's own, lowered if that does not fit."""
     kv_cache_tokens: int | None = field(default=None, validator=between(256, 1 << 32))
     """The cache to size for, in place of poold's choice."""
     tool_parser: str = field(default=AUTO, validator=checks.name)
+    """One of "auto", "none" or vLLM's names. A flag in `args` wins."""
     reasoning_parser: str = field(default=NONE, validator=checks.name)
-    """Each is "auto", "none" or one of vLLM's names. A flag in `args` wins."""
+    """As `tool_parser`, for a model's thoughts."""
     gpu_layers: int | None = field(default=None, validator=between(0, 9999))
     """For llama.cpp: the rest of the layers run on the CPU. By default all are on the GPUs."""
     args: tuple[str, ...] = ()
+    """Further flags for the engine."""
     env: dict[str, str] = field(factory=dict, repr=False)
+    """Variables for the engine, such as `HF_TOKEN`. Their values are hidden once stored."""
     loras: dict[str, str] = field(factory=dict, validator=checks.names)
+    """LoRA adapters by name, each with its path or Hugging Face id."""
     engine: EngineChoice = field(default=Factory(default_engine, takes_self=True), converter=registered_name)
+    """The kind of server that runs the model."""
     runtime: str | None = field(default=None, validator=checks.name)
+    """One of the engine's `runtimes` in a worker's config."""
 
     command: tuple[str, ...] = ()
     """The argv of a command's server, in which {port} and {model} are filled in."""
     image: str | None = field(default=None, validator=checks.image)
+    """The container image in which the command runs."""
     health_path: str = field(
         default=HEALTH_PATH,
         validator=must_be("a path that begins with /, or empty", re.compile("(/[!-~]*)?").fullmatch),
     )
+    """The path that answers once the server is ready. With "", an open port is enough."""
     stop_command: tuple[str, ...] = ()
+    """The argv that stops a server which signals may not reach."""
     sleep_call: ServerCall | None = None
+    """The POST that frees the server's memory."""
     wake_call: ServerCall | None = None
-    url: str | None = field(default=None, validator=_is_base_url)
+    """The POST that undoes `sleep_call`."""
+    url: str | None = field(default=None, validator=check_base_url)
     """The base of a remote service."""
     api_key: str | None = field(default=None, repr=False, validator=checks.secrets)
+    """The key that poold sends to the service."""
     served_name: str | None = field(
         default=None, validator=must_be("1 to 1,000 characters", lambda name: 0 < len(name) <= 1000)
     )
@@ -171,38 +130,57 @@ class ModelSpec:
     """What `/upstream` may reach. An entry that ends in a slash is a prefix."""
 
     aliases: tuple[str, ...] = field(default=(), validator=checks.names)
+    """Further names that clients may send."""
     description: str | None = field(
         default=None, validator=must_be("at most 2,000 characters", lambda text: len(text) <= 2000)
     )
+    """What `/v1/models` says about the model."""
     defaults: Preset = field(factory=dict, validator=check_preset)
     """Members of the request's body that are set where the client has left them out."""
     overrides: Preset = field(factory=dict, validator=check_preset)
-    """Those that are always set."""
+    """Members of the request's body that are always set."""
     capabilities: tuple[Capability, ...] = ()
     """For `/v1/models`, in place of what poold finds out. Of a command or a remote service it finds out nothing."""
     fit_max_tokens: bool | None = None
     """Lower an output limit that the context cannot hold. By default this is done only on `/v1/messages`."""
     price: Price | None = None
+    """The cost of a million tokens."""
 
     min_replicas: int = field(default=1, validator=between(0, MAX_REPLICAS))
+    """The instances that stay placed, at any sleep level. With 0, the first request places one."""
     max_replicas: int | None = field(default=None, validator=between(1, MAX_REPLICAS))
+    """The most that autoscaling places. By default it is `min_replicas`."""
     always_on: bool = False
+    """It never sleeps, and is never evicted."""
     awake_hours: tuple[str, ...] = field(default=(), validator=check_hours)
+    """The hours in which it is always on, as in "Mon-Fri 08:00-18:00"."""
     timezone: str | None = field(default=None, validator=must_be("a zone such as Europe/Berlin", is_timezone))
+    """The zone of `awake_hours`. By default it is the manager's."""
     priority: int = 0
+    """A model with a higher priority keeps its GPU longer."""
     capacity: int = field(default=256, validator=positive)
+    """The requests that one instance runs at once. More wait in its queue."""
     worker_id: str | None = field(default=None, validator=checks.name)
+    """The only worker that may run it."""
     labels: dict[str, str] = field(factory=dict)
+    """The labels that its workers must have."""
     sleep: SleepOverrides = SleepOverrides()
+    """Its own values for the keys of `[sleep]`."""
     request_timeout_s: float | None = field(default=None, validator=not_negative)
+    """The longest that a request may take. By default it is the router's."""
     fallbacks: tuple[str, ...] = field(default=(), validator=checks.names)
+    """The models to ask when this one cannot serve."""
     spill_after_s: float | None = field(default=None, validator=not_negative)
     """A request that has waited this long for a slot or a wake goes to the fallbacks."""
 
     fake: bool = False
+    """A stand-in that needs no GPU runs in place of the engine."""
     fake_response: str | None = None
+    """What the fake engine answers."""
     fake_delay_ms: float = field(default=0, validator=not_negative)
+    """How long a reply of the fake engine takes."""
     fake_capacity: int | None = field(default=None, validator=positive)
+    """`capacity`, for the fake engine."""
 
     @staticmethod
     def respell(fields: dict[str, Any]) -> dict[str, Any]:
@@ -214,7 +192,7 @@ class ModelSpec:
     def respell_input(fields: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(args := fields.get("args"), list | tuple):
             return fields
-        return fields | {"args": [word for item in args for word in _words_of(item)]}
+        return fields | {"args": [word for item in args for word in words_of(item)]}
 
     def __attrs_post_init__(self) -> None:
         self.rules.check(self)
@@ -308,7 +286,7 @@ class ModelSpec:
 
     def launch_hash(self) -> str:
         fields = codec.write_briefly(self)
-        return _digest({name: value for name, value in fields.items() if name in _LAUNCH_FIELDS})
+        return _digest({name: value for name, value in fields.items() if name in LAUNCH_FIELDS})
 
     def base_hash(self) -> str:
         """The launch hash without the adapters, which some engines can change while they run."""
@@ -361,18 +339,6 @@ class ModelSpec:
 def alias_for(source: str) -> str:
     """The name under which a Hub id or a path is served, when no other is given."""
     return re.sub(r"[^\w.:@+-]", "-", PurePosixPath(source).name) if is_absolute(source) else source
-
-
-def _words_of(item: object) -> list[object]:
-    """An item of `args` such as "--dtype half" would reach the engine as one word, which it cannot read."""
-    found = isinstance(item, str) and re.fullmatch(r"\s*(--?[A-Za-z][\w.-]*(?:=\w\S*(?=\s+--))?)\s+(.*)", item, re.S)
-    if not found:
-        return [item]
-    flag, rest = found[1], found[2].strip()
-    try:
-        return [flag, *([rest] if rest.startswith(("{", "[")) else shlex.split(rest))]
-    except ValueError as error:
-        raise FieldError("args", f"holds {checks.shown(item)}, which cannot be split into words: {error}") from None
 
 
 def _digest(fields: dict[str, Any]) -> str:

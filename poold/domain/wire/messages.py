@@ -164,6 +164,8 @@ class PlanView:
     allocation: Allocation | None = None
     verdicts: tuple[Verdict, ...] = ()
     warnings: tuple[str, ...] = ()
+    taken: str | None = field(default=None, metadata=OMIT_IF_EMPTY)
+    """Set if one of its names is in use, so that it cannot be added as a new model."""
 
 
 class WorkerStatus(StrEnum):
@@ -215,6 +217,8 @@ class KeyList:
 class SplitList:
     splits: tuple[Split, ...]
     warnings: tuple[str, ...] = field(default=(), metadata=OMIT_IF_EMPTY)
+    files: dict[str, tuple[str, ...]] = field(factory=dict, metadata=OMIT_IF_EMPTY)
+    """For the splits that config files define: those files."""
 
 
 @frozen(kw_only=True)

@@ -19,6 +19,7 @@ from poold.domain.splits import Split
 from poold.domain.wire import batches as b
 from poold.domain.wire import fleet as f
 from poold.domain.wire import messages as m
+from poold.domain.wire import views as v
 from poold.domain.wire.groups import MemberOrder, MemberState
 from poold.domain.wire.routes import RouteQuery, RouteUpdate
 from poold.domain.wire.spending import (
@@ -136,6 +137,11 @@ LIST_EVENTS = Operation("GET", "/events", m.EventQuery, m.EventList, "What the p
 GET_OVERVIEW = Operation(
     "GET", "/overview", m.EventQuery, m.PoolView, "Workers, models and events, with fresh figures", routine=True
 )
+GET_POOL = Operation("GET", "/pool", v.PoolQuery, v.PoolUpdate, "The pool in brief, or its changes", routine=True)
+SEARCH_EVENTS = Operation("GET", "/events/search", v.EventSearch, m.EventList, "Search stored events", routine=True)
+GET_TIMELINE = Operation("GET", "/timeline", v.TimelineQuery, v.TimelineView, "What each instance did", routine=True)
+PLAN_CHANGE = Operation("POST", "/models/{alias}/plan", m.ModelChange, v.ChangePlan, "Try a change", body="changes")
+PLAN_DRAIN = Operation("POST", "/workers/{worker_id}/plan", f.UndrainRequest, m.DrainReply, "Say what a drain would do")
 
 ADMIN: tuple[Operation[Any, Any], ...] = (
     REGISTER_MODEL,
@@ -175,7 +181,20 @@ ADMIN: tuple[Operation[Any, Any], ...] = (
     GET_USAGE,
     LIST_EVENTS,
     GET_OVERVIEW,
+    GET_POOL,
+    SEARCH_EVENTS,
+    GET_TIMELINE,
+    PLAN_CHANGE,
+    PLAN_DRAIN,
 )
+
+# A router's own, under /admin.
+GET_TRAFFIC = Operation("POST", "/traffic", v.TrafficQuery, v.History, "Some models' last minutes", routine=True)
+LIST_REQUESTS = Operation("GET", "/requests", v.RequestsQuery, v.RecentRequests, "The last requests", routine=True)
+GET_FORM = Operation("GET", "/form", m.Nothing, v.ModelForm, "The fields of a model, for a form", routine=True)
+READ_MARKDOWN = Operation("POST", "/markdown", v.MarkdownText, v.MarkdownTree, "Parse Markdown", routine=True)
+
+ROUTER: tuple[Operation[Any, Any], ...] = (GET_TRAFFIC, LIST_REQUESTS, GET_FORM, READ_MARKDOWN)
 
 # A router's own, under /v1 and for any key.
 OWN_USAGE = Operation(
@@ -303,6 +322,7 @@ SLEEP_INSTANCE = Operation(
 )
 WAKE_INSTANCE = Operation("POST", "/instances/{alias}/wake", m.ByAlias, m.Done, "Wake", timeout_s=None)
 INSTANCE_LOGS = Operation("GET", "/instances/{alias}/logs", m.LogQuery, m.LogPage, "Read its log", timeout_s=5)
+OLD_LOGS = Operation("POST", "/old-logs", v.OldLogQuery, m.LogPage, "Read a past log", internal=True, timeout_s=5)
 INSPECT_MODEL = Operation(
     "POST",
     "/inspect",
@@ -351,6 +371,7 @@ WORKER: tuple[Operation[Any, Any], ...] = (
     SLEEP_INSTANCE,
     WAKE_INSTANCE,
     INSTANCE_LOGS,
+    OLD_LOGS,
     INSPECT_MODEL,
     GIVE_ORDERS,
     PARDON_CRASH,

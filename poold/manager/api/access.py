@@ -156,9 +156,9 @@ class Access:
 
     async def list_splits(self, _: m.Nothing) -> m.SplitList:
         splits, doubts = tuple(record.defined for _, record in sorted(self._registry.splits.items())), self._doubts()
-        return m.SplitList(
-            splits, tuple(islice((each for split in splits for each in doubts.about_split(split)), _MOST_WARNINGS))
-        )
+        warnings = islice((each for split in splits for each in doubts.about_split(split)), _MOST_WARNINGS)
+        files = {name: self._registry.files_among(each.sources) for name, each in self._registry.splits.items()}
+        return m.SplitList(splits, tuple(warnings), {name: each for name, each in files.items() if each})
 
     async def delete_split(self, request: m.ByName) -> m.Done:
         splits = self._registry.splits

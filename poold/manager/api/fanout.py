@@ -7,18 +7,23 @@ from typing import TypeVar
 from attrs import evolve
 
 from poold.domain.errors import PoolError, invalid
+from poold.domain.models.activity import STOPPING
 from poold.domain.models.instance import InstanceReport
 from poold.domain.wire import messages as m
 from poold.domain.wire import operations as ops
+from poold.domain.wire.views import OldLogQuery
 from poold.manager.api.models import Models
 from poold.manager.cluster.controller import Controller
+from poold.manager.state.records import ModelRecord
+from poold.store.archive import Archive
 
 _RequestT = TypeVar("_RequestT", m.ByAlias, m.SleepRequest)
 _ReplyT = TypeVar("_ReplyT")
 
 
 class Fanout:
-    def __init__(self, controller: Controller, models: Models) -> None:
+    def __init__(self, controller: Controller, models: Models, archive: Archive | None = None) -> None:
+        self._archive = archive
         self._controller = controller
         self._models = models
 
@@ -30,20 +35,37 @@ class Fanout:
         return (await self._to_all(ops.WAKE_INSTANCE, request))[0]
 
     async def logs(self, query: m.LogQuery) -> m.LogPage:
-        instances = [part for each in self._models.view(query.alias).instances for part in each.parts]
+        """A model without instances gets the logs of its last ones."""
+        record = self._models.shown_record(query.alias)
+        present = {
+            part.id: part.worker_id for each in self._controller.instances_of(query.alias) for part in each.parts
+        }
+        instances = present or await self._last_instances(record)
         cursors = dict(part.partition(":")[::2] for part in query.cursor.split(",") if part)
 
-        async def page_of(instance: InstanceReport) -> m.LogPage:
+        async def page_of(instance: str) -> m.LogPage:
             # When a client follows the log, an instance that it has not seen yet is read from the beginning.
-            cursor = cursors.get(instance.id, "0" if query.cursor else "")
+            cursor = cursors.get(instance, "0" if query.cursor else "")
             with suppress(PoolError):
-                worker = self._controller.worker(instance.worker_id)
-                return await worker.call(ops.INSTANCE_LOGS, evolve(query, alias=instance.id, cursor=cursor))
+                worker = self._controller.worker(instances[instance])
+                if present:
+                    return await worker.call(ops.INSTANCE_LOGS, evolve(query, alias=instance, cursor=cursor))
+                asked = OldLogQuery(model=query.alias, instance=instance, lines=query.lines, cursor=cursor)
+                return _without_secrets(await worker.call(ops.OLD_LOGS, asked), record)
             return m.LogPage(cursor=cursor)
 
         pages = await asyncio.gather(*map(page_of, instances))
-        cursor = ",".join(f"{each.id}:{page.cursor}" for each, page in zip(instances, pages, strict=True))
+        cursor = ",".join(f"{each}:{page.cursor}" for each, page in zip(instances, pages, strict=True))
         return m.LogPage(lines=tuple(line for page in pages for line in page.lines), cursor=cursor or ":")
+
+    async def _last_instances(self, record: ModelRecord) -> dict[str, str]:
+        """Their workers by their ids. Only instances of a kept version count, since its secrets are known."""
+        with suppress(PoolError):
+            since = record.history[0].changed_at
+            periods = await self._archive.last_periods(record.spec.alias, since) if self._archive else ()
+            begun = {each.instance: each.worker_id for each in periods if each.activity != STOPPING}
+            return dict(list(begun.items())[: max(record.spec.min_replicas, 1) * record.spec.hosts])
+        return {}
 
     async def _to_all(self, operation: ops.Operation[_RequestT, _ReplyT], request: _RequestT) -> list[_ReplyT]:
         view = self._models.view(request.alias)
@@ -66,3 +88,11 @@ class Fanout:
             if isinstance(outcome, BaseException):
                 raise outcome
         return [outcome for outcome in outcomes if not isinstance(outcome, BaseException)]
+
+
+def _without_secrets(page: m.LogPage, record: ModelRecord) -> m.LogPage:
+    """The worker has forgotten the instance's spec, so it cannot hide them."""
+    lines = page.lines
+    for spec in (each.spec for each in record.history if each.spec.secrets()):
+        lines = tuple(evolve(line, text=spec.hide_secrets(line.text)) for line in lines)
+    return evolve(page, lines=lines)

@@ -16,10 +16,12 @@ from poold.domain.models.instance import InstanceReport, Status
 from poold.domain.models.spec import ModelSpec, is_absolute, is_hub_id
 from poold.domain.wire import messages as m
 from poold.domain.wire.fleet import ModelHistory, RollbackRequest
+from poold.domain.wire.views import ChangePlan
 from poold.manager.api.doubts import Doubts
+from poold.manager.api.plans import PLAN_SURVEY_S, Plans
 from poold.manager.cluster.controller import Controller
 from poold.manager.cluster.outcomes import adapter_problem
-from poold.manager.scheduling.placement import Survey, never_fits, place
+from poold.manager.scheduling.placement import Survey, place
 from poold.manager.state.definitions import check_names_free, check_not_from_a_file, merge
 from poold.manager.state.records import API, ModelRecord, Pin, with_api
 from poold.manager.state.registry import Change, Registry
@@ -29,7 +31,6 @@ MAX_MODELS = 20_000
 # A registration waits this long for the model's size. If the Hub is slower, a model that is too large is accepted, and
 # fails later.
 _QUICK_SURVEY_S = 3
-_PLAN_SURVEY_S = 15
 
 
 class Models:
@@ -38,6 +39,7 @@ class Models:
         self._table = registry.models
         self._controller = controller
         self._events = events
+        self._plans = Plans(registry, controller)
 
     async def register(self, spec: ModelSpec) -> m.ModelView:
         survey = await self._survey(spec, None)
@@ -56,31 +58,16 @@ class Models:
             yield self._table.change(spec.alias, evolve(record, sources=with_api(record.sources)))
 
         await self._edit(spec.alias, "registered", plan)
-        return evolve(self.view(spec.alias), warnings=self._warnings(spec, survey))
+        return evolve(self.view(spec.alias), warnings=self._plans.warnings(spec, survey))
 
     async def change(self, request: m.ModelChange) -> m.ModelView:
-        changes = {name: value for name, value in request.changes.items() if name != "version"}
-
-        def changed() -> ModelRecord:
-            record = self.record(request.alias)
-            if request.changes.get("version") not in (None, record.version):
-                message = f"{request.alias!r} has been changed meanwhile: it is at version {record.version}."
-                raise PoolError(Code.ALIAS_EXISTS, f"{message} Read it again.", param="version")
-            check_not_from_a_file(self._registry, request.alias, record.sources)
-            if "gpu_id" in request.changes:
-                record = evolve(record, pin=None)
-            elif request.changes.keys() & {"exclusive", "tensor_parallel_size"}:
-                # The caller sees the pinned GPUs as part of the spec, so they become part of it.
-                record = evolve(record, defined=record.spec, restored=None, pin=None)
-            return record.redefined(_patched(record.chosen, changes), CALLER.get(), time.time())
-
-        survey = await self._survey(changed().spec, self.record(request.alias).spec)
+        survey = await self._survey(self._changed(request).spec, self.record(request.alias).spec)
 
         def plan() -> Iterable[Change]:
-            yield self._table.change(request.alias, self._checked(changed(), survey))
+            yield self._table.change(request.alias, self._checked(self._changed(request), survey))
 
         await self._edit(request.alias, "changed", plan)
-        return evolve(self.view(request.alias), warnings=self._warnings(self.record(request.alias).spec, survey))
+        return evolve(self.view(request.alias), warnings=self._plans.warnings(self.record(request.alias).spec, survey))
 
     async def history(self, request: m.ByAlias) -> ModelHistory:
         record = self.record(request.alias)
@@ -172,39 +159,12 @@ class Models:
         return self.view(alias)
 
     async def plan(self, spec: ModelSpec) -> m.PlanView:
-        if record := self._table.get(spec.alias):
-            spec = spec.with_secrets_of(record.spec)
-        survey = await self._controller.surveyor.within(spec, _PLAN_SURVEY_S, fresh=True)
-        if survey.problem and not survey.may_pass:
-            return m.PlanView(fits=False, reason=survey.problem, code=Code.MODEL_NOT_FOUND)
-        placement = place(spec, survey, self._controller.fleet.sites.values(), self._own_ids(spec.alias))
-        verdicts = tuple(placement.verdicts(spec))
-        refusal = self._controller.versions.refusal(spec)
-        if why := adapter_problem(record.spec if record else None, spec, survey):
-            refusal = invalid(why, "loras")
-        if refusal or (best := placement.best) is None:
-            error = refusal or self._never_fits(spec, survey) or placement.why_none(spec)
-            return m.PlanView(
-                fits=False,
-                reason=error.message,
-                code=error.code,
-                facts=survey.facts,
-                verdicts=verdicts,
-                warnings=self._warnings(spec, survey),
-            )
-        allocation = best.allocation
-        sharing = " It would take turns with the models there." if best.rank.must_evict else ""
-        return m.PlanView(
-            fits=True,
-            reason=f"{spec.alias} would go to {best}: {allocation.sums}.{sharing}",
-            facts=survey.facts,
-            worker_id=best.site.id,
-            gpu_id=allocation.gpus or None,
-            tensor_parallel_size=spec.tensor_parallel_on(len(allocation.gpus)),
-            allocation=allocation,
-            verdicts=verdicts,
-            warnings=self._warnings(spec, survey),
-        )
+        return await self._plans.of(spec)
+
+    async def plan_change(self, request: m.ModelChange) -> ChangePlan:
+        old, new = self.record(request.alias).spec, self._changed(request).spec
+        check_names_free(self._registry, new)
+        return await self._plans.of_change(old, new)
 
     async def get(self, request: m.ByAlias) -> m.ModelView:
         view = self.view(request.alias)
@@ -227,10 +187,15 @@ class Models:
         hint = did_you_mean(alias, self._table)
         raise PoolError(Code.MODEL_NOT_FOUND, f"There is no model {shown(alias)}.{hint}", param="model")
 
+    def shown_record(self, alias: str) -> ModelRecord:
+        """Unlike `record`, this also stands in for a model that was started on a worker directly."""
+        unmanaged = alias not in self._table and self._controller.instances_of(alias)
+        return _record_of_unmanaged(unmanaged[0]) if unmanaged else self.record(alias)
+
     def view(self, alias: str) -> m.ModelView:
         instances = self._controller.instances_of(alias)
         first = instances[0] if instances else None
-        record = _record_of_unmanaged(first) if first and alias not in self._table else self.record(alias)
+        record = self.shown_record(alias)
         status, error = self.status(alias, record)
         sites = self._controller.fleet.sites
         fields = asdict(record.spec.without_secrets(), recurse=False)
@@ -270,10 +235,25 @@ class Models:
             if record.spec.min_replicas:
                 return m.ModelStatus.STARTING, None
             return m.ModelStatus.PENDING, "It waits for its first request, since min_replicas is 0."
-        never_fits_anywhere = short.code in (Code.RESOURCE_INSUFFICIENT, Code.INVALID_REQUEST) and self._never_fits(
-            record.spec, self._controller.surveyor.known(record.spec) or Survey()
-        )
+        never_fits_anywhere = short.code in (
+            Code.RESOURCE_INSUFFICIENT,
+            Code.INVALID_REQUEST,
+        ) and self._plans.never_fits(record.spec, self._controller.surveyor.known(record.spec) or Survey())
         return m.ModelStatus.ERROR if never_fits_anywhere else m.ModelStatus.PENDING, error
+
+    def _changed(self, request: m.ModelChange) -> ModelRecord:
+        record = self.record(request.alias)
+        if request.changes.get("version") not in (None, record.version):
+            message = f"{request.alias!r} has been changed meanwhile: it is at version {record.version}."
+            raise PoolError(Code.ALIAS_EXISTS, f"{message} Read it again.", param="version")
+        check_not_from_a_file(self._registry, request.alias, record.sources)
+        if "gpu_id" in request.changes:
+            record = evolve(record, pin=None)
+        elif request.changes.keys() & {"exclusive", "tensor_parallel_size"}:
+            # The caller sees the pinned GPUs as part of the spec, so they become part of it.
+            record = evolve(record, defined=record.spec, restored=None, pin=None)
+        changes = {name: value for name, value in request.changes.items() if name != "version"}
+        return record.redefined(_patched(record.chosen, changes), CALLER.get(), time.time())
 
     async def _amend(self, alias: str, verb: str, amend: Callable[[ModelRecord], ModelRecord]) -> None:
         await self._edit(alias, verb, lambda: [self._table.change(alias, amend(self.record(alias)))])
@@ -291,14 +271,10 @@ class Models:
     def _doubts(self) -> Doubts:
         return Doubts(self._registry, self._controller.fleet, self._controller.surveyor.last)
 
-    def _warnings(self, spec: ModelSpec, survey: Survey) -> tuple[str, ...]:
-        doubts = self._doubts()
-        return *survey.warnings, *doubts.about_fallbacks(spec), *doubts.about_price(spec), *doubts.about_hours(spec)
-
     async def _survey(self, spec: ModelSpec, old: ModelSpec | None) -> Survey:
         """New adapters are always read afresh, and waited for."""
         if spec.loras.items() - (old.loras if old else {}).items():
-            return await self._controller.surveyor.within(spec, _PLAN_SURVEY_S, fresh=True)
+            return await self._controller.surveyor.within(spec, PLAN_SURVEY_S, fresh=True)
         return await self._controller.surveyor.within(spec, _QUICK_SURVEY_S)
 
     def _checked(self, record: ModelRecord, survey: Survey) -> ModelRecord:
@@ -330,20 +306,12 @@ class Models:
 
     def _check_fits(self, spec: ModelSpec, survey: Survey) -> None:
         """Refuse a spec that can never run. One that only lacks room now is accepted as pending."""
-        if error := self._never_fits(spec, survey):
+        if error := self._plans.never_fits(spec, survey):
             raise error
         if spec.gpu_id:
-            placement = place(spec, survey, self._controller.fleet.sites.values(), self._own_ids(spec.alias))
+            placement = place(spec, survey, self._controller.fleet.sites.values(), self._plans.own_ids(spec.alias))
             if placement.best is None and (error := placement.why_none(spec)).code is Code.GPU_CONFLICT:
                 raise error
-
-    def _never_fits(self, spec: ModelSpec, survey: Survey) -> PoolError | None:
-        sites = self._controller.fleet.sites
-        all_known = self._registry.workers.keys() <= sites.keys()
-        return never_fits(spec, survey, sites.values()) if all_known else None
-
-    def _own_ids(self, alias: str) -> list[str]:
-        return [part.id for each in self._controller.fleet.instances_of(alias) for part in each.parts]
 
 
 def _check_adapters(old: ModelSpec | None, new: ModelSpec, survey: Survey) -> None:

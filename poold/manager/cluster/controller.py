@@ -74,6 +74,7 @@ class Controller:
         self.surveyor = Surveyor(self.fleet, self.worker, tasks, lambda alias: self.mark_due([alias]))
         self._profiles = Profiles(self.fleet, self.surveyor)
         self.may_place: Callable[[ModelRecord], bool] = lambda _: True
+        self.on_reconciled: Callable[[str], None] = lambda _: None
         self.config = config
         self._registry = registry
         self._events = events
@@ -171,6 +172,7 @@ class Controller:
             self._reconcile(alias)
         except Exception:
             log.exception("Reconciling %s failed. The other models go on.", alias)
+        self.on_reconciled(alias)
 
     def order(
         self,

@@ -12,7 +12,7 @@ from poold.domain.wire import messages as m
 from poold.domain.wire.fleet import DrainRequest, UndrainRequest
 from poold.manager.cluster.controller import Controller
 from poold.manager.cluster.fleet import Member
-from poold.manager.scheduling.placement import place
+from poold.manager.scheduling.placement import Site, place
 from poold.manager.state.records import ModelRecord, WorkerRecord
 from poold.manager.state.registry import Change, Registry
 from poold.telemetry.events import EventFeed
@@ -39,30 +39,19 @@ class Drains:
             return evolve(record, lent_gpus=record.lent_gpus | dict.fromkeys(map(str, gpus), until))
 
         await self._amend(worker_id, drained)
-        moving, stuck = [], {}
-        site = self._fleet.sites.get(worker_id)
-        for instance in site.report.instances.values() if site else ():
-            if gpus and set(gpus).isdisjoint(instance.allocation.devices):
-                continue
-            record, whole = (
-                self._registry.models.get(instance.model),
-                instance.member.group if instance.member else instance.id,
-            )
-            if instance.owner != self._controller.term.store_id and not instance.leaving:
-                stuck[instance.model] = "It was not started by this manager. Stop it on the worker."
-            elif (
-                record
-                and not instance.leaving
-                and whole not in self._fleet.replaced
-                and (why := await self._why_stuck(record, whole))
-            ):
-                stuck[instance.model] = why
-            else:
-                moving.append(instance.model)
+        moving, stuck = await self._outlook(worker_id, gpus)
         message = f"{worker_id} {f'lends {label(gpus)}' if gpus else 'is draining'}"
         message += time.strftime(" until %F %H:%M %Z.", time.localtime(until)) if until else "."
         message += f" These cannot move: {', '.join(stuck)}." if stuck else ""
-        return m.DrainReply(message=message, moving=tuple(dict.fromkeys(moving)), stuck=stuck)
+        return m.DrainReply(message=message, moving=moving, stuck=stuck)
+
+    async def plan(self, request: UndrainRequest) -> m.DrainReply:
+        """What a drain would do now."""
+        self._record_of(request.worker_id)
+        if request.gpu_id:
+            self._check_present(request.worker_id, request.gpu_id)
+        moving, stuck = await self._outlook(request.worker_id, request.gpu_id)
+        return m.DrainReply(moving=moving, stuck=stuck)
 
     async def undrain(self, request: UndrainRequest) -> m.Done:
         worker_id, gpus = request.worker_id, request.gpu_id
@@ -111,7 +100,31 @@ class Drains:
             if absent := set(gpus) - set(present):
                 raise invalid(f"gpu_id names {label(absent)}, but {worker_id} has {label(present)}.", "gpu_id")
 
-    async def _why_stuck(self, record: ModelRecord, instance_id: str) -> str | None:
+    async def _outlook(self, worker_id: str, gpus: GpuSet | None) -> tuple[tuple[str, ...], dict[str, str]]:
+        """The models that can leave these GPUs, and why each of the others cannot."""
+        moving, stuck = [], {}
+        if (site := self._fleet.sites.get(worker_id)) is None:
+            return (), {}
+        drained = evolve(site, lent=site.lent.union(gpus)) if gpus else evolve(site, draining=True)
+        for instance in site.report.instances.values():
+            if gpus and set(gpus).isdisjoint(instance.allocation.devices):
+                continue
+            record = self._registry.models.get(instance.model)
+            whole = instance.member.group if instance.member else instance.id
+            if instance.owner != self._controller.term.store_id and not instance.leaving:
+                stuck[instance.model] = "It was not started by this manager. Stop it on the worker."
+            elif (
+                record
+                and not instance.leaving
+                and whole not in self._fleet.replaced
+                and (why := await self._why_stuck(record, whole, drained))
+            ):
+                stuck[instance.model] = why
+            else:
+                moving.append(instance.model)
+        return tuple(dict.fromkeys(moving)), stuck
+
+    async def _why_stuck(self, record: ModelRecord, instance_id: str, drained: Site) -> str | None:
         survey = await self._controller.surveyor.within(record.spec, 2)
         own = [
             part.id
@@ -119,7 +132,7 @@ class Drains:
             if each.id == instance_id
             for part in each.parts
         ]
-        placement = place(record.spec, survey, self._fleet.sites.values(), own)
+        placement = place(record.spec, survey, (self._fleet.sites | {drained.id: drained}).values(), own)
         return None if placement.best else placement.why_none(record.spec).message
 
 

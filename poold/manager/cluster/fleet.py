@@ -30,6 +30,8 @@ class Member:
     expected: dict[str, InstanceReport] = field(factory=dict)
     """Instances as they will be once the orders under way have been carried out."""
     lent: frozenset[int] = frozenset()
+    unanswered: str | None = None
+    """Why the last poll for fresh figures failed. This is only shown, and changes no decision."""
 
     def instances(self) -> list[InstanceReport]:
         reported = {each.id: each for each in self.report.instances.values()}
@@ -42,6 +44,8 @@ class Fleet:
     def __init__(self, touched: Callable[[Iterable[str]], None]) -> None:
         self.on_room_change: Callable[[], None] = lambda: None
         """Called when a model that fitted nowhere may now fit."""
+        self.on_instances: Callable[[str, Iterable[InstanceReport]], None] = lambda _, __: None
+        """Called with all the instances of a worker, whenever they may have changed."""
         self.members: dict[str, Member] = {}
         self.sites: dict[str, Site] = {}
         self.replaced: set[str] = set()
@@ -125,6 +129,7 @@ class Fleet:
             if host_changed or (old.get(key) is not new.get(key) and old.get(key) != new.get(key))
         )
         self._touched(set(changed))
+        self.on_instances(worker_id, new.values())
 
 
 def _room_key(site: Site) -> object:

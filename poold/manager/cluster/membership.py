@@ -21,6 +21,7 @@ from poold.domain.wire.operations import Peer
 from poold.manager.cluster.controller import Controller
 from poold.manager.cluster.drains import Drains, lent_in
 from poold.manager.cluster.fleet import Member
+from poold.manager.cluster.polls import note_answer
 from poold.manager.state.definitions import merge
 from poold.manager.state.records import ModelRecord, WorkerRecord
 from poold.manager.state.registry import Change, Registry
@@ -127,6 +128,8 @@ class Membership:
             raise PoolError(Code.NOT_FOUND, f"The worker {report.worker_id!r} must register first.")
         if member.unreachable:
             self._call_back(member, self._update_reachability)
+        elif member.unanswered:
+            self._call_back(member, note_answer)
         return self._accept_heartbeat(member, report)
 
     async def list_workers(self, _: m.Nothing) -> m.WorkerList:
@@ -136,6 +139,9 @@ class Membership:
         return await self._drains.drain(
             request if isinstance(request, DrainRequest) else DrainRequest(request.worker_id)
         )
+
+    async def plan_drain(self, request: UndrainRequest) -> m.DrainReply:
+        return await self._drains.plan(request)
 
     async def undrain(self, request: m.ByWorker) -> m.Done:
         return await self._drains.undrain(
@@ -295,6 +301,7 @@ class Membership:
             error = "It has not reported to this manager."
             return m.WorkerView(worker_id=worker_id, worker_url=url, status=m.WorkerStatus.INACTIVE, error=error)
         report, known = member.report, self._registry.workers.get(worker_id)
+        unanswered = member.unanswered and not member.lost and f"It is unreachable. {member.unanswered}"
         working = m.WorkerStatus.DRAINING if member.draining else m.WorkerStatus.ACTIVE
         return m.WorkerView(
             worker_id=worker_id,
@@ -308,7 +315,7 @@ class Membership:
             instances_count=len(member.instances()),
             last_seen=time.time() - (time.monotonic() - member.seen_at),
             version=report.version,
-            error=report.problem or (member.unreachable and f"It {member.unreachable}."),
+            error=report.problem or (member.unreachable and f"It {member.unreachable}.") or unanswered or None,
             drained_until=known.drained_until if known else None,
             lent_gpus=known.lent_gpus if known else {},
         )

@@ -118,7 +118,7 @@ def _stored(
 
 
 def check_not_from_a_file(registry: Registry, name: str, sources: Sources) -> None:
-    if files := registry.describe(source for source in sources if source != API):
+    if files := registry.files_among(sources):
         message = f"{name!r} is defined in {' and '.join(files)}. Change it there, and reload that poold."
         raise PoolError(Code.FORBIDDEN, message)
 

@@ -142,6 +142,9 @@ class Registry:
             for source in sources
         )
 
+    def files_among(self, sources: Iterable[str]) -> tuple[str, ...]:
+        return self.describe(source for source in sources if source != API)
+
     async def _edit(self, plan: Callable[[], Iterable[Change]], essential: bool = False) -> None:
         async with self._lock:
             if changes := [change for change in plan() if change.table.get(change.key) != change.row]:

@@ -1,48 +1,19 @@
 """The OpenAPI description of all three roles, made from the operations and their attrs classes."""
 
-import ast
-import inspect
 import re
-from contextlib import suppress
-from enum import Enum
-from itertools import pairwise
-from types import NoneType, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin
+from typing import Any
 
-import attrs
 from attrs import frozen
 
 import poold
 from poold.config.schema import Config, Role
-from poold.domain import codec
 from poold.domain.access import KeySpec
 from poold.domain.endpoints import ENDPOINTS, Endpoint
-from poold.domain.gpus import GpuSet
 from poold.domain.models.spec import ModelSpec
 from poold.domain.wire import operations as ops
 from poold.domain.wire.operations import Operation
+from poold.router.api.schemas import Json, not_null, record_schema, schema_of
 
-Json = dict[str, Any]
-
-_SCHEMAS = "#/components/schemas/"
-_GPU_SET = {
-    "description": 'GPU indices. Replies give them sorted, as "0,2,3".',
-    "anyOf": [
-        {"type": "string", "pattern": r"^[0-9]{1,4}(, ?[0-9]{1,4})*$"},
-        {"type": "integer", "minimum": 0},
-        {"type": "array", "items": {"type": "integer", "minimum": 0}, "minItems": 1, "uniqueItems": True},
-    ],
-}
-_PLAIN: dict[Any, Json] = {
-    Any: {},
-    NoneType: {"type": "null"},
-    bool: {"type": "boolean"},
-    int: {"type": "integer"},
-    float: {"type": "number"},
-    str: {"type": "string"},
-    bytes: {"type": "string", "contentEncoding": "base64"},
-    GpuSet: _GPU_SET,
-}
 _SECRETS = {"client": "apiKey", "admin": "adminKey", "manager": "clusterToken", "worker": "clusterToken"}
 
 
@@ -64,9 +35,9 @@ class ErrorReply:
 
 def describe(config: Config) -> Json:
     """Reads the classes' source for their fields' docstrings, so it belongs off the event loop."""
-    groups = {"admin": (*ops.ADMIN, *ops.DAEMON), "manager": ops.MANAGER, "worker": ops.WORKER}
+    groups = {"admin": (*ops.ADMIN, *ops.ROUTER, *ops.DAEMON), "manager": ops.MANAGER, "worker": ops.WORKER}
     schemas: dict[str, Json] = {}
-    error = _reply("An error.", _schema_of(ErrorReply, schemas))
+    error = _reply("An error.", schema_of(ErrorReply, schemas))
     servers = {role: _server(role, config) for role in Role}
     paths: dict[str, Json] = {}
 
@@ -121,25 +92,25 @@ def _server(role: Role, config: Config) -> Json:
 
 def _operation(operation: Operation[Any, Any], schemas: dict[str, Json]) -> Json:
     in_path = re.findall(r"{(\w+)}", operation.path)
-    request = _schema_of(operation.request, schemas)
+    request = schema_of(operation.request, schemas)
     whole = schemas[operation.request.__name__]
     fields = {name: schema for name, schema in whole["properties"].items() if name not in in_path}
     required = [name for name in whole["required"] if name in fields]
     entry: Json = {
         "summary": operation.summary,
         "parameters": [_in_path(name) for name in in_path],
-        "responses": {str(operation.status): _reply("Done.", _schema_of(operation.reply, schemas))},
+        "responses": {str(operation.status): _reply("Done.", schema_of(operation.reply, schemas))},
     }
     if operation.pages:
         entry["responses"]["200"]["content"]["text/csv"] = {"schema": {"type": "string"}}
     if operation.internal:
         entry["description"] = "Daemons call this among themselves."
     if operation.method == "GET":
-        entry["parameters"] += [{"name": name, "in": "query", "schema": _not_null(fields[name])} for name in fields]
+        entry["parameters"] += [{"name": name, "in": "query", "schema": not_null(fields[name])} for name in fields]
     elif fields:
         if operation.body:
-            spec = _record(KeySpec if operation is ops.CHANGE_KEY else ModelSpec, schemas)["properties"]
-            fields, required = {name: {"anyOf": [_not_null(spec[name]), {"type": "null"}]} for name in spec}, []
+            spec = record_schema(KeySpec if operation is ops.CHANGE_KEY else ModelSpec, schemas)["properties"]
+            fields, required = {name: {"anyOf": [not_null(spec[name]), {"type": "null"}]} for name in spec}, []
         body = {"type": "object", "properties": fields, "required": required} if in_path else request
         entry["requestBody"] = {"required": bool(required), "content": {"application/json": {"schema": body}}}
     return entry
@@ -169,55 +140,3 @@ def _in_path(name: str) -> Json:
 
 def _reply(description: str, schema: Json) -> Json:
     return {"description": description, "content": {"application/json": {"schema": schema}}}
-
-
-def _not_null(schema: Json) -> Json:
-    """A field's schema without null, for places where an absent value is left out."""
-    plain = dict(schema)
-    options = [option for option in plain.pop("anyOf", [{}]) if option != {"type": "null"}]
-    return plain | (options[0] if len(options) == 1 else {"anyOf": options})
-
-
-def _schema_of(shape: Any, named: dict[str, Json]) -> Json:
-    """The JSON schema of a type. Each class is described once, in `named`, and referenced elsewhere."""
-    origin, inner = get_origin(shape), get_args(shape)
-    if origin is Annotated:
-        return {"enum": list(inner[1].choices())}
-    if origin is tuple:
-        return {"type": "array", "items": _schema_of(inner[0], named)}
-    if origin is dict:
-        return {"type": "object", "additionalProperties": _schema_of(inner[1], named)}
-    if origin in (Union, UnionType):
-        return {"anyOf": [_schema_of(each, named) for each in inner]}
-    if shape in _PLAIN:
-        return dict(_PLAIN[shape])
-    if issubclass(shape, Enum):
-        return {"enum": [member.value for member in shape]}
-    if shape.__name__ not in named:
-        named[shape.__name__] = _record(shape, named)
-    return {"$ref": _SCHEMAS + shape.__name__}
-
-
-def _record(cls: type, named: dict[str, Json]) -> Json:
-    docs = {name: text for base in reversed(cls.__mro__) for name, text in _field_docs(base).items()}
-    fields, properties = attrs.fields(cls), {}
-    for field in fields:
-        properties[field.name] = schema = _schema_of(field.type, named)
-        if field.name in docs:
-            schema["description"] = docs[field.name]
-        if isinstance(field.default, str | int | float):
-            schema["default"] = codec.write(field.default)
-    required = [field.name for field in fields if field.default is attrs.NOTHING]
-    return {"type": "object", "properties": properties, "required": required}
-
-
-def _field_docs(cls: type) -> dict[str, str]:
-    """Python keeps no docstring of a field, and an installation may lack the source."""
-    docs = {}
-    with suppress(OSError, TypeError):
-        body = ast.parse(inspect.getsource(cls)).body[0]
-        for statement, following in pairwise(ast.iter_child_nodes(body)):
-            match statement, following:
-                case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
-                    docs[name] = " ".join(text.split())
-    return docs

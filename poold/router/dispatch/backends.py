@@ -81,6 +81,10 @@ class Backends:
         if name not in self.ejected:
             self.ejected[name] = asyncio.get_running_loop().call_later(_EJECTION_S, self.ejected.pop, name, None)
 
+    def silent(self) -> dict[str, str]:
+        """The workers whose last probe failed, each with the cause."""
+        return {worker_id: link.silent for worker_id, link in self._remote.items() if link.silent}
+
     def pardon(self, target: Target, crash: str) -> None:
         self._tasks.spawn(self._ask(target, ops.PARDON_CRASH, CrashPardon(alias=target.id, crash=crash)))
 

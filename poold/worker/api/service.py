@@ -1,6 +1,7 @@
 """The worker's operations."""
 
 import asyncio
+from collections.abc import Callable
 
 from poold.domain.errors import Code, PoolError
 from poold.domain.models.facts import ModelFacts
@@ -10,8 +11,10 @@ from poold.domain.models.spec import ModelSpec
 from poold.domain.wire import messages as m
 from poold.domain.wire import operations as ops
 from poold.domain.wire.fleet import WeightsList, WeightsRemoval
+from poold.domain.wire.views import OldLogQuery
 from poold.engines.errors import EngineFailure, Retry
 from poold.worker.instance.instance import Instance
+from poold.worker.instance.logs import EngineLog
 from poold.worker.views import sleep_policy, why_not_reached
 from poold.worker.worker import Worker
 
@@ -29,6 +32,7 @@ class WorkerService(ops.Service):
         self.on(ops.SLEEP_INSTANCE, self._sleep)
         self.on(ops.WAKE_INSTANCE, self._wake)
         self.on(ops.INSTANCE_LOGS, self._logs)
+        self.on(ops.OLD_LOGS, self._old_logs)
         self.on(ops.INSPECT_MODEL, self._inspect)
         self.on(ops.GIVE_ORDERS, worker.take_orders)
         self.on(ops.PARDON_CRASH, self._pardon)
@@ -89,14 +93,20 @@ class WorkerService(ops.Service):
 
     async def _logs(self, query: m.LogQuery) -> m.LogPage:
         instance = self._supervisor.find(query.alias)
+        return await self._page(self._worker.driver_of(instance).log, instance.id, query, instance.spec.hide_secrets)
+
+    async def _old_logs(self, query: OldLogQuery) -> m.LogPage:
+        log = EngineLog(self._worker.config.state_dir / "logs", query.model, query.instance)
+        return await self._page(log, query.instance, query, str)
+
+    async def _page(
+        self, log: EngineLog, instance_id: str, query: m.LogQuery | OldLogQuery, hide: Callable[[str], str]
+    ) -> m.LogPage:
         offset = int(query.cursor) if query.cursor.isdecimal() and len(query.cursor) < 19 else None
-        lines, end = await asyncio.to_thread(self._worker.driver_of(instance).log.lines, query.lines, offset)
+        lines, end = await asyncio.to_thread(log.lines, query.lines, offset)
         worker_id = self._worker.config.node.id
         return m.LogPage(
-            lines=tuple(
-                m.LogLine(instance=instance.id, worker_id=worker_id, text=instance.spec.hide_secrets(line))
-                for line in lines
-            ),
+            lines=tuple(m.LogLine(instance=instance_id, worker_id=worker_id, text=hide(line)) for line in lines),
             cursor=str(end),
         )
 

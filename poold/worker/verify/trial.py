@@ -12,8 +12,9 @@ from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.fitting import emptied, fit, spaces_of
 from poold.domain.models.instance import Assignment, new_instance_id
+from poold.domain.models.parts import SleepOverrides
 from poold.domain.models.sizing import Allocation
-from poold.domain.models.spec import ModelSpec, SleepOverrides
+from poold.domain.models.spec import ModelSpec
 from poold.domain.wire.verification import VerifyReport, VerifyRequest
 from poold.util.tasks import within
 from poold.worker.instance.instance import Instance

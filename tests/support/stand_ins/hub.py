@@ -24,6 +24,9 @@ class Hub:
         self.may_finish = asyncio.Event()
         """Cleared, the weights stop half way."""
         self.may_finish.set()
+        self.may_answer = asyncio.Event()
+        """Cleared, questions about a model hang."""
+        self.may_answer.set()
         self.files = {
             "config.json": json.dumps(QWEN_SMALL).encode(),
             "tokenizer.json": b"{}",
@@ -64,6 +67,7 @@ class Hub:
         return commit, known[commit]
 
     async def _info(self, request):
+        await self.may_answer.wait()
         commit, files = self._resolve(request)
         siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
         return web.json_response({"id": f"org/{request.match_info['name']}", "sha": commit, "siblings": siblings})

@@ -1,0 +1,73 @@
+// API keys and teams, with what is left of their budgets.
+
+import { admin, named, read } from "../core/api.js";
+import { h, patch } from "../core/dom.js";
+import { Feed } from "../core/feed.js";
+import { day, facts, matcher, number, some } from "../core/format.js";
+import { pool } from "../core/pool.js";
+import { action } from "../ui/action.js";
+import { report } from "../ui/dialogs.js";
+import { badge, button, card, empty, loaded, Pager, searchBox, table, warnings } from "../ui/widgets.js";
+import { budgetLeft } from "./budgets.js";
+import { keyDialog } from "./key-form.js";
+import { teamDialog, teamTable } from "./teams.js";
+
+const HEADINGS = ["Name", "Team", "Models", "Limits", "Budget", "Expires", "#Actions"];
+const NONE =
+  "No keys have been made. Once one has, every client needs a key, even if all are revoked, until an admin runs: poold keys open";
+
+export function keysPage() {
+  const [keyList, teamList, search] = [h("div.stack"), h("div.stack"), searchBox("Filter keys")];
+  const [keys, teams] = ["keys", "teams"].map((path) => new Feed(() => read(path), { everyS: 3 }));
+  const pager = new Pager(50, "keys");
+  const teamNames = () => teams.data?.teams.map((each) => each.name) ?? [];
+
+  function row(key, spending) {
+    const { name, expires_at: expiry } = key;
+    const revoke = async () => report((await admin("DELETE", named`keys/${name}`)).message);
+    const limits = facts(
+      key.rpm && `${number(key.rpm)} requests a minute`,
+      key.tpm && `${number(key.tpm)} tokens a minute`,
+      key.priority && `priority ${key.priority}`,
+    );
+    return [
+      name,
+      [h("b", {}, name), h("small.code", {}, `…${key.hint}`)],
+      key.team ?? "none",
+      key.models ? some(key.models) || "none" : "all",
+      limits || "none",
+      budgetLeft(spending),
+      expiry == null ? "never" : expiry < pool.now ? badge("expired", "bad") : day(expiry),
+      h(
+        "div.row.tight",
+        {},
+        action("Edit", name, () => keyDialog(teamNames(), key)),
+        action("Revoke", name, revoke, { warning: "Clients that use it are refused from now on." }),
+      ),
+    ];
+  }
+
+  function keyTable(reply) {
+    const spending = new Map(reply.spending?.map((each) => [each.name, each]));
+    const matches = matcher(search.value);
+    const found = reply.keys.filter((key) => matches(`${key.name} ${key.team ?? ""} ${key.hint}`));
+    const rows = pager.of(found).map((key) => row(key, spending.get(key.name)));
+    return [
+      h("div.stack", {}, warnings(reply.warnings)),
+      rows.length ? table(HEADINGS, rows) : empty(reply.keys.length ? "No key matches." : NONE),
+      pager.more(found.length),
+    ];
+  }
+
+  function update() {
+    patch(keyList, loaded(keys, keyTable));
+    patch(teamList, loaded(teams, teamTable));
+  }
+
+  const newKey = button("New key", () => keyDialog(teamNames()), { class: "primary" });
+  const newTeam = button("New team", () => teamDialog(teamNames()));
+  return {
+    element: h("div.stack", {}, card("API keys", [search, newKey], keyList), card("Teams", newTeam, teamList)),
+    update,
+  };
+}

@@ -1,0 +1,53 @@
+// Lists, makes, edits and deletes teams.
+
+import { admin, named } from "../core/api.js";
+import { h } from "../core/dom.js";
+import { plural, some } from "../core/format.js";
+import { action, filesIn, whyFixed } from "../ui/action.js";
+import { formDialog, report } from "../ui/dialogs.js";
+import { empty, field, table, warnings } from "../ui/widgets.js";
+import { budgetFields, budgetLeft } from "./budgets.js";
+
+function row(team) {
+  const { name, keys } = team;
+  const fixed = whyFixed(name, filesIn(team.sources));
+  const remove = async () => report((await admin("DELETE", named`teams/${name}`)).message);
+  const buttons = [
+    action("Edit", `team ${name}`, () => teamDialog([], team), { blocked: fixed }),
+    action("Delete", `team ${name}`, remove, {
+      blocked: fixed || (keys.length > 0 && `${name} has ${plural(keys.length, "key")}. Move or revoke them first.`),
+      warning: "Its usage stays.",
+    }),
+  ];
+  const origin = fixed && h("small", {}, `from ${filesIn(team.sources).join(" and ")}`);
+  return [
+    name,
+    [h("b", {}, name), origin],
+    some(keys) || "none",
+    budgetLeft(team.spending),
+    h("div.row.tight", {}, buttons),
+  ];
+}
+
+export const teamTable = ({ teams }) => [
+  warnings(teams.flatMap((each) => each.warnings)),
+  teams.length
+    ? table(["Team", "Keys", "Budget", "#Actions"], teams.map(row))
+    : empty("There are no teams. A team's keys share a budget."),
+];
+
+/** Without a `team`, it makes one whose name is not among those `taken`. */
+export function teamDialog(taken, team) {
+  const name = h("input", { required: true, autofocus: true, spellcheck: "false" });
+  const budget = budgetFields(team?.budget);
+
+  async function send() {
+    const wanted = team?.name ?? name.value.trim();
+    if (taken.includes(wanted)) throw new Error(`The team ${wanted} exists already. Edit it instead.`);
+    const saved = await admin("PUT", named`teams/${wanted}`, { budget: budget.read() });
+    report(`The team ${wanted} is saved.`, saved.warnings);
+  }
+
+  const [title, verb] = team ? [`Edit team ${team.name}`, "Save"] : ["New team", "Create"];
+  formDialog({ title, verb, send }, !team && field("Name", name), budget.element);
+}

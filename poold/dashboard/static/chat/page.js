@@ -1,0 +1,143 @@
+// The chat page. It is built once, so that leaving it loses nothing.
+
+import { named, read } from "../core/api.js";
+import { h, patch } from "../core/dom.js";
+import { Feed } from "../core/feed.js";
+import { pool, redraw } from "../core/pool.js";
+import { taskOf } from "../models/calling.js";
+import { toast } from "../ui/dialogs.js";
+import { button, card, form, note, setOptions } from "../ui/widgets.js";
+import { Conversation } from "./conversation.js";
+import { Attachments } from "./images.js";
+import { chatSettings } from "./settings.js";
+
+const STORED = "poold.chat";
+let page;
+
+export function chatPage(wanted) {
+  page ??= buildPage();
+  const splits = new Feed(async () => (await read("splits")).splits, { everyS: 5 });
+  const { turns } = page;
+  if (wanted) page.choose(wanted);
+  requestAnimationFrame(() => turns.scrollTo(0, turns.scrollHeight));
+  return { element: page.element, update: () => page.update(splits.data) };
+}
+
+/** What a name can do. A split can do what all its models can, and nothing is known of some servers. */
+function profileOf(name, splits) {
+  const split = splits.find((each) => each.name === name);
+  const targets = Object.keys(split?.targets ?? {}).filter((each) => split.targets[each] > 0);
+  const models = pool.models.filter((each) =>
+    [each.alias, ...each.other_names].some((own) => own === name || targets.includes(own)),
+  );
+  const known = models.map((each) => each.capabilities).filter((each) => each.length);
+  const task = known.map(taskOf).find((each) => each !== "chat");
+  return {
+    targets,
+    noChat: !name
+      ? "There are no models yet."
+      : task && `${name} is a model for ${task}, so it cannot chat. Its page shows how to call it.`,
+    noImages: known.some((each) => !each.includes("vision")) && `${name} does not take images.`,
+  };
+}
+
+function buildPage() {
+  const stored = JSON.parse(sessionStorage.getItem(STORED)) ?? {};
+  const [conversation, settings, attachments] = [
+    new Conversation(stored.exchanges),
+    chatSettings(stored.settings),
+    new Attachments(),
+  ];
+  let { name } = stored;
+  let profile = profileOf(name, []);
+  const model = h("select", { "aria-label": "Model", onchange: () => choose(model.value) });
+  const text = h("textarea", {
+    rows: 2,
+    placeholder: "Enter sends. Shift+Enter breaks the line.",
+    "aria-label": "Message",
+  });
+  const attach = button("Image", () =>
+    profile.noImages ? toast(profile.noImages, "off") : attachments.chooser.click(),
+  );
+  const submit = h("button.primary", {}, "Send");
+  const stop = button("Stop", () => {
+    conversation.stop();
+    typeOn();
+  });
+  const hindrance = h("div", { role: "status" });
+  const typeOn = () => text.focus();
+
+  function choose(chosen) {
+    name = chosen;
+    history.replaceState(null, "", named`#chat/${name}`);
+    redraw();
+  }
+
+  function store() {
+    const exchanges = conversation.exchanges.filter(([, answer]) => answer.isOver);
+    try {
+      sessionStorage.setItem(STORED, JSON.stringify({ name, settings: settings.toStore(), exchanges }));
+    } catch {
+      sessionStorage.removeItem(STORED);
+      toast("This chat is too large for the browser to store, so a reload will lose it.", "warn");
+    }
+  }
+
+  async function send() {
+    const question = { text: text.value.trim(), images: attachments.images };
+    typeOn();
+    if (conversation.isBusy || profile.noChat || !(question.text || question.images.length)) return;
+    if (question.images.length && profile.noImages) return toast(profile.noImages, "bad");
+    text.value = "";
+    attachments.set([]);
+    const how = {
+      model: name,
+      targets: profile.targets,
+      system: settings.system(),
+      numbers: settings.numbers(),
+      key: settings.key(),
+    };
+    const answering = conversation.send(question, how);
+    redraw();
+    if (!(await answering) && !text.value && conversation.exchanges.length) {
+      text.value = question.text;
+      attachments.set(question.images);
+    }
+    store();
+    redraw();
+  }
+
+  function clear() {
+    conversation.clear();
+    store();
+    typeOn();
+  }
+
+  function update(splits) {
+    const models = pool.models.flatMap((each) => [each.alias, ...each.other_names]);
+    const names = [...models, ...(splits ?? []).map((each) => each.name)];
+    name ||= pool.models.find((each) => taskOf(each.capabilities) === "chat")?.alias ?? names[0];
+    profile = profileOf(name, splits ?? []);
+    if (name && splits && !names.includes(name)) profile.noChat = `There is no model ${name}.`;
+    setOptions(model, [...new Set([...names, name ?? ""])], name, "No models");
+    patch(hindrance, profile.noChat && note(profile.noChat, "warn"));
+    submit.setAttribute("aria-disabled", Boolean(profile.noChat) || conversation.isBusy);
+    stop.setAttribute("aria-disabled", !conversation.isBusy);
+    attach.setAttribute("aria-disabled", Boolean(profile.noImages));
+  }
+
+  text.onkeydown = (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    send();
+  };
+  text.onpaste = (event) => profile.noImages || attachments.add([...event.clipboardData.files]);
+  const buttons = h("div.row.tight", {}, attach, attachments.chooser, stop, submit);
+  const composer = form(send, hindrance, attachments.element, h("div.composer", {}, text, buttons));
+  const element = h(
+    "div.chat",
+    {},
+    card("Chat", [model, button("Clear", clear)], settings.element, conversation.element, composer),
+  );
+  return { element, turns: conversation.element, choose, update };
+}

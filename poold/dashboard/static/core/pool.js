@@ -1,0 +1,110 @@
+// The pool as last seen. Its changes are polled while the tab is visible, and every poll tells the watchers.
+
+import { read } from "./api.js";
+
+const POLL_MS = 1000;
+const TIMEOUT_S = 5;
+const EVENTS_KEPT = 30;
+
+export const pool = {
+  /** The manager's clock. It is null until the first answer. */
+  now: null,
+  workers: [],
+  models: [],
+  /** The newest first. */
+  events: [],
+  /** Why each of these workers does not answer. */
+  unreachable: new Map(),
+  /** The model whose figures should be the freshest. */
+  watched: null,
+  error: null,
+};
+
+const [workers, models] = [new Map(), new Map()];
+const watchers = new Set();
+let residents = new Map();
+let cursor = "";
+let timer;
+let polling = Promise.resolve();
+let isDrawDue = false;
+
+export const modelNamed = (alias) => models.get(alias);
+
+export const workerNamed = (id) => workers.get(id);
+
+export const instances = () => pool.models.flatMap((model) => model.instances);
+
+export const residentsOf = (workerId, index) =>
+  (residents.get(workerId) ?? []).filter((each) => each.devices.includes(index));
+
+/** Returns the function that ends the watch. */
+export function watch(watcher) {
+  watchers.add(watcher);
+  return () => watchers.delete(watcher);
+}
+
+export function redraw() {
+  if (isDrawDue) return;
+  isDrawDue = true;
+  queueMicrotask(() => {
+    isDrawDue = false;
+    for (const watcher of watchers) watcher();
+  });
+}
+
+/** Resolves once the pool is newer than this call. Polls run one at a time, since each builds on the last. */
+export function refresh() {
+  polling = polling.then(poll);
+  return polling;
+}
+
+/** Resolves with the first truthy value of `outcome`. */
+export async function until(outcome) {
+  await refresh();
+  return new Promise((resolve) => {
+    const stop = watch(() => {
+      const found = outcome();
+      if (!found) return;
+      stop();
+      resolve(found);
+    });
+    redraw();
+  });
+}
+
+async function poll() {
+  clearTimeout(timer);
+  try {
+    apply(await read("pool", { cursor, watched: pool.watched }, TIMEOUT_S));
+  } catch (error) {
+    if (error.status === 404) error.message = "The manager runs an older poold than this router. Upgrade it.";
+    pool.error = error;
+  }
+  if (pool.error?.status !== 401 && !document.hidden) timer = setTimeout(refresh, POLL_MS);
+  redraw();
+}
+
+function apply(update) {
+  for (const [alias, model] of Object.entries(update.models)) {
+    for (const instance of model?.instances ?? []) instance.model = alias;
+  }
+  pool.workers = merged(workers, update.workers, update.whole) ?? pool.workers;
+  pool.models = merged(models, update.models, update.whole) ?? pool.models;
+  pool.events = [...update.events.reverse(), ...(update.whole ? [] : pool.events)].slice(0, EVENTS_KEPT);
+  Object.assign(pool, { now: update.now, unreachable: new Map(Object.entries(update.unreachable)), error: null });
+  residents = Map.groupBy(instances(), (each) => each.worker_id);
+  cursor = update.cursor;
+}
+
+const byName = new Intl.Collator("en", { numeric: true }).compare;
+
+/** Returns the rows in the order of their names, or null if none has changed. */
+function merged(rows, changes, isWhole) {
+  if (isWhole) rows.clear();
+  else if (!Object.keys(changes).length) return null;
+  for (const [name, row] of Object.entries(changes)) {
+    if (row) rows.set(name, row);
+    else rows.delete(name);
+  }
+  return [...rows.keys()].sort(byName).map((name) => rows.get(name));
+}

@@ -1,0 +1,109 @@
+// Drains a host, lends some of its GPUs, takes them back, and forgets a host that is gone.
+
+import { admin, named } from "../core/api.js";
+import { h, patch } from "../core/dom.js";
+import { deviceName, plural, some } from "../core/format.js";
+import { pool } from "../core/pool.js";
+import { action } from "../ui/action.js";
+import { formDialog, report } from "../ui/dialogs.js";
+import { choice, field, note, tick } from "../ui/widgets.js";
+
+const HOUR_S = 3600;
+const DURATIONS = {
+  "Until it is undrained": "",
+  "1 hour": HOUR_S,
+  "4 hours": 4 * HOUR_S,
+  "12 hours": 12 * HOUR_S,
+  "1 day": 24 * HOUR_S,
+  "3 days": 72 * HOUR_S,
+  "1 week": 168 * HOUR_S,
+};
+
+export function hostActions(worker) {
+  const { worker_id: id, status, lent_gpus: lent } = worker;
+  const isGone = status === "INACTIVE" || pool.unreachable.has(id);
+  const hasLent = Object.keys(lent).length > 0;
+  const undrain = async () => report((await admin("POST", named`workers/${id}/undrain`)).message);
+  const forget = async () => report((await admin("DELETE", named`workers/${id}`)).message);
+  return [
+    action("Drain", id, () => drainDialog(worker), {
+      blocked: status !== "ACTIVE" && `${id} is ${status === "DRAINING" ? "draining already" : "lost"}.`,
+    }),
+    action(
+      "Undrain",
+      id,
+      Object.keys(lent).length > 1 && status !== "DRAINING" ? () => takeBackDialog(worker) : undrain,
+      {
+        blocked: status !== "DRAINING" && !hasLent && `${id} is not drained, and has lent no GPU.`,
+      },
+    ),
+    action("Forget", id, forget, {
+      blocked: !isGone && `${id} is still running, and would join again. Drain it and stop its poold first.`,
+      warning: "The models that only its config file defines are removed too.",
+    }),
+  ];
+}
+
+function gpuChoice(indices, legend) {
+  const boxes = new Map(indices.map((index) => [index, h("input", { type: "checkbox" })]));
+  const ticks = [...boxes].map(([index, box]) => tick(deviceName(index), box));
+  const chosen = () => indices.filter((index) => boxes.get(index).checked).join(",") || null;
+  return { chosen, element: ticks.length > 0 && h("fieldset", {}, h("legend", {}, legend), h("div.row", {}, ticks)) };
+}
+
+function drainDialog({ worker_id: id, gpu_info: devices, lent_gpus: lent }) {
+  const free = devices.map((each) => each.index).filter((index) => index >= 0 && !(index in lent));
+  const gpus = gpuChoice(free, "Lend only these GPUs. With none ticked, the whole host is drained.");
+  const lasting = choice("For", DURATIONS);
+  const outlook = h("div.stack", { role: "status", "aria-label": "Plan" });
+  let latest = 0;
+
+  async function showOutlook() {
+    const turn = ++latest;
+    patch(outlook, note("Planning…", "off"));
+    const shown = await admin("POST", named`workers/${id}/plan`, { gpu_id: gpus.chosen() }).then(outlookOf, (error) =>
+      note(error.message),
+    );
+    if (turn === latest) patch(outlook, shown);
+  }
+
+  async function send() {
+    const asked = { gpu_id: gpus.chosen(), for_s: Number(lasting.value) || null };
+    const { moving, stuck } = await admin("POST", named`workers/${id}/drain`, asked);
+    const what = asked.gpu_id ? `lends GPU ${asked.gpu_id}` : "is draining";
+    const staying = Object.keys(stuck);
+    report(
+      `${id} ${what}.${moving.length ? ` ${plural(moving.length, "model")} will move.` : ""}`,
+      staying.length ? [`These cannot move: ${some(staying)}.`] : [],
+    );
+  }
+
+  const { fields } = formDialog(
+    { title: `Drain ${id}?`, verb: "Drain", send },
+    gpus.element,
+    field("For", lasting),
+    outlook,
+  );
+  fields.onchange = (event) => event.target === lasting || showOutlook();
+  showOutlook();
+}
+
+function outlookOf({ moving, stuck }) {
+  const staying = Object.entries(stuck);
+  const reasons = staying.map(([alias, why]) => h("li", {}, h("b", {}, alias), " ", why));
+  return [
+    !moving.length && !staying.length && note("No model runs there, so nothing moves.", "good"),
+    moving.length > 0 && note(`${plural(moving.length, "model")} will move: ${some(moving)}.`, "good"),
+    staying.length > 0 && [
+      note(`${plural(staying.length, "model")} cannot move, and will stay until there is room elsewhere.`, "warn"),
+      h("ul.reasons", { tabindex: 0, "aria-label": "Reasons" }, reasons),
+    ],
+  ];
+}
+
+function takeBackDialog({ worker_id: id, lent_gpus: lent }) {
+  const gpus = gpuChoice(Object.keys(lent).map(Number), "Take back only these GPUs. With none ticked, all come back.");
+  const send = async () =>
+    report((await admin("POST", named`workers/${id}/undrain`, { gpu_id: gpus.chosen() })).message);
+  formDialog({ title: `Undrain ${id}?`, verb: "Undrain", send }, gpus.element);
+}

@@ -1,0 +1,77 @@
+// A model's settings and instances, from its full view.
+
+import { h } from "../core/dom.js";
+import { duration, facts, gib, number, placeName, shownValue } from "../core/format.js";
+import { pool } from "../core/pool.js";
+import { ladder, stateOf } from "../ui/levels.js";
+import { empty, table } from "../ui/widgets.js";
+import { specOfView } from "./spec-form.js";
+
+function isSet(value, schema) {
+  if (value == null || value === schema.default) return false;
+  return typeof value !== "object" || Object.values(value).some((each) => each != null);
+}
+
+const withoutNulls = (value) =>
+  value.constructor === Object ? Object.fromEntries(Object.entries(value).filter(([, each]) => each != null)) : value;
+
+export function settings(view, fields) {
+  const spec = specOfView(view);
+  const set = fields.filter(({ name, schema }) => name !== "alias" && isSet(spec[name], schema));
+  const pairs = set.map(({ name, title }) =>
+    h("div", { key: name }, h("dt", { title: name }, title), h("dd", {}, shownValue(withoutNulls(spec[name])))),
+  );
+  return [h("dl.settings", {}, pairs), h("small", {}, "Every other field has its default.")];
+}
+
+export function sizing(view) {
+  const sized = Map.groupBy(view.instances, (each) => each.allocation.sums);
+  const item = ([sums, [{ allocation, profile }]]) =>
+    h(
+      "p",
+      {},
+      `${sums[0].toUpperCase()}${sums.slice(1)}. `,
+      h(
+        "span.muted",
+        {},
+        facts(
+          allocation.fraction && `${number(100 * allocation.fraction)}% of each device`,
+          profile?.max_model_len && `context of ${number(profile.max_model_len)} tokens`,
+          allocation.cache_bytes && `cache of ${gib(allocation.cache_bytes)}`,
+        ),
+      ),
+    );
+  return sized.size ? [...sized].map(item) : h("p.muted", {}, "It is sized when it is placed.");
+}
+
+/** The summary is fresher than the view, and lists each host of an instance that spans several. */
+export function instanceTable(model, view) {
+  const reports = new Map(view.instances.map((each) => [each.id, each]));
+  const rows = model.instances.map((each) => {
+    const report = reports.get(each.id) ?? {};
+    return [
+      each.id,
+      [placeName(each.worker_id, each.devices), h("small", {}, facts(each.id, each.is_outdated && "to be replaced"))],
+      [ladder(stateOf(each)), h("small", {}, each.detail !== "waking" && each.detail)],
+      gib(each.held_bytes),
+      report.capacity ? `${each.running} of ${report.capacity}` : "–",
+      each.queued,
+      duration(report.start_s),
+      duration(report.ttft_avg),
+      report.crashes ?? "–",
+      report.last_used ? `${duration(Math.max(pool.now - report.last_used, 1))} ago` : "never",
+    ];
+  });
+  const headings = [
+    "Instance",
+    "State",
+    "#Holds",
+    "#Running",
+    "#Queued",
+    "#Last start",
+    "#First token",
+    "#Crashes",
+    "#Last used",
+  ];
+  return rows.length ? table(headings, rows) : empty("It has no instance.");
+}

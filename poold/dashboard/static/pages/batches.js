@@ -1,0 +1,93 @@
+// Every key's batches, with their progress and results.
+
+import { admin, download, linesOf, named, read, request } from "../core/api.js";
+import { h, patch } from "../core/dom.js";
+import { Feed } from "../core/feed.js";
+import { duration, facts, moment, number } from "../core/format.js";
+import { action } from "../ui/action.js";
+import { dialog, toast } from "../ui/dialogs.js";
+import { badge, card, empty, loaded, meter, Pager, table } from "../ui/widgets.js";
+
+const TONES = { completed: "awake", failed: "bad", expired: "warn", cancelled: "off", cancelling: "off" };
+const LINES_PREVIEWED = 20;
+const CHARS_PREVIEWED = 1000;
+
+export function batchesPage() {
+  const [body, pager] = [h("div"), new Pager(25, "batches")];
+  const feed = new Feed((limit) => read("batches", { limit }), { subject: () => pager.limit });
+  const draw = ({ data, has_more: hasMore }) => [
+    data.length
+      ? table(["Batch", "State", "Progress", "#Tokens", "#Actions"], data.map(row))
+      : empty("There are no batches. Send one with poold batch, or through /v1/batches."),
+    pager.more(hasMore ? Infinity : 0, false),
+  ];
+  return { element: card("Batches", [], body), update: () => patch(body, loaded(feed, draw)) };
+}
+
+function row(batch) {
+  const { id, status } = batch;
+  const { total, completed, failed } = batch.request_counts;
+  const done = facts(`${number(completed)} of ${number(total)} done`, failed && `${number(failed)} failed`);
+  const problems = batch.errors?.data
+    .slice(0, 3)
+    .map(({ line, message }) => (line ? `Line ${line}: ${message}` : message));
+  const shares = [
+    [completed / total, "awake"],
+    [failed / total, "bad"],
+  ];
+  return [
+    id,
+    [h("code", {}, id), h("small", {}, facts(moment(batch.created_at), batch.model, batch.endpoint))],
+    [badge(status.replace("_", " "), TONES[status] ?? "rising"), h("small", {}, facts(batch.waiting_for, problems))],
+    [
+      meter(done, shares),
+      h("small", {}, facts(done, batch.seconds_left != null && `${duration(batch.seconds_left)} left`)),
+    ],
+    number(batch.usage.total_tokens),
+    h("div.row.tight", {}, actions(batch)),
+  ];
+}
+
+function actions({ id, status, output_file_id: output, error_file_id: errors }) {
+  const isUnderWay = ["validating", "in_progress"].includes(status);
+  const hasEnded = status in TONES && status !== "cancelling";
+  const file = (label, fileId) =>
+    action(label, id, () => preview(`${label} of ${id}`, fileId, `${id}-${label.toLowerCase()}.jsonl`), {
+      blocked: !fileId && (hasEnded ? `It has no ${label.toLowerCase()}.` : "Its files are made when it ends."),
+    });
+
+  async function cancel() {
+    const reply = await admin("POST", named`batches/${id}/cancel`);
+    toast(`${id} is ${reply.status}. The lines that were done are kept.`);
+  }
+
+  const blocked = !isUnderWay && `It is ${status} already.`;
+  return [
+    file("Results", output),
+    file("Errors", errors),
+    action("Stop", id, cancel, { blocked, warning: "The batch is cancelled, and its remaining lines are not run." }),
+  ];
+}
+
+/** Shows a file's first lines, without loading the rest. */
+async function preview(title, fileId, filename) {
+  const [path, rows] = [named`files/${fileId}/content`, []];
+  for await (const line of linesOf(await request("GET", `admin/${path}`))) {
+    const { custom_id: name, response, error } = JSON.parse(line);
+    const { body } = response ?? {};
+    const text =
+      error?.message ?? body?.error?.message ?? body?.choices?.[0]?.message?.content ?? body?.choices?.[0]?.text;
+    if (
+      rows.push([name, h("code", {}, name), (text ?? JSON.stringify(body)).slice(0, CHARS_PREVIEWED)]) ===
+      LINES_PREVIEWED
+    )
+      break;
+  }
+  const save = action("Download", filename, () => download(path, filename), { class: "primary" });
+  const extent = h(
+    "small",
+    {},
+    rows.length === LINES_PREVIEWED ? `These are the first ${LINES_PREVIEWED} lines.` : "These are all its lines.",
+  );
+  dialog(title, h("div.row.apart", {}, extent, save), table(["Id", "Answer"], rows));
+}

@@ -1,0 +1,27 @@
+// Asks for the admin key.
+
+import { adminKey } from "../core/api.js";
+import { h, patch } from "../core/dom.js";
+import { pool, refresh } from "../core/pool.js";
+import { card, field, form, note } from "../ui/widgets.js";
+
+export function signInPage() {
+  const key = h("input", { type: "password", required: true, autofocus: true, autocomplete: "current-password" });
+  const trouble = h("div", { role: "alert" });
+
+  function submit() {
+    adminKey.set(key.value.trim());
+    refresh();
+  }
+
+  function update() {
+    if (!adminKey.get() || pool.error?.status !== 401) return;
+    adminKey.forget();
+    patch(trouble, note("That is not the admin key."));
+    key.select();
+  }
+
+  const hint = "admin_key under [router], or $POOLD_ADMIN_KEY. It is kept until this tab closes.";
+  const fields = form(submit, field("Admin key", key, hint), trouble, h("button.primary", {}, "Sign in"));
+  return { element: h("div.sign-in", {}, card("Sign in", [], fields)), update };
+}

@@ -1,0 +1,25 @@
+// Events as a list.
+
+import { h } from "../core/dom.js";
+import { clock, moment } from "../core/format.js";
+import { pool } from "../core/pool.js";
+import { empty } from "./widgets.js";
+
+const TONES = new Map(
+  Object.entries({
+    awake: ["started", "woke", "worker_joined"],
+    asleep: ["slept", "evicted"],
+    warn: ["pending", "still_pending", "cache_full", "device_changed", "budget_low"],
+    bad: ["crashed", "crash_loop", "start_failed", "worker_lost", "rolled_back", "budget_spent"],
+  }).flatMap(([tone, kinds]) => kinds.map((kind) => [kind, tone])),
+);
+
+/** Without `dates`, today's events have only their time. */
+export function eventList(events, { dates = false, none = "No events yet." } = {}) {
+  const today = moment(pool.now).slice(0, 10);
+  const item = ({ number, time, kind, message }) => {
+    const when = dates || !moment(time).startsWith(today) ? moment(time) : clock(time);
+    return h("li", { key: number, class: TONES.get(kind) ?? "off" }, h("time", {}, when), h("span", {}, message));
+  };
+  return events.length ? h("ol.events", {}, events.map(item)) : empty(none);
+}

@@ -1,0 +1,58 @@
+"""The tables inside a model's spec, and the readers of its less plain fields."""
+
+import re
+import shlex
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+from attrs import field, frozen
+
+from poold.domain import checks
+from poold.domain.checks import FieldError, must_be, not_negative
+from poold.domain.presets import check_table
+
+
+@frozen(kw_only=True)
+class SleepOverrides:
+    level1_after_s: float | None = field(default=None, validator=not_negative)
+    level2_after_s: float | None = field(default=None, validator=not_negative)
+    unload_after_s: float | None = field(default=None, validator=not_negative)
+    min_awake_s: float | None = field(default=None, validator=not_negative)
+    allow_level2: bool | None = None
+    """By default, quantized, LoRA and speculating models and those with no usable probe skip level 2."""
+
+
+def check_base_url(_: object, attribute: Any, value: str | None) -> None:
+    """The value is not shown, since it may hold a secret."""
+    with suppress(ValueError):
+        url = urlsplit(value or "")
+        is_bare = re.fullmatch(r"https?://[!-~]+", value or "") and not re.search(r"[@?#]", value or "")
+        if value is None or (is_bare and url.hostname and url.port != 0):
+            return
+    problem = "must be a base such as https://api.example.com/v1, with no user or query. A key goes in api_key"
+    raise FieldError(attribute.name, problem)
+
+
+_request_path = must_be("a path that begins with /", lambda path: re.fullmatch(r"/[!-~]*", path))
+
+
+@frozen(kw_only=True)
+class ServerCall:
+    """A POST that poold sends to a command's server."""
+
+    path: str = field(validator=_request_path)
+    body: dict[str, Any] | None = field(default=None, validator=check_table)
+    headers: dict[str, str] = field(factory=dict, repr=False, validator=checks.http_headers)
+
+
+def words_of(item: object) -> list[object]:
+    """An item of `args` such as "--dtype half" would reach the engine as one word, which it cannot read."""
+    found = isinstance(item, str) and re.fullmatch(r"\s*(--?[A-Za-z][\w.-]*(?:=\w\S*(?=\s+--))?)\s+(.*)", item, re.S)
+    if not found:
+        return [item]
+    flag, rest = found[1], found[2].strip()
+    try:
+        return [flag, *([rest] if rest.startswith(("{", "[")) else shlex.split(rest))]
+    except ValueError as error:
+        raise FieldError("args", f"holds {checks.shown(item)}, which cannot be split into words: {error}") from None

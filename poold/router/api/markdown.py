@@ -1,0 +1,41 @@
+"""Parses a model's Markdown into a tree that holds no HTML, no script and nothing that a browser would fetch."""
+
+import re
+from typing import Any
+
+from markdown_it import MarkdownIt
+from markdown_it.tree import SyntaxTreeNode
+
+from poold.domain.wire.views import MarkdownBlock, MarkdownTree
+
+_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
+_FOLLOWABLE = re.compile(r"https?://|mailto:", re.IGNORECASE)
+_DEEPEST = 40
+
+
+def parse(text: str) -> MarkdownTree:
+    blocks = SyntaxTreeNode(_PARSER.parse(text)).children
+    return MarkdownTree(tuple(MarkdownBlock(line=(each.map or [0])[0], node=_node(each, 0)) for each in blocks))
+
+
+def _node(node: SyntaxTreeNode, depth: int) -> Any:
+    children = [_node(each, depth + 1) for each in node.children] if depth < _DEEPEST else ["…"]
+    match node.type:
+        case "text" | "text_special":
+            return node.content
+        case "softbreak" | "hardbreak":
+            return ["br", {}, []]
+        case "code_inline":
+            return ["code", {}, [node.content]]
+        case "fence" | "code_block":
+            return ["pre", {"language": node.info.strip().partition(" ")[0]}, [node.content]]
+        case "link" | "image":
+            # An image becomes a link, so that it is fetched only if its reader asks.
+            address = str(node.attrs.get("href") or node.attrs.get("src") or "")
+            text = ["image: ", *(children or [address])] if node.type == "image" else children
+            return ["a", {"href": address}, text] if _FOLLOWABLE.match(address) else ["span", {}, text]
+        case "ordered_list":
+            return ["ol", {"start": node.attrs.get("start", 1)}, children]
+        case "th" | "td":
+            return [node.tag, {"align": str(node.attrs.get("style", "")).removeprefix("text-align:")}, children]
+    return ["span" if node.hidden or not node.tag else node.tag, {}, children]

@@ -1,0 +1,74 @@
+"""The timeline, recent requests, events and logs in the dashboard."""
+
+import json
+import re
+import signal
+import sys
+
+import pytest
+from playwright.async_api import expect
+
+from tests.support.browser import MARKUP, open_tab, region, row
+
+pytestmark = pytest.mark.slow
+
+
+async def test_the_timeline_and_events_tell_why_and_survive_a_crash(nodes, visit):
+    node = await nodes("gpu-1", worker={"simulated_gpus": [24]}, sleep={"min_awake_s": 0})
+    for alias in ("first", "second"):
+        await node.register(alias, memory_gib=18, args=["--fake-wake-s", "0.4"])
+    await node.chat("first", "a private prompt")
+    page = await visit(node, "#timeline")
+    lanes, changes = page.get_by_role("group", name="gpu-1 GPU 0"), region(page, "Changes")
+
+    async def shows_the_swap():
+        told = re.compile("first: .*sleep 1 for.*waking for.*requests waited for")
+        await expect(lanes.get_by_role("img", name=told)).to_be_visible()
+        await expect(
+            row(changes, re.compile("second.*Sleep 1.*slept second on gpu-1 GPU 0.* first")).first
+        ).to_be_visible()
+        await expect(row(changes, re.compile("first.*Waking.*requests wait.*woke first")).first).to_be_visible()
+
+    await shows_the_swap()
+    await lanes.get_by_role("img", name="second:").hover()
+    await expect(page.locator(".readout")).to_contain_text(re.compile("second · |Point at"))
+    (request,) = (await node.get("/admin/requests"))["requests"]
+    assert request["wake_s"] >= 0.4 > request["queue_s"] and "private" not in json.dumps(request)
+    await expect(row(region(page, "Recent requests"), "first").locator("[data-label=Wake]")).to_have_text(
+        re.compile(r"\d m?s")
+    )
+
+    for number in range(110):
+        await node.register(f"filler-{number}", min_replicas=0, wait=False)
+        await node.call("DELETE", f"/admin/models/filler-{number}")
+    await node.get("/admin/timeline")
+    await node.restart(signal.SIGKILL)
+    await page.reload()
+    await shows_the_swap()
+    await open_tab(page, "Events")
+    await expect(page.get_by_role("listitem")).to_have_count(200)
+    await expect(page.get_by_text("woke first")).to_have_count(0)
+    await page.get_by_label("Filter events").fill("FIRST woke ")
+    await expect(page.get_by_role("listitem")).to_have_text([re.compile(r"^\d{4}-\d\d-\d\d \d\d:.*woke first")])
+    await page.get_by_label("Only trouble").check()
+    await expect(page.get_by_text("No stored event matches.")).to_be_visible()
+
+
+async def test_logs_of_a_stopped_model_are_shown_searched_and_followed(nodes, visit):
+    node = await nodes(worker={"crash_limit": 1})
+    script = f"import os; print('ERROR {MARKUP}', os.environ['TOKEN']); [print('line', n) for n in range(2000)]"
+    command = {"engine": "command", "command": [sys.executable, "-c", script], "memory_gib": 0}
+    await node.register("constructor", fake=False, env={"TOKEN": "a-secret-value"}, wait=False, **command)
+    await node.model_when("constructor", lambda model: model["status"] == "ERROR")
+    await node.admin("constructor", "stop")
+    await node.model_when("constructor", lambda model: not model["instances"])
+    page = await visit(node, "#logs")
+    log, search = page.get_by_role("log"), page.get_by_label("Filter lines")
+    await expect(log.get_by_text("line 1999")).to_be_in_viewport()
+    await search.fill("error ***")
+    await expect(log.locator(".bad")).to_contain_text([f"ERROR {MARKUP} ***"])
+    await expect(log.locator("img, b")).to_have_count(0)
+    await search.fill("")
+    await node.post("/admin/models/load", {"model_id": "constructor"})
+    again = (await node.model_when("constructor", lambda model: model["status"] == "ERROR"))["instances"][0]["id"]
+    await expect(log.get_by_text(f"{again[:6]} line 1999")).to_be_in_viewport()
