@@ -6,7 +6,7 @@ from typing import Protocol
 
 from attrs import define, field
 
-from poold.batch.lines import Span
+from poold.batch.lines import ByteRange
 from poold.batch.results import LineResult
 from poold.domain.access import KeySpec
 from poold.domain.endpoints import Endpoint
@@ -28,7 +28,7 @@ class LineSource(Protocol):
     def is_held(self) -> bool:
         """Its results cannot be stored at the moment, so no further line is to be sent."""
 
-    async def read(self, span: Span) -> bytes: ...
+    async def read(self, span: ByteRange) -> bytes: ...
 
     def finish(self, result: LineResult) -> None: ...
 
@@ -36,7 +36,7 @@ class LineSource(Protocol):
 @define(eq=False)
 class Line:
     source: LineSource
-    span: Span
+    span: ByteRange
     crashes: list[tuple[Target, str]] = field(factory=list)
     """Those that happened while it ran."""
     failures: int = 0
@@ -93,4 +93,4 @@ class Backlog:
             parts.appendleft((source, spans, at + 2))
         if parts:
             self._by_key[key] = parts
-        return Line(source, Span(spans[at], spans[at + 1]))
+        return Line(source, ByteRange(spans[at], spans[at + 1]))

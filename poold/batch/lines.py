@@ -50,7 +50,7 @@ class _Unusable(Exception):
         self.code, self.message, self.param = code, message, param
 
 
-class Span(NamedTuple):
+class ByteRange(NamedTuple):
     """Where a line is in its file."""
 
     offset: int
@@ -99,14 +99,14 @@ def index_lines(
     return index
 
 
-def numbered_lines(file: BinaryIO) -> Iterator[tuple[int, Span, bytes]]:
+def numbered_lines(file: BinaryIO) -> Iterator[tuple[int, ByteRange, bytes]]:
     """Empty lines are counted, and left out. A byte order mark may begin any line, since files get joined."""
     number = end = 0
     while raw := file.readline(LONGEST_LINE + 1):
         number, end = number + 1, end + len(raw)
         data = raw.removeprefix(codecs.BOM_UTF8)
         if data and not data.isspace():
-            yield number, Span(end - len(data), len(data)), data
+            yield number, ByteRange(end - len(data), len(data)), data
 
 
 def _checked(data: bytes, url: str, *, is_first: bool) -> tuple[str, str]:

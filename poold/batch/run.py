@@ -12,7 +12,7 @@ from attrs import evolve, frozen
 from poold.batch.feeder import Feeder
 from poold.batch.files import Files, disk_errors
 from poold.batch.folder import new_id
-from poold.batch.lines import LineIndex, Span, id_of_result, index_lines, numbered_lines, parse_line, result_line
+from poold.batch.lines import ByteRange, LineIndex, id_of_result, index_lines, numbered_lines, parse_line, result_line
 from poold.batch.results import LineResult, Results
 from poold.config.schema import BatchConfig
 from poold.domain.access import KeySpec, is_reserved
@@ -83,7 +83,7 @@ class BatchRun:
             view, seconds_left=round(self._unanswered * (time.monotonic() - since) / answered) if answered else None
         )
 
-    async def read(self, span: Span) -> bytes:
+    async def read(self, span: ByteRange) -> bytes:
         with disk_errors(self._folder):
             return await asyncio.to_thread(self._folder.read, self._stored.input, *span)
 
