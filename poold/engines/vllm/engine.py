@@ -138,10 +138,10 @@ class Vllm(VllmCompatible):
     async def _read(self, spec: ModelSpec, package: install.Package, progress: Progress | None) -> ModelFacts:
         try:
             files = await self._files(spec, progress)
-        except EngineFailure:
+        except EngineFailure as failure:
             if self._runtime(spec).command and not spec.model_path:
                 # A wrapper may have its own source of models.
-                return ModelFacts()
+                return ModelFacts(advice=(f"{failure.message} It is left to vLLM's command to find the model.",))
             raise
         if progress:
             (self._offline.add if files.offline else self._offline.discard)(spec.source)

@@ -29,7 +29,11 @@ class Plans:
     async def of(self, spec: ModelSpec) -> m.PlanView:
         if record := self._registry.models.get(spec.alias):
             spec = spec.with_secrets_of(record.spec)
-        plan = await self._placed(spec, await self._controller.surveyor.within(spec, PLAN_SURVEY_S, fresh=True))
+        survey = await self._controller.surveyor.within(spec, PLAN_SURVEY_S, fresh=True)
+        plan = await self._placed(spec, survey)
+        if plan.fits and spec.rules.has_files(spec) and not (survey.facts.weights_bytes or survey.warnings):
+            doubt = f"The files of {spec.source} could not be read, so nothing shows that it exists or fits."
+            plan = evolve(plan, warnings=(*plan.warnings, doubt))
         return evolve(plan, taken=self._why_taken(spec))
 
     async def of_change(self, old: ModelSpec, new: ModelSpec) -> ChangePlan:
