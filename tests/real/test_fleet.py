@@ -34,7 +34,9 @@ async def test_an_adapter_is_added_replaced_and_removed_under_load(real, tmp_pat
 
     original, pids, is_done = real.config["models"][CHAT]["loras"], pids_of(await real.model(CHAT)), False
     first, second = (write_adapter(tmp_path / str(seed), seed=seed) for seed in (1, 2))
-    clients = asyncio.gather(client(CHAT), client(ADAPTER))
+    plain = await text_of(CHAT)
+    # On a CPU, vLLM applies an adapter also to the base model's requests in the same batch. So only adapters run here.
+    clients = asyncio.gather(client(ADAPTER), client(ADAPTER))
     try:
         await set_adapters(new=first, reference=second)
         texts = await text_of("new"), await text_of("reference")
@@ -50,7 +52,7 @@ async def test_an_adapter_is_added_replaced_and_removed_under_load(real, tmp_pat
         is_done = True
         await clients
     assert (await real.chat("new")).status == 404
-    assert pids_of(await real.model(CHAT)) == pids
+    assert (await text_of(CHAT), pids_of(await real.model(CHAT))) == (plain, pids)
 
 
 @pytest.mark.skipif(not os.environ.get("TEST_SEVERAL_HOSTS"), reason="It takes minutes. `make test-hosts` runs it.")
