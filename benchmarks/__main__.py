@@ -19,6 +19,7 @@ WITHOUT_TRACE = (
     "restarts",
     "history",
     "batches",
+    "dashboard",
 )
 
 

@@ -7,7 +7,9 @@ from tests.support.stand_ins.hub import Hub
 
 @pytest.fixture
 async def hub(aiohttp_server, tmp_path):
-    return await Hub.serve(aiohttp_server, tmp_path)
+    yield (made := await Hub.serve(aiohttp_server, tmp_path))
+    made.may_finish.set()
+    made.may_answer.set()
 
 
 @pytest.fixture

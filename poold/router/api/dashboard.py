@@ -11,6 +11,8 @@ from poold.domain.wire.messages import Nothing
 from poold.router.api.form import model_form
 from poold.router.metrics import RouterMetrics
 
+_AT_ONCE_S = 0.002
+
 
 class DashboardService(ops.Service):
     def __init__(self, metrics: RouterMetrics) -> None:
@@ -52,6 +54,9 @@ def _request_of(number: int, ended: float, entry: Mapping[str, Any]) -> v.Recent
     """An entry's times all count from the request's arrival, and its `queue_s` includes the wake."""
     waited_s = min(entry["queue_s"], entry["duration_s"])
     wake_s, first_byte_s = min(entry["wake_s"], waited_s), max(entry["ttft_s"] or entry["duration_s"], waited_s)
+    if entry["completion_tokens"] > 1 and entry["duration_s"] - first_byte_s < _AT_ONCE_S:
+        # A reply that came whole shows no first token, so all its time counts as generation.
+        first_byte_s = waited_s
     return v.RecentRequest(
         number=number,
         ended=ended,

@@ -3,7 +3,7 @@
 import pytest
 from playwright.async_api import expect
 
-from tests.support.browser import MARKUP, button, fill, open_tab, says_why_not
+from tests.e2e.dashboard.browser import MARKUP, button, fill, open_tab, says_why_not
 
 pytestmark = pytest.mark.slow
 

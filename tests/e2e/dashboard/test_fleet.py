@@ -6,7 +6,7 @@ import signal
 import pytest
 from playwright.async_api import expect
 
-from tests.support.browser import (
+from tests.e2e.dashboard.browser import (
     MARKUP,
     PHONE,
     button,
@@ -119,11 +119,9 @@ async def test_weights_are_downloaded_ahead_and_removed(nodes, visit, hub, hub_h
     await button(page, "Download").click()
     await fill(page, Model="org/open")
     await button(page, "Start").click()
-    await expect(row(page, "org/open")).to_contain_text("downloading")
-    await expect(page.get_by_role("button", name="Remove org/open").first).to_be_disabled()
+    await expect(row(page, "org/open").filter(has_text="downloading").get_by_role("button")).to_be_disabled()
     hub.may_finish.set()
-    await expect(row(page, "org/open").filter(has_not_text="downloading")).to_contain_text("24 MiB")
-    await expect(row(page, "org/open")).to_have_count(1)
+    await expect(page.get_by_text("1 set of weights, with 24 MiB")).to_be_visible()
     await confirm(page, "Remove org/open from node-1")
     await expect(page.get_by_text("No host holds any weights.")).to_be_visible()
     await confirm(page, "Prune weights")

@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 from playwright.async_api import expect
 
-from tests.support.browser import (
+from tests.e2e.dashboard.browser import (
     PHONE,
     TWO_GPUS,
     button,

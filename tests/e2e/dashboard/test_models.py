@@ -7,7 +7,7 @@ import sys
 import pytest
 from playwright.async_api import expect
 
-from tests.support.browser import (
+from tests.e2e.dashboard.browser import (
     TWO_GPUS,
     button,
     confirm,
@@ -59,7 +59,7 @@ async def test_a_model_is_added_pinned_moved_about_and_deleted(nodes, visit):
 
     await listed.get_by_role("link").click()
     assert page.url.endswith("#models/org%2Fm%3Av1")
-    await expect(region(page, "Sizing")).to_contain_text("50% of each device")
+    await expect(region(page, "Sizing")).to_contain_text("12.0 GiB (0.50) on each device")
     await expect(
         region(page, "Waits and speed").get_by_role("img", name=re.compile("First token: at most [1-9]"))
     ).to_be_attached()
@@ -91,8 +91,10 @@ async def test_a_model_is_added_pinned_moved_about_and_deleted(nodes, visit):
     await expect(page.get_by_text("There are no models yet.")).to_be_visible()
 
 
-async def test_an_edit_shows_its_plan_notices_a_rival_and_reports_a_rollback(nodes, visit):
-    node = await nodes(models={"filed": {"fake": True, "min_replicas": 0}}, **TWO_GPUS)
+async def test_an_edit_shows_its_plan_notices_a_rival_and_reports_a_failure(nodes, visit):
+    node = await nodes(
+        models={"filed": {"fake": True, "min_replicas": 0}}, worker=TWO_GPUS["worker"] | {"crash_limit": 1}
+    )
     first = await node.register("m", memory_gib=4, env={"TOKEN": "a-secret-value"}, sleep={"level1_after_s": 500})
     page = await visit(node, "#models/m")
     await button(page, "Edit").click()
@@ -117,7 +119,7 @@ async def test_an_edit_shows_its_plan_notices_a_rival_and_reports_a_rollback(nod
     await fill(page, Flags="--fake-fail-start\nerror: unrecognized arguments")
     await expect(plan_of(page)).to_contain_text(re.compile("args .* restarts.*1 instance will restart"))
     await button(page, "Save").click()
-    await expect(toast(page, "Version 4 of m cannot start, so version 3 serves again", "bad")).to_be_visible()
+    await expect(toast(page, "m gets no new engine, so its old one serves on.", "bad")).to_be_visible()
     await expect(region(page, "History")).to_contain_text("priority 0 → 7")
     await confirm(page, "Roll back m to version 1")
     await node.model_when("m", lambda model: model["priority"] == 0)

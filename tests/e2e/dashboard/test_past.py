@@ -8,7 +8,7 @@ import sys
 import pytest
 from playwright.async_api import expect
 
-from tests.support.browser import MARKUP, open_tab, region, row
+from tests.e2e.dashboard.browser import MARKUP, open_tab, region, row
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.async_api import expect
 
-from tests.support.browser import button, confirm, fill, open_tab, region, row, says_why_not
+from tests.e2e.dashboard.browser import button, confirm, fill, open_tab, region, row, says_why_not
 
 pytestmark = pytest.mark.slow
 

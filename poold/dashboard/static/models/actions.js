@@ -22,6 +22,8 @@ function outcomeOfStart(alias, isNew) {
   const isRising = (each) => ["starting", "waking"].includes(each.activity) && tone !== "bad";
   if (model.status === "STARTING" || replicas.some(isRising)) return null;
   const state = word.includes(" of ") ? `has ${word}` : tone === "asleep" ? "is asleep" : `is ${word.toLowerCase()}`;
+  if (model.error && model.status === "RUNNING" && replicas.some((each) => each.is_outdated))
+    return [`${alias} gets no new engine, so its old one serves on. ${model.error}`, "bad"];
   if (model.error)
     return [`${alias} ${word === "Failed" ? "has failed" : state}. ${model.error}`, tone === "bad" ? "bad" : "warn"];
   if (model.status === "RUNNING" && tone !== "bad" && !replicas.every(isNew)) return null;

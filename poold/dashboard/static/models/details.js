@@ -35,7 +35,6 @@ export function sizing(view) {
         "span.muted",
         {},
         facts(
-          allocation.fraction && `${number(100 * allocation.fraction)}% of each device`,
           profile?.max_model_len && `context of ${number(profile.max_model_len)} tokens`,
           allocation.cache_bytes && `cache of ${gib(allocation.cache_bytes)}`,
         ),

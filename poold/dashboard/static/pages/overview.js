@@ -47,8 +47,13 @@ export function overviewPage() {
     "div.overview",
     {},
     figures,
-    h("div.stack", {}, card("Models", [search, add], models), card("GPUs", legend(), hosts)),
-    card("Recent events", h("a", { href: "#events" }, "All events"), events),
+    card("Models", [search, add], models),
+    h(
+      "div.stack",
+      {},
+      card("GPUs", legend(), hosts),
+      card("Recent events", h("a", { href: "#events" }, "All events"), events),
+    ),
   );
   return { element, update };
 }

@@ -12,7 +12,7 @@ const HEIGHTS = {
   awake: 18,
   waking: 18,
   starting: 18,
-  failed: 18,
+  failed: 5,
   paused: 11,
   sleep1: 8,
   sleep2: 5,

@@ -22,7 +22,11 @@ export const field = (label, input, hint) =>
 export const card = (title, tools, ...body) =>
   h("section.card", { "aria-label": title }, h("header", {}, h("h2", {}, title), h("div.row", {}, tools)), body);
 
-export const modelLink = (alias) => h("a", { href: `#models/${encodeURIComponent(alias)}` }, alias);
+export function modelLink(alias) {
+  const cut = alias.indexOf("/") + 1;
+  const parts = [cut > 0 && h("span.owner", {}, alias.slice(0, cut)), h("span", {}, alias.slice(cut))];
+  return h("a", { href: `#models/${encodeURIComponent(alias)}`, title: alias, "aria-label": alias }, parts);
+}
 
 export const searchBox = (label) =>
   h("input", { type: "search", placeholder: "Filter", "aria-label": label, maxlength: 200, oninput: redraw });
