@@ -31,7 +31,7 @@ Planned = Callable[[Iterable[SimulatedInstance]], None]
 
 
 class GpuGroup:
-    """The GPUs of one host that must be planned together. Nothing in one group affects the plan of another."""
+    """The GPUs of one host that must be planned together. Groups share nothing but the sleepers' RAM."""
 
     ram_bytes = _AMPLE_RAM
 
@@ -47,6 +47,9 @@ class GpuGroup:
             changed=self.kick,
             load_changed=self._load_changed,
         )
+        self.others: list[GpuGroup] = []
+        """The groups with which it shares a limited RAM."""
+        self._ram_held = 0
         self._empty = self.scheduler.ledger()
         self._sleep = config.sleep
         self._clock = clock
@@ -64,9 +67,9 @@ class GpuGroup:
         """Building reports is slow, so each is cached until the instance or its rivals change."""
         now = self._clock.time
         occupant, (rivals, holdup) = self._view(instance), self._obstacles(instance)
-        last = instance.reported
+        last, contested = instance.reported, instance.id in self.scheduler.decision.contested
         stands = last and last.view is occupant and now - last.at < _STATS_VALID_S
-        if last and stands and (last.report.rivals, last.report.holdup) == (rivals, holdup):
+        if last and stands and _obstacles_in(last.report) == (rivals, holdup, contested):
             return last.report
         report = report_of(
             instance,
@@ -78,6 +81,7 @@ class GpuGroup:
             rivals=rivals,
             holdup=holdup,
             now=now,
+            contested=contested,
         )
         instance.reported = Reported(report, occupant, now)
         return report
@@ -94,7 +98,8 @@ class GpuGroup:
 
     def _ledger(self) -> Ledger:
         occupants = {each.id: each.view or self._view(each) for each in self.instances.values()}
-        return evolve(self._empty, occupants=occupants)
+        ram = self._empty.ram_budget - sum(each._ram_held for each in self.others)
+        return evolve(self._empty, occupants=occupants, ram_budget=ram)
 
     def _load_changed(self, instance: Instance) -> None:
         if not instance.slots.inflight:
@@ -105,6 +110,8 @@ class GpuGroup:
     def _plan(self) -> None:
         self._kicked = False
         self._review_at = self.scheduler.act(self._ledger(), self._clock.time) or math.inf
+        if self.others:
+            self._ram_held = sum(each.ram for each in map(self._view, self.instances.values()) if each.holds_ram)
         self._set_timer()
         self._known.clear()
         self._planned(self.instances.values())
@@ -129,9 +136,12 @@ class SimulatedHost:
     ) -> None:
         size = int(scenario.gpu_gib * GIB)
         devices = [Device(index=index, kind=DeviceKind.SIMULATED, total_bytes=size) for index in range(gpus)]
-        groups = [devices] if _gpus_are_linked(scenario) else [[device] for device in devices]
+        are_linked = any(spec.fewest_gpus > 1 for spec in scenario.models.values())
+        groups = [devices] if are_linked else [[device] for device in devices]
         self.id = name
         self._groups = [GpuGroup(group, scenario, clock, planned) for group in groups]
+        for group in self._groups if scenario.config.worker.sleep_ram_gib is not None else ():
+            group.others = [each for each in self._groups if each is not group]
         self._base = HostReport(
             worker_id=name,
             gpu_info=tuple(devices),
@@ -158,7 +168,5 @@ class SimulatedHost:
         return evolve(self._base, instances=reports)
 
 
-def _gpus_are_linked(scenario: Scenario) -> bool:
-    """Whether a host's GPUs affect each other, through a model on several of them or a limit on the sleepers' RAM."""
-    spanning = any(spec.fewest_gpus > 1 for spec in scenario.models.values())
-    return spanning or scenario.config.worker.sleep_ram_gib is not None
+def _obstacles_in(report: InstanceReport) -> tuple[tuple[str, ...], Holdup, bool]:
+    return report.rivals, report.holdup, report.contested

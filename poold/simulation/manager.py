@@ -37,6 +37,10 @@ class SimulatedModel:
     """Cached until the route may have changed."""
     ticking: bool = False
 
+    @property
+    def replicas(self) -> int:
+        return self.scale.replicas if self.scale else 0
+
     def reports(self) -> list[InstanceReport]:
         return [bay.report(instance) for instance, bay in self.instances.values()]
 
@@ -75,8 +79,9 @@ class SimulatedManager:
 
     def route(self, model: SimulatedModel) -> Route:
         if model.route is None:
-            replicas = model.scale.replicas if model.scale else 0
-            model.route = route_of(model.record.spec.alias, model.record, model.reports(), replicas, model.blocked)
+            model.route = route_of(
+                model.record.spec.alias, model.record, model.reports(), model.replicas, model.blocked
+            )
             assert model.route
         return model.route
 
@@ -140,6 +145,7 @@ class SimulatedManager:
                 survey=self._survey,
                 replaced=self._replaced,
                 may_improve=may_improve,
+                replicas_needed=lambda alias: self.models[alias].replicas,
             )
         )
         model.blocked = plan.blocked
@@ -157,7 +163,7 @@ class SimulatedManager:
 
     def _carry_out(self, model: SimulatedModel, plan: Plan) -> None:
         for stop in plan.stop:
-            model.instances[stop.instance.id][0].retire(stop.why)
+            self.models[stop.instance.model].instances[stop.instance.id][0].retire(stop.why)
             self._sites_at.pop(stop.instance.worker_id, None)
         if place := plan.place:
             model.instances[place.assignment.id] = self._hosts[place.worker_id].add(place.assignment)

@@ -85,6 +85,7 @@ class SimulatedRouter:
                 self._wait(request)
             return
         self._loads.sent[instance.id] += 1
+        self._loads.last_sent[instance.id] = self._clock.time
         lease = instance.slots.new_lease(request.key)
         if instance.slots.try_acquire(lease):
             self._serve(request, instance, lease)

@@ -120,6 +120,7 @@ def _change_key(report: HostReport) -> object:
                 each.allocation,
                 each.spec_hash,
                 each.holdup,
+                each.contested,
                 each.queued_requests > 0,
                 each.still_serving,
                 each.adapters_pending,

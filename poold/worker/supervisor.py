@@ -127,6 +127,7 @@ class Supervisor:
                     rivals=rivals,
                     holdup=holdup,
                     now=now,
+                    contested=instance.id in self.scheduler.decision.contested,
                 )
                 kept = inputs, report
             reports[alias] = kept[1]

@@ -194,6 +194,7 @@ def report_of(
     rivals: tuple[str, ...],
     holdup: Holdup,
     now: float,
+    contested: bool = False,
 ) -> InstanceReport:
     record, stats, level = instance.record, instance.stats, level_of(instance)
     # A failure is reported before a lack of room. A mistyped model has no known size, so it would seem merely too
@@ -219,6 +220,7 @@ def report_of(
         held_bytes=max(occupant.held.values(), default=0),
         stranded=no_room is not None,
         rivals=rivals,
+        contested=contested,
         holdup=Holdup.NOTHING if instance.overtime else holdup,
         port=record.port,
         pid=record.process.pid if record.process else None,

@@ -12,6 +12,9 @@ _BY_LEVEL = {Level.ACTIVE: AWAKE, Level.SLEEP_1: SLEEP_1, Level.SLEEP_2: SLEEP_2
 def activity_of(instance: InstanceReport) -> str:
     if instance.leaving:
         return STOPPING
+    if instance.status is Status.STARTING and instance.pid is None and instance.rivals:
+        # Its start has not begun, and a spare may wait long for a quiet moment.
+        return UNLOADED
     if instance.status is not Status.RUNNING:
         return FAILED if instance.status is Status.ERROR else STARTING
     if instance.detail == WAKING:

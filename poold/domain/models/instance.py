@@ -154,6 +154,8 @@ class InstanceReport:
     rivals: tuple[str, ...] = ()
     """The awake instances that may have to be evicted before this one can wake."""
     holdup: Holdup = Holdup.NOTHING
+    contested: bool = False
+    """It is busy, and a neighbour waits for its GPUs."""
     port: int | None = None
     pid: int | None = None
 

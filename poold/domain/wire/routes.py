@@ -34,6 +34,7 @@ class Target:
     capacity: int
     rivals: tuple[str, ...] = ()
     holdup: Holdup = Holdup.NOTHING
+    contested: bool = False
     loras: tuple[str, ...] = ()
     """The adapters of this instance. They differ from the model's while its engines are being replaced."""
     spare: bool = False

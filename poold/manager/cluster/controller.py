@@ -245,6 +245,7 @@ class Controller:
                     failed_on=state.failed_on.keys(),
                     batch_replicas=state.batch_replicas,
                     adapter_rank=adapter_rank,
+                    replicas_needed=self._replicas_needed,
                 )
             )
         self._report_pending(alias, plan.blocked)
@@ -258,6 +259,10 @@ class Controller:
         if record is None and not instances:
             del self._states[alias]
             self._courier.forget(alias)
+
+    def _replicas_needed(self, alias: str) -> float:
+        state = self._states.get(alias)
+        return max(state.scale.replicas, state.batch_replicas) if state and state.scale else math.inf
 
     def _schedule(self, alias: str, record: ModelRecord | None, scale: autoscaler.Scale, *, improved: bool) -> None:
         """Note when to look at the model again, if nothing changes."""

@@ -86,10 +86,10 @@ class Courier:
             for gone in (part for part in stop.instance.parts if not part.leaving):
                 stopping.add(gone.id)
                 if not takes_no_orders(gone):
-                    message = f"removed {alias} from {gone.worker_id}: {stop.why}"
-                    self._events.emit(EventKind.REMOVED, message, model=alias, worker_id=gone.worker_id)
+                    message = f"removed {gone.model} from {gone.worker_id}: {stop.why}"
+                    self._events.emit(EventKind.REMOVED, message, model=gone.model, worker_id=gone.worker_id)
                     fleet.expect_stop(gone)
-                    self.send(gone.worker_id, alias, stop=[gone.id], why=stop.why)
+                    self.send(gone.worker_id, gone.model, stop=[gone.id], why=stop.why)
                 elif plan.place and plan.place.assignment.replaces == stop.instance.id:
                     # The replacement needs the room of the instance that could not be stopped.
                     plan.place = None

@@ -45,6 +45,7 @@ def route_of(
             capacity=each.capacity,
             rivals=each.rivals,
             holdup=each.holdup,
+            contested=each.contested,
             loras=each.loras,
             takes_batches=each.batch_requests is not None,
             spare=record is not None and place >= max(replicas, 1),

@@ -85,6 +85,11 @@ class Site:
         )
         return evolve(self, report=evolve(self.report, gpu_info=tuple(devices))) if taken else self
 
+    def only(self, devices: Collection[int]) -> "Site":
+        """The site with all its other devices drained."""
+        others = frozenset(each.index for each in self.report.gpu_info if each.index not in devices)
+        return evolve(self, lent=self.lent | others) if devices else evolve(self, draining=True)
+
     def mismatch(self, spec: ModelSpec) -> str | None:
         """Why this worker cannot run the spec, or None if it can."""
         if spec.worker_id not in (None, self.id):

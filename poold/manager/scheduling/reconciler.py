@@ -3,8 +3,9 @@
 It places at most one instance at a time, since each placement changes the pool that the next one sees.
 """
 
+import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from attrs import define, evolve, field, frozen
 
@@ -13,11 +14,11 @@ from poold.domain.models.instance import Assignment, InstanceReport, Level, Stat
 from poold.manager.scheduling.autoscaler import Scale
 from poold.manager.scheduling.groups import assignments_for, is_whole
 from poold.manager.scheduling.placement import Offer, Site, Survey, most_free, place
+from poold.manager.scheduling.spares import QUIET_HEAT, SpareFinder, heat_at
 from poold.manager.state.records import ModelRecord
 
 COLLISIONS_TO_PART = 3
-# This is a third of the heat at which a model gets a spare, so that spares do not flap.
-_QUIET_HEAT = 0.01
+_COLLISIONS_FOR_A_SPARE = 2
 # A replica for a batch goes only where the models that it would evict are less busy than this.
 _IDLE_HEAT = 0.1
 
@@ -68,6 +69,8 @@ class ModelSnapshot:
     batch_replicas: int = 0
     adapter_rank: int | None = None
     """Set if the adapters have been read and are good. An engine with this rank takes them while it runs."""
+    replicas_needed: Callable[[str], float] = lambda _: math.inf
+    """For any model. Its further replicas may be stopped to make room for a spare of this one."""
 
 
 def reconcile(situation: ModelSnapshot) -> Plan:
@@ -261,7 +264,7 @@ class _Reconciler:
             crowded_out = each.pid is None and each.rivals and each.status is not Status.ERROR
             neighbours = {other.id: other for space in spaces for other in space.tenants if other.id != each.id}
             heat = sum(other.heat for other in neighbours.values() if other.id not in self._snapshot.replaced)
-            colliding = heat and each.collisions >= COLLISIONS_TO_PART
+            collisions = min(other.collisions for other in self._current) if heat else 0
             if each.stranded or each.lacks_memory:
                 self._move(each, "it no longer fits there", lambda _: True)
             elif crowded_out and share <= most_free(sites.values()):
@@ -269,43 +272,72 @@ class _Reconciler:
             elif self._is_surplus(each) and any(space.is_full_of_sleepers(share) for space in spaces):
                 self._plan.stop.append(Stop(each, "the model is quiet, and another may need the room of this spare"))
                 return
-            elif colliding and all(other.collisions >= COLLISIONS_TO_PART for other in self._current):
+            elif len(self._current) < self._most:
+                if collisions >= _COLLISIONS_FOR_A_SPARE and all(other.pid for other in self._current):
+                    self._add_spare(each, share)
+            elif collisions >= COLLISIONS_TO_PART:
                 self._separate(each, heat)
             if self._plan.place:
                 return
 
     def _is_surplus(self, instance: InstanceReport) -> bool:
-        quiet = sum(each.heat for each in self._current) < _QUIET_HEAT
+        quiet = sum(each.heat for each in self._current) < QUIET_HEAT
         spare = len(self._current) > max(self._worth_keeping, 1) and all(each.pid for each in self._current)
         settled = all(each.status is Status.RUNNING and not each.load for each in self._current)
         return quiet and spare and settled and instance.asleep
 
-    def _separate(self, instance: InstanceReport, heat: float) -> None:
-        another = len(self._current) < self._most
+    def _add_spare(self, like: InstanceReport, share: int) -> None:
+        """Its start gives way to every request, so it makes nobody wait."""
+        snapshot = self._snapshot
+        if (survey := snapshot.survey()) is None:
+            return
+        finder = SpareFinder(
+            snapshot.sites.values(),
+            lambda each: snapshot.replicas_needed(each.model) if each.owner == snapshot.store_id else math.inf,
+        )
+        openings = finder.openings(self._spec, len(like.allocation.devices), share)
+        if not openings:
+            return
+        sites = [
+            site.only(openings[site.id].devices if site.id in openings else ()) for site in snapshot.sites.values()
+        ]
+        displaced = {each.id for opening in openings.values() for each in opening.displaced}
+        offers = self._offers(like, survey, sites, displaced)
+        if offer := min(offers, key=lambda each: openings[each.site.id].cost, default=None):
+            # A sleeper that is not a spare stays, until its worker unloads it for the room.
+            gone = {each.id: each for part in (offer, *offer.others) for each in openings[part.site.id].displaced}
+            why = f"a spare of {self._spec.alias} needs its room more"
+            self._plan.stop += [Stop(each, why) for each in gone.values() if finder.is_spare(each)]
+            self._place(offer, survey, f"it keeps colliding on {like.worker_id}", None)
 
+    def _separate(self, instance: InstanceReport, heat: float) -> None:
         def is_worth_a_start(offer: Offer) -> bool:
-            # The start of a spare gives way to every request, so it makes nobody wait. That of a move may not.
-            there, cost_s = (offer.rank.heat, 0) if another else (_heat_at(offer), instance.start_s or 0)
+            there = heat_at(offer)
             # The waits of the last half hour stand for those of the next.
             saved_s = instance.turn_waits_s * (1 - there / heat)
-            return there < heat / 2 and saved_s >= cost_s and not offer.rank.must_unload
+            return there < heat / 2 and saved_s >= (instance.start_s or 0) and not offer.rank.must_unload
 
-        self._move(instance, "it keeps colliding", is_worth_a_start, keep=another)
+        self._move(instance, "it keeps colliding", is_worth_a_start)
 
-    def _move(self, old: InstanceReport, why: str, good: Callable[[Offer], bool], *, keep: bool = False) -> None:
+    def _move(self, old: InstanceReport, why: str, good: Callable[[Offer], bool]) -> None:
         if (survey := self._snapshot.survey()) is None:
             return
-        sites: Collection[Site] = self._snapshot.sites.values()
+        if offer := next(filter(good, self._offers(old, survey, self._snapshot.sites.values())), None):
+            self._place(offer, survey, f"{why} on {old.worker_id}", old)
+
+    def _offers(
+        self, old: InstanceReport, survey: Survey, sites: Collection[Site], without: Collection[str] = ()
+    ) -> Iterator[Offer]:
+        """The other places in which the model would serve as well as it does in this one, the best first."""
         if failed_on := self._snapshot.failed_on:
             sites = [site.without_devices([at for worker, at in failed_on if worker == site.id]) for site in sites]
         must_move = old.stranded or old.lacks_memory
-        for offer in place(self._spec, survey, sites).offers:
+        for offer in place(self._spec, survey, sites, without).offers:
             # A download is not worth it for an instance that nobody is asking for.
             costly = offer.rank.lacks_engine or (offer.rank.lacks_weights and old.pid is None and not must_move)
             shrunk = (offer.fit.allocation.max_model_len or 1 << 60) < (old.allocation.max_model_len or 1 << 60)
-            if good(offer) and not (costly or offer.fit.crowding.has_replica or (shrunk and not must_move)):
-                self._place(offer, survey, f"{why} on {old.worker_id}", None if keep else old)
-                return
+            if not (costly or offer.fit.crowding.has_replica or (shrunk and not must_move)):
+                yield offer
 
     def _place(self, offer: Offer, survey: Survey, why: str, old: InstanceReport | None, *, warm: bool = True) -> None:
         dormant = old is not None and old.status is Status.RUNNING and old.pid is None
@@ -338,20 +370,6 @@ class _Reconciler:
             commit=self._record.commit,
             on_trial=self._record.fallback is not None,
         )
-
-
-def _heat_at(offer: Offer) -> float:
-    """The heat of the models that would take turns with the new instance.
-
-    The offer's rank tells only who is awake at this moment, and between two turns nobody is.
-    """
-    rivals: dict[str, float] = {}
-    for space in (each for each in offer.spaces if each.device.index in offer.fit.devices):
-        in_use = [each for each in space.tenants if each.heat >= _QUIET_HEAT and not each.always_on]
-        fraction = offer.fit.allocation.fraction + sum(each.allocation.fraction for each in in_use)
-        if space.device.share(fraction) > space.room:
-            rivals |= {each.id: each.heat for each in in_use}
-    return max(sum(rivals.values()), offer.rank.heat)
 
 
 def _is_cramped(beside: Offer, instead: Offer) -> bool:

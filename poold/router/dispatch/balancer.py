@@ -19,13 +19,15 @@ class Wait(IntEnum):
     NOTHING = 0
     NOTHING_BUT_SPARE = 1
     A_WAKE = 2
-    A_SLOT = 3
-    A_BUSY_NEIGHBOUR = 4
-    A_TURN = 5
-    A_START_UNDER_WAY = 6
-    A_COLD_START = 7
-    A_RECOVERY = 8
-    A_REPAIR = 9
+    NOTHING_BUT_CONTESTED = 3
+    """The request would run at once, but would keep a waiting neighbour off the GPU for longer."""
+    A_SLOT = 4
+    A_BUSY_NEIGHBOUR = 5
+    A_TURN = 6
+    A_START_UNDER_WAY = 7
+    A_COLD_START = 8
+    A_RECOVERY = 9
+    A_REPAIR = 10
 
 
 @define
@@ -39,6 +41,8 @@ class Loads:
     """Instances and workers that have just failed."""
     latency_ms: Mapping[str, int] = field(factory=dict)
     """By worker."""
+    last_sent: dict[str, float] = field(factory=dict)
+    """When each instance that was used lately got its last request."""
 
 
 def wait_at(target: Target, loads: Loads) -> Wait:
@@ -53,9 +57,11 @@ def wait_at(target: Target, loads: Loads) -> Wait:
         # If requests wait although this router has not filled the instance, other routers have, or it is yielding.
         if full or loads.waiting[target.id]:
             return Wait.A_SLOT
+        if target.contested:
+            return Wait.NOTHING_BUT_CONTESTED
         return Wait.NOTHING_BUT_SPARE if target.spare else Wait.NOTHING
     if target.readiness is Readiness.ASLEEP:
-        if any(loads.sent[rival] for rival in target.rivals):
+        if target.contested or any(loads.sent[rival] for rival in target.rivals):
             return Wait.A_BUSY_NEIGHBOUR
         return Wait.A_SLOT if full else Wait.A_WAKE
     return Wait.A_START_UNDER_WAY if target.readiness is Readiness.STARTING else Wait.A_COLD_START
@@ -72,6 +78,8 @@ def soonest(targets: Sequence[Target], loads: Loads) -> tuple[Wait, list[Target]
         key=lambda target: (
             sign * loads.sent[target.id] / target.capacity,
             len(target.rivals),
+            # The longer a rival has been quiet, the less likely it is to want its GPU back soon.
+            max([loads.last_sent.get(rival, 0) for rival in target.rivals]) if target.rivals else 0,
             loads.latency_ms.get(target.worker_id, 0),
         ),
     )
@@ -87,7 +95,7 @@ def in_turn(targets: Sequence[Target], loads: Loads, turn: int) -> tuple[Wait, l
 def worth_leaving(targets: Sequence[Target], loads: Loads) -> tuple[set[str], int]:
     """The instances whose waiting requests would be answered sooner by others, and how many those can take."""
     wait, best = soonest(targets, loads)
-    if wait <= Wait.A_WAKE:
+    if wait <= Wait.NOTHING_BUT_CONTESTED:
         worse = {target.id for target in targets if wait_at(target, loads) > wait}
     elif wait is Wait.A_BUSY_NEIGHBOUR:
         worse = {target.id for target in targets if target.holdup}

@@ -28,6 +28,7 @@ _MAX_CRASHES_AS_BYSTANDER = 10
 _RECHECK_S = 0.25
 _DEMAND_GAP_S = 1
 _REBALANCE_EVERY_S = 1
+_LAST_SENT_KEPT_S = 600
 
 # The instance is gone or out of reach, and the routes will soon say so.
 _TRANSIENT = (Code.WORKER_UNAVAILABLE, Code.MODEL_NOT_FOUND, Code.MODEL_NOT_READY)
@@ -93,6 +94,7 @@ class Dispatcher:
         self._turn = 0
         table.listeners.append(self._routes_changed)
         tasks.every(_REBALANCE_EVERY_S, self._rebalance_all)
+        tasks.every(_LAST_SENT_KEPT_S, self._forget_unused)
 
     async def run(self, job: DispatchJob, name: str, route: Route) -> Answer:
         failures = _Failures()
@@ -183,6 +185,7 @@ class Dispatcher:
         job.begin_attempt(target, route.alias)
         link.exchanges.add(job)
         self.loads.sent[target.id] += 1
+        self.loads.last_sent[target.id] = job.sent_at
         try:
             if job.stream.writes:
                 answer = await job.writer.attempt(_continue(job, link.backend, target, call))
@@ -277,6 +280,10 @@ class Dispatcher:
         """Runs on a timer, since no event marks the end of an ejection."""
         for alias in list(self._waiting):
             self._rebalance(alias)
+
+    async def _forget_unused(self) -> None:
+        oldest = time.monotonic() - _LAST_SENT_KEPT_S
+        self.loads.last_sent = {instance: at for instance, at in self.loads.last_sent.items() if at > oldest}
 
     def _routes_changed(self, aliases: Collection[str]) -> None:
         for alias in aliases:

@@ -38,6 +38,8 @@ class Decision:
     """The yielding instances that serve on, since a request that cannot be paused holds the GPU in any case."""
     yield_to: dict[str, Level] = field(factory=dict)
     """The members of groups that have to ask rank 0 to take them to a level."""
+    contested: set[str] = field(factory=set)
+    """The busy instances for whose turn to end a neighbour waits."""
 
     def review_by(self, moment: float | None) -> None:
         if moment is not None and moment < (self.review_at or math.inf):

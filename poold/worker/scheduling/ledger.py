@@ -144,6 +144,8 @@ class Ledger:
     occupants: dict[str, Occupant]
     _active: dict[str, Occupant] = field(init=False, eq=False, repr=False)
     """The occupants that can affect another. A host may have hundreds more, which are unloaded and not asked for."""
+    _near: dict[tuple[int, ...], list[Occupant]] = field(init=False, eq=False, repr=False, factory=dict)
+    """Those of them that touch each set of devices, filled on demand."""
 
     def __attrs_post_init__(self) -> None:
         self._active = {
@@ -161,19 +163,16 @@ class Ledger:
 
     def neighbours(self, occupant: Occupant) -> list[Occupant]:
         """The other occupants that have a process on one of this occupant's devices."""
-        return [
-            other
-            for other in self._active.values()
-            if other.level is not Level.UNLOADED and other.id != occupant.id and other.touches(occupant.shares)
-        ]
+        return [other for other in self._sharers(occupant) if other.level is not Level.UNLOADED]
 
     def movers(self, occupant: Occupant) -> list[Occupant]:
         """The other occupants that are in a transition on one of this occupant's devices."""
-        return [
-            other
-            for other in self._active.values()
-            if other.moving and other.id != occupant.id and other.touches(occupant.shares)
-        ]
+        return [other for other in self._sharers(occupant) if other.moving]
+
+    def _sharers(self, occupant: Occupant) -> list[Occupant]:
+        if (devices := tuple(occupant.shares)) not in self._near:
+            self._near[devices] = [each for each in self._active.values() if each.touches(devices)]
+        return [other for other in self._near[devices] if other.id != occupant.id]
 
     def shortfall(self, occupant: Occupant) -> dict[int, int]:
         """The bytes to free on each device before the occupant can wake. A negative number is spare room."""
@@ -212,10 +211,8 @@ class Ledger:
         since = math.inf if occupant.waiting_since is None else occupant.waiting_since
         ahead = [
             other
-            for other in self._active.values()
+            for other in self._sharers(occupant)
             if (other.loading or other.is_in_line(before=since))
-            and other.id != occupant.id
-            and other.touches(occupant.shares)
             and not (other.loading and not other.measures and self.fits(occupant))
         ]
         if any(other.loading or other.level is Level.UNLOADED for other in ahead):
@@ -253,6 +250,7 @@ class Ledger:
 
     def move(self, occupant: Occupant, level: Level) -> None:
         """Record a transition that has just been granted."""
+        self._near.clear()
         self.occupants[occupant.id] = self._active[occupant.id] = evolve(
             occupant,
             level=level,

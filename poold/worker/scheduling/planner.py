@@ -114,6 +114,7 @@ class _Planner:
         if holders := [victim for victim in victims if held_until(victim, target) > now]:
             waits[target.id] = f"waiting for {_names(holders)}, of a higher priority, to yield {label(target.shares)}"
         elif busy := [victim for victim in victims if victim.awake and victim.busy]:
+            self._decision.contested.update(victim.id for victim in busy)
             waits[target.id] = f"waiting for {_names(busy)} to yield {label(target.shares)}"
         if self._turns.have_yielded(target, evictions):
             self._begin(target, evictions)

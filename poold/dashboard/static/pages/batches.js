@@ -18,7 +18,7 @@ export function batchesPage() {
   const draw = ({ data, has_more: hasMore }) => [
     data.length
       ? table(["Batch", "State", "Progress", "#Tokens", "#Actions"], data.map(row))
-      : empty("There are no batches. Send one with poold batch, or through /v1/batches."),
+      : empty("There are no batches. Send one with poold batches submit, or through /v1/batches."),
     pager.more(hasMore ? Infinity : 0, false),
   ];
   return { element: card("Batches", [], body), update: () => patch(body, loaded(feed, draw)) };
