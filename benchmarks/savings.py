@@ -16,7 +16,7 @@ from attrs import evolve
 
 from benchmarks.harness import RESULTS
 from benchmarks.replay import compare
-from poold.config.schema import Config, SleepConfig
+from poold.config.schema import Config, WorkerConfig
 from poold.simulation import report
 from poold.simulation.outcome import Goal
 from poold.simulation.scenario import Scenario, models_for
@@ -26,30 +26,27 @@ from poold.simulation.traces import Sampling, read_trace
 
 HALF_DAY_S = 12 * 3600
 LEAD_IN_S = 3600
-TARGET_GPUS = 28
+TARGET_GPUS = 15
+TARGET_GPUS_WITH_LIMITED_RAM = 17
 SHARE = 0.85
 MAX_REPLICAS = 3
-# Chosen on the first twelve hours.
-TUNED = SleepConfig(level1_after_s=300, level2_after_s=0, unload_after_s=0, min_awake_s=0)
 
 STRETCH_S = 480
 STRETCH_GPUS = 6
 SPEED = 2
 
 
-def day(trace, sleep, from_s):
-    """The pool starts warm at `from_s`."""
-    config = Config(sleep=sleep)
-    return Scenario(
-        arrivals=[each._replace(at=each.at - from_s) for each in trace.arrivals if each.at >= from_s],
-        models=models_for(trace.models, config, SHARE, MAX_REPLICAS),
-        config=config,
-    )
+def day(trace, from_s, sleep_ram_gib=None):
+    """The pool starts warm at `from_s`, with the models that are used from then on."""
+    config = Config(worker=WorkerConfig(sleep_ram_gib=sleep_ram_gib))
+    arrivals = [each._replace(at=each.at - from_s) for each in trace.arrivals if each.at >= from_s]
+    models = models_for(sorted({each.model for each in arrivals}), config, SHARE, MAX_REPLICAS)
+    return Scenario(arrivals=arrivals, models=models, config=config)
 
 
 def stretch(trace):
     """Every third model of the minutes after noon, by their traffic, on so few GPUs that they have to compete."""
-    whole = day(trace, TUNED, HALF_DAY_S)
+    whole = day(trace, HALF_DAY_S)
     arrivals = [each for each in whole.arrivals if each.at < STRETCH_S]
     names = sorted(name for name, _ in Counter(each.model for each in arrivals).most_common()[2::3])
     return evolve(
@@ -65,7 +62,8 @@ def main(argv=None):
     parser.add_argument("--gpus", type=int, nargs="+", default=[], help="pool sizes to try, in place of a search")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--tune", action="store_true", help="run the first twelve hours only")
-    parser.add_argument("--defaults", action="store_true", help="use the default [sleep] in place of the tuned one")
+    parser.add_argument("--defaults", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--sleep-ram-gib", type=float, help="each host's RAM for sleepers, which is otherwise ample")
     parser.add_argument("--replay", action="store_true", help="compare with real daemons instead (5 minutes)")
     parser.add_argument("--out", type=Path, default=RESULTS)
     args = parser.parse_args(argv)
@@ -87,10 +85,11 @@ def main(argv=None):
         print(f"{name}, {outcome.gpus} GPUs: {outcome.on_time_percent:.2f}% on time", file=sys.stderr, flush=True)
 
     from_s, goal = (0, Goal(until_s=HALF_DAY_S)) if args.tune else (HALF_DAY_S - LEAD_IN_S, Goal(from_s=LEAD_IN_S))
-    result = study(day(trace, SleepConfig() if args.defaults else TUNED, from_s), goal, args.gpus, tell)
-    name = "savings" + "-tune" * args.tune + "-defaults" * args.defaults
-    met = result.poold.fewest is not None and result.poold.fewest <= TARGET_GPUS
-    text = f"{report.as_text(result)}\nThe target of {TARGET_GPUS} GPUs or fewer is {'met' if met else 'MISSED'}."
+    result = study(day(trace, from_s, args.sleep_ram_gib), goal, args.gpus, tell)
+    name = "savings" + "-tune" * args.tune + "-limited-ram" * bool(args.sleep_ram_gib)
+    target = TARGET_GPUS_WITH_LIMITED_RAM if args.sleep_ram_gib else TARGET_GPUS
+    met = result.poold.fewest is not None and result.poold.fewest <= target
+    text = f"{report.as_text(result)}\nThe target of {target} GPUs or fewer is {'met' if met else 'MISSED'}."
     print(text)
     (args.out / f"{name}.txt").write_text(text + "\n")
     (args.out / f"{name}.json").write_text(report.as_json(result))

@@ -111,6 +111,7 @@ class Tabletop:
             new_id=lambda: f"i{next(self._numbers)}",
             survey=lambda: survey,
             replaced={each.replaces for each in self.instances.values()},
+            replicas_needed=lambda name: self.records[name].spec.min_replicas if name in self.records else 1,
         )
         return reconcile(situation)
 

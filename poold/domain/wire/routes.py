@@ -35,6 +35,8 @@ class Target:
     rivals: tuple[str, ...] = ()
     holdup: Holdup = Holdup.NOTHING
     contested: bool = False
+    sleeps_deeply: bool = False
+    """Its wake reads the weights from disk."""
     loras: tuple[str, ...] = ()
     """The adapters of this instance. They differ from the model's while its engines are being replaced."""
     spare: bool = False

@@ -78,6 +78,7 @@ def soonest(targets: Sequence[Target], loads: Loads) -> tuple[Wait, list[Target]
         key=lambda target: (
             sign * loads.sent[target.id] / target.capacity,
             len(target.rivals),
+            target.sleeps_deeply,
             # The longer a rival has been quiet, the less likely it is to want its GPU back soon.
             max([loads.last_sent.get(rival, 0) for rival in target.rivals]) if target.rivals else 0,
             loads.latency_ms.get(target.worker_id, 0),

@@ -183,13 +183,30 @@ def fill_with_sleepers(pool, host, count):
         pool.put(spec(f"{host}{number}", memory_gib=20), host, level=Level.SLEEP_1)
 
 
-def test_a_spare_never_costs_another_model_its_sleep():
-    for sleepers, placed in ((4, True), (5, False)):
-        pool = pool_with(defined := spec(memory_gib=20, max_replicas=2), a=[24], b=[24])
-        pool.put(defined, "a", level=Level.SLEEP_1, collisions=10)
-        pool.put(spec("rival", memory_gib=20), "a", busy_share=0.5)
-        fill_with_sleepers(pool, "b", sleepers)
-        assert bool(pool.plan().place) is placed
+def colliding_beside(sleepers, **fields):
+    """m collides on a, and b holds so many sleepers. Five leave no room for another."""
+    pool = pool_with(defined := spec(memory_gib=20, max_replicas=2), a=[24], b=[24], c=[24])
+    pool.put(defined, "a", level=Level.SLEEP_1, collisions=10)
+    pool.put(spec("rival", memory_gib=20), "a", busy_share=0.5)
+    pool.put(spec("busy", memory_gib=20), "c", busy_share=0.9)
+    for number in range(sleepers):
+        pool.put(spec(f"s{number}", memory_gib=20), "b", level=Level.SLEEP_1, **fields)
+    return pool
+
+
+def test_a_spare_costs_another_model_its_only_sleeper_only_if_that_one_is_unused():
+    for sleepers, busy_share, placed in ((4, 0.02, True), (5, 0.02, False), (5, 0, True)):
+        plan = colliding_beside(sleepers, busy_share=busy_share).plan()
+        assert (plan.place and plan.place.worker_id, plan.stop) == ("b" if placed else None, [])
+
+
+def test_a_spare_takes_the_place_of_a_less_useful_one_but_not_of_a_needed_replica():
+    for least, busy_share, displaced in ((1, 0.02, True), (1, 0.09, False), (2, 0.02, False)):
+        pool = colliding_beside(4, busy_share=0.02)
+        pool.define(other := spec("other", memory_gib=20, min_replicas=least, max_replicas=2))
+        pool.put(other, "c", level=Level.SLEEP_1, busy_share=busy_share)
+        spare, plan = pool.put(other, "b", level=Level.SLEEP_1), pool.plan()
+        assert (bool(plan.place), stopped(plan)) == (displaced, [spare] * displaced)
 
 
 def test_a_new_model_takes_a_busy_neighbour_before_a_gpu_full_of_sleepers():

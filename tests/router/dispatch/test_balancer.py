@@ -23,6 +23,9 @@ def test_the_order_of_preference():
         target("awake"),
         target("spare", spare=True),
         target("asleep", Readiness.ASLEEP, rivals=("idle",)),
+        target("behind one in use", Readiness.ASLEEP, rivals=("in use",)),
+        target("on disk", Readiness.ASLEEP, rivals=("idle",), sleeps_deeply=True),
+        target("contested", contested=True),
         target("full"),
         target("behind a neighbour", Readiness.ASLEEP, rivals=("busy",)),
         target("starting", Readiness.STARTING),
@@ -30,9 +33,9 @@ def test_the_order_of_preference():
         target("ejected"),
         target("failed", Readiness.FAILED),
     ]
-    loads = Loads(sent=Counter(awake=3, full=4, busy=1), ejected={"host-ejected"})
+    loads = Loads(sent=Counter(awake=3, full=4, busy=1), ejected={"host-ejected"}, last_sent={"in use": 5})
     for at, best in enumerate(order):
-        assert soonest(order[at:][::-1], loads)[1] == [best]
+        assert soonest(order[at:][::-1], loads)[1][0] == best
 
 
 def test_latency_only_breaks_ties():
