@@ -13,7 +13,7 @@ import psutil
 from attrs import frozen
 
 from benchmarks import backend
-from benchmarks.harness import AUTHORIZATION, pinned, poold
+from benchmarks.harness import API_KEY, AUTHORIZATION, pinned, poold
 from tests.support.programs import TOOLS
 from tests.support.waiting import free_ports, until
 
@@ -44,6 +44,7 @@ class Proxy:
     url: str
     pids: tuple[int, ...]
     engines: tuple[str, ...]
+    key: str = API_KEY
 
 
 def chat(size, seed=0, **fields):
@@ -77,7 +78,8 @@ async def _serve(router, *others):
     fields = {"model_path": backend.__file__, "memory_gib": 1, "min_replicas": REPLICAS, "capacity": 10_000}
     model = await router.register(backend.MODEL, fake=False, **fields)
     engines = tuple(f"http://127.0.0.1:{instance['port']}" for instance in model["instances"])
-    return Proxy(router.url(), tuple(node.process.pid for node in (router, *others)), engines)
+    made = await router.post("/admin/keys", {"name": "bench", "budget": {"tokens": 10**15, "period": "month"}})
+    return Proxy(router.url(), tuple(node.process.pid for node in (router, *others)), engines, made["key"])
 
 
 @asynccontextmanager

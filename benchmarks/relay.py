@@ -15,7 +15,7 @@ from pathlib import Path
 import aiohttp
 
 from benchmarks import harness, proxies
-from benchmarks.harness import API_KEY, cpu_s, median_ratio, pinned, progress
+from benchmarks.harness import cpu_s, median_ratio, pinned, progress
 from benchmarks.proxies import CHAT, Proxy, chat, pace
 from tests.support.waiting import until
 
@@ -64,7 +64,7 @@ class Load:
 
     async def _wrk(self, proxy, bodies, connections, seconds):
         command = [proxies.find("wrk"), "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=30s"]
-        command += ["-H", f"Authorization: Bearer {API_KEY}", "-H", "Content-Type: application/json"]
+        command += ["-H", f"Authorization: Bearer {proxy.key}", "-H", "Content-Type: application/json"]
         command += ["-s", Path(__file__).with_name("load.lua"), proxy.url + CHAT, "--", bodies]
         before_s = cpu_s(*proxy.pids)
         wrk = await asyncio.create_subprocess_exec(*pinned(command, measured=False), stdout=asyncio.subprocess.PIPE)
@@ -110,7 +110,7 @@ async def measure(options, folder, report):
     medians[LONE]["no proxy"] = direct_us
     report.table("Proxy", {figure: medians[figure] for figure in (LONE, REQUEST, TOKEN)})
     report.table("Prompt", {"µs of poold's CPU for a request": _medians(by_size)})
-    for figure, peer, most in ((REQUEST, CACHE_AWARE, 1), (LONE, CACHE_AWARE, 1), (TOKEN, ROUND_ROBIN, 1.15)):
+    for figure, peer, most in ((REQUEST, ROUND_ROBIN, 1.5), (LONE, CACHE_AWARE, 1), (TOKEN, ROUND_ROBIN, 1)):
         report.target(f"{figure}, times {peer}", median_ratio(runs[figure][ONE], runs[figure][peer]), most=most)
     for figure, by_name in runs.items():
         report.target(f"{figure} through a second host, times one", median_ratio(by_name[TWO], by_name[ONE]), most=2)

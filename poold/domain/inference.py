@@ -71,7 +71,10 @@ class Source(Protocol):
 
 
 class Sink(Protocol):
-    """Where a stream's events go. Its methods are called from I/O callbacks and must not block."""
+    """Where a stream's events go. Its methods are called from I/O callbacks and must not block.
+
+    It may also have `write_token`, a cheaper `write` for one event that holds a token and nothing else.
+    """
 
     def queued(self) -> None:
         """The request has to wait for a slot."""

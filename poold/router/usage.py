@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 # The store writes about this many changes atomically, so a batch and its id are stored together.
 _ROWS_IN_A_BATCH = 90
+_USUAL = re.compile(rb'"usage":{"prompt_tokens":(\d+),"total_tokens":\d+,"completion_tokens":(\d+)(?:}|,"prompt_tok)')
 _PROMPT_TOKENS = re.compile(rb'"(?:prompt|input)_tokens": ?(\d+)')
 # Anthropic's input_tokens leaves these out.
 _CACHED_TOKENS = re.compile(rb'"cache_(?:read|creation)_input_tokens": ?(\d+)')
@@ -38,6 +39,8 @@ def usage_in(data: bytes, earlier: tuple[int, int] | None = None) -> tuple[int, 
     at = data.rfind(b'"usage":')
     if at < 0 and (at := data.rfind(b'"billed_units":')) < 0:
         return None
+    if usual := _USUAL.match(data, at):
+        return int(usual[1]), int(usual[2])
     prompt, completion = _PROMPT_TOKENS.search(data, at, at + 2000), _COMPLETION_TOKENS.search(data, at, at + 2000)
     if prompt is None:
         # An Anthropic stream may count its prompt only in its first event.

@@ -39,7 +39,7 @@ class AuditLog:
         if len(self._waiting) > _MAX_WAITING:
             self._warning.warn(f"The disk of {self._path} is too slow, so audit lines are being lost.")
             return
-        entry["time"] = round(time.time(), 3)
+        entry["time"] = int(time.time() * 1000) / 1000
         try:
             self._waiting += self._encoder.encode(entry)
         except UnicodeError:

@@ -26,6 +26,7 @@ _PASSED_BACK = re.compile(
     rb"|x-(?!poold-|request-id|ratelimit-|accel-|content-type-options)[\w-]+"
 )
 _ABOUT_THE_KEY = (401, 402, 403, 407, 429)
+_UNFINISHED = b'"finish_reason":null'
 _JOIN_BELOW = 64 * 1024
 _LARGEST_HELD = MIB
 
@@ -77,6 +78,8 @@ class _Attempt:
     _last = b""
     _refused = False
     _first_at = 0.0
+    _token_ending: bytes | tuple[()] = ()
+    """How this stream's events end if they hold a token and nothing else. Nothing ends with the empty tuple."""
 
     def __init__(self, head: bytes, call: Call, sink: Sink) -> None:
         self._head = head
@@ -122,6 +125,7 @@ class _Attempt:
                 self._pass_through(call.body_sink)
         elif status == 200 and kind.startswith(b"text/event-stream"):
             self._framer = sse.Framer()
+            self._write_token = getattr(self._sink, "write_token", self._sink.write)
             self._sink.attach(source)
         elif call.endpoint.open_ended and status == 200 and call.body_sink and b"json" not in kind:
             self._pass_through(call.body_sink)
@@ -140,18 +144,26 @@ class _Attempt:
             raise _Bodiless
 
     def on_data(self, data: bytes) -> None:
+        if data.endswith(self._token_ending) and data.find(b"\n") == len(data) - 2:
+            self._write_token(data)
+            return
         if not self._first_at:
             self._first_at = time.monotonic()
         if self._framer is None:
             self._take_body(data)
-        elif events := self._framer.feed(data):
+            return
+        self._token_ending = ()
+        if events := self._framer.feed(data):
             # Inside a JSON string these quotes would be escaped, so ordinary tokens never match and are not parsed.
             # `find` is twice as fast as `in`, which first tries its operand as a number.
             if events.find(b'"error"') >= 0 or events.find(b'"abort"') >= 0:
                 self._write_until_failure(events)
-            else:
-                self._last = events
-                self._sink.write(events)
+                return
+            self._last = events
+            self._sink.write(events)
+            # The framer returns the same object only if it holds nothing back.
+            if events is data:
+                self._token_ending = _token_ending_of(events)
 
     def _take_body(self, data: bytes) -> None:
         if self._body_sink:
@@ -225,6 +237,12 @@ class _Attempt:
     def _retry_after_s(self) -> int:
         seconds = self._headers.get(b"retry-after", b"")
         return int(seconds) if seconds.isdigit() and len(seconds) < 7 else 1
+
+
+def _token_ending_of(events: bytes) -> bytes | tuple[()]:
+    at = events.rfind(_UNFINISHED)
+    is_plain = at >= 0 and events.find(b"\n", at) == len(events) - 2 and events.find(b'_tokens"') < 0
+    return events[at:] if is_plain else ()
 
 
 def _decoded(body: bytes) -> Any:

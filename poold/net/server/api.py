@@ -118,7 +118,7 @@ class Api:
                 "request_id": given_request_id(request),
                 "client": request.remote,
                 "status": status,
-                "duration_s": round(time.monotonic() - began, 4),
+                "duration_s": int((time.monotonic() - began) * 10_000) / 10_000,
             }
         )
 

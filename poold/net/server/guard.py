@@ -58,6 +58,10 @@ def _is_own_name(asked: str, host: str) -> bool:
     return True
 
 
+def _is_same(key: str, secret: bytes) -> bool:
+    return hmac.compare_digest(key.encode(errors="surrogateescape"), secret)
+
+
 class Guard:
     """Admits requests that present the secret. If no secret is set, it admits all but those of foreign web pages."""
 
@@ -70,10 +74,7 @@ class Guard:
         """Returns the name of the secret."""
         if self._secret is None:
             refuse_foreign_pages(request, self._host)
-        elif not any(
-            hmac.compare_digest(key(request).encode(errors="surrogateescape"), self._secret)
-            for key in (presented_key, other_key)
-        ):
+        elif not (_is_same(presented_key(request), self._secret) or _is_same(other_key(request), self._secret)):
             message = f"This route needs {self._called}. Send it as 'Authorization: Bearer ...'."
             raise PoolError(Code.INVALID_API_KEY, message)
         return self._called if self._secret else "no key"

@@ -177,9 +177,11 @@ class Reply(Interruptible[PoolError]):
         data = b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events
         if not self.begun:
             data = self._head(200, _STREAM_HEADERS + self._framing()) + data
-        self._put(data)
-        self.wrote = True
-        if self._protocol.writing_paused:
+        protocol, self.wrote = self._protocol, True
+        transport = protocol.transport
+        if transport is not None and not transport.is_closing():
+            transport.write(data)
+        if protocol.writing_paused:
             self._fall_behind()
 
     def keep_alive(self) -> None:

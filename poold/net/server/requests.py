@@ -2,7 +2,7 @@
 
 import asyncio
 import io
-import os
+import random
 import re
 
 from aiohttp import web
@@ -81,11 +81,13 @@ def _too_large(limit_mb: float) -> PoolError:
 
 def given_request_id(request: web.BaseRequest) -> str | None:
     given = request.headers.get("X-Request-Id")
-    return given if given and _REQUEST_ID.fullmatch(given) else None
+    # The first test is much the quicker, and passes the ids that a router makes.
+    is_valid = given and ((len(given) == 24 and given.isascii() and given.isalnum()) or _REQUEST_ID.fullmatch(given))
+    return given if is_valid else None
 
 
 def request_id(request: web.BaseRequest) -> str:
-    return given_request_id(request) or os.urandom(12).hex()
+    return given_request_id(request) or f"{random.getrandbits(96):024x}"
 
 
 def engine_headers(request: web.BaseRequest, endpoint: Endpoint, identifier: str) -> bytes:

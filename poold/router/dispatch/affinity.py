@@ -5,9 +5,9 @@ by a fifth each, so even a huge prompt has few marks.
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Collection, Mapping, Sequence
-from itertools import islice
-from zlib import crc32
+from itertools import accumulate, islice, pairwise
 
 from poold.domain.wire.routes import Target
 from poold.router.admission.body import Fields
@@ -19,22 +19,19 @@ _MARKS_FOR_ONE = 50_000
 _WEAK_BELOW = 4
 _RECENT_REQUESTS = 400
 # Claude Code begins each prompt with a line that changes with every request, and that vLLM removes.
-_STAMP = re.compile(rb'.{0,100}?"x-anthropic-billing-header[^"\\]{0,1000}', re.DOTALL)
+_STAMP_NAME, _STAMP_WITHIN = b'"x-anthropic-billing-header', 128
+_STAMP = re.compile(rb'.{0,100}?%b[^"\\]{0,1000}' % _STAMP_NAME, re.DOTALL)
+_ENDS = list(accumulate(range(120), lambda end, _: end + max(end // 5, _FIRST_MARK), initial=_FIRST_MARK))
+_PIECES = [slice(start, end) for start, end in pairwise([0, *_ENDS])]
 
 
 def marks_of(model: str, fields: Fields) -> list[int]:
-    parts = [
-        part for part in (fields.system, fields.instructions, fields.messages, fields.prompt, fields.input) if part
-    ]
-    prompt = memoryview(parts[0] if len(parts) == 1 else b"".join(parts))
-    if stamp := _STAMP.match(prompt):
+    prompt = b"".join((fields.system, fields.instructions, fields.messages, fields.prompt, fields.input))
+    if prompt.find(_STAMP_NAME, 0, _STAMP_WITHIN) >= 0 and (stamp := _STAMP.match(prompt)):
         prompt = prompt[stamp.end() :]
-    marks, mark, start, end = [], crc32(model.encode()), 0, _FIRST_MARK
-    while end < len(prompt):
-        mark = crc32(prompt[start:end], mark)
-        marks.append(mark)
-        start, end = end, end + max(end // 5, _FIRST_MARK)
-    return marks
+    # Combining the pieces' hashes in this way needs no Python loop.
+    pieces = map(prompt.__getitem__, _PIECES[: bisect_left(_ENDS, len(prompt))])
+    return list(accumulate(map(hash, pieces), initial=hash(model)))[1:]
 
 
 class _SeenPrefixes:
@@ -51,7 +48,12 @@ class _SeenPrefixes:
         self.requests = 0.0
 
     def depth(self, marks: Sequence[int]) -> int:
-        return max(len(self.recent.intersection(marks)), len(self.older.intersection(marks)))
+        recent, older, depth = self.recent, self.older, 0
+        for mark in marks:
+            if mark not in recent and mark not in older:
+                break
+            depth += 1
+        return depth
 
 
 class Affinity:
@@ -70,19 +72,20 @@ class Affinity:
     ) -> Target:
         """`targets` are awake and have slots, the least loaded first."""
         by_instance = self._memories.setdefault(model, {})
+        requests = 0.0
         for target in targets:
             if target.id not in by_instance:
                 by_instance[target.id] = _SeenPrefixes()
                 self._count += 1
                 self._rebalance_memory()
+            requests += by_instance[target.id].requests
         tag = [] if session is None else [hash(session)]
-        least = sent[targets[0].id]
-        fair_share = sum(by_instance[target.id].requests for target in targets) / len(targets)
-
-        def preference(target: Target) -> tuple[int, int, int, float]:
-            seen, load = by_instance[target.id], sent[target.id]
-            in_session, depth = seen.depth(tag), seen.depth(marks)
-            if load > 1.5 * least + 4:
+        most_load, fair_share = 1.5 * sent.get(targets[0].id, 0) + 4, requests / len(targets)
+        preferences = []
+        for target in targets:
+            seen, load = by_instance[target.id], sent.get(target.id, 0)
+            in_session, depth = seen.depth(tag) if tag else 0, seen.depth(marks)
+            if load > most_load:
                 in_session = depth = -1
             elif depth <= len(marks) - _WEAK_BELOW and seen.requests > 1.2 * fair_share + 1:
                 # A system prompt that everyone shares must not draw everyone to one instance.
@@ -91,9 +94,8 @@ class Affinity:
                 # If a shared prompt is most of each request, an unused instance would never match. So it is given the
                 # prompt once.
                 depth = len(marks) + 1
-            return in_session, depth, -load, -seen.requests if marks or tag else 0
-
-        chosen = max(targets, key=preference)
+            preferences.append((in_session, depth, -load, -seen.requests if marks or tag else 0))
+        chosen = targets[preferences.index(max(preferences))]
         self._remember(by_instance, by_instance[chosen.id], [*marks, *tag])
         return chosen
 

@@ -30,6 +30,10 @@ class Wait(IntEnum):
     A_REPAIR = 10
 
 
+# Looking up an enum's member is slow before Python 3.12.
+_NOTHING, _AWAKE = Wait.NOTHING, Readiness.AWAKE
+
+
 @define
 class Loads:
     """What this router has sent to each instance, and what it has seen of them."""
@@ -89,8 +93,24 @@ def soonest(targets: Sequence[Target], loads: Loads) -> tuple[Wait, list[Target]
 def in_turn(targets: Sequence[Target], loads: Loads, turn: int) -> tuple[Wait, list[Target]]:
     """Like `soonest`, with round robin among equal awake targets. Round robin among sleepers would wake them all."""
     first = turn % len(targets)
-    wait, best = soonest([*targets[first:], *targets[:first]], loads)
+    rotated = [*targets[first:], *targets[:first]]
+    if free := _free(rotated, loads):
+        return _NOTHING, free
+    wait, best = soonest(rotated, loads)
     return soonest(targets, loads) if wait > Wait.NOTHING_BUT_SPARE else (wait, best)
+
+
+def _free(targets: Sequence[Target], loads: Loads) -> list[Target]:
+    """The usual answer of `soonest`, at a third of its cost: the targets with nothing to wait for, the best first."""
+    ranked = []
+    for place, each in enumerate(targets):
+        used = loads.sent.get(each.id, 0) / each.capacity
+        is_held_up = each.holdup or each.contested or each.spare or loads.waiting.get(each.id)
+        is_ejected = each.id in loads.ejected or each.worker_id in loads.ejected
+        if each.readiness is _AWAKE and used < 1 and not (is_held_up or is_ejected):
+            ranked.append((used, loads.latency_ms.get(each.worker_id, 0), place, each))
+    ranked.sort()
+    return [each[-1] for each in ranked]
 
 
 def worth_leaving(targets: Sequence[Target], loads: Loads) -> tuple[set[str], int]:

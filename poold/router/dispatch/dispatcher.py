@@ -174,7 +174,7 @@ class Dispatcher:
     def _choose(self, job: DispatchJob, name: str, route: Route, targets: Sequence[Target]) -> Target:
         self._turn += 1
         wait, best = in_turn(targets, self.loads, self._turn)
-        if wait > Wait.NOTHING_BUT_SPARE or not self._config().prefix_affinity:
+        if (wait and wait > Wait.NOTHING_BUT_SPARE) or not self._config().prefix_affinity:
             return best[0]
         marks = marks_of(name, job.request.body.fields)
         return self._affinity.choose(route.alias, best, self.loads.sent, marks, job.request.session)
@@ -184,7 +184,7 @@ class Dispatcher:
         job.on_waiting = self._set_waiting
         job.begin_attempt(target, route.alias)
         link.exchanges.add(job)
-        self.loads.sent[target.id] += 1
+        self.loads.sent[target.id] = self.loads.sent.get(target.id, 0) + 1
         self.loads.last_sent[target.id] = job.sent_at
         try:
             if job.stream.writes:
@@ -321,6 +321,5 @@ def _precedence(job: DispatchJob) -> tuple[int, float]:
 
 
 def _decrement(counts: Counter[str], key: str) -> None:
-    counts[key] -= 1
-    if not counts[key]:
-        del counts[key]
+    if (left := counts.pop(key, 0) - 1) > 0:
+        counts[key] = left

@@ -57,7 +57,7 @@ class DispatchJob:
         self.request = request
         self.writer = writer
         self.stream = StreamFilter(writer.write)
-        self.write = self.stream.write
+        self.write, self.write_token = self.stream.write, self.stream.write_token
 
     @property
     def has_begun(self) -> bool:

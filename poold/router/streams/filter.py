@@ -34,6 +34,16 @@ class StreamFilter:
                 return
         self._pass_on(events)
 
+    def write_token(self, event: bytes) -> None:
+        """Takes one event that is known to hold no usage and no finish, after an earlier `write`."""
+        if self.splice or self._held:
+            return self.write(event)
+        self.writes += 1
+        self.events += 1
+        if self.transcript:
+            self.transcript.add(event)
+        return self._write(event)
+
     def flush(self) -> None:
         """Send the event that was held back for a usage event, since the attempt has ended without one."""
         held, self._held = self._held, b""

@@ -3,6 +3,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from poold.domain.models.instance import Holdup
 from poold.domain.wire.routes import Readiness, Target
 from poold.router.dispatch.balancer import Loads, Wait, in_turn, soonest, wait_at, worth_leaving
 
@@ -103,3 +104,17 @@ def test_a_withdrawn_request_is_not_sent_back_where_it_was(situation):
         assert best[0].id not in worse
         assert wait < Wait.A_SLOT
         loads.sent[best[0].id] += 1
+
+
+@given(st.data())
+@settings(derandomize=True)
+def test_the_quick_choice_agrees_with_the_general_one(data):
+    def drawn(name):
+        flags = {flag: data.draw(st.sampled_from([False, False, True])) for flag in ("spare", "contested")}
+        readiness = data.draw(st.sampled_from([Readiness.AWAKE, Readiness.AWAKE, Readiness.ASLEEP]))
+        return target(name, readiness, holdup=data.draw(st.sampled_from([Holdup.NOTHING, *Holdup])), **flags)
+
+    targets, counts = [drawn(name) for name in "abc"], st.dictionaries(st.sampled_from("abc"), st.integers(1, 5))
+    ejected = data.draw(st.sets(st.sampled_from(["a", "host-b"])))
+    loads = Loads(sent=Counter(data.draw(counts)), waiting=Counter(data.draw(counts)), ejected=ejected)
+    assert in_turn(targets, loads, 0) == soonest(targets, loads)
