@@ -78,8 +78,6 @@ class _Attempt:
     _last = b""
     _refused = False
     _first_at = 0.0
-    _token_ending: bytes | tuple[()] = ()
-    """How this stream's events end if they hold a token and nothing else. Nothing ends with the empty tuple."""
 
     def __init__(self, head: bytes, call: Call, sink: Sink) -> None:
         self._head = head
@@ -88,6 +86,8 @@ class _Attempt:
         self._headers: dict[bytes, bytes]
         self._source: Source
         self._body: list[bytes] = []
+        self._token_ending: bytes | tuple[()] = ()
+        """How this stream's events end if they hold a token and nothing else. Nothing ends with the empty tuple."""
 
     @property
     def is_sent(self) -> bool:

@@ -113,14 +113,14 @@ class Reply(Interruptible[PoolError]):
     ticket: Ticket | None = None
     fell_behind = False
     """The client has read more slowly than the engine wrote."""
-    wrote = False
-    """Set by each write. `KeepAlives` clears it."""
     _is_stream = True
 
     def __init__(self, request: web.BaseRequest, dialect: Dialect, traffic: OpenReplies) -> None:
         self.headers = b""
         """Further header lines. They can change until the first byte is sent."""
         self.begun = False
+        self.wrote = False
+        """Set by each write. `KeepAlives` clears it."""
         self._request = request
         self._protocol = request.protocol
         self._dialect = dialect

@@ -12,19 +12,19 @@ from poold.router.usage import usage_in
 class StreamFilter:
     """An event with an ordinary token is not parsed."""
 
-    # The defaults are class attributes, so that a request pays only for those that it changes.
-    writes = 0
-    events = 0
+    # These defaults are class attributes, so that a request pays only for those that it changes.
     on_first_write: Callable[[], None] | None = None
     first_byte_at: float | None = None
     usage: tuple[int, int] | None = None
     hides_usage = False
     """poold asked the engine for the usage event, and the client did not."""
-    transcript: Transcript | None = None
-    splice: Splice | None = None
-    _held = b""
 
     def __init__(self, write: Callable[[bytes], None]) -> None:
+        # Every token reads these, which is faster if the class has no attribute of the same name.
+        self.writes = self.events = 0
+        self.transcript: Transcript | None = None
+        self.splice: Splice | None = None
+        self._held = b""
         self._write = write
 
     def write(self, events: bytes) -> None:

@@ -1,6 +1,7 @@
 """The relay against servers that misbehave, byte by byte."""
 
 import asyncio
+import itertools
 import select
 import socket
 
@@ -175,3 +176,37 @@ def test_however_a_stream_is_cut_each_event_comes_whole_and_at_once(sent, sizes)
         fed += size
         assert passed == data[: max(end for end in ends if end <= fed)]
     assert list(sse.split(passed)) == sent
+
+
+def _event(content=b"a", finish=b"null", more=b""):
+    return b'data: {"choices":[{"delta":{"content":"%b"},"finish_reason":%b}]%b}\n\n' % (content, finish, more)
+
+
+class _Scripted:
+    """An upstream whose stream arrives in exactly these reads."""
+
+    name, host_header, is_peer = "the engine", b"engine", True
+
+    def __init__(self, reads):
+        self._reads = reads
+
+    async def send(self, exchange):
+        exchange.on_head(200, {b"content-type": b"text/event-stream"}, None)
+        for data in self._reads:
+            exchange.on_data(data)
+
+
+@given(st.data())
+@settings(derandomize=True, deadline=None)
+def test_the_short_way_for_tokens_takes_only_whole_plain_events_however_they_arrive(data):
+    plain = [_event(), _event(b"\\n\\n"), _event(b'\\"finish_reason\\":null')]
+    other = [_event(finish=b'"stop"'), _event(more=b',"usage":{"prompt_tokens":1}'), b": keep-alive\n\n"]
+    events = [*plain[:2], *data.draw(st.lists(st.sampled_from(plain * 2 + other), max_size=12)), sse.DONE]
+    whole, ends = b"".join(events), list(itertools.accumulate(map(len, events)))
+    joined = data.draw(st.sets(st.sampled_from(ends[2:-1] or [0])))
+    cuts = sorted({0, *(set(ends) - joined), *data.draw(st.sets(st.integers(ends[1], len(whole)), max_size=4))})
+    sink, tokens = Sink(), []
+    sink.write_token = lambda event: (tokens.append(event), sink.write(event))
+    asyncio.run(relay(_Scripted([whole[start:end] for start, end in itertools.pairwise(cuts)]), CALL, sink))
+    assert sink.written == whole
+    assert tokens and set(tokens) <= set(plain)
