@@ -21,6 +21,7 @@ from tests.support.programs import program
 from tests.support.waiting import until
 
 HOSTS, MODELS, KEYS, REQUESTS_A_SECOND = 50, 500, 20, 20
+WINDOW_S = 20
 # Each page, with something that it shows only once its data has arrived.
 PAGES = {
     "overview": ".model a",
@@ -55,8 +56,8 @@ async def opened(browser, node, address):
 
 async def share_of_a_core(node):
     before_s = cpu_s(node.process.pid)
-    await asyncio.sleep(HEARTBEAT_S)
-    return (cpu_s(node.process.pid) - before_s) / HEARTBEAT_S * 100
+    await asyncio.sleep(WINDOW_S)
+    return (cpu_s(node.process.pid) - before_s) / WINDOW_S * 100
 
 
 async def measure(options, folder, report):
@@ -83,7 +84,7 @@ async def measure(options, folder, report):
         playwright = await stack.enter_async_context(async_playwright())
         browser = await playwright.chromium.launch(executable_path=program("chromium", "install Chromium"))
         await share_of_a_core(node)
-        unwatched, figures = await share_of_a_core(node), {USABLE: {}, COST: {}}
+        unwatched, figures = [await share_of_a_core(node)], {USABLE: {}, COST: {}}
         for address in PAGES:
             progress(address)
             times = []
@@ -91,11 +92,14 @@ async def measure(options, folder, report):
                 page, ms = await opened(browser, node, address)
                 times.append(ms)
                 if not repeat:
-                    figures[COST][address] = await share_of_a_core(node) - unwatched
+                    watched = await share_of_a_core(node)
                 await page.close()
+            # The daemon's own load drifts, so each page is compared with the time just before and just after it.
+            unwatched.append(await share_of_a_core(node))
+            figures[COST][address] = watched - statistics.mean(unwatched[-2:])
             figures[USABLE][address] = statistics.median(times)
         assert not any(task.done() for task in living)
-    report.table(f"Page, beside {unwatched:.1f}% with none open", figures)
+    report.table(f"Page, beside {statistics.mean(unwatched):.1f}% with none open", figures)
     report.target(f"{USABLE}, for the slowest page", max(figures[USABLE].values()), most=1000)
     report.target(f"{COST}, for the costliest page", max(figures[COST].values()), most=2)
 
