@@ -80,6 +80,9 @@ def _conclude(screen: Screen, model: ModelView, old: Collection[str]) -> None:
     if _is_moving(model):
         raise Failed(f"{model.alias} is not ready yet, and carries on: {_doing(model)}.", Exit.NOT_YET)
     why = model.error or "The pool has no room for the next step."
+    if model.status is ModelStatus.RUNNING:
+        message = f"{model.alias} serves as it did, and gets its new engines when there is a place for them: {why}"
+        raise Failed(f"{message}\n{next_step(model)}", Exit.NOT_YET)
     advice = f"It stays in the pool, and starts when it can. {next_step(model)}"
     raise Failed(f"{model.alias} is {model.status}: {why}\n{advice}", Exit.NOT_YET)
 

@@ -102,6 +102,8 @@ class Daemon:
         self._predecessors = Predecessors(config.state_dir, self._hold_leases)
         self._lock = ExitStack()
         self._stack = AsyncExitStack()
+        self._successor_stack = AsyncExitStack()
+        """It closes last, since the roles call the successor until they have closed."""
 
     @property
     def router(self) -> Router | None:
@@ -143,7 +145,7 @@ class Daemon:
 
     async def run(self) -> None:
         """Serve until `stop`. Raises `StartupError`, and then leaves any engines as they are."""
-        async with self._stack as stack:
+        async with self._successor_stack, self._stack as stack:
             self._watchdog = asyncio.create_task(self._notifier.feed_watchdog())
             stack.push_async_callback(cancel, self._watchdog)
             await self._start(stack)
@@ -169,7 +171,7 @@ class Daemon:
             self._listeners.set_keep_alive(not self.has_released)
         channel.send(HandoverStep.RELEASED)
         await channel.expect(HandoverStep.READY)
-        self._running.forward_to(Successor(self.config.state_dir, self._stack))
+        self._running.forward_to(Successor(self.config.state_dir, self._successor_stack))
         self._listeners.leave_to_successor()
         self._watchdog.cancel()
         channel.send(HandoverStep.DRAINING)

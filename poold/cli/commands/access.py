@@ -99,7 +99,7 @@ async def add_key(pool: Pool, screen: Screen, **options: Any) -> None:
     screen.note(f"The key is not shown again. Its holder sends it as the API key to {pool.url}/v1.")
     screen.warn(made.warnings)
     if is_first:
-        screen.note("From now on, every client needs a key.")
+        screen.note("Clients without a key are refused, since the pool has one.")
 
 
 @keys.command("set")

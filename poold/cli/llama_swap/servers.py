@@ -36,7 +36,7 @@ class ServerImport:
             for key in ("proxy", "checkEndpoint", "useModelName")
         )
         self._env = self._read_env(macros.expand(entry.pop("env", None), f"{at}.env"))
-        if not (self._argv or self._proxy):
+        if not self._argv and (not self._proxy or PORT in self._proxy):
             raise invalid(f"{at} has no cmd.")
 
     def fields(self) -> dict[str, Any]:
