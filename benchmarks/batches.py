@@ -8,8 +8,8 @@ from itertools import pairwise
 
 import aiohttp
 
-from benchmarks import harness
-from benchmarks.harness import poold, progress, resident_mb
+from benchmarks.support import harness
+from benchmarks.support.harness import poold, progress, resident_mb
 from tests.support.stand_ins.batch_files import CHAT, Batch, line, lines
 
 CAPACITY = 32

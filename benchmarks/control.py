@@ -6,9 +6,9 @@ import sys
 import time
 from contextlib import AsyncExitStack
 
-from benchmarks import harness
-from benchmarks.harness import TOKEN, cpu_s, poold, progress, resident_mb
-from benchmarks.simulated_workers import RACK_SIZE, SimulatedWorker, SimulatedWorkers
+from benchmarks.support import harness
+from benchmarks.support.harness import TOKEN, cpu_s, poold, progress, resident_mb
+from benchmarks.support.simulated_workers import RACK_SIZE, SimulatedWorker, SimulatedWorkers
 from poold.config.schema import ClusterConfig
 from poold.domain.models.instance import Assignment
 from poold.domain.models.spec import ModelSpec

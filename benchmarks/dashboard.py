@@ -9,10 +9,10 @@ from contextlib import AsyncExitStack
 
 from playwright.async_api import async_playwright
 
-from benchmarks import harness
 from benchmarks.control import CHANGE_EVERY_S, HEARTBEAT_S, INSTANCES_A_WORKER
-from benchmarks.harness import TOKEN, cpu_s, poold, progress
-from benchmarks.simulated_workers import SimulatedWorker, SimulatedWorkers
+from benchmarks.support import harness
+from benchmarks.support.harness import TOKEN, cpu_s, poold, progress
+from benchmarks.support.simulated_workers import SimulatedWorker, SimulatedWorkers
 from poold.domain.models.spec import ModelSpec
 from poold.domain.wire import operations as ops
 from poold.net.client.peers import Network

@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from benchmarks import harness, proxies
-from benchmarks.harness import API_KEY, cpu_s, poold, progress, resident_mb
-from benchmarks.proxies import CHAT, chat, pace
+from benchmarks.support import harness, proxies
+from benchmarks.support.harness import API_KEY, cpu_s, poold, progress, resident_mb
+from benchmarks.support.proxies import CHAT, chat, pace
 from tests.support.waiting import until
 
 INSTANCES = 20

@@ -6,8 +6,8 @@ import sys
 import time
 from datetime import date, timedelta
 
-from benchmarks import harness
-from benchmarks.harness import progress
+from benchmarks.support import harness
+from benchmarks.support.harness import progress
 from poold.daemon.roles import STORE_FILE
 from poold.store.sqlite.store import SqliteStore
 from tests.support.pool import Node

@@ -18,9 +18,9 @@ from contextlib import suppress
 import aiohttp
 import uvloop
 
-from benchmarks import harness
-from benchmarks.harness import TOKEN, progress
 from benchmarks.history import write_usage
+from benchmarks.support import harness
+from benchmarks.support.harness import TOKEN, progress
 from tests.support.pool import Node, Stream, say
 
 MB = 1 << 20

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import aiohttp
 
-from benchmarks import harness, proxies
-from benchmarks.harness import cpu_s, median_ratio, pinned, progress
-from benchmarks.proxies import CHAT, Proxy, chat, pace
+from benchmarks.support import harness, proxies
+from benchmarks.support.harness import cpu_s, median_ratio, pinned, progress
+from benchmarks.support.proxies import CHAT, Proxy, chat, pace
 from tests.support.waiting import until
 
 ONE, TWO = "poold", "poold, through a second host"
@@ -65,7 +65,7 @@ class Load:
     async def _wrk(self, proxy, bodies, connections, seconds):
         command = [proxies.find("wrk"), "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=30s"]
         command += ["-H", f"Authorization: Bearer {proxy.key}", "-H", "Content-Type: application/json"]
-        command += ["-s", Path(__file__).with_name("load.lua"), proxy.url + CHAT, "--", bodies]
+        command += ["-s", Path(proxies.__file__).with_name("load.lua"), proxy.url + CHAT, "--", bodies]
         before_s = cpu_s(*proxy.pids)
         wrk = await asyncio.create_subprocess_exec(*pinned(command, measured=False), stdout=asyncio.subprocess.PIPE)
         output, _ = await wrk.communicate()

@@ -9,8 +9,8 @@ import time
 from collections import Counter
 from subprocess import DEVNULL
 
-from benchmarks import harness
-from benchmarks.harness import progress
+from benchmarks.support import harness
+from benchmarks.support.harness import progress
 from tests.support.pool import Nodes, say
 from tests.support.waiting import until
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from attrs import evolve
 
-from benchmarks.harness import RESULTS
-from benchmarks.replay import compare
+from benchmarks.support.harness import RESULTS
+from benchmarks.support.replay import compare
 from poold.config.schema import Config, WorkerConfig
 from poold.simulation import report
 from poold.simulation.outcome import Goal

@@ -14,8 +14,8 @@ from contextlib import contextmanager, suppress
 
 import aiohttp
 
-from benchmarks import harness
-from benchmarks.harness import median_ratio, poold, progress
+from benchmarks.support import harness
+from benchmarks.support.harness import median_ratio, poold, progress
 from benchmarks.throughput import MODEL, tokens_a_second
 from poold.config.schema import Runtime
 from poold.domain import codec

@@ -8,7 +8,7 @@ import statistics
 import sys
 import time
 
-from benchmarks import harness
+from benchmarks.support import harness
 from tests.support.pool import Nodes, say
 
 ENGINE_ARGS = ["--fake-sleep-s=0.2", "--fake-wake-s=0.1", "--fake-reload-s=0.1"]

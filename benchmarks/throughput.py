@@ -5,8 +5,8 @@ import statistics
 import sys
 import time
 
-from benchmarks import harness
-from benchmarks.harness import AUTHORIZATION, median_ratio, poold
+from benchmarks.support import harness
+from benchmarks.support.harness import AUTHORIZATION, median_ratio, poold
 from tests.support.pool import Stream, say
 from tests.support.programs import vllm_python
 from tests.support.real import START_TIMEOUT_S, real_spec

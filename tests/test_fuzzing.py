@@ -109,9 +109,7 @@ def test_a_server_is_asked_only_for_a_path_that_its_spec_lists(start, rest):
     assert re.fullmatch("[!-~]+", asked.target)
 
 
-WORDS = (
-    "llama-server|vllm serve|docker run|python|-m|-hf|--port|${PORT}|${x}|${MODEL_ID}|${env.A}|a.gguf|org/m|-c"
-)
+WORDS = "llama-server|vllm serve|docker run|python|-m|-hf|--port|${PORT}|${x}|${MODEL_ID}|${env.A}|a.gguf|org/m|-c"
 commands = made_of(*WORDS.split("|"), "-e", "-p", "A=1", "0", "-1", "'", "\\\n", "#", "--name", "=", between=" ")
 names = st.sampled_from(["a", "b", "org/m", "a b", "", "é", "../x", "x" * 300])
 parameters = st.dictionaries(st.sampled_from(["top_p", "model", "n?", ""]), anything, max_size=2)

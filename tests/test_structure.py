@@ -20,7 +20,7 @@ def nodes_outside(*folders):
 
 
 def test_no_folder_holds_more_than_15_entries():
-    for top in ("poold", "tests"):
+    for top in ("poold", "tests", "benchmarks"):
         files = Counter(path.parent for path in (ROOT / top).rglob("*.py"))
         assert {folder: count for folder, count in files.items() if count > 15} == {}
 

@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 
 from tests.support.pool import Node
 
-RESULTS = Path(__file__).with_name("results")
+RESULTS = Path(__file__).parent.with_name("results")
 API_KEY = "key-for-benchmarks"
 TOKEN = "token-for-benchmarks"
 AUTHORIZATION = {"Authorization": f"Bearer {API_KEY}"}

@@ -12,8 +12,8 @@ import aiohttp
 import psutil
 from attrs import frozen
 
-from benchmarks import backend
-from benchmarks.harness import API_KEY, AUTHORIZATION, pinned, poold
+from benchmarks.support import backend
+from benchmarks.support.harness import API_KEY, AUTHORIZATION, pinned, poold
 from tests.support.programs import TOOLS
 from tests.support.waiting import free_ports, until
 
