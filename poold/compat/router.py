@@ -53,6 +53,8 @@ class Exchange(StreamFilter, HttpReplyWriter, DispatchJob):
     key: KeySpec | None = None
     session: str | None = None
     asked: str | None = None
+    writes = events = 0
+    transcript = splice = None
 
     def __init__(self, request: web.BaseRequest, endpoint: Endpoint, traffic: OpenReplies, identifier: str) -> None:
         Reply.__init__(self, request, endpoint.dialect, traffic)

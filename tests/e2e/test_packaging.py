@@ -118,4 +118,4 @@ async def test_the_binary_runs_every_role_on_a_host_with_only_python(installed, 
     await serves_a_model_and_the_dashboard(router, worker)
     assert "RUNNING" in run(binary, "status", cwd=router.folder, env=host["env"])
     packed = {Path(name).name for name in zipfile.ZipFile(binary).namelist() if "poold/dashboard/static/" in name}
-    assert packed == {file.name for file in (ROOT / "poold/dashboard/static").iterdir()}
+    assert packed == {file.name for file in (ROOT / "poold/dashboard/static").rglob("*.*")}

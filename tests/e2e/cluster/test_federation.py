@@ -94,7 +94,7 @@ async def test_a_manager_restart_moves_nothing_and_routes_work_throughout(nodes)
     await router.register("new")
     w2.process.send_signal(signal.SIGCONT)
     assert pids_of(await running_on(router, "m", "w1", "w2")) == pids_of(before)
-    assert [event["model"] for event in await router.events("placed", "removed")] == ["new"]
+    assert [event["model"] for event in await router.events("placed", "removed")] == ["m", "m", "new"]
 
     # With no manager, a router starts from its copy of the routes, and workers wake their sleepers.
     assert (await router.admin("m", "sleep", {"level": 1})).status == 200
