@@ -26,6 +26,7 @@ _OTHER_FORMATS = (
     (rb"PK\x03\x04|\x1f\x8b", f"The file is compressed, or a workbook. {_ONE_A_LINE}."),
     (rb"\[", f"The file is a JSON array. {_ONE_A_LINE}, as `jq -c '.[]'` makes it."),
     (rb"\{$", f"The file's objects span several lines. {_ONE_A_LINE}, as `jq -c .` makes it."),
+    (rb"```|#|//", f"The file begins with a comment or a code fence. {_ONE_A_LINE}, and nothing else."),
     (rb"[^{]*[,;\t]", f"The file looks like CSV. {_ONE_A_LINE}."),
 )
 
@@ -122,6 +123,9 @@ def _checked(data: bytes, url: str, *, is_first: bool) -> tuple[str, str]:
     except UnicodeDecodeError:
         raise _Unusable("invalid_json_line", "The line is not UTF-8. Save the file as UTF-8.") from None
     except (ValueError, RecursionError) as error:
+        if b"}\r{" in data:
+            message = "The file's lines end with a carriage return alone. Save it with LF or CRLF."
+            raise _Unusable("invalid_file_format", message) from None
         raise _Unusable("invalid_json_line", f"The line is not a JSON object: {error}.") from None
     if not (isinstance(line.custom_id, str) and 0 < len(line.custom_id) <= _LONGEST_ID):
         raise _Unusable(

@@ -82,3 +82,16 @@ def test_any_damage_to_a_line_is_a_problem_or_a_line_and_never_a_crash(at, cut, 
 def test_a_result_is_one_line_whatever_the_engine_sent(body, kept):
     (only,) = result_line("a\nb", (200, "id", body)).splitlines()
     assert json.loads(only)["response"]["body"] == kept
+
+
+@pytest.mark.parametrize(
+    ("data", "says"),
+    [
+        ((A + B).replace(b"\n", b"\r"), "carriage return"),
+        (b"```jsonl\n" + A + b"```\n", "code fence"),
+        (b"# Questions, first try\n" + A, "comment"),
+    ],
+)
+def test_a_pasted_or_old_mac_file_is_named_as_such(data, says):
+    [problem] = index(data).problems
+    assert says in problem.message
