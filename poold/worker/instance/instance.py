@@ -92,7 +92,9 @@ class Instance(InstanceState):
         try:
             while not work.done():
                 if trigger := self._pending_trigger():
-                    return trigger
+                    await cancel(work)
+                    # The scheduler may have replaced its grant meanwhile, as when a start gives way.
+                    return self._pending_trigger() or trigger
                 self._signal.clear()
                 await self._signal.wait()
             return work.result()

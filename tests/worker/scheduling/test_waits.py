@@ -1,6 +1,10 @@
 """Pauses, overlapping starts and priorities, on the virtual clock."""
 
+import asyncio
+from unittest.mock import AsyncMock, patch
+
 import pytest
+from attrs import evolve
 
 from poold.domain.errors import Code
 from poold.domain.models.instance import Level
@@ -145,6 +149,32 @@ def test_a_start_that_nobody_waits_for_gives_way_to_a_wake(host_with):
     assert host.levels() == {"sleeper": "ACTIVE", "new": "ACTIVE"}
     assert host.supervisor.find("new").record.crashes == 0
     assert "unloaded new on host GPU 0 to wake sleeper; its start gave way (2.0 s)" in stories(host)
+
+
+async def keep_planning(host):
+    for _ in range(50):
+        host.supervisor.scheduler.kick()
+        await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize("loop_turns", range(16))
+def test_a_start_gives_way_however_soon_after_its_grant(host_with, loop_turns):
+    host = host_with(sleeper=18, new=18)
+    put(host, "sleeper", Level.SLEEP_1)
+    put(host, "new", Level.UNLOADED)
+    # A later start does not measure the GPU, so a wake may overlap its end.
+    new = host.supervisor.find("new")
+    measured = evolve(new.record.assignment, allocation=evolve(new.record.assignment.allocation, cache_bytes=1))
+    with patch.object(host.engines["new"], "prepare", AsyncMock(return_value=measured)):
+        host.do(new.want)
+        # On a busy host, other events run the planner all the time.
+        host.loop.create_task(keep_planning(host))
+        for _ in range(loop_turns):
+            host.loop.stop()
+            host.loop.run_forever()
+        host.use("sleeper")
+    host.advance(1000)
+    assert host.violations == []
 
 
 def test_a_start_that_keeps_giving_way_is_tried_less_and_less(host_with):
