@@ -2,7 +2,8 @@
 
 import { read } from "./api.js";
 
-const POLL_MS = 1000;
+// A large pool has more changes for each poll to gather, so it is asked less often.
+const pollMs = () => 1000 * Math.min(1 + Math.floor(pool.models.length / 200), 3);
 const TIMEOUT_S = 5;
 const EVENTS_KEPT = 30;
 
@@ -80,7 +81,7 @@ async function poll() {
     if (error.status === 404) error.message = "The manager runs an older poold than this router. Upgrade it.";
     pool.error = error;
   }
-  if (pool.error?.status !== 401 && !document.hidden) timer = setTimeout(refresh, POLL_MS);
+  if (pool.error?.status !== 401 && !document.hidden) timer = setTimeout(refresh, pollMs());
   redraw();
 }
 
