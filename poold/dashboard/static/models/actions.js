@@ -19,7 +19,7 @@ function outcomeOfStart(alias, isNew) {
   const model = modelNamed(alias);
   if (!model) return [`${alias} has been deleted.`, "warn"];
   const [replicas, { word, tone }] = [replicasOf(model), stateOfModel(model)];
-  const isRising = (each) => (each.status === "STARTING" || each.activity === "waking") && tone !== "bad";
+  const isRising = (each) => ["starting", "waking"].includes(each.activity) && tone !== "bad";
   if (model.status === "STARTING" || replicas.some(isRising)) return null;
   const state = word.includes(" of ") ? `has ${word}` : tone === "asleep" ? "is asleep" : `is ${word.toLowerCase()}`;
   if (model.error && model.status === "RUNNING" && replicas.some((each) => each.is_outdated))
