@@ -52,7 +52,7 @@ def _exports(offer: PoolOffer, key_variables: list[str], values: Mapping[str, ob
 def _claude_code(offer: PoolOffer) -> str:
     model, timeout_ms = offer.chosen, offer.timeout_s * 1000
     values: dict[str, object] = {"ANTHROPIC_BASE_URL": offer.url, "ANTHROPIC_MODEL": model.id}
-    # Subagents and small chores ask for these.
+    # Claude Code asks for these tiers by itself, whichever model its user has chosen.
     values |= {f"ANTHROPIC_DEFAULT_{tier}_MODEL": model.id for tier in ("OPUS", "SONNET", "HAIKU")}
     if model.max_model_len:
         values["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] = model.max_model_len

@@ -55,10 +55,6 @@ class Quota:
         cost = [] if self.cost is None else [f"a cost of {amount(self.cost)}"]
         return f"{' or '.join(tokens + cost)} a {self.period}"
 
-    def is_spent(self, tokens: int, cost: float) -> bool:
-        has_tokens = self.tokens is None or tokens < self.tokens
-        return not (has_tokens and (self.cost is None or rounded(cost) < self.cost))
-
     def share(self, tokens: int, cost: float) -> float:
         """How much of it so many tokens and such a cost are. From 1 on, it is spent."""
         pairs = ((tokens, self.tokens), (rounded(cost), self.cost))

@@ -27,7 +27,7 @@ class Budgets:
         for owner in owners_of(key.name, key.team):
             if quota := quotas.get(owner):
                 has_any = True
-                if quota.is_spent(*self.tally.spent(owner, quota.period, day)):
+                if quota.share(*self.tally.spent(owner, quota.period, day)) >= 1:
                     raise _refusal(
                         max((each for each in self.states(key) if each.share >= 1), key=lambda each: each.renews_at)
                     )

@@ -174,7 +174,7 @@ class Dispatcher:
     def _choose(self, job: DispatchJob, name: str, route: Route, targets: Sequence[Target]) -> Target:
         self._turn += 1
         wait, best = in_turn(targets, self.loads, self._turn)
-        if (wait and wait > Wait.NOTHING_BUT_SPARE) or not self._config().prefix_affinity:
+        if wait > Wait.NOTHING_BUT_SPARE or not self._config().prefix_affinity:
             return best[0]
         marks = marks_of(name, job.request.body.fields)
         return self._affinity.choose(route.alias, best, self.loads.sent, marks, job.request.session)
