@@ -99,8 +99,9 @@ async def test_a_container_gets_its_files_and_secrets_and_goes_with_its_client(n
     await node.exit(signal.SIGKILL)
     os.kill(*node.recorded_pids(), signal.SIGKILL)
     await node.start()
-    assert not alive(server)
+    # A client that nobody has reaped yet is adopted, and its container then goes after poold is up.
     assert (await node.chat("any")).status == 200
+    assert not alive(server) and container not in podman.containers()
     assert await node.exit(signal.SIGTERM) == 0
     assert podman.containers() == []
 
