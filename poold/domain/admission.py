@@ -59,10 +59,9 @@ class Ticket:
         self._admission = admission
 
     def close(self) -> None:
-        if not self.dropped:
-            self.drop_body()
-        self.on_read_ahead = None
         self._admission.release(self)
+        self.on_read_ahead = None
+        self._forget_body()
 
     @property
     def size(self) -> int:
@@ -93,6 +92,9 @@ class Ticket:
 
     def drop_body(self) -> None:
         self._admission.count(self, -self.body_bytes)
+        self._forget_body()
+
+    def _forget_body(self) -> None:
         on_drop, self.on_drop, self.body_bytes, self.dropped = self.on_drop, None, 0, True
         if on_drop:
             on_drop()
@@ -138,7 +140,8 @@ class Admission:
         """This is idempotent."""
         account = ticket.account
         if ticket in account.tickets:
-            self.count(ticket, -ticket.size)
+            self.used -= (size := ticket.size)
+            account.size -= size
             self._requests -= 1
             del account.tickets[ticket]
             if not account.tickets:

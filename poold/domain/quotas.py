@@ -57,8 +57,9 @@ class Quota:
 
     def share(self, tokens: int, cost: float) -> float:
         """How much of it so many tokens and such a cost are. From 1 on, it is spent."""
-        pairs = ((tokens, self.tokens), (rounded(cost), self.cost))
-        return max(spent / limit if limit else 1 for spent, limit in pairs if limit is not None)
+        of_tokens = 0 if self.tokens is None else tokens / self.tokens if self.tokens else 1
+        of_cost = 0 if self.cost is None else rounded(cost) / self.cost if self.cost else 1
+        return max(of_tokens, of_cost)
 
 
 @frozen(kw_only=True)

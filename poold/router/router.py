@@ -135,7 +135,7 @@ class Router:
     def api(self, daemon: Peer, more: MoreRoutes | None = None) -> web.Application:
         api = Api(Role.ROUTER, self._record)
         for endpoint in ENDPOINTS:
-            api.app.router.add_post(endpoint.path, partial(self._inference.handle, endpoint))
+            api.add_relayed(endpoint.path, partial(self._inference.handler_for, endpoint))
         api.app.router.add_route("*", UPSTREAM.path + r"/{rest:[\s\S]*}", self._upstream)
         api.add("GET", "/v1/models", self._list_models)
         api.add("GET", "/v1/models/{alias:.+}", self._get_model)

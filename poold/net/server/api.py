@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, get_args
 from urllib.parse import unquote
 
@@ -20,11 +20,11 @@ from poold.domain.wire.operations import Operation, Peer
 from poold.net.headers import CALLER_HEADER
 from poold.net.server.reply import error_headers
 from poold.net.server.requests import discard_body, given_request_id, read_body
+from poold.net.server.route_cache import ROUTE_CACHE, Handler, HandlerFactory, RouteCache
 from poold.util.spreadsheet import csv_heading, csv_lines
 
 log = logging.getLogger(__name__)
 
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 Admit = Callable[[web.BaseRequest], object]
 MoreRoutes = Callable[["Api", Admit | None], None]
 """Adds routes that belong to no role, such as /metrics. The second argument checks who may use them."""
@@ -49,16 +49,28 @@ class Api:
 
     def __init__(self, role: str, record: AuditSink) -> None:
         self.app = web.Application()
+        self.app[ROUTE_CACHE] = RouteCache()
         self._role = role
         self._record = record
 
     def add(
         self, method: str, path: str, handler: Handler, admit: Admit | None = None, *, routine: bool = False
     ) -> None:
+        self.app.router.add_route(method, path, self.guard(handler, admit, routine=routine))
+
+    def add_relayed(self, path: str, factory: HandlerFactory) -> None:
+        """Add a POST route for inference. Its handler answers its own errors, or is wrapped in `guard`."""
+        self.app[ROUTE_CACHE].add_post(self.app.router, path, factory)
+
+    def guard(self, handler: Handler, admit: Admit | None, *, routine: bool) -> Handler:
+        """The handler with the check of its caller, error replies and an audit entry."""
+        # A worker stores no change under its caller's name.
+        names_caller = not routine and self._role != "worker"
+
         async def guarded(request: web.Request) -> web.StreamResponse:
             began = time.monotonic()
             try:
-                if admit and (key := admit(request)) and request.method != "GET" and not routine:
+                if admit and (key := admit(request)) and names_caller and request.method != "GET":
                     # Only daemons, which call a manager, may say for whom they call.
                     passed_on = request.headers.get(CALLER_HEADER, "")[:200] if self._role == "manager" else ""
                     CALLER.set(unquote(passed_on) or f"{key}, from {request.remote}")
@@ -76,7 +88,7 @@ class Api:
                 self._audit(request, response.status, began)
             return response
 
-        self.app.router.add_route(method, path, guarded)
+        return guarded
 
     def mount(
         self, operations: Iterable[Operation[Any, Any]], peer: Peer, admit: Admit | None, prefix: str = ""

@@ -7,7 +7,7 @@ import socket
 import ssl
 import sys
 import time
-from typing import Any, cast
+from typing import Any
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
@@ -15,6 +15,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 from poold.config.schema import Config, Role
 from poold.domain.errors import StartupError
 from poold.net.server.connections import Connection, Connections
+from poold.net.server.route_cache import ROUTE_CACHE, RouteCache
 from poold.util.errors import is_shortage
 
 _BACKLOG = 4096
@@ -83,11 +84,13 @@ class Listener:
         await self._runner.setup()
         server = self._runner.server
         assert server
-        handle, connections = server.request_handler, self._connections
+        resolve_and_handle, connections = server.request_handler, self._connections
+        routes = self._runner.app.get(ROUTE_CACHE) or RouteCache()
 
-        async def handle_as_busy(request: web.BaseRequest) -> web.StreamResponse:
-            connection = cast(Connection, request.protocol)
-            connections.idle.pop(connection, None)
+        async def handle_as_busy(request: Any) -> web.StreamResponse:
+            connections.idle.pop(connection := request.protocol, None)
+            # The hook that closes connections runs only for a request that aiohttp has resolved.
+            handle = (self.keeps_alive and routes.find(request)) or resolve_and_handle
             response = None
             try:
                 return (response := await handle(request))

@@ -20,7 +20,7 @@ from poold.domain.errors import Code, PoolError
 from poold.domain.inference import Answer, Source
 from poold.net import sse
 from poold.net.headers import OWN_ERROR_HEADER
-from poold.net.server.requests import discard_body, read_body
+from poold.net.server.requests import arrived_body, discard_body, read_body
 from poold.util.interruptible import Interruptible
 from poold.util.sockets import unacknowledged_bytes
 from poold.util.tasks import ChangeSignal, first_of, set_within, within
@@ -151,8 +151,9 @@ class Reply(Interruptible[PoolError]):
         return self.ticket
 
     async def read_body(self, limit_mb: float, stall_timeout_s: float) -> bytes:
-        reading = read_body(self._request, limit_mb, stall_timeout_s, self.ticket)
-        return await (reading if self._request.content.is_eof() else self.attempt(reading))
+        if self._request.content.is_eof():
+            return arrived_body(self._request, limit_mb, self.ticket)
+        return await self.attempt(read_body(self._request, limit_mb, stall_timeout_s, self.ticket))
 
     def _evict(self, error: PoolError) -> None:
         if self.ticket and self.ticket.unread_bytes:
@@ -282,13 +283,17 @@ class Reply(Interruptible[PoolError]):
             transport.write(data)
 
     async def _finish(self, status: int) -> web.StreamResponse:
+        if self._throttle or self._protocol.writing_paused:
+            await self._wait_for_slow_client()
+        return _AlreadySent(status, self._keep_alive)
+
+    async def _wait_for_slow_client(self) -> None:
         if self.ticket:
             self.ticket.drop_body()
         if self._throttle:
             await self._throttle
         if self._protocol.writing_paused:
             await self._until_read()
-        return _AlreadySent(status, self._keep_alive)
 
     async def _resume_when_read(self) -> None:
         await self._until_read()

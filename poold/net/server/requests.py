@@ -23,6 +23,7 @@ _PASSED_UPSTREAM = (
     "If-None-Match",
     "If-Modified-Since",
 )
+_BROKEN_BODY = (web.RequestPayloadError, HttpProcessingError)
 _SMALL_BODY = 64 * 1024
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
@@ -31,36 +32,49 @@ async def read_body(
     request: web.BaseRequest, limit_mb: float, stall_timeout_s: float, ticket: Ticket | None = None
 ) -> bytes:
     """A body is counted on `ticket` by its declared length, and piece by piece as far as it grows beyond that."""
-    content, counted = request.content, 0
-
-    def count(size: int) -> None:
-        nonlocal counted
-        if size > limit_mb * MIB:
-            raise _too_large(limit_mb)
-        if ticket and size > counted:
-            ticket.take(size - counted)
-            counted = size
-
+    content = request.content
+    if content.is_eof():
+        return arrived_body(request, limit_mb, ticket)
+    counted = _count(request.content_length or 0, 0, limit_mb, ticket)
     try:
-        if content.is_eof():
-            data = content.read_nowait()
-            count(len(data))
-            return data
-        count(request.content_length or 0)
         # Unlike a list of pieces, this buffer becomes the result without a copy.
         with io.BytesIO() as buffer:
             while not content.at_eof():
                 async with asyncio.timeout(stall_timeout_s):
                     piece = await content.readany()
-                count(buffer.tell() + len(piece))
+                counted = _count(buffer.tell() + len(piece), counted, limit_mb, ticket)
                 buffer.write(piece)
                 # A compressed body always has its next piece ready, and would keep the event loop to itself.
                 await asyncio.sleep(0)
             return buffer.getvalue()
     except TimeoutError:
         raise invalid(f"The body stopped arriving for {stall_timeout_s:g} s.") from None
-    except (web.RequestPayloadError, HttpProcessingError) as error:
-        raise invalid(f"The body cannot be read: {' '.join(str(error).split())}") from None
+    except _BROKEN_BODY as error:
+        raise _unreadable(error) from None
+
+
+def arrived_body(request: web.BaseRequest, limit_mb: float, ticket: Ticket | None) -> bytes:
+    """Like `read_body`, for a body that has arrived whole."""
+    try:
+        data = request.content.read_nowait()
+    except _BROKEN_BODY as error:
+        raise _unreadable(error) from None
+    _count(len(data), 0, limit_mb, ticket)
+    return data
+
+
+def _count(size: int, counted: int, limit_mb: float, ticket: Ticket | None) -> int:
+    """The body has at least `size` bytes. Return how many are now counted on the ticket."""
+    if size > limit_mb * MIB:
+        raise PoolError(Code.REQUEST_TOO_LARGE, f"The body is larger than this route's limit of {limit_mb:g} MB.")
+    if ticket is None or size <= counted:
+        return counted
+    ticket.take(size - counted)
+    return size
+
+
+def _unreadable(error: Exception) -> PoolError:
+    return invalid(f"The body cannot be read: {' '.join(str(error).split())}")
 
 
 def discard_body(request: web.BaseRequest) -> bool:
@@ -73,10 +87,6 @@ def discard_body(request: web.BaseRequest) -> bool:
         return False
     request.protocol.close()
     return True
-
-
-def _too_large(limit_mb: float) -> PoolError:
-    return PoolError(Code.REQUEST_TOO_LARGE, f"The body is larger than this route's limit of {limit_mb:g} MB.")
 
 
 def given_request_id(request: web.BaseRequest) -> str | None:
@@ -99,7 +109,6 @@ def engine_headers(request: web.BaseRequest, endpoint: Endpoint, identifier: str
     # `curl -d` labels JSON as a form, which the engine would refuse.
     content_type = headers.get("Content-Type", "") if endpoint.multipart else "application/json"
     lines = f"Content-Type: {content_type}\r\nX-Request-Id: {identifier}\r\n"
-    for name in _PASSED_ON:
-        if name in headers:
-            lines += f"{name}: {headers[name]}\r\n"
+    for name in filter(headers.__contains__, _PASSED_ON):
+        lines += f"{name}: {headers[name]}\r\n"
     return lines.encode(errors="surrogateescape")

@@ -14,6 +14,7 @@ from poold.domain.inference import BodySink
 from poold.domain.wire.routes import Target
 from poold.net.server.reply import OpenReplies, Reply, header_lines
 from poold.net.server.requests import engine_headers, request_id
+from poold.net.server.route_cache import Handler
 from poold.router.admission.body import Fields, FormBody, JsonBody, RawBody
 from poold.router.admission.keys import Keyring
 from poold.router.api.cors import cors_headers
@@ -64,6 +65,9 @@ class InferenceRoutes:
         self._replies = replies
         self._table = table
         self._keep_alives = KeepAlives(lambda: config().keep_alive_s)
+
+    def handler_for(self, endpoint: Endpoint, _: Mapping[str, str]) -> Handler:
+        return partial(self.handle, endpoint)
 
     async def handle(self, endpoint: Endpoint, request: web.Request) -> web.StreamResponse:
         identifier = request_id(request)
@@ -135,9 +139,8 @@ class InferenceRoutes:
 
 
 def _session_of(headers: Mapping[str, str], fields: Fields) -> str | None:
-    for name in _SESSION_HEADERS:
-        if session := headers.get(name):
-            return session
+    for session in filter(None, map(headers.get, _SESSION_HEADERS)):
+        return session
     named = fields.user or fields.prompt_cache_key
     return named if named and isinstance(named, str) else None
 

@@ -40,8 +40,8 @@ class Accounting:
                 "error": outcome.error and outcome.error.code.value,
                 "prompt_tokens": outcome.prompt_tokens,
                 "completion_tokens": outcome.completion_tokens,
-                "queue_s": _rounded(outcome.queue_s),
-                "wake_s": _rounded(outcome.wake_s),
+                "queue_s": outcome.queue_s and _rounded(outcome.queue_s),
+                "wake_s": outcome.wake_s and _rounded(outcome.wake_s),
                 "ttft_s": first_byte_at and _rounded(first_byte_at - request.began),
                 "duration_s": _rounded(time.monotonic() - request.began),
             }

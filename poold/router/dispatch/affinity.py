@@ -7,7 +7,7 @@ by a fifth each, so even a huge prompt has few marks.
 import re
 from bisect import bisect_left
 from collections.abc import Collection, Mapping, Sequence
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, islice, pairwise, takewhile
 
 from poold.domain.wire.routes import Target
 from poold.router.admission.body import Fields
@@ -48,12 +48,9 @@ class _SeenPrefixes:
         self.requests = 0.0
 
     def depth(self, marks: Sequence[int]) -> int:
-        recent, older, depth = self.recent, self.older, 0
-        for mark in marks:
-            if mark not in recent and mark not in older:
-                break
-            depth += 1
-        return depth
+        """How many of the first marks it has seen. A prompt's marks are all stored in one generation."""
+        depth = len(list(takewhile(self.recent.__contains__, marks)))
+        return depth + len(list(takewhile(self.older.__contains__, marks[depth:]))) if self.older else depth
 
 
 class Affinity:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from functools import partial
 
 from aiohttp import web
@@ -26,6 +27,7 @@ from poold.net.server.api import Admit, Api, MoreRoutes
 from poold.net.server.guard import cluster_guard
 from poold.net.server.reply import OpenReplies, Reply
 from poold.net.server.requests import engine_headers, given_request_id, request_id
+from poold.net.server.route_cache import Handler
 from poold.worker.api.service import WorkerService
 from poold.worker.worker import Worker
 
@@ -47,9 +49,12 @@ def worker_api(
 def add_proxy_routes(
     api: Api, worker: Worker, backend: Backend, traffic: OpenReplies, admit: Admit | None, *, routine: bool = False
 ) -> None:
+    def handler_for(endpoint: Endpoint, variables: Mapping[str, str]) -> Handler:
+        handler = partial(_proxy, worker, backend, traffic, endpoint, variables["alias"])
+        return api.guard(handler, admit, routine=routine)
+
     for endpoint in (*ENDPOINTS, UPSTREAM):
-        handler = partial(_proxy, worker, backend, traffic, endpoint)
-        api.add("POST", "/proxy/{alias}" + endpoint.path, handler, admit, routine=routine)
+        api.add_relayed("/proxy/{alias}" + endpoint.path, partial(handler_for, endpoint))
 
 
 class _ProxyReply(Reply):
@@ -71,7 +76,7 @@ class _ProxyReply(Reply):
 
 
 async def _proxy(
-    worker: Worker, backend: Backend, traffic: OpenReplies, endpoint: Endpoint, request: web.Request
+    worker: Worker, backend: Backend, traffic: OpenReplies, endpoint: Endpoint, instance: str, request: web.Request
 ) -> web.StreamResponse:
     settings, headers = worker.config.router, request.headers
     if traffic.refusing:
@@ -96,7 +101,7 @@ async def _proxy(
             if BACKGROUND_HEADER in headers:
                 call.quiet_s = _number(headers[BACKGROUND_HEADER], 0)
             ticket.on_drop = call.drop_body
-            answer = await reply.attempt(backend.infer(request.match_info["alias"], call, reply))
+            answer = await reply.attempt(backend.infer(instance, call, reply))
         except Exception as error:
             return await reply.fail(as_pool_error(error, given_request_id(request)))
         return await reply.send(answer)
