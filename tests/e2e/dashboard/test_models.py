@@ -91,6 +91,21 @@ async def test_a_model_is_added_pinned_moved_about_and_deleted(nodes, visit):
     await expect(page.get_by_text("There are no models yet.")).to_be_visible()
 
 
+async def test_a_start_is_reported_only_once_every_replica_is_up(nodes, visit, tmp_path):
+    node, gate = await nodes(**TWO_GPUS), tmp_path / "gate"
+    waits_on_gpu_1 = 'until [ "$CUDA_VISIBLE_DEVICES" = 0 ] || [ -e "$0" ]; do sleep 0.05; done; exec "$@"'
+    argv = ["sh", "-c", waits_on_gpu_1, str(gate), sys.executable, any_server.__file__, "{port}"]
+    page = await visit(node)
+    await button(page, "Add model").click()
+    await page.get_by_text("More fields").click()
+    await page.get_by_role("combobox", name="Engine").select_option("command")
+    await fill(page, Alias="pair", Command="\n".join(argv), GiB_on_each_GPU=8, Fewest_replicas=2)
+    await button(page, "Add").click()
+    await expect(model_row(page, "pair")).to_contain_text("1 of 2")
+    gate.touch()
+    await expect(toast(page, "pair is awake.", "good")).to_be_visible()
+
+
 async def test_an_edit_shows_its_plan_notices_a_rival_and_reports_a_failure(nodes, visit):
     node = await nodes(
         models={"filed": {"fake": True, "min_replicas": 0}}, worker=TWO_GPUS["worker"] | {"crash_limit": 1}
