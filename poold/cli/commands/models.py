@@ -165,7 +165,8 @@ async def update(pool: Pool, screen: Screen, alias: str, no_wait: bool, timeout:
     """Move a Hub model to the newest commit of its branch, and replace its engines in turn."""
     before = await pool.call(ops.GET_MODEL, m.ByAlias(alias))
     model = await pool.call(ops.UPDATE_MODEL, m.ByAlias(alias))
-    await until_ready(pool, screen, model, no_wait, timeout, [each.id for each in before.instances])
+    old = [each.id for each in before.instances if model.version != before.version]
+    await until_ready(pool, screen, model, no_wait, timeout, old)
 
 
 @models.command()

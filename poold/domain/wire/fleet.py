@@ -66,6 +66,12 @@ class HeldWeights:
     """Why the last pull failed."""
 
 
+@frozen
+class NewestCommit:
+    commit: str | None = None
+    """None if the host may not ask the Hub."""
+
+
 @frozen(kw_only=True)
 class WeightsQuery:
     worker_id: str | None = None

@@ -358,6 +358,9 @@ LEAD_MEMBER = Operation(
 )
 HELD_WEIGHTS = Operation("GET", "/weights", m.Nothing, f.WeightsList, "List this host's weights", timeout_s=40)
 FETCH_WEIGHTS = Operation("POST", "/weights/pull", ModelSpec, f.WeightsList, "Begin a download", internal=True)
+NEWEST_COMMIT = Operation(
+    "POST", "/weights/commit", ModelSpec, f.NewestCommit, "Ask the Hub for a commit", internal=True, timeout_s=15
+)
 DROP_WEIGHTS = Operation(
     "POST", "/weights/remove", f.WeightsRemoval, f.WeightsList, "Remove weights", internal=True, timeout_s=310
 )
@@ -379,5 +382,6 @@ WORKER: tuple[Operation[Any, Any], ...] = (
     LEAD_MEMBER,
     HELD_WEIGHTS,
     FETCH_WEIGHTS,
+    NEWEST_COMMIT,
     DROP_WEIGHTS,
 )

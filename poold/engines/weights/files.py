@@ -95,7 +95,7 @@ async def inspect_files(
 ) -> ModelFiles:
     try:
         async with asyncio.timeout(_INSPECT_TIMEOUT_S):
-            return await _run_job(spec, environ, None, gguf, projector)
+            return await _read_files(spec, environ, None, gguf, projector)
     except TimeoutError:
         raise EngineFailure(f"The files of {spec.source} could not be read in {_INSPECT_TIMEOUT_S} s.") from None
 
@@ -103,10 +103,16 @@ async def inspect_files(
 async def fetch_files(
     spec: ModelSpec, environ: Mapping[str, str], progress: Progress, *, gguf: bool = False, projector: bool = False
 ) -> ModelFiles:
-    return await _run_job(spec, environ, progress, gguf, projector)
+    return await _read_files(spec, environ, progress, gguf, projector)
 
 
-async def _run_job(
+async def newest_commit(spec: ModelSpec, environ: Mapping[str, str]) -> str | None:
+    """The commit that the model's revision names on the Hub now, whatever the cache holds."""
+    job = {"name": spec.hub_id, "revision": spec.rules.revision(spec), "cache_dir": None, "commit_only": True}
+    return (await _run_job(job, spec, environ, None)).commit
+
+
+async def _read_files(
     spec: ModelSpec, environ: Mapping[str, str], progress: Progress | None, gguf: bool, projector: bool
 ) -> ModelFiles:
     job = {
@@ -124,6 +130,10 @@ async def _run_job(
             "name": None,
             "adapters": [expand_home(each) if is_absolute(each) else "/" for each in spec.loras.values()],
         }
+    return await _run_job(job, spec, environ, progress)
+
+
+async def _run_job(job: object, spec: ModelSpec, environ: Mapping[str, str], progress: Progress | None) -> ModelFiles:
     # The model's PYTHON* and LD_* variables are meant for the engine's Python, and could break this one.
     own_env = {name: value for name, value in spec.env.items() if not name.startswith(("PYTHON", "LD_"))}
     async with started_job("job", job, dict(environ) | own_env) as output:

@@ -117,6 +117,15 @@ class _HubModel:
                 return _inspect_folder(cached, preload=fetch) | {"offline": True, "commit": cached.name}
             raise _hub_problem(error) from None
 
+    def newest_commit(self) -> str | None:
+        """None if the Hub may not be asked, or does not say."""
+        if not self._hub.constants.HF_HUB_OFFLINE:
+            try:
+                self._sizes()
+            except Exception as error:
+                raise _hub_problem(error) from None
+        return self._commit
+
     def read_adapter(self) -> dict[str, Any] | None:
         """Only a clear refusal is a problem here. The engine downloads the adapter."""
         try:
@@ -328,7 +337,9 @@ def main() -> None:
     threading.Thread(target=_exit_with_poold, daemon=True).start()
     try:
         files: dict[str, Any] = {"adapters": [_read_adapter(job, source) for source in job.get("adapters", ())]}
-        if job["path"]:
+        if job.get("commit_only"):
+            files["commit"] = _HubModel(job).newest_commit()
+        elif job["path"]:
             files |= (_inspect_gguf if job["gguf"] else _inspect_folder)(Path(job["path"]), preload=job["fetch"])
         elif job["name"]:
             files |= (_HubGguf if job["gguf"] else _HubModel)(job).inspect(fetch=job["fetch"])

@@ -97,13 +97,14 @@ class Models:
         return self.view(alias)
 
     async def update(self, request: m.ByAlias) -> m.ModelView:
-        def updated(record: ModelRecord) -> ModelRecord:
-            if record.spec.model_path or not record.spec.rules.has_files(record.spec):
-                raise invalid(f"{request.alias!r} is not loaded from the Hub, so it has no commit. Restart it instead.")
-            return record.updated(CALLER.get(), time.time())
-
-        await self._amend(request.alias, "updated", updated)
-        return self.view(request.alias)
+        alias, spec = request.alias, self.record(request.alias).spec
+        if spec.model_path or not spec.rules.has_files(spec):
+            raise invalid(f"{alias!r} is not loaded from the Hub, so it has no commit. Restart it instead.")
+        newest = await self._controller.surveyor.newest_commit(spec)
+        if newest and newest == self.record(alias).commit:
+            return evolve(self.view(alias), warnings=(f"{alias} already has the newest commit, {newest[:10]}.",))
+        await self._amend(alias, "updated", lambda record: record.updated(CALLER.get(), time.time()))
+        return self.view(alias)
 
     async def delete(self, request: m.ByAlias) -> m.DoneWithWarnings:
         spec = self.record(request.alias).defined

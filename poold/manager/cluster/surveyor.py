@@ -13,7 +13,7 @@ from poold.domain.models.spec import ModelSpec
 from poold.domain.wire import operations as ops
 from poold.domain.wire.operations import Peer
 from poold.manager.cluster.fleet import Fleet
-from poold.manager.scheduling.placement import Survey
+from poold.manager.scheduling.placement import Site, Survey
 from poold.util.tasks import Tasks
 
 _GOOD_FOR_S = 600
@@ -82,6 +82,16 @@ class Surveyor:
         done, _ = await asyncio.wait([self._running[_key_of(spec)]], timeout=timeout_s)
         return done.pop().result() if done else Survey()
 
+    async def newest_commit(self, spec: ModelSpec) -> str | None:
+        """None if no worker can ask the Hub, as when it is offline or too old."""
+        sites = self._sites_for(spec)
+        try:
+            return (await self._worker(sites[0].id).call(ops.NEWEST_COMMIT, spec)).commit if sites else None
+        except PoolError as error:
+            if error.code is Code.NOT_FOUND:
+                return None
+            raise
+
     def forget(self) -> None:
         """A worker has joined, and may have files that the others lack."""
         self._cache = {
@@ -90,11 +100,15 @@ class Surveyor:
             if each.survey.facts.weights_bytes and not each.survey.holders
         }
 
-    async def _survey(self, key: str, spec: ModelSpec) -> Survey:
+    def _sites_for(self, spec: ModelSpec) -> list[Site]:
         sites = [site for site in self._fleet.sites.values() if not site.closed and not site.mismatch(spec)]
-        if not spec.model_path:
-            # Those that have a Hub model cached may have measured it. Of the others, one is enough.
-            sites = [site for site in sites if spec.hub_id in site.report.cached_models][:_AT_ONCE] or sites[:1]
+        if spec.model_path:
+            return sites
+        # Those that have a Hub model cached may have measured it. Of the others, one is enough.
+        return [site for site in sites if spec.hub_id in site.report.cached_models][:_AT_ONCE] or sites[:1]
+
+    async def _survey(self, key: str, spec: ModelSpec) -> Survey:
+        sites = self._sites_for(spec)
         try:
             answers = await asyncio.gather(*(self._ask(site.id, spec) for site in sites))
         finally:

@@ -10,13 +10,18 @@ from poold.domain.models.instance import InstanceReport
 from poold.domain.models.spec import ModelSpec
 from poold.domain.wire import messages as m
 from poold.domain.wire import operations as ops
-from poold.domain.wire.fleet import WeightsList, WeightsRemoval
+from poold.domain.wire.fleet import NewestCommit, WeightsList, WeightsRemoval
 from poold.domain.wire.views import OldLogQuery
 from poold.engines.errors import EngineFailure, Retry
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.logs import EngineLog
 from poold.worker.views import sleep_policy, why_not_reached
 from poold.worker.worker import Worker
+
+
+def _problem_with_files(failure: EngineFailure) -> PoolError:
+    """No engine was started, so this is not reported as an engine's failure."""
+    return PoolError(Code.MODEL_NOT_READY if failure.retry is Retry.SOON else Code.MODEL_NOT_FOUND, failure.message)
 
 
 class WorkerService(ops.Service):
@@ -40,6 +45,7 @@ class WorkerService(ops.Service):
         self.on(ops.LEAD_MEMBER, self._supervisor.follow)
         self.on(ops.HELD_WEIGHTS, self._held_weights)
         self.on(ops.FETCH_WEIGHTS, self._fetch_weights)
+        self.on(ops.NEWEST_COMMIT, self._newest_commit)
         self.on(ops.DROP_WEIGHTS, self._drop_weights)
 
     async def _health(self, _: m.Nothing) -> m.WorkerHealth:
@@ -56,9 +62,7 @@ class WorkerService(ops.Service):
         try:
             return await self._worker.inspect(spec)
         except EngineFailure as failure:
-            # No engine was started, so this is not reported as an engine's failure.
-            may_pass = failure.retry is Retry.SOON
-            raise PoolError(Code.MODEL_NOT_READY if may_pass else Code.MODEL_NOT_FOUND, failure.message) from None
+            raise _problem_with_files(failure) from None
 
     async def _start(self, spec: ModelSpec) -> m.StartReply:
         return m.StartReply(instance=self._report(await self._worker.start_instance(spec)))
@@ -115,6 +119,12 @@ class WorkerService(ops.Service):
 
     async def _fetch_weights(self, spec: ModelSpec) -> WeightsList:
         return WeightsList(weights=(self._worker.weights.pull(spec),))
+
+    async def _newest_commit(self, spec: ModelSpec) -> NewestCommit:
+        try:
+            return NewestCommit(await self._worker.weights.newest_commit(spec))
+        except EngineFailure as failure:
+            raise _problem_with_files(failure) from None
 
     async def _drop_weights(self, removal: WeightsRemoval) -> WeightsList:
         return WeightsList(weights=await self._worker.weights.remove(removal))

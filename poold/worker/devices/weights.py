@@ -21,7 +21,7 @@ from poold.domain.models.spec import ModelSpec, is_absolute
 from poold.domain.wire.fleet import HeldWeights, WeightsRemoval
 from poold.engines.catalog import Catalog
 from poold.engines.errors import EngineFailure, Retry
-from poold.engines.weights.files import cache_of, hub_cache, started_job
+from poold.engines.weights.files import cache_of, hub_cache, newest_commit, started_job
 from poold.engines.weights.marks import Marks, repository_folder
 from poold.store.files import StateFiles
 from poold.telemetry.events import EventFeed
@@ -124,6 +124,9 @@ class WeightsStore:
 
         self._tasks.spawn(download())
         return row
+
+    async def newest_commit(self, spec: ModelSpec) -> str | None:
+        return await newest_commit(spec, self._catalog.environ)
 
     async def remove(self, removal: WeightsRemoval) -> tuple[HeldWeights, ...]:
         self._pulls = {name: each for name, each in self._pulls.items() if each.progress}

@@ -144,3 +144,13 @@ async def test_replicas_keep_one_commit_until_the_operator_asks(nodes, hub, hub_
     assert (
         "made for meta-llama/Llama-3-8B" in (await poold(node, "models", "set", "m", f"loras.x={foreign}", code=2)).err
     )
+
+
+async def test_an_update_that_finds_no_newer_commit_replaces_no_engine(nodes, hub, hub_host):
+    node = await nodes(**hub_host())
+    before = (await poold(node, "models", "add", "org/open", "--alias", "m", "--json")).json
+    assert f"already has the newest commit, {COMMIT[:10]}" in (await poold(node, "models", "update", "m")).err
+    await hub.server.close()
+    assert "Hugging Face does not answer" in (await poold(node, "models", "update", "m", code=1)).err
+    after = await node.running("m")
+    assert (after["version"], after["instances"][0]["id"]) == (before["version"], before["instances"][0]["id"])

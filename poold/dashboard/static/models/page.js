@@ -103,7 +103,12 @@ function head(model, view) {
     report(`${alias} has the GPUs of its config file again.`);
   }
 
-  const update = async () => reportChange(await admin("POST", named`models/${alias}/update`));
+  async function update() {
+    const updated = await admin("POST", named`models/${alias}/update`);
+    if (updated.version === model.version) report(updated.warnings.join(" "));
+    else await reportChange(updated);
+  }
+
   const { remove, ...others } = modelActions(model);
   return [
     h("div.title", {}, h("h2", {}, alias), ladder(stateOfModel(model))),
@@ -121,7 +126,7 @@ function head(model, view) {
       }),
       action("Update", alias, update, {
         blocked: !isFromHub && `${alias} is not loaded from the Hub, so it has no newer commit.`,
-        warning: "It takes the newest commit of its branch, and its engines are replaced one at a time.",
+        warning: "If its branch has a newer commit, its engines are replaced one at a time.",
       }),
       remove,
     ),
