@@ -85,11 +85,13 @@ class Listener:
         server = self._runner.server
         assert server
         resolve_and_handle, connections = server.request_handler, self._connections
-        routes = self._runner.app.get(ROUTE_CACHE) or RouteCache()
+        app = self._runner.app
+        # Middlewares, such as that for traces, run only for a request that aiohttp has resolved.
+        routes = app[ROUTE_CACHE] if ROUTE_CACHE in app and not app.middlewares else RouteCache()
 
         async def handle_as_busy(request: Any) -> web.StreamResponse:
             connections.idle.pop(connection := request.protocol, None)
-            # The hook that closes connections runs only for a request that aiohttp has resolved.
+            # The hook that closes connections needs a resolved request too.
             handle = (self.keeps_alive and routes.find(request)) or resolve_and_handle
             response = None
             try:

@@ -12,8 +12,14 @@ from poold.net.server.listener import Listener
 
 
 @pytest.fixture
-async def served():
+def middlewares():
+    return []
+
+
+@pytest.fixture
+async def served(middlewares):
     api, resolved = Api("worker", lambda entry: None), []
+    api.app.middlewares.extend(middlewares)
 
     def handler_for(variables):
         async def echo(request):
@@ -61,3 +67,14 @@ async def test_clients_cannot_fill_the_memory_with_paths(served, monkeypatch):
     for name in names:
         await text_of(session, name)
     assert resolved == names
+
+
+@web.middleware
+async def shouting(request, handler):
+    return web.Response(text=(await handler(request)).text.upper())
+
+
+@pytest.mark.parametrize("middlewares", [[shouting]])
+async def test_a_middleware_sees_every_request(served):
+    session, _, _ = served
+    assert [await text_of(session, "a") for _ in range(2)] == ["A HI"] * 2
