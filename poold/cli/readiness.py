@@ -73,8 +73,8 @@ def _conclude(screen: Screen, model: ModelView, old: Collection[str]) -> None:
     screen.result(model)
     if failed := _failed(model, old):
         excerpt = "".join(f"  | {line}\n" for line in (failed.log_excerpt or "").splitlines())
-        still = " Its other engines serve on." if model.status is ModelStatus.RUNNING else ""
-        raise Failed(f"{model.alias} failed on {place_of(failed)}: {failed.error}{still}\n{excerpt}{next_step(model)}")
+        still = "Its other engines serve on. " if model.status is ModelStatus.RUNNING else ""
+        raise Failed(f"{model.alias} failed on {place_of(failed)}: {failed.error}\n{excerpt}{still}{next_step(model)}")
     if model.status is ModelStatus.ERROR:
         raise Failed(f"{model.alias} cannot start: {model.error}\n{next_step(model)}")
     if _is_moving(model):
@@ -120,5 +120,8 @@ def _doing(model: ModelView) -> str:
         + (f". Last time: {each.error}" if each.error else "")
         for each in model.instances
         if each.status is not Status.RUNNING
+    ]
+    steps += [
+        f"changing adapters on {place_of(each)}" for each in model.instances if _is_changing_adapters(each, model)
     ]
     return "; ".join(steps) or model.error or "finding a place"

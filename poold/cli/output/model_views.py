@@ -90,10 +90,11 @@ def history_table(versions: Sequence[SpecVersion]) -> RenderableType:
         changes = [
             f"{name}={json.dumps(fields[name], ensure_ascii=False)}" if name in fields else f"unset {name}"
             for name in before | fields
-            if before.get(name) != fields.get(name)
+            if before.get(name) != fields.get(name) and (name != "commit" or each.commit)
         ]
+        unseen = "an update" if "commit" in before and not each.commit else "a secret"
         ran = "yes" if each.has_run else "no"
-        rows.append((each.version, moment(each.changed_at), each.changed_by, ran, " ".join(changes) or "a secret"))
+        rows.append((each.version, moment(each.changed_at), each.changed_by, ran, " ".join(changes) or unseen))
         before = fields
     return table(("VERSION>", "WHEN", "BY", "RAN", "CHANGE"), rows)
 
@@ -102,6 +103,8 @@ def next_step(model: ModelView) -> str:
     alias = shlex.quote(model.alias)
     if model.status is ModelStatus.PENDING or not model.instances:
         return f"`poold plan {alias}` says why, for each host."
+    if model.is_on_trial and model.status is ModelStatus.RUNNING:
+        return f"Correct it with `poold models set {alias}`, or go back with `poold models rollback {alias}`."
     if not any(each.log_excerpt or each.crashes for each in model.instances):
         return f"Change it with `poold models set {alias}`, or try again with `poold models load {alias}`."
     return f"`poold logs {alias}` has the engine's log, and `poold models load {alias}` tries again."

@@ -40,7 +40,7 @@ _PROBLEMS = {
     "not_found": (
         Retry.NEVER,
         "Hugging Face has no model {source!r} that this host may read ({detail}); "
-        "check the id, or set HF_TOKEN in the model's env if it is private.",
+        "check the id and the revision, or set HF_TOKEN in the model's env if it is private.",
     ),
     "no_revision": (Retry.NEVER, "{source!r} has no such revision; give it a branch, a tag or a whole commit."),
     "gated": (

@@ -113,6 +113,14 @@ async def test_adapters_change_while_the_engine_runs(nodes, tmp_path):
     assert node.violations() == ""
 
 
+async def test_a_change_that_fails_beside_the_old_engine_says_how_to_go_back(nodes):
+    node = await nodes(worker={"simulated_gpus": [24, 24]})
+    await node.register("m", **ONE_ENGINE)
+    failed = await poold(node, "models", "set", "m", "args=--fake-nonsense", code=1)
+    assert "Its other engines serve on." in failed.err and "`poold models rollback m`" in failed.err
+    assert (await poold(node, "models", "rollback", "m", "--json")).json["args"] == []
+
+
 async def test_replicas_keep_one_commit_until_the_operator_asks(nodes, hub, hub_host, tmp_path):
     async def commits(replicas):
         instances = (await node.running("m", replicas))["instances"]
