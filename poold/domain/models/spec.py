@@ -250,6 +250,10 @@ class ModelSpec:
         return self.model_name and self.model_name.partition(":")[0]
 
     @property
+    def is_from_hub(self) -> bool:
+        return not self.model_path and self.rules.has_files(self)
+
+    @property
     def most_replicas(self) -> int:
         return self.max_replicas or max(self.min_replicas, 1)
 

@@ -69,7 +69,7 @@ class HeldWeights:
 @frozen
 class NewestCommit:
     commit: str | None = None
-    """None if the host may not ask the Hub."""
+    """None if the model is not from the Hub, or the host may not ask it."""
 
 
 @frozen(kw_only=True)

@@ -108,6 +108,8 @@ async def fetch_files(
 
 async def newest_commit(spec: ModelSpec, environ: Mapping[str, str]) -> str | None:
     """The commit that the model's revision names on the Hub now, whatever the cache holds."""
+    if not spec.is_from_hub:
+        return None
     job = {"name": spec.hub_id, "revision": spec.rules.revision(spec), "cache_dir": None, "commit_only": True}
     return (await _run_job(job, spec, environ, None)).commit
 

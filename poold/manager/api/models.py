@@ -98,7 +98,7 @@ class Models:
 
     async def update(self, request: m.ByAlias) -> m.ModelView:
         alias, spec = request.alias, self.record(request.alias).spec
-        if spec.model_path or not spec.rules.has_files(spec):
+        if not spec.is_from_hub:
             raise invalid(f"{alias!r} is not loaded from the Hub, so it has no commit. Restart it instead.")
         newest = await self._controller.surveyor.newest_commit(spec)
         if newest and newest == self.record(alias).commit:

@@ -47,7 +47,7 @@ class Weights:
         else:
             fields = {"alias": request.source, "model_name": request.source, "revision": request.revision}
             spec = codec.read_strictly(fields, ModelSpec)
-        if spec.model_path or not spec.rules.has_files(spec) or spec.rules.is_foreign:
+        if not spec.is_from_hub or spec.rules.is_foreign:
             raise invalid(f"{request.source!r} is not loaded from the Hub, so there is nothing to download.", "source")
         sites = self._sites(request)
         if not request.worker_id:

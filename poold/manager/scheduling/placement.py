@@ -364,7 +364,7 @@ def _rank(site: Site, found: Fit, replicas: int, instances: int) -> Rank:
         heat=crowding.heat,
         instances=instances,
         taken=crowding.taken,
-        lacks_weights=not spec.model_path and rules.has_files(spec) and spec.hub_id not in report.cached_models,
+        lacks_weights=spec.is_from_hub and spec.hub_id not in report.cached_models,
         utilization=crowding.utilization,
     )
 

@@ -136,7 +136,7 @@ class WeightsStore:
     @asynccontextmanager
     async def room_for(self, spec: ModelSpec) -> AsyncIterator[None]:
         """Make room under the limit for what the model still has to download, or refuse."""
-        if spec.model_path or not spec.rules.has_files(spec):
+        if not spec.is_from_hub:
             yield
             return
         await self._note_cache(spec)

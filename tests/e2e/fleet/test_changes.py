@@ -162,3 +162,10 @@ async def test_an_update_that_finds_no_newer_commit_replaces_no_engine(nodes, hu
     assert "Hugging Face does not answer" in (await poold(node, "models", "update", "m", code=1)).err
     after = await node.running("m")
     assert (after["version"], after["instances"][0]["id"]) == (before["version"], before["instances"][0]["id"])
+
+
+async def test_a_model_that_is_not_from_the_hub_has_no_newest_commit(nodes, hub_host, tmp_path):
+    node = await nodes(**hub_host())
+    for spec in ({"fake": True}, {"fake": True, "model_name": "org/open"}, {"model_path": str(tmp_path)}):
+        reply = await node.post("/weights/commit", {"alias": "m"} | spec, role="worker")
+        assert (reply.status, reply.json.get("commit")) == (200, None)
