@@ -97,3 +97,12 @@ async def test_a_fallback_a_full_context_a_split_and_an_embedder_are_told(nodes,
     await model.select_option("embedder")
     await expect(page.get_by_text("embedder is a model for embeddings, so it cannot chat.")).to_be_visible()
     await expect(button(page, "Send")).to_be_disabled()
+
+
+async def test_the_chat_opens_on_a_model_that_can_answer(nodes, visit):
+    node = await nodes()
+    for name in ("a-stopped", "b-serving"):
+        await node.register(name, memory_gib=1)
+    await node.post("/admin/models/a-stopped/stop")
+    page = await visit(node, "#chat")
+    await expect(page.get_by_role("combobox", name="Model")).to_have_value("b-serving")

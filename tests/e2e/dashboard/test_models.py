@@ -60,6 +60,7 @@ async def test_a_model_is_added_pinned_moved_about_and_deleted(nodes, visit):
     await listed.get_by_role("link").click()
     assert page.url.endswith("#models/org%2Fm%3Av1")
     await expect(region(page, "Sizing")).to_contain_text("12.0 GiB (0.50) on each device")
+    await expect(region(page, "Sizing")).to_contain_text("Its context is 131,072 tokens.")
     await expect(
         region(page, "Waits and speed").get_by_role("img", name=re.compile("First token: at most [1-9]"))
     ).to_be_attached()

@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.async_api import expect
 
-from tests.e2e.dashboard.browser import button, confirm, fill, open_tab, region, row, says_why_not
+from tests.e2e.dashboard.browser import PHONE, button, confirm, fill, open_tab, region, row, says_why_not
 
 pytestmark = pytest.mark.slow
 
@@ -51,6 +51,8 @@ async def test_keys_and_teams_are_edited_and_their_usage_leaves_as_csv(nodes, vi
     for name in ("=R&D", "ci/a", "coder"):
         await expect(row(page, name).locator("td.number")).to_have_text(figures)
     await expect(page.get_by_role("img", name=f"Tokens by day, at most {used['total_tokens']}")).to_be_visible()
+    await page.set_viewport_size(PHONE)
+    await expect(page.get_by_role("cell", name="Team =R&D", exact=True)).to_be_visible()
     await page.get_by_label("Only the key").select_option("ci/a")
     async with page.expect_download() as downloading:
         await button(page, "Export CSV").click()

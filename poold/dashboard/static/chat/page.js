@@ -6,6 +6,7 @@ import { Feed } from "../core/feed.js";
 import { pool, redraw } from "../core/pool.js";
 import { taskOf } from "../models/calling.js";
 import { toast } from "../ui/dialogs.js";
+import { stateOfModel } from "../ui/levels.js";
 import { button, card, form, note, setOptions } from "../ui/widgets.js";
 import { Conversation } from "./conversation.js";
 import { Attachments } from "./images.js";
@@ -39,6 +40,12 @@ function profileOf(name, splits) {
       : task && `${name} is a model for ${task}, so it cannot chat. Its page shows how to call it.`,
     noImages: known.some((each) => !each.includes("vision")) && `${name} does not take images.`,
   };
+}
+
+/** A chat model, and if possible one that will answer. */
+function firstChoice() {
+  const models = pool.models.filter((each) => taskOf(each.capabilities) === "chat");
+  return (models.find((each) => !["failed", "stopped"].includes(stateOfModel(each).group)) ?? models[0])?.alias;
 }
 
 function buildPage() {
@@ -116,7 +123,7 @@ function buildPage() {
   function update(splits) {
     const models = pool.models.flatMap((each) => [each.alias, ...each.other_names]);
     const names = [...models, ...(splits ?? []).map((each) => each.name)];
-    name ||= pool.models.find((each) => taskOf(each.capabilities) === "chat")?.alias ?? names[0];
+    name ||= firstChoice() ?? names[0];
     profile = profileOf(name, splits ?? []);
     if (name && splits && !names.includes(name)) profile.noChat = `There is no model ${name}.`;
     setOptions(model, [...new Set([...names, name ?? ""])], name, "No models");

@@ -24,7 +24,8 @@ export function memoryBar(workerId, device) {
   const told = (part) => `${part.name}: ${part.word.toLowerCase()}, ${gib(part.bytes)}`;
   const segments = held.map((part) => {
     const share = part.bytes / device.total_bytes;
-    const label = share > 0.14 && [h("b", {}, part.name), h("span", {}, gib(part.bytes))];
+    // A narrow segment would show the organisation alone, which many models share.
+    const label = share > 0.14 && [h("b", {}, part.name.split("/").findLast(Boolean)), h("span", {}, gib(part.bytes))];
     return h("span", { key: part.key, class: part.use, title: told(part), style: { width: `${100 * share}%` } }, label);
   });
   return h("span.bar", { role: "img", "aria-label": held.map(told).join("; ") || "Empty" }, segments);

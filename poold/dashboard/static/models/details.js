@@ -31,14 +31,8 @@ export function sizing(view) {
       "p",
       {},
       `${sums[0].toUpperCase()}${sums.slice(1)}. `,
-      h(
-        "span.muted",
-        {},
-        facts(
-          profile?.max_model_len && `context of ${number(profile.max_model_len)} tokens`,
-          allocation.cache_bytes && `cache of ${gib(allocation.cache_bytes)}`,
-        ),
-      ),
+      profile?.max_model_len > 0 && `Its context is ${number(profile.max_model_len)} tokens. `,
+      allocation.cache_bytes > 0 && `Its cache takes ${gib(allocation.cache_bytes)}.`,
     );
   return sized.size ? [...sized].map(item) : h("p.muted", {}, "It is sized when it is placed.");
 }

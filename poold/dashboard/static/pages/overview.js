@@ -91,22 +91,23 @@ function tiles(traffic) {
   const { needed, present } = memory(living);
   const lost = pool.workers.length - living.length;
   const [running, queued] = ["running", "queued"].map((name) => sum(instances(), (each) => each[name]));
+  const failed = sum(recent, (point) => point.failed);
   return [
     tile(
       "Models awake",
       `${groups.get("awake")?.length ?? 0} of ${pool.models.length}`,
-      facts(others.map(([group, members]) => `${members.length} ${group}`)) ||
+      facts(others.map(([group, members]) => counted(members.length, group))) ||
         (groups.size ? "all awake" : "no models"),
     ),
     tile(
       "Memory if all were awake",
       gib(needed),
-      facts(`on ${gib(present)} in ${plural(living.length, "host")}`, lost && `${lost} unreachable`),
+      facts(`on ${gib(present)} in ${plural(living.length, "host")}`, lost && counted(lost, "unreachable")),
     ),
     tile(
       "Requests a second",
       number(sum(recent, (point) => point.requests) / RECENT_S, 1),
-      `${running} running · ${queued} queued · ${sum(recent, (point) => point.failed)} failed`,
+      facts(counted(running, "running"), counted(queued, "queued"), counted(failed, "failed")),
       plot("requests", bins).svg,
     ),
     tile(
@@ -117,6 +118,9 @@ function tiles(traffic) {
     ),
   ];
 }
+
+/** The space does not break, so that a count stays beside its word. */
+const counted = (count, word) => `${count}\u00a0${word}`;
 
 function memory(workers) {
   const sizes = new Map(
