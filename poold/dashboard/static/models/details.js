@@ -1,7 +1,7 @@
 // A model's settings and instances, from its full view.
 
 import { h } from "../core/dom.js";
-import { duration, facts, gib, number, placeName, shownValue } from "../core/format.js";
+import { capitalised, duration, facts, gib, number, placeName, shownValue } from "../core/format.js";
 import { pool } from "../core/pool.js";
 import { ladder, stateOf } from "../ui/levels.js";
 import { empty, table } from "../ui/widgets.js";
@@ -30,7 +30,7 @@ export function sizing(view) {
     h(
       "p",
       {},
-      `${sums[0].toUpperCase()}${sums.slice(1)}. `,
+      `${capitalised(sums)}. `,
       profile?.max_model_len > 0 && `Its context is ${number(profile.max_model_len)} tokens. `,
       allocation.cache_bytes > 0 && `Its cache takes ${gib(allocation.cache_bytes)}.`,
     );
