@@ -30,7 +30,7 @@ def test_every_package_says_what_belongs_in_it():
 
 
 def test_a_public_class_name_has_one_meaning():
-    names = Counter(node.name for _, node in nodes_outside("compat") if isinstance(node, ast.ClassDef))
+    names = Counter(node.name for _, node in nodes_outside() if isinstance(node, ast.ClassDef))
     assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []
 
 
@@ -49,7 +49,7 @@ def test_only_an_instance_changes_its_record():
     changes = re.compile(rf"record\.(({fields})$|set_\w+$|add_remedy$)")
     writers = {
         str(path)
-        for path, node in nodes_outside("compat")
+        for path, node in nodes_outside()
         if isinstance(node, ast.Attribute)
         and (isinstance(node.ctx, ast.Store) or node.attr.startswith(("set_", "add_")))
         and changes.search(ast.unparse(node))

@@ -39,8 +39,7 @@ def sleep_policy(instance: Instance, defaults: SleepConfig) -> SleepPolicy:
         can_level1=not record.unified_memory,
         can_level2=trusted and not (record.level2_failed or record.assignment.level2_failed),
         pause_after_s=defaults.pause_after_s,
-        # Released drivers lack this member.
-        pause_levels=pause_levels if getattr(instance.driver, "can_pause", False) and not record.lacks_probe else (),
+        pause_levels=pause_levels if instance.driver.can_pause and not record.lacks_probe else (),
         priority_hold_s=defaults.priority_hold_s,
     )
 

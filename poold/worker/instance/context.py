@@ -37,8 +37,6 @@ class InstanceContext:
     changed: Callable[[], None]
     """Called when an instance's phase has changed, or what is wanted of it."""
     load_changed: Callable[["Instance"], None]
-    bodies: object = None
-    """Released callers pass this. It is not used, since `Admission` counts the bodies."""
 
 
 @frozen(kw_only=True)
