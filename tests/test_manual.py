@@ -83,7 +83,9 @@ def test_the_readme_lists_every_page_and_the_guides_first():
 
 
 def documented_defaults(heading):
-    return {key: default for keys, default, _ in rows(section("configuration.md", heading)) for key in quoted(keys)}
+    return {
+        key: default for keys, default, _ in rows(section("running/configuration.md", heading)) for key in quoted(keys)
+    }
 
 
 def wrong_defaults(documented, cls):
@@ -116,7 +118,9 @@ def test_the_spec_has_its_fields_and_their_defaults():
     assert wrong_defaults(replacing | in_place, ModelSpec) == {}
 
     [meaning] = [
-        row[2] for row in rows(section("configuration.md", "Fields that change in place")) if row[0] == "`sleep`"
+        row[2]
+        for row in rows(section("running/configuration.md", "Fields that change in place"))
+        if row[0] == "`sleep`"
     ]
     assert quoted(meaning) == list(attrs.fields_dict(SleepOverrides))
 
@@ -124,7 +128,7 @@ def test_the_spec_has_its_fields_and_their_defaults():
 def test_the_keys_that_need_a_restart():
     documented = {
         table.strip("[]"): set(quoted(keys))
-        for tables, _, keys in rows(section("install.md", "Reload"))
+        for tables, _, keys in rows(section("running/install.md", "Reload"))
         for table in quoted(tables)
     }
     config = config_from({}, None, {})
@@ -163,7 +167,7 @@ def command_names(group, *outer):
 
 
 def test_every_command_has_one_row_with_options_that_it_takes():
-    page = prose(ROOT / "docs/commands.md")
+    page = prose(ROOT / "docs/running/commands.md")
     tables = "\n".join(re.findall(r"^\| Command \|.*\n(?:\|.*\n)+", page, re.MULTILINE))
     documented = []
     for usage, _ in rows(tables):
@@ -189,29 +193,31 @@ def test_shell_examples_are_commands_that_poold_takes(page):
 
 
 def test_exit_codes():
-    assert [int(row[0]) for row in rows(section("commands.md", "Exit codes"))] == [0, *Exit]
+    assert [int(row[0]) for row in rows(section("running/commands.md", "Exit codes"))] == [0, *Exit]
 
 
 def test_error_codes_and_their_statuses():
     documented = {
-        code: int(status[:3]) for status, codes in rows(section("api.md", "Errors")) for code in quoted(codes)
+        code: int(status[:3]) for status, codes in rows(section("clients/api.md", "Errors")) for code in quoted(codes)
     }
     assert documented == {code: PoolError(code, "").status for code in Code}
 
 
 def test_event_kinds():
-    assert {kind for row in rows(section("monitoring.md", "Events")) for kind in quoted(row[0])} == set(EventKind)
+    assert {kind for row in rows(section("running/monitoring.md", "Events")) for kind in quoted(row[0])} == set(
+        EventKind
+    )
 
 
 def test_inference_routes():
-    documented = {path for row in rows(section("gateway.md", "Inference routes")) for path in quoted(row[1])}
+    documented = {path for row in rows(section("clients/gateway.md", "Inference routes")) for path in quoted(row[1])}
     assert documented == {endpoint.path for endpoint in ENDPOINTS}
 
 
 def test_every_admin_operation_has_a_row():
     """A cell such as "`PUT`, `DELETE /a/b`, `/c`" stands for both methods on /a/b and on /a/c."""
     documented = set()
-    for cell, _ in rows(section("api.md", "Router (8000)")):
+    for cell, _ in rows(section("clients/api.md", "Router (8000)")):
         first, *others = re.findall(r"/[\w/{}]+", cell)
         paths = [first, *(each if each.count("/") > 1 else first.rpartition("/")[0] + each for each in others)]
         documented |= {(method, path) for method in re.findall(r"`([A-Z]+)", cell) for path in paths}

@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md that import-linter cannot check."""
+"""The rules of docs/developing/architecture.md that import-linter cannot check."""
 
 import ast
 import re

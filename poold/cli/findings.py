@@ -120,7 +120,11 @@ async def _containers(config: Config, environ: Mapping[str, str]) -> list[Findin
         found, _, fix = failure.message.partition("; ")
         return [problem("containers", f"{found}.", fix.capitalize())]
     if not (answer := await run_program([*runtime.command, "ps", "--quiet"], environ, _DEADLINE_S)).ok:
-        return [problem("containers", f"{answer.last_line}.", "Let poold's user run containers; see docs/servers.md.")]
+        return [
+            problem(
+                "containers", f"{answer.last_line}.", "Let poold's user run containers; see docs/models/servers.md."
+            )
+        ]
     return [ok("containers", f"run with {runtime.command[0]}")]
 
 

@@ -38,7 +38,7 @@ def test_help_imports_nothing_heavy():
 
 
 async def test_every_command_has_help_json_and_a_place_in_the_docs():
-    manual = (ROOT / "docs/commands.md").read_text()
+    manual = (ROOT / "docs/running/commands.md").read_text()
     for words, command in every_command():
         assert command.help and f"poold {' '.join(words)}" in (await poold(None, *words, "--help")).out
         assert words == ("completion",) or any("--json" in each.opts for each in command.params), words

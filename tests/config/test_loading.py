@@ -222,7 +222,7 @@ def test_the_examples_commented_keys_are_valid_too(load):
 
 
 def test_every_key_is_in_the_reference():
-    reference = (ROOT / "docs/configuration.md").read_text()
+    reference = (ROOT / "docs/running/configuration.md").read_text()
     tables = [field.type for field in attrs.fields(Settings) if attrs.has(field.type)]
     keys = {field.name for table in (*tables, ModelSpec, SleepOverrides) for field in attrs.fields(table)}
     assert {key for key in keys if f"`{key}`" not in reference} == set()

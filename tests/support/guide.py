@@ -1,4 +1,4 @@
-"""A poold that has the engine from docs/architecture.md, and a server for that engine to run."""
+"""A poold that has the engine from docs/developing/architecture.md, and a server for that engine to run."""
 
 import re
 import sys
@@ -28,7 +28,7 @@ ThreadingHTTPServer(("127.0.0.1", int(sys.argv[2])), Handler).serve_forever()
 
 
 def poold_with_tiny_engine(folder):
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
+    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/developing/architecture.md").read_text(), re.DOTALL)
     (script := folder / "tiny_poold.py").write_text(f"{code}\nfrom poold.cli import main\nmain()\n")
     return [sys.executable, str(script)]
 

@@ -72,7 +72,7 @@ class Worker(RuleBasedStateMachine):
         instance.changes.announce = check
 
     def longest_wait_s(self):
-        """The bound of docs/sleep.md. Where every model can pause, no request's length is part of it."""
+        """The bound of docs/models/sleep.md. Where every model can pause, no request's length is part of it."""
         finish_s = PAUSE_AFTER_S if self.always_pauses else 2 * LONGEST_REQUEST_S + PAUSE_AFTER_S
         turn_s = START_S + MIN_AWAKE_S + finish_s + SLEEP_S + STOP_S
         has_priorities = len({shape["priority"] for shape in self.shapes.values()}) > 1

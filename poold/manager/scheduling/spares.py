@@ -1,7 +1,7 @@
 """Where a model that keeps colliding gets a spare: a sleeping replica that serves while its usual GPU is taken.
 
 A GPU has room for only a few sleepers, so models compete for those places. The factors here were chosen with the
-simulator, on the first half of the trace in docs/simulate.md.
+simulator, on the first half of the trace in docs/developing/simulate.md.
 """
 
 from collections import Counter

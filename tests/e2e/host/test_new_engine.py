@@ -1,4 +1,4 @@
-"""The engine that docs/architecture.md shows, taken from that page as it stands."""
+"""The engine that docs/developing/architecture.md shows, taken from that page as it stands."""
 
 from pathlib import Path
 

@@ -54,5 +54,5 @@ async def test_rules_queries_and_docs_agree_with_what_poold_exports(nodes):
             assert label in series[0], (name, label)
             assert operator != "=" or value in {labels[label] for labels in series}, (name, label, value)
 
-    documented = set(re.findall(r"^\| `(poold_\w+)`", (ROOT / "docs/monitoring.md").read_text(), re.MULTILINE))
+    documented = set(re.findall(r"^\| `(poold_\w+)`", (ROOT / "docs/running/monitoring.md").read_text(), re.MULTILINE))
     assert documented == set(re.findall(r"^# TYPE (poold_\w+)", own.text, re.MULTILINE))

@@ -29,7 +29,7 @@ def test_a_phase_with_a_process_is_left_for_one_without_only_through_exiting():
 
 
 def test_the_diagram_in_the_docs_is_the_table():
-    assert diagram() in (Path(__file__).parents[3] / "docs/architecture.md").read_text()
+    assert diagram() in (Path(__file__).parents[3] / "docs/developing/architecture.md").read_text()
 
 
 def test_an_engine_that_crashes_while_starting_is_never_reported_as_running():
