@@ -57,13 +57,18 @@ _WITHOUT_TEMPLATE = {
     "deepseek_v4": Format("deepseek_v4", "deepseek_v4"),
     "deepseek_v32": Format("deepseek_v32", "deepseek_v3"),
 }
+_PLAIN_THOUGHTS = "deepseek_r1"
+_ALL = (*_FORMATS, *_WITHOUT_TEMPLATE.values(), Format("", _PLAIN_THOUGHTS))
+# Every parser that poold can choose, each as its alternative names.
+TOOL_PARSERS = tuple(sorted({tuple(each.tools.split()) for each in _ALL if each.tools}))
+REASONING_PARSERS = tuple(sorted({tuple(each.reasoning.split()) for each in _ALL if each.reasoning}))
 
 
 def with_parsers(facts: ModelFacts, spec: ModelSpec, files: ModelFiles, package: Package) -> ModelFacts:
     model_type = str(table(files.configs, "config.json").get("model_type"))
     found = _format_of(files, model_type)
     thinks = bool(THINKS.search(files.template)) or model_type in _WITHOUT_TEMPLATE
-    for_thoughts = (found.reasoning or ("deepseek_r1" if "<think>" in files.template else "")) if thinks else ""
+    for_thoughts = (found.reasoning or (_PLAIN_THOUGHTS if "<think>" in files.template else "")) if thinks else ""
     tool = _choose(spec, "tool_parser", TOOL_FLAG, found.tools, package.tool_parsers)
     reasoning = _choose(spec, "reasoning_parser", REASONING_FLAG, for_thoughts, package.reasoning_parsers)
     advice = []
