@@ -33,6 +33,9 @@ class Interruptible(Generic[E]):
         """Make the current attempt raise `error`. Return False if there is none, or it is already interrupted."""
         if self._task is None or self._interruption is not None:
             return False
+        if self._task is asyncio.current_task():
+            # The attempt may end without another await, and the cancellation would then hit whatever comes after it.
+            return False
         self._interruption = error
         return self._task.cancel()
 
