@@ -46,9 +46,17 @@ class ServerCall:
     headers: dict[str, str] = field(factory=dict, repr=False, validator=checks.http_headers)
 
 
+# Text that is copied from a web page can also hold spaces of no width.
+_BLANKS = r"[\s\u200b-\u200d\u2060\ufeff]+"
+
+
 def words_of(item: object) -> list[object]:
-    """An item of `args` such as "--dtype half" would reach the engine as one word, which it cannot read."""
-    found = isinstance(item, str) and re.fullmatch(r"\s*(--?[A-Za-z][\w.-]*(?:=\w\S*(?=\s+--))?)\s+(.*)", item, re.S)
+    """An item of `args` such as "--dtype half" or " --enforce-eager" is a word that the engine cannot read."""
+    if not isinstance(item, str):
+        return [item]
+    if indent := re.match(rf"{_BLANKS}(?=--?[A-Za-z])", item):
+        item = item[indent.end() :].rstrip()
+    found = re.fullmatch(r"(--?[A-Za-z][\w.-]*(?:=\w\S*(?=\s+--))?)\s+(.*)", item, re.S)
     if not found:
         return [item]
     flag, rest = found[1], found[2].strip()
