@@ -54,7 +54,7 @@ _CAUSES = (
         Code.ENGINE_FAILED,
     ),
     (
-        r"(?i)(error|exception): .*(tool|reasoning)[ _-]?(call[ _-])?parser",
+        r"(?i)(error|exception): .*(tool|reasoning)[ _-]?(call[ _-])?parser|Error: .*cohere_melody` package",
         "A parser does not suit the model or this vLLM",
         Retry.NEVER,
         Code.ENGINE_FAILED,
@@ -118,6 +118,8 @@ def diagnose(log: str) -> EngineFailure | None:
 
 
 def _remedy(cause: str) -> tuple[str, str] | None:
+    if "cohere_melody" in cause:
+        return TOOL_FLAG, WITHOUT
     if found := _PARSER.search(cause):
         return TOOL_FLAG if found[1].lower() == "tool" else REASONING_FLAG, WITHOUT
     if found := _STATES_THAT_FIT.search(cause):

@@ -5,11 +5,13 @@ import pytest
 from poold.domain.models.facts import ModelFacts
 from poold.engines.errors import EngineFailure
 from poold.engines.vllm.install import Package
+from poold.engines.vllm.log import diagnose
 from poold.engines.vllm.parsers import parser_flags, with_parsers
 from poold.engines.weights.files import ModelFiles
 from tests.domain.models.test_fitting import spec_of
 
 QWEN_3 = '<think></think><tool_call>{"name": ..., "arguments": ...}</tool_call>'
+PAIRS = "<think><tool_call>name<arg_key>{{ arguments | tojson }}<arg_value>"
 XML = "<think><tool_call><function=f><parameter=p>{{ arguments }}"
 FAMILIES = [
     ("gpt_oss", "<|channel|>", "openai", None),
@@ -29,6 +31,33 @@ FAMILIES = [
     ("llama", "<|python_tag|>", "llama3_json", None),
     ("llama4", "<|python_start|>", "llama4_pythonic", None),
     ("llama", "<|im_start|>", None, None),
+    ("laguna", PAIRS, "poolside_v1", "poolside_v1"),
+    ("bailing_hybrid", PAIRS, "ling3", "ling3"),
+    ("other", PAIRS, "glm47", "deepseek_r1"),
+    ("granite", "<|start_of_role|>available_tools<|tool_call|>", "granite", None),
+    ("granite", "<|start_of_role|>tools<|end_of_role|>", "granite", None),
+    ("granitemoehybrid", r"<|start_of_role|><tool_call>\n{\"name\": f, \"arguments\": a}", "granite4", None),
+    ("lfm2_moe", "List of tools: [{{ tool | tojson }}", "lfm2", None),
+    ("lfm3", '{{- "<|tool_call_start|>" + "[" }}', "lfm2", None),
+    ("cohere2", "<|START_THINKING|><|START_ACTION|><|START_RESPONSE|>", "cohere_command3", "cohere_command3"),
+    ("cohere2_moe", "<|START_THINKING|><|START_ACTION|><|START_TEXT|>", "cohere_command4", "cohere_command4"),
+    ("apertus", "<|tools_prefix|>", "apertus", None),
+    ("deepseek_v41", "", "deepseek_v41", "deepseek_v41"),
+    ("other", "set t = '\uff5cDSML\uff5c' <think> '<' + t + ' calls>' tool_calls", "deepseek_v41", "deepseek_v41"),
+    ("kimi_k3", "", "kimi_k3", "kimi_k3"),
+    ("minimax_m3_vl", "<mm:think>]<]minimax[>[<tool_call>{{ arguments | tojson }}", "minimax_m3", "minimax_m3"),
+    ("mimo_v2_flash", XML, "mimo", "mimo"),
+    ("mimo", QWEN_3, "hermes", "qwen3"),
+    ("step3p5", XML, "step3p5", "step3p5"),
+    ("llama", """{{- '<tool_call>\n' }} {%- set a = b %} {{- '{' }} {{- '"name": ' }} "arguments":""", "hermes", None),
+    ("qwen2", '<tool_call>\r\n{ "name": f, "arguments": a }', "hermes", None),
+]
+ADDED_IN_0_36 = [
+    ("qwen4_moe", "", "qwen4", "qwen4"),
+    ("step5", XML, "step5", "step5"),
+    ("granite", XML, "granite_toolcall_parser", "granite_thinking_parser"),
+    ("zaya", "<think><zyphra_tool_call><function=f><parameter=p>", "zaya", "zaya"),
+    ("ricursive", QWEN_3, "ripple", "ripple"),
 ]
 
 
@@ -37,7 +66,7 @@ def chosen(template, model_type="qwen3", package=None, **fields):
     return with_parsers(ModelFacts(), spec_of(**fields), files, package or Package())
 
 
-@pytest.mark.parametrize(("model_type", "template", "tools", "reasoning"), FAMILIES)
+@pytest.mark.parametrize(("model_type", "template", "tools", "reasoning"), FAMILIES + ADDED_IN_0_36)
 def test_the_template_chooses(model_type, template, tools, reasoning):
     facts = chosen(template, model_type, reasoning_parser="auto")
     assert (facts.tool_parser, facts.reasoning_parser, facts.advice) == (tools, reasoning, ())
@@ -60,7 +89,37 @@ def test_a_field_overrides_the_choice_and_a_flag_overrides_both(fields, flags):
 def test_names_are_checked_against_the_installed_vllm():
     older = Package(tool_parsers=("glm45", "mistral"))
     assert chosen("[gMASK]<arg_key>", package=older).tool_parser == "glm45"
-    lacking = chosen("<tool_call>arguments", package=older)
+    lacking = chosen(QWEN_3, package=older)
     assert lacking.tool_parser is None and "no tool parser hermes" in lacking.advice[0]
     with pytest.raises(EngineFailure, match="Did you mean 'mistral'"):
         chosen("", package=older, tool_parser="mistrall")
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "<tool_call>{{ name }}({{ arguments | tojson }})</tool_call>",
+        '<tool_call>[{"name": f, "arguments": a}]</tool_call>',
+        '<tool_call>{"name": f, "parameters": {{ call.arguments | tojson }}}</tool_call>',
+        '<tool_call><invoke name="f">{{ arguments }}</invoke></tool_call>',
+        '<tool_calls>{"name": f, "arguments": a}</tool_calls>',
+        "{{ tools }}<other_call><function=f><parameter=p>",
+        "{{ tools }}<|start_header_id|>ipython<|python_tag|><function=f>{}</function>",
+    ],
+)
+def test_an_unknown_format_gets_advice_and_no_parser(template):
+    facts = chosen(template, "other")
+    assert facts.tool_parser is None and "set tool_parser" in facts.advice[0]
+    assert chosen(template, "other", tool_parser="none").advice == ()
+
+
+def test_an_older_vllm_gets_a_parser_of_the_same_format_or_none():
+    older = Package(tool_parsers=("hermes", "qwen3_coder"))
+    assert chosen(XML, "step5", older).tool_parser == "qwen3_coder"
+    assert chosen(PAIRS, "laguna", older).tool_parser is None
+
+
+def test_a_cohere_model_starts_without_its_parser_where_that_lacks_its_package():
+    failure = diagnose("ImportError: The Cohere Command parser requires the `cohere_melody` package. Install it with:")
+    facts = chosen("<|START_ACTION|><|START_TEXT|>", "cohere2")
+    assert parser_flags(spec_of(), facts, {}) and not parser_flags(spec_of(), facts, dict([failure.remedy]))
