@@ -25,7 +25,7 @@ from poold.domain.wire.routes import Route
 from poold.engines.vllm.install import Package
 from poold.engines.vllm.parsers import with_parsers
 from poold.engines.weights.files import ModelFiles
-from poold.engines.weights.folder import read_model
+from poold.engines.weights.folder import FilesError, Rigour, read_model
 from poold.router.api.upstream import resolve_upstream
 from tests.domain.models.test_fitting import spec_of
 from tests.support.stand_ins.batch_files import CHAT, line
@@ -170,7 +170,11 @@ def test_any_chat_template_gets_only_parsers_that_vllm_has(folder, tokenizer, ji
     files |= {} if jinja is None else {"chat_template.jinja": jinja}
     for name, content in files.items():
         (folder / name).write_bytes(content)
-    _, found = read_model(files, folder.joinpath)
+    try:
+        _, found = read_model(files, folder.joinpath, Rigour.NONE)
+    except FilesError as problem:
+        assert "config.json" in problem.report["detail"]
+        return
     package = Package(tool_parsers=("hermes", "mistral"), reasoning_parsers=("qwen3",))
     facts = with_parsers(ModelFacts(), spec_of(), ModelFiles(1, **found), package)
     assert facts.tool_parser in (None, *package.tool_parsers)

@@ -60,6 +60,8 @@ class HeldWeights:
     """An instance needs these weights, on this host or on another that shares its cache."""
     downloaded: bool = False
     """poold has downloaded them, so it may remove them."""
+    incomplete: bool = False
+    """A download of them has begun, and has not finished."""
     progress: str | None = None
     """Set while they are being pulled."""
     error: str | None = None

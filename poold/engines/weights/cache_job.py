@@ -14,22 +14,25 @@ from huggingface_hub import CachedRevisionInfo, scan_cache_dir
 
 from poold.engines.weights.folder import SUPPORT_FILES
 from poold.engines.weights.marks import Marks
+from poold.engines.weights.partials import is_downloading, remove_abandoned
 
 
 class _Commit:
     def __init__(self, source: str, revision: CachedRevisionInfo, job: dict[str, Any]) -> None:
         self.source, self.commit = source, revision.commit_hash
-        self.blobs = {file.blob_path: file.size_on_disk for file in revision.files}
+        # A blob may itself be a link, into the store that all repositories share.
+        self.blobs = {file.blob_path.resolve(): file.size_on_disk for file in revision.files}
         self._folder = revision.snapshot_path.parent.parent
         self._marks = Marks(self._folder, self.commit)
         names = {str(file.file_path.relative_to(revision.snapshot_path)) for file in revision.files}
         weights, own = {name for name in names if not name.endswith(SUPPORT_FILES)}, self._marks.downloads()
         self.downloaded = bool(own) and weights <= own
+        self.incomplete = not own <= names
         # A plan leaves only a config behind.
         self.is_listed = bool(own or weights)
         self.last_used = self._marks.last_used() or max((file.blob_last_accessed for file in revision.files), default=0)
         self.models = {model for need, models in job["needs"].items() if self.matches(need) for model in models}
-        self.in_use = bool(self.models) or self._marks.is_needed_elsewhere(job["node"])
+        self.in_use = bool(self.models) or self._marks.is_needed_elsewhere(job["node"]) or is_downloading(self._folder)
 
     def matches(self, need: str) -> bool:
         if not need.startswith("/"):
@@ -49,7 +52,7 @@ class _Commit:
         shutil.rmtree(self._marks.folder, ignore_errors=True)
 
     def row(self) -> dict[str, Any]:
-        fields = {name: getattr(self, name) for name in ("source", "last_used", "in_use", "downloaded")}
+        fields = {name: getattr(self, name) for name in ("source", "last_used", "in_use", "downloaded", "incomplete")}
         return fields | {"revision": self.commit, "bytes": sum(self.blobs.values()), "models": sorted(self.models)}
 
 
@@ -79,7 +82,11 @@ def _to_remove(own: list[_Commit], job: dict[str, Any]) -> list[_Commit]:
 
 def main() -> None:
     job = json.loads(sys.stdin.readline())
-    caches = [scan_cache_dir(folder) for folder in {Path(each).resolve() for each in job["caches"]} if folder.is_dir()]
+    folders = [folder for folder in {Path(each).resolve() for each in job["caches"]} if folder.is_dir()]
+    if job["removal"] or job["down_to"] is not None:
+        for repository in (each for folder in folders for each in folder.glob("models--*")):
+            remove_abandoned(repository, resumable_too=bool(job["removal"]))
+    caches = list(map(scan_cache_dir, folders))
     commits = [
         _Commit(repository.repo_id, revision, job)
         for cache in caches

@@ -17,8 +17,12 @@ from poold.engines.base import Progress
 from poold.engines.errors import EngineFailure, Retry
 from poold.engines.flags import value_of
 from poold.engines.own_module import own_module
-from poold.engines.weights.folder import ADAPTER_CONFIG
+from poold.engines.weights.arrival import has_local_files as has_local_files
+from poold.engines.weights.arrival import rigour_for
+from poold.engines.weights.marks import repository_folder
+from poold.engines.weights.partials import remove_abandoned
 from poold.util.tasks import within
+from poold.util.threads import in_own_thread
 
 _INSPECT_TIMEOUT_S = 30
 
@@ -31,6 +35,9 @@ _PROBLEMS = {
         Retry.WHEN_FILES_APPEAR,
         "The adapter {detail} does not exist or has no adapter_config.json; the model starts once it is there.",
     ),
+    "incomplete": (Retry.WHEN_FILES_APPEAR, "{source} is not whole: {detail}; the model starts once it is."),
+    "incomplete_gguf": (Retry.WHEN_FILES_APPEAR, "{source} {detail}; the model starts once it is whole."),
+    "incomplete_on_hub": (Retry.NEVER, "{source!r} is not whole: {detail}."),
     "no_hub_adapter": (
         Retry.NEVER,
         "Hugging Face has no adapter {detail!r} that this host may read; check loras, or set HF_TOKEN in the env.",
@@ -65,8 +72,10 @@ _PROBLEMS = {
 class AdapterFiles:
     config: dict[str, Any] = field(factory=dict)
     has_weights: bool = True
-    shapes: dict[str, tuple[int, ...]] | None = field(factory=dict)
-    """Those of its tensors, if they have been read. None if their file is damaged."""
+    shapes: dict[str, tuple[int, ...]] = field(factory=dict)
+    """Those of its tensors, if they have been read."""
+    damage: str = ""
+    """A clause that names a file, and what is wrong with it."""
 
 
 @frozen
@@ -103,7 +112,16 @@ async def inspect_files(
 async def fetch_files(
     spec: ModelSpec, environ: Mapping[str, str], progress: Progress, *, gguf: bool = False, projector: bool = False
 ) -> ModelFiles:
-    return await _read_files(spec, environ, progress, gguf, projector)
+    try:
+        return await _read_files(spec, environ, progress, gguf, projector)
+    except BaseException:
+        if spec.is_from_hub and spec.hub_id:
+            # A job that was killed has left its unfinished files.
+            with suppress(TimeoutError):
+                await within(
+                    in_own_thread(remove_abandoned, repository_folder(cache_of(spec, environ), spec.hub_id)), 1
+                )
+        raise
 
 
 async def newest_commit(spec: ModelSpec, environ: Mapping[str, str]) -> str | None:
@@ -124,6 +142,7 @@ async def _read_files(
         "cache_dir": value_of(spec.args, "--download-dir"),
         "fetch": progress is not None,
         "gguf": gguf,
+        "rigour": rigour_for(spec),
         "projector": projector,
         "adapters": [expand_home(source) for source in spec.loras.values()],
     }
@@ -160,9 +179,14 @@ async def started_job(module: str, job: object, environ: Mapping[str, str]) -> A
         child.stdin.write(json.dumps(job).encode() + b"\n")
         yield child.stdout
     finally:
+        # A job takes this as the sign to remove its unfinished files and exit.
         child.stdin.close()
-        with suppress(ProcessLookupError):
-            child.kill()
+        try:
+            with suppress(TimeoutError):
+                await within(child.wait(), 0.5)
+        finally:
+            with suppress(ProcessLookupError):
+                child.kill()
         with suppress(TimeoutError):
             await within(child.wait(), 1)
 
@@ -183,17 +207,6 @@ async def _follow(output: asyncio.StreamReader, spec: ModelSpec, progress: Progr
         if progress:
             progress(message["progress"])
     raise EngineFailure(f"Reading the files of {spec.source} failed: {spec.hide_secrets(noise)}")
-
-
-def has_local_files(spec: ModelSpec) -> bool:
-    """Whether every folder that the spec names is there. This blocks."""
-    sources = [Path(expand_home(each)) for each in spec.loras.values() if is_absolute(each)]
-    try:
-        if spec.model_path and not (path := Path(expand_home(spec.model_path))).is_file():
-            next(each for each in path.iterdir() if each.exists())
-        return all((folder / ADAPTER_CONFIG).exists() for folder in sources)
-    except (OSError, StopIteration):
-        return False
 
 
 def hub_cache(environ: Mapping[str, str]) -> Path:

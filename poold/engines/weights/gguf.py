@@ -1,10 +1,13 @@
 """Reads the header of a GGUF file. Every length in it is checked before use."""
 
+import math
 import os
 import re
 import struct
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from poold.engines.weights.damage import IS_LFS_POINTER, LFS_POINTER
 
 # By their type numbers in the format.
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -15,6 +18,11 @@ _MOST_ITEMS = 1 << 24
 # Longer lists are vocabularies. The longest text that matters is the chat template.
 _LONGEST_TEXT = 1 << 17
 _LONGEST_KEPT = 1024
+# For the usual tensor types by their numbers, the values in a block and its bytes.
+_BLOCKS = {0: (1, 4), 1: (1, 2), 2: (32, 18), 3: (32, 20), 6: (32, 22), 7: (32, 24), 8: (32, 34), 30: (1, 2)}
+_BLOCKS |= {10: (256, 84), 11: (256, 110), 12: (256, 144), 13: (256, 176), 14: (256, 210), 20: (32, 18), 23: (256, 136)}
+_DRAFT_ARCHITECTURE = re.compile(r"^(eagle3|dflash|dspark)|[-_](assistant|mtp|draft)$")
+_IS_DRAFT = "is a draft head, which cannot answer alone. Name the model itself, and give the head in args"
 PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 
 
@@ -22,7 +30,11 @@ class BadGguf(Exception):
     """The message completes a sentence that begins with the file's name."""
 
 
-class CutShort(BadGguf):
+class Incomplete(BadGguf):
+    """More of the model may still arrive."""
+
+
+class CutShort(Incomplete):
     """The file ends inside its header."""
 
 
@@ -30,30 +42,61 @@ def read_model(path: Path) -> tuple[dict[str, Any], list[Path]]:
     """The metadata without the architecture's prefix, such as `block_count`, and all the files of the model."""
     if not path.is_file():
         raise BadGguf("is not a file; set model_path to a .gguf file")
-    with path.open("rb") as file:
-        metadata = read_metadata(file)
-    files = _parts(path, metadata)
-    return model_header(metadata), files
+    metadata, tensors = _read_whole(path, "")
+    files, header = _parts(path, metadata), model_header(metadata)
+    for part in files[1:]:
+        tensors += _read_whole(part, f"has a part, {part.name}, that ")[1]
+    # A head for multi-token prediction has its model's architecture, but only the layers after the last.
+    if any(".nextn." in name for name in tensors) and not any(name.startswith("blk.0.") for name in tensors):
+        raise BadGguf(_IS_DRAFT)
+    return header, files
+
+
+def _read_whole(path: Path, subject: str) -> tuple[dict[str, Any], list[str]]:
+    """The metadata and the names of the tensors, all of which must lie inside the file."""
+    try:
+        with path.open("rb") as file:
+            metadata, count = _read_start(file)
+            reader = _Reader(file)
+            tensors = [reader.tensor() for _ in range(count)]
+            alignment = given if type(given := metadata.get("general.alignment")) is int and given > 0 else 32
+            needed = file.tell() + -file.tell() % alignment + max((end for _, end in tensors), default=0)
+        if tensors and (size := path.stat().st_size) < needed:
+            raise Incomplete(f"is incomplete: it has {size:,} bytes, and its header describes {needed:,}")
+    except BadGguf as error:
+        raise type(error)(f"{subject}{error}") from None
+    return metadata, [name for name, _ in tensors]
 
 
 def model_header(metadata: dict[str, Any]) -> dict[str, Any]:
     architecture = metadata.get("general.architecture")
     if not isinstance(architecture, str) or metadata.get("general.type") in ("adapter", "mmproj"):
         raise BadGguf("is a GGUF file, but holds no model")
+    if _DRAFT_ARCHITECTURE.search(architecture):
+        raise BadGguf(_IS_DRAFT)
     prefix = f"{architecture}."
     kept = prefix, "tokenizer.chat_template"
     return {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(kept)}
 
 
 def read_metadata(file: BinaryIO) -> dict[str, Any]:
-    if (magic := file.read(4)) != b"GGUF":
-        raise BadGguf(f"is not a GGUF file: {f'it begins with {magic!r}' if magic else 'it is empty'}")
+    return _read_start(file)[0]
+
+
+def _read_start(file: BinaryIO) -> tuple[dict[str, Any], int]:
+    """The metadata, and the number of tensors."""
+    if not (magic := file.read(4)):
+        raise Incomplete("is not a GGUF file: it is empty")
+    if magic != b"GGUF":
+        if magic + file.read(len(LFS_POINTER) - 4) == LFS_POINTER:
+            raise Incomplete(IS_LFS_POINTER)
+        raise BadGguf(f"is not a GGUF file: it begins with {magic!r}")
     reader = _Reader(file)
     if (version := reader.scalar("I")) not in _VERSIONS:
         raise BadGguf(f"has GGUF version {version}, and only little-endian files of version 2 or 3 can be read")
-    reader.scalar("Q")  # The number of tensors.
+    tensors = reader.count(_MOST_KEYS)
     pairs = ((reader.string(), reader.value()) for _ in range(reader.count(_MOST_KEYS)))
-    return {key: value for key, value in pairs if key is not None and value is not None}
+    return {key: value for key, value in pairs if key is not None and value is not None}, tensors
 
 
 def _parts(first: Path, metadata: dict[str, Any]) -> list[Path]:
@@ -67,7 +110,7 @@ def _parts(first: Path, metadata: dict[str, Any]) -> list[Path]:
     if first != parts[0]:
         raise BadGguf(f"is not the first part of its model; set model_path to {parts[0]}")
     if missing := next((part for part in parts if not part.is_file()), None):
-        raise BadGguf(f"is one of {count} parts, and {missing.name} is not beside it")
+        raise Incomplete(f"is one of {count} parts, and {missing.name} is not beside it")
     return parts
 
 
@@ -99,6 +142,15 @@ class _Reader:
         if kind == _ARRAY:
             return self._array(self.scalar("I"), self.count(_MOST_ITEMS))
         return self.string() if kind == _STRING else self.scalar(_code_of(kind))
+
+    def tensor(self) -> tuple[str, int]:
+        """Its name, and where its data ends. A rare type counts as one bit for each value."""
+        name = self.string() or ""
+        if (dimensions := self.scalar("I")) > 8:
+            raise BadGguf(f"is damaged: its header holds a tensor of {dimensions:,} dimensions")
+        values = math.prod(self._scalars("Q", dimensions))
+        in_block, block_bytes = _BLOCKS.get(self.scalar("I"), (8, 1))
+        return name, self.scalar("Q") + values // in_block * block_bytes
 
     def _array(self, kind: int, count: int) -> list[Any] | None:
         if kind == _STRING:

@@ -16,15 +16,23 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from poold.engines.weights import gguf
-from poold.engines.weights.folder import ADAPTER_CONFIG, SUPPORT_FILES, FilesError, read_adapter, read_model
+from poold.engines.weights import gguf, partials
+from poold.engines.weights.folder import (
+    ADAPTER_CONFIG,
+    SUPPORT_FILES,
+    FilesError,
+    Rigour,
+    read_adapter,
+    read_folder,
+    read_model,
+)
 from poold.engines.weights.marks import Marks, repository_folder
 from poold.engines.weights.quantisations import model_files, projector_file
 
@@ -42,20 +50,8 @@ def _send(**message: Any) -> None:
     print(json.dumps(message), flush=True)
 
 
-def _names_in(folder: Path) -> list[str]:
-    return [path.name for path in folder.iterdir() if path.exists()]
-
-
-def _inspect_folder(folder: Path, *, preload: bool) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    if folder.is_file():
-        weights = [folder]
-    # An empty folder counts as missing, since that is how a mount point looks before the mount.
-    elif folder.exists() and (names := _names_in(folder)):
-        weight_names, found = read_model(names, folder.joinpath)
-        weights = [folder / name for name in weight_names]
-    else:
-        raise FilesError("no_path")
+def _inspect_folder(folder: Path, rigour: Rigour, *, preload: bool) -> dict[str, Any]:
+    weights, found = ([folder], {}) if folder.is_file() else read_folder(folder, rigour, must_have_weights=preload)
     size = sum(path.stat().st_size for path in weights)
     if preload:
         _preload(weights, size)
@@ -101,20 +97,25 @@ class _HubModel:
         self._revision: str | None = job["revision"]
         self._cache = Path(job["cache_dir"] or huggingface_hub.constants.HF_HUB_CACHE)
         self._folder = repository_folder(self._cache, self._id)
+        # Whether the Hub's own files are weights at all is left to the engine.
+        self._rigour = Rigour.NONE if job.get("rigour") == Rigour.NONE else Rigour.PLACEHOLDERS
         self._commit: str | None = None
         """What the Hub has resolved the revision to. All files come from it, even if the branch moves meanwhile."""
 
     def inspect(self, *, fetch: bool) -> dict[str, Any]:
         cached = self._cached_snapshot()
         if cached and (self._hub.constants.HF_HUB_OFFLINE or not fetch):
-            return _inspect_folder(cached, preload=fetch) | {"commit": cached.name}
+            return _inspect_folder(cached, self._rigour, preload=fetch) | {"commit": cached.name}
         if self._hub.constants.HF_HUB_OFFLINE:
+            with suppress(OSError):
+                if any(self._snapshot().iterdir()):
+                    read_folder(self._snapshot(), self._rigour)
             raise FilesError("offline")
         try:
             return self._inspect_online(fetch=fetch)
         except Exception as error:
             if cached and not isinstance(error, FilesError):
-                return _inspect_folder(cached, preload=fetch) | {"offline": True, "commit": cached.name}
+                return _inspect_folder(cached, self._rigour, preload=fetch) | {"offline": True, "commit": cached.name}
             raise _hub_problem(error) from None
 
     def newest_commit(self) -> str | None:
@@ -137,11 +138,8 @@ class _HubModel:
 
     def _cached_snapshot(self) -> Path | None:
         """The model's folder in the cache, if all of its weights are there."""
-        with suppress(OSError, IndexError, FilesError):
-            snapshot = self._snapshot()
-            weights, _ = read_model(_names_in(snapshot), snapshot.joinpath)
-            shards = re.search(r"-of-(\d+)\.", weights[0])
-            if not shards or len(weights) == int(shards[1]):
+        with suppress(OSError, FilesError):
+            if read_folder(snapshot := self._snapshot(), self._rigour)[0]:
                 return snapshot
         return None
 
@@ -158,17 +156,23 @@ class _HubModel:
         total = sum(weights.values())
         if fetch:
             wanted = (each for each in names if each.endswith(SUPPORT_FILES) and not each.endswith(".md"))
-            _preload(self._fetch(weights, [each for each in wanted if not each.startswith(_OTHER_RUNTIMES)]), total)
+            paths = self._fetch(weights, [each for each in wanted if not each.startswith(_OTHER_RUNTIMES)])
+            if paths:
+                read_folder(self._snapshot(), self._rigour)
+            _preload(paths, total)
         return found | {"weights_bytes": total or None} | self._state_of(weights)
 
     def _list_files(self) -> tuple[list[str], dict[str, int], dict[str, Any]]:
         """The names of the model's files, the sizes of its weights, and the fields of `ModelFiles`."""
         sizes = self._sizes()
-        weights, found = read_model(sizes, self._download)
+        weights, found = read_model(sizes, self._download, self._rigour)
         return list(sizes), {name: sizes[name] or self._size_of(name) for name in weights}, found
 
     def _missing(self, weights: dict[str, int]) -> dict[str, int]:
-        return {name: size for name, size in weights.items() if not (self._snapshot() / name).exists()}
+        return {name: size for name, size in weights.items() if self._size_in_cache(name) < size}
+
+    def _size_in_cache(self, name: str) -> int:
+        return path.stat().st_size if (path := self._snapshot() / name).exists() else -1
 
     def _state_of(self, weights: dict[str, int]) -> dict[str, Any]:
         return {"commit": self._commit, "missing_bytes": sum(self._missing(weights).values())}
@@ -176,13 +180,20 @@ class _HubModel:
     def _fetch(self, weights: dict[str, int], support: Collection[str] = ()) -> list[Path]:
         """Download what is missing, and return the paths of the weights."""
         missing, total = self._missing(weights), sum(weights.values())
+        partials.remove_abandoned(self._folder)
+        cut_short = {name for name in missing if self._size_in_cache(name) >= 0}
         if missing:
             self._check_room(sum(missing.values()))
             if self._commit:
                 Marks(self._folder, self._commit).add_downloads(missing)
-        others = self._cached_bytes() - self._begun_bytes() - (total - sum(missing.values()))
+        others = (
+            _size(self._folder.glob("blobs/*"))
+            - _size(partials.partial_files(self._folder))
+            - total
+            + sum(missing.values())
+        )
         with ThreadPoolExecutor(4) as pool:
-            downloads = [pool.submit(self._download, name) for name in (*support, *weights)]
+            downloads = [pool.submit(self._download, name, name in cut_short) for name in (*support, *weights)]
             self._wait_for(downloads, total, others)
         paths = [download.result() for download in downloads][len(support) :]
         if self._commit and self._commit != (branch := self._revision or "main"):
@@ -194,13 +205,10 @@ class _HubModel:
 
     def _check_room(self, size: int) -> None:
         self._cache.mkdir(parents=True, exist_ok=True)
-        if size > (free := shutil.disk_usage(self._cache).free + self._begun_bytes()):
+        if size > (free := shutil.disk_usage(self._cache).free):
             raise FilesError(
                 "no_room", f"{size / (1 << 30):.2f} GiB, and {self._cache} has {free / (1 << 30):.2f} free"
             )
-
-    def _begun_bytes(self) -> int:
-        return sum(blob.stat().st_size for blob in self._folder.glob("blobs/*.incomplete"))
 
     def _sizes(self) -> dict[str, int | None]:
         info = self._hub.model_info(self._id, revision=self._revision, files_metadata=True, timeout=_HUB_TIMEOUT_S)
@@ -212,16 +220,16 @@ class _HubModel:
         url = self._hub.hf_hub_url(self._id, name, revision=self._commit or self._revision)
         return self._hub.get_hf_file_metadata(url, timeout=_HUB_TIMEOUT_S).size or 0
 
-    def _download(self, name: str) -> Path:
-        revision = self._commit or self._revision
-        return Path(self._hub.hf_hub_download(self._id, name, revision=revision, cache_dir=self._cache))
+    def _download(self, name: str, again: bool = False) -> Path:
+        options = {"revision": self._commit or self._revision, "cache_dir": self._cache, "force_download": again}
+        return Path(self._hub.hf_hub_download(self._id, name, **options))
 
     def _wait_for(self, calls: list[Future[Any]], total: int | None, others: int = 0) -> None:
         """`others` is the size of the repository's cached files that are not part of `total`."""
         on_disk, grew_at = 0, time.monotonic()
         while wait(calls, timeout=0.5).not_done:
             with suppress(OSError):
-                if (size := max(self._cached_bytes() - others, 0)) != on_disk:
+                if (size := max(_size(self._folder.glob("blobs/*")) - others, 0)) != on_disk:
                     on_disk, grew_at = size, time.monotonic()
             if time.monotonic() - grew_at < _QUIET_DOWNLOAD_S:
                 done = (
@@ -231,8 +239,14 @@ class _HubModel:
                 )
                 _send(progress=done or "asking Hugging Face")
 
-    def _cached_bytes(self) -> int:
-        return sum(blob.stat().st_size for blob in self._folder.glob("blobs/*"))
+
+def _size(files: Iterable[Path]) -> int:
+    """A download may rename its file meanwhile, and a link may dangle."""
+    total = 0
+    for file in files:
+        with suppress(FileNotFoundError):
+            total += file.stat().st_size
+    return total
 
 
 class _HubGguf(_HubModel):
@@ -321,7 +335,7 @@ def _read_adapter(job: dict[str, Any], source: str) -> dict[str, Any] | None:
     if not source.startswith("/"):
         return _HubModel(job | {"name": source, "revision": None}).read_adapter()
     if (config := Path(source) / ADAPTER_CONFIG).exists():
-        return read_adapter(config, is_local=True)
+        return read_adapter(config, is_local=True, placeholders=job["rigour"] == Rigour.PLACEHOLDERS)
     if job["name"] or job["path"]:
         raise FilesError("no_adapter", source)
     return None
@@ -329,6 +343,7 @@ def _read_adapter(job: dict[str, Any], source: str) -> dict[str, Any] | None:
 
 def _exit_with_poold() -> None:
     os.read(sys.stdin.fileno(), 1)
+    partials.remove_own()
     os._exit(1)
 
 
@@ -339,14 +354,19 @@ def main() -> None:
         files: dict[str, Any] = {"adapters": [_read_adapter(job, source) for source in job.get("adapters", ())]}
         if job.get("commit_only"):
             files["commit"] = _HubModel(job).newest_commit()
+        elif job["path"] and job["gguf"]:
+            files |= _inspect_gguf(Path(job["path"]), preload=job["fetch"])
         elif job["path"]:
-            files |= (_inspect_gguf if job["gguf"] else _inspect_folder)(Path(job["path"]), preload=job["fetch"])
+            files |= _inspect_folder(Path(job["path"]), Rigour(job["rigour"]), preload=job["fetch"])
         elif job["name"]:
             files |= (_HubGguf if job["gguf"] else _HubModel)(job).inspect(fetch=job["fetch"])
         _send(files=files)
     except gguf.BadGguf as error:
-        _send(problem="bad_gguf", detail=str(error))
+        may_arrive = job["path"] and isinstance(error, gguf.Incomplete)
+        _send(problem="incomplete_gguf" if may_arrive else "bad_gguf", detail=str(error))
     except FilesError as problem:
+        if problem.report["problem"] in ("incomplete", "no_path") and not job.get("path"):
+            problem = FilesError("incomplete_on_hub", problem.report["detail"] or "its files in the cache are gone")
         _send(**problem.report)
     except OSError as error:
         _send(problem="unreadable", detail=f"{error.filename}: {error.strerror}")

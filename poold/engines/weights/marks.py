@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
+MARKS = ".poold"
 NEED_LASTS_S = 7 * 86400
 """A host that is gone for good does not keep weights for ever."""
 
@@ -20,7 +21,7 @@ def repository_folder(cache: Path, repository: str) -> Path:
 
 class Marks:
     def __init__(self, repository: Path, commit: str) -> None:
-        self.folder = repository / ".poold" / commit
+        self.folder = repository / MARKS / commit
         self._files = self.folder / "downloaded"
 
     def add_downloads(self, names: Iterable[str]) -> None:

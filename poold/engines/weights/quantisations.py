@@ -12,6 +12,10 @@ _LABEL = re.compile(
     r"(?<![a-z0-9])(?:ud-)?(?:[it]?q\d(?:_[a-z0-9]+)*|(?:bf|fp|f)(?:16|32)|mxfp4(?:_moe)?)(?![a-z0-9])", re.I
 )
 _NO_MODEL = re.compile(r"mmproj|(^|[/_.-])imatrix\.gguf$", re.IGNORECASE)
+_DRAFT_KINDS = "(?:mtp|eagle-?3|dflash|dspark|draft)"
+_DRAFT = re.compile(rf"(^|/){_DRAFT_KINDS}[/_.-]", re.IGNORECASE)
+# Later in a name, the word may also mean a whole model that includes its head.
+_MAYBE_DRAFT = re.compile(rf"[_.-](?:{_DRAFT_KINDS}|assistant)([_.-][^/]*)?$", re.IGNORECASE)
 _BEST_PROJECTORS = ("F16", "BF16", "F32")
 
 
@@ -19,8 +23,13 @@ def model_files(names: Collection[str], wanted: str) -> list[str]:
     """The files of the one model that `wanted` names, by its quantisation or by its file's name."""
     models: dict[str, list[str]] = {}
     for name in sorted(names):
-        if name.lower().endswith(".gguf") and not _NO_MODEL.search(name):
+        if name.lower().endswith(".gguf") and not _NO_MODEL.search(name) and not _DRAFT.search(name):
             models.setdefault(_stem(name), []).append(name)
+    if not models and any(name.lower().endswith(".gguf") and _DRAFT.search(name) for name in names):
+        raise FilesError("bad_gguf", "has only draft heads, which cannot answer alone. Name the model itself")
+    if any(not _MAYBE_DRAFT.search(stem) for stem in models):
+        named = _named(models, wanted)
+        models = {stem: files for stem, files in models.items() if stem in named or not _MAYBE_DRAFT.search(stem)}
     if not models:
         raise FilesError("bad_gguf", "has no GGUF model. For other formats, leave out the colon, and use vLLM")
     matches = _matching(models, wanted) if wanted else list(models)
@@ -42,10 +51,14 @@ def projector_file(names: Collection[str]) -> str | None:
     return next(best, found[0] if found else None)
 
 
+def _named(stems: Collection[str], wanted: str) -> list[str]:
+    return [stem for stem in stems if PurePosixPath(stem).name.lower() == _stem(wanted).lower()]
+
+
 def _matching(stems: Collection[str], wanted: str) -> list[str]:
-    label, name = wanted.upper(), _stem(wanted).lower()
+    label = wanted.upper()
     return (
-        [stem for stem in stems if PurePosixPath(stem).name.lower() == name]
+        _named(stems, wanted)
         or [stem for stem in stems if _label(stem) == label]
         or [stem for stem in stems if _label(stem) == f"UD-{label}"]
     )

@@ -92,7 +92,7 @@ async def test_adapters_change_while_the_engine_runs(nodes, tmp_path):
         (cut / "adapter_config.json").write_text("{")
         bad = {
             dora: "DoRA",
-            cut: "not JSON",
+            cut: "not valid JSON",
             adapter("narrow", width=64): "do not fit",
             tmp_path / "none": "does not exist",
         }

@@ -9,6 +9,7 @@ from poold.engines.flags import value_of
 from poold.engines.own_module import own_module
 from poold.util.units import GIB
 from tests.support.commands import poold
+from tests.support.real import write_adapter
 from tests.support.stand_ins.hub import Hub
 from tests.support.stand_ins.model_folders import QWEN_SMALL, model_folder
 
@@ -117,9 +118,29 @@ async def test_missing_files_fail_the_plan_and_a_registration_waits_for_them(hos
     assert f"The adapter {adapter} does not exist" in accepted["warnings"][0]
     await node.instance_when("m", status="ERROR", crashes=0)
     assert not (await node.get("/admin/logs/m"))["lines"]
-    adapter.mkdir()
-    (adapter / "adapter_config.json").write_text("{}")
+    write_adapter(adapter, width=896, layers=1)
     await node.running("m")
+
+
+async def test_a_model_with_one_of_two_shards_starts_once_the_other_is_there(host, folder, tmp_path):
+    node = await host(vllm=behind(tmp_path, ""))
+    first = (tmp_path / "model/model.safetensors").rename(tmp_path / "model/model-00001-of-00002.safetensors")
+    second = first.with_name("model-00002-of-00002.safetensors")
+    planned = await plan(node, model_path=folder)
+    assert not planned["fits"] and f"{second.name} is missing" in planned["reason"]
+
+    await node.register("m", fake=False, model_path=folder, wait=False)
+    await node.instance_when("m", status="ERROR", crashes=0)
+    second.hardlink_to(first)
+    await node.running("m")
+
+
+async def test_the_plan_names_an_adapter_that_vllm_would_refuse(host, folder, tmp_path):
+    node = await host(vllm=behind(tmp_path, ""))
+    config = write_adapter(tmp_path / "adapter", width=896, layers=1) / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"modules_to_save": ["lm_head"]}))
+    planned = await plan(node, model_path=folder, loras={"tuned": str(config.parent)})
+    assert not planned["fits"] and "lm_head (modules_to_save)" in planned["reason"]
 
 
 async def test_a_mistyped_id_fails_the_plan_and_an_unreachable_hub_is_a_warning(host, aiohttp_server, tmp_path):

@@ -3,6 +3,7 @@ import struct
 from contextlib import suppress
 
 import gguf
+import numpy
 import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
@@ -12,7 +13,7 @@ from poold.domain.models.sizing import ModelFacts
 from poold.domain.models.spec import ModelSpec
 from poold.engines.llamacpp.facts import facts_of
 from poold.engines.weights.files import ModelFiles
-from poold.engines.weights.gguf import BadGguf, read_metadata, read_model
+from poold.engines.weights.gguf import _BLOCKS, BadGguf, read_metadata, read_model
 from tests.support.stand_ins.tiny_gguf import write_model
 
 LLAMA_3_8B = {
@@ -64,7 +65,7 @@ def test_every_cut_of_a_header_is_refused(header):
 @pytest.mark.parametrize(
     ("data", "complaint"),
     [
-        (b"version https://git-lfs", "begins with b'vers'"),
+        (b"version https://git-lfs", "Git LFS pointer"),
         (b"GGUF" + struct.pack("<IQQ", 1, 0, 0), "version 1"),
         (b"GGUF" + struct.pack(">IQQ", 3, 0, 0), "little-endian"),
         (b"GGUF" + struct.pack("<IQQ", 3, 0, 1 << 60), "damaged"),
@@ -136,3 +137,19 @@ def test_any_header_gives_facts_that_can_travel(changes):
     found = facts(LLAMA_3_8B | changes, gpu_layers=5)
     assert found.kv_bytes_per_token >= 0 and found.context >= 0 and 0 < found.share_on_gpus <= 1
     assert codec.from_json(codec.to_json(found), ModelFacts) == found
+
+
+@pytest.mark.parametrize(("architecture", "tensor"), [("eagle3", "fc"), ("qwen35", "blk.64.nextn.eh_proj.weight")])
+def test_a_draft_head_is_known_by_its_header(tmp_path, architecture, tensor):
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", architecture)
+    writer.add_tensor(tensor, numpy.zeros(8, numpy.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    with pytest.raises(BadGguf, match="is a draft head"):
+        read_model(tmp_path / "m.gguf")
+
+
+def test_the_sizes_of_blocks_are_those_of_the_official_library():
+    assert {kind: gguf.GGML_QUANT_SIZES[kind] for kind in _BLOCKS} == _BLOCKS

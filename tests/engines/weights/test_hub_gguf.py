@@ -82,3 +82,19 @@ async def test_llama_server_serves_a_split_model_from_the_hub(nodes, hub):
     node = await nodes(env=hub.environ, llamacpp={"command": [server]}, models=models)
     assert (await node.chat("tiny", max_tokens=4)).text
     assert "give one of: Q4_K_M, Q8_0" in (await node.chat("wrong")).message
+
+
+@pytest.mark.parametrize(
+    "head",
+    ["mtp-tiny-Q8_0", "eagle3-tiny-Q8_0", "dflash-tiny-Q8_0", "MTP/tiny-Q8_0", "tiny-Q8_0-MTP", "tiny-assistant.Q8_0"],
+)
+def test_a_draft_head_is_never_taken_for_the_model(head):
+    for wanted in ("Q8_0", ""):
+        assert model_files(["tiny-Q8_0.gguf", f"{head}.gguf"], wanted) == ["tiny-Q8_0.gguf"]
+    with pytest.raises(FilesError):
+        model_files(["tiny-Q4_0.gguf", f"{head}.gguf"], "Q8_0")
+
+
+def test_a_model_that_includes_its_head_is_a_model():
+    assert model_files(["tiny-MTP-Q8_0.gguf", "mtp-tiny-Q8_0.gguf"], "Q8_0") == ["tiny-MTP-Q8_0.gguf"]
+    assert model_files(["tiny-MTP-Q8_0.gguf", "tiny-Q8_0.gguf"], "tiny-MTP-Q8_0") == ["tiny-MTP-Q8_0.gguf"]

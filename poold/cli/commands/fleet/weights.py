@@ -34,7 +34,7 @@ async def list_weights(pool: Pool, screen: Screen, worker_id: str | None) -> Non
             each.worker_id,
             each.source,
             each.revision and each.revision[:10],
-            gib(each.bytes),
+            gib(each.bytes) + (" (incomplete)" if each.incomplete else ""),
             ago(each.last_used),
             "poold" if each.downloaded else "others",
             ", ".join(each.models) or None,

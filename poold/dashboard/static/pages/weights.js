@@ -80,6 +80,7 @@ function row(held) {
       h("b", {}, source),
       " ",
       held.error && badge("failed", "bad"),
+      held.incomplete && badge("incomplete", "warn"),
       h("small", {}, facts(revision?.slice(0, 12), held.progress, held.error)),
     ],
     host,

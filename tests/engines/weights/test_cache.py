@@ -1,0 +1,88 @@
+"""Unfinished downloads and shared blobs, in caches that the real Hub library has made."""
+
+import asyncio
+import json
+import sys
+
+import psutil
+import pytest
+from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
+
+from poold.domain.models.spec import ModelSpec
+from poold.engines.errors import EngineFailure
+from poold.engines.weights.files import fetch_files, started_job
+from tests.support.stand_ins.hub import Hub
+from tests.support.waiting import until
+
+SPEC = ModelSpec(alias="m", model_name="org/open")
+PRUNE = {"source": None, "revision": None, "keep": []}
+
+
+@pytest.fixture
+async def hub(aiohttp_server, tmp_path):
+    hub = await Hub.serve(aiohttp_server, tmp_path)
+    yield hub
+    hub.may_finish.set()
+
+
+async def scan(hub, **fields):
+    job = {"caches": [hub.environ["HF_HUB_CACHE"]], "node": "n", "needs": {}, "removal": None, "down_to": None}
+    async with started_job("cache_job", job | {"for_download": False} | fields, hub.environ) as output:
+        return json.loads(await output.read())
+
+
+def unfinished(folder):
+    return [each for each in folder.rglob("*.incomplete") if each.exists() and each.stat().st_size > 1 << 20]
+
+
+async def half_way(folder):
+    async def has_begun():
+        return bool(unfinished(folder))
+
+    await until(has_begun)
+
+
+@pytest.mark.parametrize("killed", [False, True])
+async def test_a_download_that_is_cut_off_leaves_no_file_and_is_listed_as_incomplete(hub, tmp_path, killed):
+    hub.may_finish.clear()
+    download = asyncio.create_task(fetch_files(SPEC, hub.environ, print))
+    await half_way(tmp_path)
+    [job] = [each for each in psutil.Process().children() if "weights.job" in " ".join(each.cmdline())]
+    job.kill() if killed else download.cancel()
+    with pytest.raises(EngineFailure if killed else asyncio.CancelledError):
+        await download
+    assert not unfinished(tmp_path)
+    assert [each["incomplete"] for each in (await scan(hub))["held"]] == [True]
+
+    hub.may_finish.set()
+    await fetch_files(SPEC, hub.environ, print)
+    assert [each["incomplete"] for each in (await scan(hub))["held"]] == [False]
+
+
+async def test_prune_spares_a_running_download_and_removes_its_file_once_it_has_died(hub, tmp_path):
+    await fetch_files(SPEC, hub.environ, print)
+    hub.may_finish.clear()
+    hub.files["other.bin"] = hub.WEIGHTS = b"x" * len(hub.WEIGHTS)
+    by_hand = "import huggingface_hub as hub; hub.hf_hub_download('org/open', 'other.bin')"
+    other = await asyncio.create_subprocess_exec(sys.executable, "-c", by_hand, env=hub.environ)
+    try:
+        await half_way(tmp_path)
+        assert not (await scan(hub, removal=PRUNE))["removed"] and unfinished(tmp_path)
+    finally:
+        other.kill()
+        await other.wait()
+    assert (await scan(hub, removal=PRUNE, needs={"org/open": ["m"]}))["held"] and not unfinished(tmp_path)
+
+
+@pytest.mark.parametrize("order", [{"removal": PRUNE}, {"down_to": 0}])
+async def test_a_file_in_the_shared_store_is_kept_for_a_model_that_names_it(hub, tmp_path, order):
+    await fetch_files(SPEC, hub.environ, print)
+    [file] = tmp_path.rglob("model.safetensors")
+    blob, cache = file.resolve(), hub.environ["HF_HUB_CACHE"]
+    publish_blob_to_shared_store(
+        blob_path=str(blob), xet_hash="a" * 64, cache_dir=cache, expected_size=len(hub.WEIGHTS)
+    )
+    assert blob.is_symlink()
+
+    assert not (await scan(hub, needs={str(file): ["m"]}, **order))["removed"] and file.exists()
+    assert (await scan(hub, **order))["removed"] and not list(tmp_path.rglob("a" * 64))
