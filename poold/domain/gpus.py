@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from typing import Self
 
-from attrs import frozen
+from attrs import field, frozen
 
 from poold.domain.checks import shown
 
@@ -60,6 +60,8 @@ class Device:
     """Used by programs other than this worker's engines."""
     utilization: int = 0
     """Percent."""
+    single_process: bool = field(default=False, metadata={"omit_if_default": True})
+    """Its compute mode is EXCLUSIVE_PROCESS, so even a sleeping engine keeps every other out."""
 
     def share(self, fraction: float) -> int:
         return int(fraction * self.total_bytes)

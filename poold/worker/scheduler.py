@@ -13,9 +13,9 @@ from poold.domain.models.instance import Level
 from poold.util.units import GIB, gib
 from poold.worker.instance.instance import Instance
 from poold.worker.scheduling.decision import Decision
-from poold.worker.scheduling.ledger import Ledger, Occupant
+from poold.worker.scheduling.ledger import Ledger, Occupant, SleepPolicy
 from poold.worker.scheduling.planner import decide
-from poold.worker.views import occupant_of
+from poold.worker.views import occupant_of, sleep_policy
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +78,7 @@ class Scheduler:
             room={index: device.total_bytes - reserve - device.foreign_bytes for index, device in devices.items()},
             ram_budget=max(ram - self.standby_bytes, 0),
             occupants=self._occupants(devices, config.sleep),
+            single_process=frozenset(index for index, device in devices.items() if device.single_process),
         )
 
     def _occupants(self, devices: Mapping[int, Device], defaults: SleepConfig) -> dict[str, Occupant]:
@@ -93,6 +94,9 @@ class Scheduler:
                 kept = inputs, occupant_of(instance, devices, defaults)
             self._dormant[instance_id], occupants[instance_id] = kept, kept[1]
         return occupants
+
+    def policy_of(self, instance: Instance) -> SleepPolicy:
+        return sleep_policy(instance, self._hardware.devices, self._config().sleep)
 
     def no_room_for(self, instance: Instance) -> PoolError | None:
         if instance.id not in self.decision.hopeless:

@@ -18,8 +18,9 @@ _RISING_OR_UP = (Phase.LAUNCHING, Phase.WAKING, Phase.ACTIVE)
 _STARTING = (Phase.PREPARING, Phase.PREPARED, Phase.LAUNCHING, Phase.BACKING_OFF)
 
 
-def sleep_policy(instance: Instance, defaults: SleepConfig) -> SleepPolicy:
+def sleep_policy(instance: Instance, devices: Mapping[int, Device], defaults: SleepConfig) -> SleepPolicy:
     record, own = instance.record, instance.spec.sleep
+    single_process = any(devices[index].single_process for index in record.assignment.allocation.devices)
     trusted = own.allow_level2
     if trusted is None:
         checkable = record.probe is not None and (record.probe.comparable or record.probe.provisional)
@@ -35,7 +36,8 @@ def sleep_policy(instance: Instance, defaults: SleepConfig) -> SleepPolicy:
         level2_after_s=chosen(own.level2_after_s, defaults.level2_after_s),
         unload_after_s=0 if instance.spec.rules.is_remote else chosen(own.unload_after_s, defaults.unload_after_s),
         min_awake_s=chosen(own.min_awake_s, defaults.min_awake_s),
-        can_sleep=instance.driver.can_sleep and not record.level1_failed,
+        can_sleep=instance.driver.can_sleep and not (record.level1_failed or single_process),
+        single_process=single_process,
         can_level1=not record.unified_memory,
         can_level2=trusted and not (record.level2_failed or record.assignment.level2_failed),
         pause_after_s=defaults.pause_after_s,
@@ -50,6 +52,8 @@ def why_not_reached(policy: SleepPolicy, wanted: Level, reached: Level) -> str:
         return ""
     if reached > wanted:
         return ", which is deeper"
+    if policy.single_process:
+        return ": its GPU is in the compute mode EXCLUSIVE_PROCESS, where a sleeper would keep every other model out"
     if not policy.can_sleep:
         return ": its engine cannot sleep, and can only be unloaded"
     if not policy.can_level2 and wanted is Level.SLEEP_2 and reached is Level.SLEEP_1:
@@ -127,7 +131,7 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
         priority=spec.priority,
         always_on=spec.always_on,
         exclusive=spec.exclusive,
-        policy=sleep_policy(instance, defaults),
+        policy=sleep_policy(instance, devices, defaults),
     )
     return instance.span.adjust(occupant)
 

@@ -172,6 +172,13 @@ class Engine:
         overlapping = [other for other in host.moving if set(other.devices) & set(self.devices)]
         spoilt = [other.name for other in overlapping if self.measuring or other.measuring]
         host.check(not spoilt, f"{what} of {self.name} overlaps a transition of {spoilt}, and one measures the GPU")
+        opposite = {"sleep": ("start", "wake"), "start": ("sleep",), "wake": ("sleep",)}.get(what, ())
+        clashing = [other.name for other in overlapping if other.doing in opposite]
+        host.check(not clashing, f"{what} of {self.name} overlaps a move of {clashing}, so vLLM would fail the sleep")
+        alone = {at for at in self.devices if host.devices[at].single_process}
+        present = [each.name for each in host.engines.values() if each.holds and alone & set(each.devices)]
+        host.check(set(present) <= {self.name}, f"{self.name} shares a GPU that admits one process with {present}")
+        self.doing = what
         host.history.append((host.now(), what, self.name))
         self.holds = holds
         host.check_memory()
@@ -195,9 +202,12 @@ class VirtualHost:
 
     pinned_per_weight = 1
 
-    def __init__(self, gpus_gib=(24,), *, sleep=None, loop=None, **worker):
+    def __init__(self, gpus_gib=(24,), *, sleep=None, loop=None, single_process=(), **worker):
         self.loop = loop or VirtualLoop()
-        self.devices = {at: Device(index=at, total_bytes=size * GIB) for at, size in enumerate(gpus_gib)}
+        self.devices = {
+            at: Device(index=at, total_bytes=size * GIB, single_process=at in single_process)
+            for at, size in enumerate(gpus_gib)
+        }
         self.ram_bytes = 1 << 60
         self.config = Config(
             node=NodeConfig(id="host"), worker=WorkerConfig(**worker), sleep=SleepConfig(**(sleep or {}))

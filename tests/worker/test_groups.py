@@ -28,7 +28,7 @@ from poold.util.units import GIB
 from poold.worker.instance.driver import Slept, Started
 from poold.worker.instance.lifecycle import Phase
 from poold.worker.instance.record import InstanceRecord
-from tests.support.virtual import Engine, Ignored, VirtualHost, VirtualLoop
+from tests.support.virtual import SLEEP_S, WAKE_S, Engine, Ignored, VirtualHost, VirtualLoop
 
 LONGEST_WAIT_S = 3000
 
@@ -58,21 +58,19 @@ class Member(Engine):
         if self.member.rank:
             self.host.check(self.holds <= ASSUMED_RESIDUE, f"{self.name} gave up memory that it still holds")
             return Slept({}, None)
-        slept = await super().sleep(level)
-        await self._set_others(lambda each: ASSUMED_RESIDUE)
+        slept, _ = await asyncio.gather(super().sleep(level), self._move_others("sleep", SLEEP_S))
         return slept
 
     async def wake(self, level):
         if not self.member.rank:
-            await self._set_others(lambda each: each.share)
-            await super().wake(level)
+            await asyncio.gather(self._move_others("wake", WAKE_S), super().wake(level))
 
-    async def _set_others(self, size):
+    async def _move_others(self, what, seconds):
         if not (others := self.others()):
             raise EngineFailure("A rank is gone.")
-        for each in others:
-            each.holds = size(each)
-            each.host.check_memory()
+        await asyncio.gather(*(each._transition(what, seconds, each.share) for each in others))
+        for each in others if what == "sleep" else ():
+            each.holds = min(each.holds, ASSUMED_RESIDUE)
 
 
 class Pool:

@@ -37,11 +37,14 @@ class Worker(RuleBasedStateMachine):
         sleep_ram_gib=st.sampled_from([None, 24, 0]),
         min_awake_s=st.sampled_from([0, MIN_AWAKE_S]),
         pause_after_s=st.sampled_from([0, PAUSE_AFTER_S, PAUSE_AFTER_S]),
+        single_process=st.sampled_from([(), (), (), (1,)]),
     )
-    def set_up(self, models, always_on_gib, sleep_ram_gib, min_awake_s, pause_after_s):
+    def set_up(self, models, always_on_gib, sleep_ram_gib, min_awake_s, pause_after_s, single_process):
         ladder = {"level1_after_s": 20, "level2_after_s": 60, "unload_after_s": 300, "min_awake_s": min_awake_s}
         ladder |= {"pause_after_s": pause_after_s, "priority_hold_s": HOLD_S}
-        self.host = VirtualHost((24, 24, 24), sleep=ladder, sleep_ram_gib=sleep_ram_gib, crash_limit=10_000)
+        self.host = VirtualHost(
+            (24, 24, 24), sleep=ladder, sleep_ram_gib=sleep_ram_gib, crash_limit=10_000, single_process=single_process
+        )
         self.host.pinned_per_weight = 1.9
         self.requests = []
         self.crashed = set()
@@ -55,7 +58,7 @@ class Worker(RuleBasedStateMachine):
             self.watch(self.host.add(alias, **shape))
         # Level 1 is always to be had, and no sleeper ever has to be unloaded.
         beside_sleepers = max(shape["gib"] for shape in models) + 1.5 * len(models) <= self.room
-        self.always_pauses = pause_after_s and sleep_ram_gib is None and beside_sleepers
+        self.always_pauses = pause_after_s and sleep_ram_gib is None and beside_sleepers and not single_process
         self.waiting_since = {}
 
     def watch(self, instance):

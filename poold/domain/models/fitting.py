@@ -47,6 +47,10 @@ class DeviceSpace:
             if tenant.always_on and tenant.status is not Status.ERROR:
                 room -= share
         loaded = [each for each in tenants if not each.always_on and (each.pid or each.status is Status.STARTING)]
+        if device.single_process and any(each.always_on and each.status is not Status.ERROR for each in tenants):
+            room = 0
+        elif device.single_process and loaded:
+            free = 0
         return cls(
             device,
             reserve,
@@ -64,6 +68,7 @@ class DeviceSpace:
         """The space for a further replica. It must not evict the other replicas, or it would add no capacity."""
         own = [each for each in self.tenants if each.model == model and not each.always_on]
         room = self.room - sum(self.device.share(each.allocation.fraction) for each in own)
+        room = 0 if own and self.device.single_process else room
         return evolve(self, room=room, free=min(self.free, room))
 
     def holders_against(self, spec: ModelSpec) -> list[InstanceReport]:
@@ -71,14 +76,14 @@ class DeviceSpace:
 
     def is_full_of_sleepers(self, share: int) -> bool:
         """Whether a new tenant would leave some model unable to wake until another is unloaded."""
+        if self.device.single_process:
+            return self.largest_share > 0
         return max(share, self.largest_share) + self.residues > self.room and self.device.kind is not DeviceKind.CPU
 
     def strands_a_tenant(self, share: int) -> bool:
         """Whether a new `always_on` tenant would leave an existing tenant no room to wake."""
-        return any(
-            not tenant.always_on and self.device.share(tenant.allocation.fraction) > self.room - share
-            for tenant in self.tenants
-        )
+        left = 0 if self.device.single_process else self.room - share
+        return any(not each.always_on and self.device.share(each.allocation.fraction) > left for each in self.tenants)
 
 
 def _residue(instance: InstanceReport) -> int:

@@ -18,7 +18,7 @@ class Stage(StrEnum):
     RESERVE = auto()
     """Make room for a start or a wake, and keep it."""
     SPAWN = auto()
-    """Every host has room, so start the engine."""
+    """Every host has room, so begin the start or the wake."""
     AWAKE = auto()
     YIELD = auto()
     """Get the scheduler's grant for a sleep."""

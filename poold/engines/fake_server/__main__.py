@@ -8,7 +8,8 @@ import time
 from collections.abc import Sequence
 
 from .core import Core
-from .gpus import GpuError, Gpus
+from .errors import GpuError
+from .gpus import Gpus
 from .nodes import Followers, follow, join
 from .options import Options, parse
 
@@ -46,6 +47,7 @@ def _run(options: Options, argv: Sequence[str]) -> int:
             if options.fake_fail_start is not None:
                 print(options.fake_fail_start, file=sys.stderr)
                 return 1
+            gpus.settle_cache()
             if options.headless:
                 leader = join(options)
             else:

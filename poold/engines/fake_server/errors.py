@@ -5,6 +5,10 @@ from typing import Any
 Json = dict[str, Any]
 
 
+class GpuError(Exception):
+    """The GPUs cannot give what the engine needs."""
+
+
 class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message)

@@ -5,7 +5,8 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
-from .gpus import GpuError, Gpus
+from .errors import GpuError
+from .gpus import Gpus
 from .options import Options
 
 SLEEP, WAKE, DONE = b"s", b"w", b"+"

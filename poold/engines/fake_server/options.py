@@ -3,6 +3,9 @@
 import argparse
 from collections.abc import Sequence
 
+GIB = 1 << 30
+UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": GIB}
+
 
 class Options(argparse.Namespace):
     model: str
@@ -13,7 +16,9 @@ class Options(argparse.Namespace):
     gpu_memory_utilization: float
     tensor_parallel_size: int
     max_model_len: int
-    kv_cache_memory_bytes: str | None
+    kv_cache_memory_bytes: int | None
+    max_num_seqs: int
+    max_num_batched_tokens: int
     enable_sleep_mode: bool
     enable_lora: bool
     lora_modules: list[tuple[str, str]]
@@ -44,6 +49,9 @@ class Options(argparse.Namespace):
     fake_prefix_cache_blocks: int
     fake_block_tokens: int
     fake_residue_gib: float
+    fake_weights_gib: float | None
+    fake_activations_gib: float
+    fake_graphs_gib: float
 
 
 def parse(argv: Sequence[str]) -> Options:
@@ -57,7 +65,9 @@ def parse(argv: Sequence[str]) -> Options:
     add("--gpu-memory-utilization", type=fraction, default=1.0)
     add("--tensor-parallel-size", type=positive, default=1)
     add("--max-model-len", type=lambda text: 131_072 if text == "-1" else positive(text), default=131_072)
-    add("--kv-cache-memory-bytes", "--kv-cache-memory")
+    add("--kv-cache-memory-bytes", "--kv-cache-memory", type=size)
+    add("--max-num-seqs", type=positive, default=1)
+    add("--max-num-batched-tokens", type=size, default=2048)
     add("--enable-sleep-mode", action="store_true")
     add("--enable-lora", action="store_true")
     add("--lora-modules", type=lora_module, nargs="+", default=[])
@@ -80,10 +90,15 @@ def parse(argv: Sequence[str]) -> Options:
     add("--fake-prefix-cache-blocks", type=int, default=0)
     add("--fake-block-tokens", type=positive, default=16)
     add("--fake-residue-gib", type=float, default=1.2)
+    add("--fake-weights-gib", type=float)
+    add("--fake-activations-gib", type=float, default=0.5)
+    add("--fake-graphs-gib", type=float, default=0.5)
 
     options, others = parser.parse_known_args(argv, Options())
     if unknown := [flag for flag in others if flag.startswith("--fake-")]:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    if options.max_num_seqs > options.max_num_batched_tokens:
+        parser.error("max_num_batched_tokens must be greater than or equal to max_num_seqs")
     options.served_model_name = options.served_model_name or [options.model]
     if not options.enable_lora:
         options.lora_modules = []
@@ -100,6 +115,10 @@ def positive(text: str) -> int:
     if int(text) < 1:
         raise ValueError(text)
     return int(text)
+
+
+def size(text: str) -> int:
+    return int(float(text[:-1]) * UNITS[text[-1]]) if text[-1:] in UNITS else int(text)
 
 
 def lora_module(text: str) -> tuple[str, str]:

@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from .core import STEP, Core
-from .errors import ApiError, CoreDied, Json
-from .gpus import GpuError, Gpus
+from .errors import ApiError, CoreDied, GpuError, Json
+from .gpus import Gpus
 from .nodes import SLEEP, WAKE, Followers
 from .options import Options
 from .prefix_cache import PrefixCache
@@ -145,8 +145,12 @@ class EngineState:
                 await self._expect_idle("sleep")
                 for request in self.in_flight:
                     fire(request)
-            await self._work(self.options.fake_sleep_s)
-            await asyncio.to_thread(self.gpus.keep_residue)
+            try:
+                with self.gpus.freeing():
+                    await self._work(self.options.fake_sleep_s)
+                    await asyncio.to_thread(self.gpus.keep_residue)
+            except GpuError as error:
+                raise ApiError(500, f"Call to sleep method failed: {error}") from error
             await self._tell_followers(SLEEP)
         self.level, self._asleep = level, set(TAGS)
         self.garbage |= level == 2

@@ -15,7 +15,7 @@ from poold.domain.wire.views import OldLogQuery
 from poold.engines.errors import EngineFailure, Retry
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.logs import EngineLog
-from poold.worker.views import sleep_policy, why_not_reached
+from poold.worker.views import why_not_reached
 from poold.worker.worker import Worker
 
 
@@ -83,7 +83,7 @@ class WorkerService(ops.Service):
     async def _sleep(self, request: m.SleepRequest) -> m.SleepReply:
         instance = self._supervisor.find(request.alias)
         level = await self._supervisor.sleep(instance, request.wanted)
-        why = why_not_reached(sleep_policy(instance, self._worker.config.sleep), request.wanted, level)
+        why = why_not_reached(self._supervisor.scheduler.policy_of(instance), request.wanted, level)
         message = f"{instance.spec.alias} is at {level.name}{why}."
         return m.SleepReply(message=message, level=level, level_name=level.name)
 

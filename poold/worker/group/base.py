@@ -1,18 +1,18 @@
 """What rank 0 and the other members have in common."""
 
-import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from poold.config.schema import Config
+from poold.domain.models.instance import Level
 from poold.util.tasks import ChangeSignal
 from poold.worker.instance.instance import Instance
+from poold.worker.instance.lifecycle import Phase
 from poold.worker.instance.span import Span
 from poold.worker.scheduler import Scheduler
 
 EXCHANGE_EVERY_S = 1
-_STILLNESS_WAIT_S = 10
-_STILLNESS_CHECK_S = 0.05
+RISING = (Phase.LAUNCHING, Phase.WAKING)
 
 
 class GroupSpan(Span, ABC):
@@ -26,6 +26,7 @@ class GroupSpan(Span, ABC):
         self._config = config
         self._now = now
         self._changes = ChangeSignal()
+        self._has_begun = False
 
     @abstractmethod
     async def run(self) -> None:
@@ -36,14 +37,20 @@ class GroupSpan(Span, ABC):
         """After this much silence, the manager takes a host for lost too."""
         return self._config().cluster.heartbeat_timeout_s
 
-    async def _until_still(self) -> None:
-        """Other models may move while a start waits for the other hosts, and would falsify its measurement.
+    @property
+    def _is_gathering(self) -> bool:
+        return self._instance.phase in RISING and not self._has_begun
 
-        The wait has a bound, since the member of another group may be waiting for this start.
+    async def _begin(self) -> None:
+        """Wait for the moves that a start or a wake must not overlap, and then keep further ones away.
+
+        Hosts do this in the order of their ranks, and grant a sleep in that order too. So two groups never wait for
+        each other.
         """
-        deadline = self._now() + _STILLNESS_WAIT_S
-        while self._now() < deadline:
+        while True:
             ledger = self._scheduler.ledger()
-            if not ledger.movers(ledger.occupants[self._instance.id]):
-                return
-            await asyncio.sleep(_STILLNESS_CHECK_S)
+            if not ledger.obstacles(ledger.occupants[self._instance.id], Level.ACTIVE):
+                break
+            await self._changes.next()
+        self._has_begun = True
+        self._scheduler.kick()

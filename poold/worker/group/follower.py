@@ -13,15 +13,14 @@ from poold.domain.models.instance import Level
 from poold.domain.wire.groups import MemberOrder, MemberState, Stage
 from poold.engines.errors import EngineFailure, Retry
 from poold.util.tasks import Tasks, restart_on_error, within
-from poold.worker.group.base import EXCHANGE_EVERY_S, GroupSpan
+from poold.worker.group.base import EXCHANGE_EVERY_S, RISING, GroupSpan
 from poold.worker.instance.driver import MemberLeft
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.lifecycle import Phase
 from poold.worker.scheduler import Scheduler
 from poold.worker.scheduling.ledger import Occupant
 
-_RISING = (Phase.LAUNCHING, Phase.WAKING)
-_HOLDING = (*_RISING, Phase.ACTIVE, Phase.FALLING_ASLEEP, Phase.ASLEEP)
+_HOLDING = (*RISING, Phase.ACTIVE, Phase.FALLING_ASLEEP, Phase.ASLEEP)
 _HAS_RISEN = (Stage.AWAKE, Stage.YIELD, Stage.ASLEEP)
 
 
@@ -73,10 +72,11 @@ class GroupFollower(GroupSpan):
     @asynccontextmanager
     async def around_work(self) -> AsyncIterator[None]:
         phase = self._instance.phase
-        if phase is Phase.LAUNCHING:
+        self._has_begun = False
+        if phase in RISING:
             await self._changes.until(lambda: self._order.stage in (Stage.SPAWN, *_HAS_RISEN))
-            await self._until_still()
-        elif phase is Phase.WAKING:
+            await self._begin()
+        if phase is Phase.WAKING:
             await self._changes.until(lambda: self._order.stage in _HAS_RISEN)
         elif phase is Phase.FALLING_ASLEEP:
             # Until rank 0 has been heard from after a restart, the sleep may not have happened.
@@ -92,7 +92,7 @@ class GroupFollower(GroupSpan):
 
     def adjust(self, occupant: Occupant) -> Occupant:
         order, instance = self._order, self._instance
-        is_busy = occupant.awake and (order.idle_s == 0 or instance.phase in _RISING)
+        is_busy = occupant.awake and (order.idle_s == 0 or instance.phase in RISING)
         used_at = -math.inf if order.idle_s is None else self._heard_at - order.idle_s
         # The level has been decided by rank 0, from what this host had said that it could do.
         is_bound = instance.asked in (Level.SLEEP_1, Level.SLEEP_2)
@@ -104,13 +104,14 @@ class GroupFollower(GroupSpan):
             idle_since=max(used_at, instance.awake_since),
             is_led=instance.record.epoch == order.epoch
             and order.stage not in (Stage.DOWN, Stage.FETCH, *_HAS_RISEN[1:]),
-            measures=occupant.measures and not (instance.phase is Phase.LAUNCHING and order.stage is Stage.RESERVE),
+            gathering=self._is_gathering,
             holds_ram=occupant.holds_ram or instance.asked is Level.SLEEP_1,
             policy=evolve(
                 occupant.policy,
                 level1_after_s=0,
                 level2_after_s=0,
                 unload_after_s=0,
+                can_sleep=occupant.policy.can_sleep or is_bound,
                 can_level1=occupant.policy.can_level1 or is_bound,
                 can_level2=order.can_level2 or is_bound,
                 pause_levels=(),
@@ -180,7 +181,8 @@ class GroupFollower(GroupSpan):
         elif order.stage is Stage.YIELD:
             ready = has_engine and instance.phase in (Phase.FALLING_ASLEEP, Phase.ASLEEP)
         else:
-            ready = has_engine and instance.phase in (*_RISING, Phase.ACTIVE) and instance.asked is None
+            ready = has_engine and instance.phase in (*RISING, Phase.ACTIVE) and instance.asked is None
+            ready &= not (order.stage is Stage.SPAWN and self._is_gathering)
         is_due = order.stage not in (Stage.DOWN, Stage.FETCH) and (
             not order.starts or instance.record.epoch == order.epoch
         )

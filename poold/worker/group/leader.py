@@ -17,13 +17,12 @@ from poold.domain.wire import operations as ops
 from poold.domain.wire.groups import MemberOrder, MemberState, Stage
 from poold.engines.errors import EngineFailure, Retry
 from poold.util.tasks import first_of, restart_on_error
-from poold.worker.group.base import GroupSpan
+from poold.worker.group.base import RISING, GroupSpan
 from poold.worker.instance.driver import MemberLeft
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.lifecycle import Phase
 from poold.worker.scheduler import Scheduler
 from poold.worker.scheduling.ledger import Occupant
-from poold.worker.views import sleep_policy
 
 _RETRY_S = 0.25
 _STAGES = {
@@ -48,7 +47,9 @@ class GroupLeader(GroupSpan):
         self._connect = connect
         self._ranks = range(1, len(self._member.hosts))
         self._turn = 0
-        """During a start or a wake, the highest rank that has been asked for room. Past the last, all have it."""
+        """The highest rank that has been asked for room, or for a sleep."""
+        self._begun = 0
+        """The highest rank that has been told to begin its start or its wake."""
         self._replies: dict[int, tuple[MemberOrder, MemberState, float]] = {}
         self._yielded_in: float | None = None
         self._run, self._sequence = secrets.token_hex(6), itertools.count(1)
@@ -61,21 +62,19 @@ class GroupLeader(GroupSpan):
     async def around_work(self) -> AsyncIterator[None]:
         phase = self._instance.phase
         try:
-            if phase in (Phase.LAUNCHING, Phase.WAKING):
-                for rank in self._ranks:
-                    self._turn = rank
-                    await self._until_ready(rank)
-                self._turn += 1
-                self._scheduler.kick()
-                if phase is Phase.LAUNCHING:
-                    await self._until_still()
-            for rank in self._ranks if phase is Phase.FALLING_ASLEEP else ():
+            for rank in self._ranks if phase in (*RISING, Phase.FALLING_ASLEEP) else ():
+                self._turn = rank
                 await self._until_ready(rank)
+            if phase in RISING:
+                await self._begin()
+                for rank in self._ranks:
+                    self._begun = rank
+                    await self._until_ready(rank)
             yield
             for rank in self._ranks if phase is Phase.PREPARING else ():
                 await self._until_ready(rank)
         finally:
-            self._turn = 0
+            self._turn, self._begun, self._has_begun = 0, 0, False
 
     def planned(self, yield_to: Level | None) -> None:
         self._changes.announce()
@@ -91,11 +90,10 @@ class GroupLeader(GroupSpan):
         )
         quiet_s = max(policy.min_awake_s, occupant.batch_quiet_s if occupant.has_batch else 0)
         quiet_at = [at - state.rivals_idle_s + quiet_s for _, state, at in replies if state.rivals_idle_s is not None]
-        is_gathering = self._instance.phase is Phase.LAUNCHING and self._turn <= self._ranks[-1]
         return evolve(
             occupant,
             policy=policy,
-            measures=occupant.measures and not is_gathering,
+            gathering=self._is_gathering,
             warm_start_at=max([occupant.warm_start_at, *quiet_at]),
         )
 
@@ -118,9 +116,10 @@ class GroupLeader(GroupSpan):
     def _order_for(self, rank: int) -> MemberOrder:
         instance, record = self._instance, self._instance.record
         stage, starts = _STAGES.get(instance.phase, Stage.DOWN), instance.phase is Phase.LAUNCHING
-        if starts or instance.phase is Phase.WAKING:
-            may_spawn = starts and self._turn > self._ranks[-1]
-            stage = Stage.SPAWN if may_spawn else Stage.RESERVE if rank <= self._turn else Stage.HOLD
+        if instance.phase in RISING:
+            stage = Stage.SPAWN if rank <= self._begun else Stage.RESERVE if rank <= self._turn else Stage.HOLD
+        elif stage is Stage.YIELD and rank > self._turn:
+            stage = Stage.AWAKE
         is_busy = instance.slots.inflight or instance.slots.queued
         assert record.assignment.member
         return MemberOrder(
@@ -129,7 +128,7 @@ class GroupLeader(GroupSpan):
             stage=stage,
             starts=starts,
             level=record.depth,
-            can_level2=sleep_policy(instance, self._config().sleep).can_level2,
+            can_level2=self._scheduler.policy_of(instance).can_level2,
             commit=record.assignment.commit,
             port=record.assignment.member.port,
             idle_s=0 if is_busy else record.last_used and max(self._now() - record.last_used, math.ulp(0)),

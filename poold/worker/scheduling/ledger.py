@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from attrs import define, evolve, field, frozen
 
+from poold.domain.gpus import HOST_RAM
 from poold.domain.models.instance import Holdup, Level
 
 Bytes = Mapping[int, int]
@@ -30,6 +31,8 @@ class SleepPolicy:
     unload_after_s: float = 0
     min_awake_s: float = 0
     can_sleep: bool = True
+    single_process: bool = False
+    """It cannot sleep because of its GPU's compute mode."""
     can_level2: bool = True
     can_level1: bool = True
     pause_after_s: float = 0
@@ -65,6 +68,8 @@ class Occupant:
     """The move ends a cold start that has not finished."""
     measures: bool = True
     """Its start measures the free memory, which any other move on its devices would falsify."""
+    gathering: bool = False
+    """It has its room, but its engine does nothing until the other hosts of its group have theirs."""
     can_rise: bool = False
     """It can be woken or launched now: it is asleep, or its files are ready."""
     inflight: int = 0
@@ -107,12 +112,21 @@ class Occupant:
         return self.level is Level.ACTIVE
 
     @property
+    def asleep(self) -> bool:
+        return self.level in (Level.SLEEP_1, Level.SLEEP_2)
+
+    @property
     def busy(self) -> bool:
         return bool(self.inflight) or self.waiting_since is not None or (self.moving and self.awake)
 
     @property
     def immovable(self) -> bool:
         return self.always_on and self.awake and self.asked is None
+
+    @property
+    def needs_stillness(self) -> bool:
+        """Whether it can rise only while nothing else moves on its devices."""
+        return (self.level is Level.UNLOADED or self.loading) and (self.measures or self.exclusive)
 
     @property
     def overdue_at(self) -> float:
@@ -142,6 +156,8 @@ class Ledger:
     """Each device's total, less the reserve and what other programs use."""
     ram_budget: int
     occupants: dict[str, Occupant]
+    single_process: frozenset[int] = frozenset()
+    """The devices whose compute mode admits one process. A neighbour there takes all the room, however small it is."""
     _active: dict[str, Occupant] = field(init=False, eq=False, repr=False)
     """The occupants that can affect another. A host may have hundreds more, which are unloaded and not asked for."""
     _near: dict[tuple[int, ...], list[Occupant]] = field(init=False, eq=False, repr=False, factory=dict)
@@ -169,6 +185,21 @@ class Ledger:
         """The other occupants that are in a transition on one of this occupant's devices."""
         return [other for other in self._sharers(occupant) if other.moving]
 
+    def obstacles(self, occupant: Occupant, level: Level) -> list[Occupant]:
+        """The moves in progress that the occupant's move to `level` must not overlap."""
+        movers = [other for other in self.movers(occupant) if not other.gathering]
+        # vLLM fails a sleep if the whole GPU has less memory free after it than before.
+        on_gpus = HOST_RAM not in occupant.shares
+        rises, sleeps = on_gpus and level is Level.ACTIVE, on_gpus and level in (Level.SLEEP_1, Level.SLEEP_2)
+        return [
+            other
+            for other in movers
+            if (level is Level.ACTIVE and occupant.needs_stillness)
+            or (other.measures and (other.loading or other.unloading_start))
+            or (rises and other.asleep)
+            or (sleeps and (other.awake or other.unloading_start))
+        ]
+
     def _sharers(self, occupant: Occupant) -> list[Occupant]:
         if (devices := tuple(occupant.shares)) not in self._near:
             self._near[devices] = [each for each in self._active.values() if each.touches(devices)]
@@ -182,6 +213,8 @@ class Ledger:
             needs = larger_of(
                 needs, {at: min(size, self._most_room(at, others)) for at, size in occupant.grown_to.items()}
             )
+        if self.single_process:
+            needs = larger_of(needs, {at: self.room[at] for at in self.single_process})
         return {
             device: need + sum(other.held.get(device, 0) for other in others) - self.room.get(device, 0)
             for device, need in needs.items()
@@ -234,7 +267,8 @@ class Ledger:
         return None
 
     def _most_room(self, device: int, others: Iterable[Occupant]) -> int:
-        return self.room.get(device, 0) - sum(other.held.get(device, 0) for other in others if other.immovable)
+        kept = sum(other.held.get(device, 0) for other in others if other.immovable)
+        return 0 if kept and device in self.single_process else self.room.get(device, 0) - kept
 
     def lightest_sleep(self, occupant: Occupant, at_least: Level = Level.SLEEP_1) -> Level | None:
         """The sleep level nearest to `at_least` that the occupant's policy and the host's RAM allow."""

@@ -33,7 +33,9 @@ class _Planner:
         self._now = now
         self._decision = Decision()
         self._closed: set[int] = set()
-        """The devices on which an earlier plan's start waits for all moves to end."""
+        """The devices on which an earlier plan waits for moves to end, so that no further one may begin."""
+        self._closed_to_starts: set[int] = set()
+        """Those on which it waits for a start. Wakes and stops are short, and may go on meanwhile."""
         self._turns = Turns(self._decision, now)
         self._contested: set[int] = set()
         self._reserved: Counter[int] = Counter()
@@ -186,7 +188,8 @@ class _Planner:
             why = "" if target.waiting_since is None or target.always_on else "for a request"
             why = why or ("for a batch" if target.has_batch else "")
             mover, step = target, Step(target.id, Level.ACTIVE, why, overdue=target.overdue_at <= now)
-        for other in self._obstacles(mover, step.level):
+        obstacles = self._ledger.obstacles(mover, step.level)
+        for other in obstacles:
             if gives_way(other, target, now):
                 self._abandon_start(other, f"to {verb} {target.name}")
         if gives_way(mover, target, now):
@@ -194,8 +197,9 @@ class _Planner:
         elif self._grant(mover, step) and mover is target:
             return
         self._decision.waits.setdefault(target.id, f"waiting for its turn on {label(target.shares)}")
-        if _needs_stillness(target):
-            self._closed.update(device for each in (target, mover) for device in each.shares)
+        if target.needs_stillness or obstacles:
+            is_long = not target.needs_stillness and any(other.loading for other in obstacles)
+            (self._closed_to_starts if is_long else self._closed).update(target.shares, mover.shares)
 
     def _eviction_step(self, eviction: Eviction, target: Occupant, purpose: str) -> Step:
         victim, policy = eviction.victim, eviction.victim.policy
@@ -212,29 +216,19 @@ class _Planner:
         self._decision.steps.append(Step(occupant.id, Level.UNLOADED, f"{purpose}; its start gave way", evicts=True))
         self._ledger.move(occupant, Level.UNLOADED)
 
-    def _obstacles(self, occupant: Occupant, level: Level) -> list[Occupant]:
-        """The moves in progress that this one must not overlap."""
-        movers = self._ledger.movers(occupant)
-        if level is Level.ACTIVE and _needs_stillness(occupant):
-            return movers
-        return [other for other in movers if other.measures and (other.loading or other.unloading_start)]
-
     def _grant(self, occupant: Occupant, step: Step) -> bool:
         if occupant.is_led and occupant.awake and not occupant.moving:
             self._decision.yield_to[occupant.id] = step.level
             return False
-        if occupant.moving or occupant.touches(self._closed) or self._obstacles(occupant, step.level):
+        if occupant.moving or occupant.touches(self._closed) or self._ledger.obstacles(occupant, step.level):
+            return False
+        if occupant.level is Level.UNLOADED and occupant.touches(self._closed_to_starts):
             return False
         if step.level is Level.ACTIVE and not self._ledger.fits_now(occupant):
             return False
         self._decision.steps.append(step)
         self._ledger.move(occupant, step.level)
         return True
-
-
-def _needs_stillness(occupant: Occupant) -> bool:
-    """Whether it can rise only while nothing else moves on its devices."""
-    return occupant.level is Level.UNLOADED and (occupant.measures or occupant.exclusive)
 
 
 def _names(occupants: Iterable[Occupant]) -> str:

@@ -19,7 +19,7 @@ from poold.worker.devices.sensors import simulated_use
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.lifecycle import Phase
 from poold.worker.verify.pause import try_pause
-from poold.worker.views import pinned_at_level1, sleep_policy, why_not_reached
+from poold.worker.views import pinned_at_level1, why_not_reached
 from poold.worker.worker import Worker
 
 _STANDBY, _PAUSE = "start from the standby", "pause"
@@ -88,7 +88,7 @@ class Steps:
             self._note(_STANDBY, CheckResult.NOT_CHECKED, "This engine uses no standby.")
 
     async def _pause(self) -> None:
-        policy, probe = sleep_policy(self._instance, self._worker.config.sleep), self._record.probe
+        policy, probe = self._worker.supervisor.scheduler.policy_of(self._instance), self._record.probe
         if not policy.pause_levels:
             self._note(_PAUSE, CheckResult.NOT_CHECKED, "This engine cannot pause.")
         elif probe is None or probe.path != COMPLETIONS.path:
@@ -101,7 +101,7 @@ class Steps:
 
     async def _sleep_and_wake(self, level: Level) -> None:
         sleep, wake = f"sleep at level {level.value}", f"wake from level {level.value}"
-        policy = sleep_policy(self._instance, self._worker.config.sleep)
+        policy = self._worker.supervisor.scheduler.policy_of(self._instance)
         held, ram, pinned = await self._held(), await self._driver.ram_bytes(), pinned_at_level1(self._record)
         began = time.monotonic()
         reached = await self._worker.supervisor.sleep(self._instance, level)

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import openai
 import pytest
@@ -40,6 +41,10 @@ def launch(tmp_path):
 def violations(tmp_path):
     path = tmp_path / "violations"
     return lambda: path.read_text() if path.exists() else ""
+
+
+def is_locked(path):
+    return path.exists() and f":{path.stat().st_ino} " in Path("/proc/locks").read_text()
 
 
 def share(fraction):
@@ -313,3 +318,33 @@ def test_an_orphaned_core_holds_the_memory_even_while_loading(launch, violations
     core.kill()
     wait_for(lambda: not alive(core.pid))
     launch(share(0.6)).ready()
+
+
+def test_a_sleep_fails_if_a_neighbour_takes_more_than_it_frees(launch, violations, tmp_path):
+    large = launch(share(0.6), "--enable-sleep-mode").ready()
+    large.ok("/sleep", {})
+    small = launch(share(0.2), "--enable-sleep-mode").ready()
+    small.core().suspend()
+    sleeping = small.send("/sleep", {})
+    wait_for(lambda: is_locked(tmp_path / "sleep-0"))
+
+    large.ok("/wake_up", {})
+    small.core().resume()
+
+    reply = sleeping.getresponse()
+    assert (reply.status, b"Memory usage increased after sleeping" in reply.read()) == (500, True)
+    assert "wake overlaps a sleep on GPU 0" in violations()
+
+
+def test_a_fixed_cache_leaves_the_graphs_outside_the_share(launch, violations):
+    flags = share(0.5), "--fake-weights-gib=8", "--fake-activations-gib=1", "--fake-graphs-gib=1"
+    first = launch(*flags).ready()
+    assert "Available KV cache memory: 3.00 GiB" in first.log.read_text()
+    assert "Extended KV cache to 2048 blocks (2.00 GiB)" in first.log.read_text()
+    launch(*flags, "--kv-cache-memory-bytes=2G", gpus="1").ready()
+    assert violations() == ""
+
+    second = launch(*flags, "--kv-cache-memory-bytes=3G")
+
+    assert "Free memory on device" in failure(second)[1]
+    assert "it needs 13.00 GiB of a share of 12.00" in violations()

@@ -34,6 +34,10 @@ def started(host, **sizes):
     return host
 
 
+def send_to(host, alias, level):
+    return host.loop.create_task(host.supervisor.sleep(host.supervisor.find(alias), level))
+
+
 def test_small_models_share_a_gpu_awake(make_host):
     host = started(make_host(), a=7, b=7, c=7)
     assert host.use("a", "b", "c") == [0, 0, 0]
@@ -261,3 +265,31 @@ def test_crashes_are_forgotten_by_a_model_that_sleeps_between_them(make_host):
         host.do(host.engines["a"].crash)
     host.advance(60)
     assert host.use("a") == [0]
+
+
+def test_a_wake_waits_for_a_neighbours_sleep_although_both_fit(make_host):
+    host = started(make_host((80,)), small=10, large=40)
+    host.finish(send_to(host, "large", Level.SLEEP_1))
+    send_to(host, "small", Level.SLEEP_1)
+    host.advance(1)
+    assert host.use("large") == [SLEEP_S - 1 + WAKE_S]
+
+
+def test_a_sleep_waits_for_a_neighbours_start_and_other_sleepers_still_wake(make_host):
+    host = started(make_host((80,)), restarts=10, old=40, wanted=40, small=5)
+    host.finish(send_to(host, "restarts", Level.UNLOADED), send_to(host, "small", Level.SLEEP_1))
+    host.use("old")
+    host.request("restarts")
+    host.advance(1.5)
+    waiting = host.request("wanted")
+    host.advance(1)
+
+    assert host.use("small") == [WAKE_S]
+    assert host.finish(waiting) == [START_S - 1 + SLEEP_S + WAKE_S]
+
+
+def test_on_a_gpu_that_admits_one_process_even_small_models_are_unloaded_for_each_other(make_host):
+    host = started(make_host(single_process=(0,)), a=2, b=2)
+    host.use("a", "b", "a")
+    assert host.levels() == {"a": "ACTIVE", "b": "UNLOADED"}
+    assert "sleep" not in {what for _, what, _ in host.history}
