@@ -1,3 +1,3 @@
 """One OpenAI-compatible pool of models on a few GPU hosts."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -46,16 +46,14 @@ _CLOSING_S = 30
 class StopMode(Enum):
     WITH_ENGINES = auto()
     LEAVING_ENGINES = auto()
-    TO_RESTART = auto()
-    """The engines stay up, and the sockets open."""
 
 
 @frozen(kw_only=True)
 class Lineage:
-    """A daemon's place in a series of restarts. The defaults suit one that is embedded in another program."""
+    """A daemon's place in a series of restarts."""
 
-    restart: Callable[[], Awaitable[None]] | None = None
-    """Starts a successor, and has this daemon `hand_over` to it. Without it, a restart is a stop `TO_RESTART`."""
+    restart: Callable[[], Awaitable[None]]
+    """Starts a successor, and has this daemon `hand_over` to it."""
     predecessor: Channel | None = None
     sockets: tuple[InheritedSocket, ...] = ()
     notify: Callable[[bytes], None] | None = None
@@ -69,9 +67,9 @@ class Daemon:
         config: Config,
         roles: Collection[Role],
         environ: Mapping[str, str],
-        read_config: Callable[[], Config] | None = None,
-        role_option: str | None = None,
-        lineage: Lineage | None = None,
+        read_config: Callable[[], Config] | None,
+        role_option: str,
+        lineage: Lineage,
     ) -> None:
         """A reload calls `read_config`, which is None if there is no config file.
 
@@ -82,15 +80,12 @@ class Daemon:
         self.ready = asyncio.Event()
         self._environ = environ
         self._read_config = read_config
-        self._role_option = role_option or ",".join(self.roles)
-        self._lineage = lineage or Lineage()
+        self._role_option = role_option
+        self._lineage = lineage
         self._notifier = Notifier(environ, self._lineage.notify)
         self._stop: asyncio.Future[StopMode | None] = asyncio.get_running_loop().create_future()
         """None after a handover."""
         self._stop_now = asyncio.Event()
-        self._stop_mode = StopMode.WITH_ENGINES
-        self.kept: tuple[InheritedSocket, ...] = ()
-        """After `run`, the sockets that the next poold inherits in a restart."""
         self.has_released = False
         """The state folder has been left to a successor."""
         self._audit = AuditLog(config.state_dir / "audit.jsonl", config.audit)
@@ -119,8 +114,6 @@ class Daemon:
 
     def stop(self, how: StopMode) -> None:
         """A second call ends the wait for requests in flight."""
-        if not self._stop.done() or self._stop_mode is StopMode.TO_RESTART:
-            self._stop_mode = how
         if self._stop.done():
             self._stop_now.set()
         else:
@@ -152,11 +145,8 @@ class Daemon:
             self.ready.set()
             if (mode := await self._stop) is None:
                 await self._listeners.drain_after_handover(self._stop_now)
-                return
-            self.kept = self.share_sockets() if mode is StopMode.TO_RESTART else ()
-            await self._shut_down()
-        if self._stop_mode is not StopMode.TO_RESTART:
-            self.kept = ()
+            else:
+                await self._shut_down(mode)
 
     def share_sockets(self) -> tuple[InheritedSocket, ...]:
         return self._listeners.share(self.config)
@@ -274,9 +264,6 @@ class Daemon:
             raise invalid("node.state_dir has changed. Stop poold, move the folder, and start it again.")
         if self._stop.done():
             raise invalid("poold is stopping.")
-        if self._lineage.restart is None:
-            self.stop(StopMode.TO_RESTART)
-            return Done(message=f"{self.config.node.id} is restarting.")
         await self._lineage.restart()
         return Done(message=f"{self.config.node.id} has restarted.")
 
@@ -311,18 +298,16 @@ class Daemon:
         if not self._stop.done():
             self._stop.set_exception(error)
 
-    async def _shut_down(self) -> None:
-        engines = "stop" if self._stop_mode is StopMode.WITH_ENGINES else "stay up for the next poold"
+    async def _shut_down(self, mode: StopMode) -> None:
+        engines = "stop" if mode is StopMode.WITH_ENGINES else "stay up for the next poold"
         log.info("Stopping once the requests in flight have finished. The engines %s.", engines)
         self._listeners.stop_accepting()
         await self._running.end_batch_work()
         timeout_s = self.config.node.drain_timeout_s
-        # To systemd, a restart in place is a reload: the process stays, and says that it is ready again.
-        announce = self._notifier.reloading if self._stop_mode is StopMode.TO_RESTART else self._notifier.stopping
-        announce(timeout_s + self.config.worker.stop_timeout_s + _CLOSING_S)
+        self._notifier.stopping(timeout_s + self.config.worker.stop_timeout_s + _CLOSING_S)
         await asyncio.gather(
-            self._listeners.drain(timeout_s, self._stop_now, is_followed=self._stop_mode is not StopMode.WITH_ENGINES),
+            self._listeners.drain(timeout_s, self._stop_now, is_followed=mode is not StopMode.WITH_ENGINES),
             self._predecessors.drain(timeout_s, self._stop_now),
         )
-        if self._stop_mode is StopMode.WITH_ENGINES:
+        if mode is StopMode.WITH_ENGINES:
             await self._running.stop_engines()

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 from aiohttp import web
 
 from poold.config.schema import Config, Role
-from poold.daemon.handover.sockets import InheritedSocket, inherited_sockets, keep_open, usable_sockets
+from poold.daemon.handover.sockets import InheritedSocket, keep_open, usable_sockets
 from poold.daemon.systemd import at_addresses, held_sockets
 from poold.domain.admission import Admission
 from poold.net.descriptors import descriptor_shares
@@ -56,11 +56,9 @@ class Listeners:
         """Take the sockets of systemd or of a predecessor. Return the config with the addresses that systemd holds."""
         environ = {} if passed else environ
         held = stack.enter_context(held_sockets(environ, config, roles))
-        held |= inherited_sockets(environ, config, from_systemd=True)
         held |= usable_sockets(passed, config, from_systemd=True)
         self.held_at = {role: sock.getsockname()[:2] for role, sock in held.items()}
         config = at_addresses(config, self.held_at)
-        held |= inherited_sockets(environ, config, from_systemd=False)
         held |= usable_sockets(passed, config, from_systemd=False)
         self._moved_ports = {each.port for each in passed if each.role not in held}
         for role, sock in held.items():

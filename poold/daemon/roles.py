@@ -11,6 +11,7 @@ from poold.batch.routes import BatchRoutes
 from poold.batch.service import BatchService
 from poold.config.schema import Config, Role
 from poold.daemon import topology
+from poold.daemon.handover.predecessors import ForPredecessors
 from poold.daemon.handover.successor import Successor, Switch
 from poold.daemon.listeners import Listeners
 from poold.daemon.monitoring import Monitoring
@@ -103,7 +104,7 @@ class Roles:
         stack.push_async_callback(self.tasks.close)
         self.tasks.every(_FILL_RESERVE_EVERY_S, self._fill_reserve)
         self._link = link = ManagerLink(self.worker, manager) if self.worker else None
-        self.submitter = submitter = Submitter(config, manager, link.joined if link else None, self._names)
+        self.submitter = submitter = Submitter(config, manager, link.joined if link else None)
         leads = self.manager and self.manager.leader
         # A manager elsewhere calls the worker back, and a predecessor holds that call until this daemon is ready.
         if link and (leads or not self._takes_over):
@@ -121,7 +122,9 @@ class Roles:
 
     def serve_predecessors(self, api: Api) -> None:
         """Add the routes through which a draining daemon reaches these roles."""
-        api.mount(ops.MANAGER, self.switch.wrap(Role.MANAGER, self._manager_peer), None, f"/{Role.MANAGER}")
+        api.mount(
+            ops.MANAGER, ForPredecessors(self.switch.wrap(Role.MANAGER, self._manager_peer)), None, f"/{Role.MANAGER}"
+        )
         if self.worker and self._worker_service:
             api.mount(ops.WORKER, self.switch.wrap(Role.WORKER, self._worker_service), None, f"/{Role.WORKER}")
             traffic = self._listeners.traffic[Role.WORKER]

@@ -2,27 +2,28 @@
 
 import asyncio
 import logging
-from collections.abc import Collection, Mapping
 from contextlib import suppress
 
-from poold.config.schema import Config, Role
-from poold.domain.errors import Code, PoolError
-from poold.domain.models.features import DefinitionT, features_of, missing_features, own_features
+from poold.config.schema import Config
+from poold.domain.errors import PoolError
 from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import SUBMIT_EVERY_S, Nothing, Submission
+from poold.domain.wire.messages import SUBMIT_EVERY_S, Nothing, Submission, SubmissionReply
 from poold.domain.wire.operations import Peer
+from poold.domain.wire.protocol import PROTOCOL
 from poold.util.tasks import restart_on_error, set_within, within
 from poold.util.warn_once import WarnOnce
 
 log = logging.getLogger(__name__)
 
 _RETRY_S = 1
+_NEWER_THAN_MANAGER = (
+    "This poold is newer than its manager. It serves on, but changes to its config's models, splits and teams wait. "
+    "Upgrade the managers."
+)
 
 
 class Submitter:
-    def __init__(
-        self, config: Config, manager: Peer, joined: asyncio.Event | None, roles: Collection[Role] = ()
-    ) -> None:
+    def __init__(self, config: Config, manager: Peer, joined: asyncio.Event | None) -> None:
         """A worker submits only after it has `joined`.
 
         If its id were another host's, it would replace that host's models.
@@ -32,7 +33,6 @@ class Submitter:
         self.warnings: tuple[str, ...] = ()
         self._manager = manager
         self._joined = joined
-        self._roles = tuple(map(str, roles))
         self._lock = asyncio.Lock()
         self._outstanding = asyncio.Event()
         self._refused: tuple[str, ...] = ()
@@ -67,33 +67,13 @@ class Submitter:
             return await self._submit(self.config)
 
     async def _submit(self, config: Config) -> bool:
-        withheld: list[str] = []
-
-        def known(definitions: Mapping[str, DefinitionT], declared: Collection[str]) -> tuple[DefinitionT, ...]:
-            lacking = {name: missing_features(each, declared) for name, each in definitions.items()}
-            newer = f"needs a newer poold on the manager at {', '.join(config.cluster.managers) or 'this host'}"
-            withheld.extend(f"{name!r} uses the {used}, which {newer}." for name, used in lacking.items() if used)
-            return tuple(each for name, each in definitions.items() if not lacking[name])
-
         try:
-            declared = await self._features_of_the_manager(config)
-            submission = Submission(
-                node_id=config.node.id,
-                origin=config.origin,
-                state_dir=str(config.state_dir),
-                from_worker=self._joined is not None,
-                roles=self._roles,
-                features=own_features(),
-                models=known(config.models, declared),
-                splits=known(config.splits, declared),
-                teams=known(config.teams, declared),
-            )
-            reply = await self._manager.call(ops.SUBMIT, submission)
+            reply = await self._send(config)
         except PoolError as error:
             if config.has_definitions:
                 self._refusals.warn(f"This host's models are not submitted yet. {error.message}")
             return False
-        self._refused, self._had_definitions = (*withheld, *reply.refused), config.has_definitions
+        self._refused, self._had_definitions = reply.refused, config.has_definitions
         for warning in reply.warnings:
             if warning not in self.warnings:
                 log.warning("%s", warning)
@@ -106,16 +86,20 @@ class Submitter:
         self.accepted.set()
         return True
 
-    async def _features_of_the_manager(self, config: Config) -> tuple[str, ...]:
-        """An older manager would reject a submission for an unknown engine, and drop an unknown field in silence."""
-        if (
-            config.teams
-            or any(map(features_of, config.models.values()))
-            or any(map(features_of, config.splits.values()))
-        ):
-            try:
-                return (await self._manager.call(ops.LIST_FEATURES, Nothing())).features
-            except PoolError as error:
-                if error.code is not Code.NOT_FOUND:
-                    raise
-        return ()
+    async def _send(self, config: Config) -> SubmissionReply:
+        if (await self._manager.call(ops.GET_PROTOCOL, Nothing())).protocol < PROTOCOL:
+            # It would drop the fields that it does not know in silence. It keeps what this host submitted last.
+            if config.has_definitions or self._had_definitions:
+                return SubmissionReply(refused=(_NEWER_THAN_MANAGER,))
+            return SubmissionReply(warnings=(_NEWER_THAN_MANAGER,))
+        submission = Submission(
+            node_id=config.node.id,
+            origin=config.origin,
+            state_dir=str(config.state_dir),
+            from_worker=self._joined is not None,
+            protocol=PROTOCOL,
+            models=tuple(config.models.values()),
+            splits=tuple(config.splits.values()),
+            teams=tuple(config.teams.values()),
+        )
+        return await self._manager.call(ops.SUBMIT, submission)

@@ -33,8 +33,8 @@ class Notifier:
     def ready(self, status: str) -> None:
         self._send(READY=1, STATUS=" ".join(status.split()))
 
-    def reloading(self, within_s: float = 0) -> None:
-        self._send(RELOADING=1, MONOTONIC_USEC=time.monotonic_ns() // 1000, EXTEND_TIMEOUT_USEC=int(within_s * 1e6))
+    def reloading(self) -> None:
+        self._send(RELOADING=1, MONOTONIC_USEC=time.monotonic_ns() // 1000)
 
     def stopping(self, within_s: float) -> None:
         """Extends systemd's timeout, so that a long drain_timeout_s needs no change to the unit."""

@@ -1,14 +1,11 @@
 """Turns JSON and TOML values into attrs classes and back.
 
-What people write is read strictly. What daemons write may come from a newer version, so an unknown field is
-skipped, and an unknown enum value is kept. Code that acts on such a value asks `is_known` first.
+What people write is read strictly. What daemons write may come from a newer version, so an unknown field is skipped.
 """
 
 import base64
-import logging
 from collections.abc import Callable, Sequence
 from enum import Enum
-from functools import cache, lru_cache
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import attrs
@@ -21,13 +18,11 @@ from poold.domain.checks import FieldError, did_you_mean, shown
 from poold.domain.errors import PoolError, invalid
 from poold.domain.gpus import GpuSet
 
-log = logging.getLogger(__name__)
-
 T = TypeVar("T")
 _Hook = Callable[[Any, Any], Any]
 
 OMIT_IF_EMPTY = {"omit_if_default": True}
-"""Metadata for a field that was added to a released reply. Where it has nothing to say, the reply stays as it was."""
+"""Metadata for a field that a reply leaves out when it has nothing to say."""
 
 
 def read_strictly(value: object, cls: type[T], at: str = "") -> T:
@@ -38,16 +33,6 @@ def read_strictly(value: object, cls: type[T], at: str = "") -> T:
 def read(value: object, cls: type[T]) -> T:
     """Read what a daemon wrote."""
     return _read(_TOLERANT, value, cls, "")
-
-
-def is_known(value: Enum) -> bool:
-    """Whether this version has the enum value that `read` returned."""
-    return value in _members(type(value))
-
-
-@cache
-def _members(cls: type[Enum]) -> frozenset[Enum]:
-    return frozenset(cls)
 
 
 def write(value: object) -> Any:
@@ -154,28 +139,13 @@ def _boolean(value: object, _: type) -> bool:
     return value
 
 
-def _one_of(value: object, choices: Sequence[object], *, strict: bool) -> None:
-    if strict or type(value) not in (str, int):
-        raise ValueError(f"must be one of {', '.join(map(repr, choices))}, not {shown(value)}")
-    _warn_of_unknown(shown(value), ", ".join(map(str, choices)))
-
-
-@lru_cache(maxsize=256)
-def _warn_of_unknown(value: str, known: str) -> None:
-    """The cache limits the warning to once for each value."""
-    log.warning("A newer poold wrote %s where this one knows only %s. Upgrade this poold.", value, known)
-
-
-def _member(value: Any, cls: type[Enum], *, strict: bool) -> Enum:
-    for member in cls:
-        if type(value) in (cls, type(member.value)) and value == member.value:
-            return member
-    _one_of(value, [member.value for member in cls], strict=strict)
-    # This object has the enum's type and keeps the value, but it is none of the members.
-    number = value if isinstance(value, int) else -1
-    unknown: Enum = str.__new__(cls, value) if issubclass(cls, str) else int.__new__(cls, number)  # type: ignore[type-var]
-    unknown._name_, unknown._value_ = str(value), value
-    return unknown
+def _one_of(value: object, choices: Sequence[T]) -> T:
+    for choice in choices:
+        # True equals 1, but is no level.
+        if value == choice and not isinstance(value, bool | float):
+            return choice
+    known = ", ".join(repr(getattr(each, "value", each)) for each in choices)
+    raise ValueError(f"must be one of {known}, not {shown(value)}")
 
 
 def _only(shape: type | tuple[type, ...], wanted: str, hook: _Hook) -> _Hook:
@@ -217,14 +187,11 @@ def _converter(*, strict: bool) -> cattrs.Converter:
         return _only(dict, "a table", cattrs.cols.mapping_structure_factory(cls, converter))
 
     def choice(value: object, cls: Any) -> object:
-        choices = get_args(cls)[1].choices()
-        if value not in choices:
-            _one_of(value, choices, strict=strict or not isinstance(value, str))
-        return value
+        return _one_of(value, get_args(cls)[1].choices())
 
     def or_member(hook: _Hook) -> _Hook:
         """Enums derive from str or int, so they arrive at those types' hooks."""
-        return lambda value, cls: _member(value, cls, strict=strict) if issubclass(cls, Enum) else hook(value, cls)
+        return lambda value, cls: _one_of(value, list(cls)) if issubclass(cls, Enum) else hook(value, cls)
 
     converter.register_structure_hook_func(_generic(Annotated), choice)
     converter.register_unstructure_hook_func(_generic(Annotated), str)

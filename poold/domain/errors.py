@@ -12,9 +12,6 @@ log = logging.getLogger(__name__)
 CLIENT_LEFT = 499
 """The status in the audit log for a call whose client left before the reply."""
 
-# Released daemons send no `in_doubt` field, and say the same with this sentence.
-_RELEASED_IN_DOUBT = "The change may have been made."
-
 
 class Code(StrEnum):
     INVALID_REQUEST = "invalid_request"
@@ -93,8 +90,7 @@ class PoolError(ExpectedError):
 
     @property
     def status(self) -> int:
-        # A newer peer may name a code that this version lacks.
-        return _STATUS.get(self.code, 503)
+        return _STATUS[self.code]
 
     @property
     def type(self) -> str:
@@ -115,9 +111,7 @@ class PoolError(ExpectedError):
         if not isinstance(error, dict):
             return cls(fallback, f"The peer's reply is not poold's: {str(reply)[:200]!r}.")
         code = next((known for known in Code if known == error.get("code")), fallback)
-        message = str(error.get("message"))
-        in_doubt = reply.get("in_doubt") is True or _RELEASED_IN_DOUBT in message
-        rebuilt = cls(code, message, param=error.get("param"), in_doubt=in_doubt)
+        rebuilt = cls(code, str(error.get("message")), param=error.get("param"), in_doubt=reply.get("in_doubt") is True)
         rebuilt.crash = crash_in(reply)
         return rebuilt
 

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self
 
 import aiohttp
-from attrs import evolve, field, frozen
+from attrs import evolve, field, fields_dict, frozen
 
 from poold.config.schema import Config
 from poold.domain.checks import FieldError
 from poold.domain.inference import Call
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.features import is_set
 from poold.domain.models.rules import EngineRules
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec
@@ -124,6 +123,11 @@ class MemoryUse:
     """The start failed, since too little was left for the cache."""
     fraction: float | None = None
     """The share that the engine was given, if a remedy changed it."""
+
+
+def is_set(spec: ModelSpec, name: str) -> bool:
+    default: Any = fields_dict(ModelSpec)[name].default
+    return bool(getattr(spec, name) != (default.factory() if hasattr(default, "factory") else default))
 
 
 class Engine(EngineRules, Protocol):

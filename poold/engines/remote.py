@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 from poold.domain.checks import FieldError
-from poold.domain.models.features import is_set
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec
-from poold.engines.base import Command, Engine
+from poold.engines.base import Command, Engine, is_set
 
 _ABOUT_A_PROCESS = "model_path gpu_id tensor_parallel_size gpu_memory_utilization exclusive args env"
 

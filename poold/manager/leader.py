@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from poold.config.schema import Config
 from poold.domain.errors import Code, PoolError
-from poold.domain.models.features import own_features
 from poold.domain.wire import messages as m
 from poold.domain.wire import operations as ops
+from poold.domain.wire.protocol import FEATURES_OF_0_1, PROTOCOL, ManagerProtocol
 from poold.domain.wire.routes import RouteQuery, RouteUpdate
 from poold.domain.wire.term import Term
 from poold.domain.wire.views import EventSearch
@@ -63,7 +63,7 @@ class Leader(ops.Service):
         self._membership = membership
         self.models = models = Models(registry, controller, self._events)
         self._spending = spending = Spending(registry, self._events)
-        gateway = Access(registry, controller.fleet, controller.versions, spending)
+        gateway = Access(registry, controller.fleet, spending)
         await spending.load(gateway.policy().quotas)
         self._serve(membership, models, Fanout(controller, models, self._archive), gateway)
 
@@ -89,6 +89,11 @@ class Leader(ops.Service):
         self.tasks.spawn(controller.run())
         self.tasks.every(_TICK_S, tick)
 
+    async def call(self, operation: ops.Operation[ops.RequestT, ops.ReplyT], request: ops.RequestT) -> ops.ReplyT:
+        if operation in ops.CHANGES_OF_DEFINITIONS and (refusal := self.controller.older.refusal()):
+            raise refusal
+        return await super().call(operation, request)
+
     def reconfigure(self, config: Config) -> None:
         self.controller.config = self._membership.config = config
         self.controller.mark_all_due()
@@ -106,17 +111,8 @@ class Leader(ops.Service):
         self.on(ops.DRAIN_WORKER, membership.drain)
         self.on(ops.UNDRAIN_WORKER, membership.undrain)
         self.on(ops.FORGET_WORKER, membership.forget)
-        self.on(
-            ops.SUBMIT,
-            Submissions(
-                self.registry,
-                self.controller.reconcile_due,
-                self.controller.versions,
-                self.controller.fleet,
-                self.controller.surveyor.last,
-            ).submit,
-        )
-        self.on(ops.LIST_FEATURES, _list_features)
+        self.on(ops.SUBMIT, Submissions(self.registry, self.controller).submit)
+        self.on(ops.GET_PROTOCOL, _state_protocol)
         self.on(ops.REGISTER_MODEL, models.register)
         self.on(ops.PLAN_MODEL, models.plan)
         self.on(ops.LOAD_MODEL, models.load)
@@ -165,8 +161,8 @@ class Leader(ops.Service):
         self.on(ops.GET_TIMELINE, lambda query: self._stored().timeline(query))
 
     async def _watch_routes(self, query: RouteQuery) -> RouteUpdate:
-        self.controller.versions.note_router(query)
-        return await self.controller.feed.since(query)
+        with self.controller.older.during_poll(query):
+            return await self.controller.feed.since(query)
 
     async def _demand(self, request: m.ByAlias) -> m.Done:
         if request.alias in self.registry.models:
@@ -185,5 +181,5 @@ class Leader(ops.Service):
         return self._archive
 
 
-async def _list_features(_: m.Nothing) -> m.FeatureList:
-    return m.FeatureList(own_features())
+async def _state_protocol(_: m.Nothing) -> ManagerProtocol:
+    return ManagerProtocol(protocol=PROTOCOL, features=FEATURES_OF_0_1)

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from attrs import evolve
 
-from poold.domain.codec import is_known
 from poold.domain.errors import PoolError, StartupError
 from poold.domain.wire import operations as ops
 from poold.domain.wire.operations import Peer
-from poold.domain.wire.routes import PROTOCOL, Policy, Route, RouteQuery, RouteUpdate
+from poold.domain.wire.protocol import PROTOCOL
+from poold.domain.wire.routes import Policy, Route, RouteQuery, RouteUpdate
 from poold.store.files import StateFiles
 from poold.util.tasks import ChangeSignal, restart_on_error, within
 from poold.util.warn_once import WarnOnce
@@ -116,7 +116,6 @@ class RouteTable:
                 for name in names:
                     if index.get(name) == alias:
                         del index[name]
-            route = route and _without_unknown_targets(route)
             if old and not update.settled:
                 route = self._with_unreported(old, route)
             if route:
@@ -134,11 +133,3 @@ class RouteTable:
         if not kept or (new and new.refusal):
             return new
         return evolve(new, targets=new.targets + kept) if new else evolve(old, targets=kept)
-
-
-def _without_unknown_targets(route: Route) -> Route:
-    """A readiness that only a newer manager knows does not say whether the instance can take requests."""
-    unknown = [target for target in route.targets if not is_known(target.readiness)]
-    for target in unknown:
-        log.warning("The instance %s of %s gets no requests, since its state is unknown here.", target.id, route.alias)
-    return evolve(route, targets=tuple(each for each in route.targets if each not in unknown)) if unknown else route

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from attrs import evolve
 
 from poold.domain.gpus import Device, DeviceKind
-from poold.domain.models.features import own_features
 from poold.domain.models.host import HostReport
 from poold.domain.models.instance import Assignment, Holdup, InstanceReport
 from poold.simulation.clock import Clock
@@ -147,7 +146,6 @@ class SimulatedHost:
             gpu_info=tuple(devices),
             reserve_bytes=int(scenario.config.worker.reserve_gib * GIB),
             engines=tuple({spec.engine for spec in scenario.models.values()}),
-            features=own_features(),
             cached_models=tuple(spec.model_name for spec in scenario.models.values() if spec.model_name),
         )
         self._timings = scenario.timings

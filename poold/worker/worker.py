@@ -17,13 +17,13 @@ from poold.domain.errors import Code, PoolError
 from poold.domain.events import EventKind
 from poold.domain.gpus import Device, DeviceKind, GpuSet
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.features import missing_features, own_features
 from poold.domain.models.fitting import fit, spaces_of
 from poold.domain.models.host import HostReport
 from poold.domain.models.instance import Assignment, new_instance_id
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec
 from poold.domain.wire.messages import Orders
+from poold.domain.wire.protocol import FEATURES_OF_0_1, PROTOCOL
 from poold.domain.wire.term import Term
 from poold.engines.catalog import Catalog
 from poold.engines.errors import EngineFailure
@@ -118,7 +118,8 @@ class Worker:
             worker_url=self.url,
             engines=engines,
             version=poold.__version__,
-            features=own_features(),
+            protocol=PROTOCOL,
+            features=FEATURES_OF_0_1,
             run=secrets.token_hex(8),
         )
         await self._restore(records)
@@ -186,7 +187,6 @@ class Worker:
         return cast(EngineDriver, instance.driver)
 
     async def inspect(self, spec: ModelSpec) -> ModelFacts:
-        _check_supported(spec)
         return self._context.measurements.add_to(await self._context.catalog.engine_for(spec).inspect(spec), spec)
 
     async def start_instance(self, spec: ModelSpec) -> Instance:
@@ -212,8 +212,6 @@ class Worker:
         self.term = orders.term
         if any(orders.spec_hashes.get(each.id) not in (None, each.spec.spec_hash()) for each in orders.assign):
             raise PoolError(Code.INVALID_REQUEST, "Its poold is too old for a field of this spec. Upgrade it.")
-        for assignment in orders.assign:
-            _check_supported(assignment.spec)
         await self._tasks.run_shielded(self._apply_orders(orders))
         self.orders_taken += 1
         return self.report()
@@ -299,12 +297,7 @@ class Worker:
                 self._context.ports.keep(record.assignment.id, record.port)
             if (member := record.assignment.member) and not member.rank:
                 self._context.ports.keep(meeting_of(record.assignment), member.port)
-            if not record.is_usable:
-                name = record.assignment.spec.alias
-                log.warning(
-                    "An instance of %s needs a newer poold. Its record and its engine are left as they are.", name
-                )
-        for adoption in await asyncio.gather(*(adopt(each, self._context) for each in records if each.is_usable)):
+        for adoption in await asyncio.gather(*(adopt(each, self._context) for each in records)):
             record = on_present_devices(adoption, self.monitor)
             self.supervisor.add(record, self._new_driver(record, adoption.running))
             if adoption.continues and record.process:
@@ -370,8 +363,3 @@ class Worker:
     async def _list_cached_models(self) -> None:
         cached = await in_own_thread(cached_models, self._environ)
         self._base = evolve(self._base, cached_models=cached)
-
-
-def _check_supported(spec: ModelSpec) -> None:
-    if lacking := missing_features(spec, own_features()):
-        raise PoolError(Code.INVALID_REQUEST, f"Its poold is too old for the {lacking}. Upgrade it.")

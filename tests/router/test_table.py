@@ -1,12 +1,10 @@
-"""The router's copy of the routes, when updates are strange or its own code fails."""
+"""The router's copy of the routes, when its own code fails."""
 
 import asyncio
 
 import pytest
 
-from poold.domain import codec
-from poold.domain.errors import PoolError
-from poold.domain.wire.routes import Route, RouteUpdate
+from poold.domain.wire.routes import Route
 from poold.manager.cluster.routing import RouteFeed
 from poold.router.table import RouteTable
 from poold.store.files import StateFiles
@@ -44,25 +42,3 @@ async def test_an_exception_is_logged_and_no_update_is_lost(tmp_path, caplog, fa
     await cancel(following)
 
     assert "RouteTable.follow failed" in caplog.text and "a bug" in caplog.text
-
-
-@pytest.mark.parametrize("readiness", [9, "paused"])
-async def test_only_a_target_in_an_unknown_state_is_set_aside(tmp_path, caplog, readiness):
-    def target(name, **fields):
-        return {"id": name, "worker_id": "w", "readiness": 0, "capacity": 1} | fields
-
-    routes = {
-        "a": {"alias": "a", "targets": [target("odd", readiness=readiness), target("held", holdup=7), target("ok")]},
-        "b": {"alias": "b", "refusal": "over_budget", "why_none": "No money."},
-    }
-
-    async def answer(_):
-        return codec.read({"epoch": "e", "version": 1, "whole": True, "routes": routes}, RouteUpdate)
-
-    table = RouteTable(Manager(answer), StateFiles(), tmp_path / "routes.json")
-    await table.sync()
-
-    assert [each.id for each in table.routes["a"].targets] == ["held", "ok"]
-    assert "The instance odd of a gets no requests" in caplog.text
-    refusal = PoolError(table.routes["b"].refusal, "")
-    assert (refusal.status, refusal.as_json()["error"]["code"]) == (503, "over_budget")

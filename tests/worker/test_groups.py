@@ -13,7 +13,6 @@ from poold.domain.endpoints import CHAT
 from poold.domain.errors import Code, PoolError
 from poold.domain.inference import Call
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.features import own_features
 from poold.domain.models.host import HostReport
 from poold.domain.models.instance import Level
 from poold.domain.models.sizing import ASSUMED_RESIDUE
@@ -94,7 +93,6 @@ class Pool:
                     worker_url=name,
                     gpu_info=tuple(host.devices.values()),
                     instances={each.id: evolve(each, worker_id=name) for each in host.supervisor.reports().values()},
-                    features=own_features(),
                     reserve_bytes=GIB // 2,
                 )
             )

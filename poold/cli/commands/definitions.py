@@ -135,13 +135,7 @@ async def _defined(pool: Pool) -> tuple[dict[str, m.ModelView], dict[str, Split]
 
 
 async def _teams(pool: Pool) -> dict[str, TeamView]:
-    try:
-        return {team.name: team for team in (await pool.call(ops.LIST_TEAMS, m.Nothing())).teams}
-    except PoolError as error:
-        # An older poold has no teams.
-        if error.code is not Code.NOT_FOUND:
-            raise
-    return {}
+    return {team.name: team for team in (await pool.call(ops.LIST_TEAMS, m.Nothing())).teams}
 
 
 def _model_steps(wanted: Mapping[str, ModelSpec], models: Mapping[str, m.ModelView]) -> Iterator[ApplyStep]:

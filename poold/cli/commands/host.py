@@ -16,14 +16,13 @@ from poold.cli.output.screen import Screen, text
 from poold.config.loading import find_config, load_config
 from poold.config.schema import Config, NodeConfig
 from poold.daemon import topology
-from poold.daemon.control import SOCKET_FILE, control_address, control_session, running_pid
+from poold.daemon.control import control_address, control_session
 from poold.daemon.orphans import stop_orphans
 from poold.daemon.state_lock import state_lock
 from poold.domain.checks import did_you_mean
 from poold.domain.errors import Code, StartupError
 from poold.domain.wire import operations as ops
 from poold.domain.wire.messages import Done, Nothing
-from poold.launchers import procfs
 from poold.net.client.peers import RemotePeer
 from poold.store.copy import copy_to_etcd
 from poold.store.sqlite.store import SqliteStore
@@ -98,30 +97,10 @@ async def restart(config_path: str | None, screen: Screen, state_dir: str | None
     start, the old one serves on. To restart a model's engines, see `poold models restart`.
     """
     folder = state_folder(state_dir, config_path)
-    pid, before = running_pid(folder), _started_at(folder)
     with screen.progress() as report:
         report("starting")
         await call_local_daemon(folder, ops.RESTART_DAEMON, Nothing())
-        # The first release answers before it has restarted.
-        while (started_at := _started_at(folder)) in (before, None) or not running_pid(folder):
-            if not _is_running(pid):
-                raise Failed("poold has exited, and its log says why. Start it again, and it adopts the engines.")
-            report("finishing the requests in flight" if started_at == before else "starting")
-            await asyncio.sleep(0.1)
     screen.done(Done(message="poold has restarted."))
-
-
-def _started_at(state_dir: Path) -> int | None:
-    """When the daemon came up, going by its control socket."""
-    try:
-        return (state_dir / SOCKET_FILE).stat().st_mtime_ns
-    except OSError:
-        return None
-
-
-def _is_running(pid: int | None) -> bool:
-    stat = procfs.stat(pid) if pid else None
-    return stat is not None and not stat.gone
 
 
 def state_folder(given: str | None, config_path: str | None) -> Path:

@@ -6,12 +6,17 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import cast
+
+from attrs import evolve
 
 from poold.daemon.control import SOCKET_FILE, control_address, control_session
 from poold.domain.errors import Code, PoolError
 from poold.domain.wire import operations as ops
 from poold.domain.wire.messages import Nothing
 from poold.domain.wire.operations import Operation, ReplyT
+from poold.domain.wire.protocol import PROTOCOL
+from poold.domain.wire.routes import RouteQuery
 from poold.net.client.peers import ConnectionRefused, RemotePeer
 from poold.util.tasks import ChangeSignal, first_of, restart_on_error, set_within, within
 
@@ -82,3 +87,15 @@ class Predecessors:
                 self._leases.pop(path, None)
                 await asyncio.to_thread(path.unlink, missing_ok=True)
             return None
+
+
+class ForPredecessors:
+    """The manager as draining daemons reach it. They only finish their requests, so their age holds up no change."""
+
+    def __init__(self, manager: ops.Peer) -> None:
+        self._manager = manager
+
+    async def call(self, operation: ops.Operation[ops.RequestT, ops.ReplyT], request: ops.RequestT) -> ops.ReplyT:
+        if isinstance(request, RouteQuery):
+            request = cast(ops.RequestT, evolve(request, protocol=PROTOCOL))
+        return await self._manager.call(operation, request)

@@ -27,7 +27,7 @@ class HostReport:
     engines: tuple[str, ...] = ()
     """The engines that are installed."""
     features: tuple[str, ...] = ()
-    """The engines and spec fields that its poold has beyond those of the first release."""
+    """Only a manager of poold 0.1 reads these."""
     cached_models: tuple[str, ...] = ()
     reserve_bytes: int = 0
     standby_bytes: int = 0
@@ -35,6 +35,7 @@ class HostReport:
     problem: str | None = None
     """Why the host takes no work."""
     version: str = ""
+    protocol: int = 0
     run: str = ""
     """Changes at each start of the daemon."""
     sequence: int = 0

@@ -6,12 +6,11 @@ from enum import IntEnum, StrEnum
 from attrs import evolve, field, frozen
 
 from poold.domain import checks
-from poold.domain.codec import is_known
 from poold.domain.errors import Code
 from poold.domain.gpus import GpuSet
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.profile import Profile
-from poold.domain.models.rules import EngineChoice, default_engine, registered_name
+from poold.domain.models.rules import default_engine, registered_name
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec
 
@@ -125,7 +124,7 @@ class InstanceReport:
     model: str = ""
     model_name: str | None = None
     worker_id: str = ""
-    engine: EngineChoice = field(factory=default_engine, converter=registered_name)
+    engine: str = field(factory=default_engine, converter=registered_name)
     engine_version: str | None = None
     is_fake: bool = False
     warm_up_path: str | None = None
@@ -226,11 +225,6 @@ class InstanceReport:
             )
             for each in self.members
         ] or [self]
-
-    @property
-    def has_known_state(self) -> bool:
-        """False if a newer worker reports a status or a level that this version lacks."""
-        return is_known(self.status) and is_known(self.sleep_level)
 
     @property
     def leaving(self) -> bool:

@@ -28,10 +28,6 @@ class EngineRules(Protocol):
     can_sleep: ClassVar[bool] = False
     can_resume_streams: ClassVar[bool] = False
     """Another instance can continue a broken stream, with no token lost or repeated."""
-    in_every_release: ClassVar[bool] = False
-    """Every poold has this engine, so daemons need not declare it."""
-    added: ClassVar[tuple[str, ...]] = ()
-    """What the engine has learnt to do with fields that the first release had. Each is a feature."""
     is_remote: ClassVar[bool] = False
     """Someone else runs the server, so poold starts nothing."""
     is_foreign: ClassVar[bool] = False
@@ -51,11 +47,6 @@ class EngineRules(Protocol):
     def is_default_for(cls, spec: "ModelSpec") -> bool:
         """Whether the engine takes this spec if it names none. Only the fields before `engine` are set yet."""
         return False
-
-    @classmethod
-    def added_uses(cls, spec: "ModelSpec") -> tuple[str, ...]:
-        """Those of `added` that the spec makes use of."""
-        return ()
 
     @classmethod
     def sleeps(cls, spec: "ModelSpec") -> bool:
@@ -128,7 +119,7 @@ class EngineRules(Protocol):
 
 
 class UnknownEngine(EngineRules):
-    """The default rules, for an engine that only a newer poold has."""
+    """The default rules, for an engine that a worker reports and this poold lacks."""
 
     name = ""
 

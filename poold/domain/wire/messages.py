@@ -55,6 +55,7 @@ class ByWorker:
 
 # Daemons submit again on a timer, since the manager may have a new store. An unchanged submission writes nothing.
 SUBMIT_EVERY_S = 30
+DAEMON_GONE_AFTER_S = 3 * SUBMIT_EVERY_S
 API_SOURCE = "the API"
 
 
@@ -296,17 +297,14 @@ class Submission:
     state_dir: str | None = None
     """This distinguishes two daemons that run on one host with the same id."""
     from_worker: bool = False
-    roles: tuple[str, ...] = ()
-    """A daemon of the first release sends neither these nor its features."""
-    features: tuple[str, ...] = ()
+    protocol: int = 0
     models: tuple[ModelSpec, ...] = ()
     splits: tuple[Split, ...] = ()
     teams: tuple[Team, ...] = ()
 
-
-@frozen
-class FeatureList:
-    features: tuple[str, ...] = ()
+    @property
+    def definitions(self) -> tuple[ModelSpec | Split | Team, ...]:
+        return *self.models, *self.splits, *self.teams
 
 
 @frozen

@@ -21,6 +21,7 @@ from poold.domain.wire import fleet as f
 from poold.domain.wire import messages as m
 from poold.domain.wire import views as v
 from poold.domain.wire.groups import MemberOrder, MemberState
+from poold.domain.wire.protocol import ManagerProtocol
 from poold.domain.wire.routes import RouteQuery, RouteUpdate
 from poold.domain.wire.spending import (
     KeyChange,
@@ -188,6 +189,22 @@ ADMIN: tuple[Operation[Any, Any], ...] = (
     PLAN_DRAIN,
 )
 
+# These are refused while an older daemon is live. A revocation is not among them, since it cannot wait.
+CHANGES_OF_DEFINITIONS: tuple[Operation[Any, Any], ...] = (
+    REGISTER_MODEL,
+    CHANGE_MODEL,
+    ROLL_BACK,
+    UPDATE_MODEL,
+    DELETE_MODEL,
+    PUT_SPLIT,
+    DELETE_SPLIT,
+    PUT_TEAM,
+    DELETE_TEAM,
+    CREATE_KEY,
+    CHANGE_KEY,
+    OPEN_ACCESS,
+)
+
 # A router's own, under /admin.
 GET_TRAFFIC = Operation("POST", "/traffic", v.TrafficQuery, v.History, "Some models' last minutes", routine=True)
 LIST_REQUESTS = Operation("GET", "/requests", v.RequestsQuery, v.RecentRequests, "The last requests", routine=True)
@@ -229,8 +246,8 @@ HEARTBEAT = Operation(
 SUBMIT = Operation(
     "PUT", "/submissions/{node_id}", m.Submission, m.SubmissionReply, "Submit a file's models", internal=True
 )
-LIST_FEATURES = Operation(
-    "GET", "/features", m.Nothing, m.FeatureList, "List its newer engines and fields", internal=True, routine=True
+GET_PROTOCOL = Operation(
+    "GET", "/features", m.Nothing, ManagerProtocol, "State its protocol number", internal=True, routine=True
 )
 WATCH_ROUTES = Operation(
     "GET",
@@ -301,7 +318,7 @@ MANAGER: tuple[Operation[Any, Any], ...] = (
     REGISTER_WORKER,
     HEARTBEAT,
     SUBMIT,
-    LIST_FEATURES,
+    GET_PROTOCOL,
     WATCH_ROUTES,
     DEMAND,
     ADD_USAGE,

@@ -13,8 +13,6 @@ from poold.domain.presets import Preset
 from poold.domain.quotas import KEY, TEAM, Owner, Price, Quota, Team
 from poold.domain.splits import Split
 
-PROTOCOL = 2
-
 
 class Readiness(IntEnum):
     AWAKE = 0
@@ -92,8 +90,7 @@ class RouteQuery:
     version: int = 0
     wait_s: float = 0
     """How long to wait for a version after this one."""
-    protocol: int = 1
-    """Routers of protocol 1 reject a whole update that holds a value which they do not know."""
+    protocol: int = 0
 
 
 @frozen(kw_only=True)

@@ -31,7 +31,6 @@ from poold.engines.weights.files import ModelFiles, fetch_files, inspect_files
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
 
-_FROM_THE_HUB, _IN_A_RUNTIME = "feature of GGUF files from the Hub", "feature of runtimes for llama.cpp"
 _FIND_TIMEOUT_S = 30
 
 
@@ -52,9 +51,7 @@ _CAUSES = (
 
 class LlamaCpp(Engine):
     name = EngineName.LLAMACPP
-    in_every_release = True
     own_fields = ("gpu_layers", "runtime", "revision")
-    added = (_FROM_THE_HUB, _IN_A_RUNTIME)
     # llama-server takes a host that ends in ".sock" for a Unix socket.
     socket_flag = "--host"
 
@@ -80,10 +77,6 @@ class LlamaCpp(Engine):
         if spec.model_path:
             return spec.model_path.lower().endswith(".gguf")
         return re.fullmatch(r".+/(.+:.*|.+[-_.]gguf)", spec.model_name or "", re.IGNORECASE) is not None
-
-    @classmethod
-    def added_uses(cls, spec: ModelSpec) -> tuple[str, ...]:
-        return (_FROM_THE_HUB,) * (not (spec.model_path or spec.fake)) + (_IN_A_RUNTIME,) * bool(spec.runtime)
 
     @classmethod
     def native_command(cls, argv: Sequence[str]) -> NativeCommand | None:

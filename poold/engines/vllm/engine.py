@@ -31,7 +31,6 @@ _FIND_TIMEOUT_S = 65
 class Vllm(VllmCompatible):
     name = EngineName.VLLM
     can_resume_streams = True
-    in_every_release = True
     own_fields = ("loras", "runtime", "kv_cache_tokens", "tool_parser", "reasoning_parser", "revision", "hosts")
 
     @classmethod

@@ -22,7 +22,7 @@ from poold.domain.access import (
 )
 from poold.domain.checks import did_you_mean, shown
 from poold.domain.errors import Code, PoolError, invalid
-from poold.domain.quotas import KEY, Team
+from poold.domain.quotas import KEY
 from poold.domain.splits import Split
 from poold.domain.wire import messages as m
 from poold.domain.wire.routes import Policy
@@ -30,7 +30,6 @@ from poold.domain.wire.spending import KeyChange
 from poold.manager.api.doubts import Doubts
 from poold.manager.api.spending import Spending
 from poold.manager.cluster.fleet import Fleet
-from poold.manager.cluster.versions import Versions
 from poold.manager.state.definitions import check_not_from_a_file, holders_of
 from poold.manager.state.records import API, AccessRecord, SplitRecord, with_api
 from poold.manager.state.registry import Change, Registry
@@ -45,19 +44,20 @@ _YEAR_10000_S = 253_402_300_800
 
 
 class Access:
-    def __init__(
-        self, registry: Registry, fleet: Fleet, versions: Versions | None = None, spending: Spending | None = None
-    ) -> None:
+    def __init__(self, registry: Registry, fleet: Fleet, spending: Spending) -> None:
         self._spending = spending
-        self._versions = versions
         self._registry = registry
         self._fleet = fleet
 
     def policy(self) -> Policy:
         splits = {name: record.defined for name, record in self._registry.splits.items()}
-        keys = dict(self._registry.keys)
-        if not keys and self._registry.access.get(_ROUTERS, AccessRecord()).closed:
-            # A router of any release is closed while it knows a key. No secret has the empty hash.
+        # A key whose team is set aside would escape that team's budget.
+        keys = {
+            digest: key for digest, key in self._registry.keys.items() if key.team not in self._registry.teams.set_aside
+        }
+        has_keys = self._registry.keys or self._registry.keys.set_aside
+        if not keys and (has_keys or self._registry.access.get(_ROUTERS, AccessRecord()).closed):
+            # A router is closed while it knows a key. No secret has the empty hash.
             keys[""] = KeyView(name="closed")
         teams = {name: record.defined for name, record in self._registry.teams.items()}
         return Policy(keys=keys, splits=splits, teams=teams)
@@ -102,7 +102,7 @@ class Access:
 
     async def list_keys(self, _: m.Nothing) -> m.KeyList:
         keys, doubts = sorted(self._registry.keys.values(), key=lambda key: key.name), self._doubts()
-        spending = (self._spending.state((KEY, key.name)) for key in keys if self._spending)
+        spending = (self._spending.state((KEY, key.name)) for key in keys)
         warnings = islice((each for key in keys for each in doubts.about_key_models(key)), _MOST_WARNINGS)
         return m.KeyList(tuple(keys), tuple(filter(None, spending)), tuple(warnings))
 
@@ -129,8 +129,6 @@ class Access:
 
     async def put_split(self, split: Split) -> Split:
         registry = self._registry
-        if self._versions and (error := self._versions.refusal(split)):
-            raise error
 
         def plan() -> Iterable[Change]:
             held = registry.splits.get(split.name)
@@ -199,8 +197,6 @@ class Access:
         if key.team and key.team not in self._registry.teams:
             hint = did_you_mean(key.team, self._registry.teams) or " Make it first, with `poold teams set`."
             raise invalid(f"There is no team {shown(key.team)}.{hint}", "team")
-        if key.budget and self._versions and (error := self._versions.refusal(Team(name=key.name, budget=key.budget))):
-            raise error
 
     def _digest_of(self, name: str) -> str:
         digests = {key.name: digest for digest, key in self._registry.keys.items()}

@@ -181,7 +181,7 @@ class Models:
         if record := self._table.get(alias):
             return record
         if alias in self._table.set_aside:
-            raise PoolError(Code.FORBIDDEN, self._registry.why_set_aside(alias))
+            raise PoolError(Code.FORBIDDEN, self._table.set_aside[alias])
         if unmanaged := self._controller.instances_of(alias):
             message = f"{alias!r} was started on {unmanaged[0].worker_id} directly. Use that worker's routes."
             raise PoolError(Code.FORBIDDEN, message)
@@ -281,7 +281,6 @@ class Models:
     def _checked(self, record: ModelRecord, survey: Survey) -> ModelRecord:
         before = self.record(record.spec.alias)
         check_names_free(self._registry, record.spec)
-        self._check_versions(record.spec)
         if record.launch_hash != before.launch_hash:
             _check_adapters(before.spec, record.spec, survey)
             self._check_fits(record.spec, survey)
@@ -291,7 +290,6 @@ class Models:
         if len(self._table) >= MAX_MODELS:
             raise invalid(f"The pool already has {MAX_MODELS} models. Delete some first.")
         check_names_free(self._registry, spec)
-        self._check_versions(spec)
         _check_adapters(None, spec, survey)
         for other in self._controller.instances_of(spec.alias):
             if not other.leaving and other.launch_hash != spec.launch_hash():
@@ -300,10 +298,6 @@ class Models:
                 )
                 raise PoolError(Code.ALIAS_EXISTS, message, param="alias")
         self._check_fits(spec, survey)
-
-    def _check_versions(self, spec: ModelSpec) -> None:
-        if error := self._controller.versions.refusal(spec):
-            raise error
 
     def _check_fits(self, spec: ModelSpec, survey: Survey) -> None:
         """Refuse a spec that can never run. One that only lacks room now is accepted as pending."""

@@ -71,7 +71,7 @@ class Plans:
         record = self._registry.models.get(spec.alias)
         placement = place(spec, survey, self._controller.fleet.sites.values(), self.own_ids(spec.alias))
         verdicts, warnings = tuple(placement.verdicts(spec)), self.warnings(spec, survey)
-        refusal = self._controller.versions.refusal(spec)
+        refusal = self._controller.older.refusal()
         if why := adapter_problem(record.spec if record else None, spec, survey):
             refusal = invalid(why, "loras")
         if refusal or (best := placement.best) is None:

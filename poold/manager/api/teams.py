@@ -25,9 +25,6 @@ class Teams:
         self._spending = spending
 
     async def put(self, team: Team) -> TeamView:
-        if error := self._controller.versions.refusal(team):
-            raise error
-
         def plan() -> Iterable[Change]:
             held = self._table.get(team.name)
             if held and held.defined != team:

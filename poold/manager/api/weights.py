@@ -103,8 +103,7 @@ class Weights:
             try:
                 reply = await self._controller.worker(worker_id).call(operation, request)
             except PoolError as error:
-                why = "Its poold is too old for this." if error.code is Code.NOT_FOUND else error.message
-                return WeightsList(warnings=(f"{worker_id} is left out. {why}",))
+                return WeightsList(warnings=(f"{worker_id} is left out. {error.message}",))
             return WeightsList(weights=tuple(evolve(each, worker_id=worker_id) for each in reply.weights))
 
         replies = await asyncio.gather(*(ask(site.id) for site in sites))

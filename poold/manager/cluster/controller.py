@@ -20,9 +20,9 @@ from poold.manager.cluster.fleet import Fleet
 from poold.manager.cluster.orders import Courier
 from poold.manager.cluster.outcomes import Outcomes, adapter_problem
 from poold.manager.cluster.profiles import Profiles
+from poold.manager.cluster.protocols import OlderDaemons
 from poold.manager.cluster.routing import RouteFeed, route_of, serving
 from poold.manager.cluster.surveyor import Surveyor
-from poold.manager.cluster.versions import Versions
 from poold.manager.scheduling import autoscaler
 from poold.manager.scheduling.placement import Survey, never_fits
 from poold.manager.scheduling.reconciler import ModelSnapshot, Plan, reconcile
@@ -70,7 +70,7 @@ class Controller:
         self.term = term
         self.fleet = Fleet(self.mark_due)
         self.feed = RouteFeed()
-        self.versions = Versions(config, self.fleet)
+        self.older = OlderDaemons(self.fleet)
         self.surveyor = Surveyor(self.fleet, self.worker, tasks, lambda alias: self.mark_due([alias]))
         self._profiles = Profiles(self.fleet, self.surveyor)
         self.may_place: Callable[[ModelRecord], bool] = lambda _: True
@@ -104,7 +104,7 @@ class Controller:
 
     def instances_of(self, alias: str) -> list[InstanceReport]:
         if alias in self._registry.models.set_aside:
-            return [each for each in self.fleet.instances_of(alias) if each.has_known_state]
+            return self.fleet.instances_of(alias)
         return serving(self._registry.models.get(alias), self.fleet.instances_of(alias), self.term.store_id)
 
     def shortage_of(self, alias: str) -> PoolError | None:

@@ -1,6 +1,5 @@
 """What the workers have reported, and what they have been told since. None of it is stored."""
 
-import logging
 from collections.abc import Callable, Iterable
 
 from attrs import define, evolve, field
@@ -10,8 +9,6 @@ from poold.domain.models.instance import InstanceReport, Status
 from poold.manager.scheduling.groups import joined
 from poold.manager.scheduling.placement import Site
 from poold.util.units import MIB
-
-log = logging.getLogger(__name__)
 
 # The use of other programs changes a little with every reading.
 _ROOM_STEP = 256 * MIB
@@ -106,13 +103,6 @@ class Fleet:
                     del self._by_model[each.model]
         for each in new.values():
             self._by_model.setdefault(each.model, {}).setdefault(worker_id, []).append(each)
-            if not each.has_known_state and (each.id not in old or old[each.id].has_known_state):
-                log.warning(
-                    "The instance %s of %s on %s is set aside, since its state is unknown here.",
-                    each.id,
-                    each.model,
-                    worker_id,
-                )
             if each.replaces:
                 self.replaced.add(each.replaces)
 
@@ -136,7 +126,7 @@ def _room_key(site: Site) -> object:
     """The parts of a site that decide whether a model can be placed there. Sleeps and wakes change none of them."""
     report = site.report
     return (
-        (site.draining, site.lent, site.closed, report.labels, report.runtimes, report.features, report.reserve_bytes),
+        (site.draining, site.lent, site.closed, report.labels, report.runtimes, report.reserve_bytes),
         [(each.index, each.total_bytes, each.foreign_bytes // _ROOM_STEP) for each in report.gpu_info],
         [
             (each.id, each.allocation, each.exclusive, each.always_on and each.status is not Status.ERROR)

@@ -19,10 +19,9 @@ _UNKNOWN = Profile()
 
 def serving(record: ModelRecord | None, instances: Sequence[InstanceReport], store_id: str) -> list[InstanceReport]:
     """The instances that may get the model's requests. One of another owner must have the same launch spec."""
-    known = [each for each in instances if each.has_known_state]
     if record is None:
-        return [each for each in known if each.owner != store_id]
-    return [each for each in known if each.owner == store_id or each.launch_hash == record.launch_hash]
+        return [each for each in instances if each.owner != store_id]
+    return [each for each in instances if each.owner == store_id or each.launch_hash == record.launch_hash]
 
 
 def route_of(

@@ -83,14 +83,9 @@ class Surveyor:
         return done.pop().result() if done else Survey()
 
     async def newest_commit(self, spec: ModelSpec) -> str | None:
-        """None if no worker can ask the Hub, as when it is offline or too old."""
+        """None if no worker can ask the Hub, as when it is offline."""
         sites = self._sites_for(spec)
-        try:
-            return (await self._worker(sites[0].id).call(ops.NEWEST_COMMIT, spec)).commit if sites else None
-        except PoolError as error:
-            if error.code is Code.NOT_FOUND:
-                return None
-            raise
+        return (await self._worker(sites[0].id).call(ops.NEWEST_COMMIT, spec)).commit if sites else None
 
     def forget(self) -> None:
         """A worker has joined, and may have files that the others lack."""

@@ -13,7 +13,6 @@ from poold.domain.checks import FieldError
 from poold.domain.errors import Code, PoolError
 from poold.domain.gpus import DeviceKind, label
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.features import missing_features
 from poold.domain.models.fitting import DeviceSpace, Fit, Fitter, HostSummary, spaces_of
 from poold.domain.models.host import HostReport
 from poold.domain.models.instance import InstanceReport
@@ -99,8 +98,6 @@ class Site:
                 return f"lacks the label {name} = {value!r}"
         if spec.runtime and spec.runtime not in self.report.runtimes:
             return f"has no runtime {spec.runtime!r}"
-        if lacking := missing_features(spec, self.report.features):
-            return f"runs a poold without the {lacking}"
         return None
 
 

@@ -83,7 +83,7 @@ def reconcile(situation: ModelSnapshot) -> Plan:
     broken = [each for each in own if not is_whole(each) and situation.survey() is not None]
     if broken:
         return Plan(stop=[Stop(each, "it has lost a member") for each in broken])
-    return _Reconciler(situation, record, [each for each in own if each.has_known_state]).run()
+    return _Reconciler(situation, record, own).run()
 
 
 def _ids_of(instances: Iterable[InstanceReport]) -> list[str]:
@@ -118,11 +118,9 @@ class _Reconciler:
         self._successors = {each.replaces: each for each in up_to_date if each.replaces}
         self._current = [each for each in up_to_date if each.id not in self._successors]
         self._outdated = [each for each in own if each not in self._current]
-        # An equal instance with another owner or an unknown state counts as a replica, but is never stopped.
+        # An equal instance with another owner counts as a replica, but is never stopped.
         foreign = sum(
-            (each.owner != situation.store_id or not each.has_known_state)
-            and not each.leaving
-            and each.launch_hash == record.launch_hash
+            each.owner != situation.store_id and not each.leaving and each.launch_hash == record.launch_hash
             for each in situation.instances
         )
         in_use = any(each.sleep_level is not Level.UNLOADED for each in self._outdated)

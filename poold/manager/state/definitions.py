@@ -6,17 +6,17 @@ takes hold with the last. A definition is also refused while another has its nam
 """
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from attrs import evolve
 
 from poold.domain.errors import Code, PoolError
-from poold.domain.models.rules import engine_names
 from poold.domain.models.spec import ModelSpec
 from poold.domain.quotas import Team
 from poold.domain.splits import Split
 from poold.domain.wire.messages import Submission
 from poold.manager.state.records import API, ModelRecord, SplitRecord, TeamRecord
-from poold.manager.state.registry import Change, Registry
+from poold.manager.state.registry import Change, Registry, Table
 
 Definition = ModelSpec | Split
 Sources = tuple[str, ...]
@@ -31,9 +31,10 @@ def merge(
     for node, submission in submissions.items():
         submitted: tuple[Definition, ...] = (*submission.models, *submission.splits)
         for claim in submitted:
-            name = _names(claim)[0]
-            if name not in registry.models.set_aside and (isinstance(claim, Split) or claim.engine in engine_names()):
-                claims.setdefault(name, {})[node] = claim
+            claims.setdefault(_names(claim)[0], {})[node] = claim
+    for name in _unreadable(registry, submissions, registry.models, registry.splits):
+        claims.pop(name, None)
+        held.pop(name, None)
     from_api = {name for name, record in held.items() if API in record.sources}
     standing = {name for name, record in held.items() if name in from_api or record.defined in claims[name].values()}
     taken = {name: (name, record.sources) for name, record in held.items() if name in from_api or claims[name]}
@@ -79,6 +80,8 @@ def _merge_teams(
     for node, submission in submissions.items():
         for team in submission.teams:
             claims.setdefault(team.name, {})[node] = team
+    for name in _unreadable(registry, submissions, registry.teams):
+        claims.pop(name, None)
     in_use = {key.team for key in registry.keys.values()} if claims else set()
     for name, offers in claims.items():
         held = registry.teams.get(name)
@@ -96,6 +99,14 @@ def _merge_teams(
         for node in held.sources if held and from_api and API not in held.sources else ():
             refusal = f"The team {name!r} still has keys, so it stays. Move or revoke them, and run `poold teams rm`."
             refusals.setdefault(node, []).append(refusal)
+
+
+def _unreadable(registry: Registry, submissions: Mapping[str, Submission], *tables: Table[Any]) -> Iterator[str]:
+    """The names that stay as they are, since their own entry or that of one of their files is set aside."""
+    unread = registry.submissions.set_aside.keys() - submissions.keys()
+    for table in tables:
+        yield from table.set_aside
+        yield from (name for name, record in table.items() if unread.intersection(record.sources))
 
 
 def _names(definition: Definition) -> tuple[str, ...]:

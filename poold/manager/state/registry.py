@@ -12,7 +12,6 @@ from poold.domain import codec
 from poold.domain.access import BATCHES_REMEMBERED, KeyView, UsageBatch, UsageRow
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError, StartupError
-from poold.domain.models.rules import engine_names
 from poold.domain.wire.batches import StoredBatch, StoredFile
 from poold.domain.wire.messages import Submission
 from poold.manager.state.records import (
@@ -39,9 +38,17 @@ class Table(dict[str, T], Generic[T]):
         super().__init__()
         self.name = name
         self.row_type = row_type
-        self.set_aside: dict[str, T] = {}
-        """Rows that only a newer poold can use. They stay in the store, untouched."""
+        self.set_aside: dict[str, str] = {}
+        """Why each row that this poold cannot read is left out. It stays in the store, untouched."""
         self.on_change: Callable[[str], None] = lambda _: None
+
+    def load(self, key: str, data: bytes) -> None:
+        try:
+            self[key] = codec.from_json(data, self.row_type)
+        except PoolError as error:
+            entry = f"The stored {self.name.removesuffix('s')} {shown(key)}"
+            self.set_aside[key] = f"{entry} is set aside, since it cannot be read: {error} Upgrade the manager."
+            log.warning("%s", self.set_aside[key])
 
     def change(self, key: str, row: T | None) -> "Change":
         return Change(self, key, row)
@@ -53,6 +60,10 @@ class Change:
     key: str
     row: object
     """None deletes."""
+
+    @property
+    def is_needed(self) -> bool:
+        return self.table.get(self.key) != self.row or self.key in self.table.set_aside
 
 
 class Registry:
@@ -89,22 +100,11 @@ class Registry:
                 name, _, key = path.partition("/")
                 # A table that this version lacks is a newer manager's, and is left as it is.
                 if (table := tables.get(name)) is not None:
-                    try:
-                        table[key] = codec.from_json(data, table.row_type)
-                    except PoolError as error:
-                        fix = "Run the poold that wrote it, or restore a backup"
-                        raise StartupError(f"The stored entry {path!r} cannot be read: {error} {fix}.") from None
+                    table.load(key, data)
 
         before, after = f"{self.usage.name}/", f"{self.usage.name}0"  # "0" follows "/".
         for start, end in (("", before), (after, None)):
             await asyncio.to_thread(decode, await self._store.read_range(start, end))
-        for alias in [alias for alias, record in self.models.items() if record.defined.engine not in engine_names()]:
-            self.models.set_aside[alias] = self.models.pop(alias)
-            log.warning("%s", self.why_set_aside(alias))
-
-    def why_set_aside(self, alias: str) -> str:
-        engine = shown(self.models.set_aside[alias].defined.engine)
-        return f"The stored model {alias!r} is set aside, since this poold has no engine {engine}. Upgrade the manager."
 
     async def edit(self, plan: Callable[[], Iterable[Change]], *, essential: bool = False) -> None:
         """Store the changes that `plan` returns. Nothing else changes between its checks and the write.
@@ -147,7 +147,7 @@ class Registry:
 
     async def _edit(self, plan: Callable[[], Iterable[Change]], essential: bool = False) -> None:
         async with self._lock:
-            if changes := [change for change in plan() if change.table.get(change.key) != change.row]:
+            if changes := [change for change in plan() if change.is_needed]:
                 await self._commit(changes, essential)
 
     async def _add_usage(self, batch: UsageBatch) -> None:
@@ -178,6 +178,7 @@ class Registry:
         }
         await self._store.commit(entries, essential=essential)
         for change in changes:
+            change.table.set_aside.pop(change.key, None)
             if change.row is None:
                 change.table.pop(change.key, None)
             elif change.table is not self.usage:

@@ -30,7 +30,7 @@ from poold.net.headers import (
 from poold.util.errors import is_shortage
 
 IN_DOUBT = "The change may have been made."
-"""Ends the message of an error that is `in_doubt`. Released daemons look for this sentence."""
+"""Ends the message of an error that is `in_doubt`."""
 
 
 class ConnectionRefused(PoolError):

@@ -140,10 +140,8 @@ def _serving(operation: Operation[Any, Any], peer: Peer) -> Handler:
         fields = _query(request, operation) if operation.method == "GET" else await _body(request, operation)
         read = codec.read if operation.internal else codec.read_strictly
         asked = read(fields | request.match_info, operation.request)
-        if operation.pages and (streamed := await _send_in_pages(request, operation, asked, peer)) is not None:
-            return streamed
-        if getattr(asked, "format", None) == "csv":
-            raise invalid("The manager's poold is too old for format=csv. Upgrade it.", "format")
+        if operation.pages:
+            return await _send_in_pages(request, operation, asked, peer)
         return json_reply(await peer.call(operation, asked), operation.status)
 
     return serve
@@ -151,17 +149,12 @@ def _serving(operation: Operation[Any, Any], peer: Peer) -> Handler:
 
 async def _send_in_pages(
     request: web.Request, operation: Operation[Any, Any], asked: Any, peer: Peer
-) -> web.StreamResponse | None:
-    """Send a long list without holding it whole. Return None if the peer is too old to give pages."""
+) -> web.StreamResponse:
+    """Send a long list without holding it whole."""
     pages, name = operation.pages, attrs.fields(operation.reply)[0].name
     assert pages
     query = pages.request(**attrs.asdict(asked))
-    try:
-        page = await peer.call(pages, query)
-    except PoolError as error:
-        if error.code is Code.NOT_FOUND:
-            return None
-        raise
+    page = await peer.call(pages, query)
     is_csv = getattr(asked, "format", None) == "csv"
     columns = list(attrs.fields_dict(get_args(attrs.fields(operation.reply)[0].type)[0]))
     as_file = {"Content-Type": "text/csv; charset=utf-8", "Content-Disposition": f'attachment; filename="{name}.csv"'}

@@ -2,15 +2,12 @@
 
 from attrs import define, field, frozen
 
-from poold.domain.codec import is_known
 from poold.domain.errors import Code
 from poold.domain.models.instance import Assignment, Level
-from poold.domain.models.rules import engine_names
 from poold.engines.control import Probe
 from poold.engines.errors import WITHOUT, Remedy, Retry
 from poold.engines.registry import FORMAT_1_CONTEXT_REMEDY
 from poold.launchers.base import Handle
-from poold.launchers.registry import can_adopt
 from poold.net.address import LOOPBACK, Address
 from poold.worker.instance.driver import Slept, Started
 from poold.worker.instance.lifecycle import Phase
@@ -89,7 +86,7 @@ class InstanceRecord:
     crashes: int = 0
     trouble: LastFailure | None = None
     engine_fits_context: bool = False
-    """Released versions stored one remedy as this flag. Reading a record moves it into `remedies`."""
+    """Format 1 may store one remedy as this flag. Reading a record moves it into `remedies`."""
     remedies: dict[str, str] = field(factory=dict)
     """The engine's corrections of failed starts. Those for memory are dropped when the instance's share changes."""
     level1_failed: bool = False
@@ -118,12 +115,6 @@ class InstanceRecord:
         if not self.adapter_rank or wanted == self.adapters:
             return []
         return [name for name in self.adapters | wanted if self.adapters.get(name) != wanted.get(name)]
-
-    @property
-    def is_usable(self) -> bool:
-        """False if a newer poold wrote the record, with an engine, a state or a launcher that this one lacks."""
-        known = self.assignment.spec.engine in engine_names() and is_known(self.phase) and is_known(self.depth)
-        return known and (self.process is None or can_adopt(self.process))
 
     def remedies_for(self, assignment: Assignment) -> dict[str, str]:
         drift = abs(assignment.allocation.fraction - self.assignment.allocation.fraction)

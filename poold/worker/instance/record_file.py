@@ -5,9 +5,11 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from attrs import evolve
+from attrs import evolve, frozen
 
-from poold.store.files import StateFiles
+from poold.domain.wire.messages import ByAlias
+from poold.launchers.registry import can_adopt
+from poold.store.files import DamagedFile, StateFiles
 from poold.util.warn_once import WarnOnce
 from poold.worker.instance.lifecycle import Phase
 from poold.worker.instance.record import InstanceRecord
@@ -54,5 +56,29 @@ class RecordFile:
 async def read_records(folder: Path, files: StateFiles) -> list[InstanceRecord]:
     """The oldest record comes first. Raises `StartupError`."""
     paths = await asyncio.to_thread(lambda: list(folder.glob("*.json")))
-    records = [record for path in paths if (record := await files.read(path, InstanceRecord))]
+    records = [record for path in paths if (record := await _read_if_usable(path, files))]
     return sorted(records, key=lambda record: record.created_at)
+
+
+@frozen
+class _OfModel:
+    spec: ByAlias
+
+
+@frozen
+class _Outline:
+    """What any poold can read of a record."""
+
+    assignment: _OfModel
+
+
+async def _read_if_usable(path: Path, files: StateFiles) -> InstanceRecord | None:
+    """A newer poold may have written it, with an engine, a state or a launcher that this one lacks."""
+    with suppress(DamagedFile):
+        record = await files.read(path, InstanceRecord)
+        if record is None or record.process is None or can_adopt(record.process):
+            return record
+    if outline := await files.read(path, _Outline):
+        name = outline.assignment.spec.alias
+        log.warning("An instance of %s needs a newer poold. Its record and its engine are left as they are.", name)
+    return None

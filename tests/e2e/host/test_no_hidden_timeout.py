@@ -1,11 +1,9 @@
 """A daemon in this process, on a clock that the test moves."""
 
 import asyncio
-import os
 
-from poold.config.loading import load_config
-from poold.config.schema import Role
-from poold.daemon.daemon import Daemon, StopMode
+from poold.daemon.daemon import StopMode
+from tests.support.inprocess import daemon_for
 from tests.support.pool import Node, say
 
 
@@ -21,7 +19,7 @@ def test_a_first_token_after_more_than_ten_minutes_is_answered(tmp_path):
     node.write_config()
 
     async def scenario():
-        daemon = Daemon(load_config(str(node.config_file), {}), set(Role), dict(os.environ))
+        daemon = daemon_for(node)
         running = asyncio.create_task(daemon.run())
         await daemon.ready.wait()
         node.connect()

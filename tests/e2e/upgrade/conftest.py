@@ -1,13 +1,11 @@
 import subprocess
-import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 from tests.support.pool import ROOT
 from tests.support.programs import missing, program
-
-FIRST_RELEASE = "bf272a8"
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -19,18 +17,16 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
-def released(tmp_path_factory):
-    """A folder with the first release installed in it. It uses this environment's dependencies."""
-    folder = tmp_path_factory.mktemp("released")
-    archive = [program("git", "install git"), "archive", "--prefix=poold/", "-o", folder / "poold.tar", FIRST_RELEASE]
-    if subprocess.run(archive, cwd=ROOT).returncode:
-        missing(f"The commit {FIRST_RELEASE}", "use a clone with the whole history")
-    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", "site", "./poold.tar"]
-    subprocess.run(install, cwd=folder, check=True)
-    return folder / "site"
+def release(tmp_path_factory):
+    """Gives a folder with the package of that commit in it. It uses this environment's dependencies."""
 
+    @cache
+    def unpacked(commit):
+        folder = tmp_path_factory.mktemp(commit)
+        archive = [program("git", "install git"), "archive", "-o", folder / "poold.tar", commit, "poold"]
+        if subprocess.run(archive, cwd=ROOT).returncode:
+            missing(f"The commit {commit}", "use a clone with the whole history")
+        subprocess.run(["tar", "-xf", "poold.tar"], cwd=folder, check=True)
+        return folder
 
-@pytest.fixture
-def old(released):
-    """The options of a node that runs the first release."""
-    return {"env": {"PYTHONPATH": str(released)}}
+    return unpacked

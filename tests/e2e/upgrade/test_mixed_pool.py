@@ -1,152 +1,150 @@
-"""Pools in which daemons differ in their versions."""
+"""Pools in the middle of an upgrade, with real daemons of the previous release."""
 
+import asyncio
 import signal
-import sqlite3
-from contextlib import closing
 
-import pytest
-
-from tests.support.cluster import Load, pids_of, quick, running_on, signal_engine, workers_when
-from tests.support.guide import poold_with_tiny_engine, tiny_spec
-from tests.support.waiting import alive, until
+from tests.e2e.upgrade.releases import PREVIOUS, start_from, upgrade
+from tests.support.cluster import Load, pids_of, power_off, quick, running_on, signal_engine, workers_when
+from tests.support.commands import poold
+from tests.support.waiting import until
 
 GPUS = {"simulated_gpus": [24]}
+# The previous release asks its manager about such fields before it submits them, and its workers before it places them.
+FILED = {"fake": True, "memory_gib": 2, "aliases": ["other-name"], "price": {"input": 1}}
+TEAMS = {"t": {"budget": {"tokens": 1 << 40, "period": "day"}}}
 
 
-async def join(nodes, head, name, **options):
-    return await nodes(name, **quick(cluster={"managers": [head.url("manager")]}, worker=GPUS), **options)
+def joining(head, **tables):
+    return quick(cluster={"managers": [head.url("manager")]}, **tables)
 
 
-@pytest.mark.parametrize("old_one", ["head", "member"])
-async def test_an_old_and_a_new_daemon_are_one_pool(nodes, old, old_one):
-    head = await nodes("head", **quick(worker=GPUS), **(old if old_one == "head" else {}))
-    own = {"own": {"fake": True, "worker_id": "member", "loras": {"tuned": "org/tuned"}}}
-    member = await join(nodes, head, "member", models=own, **(old if old_one == "member" else {}))
-    await workers_when(head, head="ACTIVE", member="ACTIVE")
-    await member.register("m", memory_gib=4, min_replicas=2)
-    model = await running_on(head, "m", "head", "member")
-    await running_on(member, "own", "member")
+async def refused_for(head, hosts):
+    async def names_them():
+        return (await head.post("/admin/models/plan", {"alias": "new", "fake": True}))["reason"].endswith(hosts + ".")
 
-    async with Load([head, member], "m") as load:
+    await until(names_them)
+
+
+async def accepts_changes(head):
+    async def is_accepted():
+        return (await head.call("PUT", "/admin/teams/new", {})).status == 200
+
+    await until(is_accepted)
+
+
+async def test_a_new_manager_serves_with_older_daemons_and_lets_definitions_change_once_they_are_gone(nodes, release):
+    old = release(PREVIOUS)
+    head = await start_from(old, nodes, "head", **quick(worker=GPUS, models={"own": {"fake": True, "min_replicas": 0}}))
+    file = {"models": {"filed": FILED | {"worker_id": "worker"}}, "teams": TEAMS}
+    worker, router = await asyncio.gather(
+        start_from(old, nodes, "worker", role="worker", **joining(head, worker=GPUS, **file)),
+        start_from(old, nodes, "router", role="router", **joining(head)),
+    )
+    await running_on(head, "filed", "worker")
+    await head.register("m", memory_gib=4, min_replicas=2)
+    model = await running_on(head, "m", "head", "worker")
+    await head.call("PUT", "/admin/splits/mix", {"targets": {"m": 1}})
+    pids = set(head.recorded_pids() + worker.recorded_pids())
+
+    async with Load([head, router], "m") as load:
+        await upgrade(head)
+        await load.carries_on()
+        await workers_when(head, head="ACTIVE", worker="ACTIVE")
+        assert set(head.recorded_pids() + worker.recorded_pids()) == pids
         for instance in model["instances"]:
             signal_engine(instance, signal.SIGKILL)
             await head.model_when("m", lambda now, gone=instance: pids_of(now)[gone["id"]] not in (None, gone["pid"]))
             await head.running("m", 2)
             await load.carries_on()
+    assert (await router.admin("filed", "sleep"))["level"] == 1
+    assert (await router.chat("other-name")).text
+    assert (await router.chat("own")).text
 
-    assert (await member.admin("own", "sleep"))["level"] == 1
-    assert (await head.chat("tuned")).status == 200
-    key = (await member.post("/admin/keys", {"name": "team"}))["key"]
-    for router in (head, member):
-
-        async def is_closed(router=router):
-            return (await router.chat("m")).status == 401
-
-        await until(is_closed)
-        assert (await router.chat("m", headers={"Authorization": f"Bearer {key}"})).status == 200
-
-    async def counted():
-        return sum(row["requests"] for row in (await head.get("/admin/usage?key=team"))["usage"]) == 2
-
-    await until(counted)
-    assert "newer poold" not in head.log + member.log
-
-
-async def test_a_new_engine_runs_only_on_workers_that_have_it_and_waits_for_old_routers(nodes, old, tmp_path):
-    tiny, spec = poold_with_tiny_engine(tmp_path), tiny_spec(tmp_path)
-    head = await nodes("head", role="router,manager", command=tiny, **quick())
-    await join(nodes, head, "old-worker", role="worker", **old)
-    await workers_when(head, **{"old-worker": "ACTIVE"})
-
-    await head.register("shout", wait=False, **spec)
-    pending = await head.model_when("shout", lambda model: model["status"] == "PENDING")
-    assert "old-worker runs a poold without the engine tiny" in pending["error"]
-
-    await join(nodes, head, "new-worker", role="worker", command=tiny)
-    await running_on(head, "shout", "new-worker")
-    assert (await head.chat("shout", "hi")).text == "HI"
-
-    await join(nodes, head, "old-router", role="router", **old)
-
-    async def refusal():
-        plan = await head.post("/admin/models/plan", {"alias": "second", **spec})
-        return "old-router" in plan["reason"] and not plan["fits"]
-
-    await until(refusal)
-    refused = await head.post("/admin/models/register", {"alias": "second", **spec})
-    assert refused.status == 400 and "uses the engine tiny, which needs a newer poold on old-router" in refused.message
-    await head.register("ordinary")
-
-
-@pytest.mark.parametrize("first_release", [True, False])
-async def test_a_files_model_that_the_manager_is_too_old_for_keeps_no_other_out(nodes, old, tmp_path, first_release):
-    head = await nodes("head", role="router,manager", **quick(), **(old if first_release else {}))
-    models = {"shout": tiny_spec(tmp_path), "plain": {"fake": True}}
-    member = await join(nodes, head, "member", role="worker", command=poold_with_tiny_engine(tmp_path), models=models)
-
-    await running_on(head, "plain", "member")
-
-    assert [model["alias"] for model in (await head.get("/admin/models"))["models"]] == ["plain"]
-    assert (
-        f"'shout' uses the engine tiny, which needs a newer poold on the manager at {head.url('manager')}" in member.log
-    )
-
-
-async def test_a_stored_model_of_an_unknown_engine_is_set_aside_whole_until_the_next_upgrade(nodes, tmp_path):
-    tiny = poold_with_tiny_engine(tmp_path)
-    node = await nodes(command=tiny, worker=GPUS, models={"filed": tiny_spec(tmp_path)})
-    await node.register("shout", **tiny_spec(tmp_path))
-    await node.register("plain")
-    await node.running("filed")
-    pids = set(node.recorded_pids())
-
-    def stored():
-        with closing(sqlite3.connect(node.state_dir / "poold.db")) as db:
-            return db.execute("SELECT * FROM entries WHERE key LIKE 'models/%' ORDER BY key").fetchall()
-
-    before = stored()
-    filed, node.config["models"], node.command = node.config["models"], {}, nodes.make().command
-    await node.restart(signal.SIGUSR2)
-
-    assert (await node.chat("plain")).status == 200
-    assert (
-        "The stored model 'shout' is set aside" in node.log and "An instance of shout needs a newer poold" in node.log
-    )
-    assert "Upgrade the manager" in (await node.get("/admin/models/shout")).message
-    assert (await node.post("/admin/models/register", {"alias": "shout", "fake": True})).status == 409
-    assert stored() == before and all(map(alive, pids))
-
-    node.config["models"], node.command = filed, tiny
-    await node.restart(signal.SIGUSR2)
-
-    assert [(await node.chat(name, "hi")).text for name in ("shout", "filed")] == ["HI", "HI"]
-    assert (await node.instance("shout"))["pid"] in pids
-
-
-async def test_only_the_instance_in_an_unknown_state_is_set_aside_from_a_report(nodes):
-    head = await nodes("head", role="router,manager")
-    running = {"status": "RUNNING", "sleep_level": 0}
-    report = {
-        "worker_id": "newer",
-        "worker_url": head.url("worker"),
-        "gpu_info": [{"kind": "tpu", "total_bytes": 1 << 30}],
-        "instances": {"odd": {"status": "PAUSED"}, "boxed": running | {"engine": "command"}, "plain": running},
-    }
-
-    assert (await head.post("/workers/register", report, role="manager")).status == 200
-
-    models = {model["alias"]: model["instances"][0] for model in (await head.get("/admin/models"))["models"]}
-    assert {alias: each["engine"] for alias, each in models.items()} == {"boxed": "command", "plain": "vllm"}
-    await until(lambda: "The instance odd of odd on newer is set aside" in head.log)
-
-
-async def test_a_budget_is_refused_while_a_router_would_ignore_it(nodes, old):
-    head = await nodes("head", **quick())
-    await join(nodes, head, "member", **old)
-    await workers_when(head, head="ACTIVE", member="ACTIVE")
-    budget = {"budget": {"tokens": 1, "period": "day"}}
-    for reply in (
-        await head.post("/admin/keys", {"name": "k"} | budget),
-        await head.call("PUT", "/admin/teams/t", budget),
+    for node in (worker, router):
+        assert "newer poold" not in (await poold(node, "reload")).err
+    await refused_for(head, "router, worker")
+    for method, path, body in (
+        ("POST", "models/register", {"alias": "new", "fake": True}),
+        ("PATCH", "models/m", {"priority": 1}),
+        ("POST", "models/m/rollback", None),
+        ("DELETE", "models/m", None),
+        ("PUT", "splits/new", {"targets": {"m": 1}}),
+        ("DELETE", "splits/mix", None),
+        ("PUT", "teams/new", {}),
+        ("POST", "keys", {"name": "new"}),
     ):
-        assert "teams and budgets, which needs a newer poold" in reply.message
+        refused = await router.call(method, f"/admin/{path}", body)
+        assert refused.status == 400 and refused.message.endswith("Upgrade poold on router, worker.")
+    for node, alias in ((head, "own"), (worker, "filed")):
+        node.write_config(models={alias: {"priority": 7}})
+        assert "Upgrade poold on router, worker." in (await poold(node, "reload", code=5)).err
+        assert (await head.model(alias))["priority"] == 0
+
+    await upgrade(worker)
+    await refused_for(head, "on router")
+    await upgrade(router)
+    await accepts_changes(head)
+    for node, alias in ((head, "own"), (worker, "filed")):
+        await poold(node, "reload")
+        assert (await head.model(alias))["priority"] == 7
+
+
+async def test_beside_older_daemons_a_new_manager_rolls_back_replaces_a_host_and_revokes_a_key(nodes, release):
+    head = await nodes("head", role="router,manager", **quick(router={"admin_key": "admin"}))
+    first = await nodes("first", role="worker", **joining(head, worker=GPUS))
+    await head.register("m", memory_gib=16, aliases=["other-name"])
+    secrets = [(await head.post("/admin/keys", {"name": name}))["key"] for name in ("kept", "revoked")]
+    kept, revoked = ({"Authorization": f"Bearer {each}"} for each in secrets)
+    await power_off(first)
+    await workers_when(head, first="INACTIVE")
+    # No host is there to try this change, until an older one joins.
+    assert (await head.call("PATCH", "/admin/models/m", {"args": ["--fake-nonsense"]})).status == 200
+
+    old = await start_from(release(PREVIOUS), nodes, "old", role="router,worker", **joining(head, worker=GPUS))
+
+    await head.model_when("m", lambda model: model["rolled_back"])
+    await running_on(head, "m", "old")
+    await refused_for(head, "on old")
+    assert (await old.chat("other-name", headers=revoked)).text
+    assert (await head.call("DELETE", "/admin/keys/revoked")).status == 200
+
+    async def is_refused():
+        return (await old.chat("m", headers=revoked)).status == 401
+
+    await until(is_refused)
+    assert (await old.chat("m", headers=kept)).text
+    await old.exit(signal.SIGTERM)
+    await accepts_changes(head)
+
+
+async def test_an_older_router_holds_up_changes_before_it_has_told_a_new_manager_its_name(nodes, release):
+    head = await nodes("head", **quick())
+    await start_from(release(PREVIOUS), nodes, "router", role="router", **joining(head))
+    await refused_for(head, "on router")
+
+    await head.restart(signal.SIGTERM)
+
+    await refused_for(head, "a router that has not reported its name yet")
+
+
+async def test_a_daemon_that_is_newer_than_its_manager_keeps_serving_and_says_so(nodes, release):
+    old = release(PREVIOUS)
+    head = await start_from(old, nodes, "head", role="router,manager", **quick())
+    member = await start_from(old, nodes, "member", **joining(head, worker=GPUS, models={"m": FILED}, teams=TEAMS))
+    before = pids_of(await running_on(head, "m", "member"))
+
+    async with Load([head, member], "other-name") as load:
+        await upgrade(member)
+        await until(lambda: "This poold is newer than its manager" in member.log)
+        await load.carries_on()
+    model = await head.running("m")
+    assert (pids_of(model), model["misplaced"]) == (before, [])
+
+    member.write_config(models={"m": {"priority": 7}})
+    assert "Upgrade the managers" in (await poold(member, "reload", code=5)).err
+    assert (await head.model("m"))["priority"] == 0
+    await upgrade(head)
+    await accepts_changes(head)
+    await poold(member, "reload")
+    model = await head.running("m")
+    assert (pids_of(model), model["priority"]) == (before, 7)
