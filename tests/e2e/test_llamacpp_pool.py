@@ -160,7 +160,7 @@ async def test_says_what_is_wrong(pool, model, tmp_path):
     (tmp_path / "page.gguf").write_text("<html>Not found</html>")
     (tmp_path / "cut.gguf").write_bytes(model.read_bytes()[:200_000])
     assert "page.gguf is not a GGUF file" in await error_of(node, "page", tmp_path / "page.gguf")
-    assert "corrupted or incomplete" in await error_of(node, "cut", tmp_path / "cut.gguf")
+    assert "cut.gguf is incomplete" in await error_of(node, "cut", tmp_path / "cut.gguf")
     assert "refused its args: error: invalid argument: --x" in await error_of(node, "args", model, args=["--x"])
     assert "does not exist" in await error_of(node, "late", tmp_path / "late.gguf")
     (tmp_path / "late.gguf").symlink_to(model)
