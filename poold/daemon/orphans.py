@@ -9,6 +9,7 @@ from poold.config.schema import Config
 from poold.daemon.state_lock import state_lock
 from poold.domain.errors import StartupError
 from poold.engines.catalog import Catalog
+from poold.launchers.base import CannotStop
 from poold.launchers.registry import LAUNCHERS, can_adopt
 from poold.launchers.sockets import remove_socket
 from poold.store.files import StateFiles
@@ -41,7 +42,11 @@ async def stop_orphans(config: Config) -> list[str]:
         if running is None:
             return None
         running.watch(lambda: None)
-        await running.terminate(config.worker.stop_timeout_s if record.serving else 0)
+        try:
+            await running.terminate(config.worker.stop_timeout_s if record.serving else 0)
+        except CannotStop as why:
+            log.warning("The engine of %s may still run, since %s.", alias, why)
+            return None
         if record.socket:
             remove_socket(record.socket)
         return alias

@@ -42,6 +42,8 @@ class Container:
     """Files and folders. Those that exist are mounted read-only, at the same paths."""
     caches: dict[str, str] = field(factory=dict)
     """Folders that it may write to, by the variables that name them."""
+    uses_hub: bool = False
+    """It may download from the Hub by itself, and so gets the host's token."""
 
 
 @frozen

@@ -113,7 +113,8 @@ class AnyServer(Engine):
             return None
         reads = (expand_home(spec.model_path),) if spec.model_path else ()
         caches = {"HF_HUB_CACHE": str(hub_cache({**self._environ, **spec.env}))}
-        return Container(image=spec.image, has_program=True, reads=reads, caches=caches)
+        uses_hub = bool(spec.model_name) or not spec.model_path
+        return Container(image=spec.image, has_program=True, reads=reads, caches=caches, uses_hub=uses_hub)
 
     def stop_command(self, spec: ModelSpec, port: int | None, pid: int | None) -> tuple[str, ...]:
         if pid is None and any("{pid}" in word for word in spec.stop_command):

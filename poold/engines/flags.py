@@ -1,7 +1,9 @@
 """Reads an engine's command-line flags as the engine itself will."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
 from poold.domain.checks import FieldError, shown
 
@@ -59,8 +61,16 @@ def take_flags(args: Sequence[str], names: Mapping[str, str]) -> tuple[dict[str,
 
 
 def paths_in(args: Sequence[str]) -> tuple[str, ...]:
-    """The values that may name files of the host."""
-    return tuple(found[1] for arg in args if (found := re.fullmatch(r"(?:[\w.-]+=)?(/.+)", arg)))
+    """What may name files of the host: a value, an item of a list such as `/a:0.5,/b:1`, or a string in JSON."""
+    paths: list[str] = []
+    for arg in args:
+        if found := re.fullmatch(r"(?:[\w.-]+=)*(/.+)", arg):
+            items = re.split(r",(?=/)", found[1])
+            paths += [found[1], *items, *(re.sub(r":-?[\d.]+$", "", item) for item in items)]
+        for quoted in re.findall(r'"/(?:[^"\\]|\\.)+"', arg):
+            with suppress(ValueError):
+                paths.append(json.loads(quoted))
+    return tuple(dict.fromkeys(paths))
 
 
 def number_in(text: str) -> object:

@@ -24,6 +24,10 @@ class Handle:
     container_command: tuple[str, ...] = ()
 
 
+class CannotStop(Exception):
+    """The engine may still run, and cannot be reached for now. The message is a clause that says why."""
+
+
 class RunningEngine(Protocol):
     @property
     def handle(self) -> Handle: ...
@@ -57,8 +61,11 @@ class RunningEngine(Protocol):
 
     async def ram_bytes(self) -> int: ...
 
+    async def share(self, folder: str) -> str:
+        """The path at which the engine finds the files that are now in this folder of the host."""
+
     async def terminate(self, grace_s: float) -> None:
-        """Return once every process is gone, since only then is the memory free."""
+        """Return once every process is gone, since only then is the memory free. Raises `CannotStop`."""
 
 
 class Launcher(Protocol):
@@ -70,4 +77,4 @@ class Launcher(Protocol):
         """The engine waits for `release`, and exits if poold dies before that. Raises `OSError`."""
 
     async def adopt(self, handle: Handle, log: Path) -> RunningEngine | None:
-        """The engine that `handle` names, or None if nothing of it provably lives."""
+        """The engine that `handle` names, or None if it is known to be gone."""

@@ -11,7 +11,9 @@ import os
 import secrets
 import shutil
 import signal
-from collections.abc import Mapping, Sequence
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -24,11 +26,12 @@ from poold.config.schema import ContainersConfig
 from poold.engines.base import Container, Progress
 from poold.engines.errors import EngineFailure, Retry
 from poold.launchers import procfs
-from poold.launchers.base import Handle
+from poold.launchers.base import CannotStop, Handle
 from poold.launchers.container_flags import env_flags, gpu_flags, mount_flags, own_flags
 from poold.launchers.process import Child, ProcessGroup, listeners_at
 from poold.launchers.programs import ProgramResult, run_program
 from poold.net.address import Address
+from poold.util.tasks import restart_on_error
 from poold.util.threads import in_own_thread
 
 log = logging.getLogger(__name__)
@@ -36,9 +39,11 @@ log = logging.getLogger(__name__)
 _CALL_TIMEOUT_S = 60
 # Without a terminal, Docker says nothing while it downloads a layer.
 _QUIET_PULL_S = 3600
-_REMOVAL_RETRY_S = 0.5
+_RETRY_S = 0.5
+_SEARCH_EVERY_S = 2
+_RUNTIME_RETURNS_S = 30
 # The host's other variables describe the host, and would be wrong in an image.
-_INHERITED = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_", "DO_NOT_TRACK", "VLLM_NO_USAGE_STATS")
+_INHERITED = ("HF_ENDPOINT", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_", "DO_NOT_TRACK", "VLLM_NO_USAGE_STATS")
 
 
 class ContainerLauncher:
@@ -55,11 +60,15 @@ class ContainerLauncher:
         return running
 
     async def adopt(self, handle: Handle, log: Path) -> "RunningContainer | None":
-        """A container whose client is gone has no log, and is removed."""
+        """A container whose client is gone has no log, and is removed. If that fails, it is returned as exited."""
         if running := await in_own_thread(RunningContainer.adopt, handle, log):
             await running.find_processes()
             return running
-        await RunningContainer(handle).remove()
+        abandoned = _AbandonedContainer(handle)
+        try:
+            await abandoned.remove()
+        except CannotStop:
+            return abandoned if handle.boot_id == procfs.boot_id() else None
         return None
 
 
@@ -80,11 +89,14 @@ class ContainerRuntime:
 
     async def pull(self, image: str, progress: Progress) -> None:
         """An image that is on the host is used as it is."""
-        found = await run_program(
-            [*self.command, "image", "inspect", "--format", "{{.Id}}", image], self.environ, _CALL_TIMEOUT_S
-        )
-        if found.ok:
+        inspect = [*self.command, "image", "inspect", "--format", "{{.Id}}", image]
+        if (await run_program(inspect, self.environ, _CALL_TIMEOUT_S)).ok:
             return
+        # A runtime that is away fails in the same way as one that lacks the image.
+        await self._until_answering(progress)
+        if (found := await run_program(inspect, self.environ, _CALL_TIMEOUT_S)).ok:
+            return
+        await self._check_answers()
         if "--pull=never" in self.flags or ("--pull", "never") in pairwise(self.flags):
             message = (
                 f"The image {image} cannot be used, and args under [containers] forbids a pull: {found.last_line}."
@@ -98,14 +110,30 @@ class ContainerRuntime:
             lambda line: progress(f"pulling {image}: {line[:80]}"),
         )
         if not pulled.ok:
+            await self._check_answers()
             message = f"The image {image} cannot be pulled: {pulled.last_line}."
             raise EngineFailure(message, Retry.NEVER, excerpt="\n".join(pulled.lines))
+
+    async def _check_answers(self) -> None:
+        answer = await run_program([*self.command, "ps", "--quiet"], self.environ, _CALL_TIMEOUT_S)
+        if not answer.ok:
+            raise EngineFailure(f"The container runtime does not answer: {answer.last_line}.")
+
+    async def _until_answering(self, progress: Progress) -> None:
+        deadline = time.monotonic() + _RUNTIME_RETURNS_S
+        while time.monotonic() < deadline:
+            with suppress(EngineFailure):
+                return await self._check_answers()
+            progress("waiting for the container runtime")
+            await asyncio.sleep(_RETRY_S)
+        return await self._check_answers()
 
     async def run_command(
         self, container: Container, argv: Sequence[str], env: Mapping[str, str], gpus: Sequence[int]
     ) -> tuple[list[str], dict[str, str]]:
         """The argv and the environment for `ContainerLauncher.start`."""
-        inherited = {name: value for name, value in self.environ.items() if name.startswith(_INHERITED)}
+        passed = (*_INHERITED, "HF_TOKEN") if container.uses_hub else _INHERITED
+        inherited = {name: value for name, value in self.environ.items() if name.startswith(passed)}
         env = {**inherited, **env, **container.caches}
         if gpus:
             # The container sees only its own GPUs, numbered from 0.
@@ -133,15 +161,34 @@ class RunningContainer(ProcessGroup):
         self.environ: Mapping[str, str] | None = None
         self._first: procfs.Stat | None = None
         """The container's first process. The kernel ends all the others with it."""
+        self._search: asyncio.Task[None] | None = None
 
     @property
     def session(self) -> int:
         return self._first.session if self._first else self.handle.pid
 
-    async def find_processes(self) -> None:
+    async def find_processes(self) -> bool:
+        """False if the runtime has not said where they are."""
         answer = await self._call("container", "inspect", "--format", "{{.State.Pid}}")
-        if answer.ok and answer.last_line.isdecimal():
+        if found := answer.ok and answer.last_line.isdecimal():
             self._first = await in_own_thread(procfs.stat, int(answer.last_line)) or self._first
+        return found
+
+    def watch(self, on_exit: Callable[[], None]) -> None:
+        super().watch(on_exit)
+        if self._child is None and self._first is None:
+            self._search = asyncio.create_task(self._keep_looking())
+
+    def unwatch(self) -> None:
+        super().unwatch()
+        if self._search:
+            self._search.cancel()
+
+    @restart_on_error
+    async def _keep_looking(self) -> None:
+        """The container was adopted while its runtime was away, so its memory is not counted yet."""
+        while not await self.find_processes():
+            await asyncio.sleep(_SEARCH_EVERY_S)
 
     def resident_bytes(self) -> int:
         with suppress(psutil.Error):
@@ -158,6 +205,23 @@ class RunningContainer(ProcessGroup):
     async def note_ready(self) -> None:
         """A container's shared memory goes with it."""
 
+    async def share(self, folder: str) -> str:
+        """A running container takes no further mounts, so it gets a copy."""
+        inside = f"/poold-{secrets.token_hex(8)}"
+        staged = await in_own_thread(tempfile.mkdtemp)
+        try:
+            await in_own_thread(_copy_files, Path(folder), Path(staged, "files"))
+            argv = [*self.handle.container_command, "cp", f"{staged}/files", f"{self.handle.container}:{inside}"]
+            copied = await run_program(argv, self.environ, _CALL_TIMEOUT_S)
+        except OSError as error:
+            copied = ProgramResult(False, [str(error)])
+        finally:
+            await in_own_thread(shutil.rmtree, staged, True)
+        if not copied.ok:
+            log.warning("%s cannot be copied into %s: %s.", folder, self.handle.container, copied.last_line)
+        # The folder itself may be mounted. If it is not, the engine refuses it.
+        return inside if copied.ok else folder
+
     async def terminate(self, grace_s: float) -> None:
         # The first process of a container ignores SIGTERM, unless it has a handler.
         if grace_s and self._first and await in_own_thread(procfs.handles_signal, self._first.pid, signal.SIGTERM):
@@ -169,16 +233,20 @@ class RunningContainer(ProcessGroup):
     async def remove(self) -> None:
         if self._first is None:
             await self.find_processes()
-        while True:
-            # Podman's own removal would first wait for a graceful stop.
-            if await in_own_thread(self._lives):
-                await self._call("kill")
-            removed = await self._call("rm", "--force", "--volumes")
-            if not await in_own_thread(self._lives):
-                return
-            if not removed.ok:
-                log.warning("The container %s cannot be removed yet: %s.", self.handle.container, removed.last_line)
-            await asyncio.sleep(_REMOVAL_RETRY_S)
+        # Podman's own removal would first wait for a graceful stop.
+        if await in_own_thread(self._lives):
+            await self._call("kill")
+        removed = await self._call("rm", "--force", "--volumes")
+        if not await self._is_gone():
+            raise CannotStop(f"the container {self.handle.container} cannot be removed yet: {removed.last_line}")
+
+    async def _is_gone(self) -> bool:
+        if self._first:
+            return not await in_own_thread(self._lives)
+        name = str(self.handle.container)
+        argv = [*self.handle.container_command, "ps", "--all", "--format", "{{.Names}}", "--filter", f"name={name}"]
+        listed = await run_program(argv, self.environ, _CALL_TIMEOUT_S)
+        return listed.ok and name not in listed.lines
 
     def _lives(self) -> bool:
         now = self._first and procfs.stat(self._first.pid)
@@ -187,3 +255,21 @@ class RunningContainer(ProcessGroup):
     async def _call(self, *words: str, longer_s: float = 0) -> ProgramResult:
         argv = [*self.handle.container_command, *words, str(self.handle.container)]
         return await run_program(argv, self.environ, _CALL_TIMEOUT_S + longer_s)
+
+
+class _AbandonedContainer(RunningContainer):
+    """Its client has ended, and that pid may be another process's by now."""
+
+    def watch(self, on_exit: Callable[[], None]) -> None:
+        self.exited = True
+
+    async def terminate(self, grace_s: float) -> None:
+        await self.remove()
+
+
+def _copy_files(folder: Path, copy: Path) -> None:
+    """Links become files, which any user in the container may read. Subfolders hold only a training's checkpoints."""
+    copy.mkdir()
+    copy.chmod(0o755)
+    for file in filter(Path.is_file, folder.iterdir()):
+        shutil.copyfile(file, copy / file.name).chmod(0o644)

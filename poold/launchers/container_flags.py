@@ -2,11 +2,11 @@
 
 import csv
 import io
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from poold.engines.base import Container
+from poold.launchers.mounts import Mounts
 
 # The client would act on these itself, so they cannot pass through its environment. None of them is a secret.
 _READ_BY_THE_CLIENT = ("PATH", "HOME", "TMPDIR", "LD_LIBRARY_PATH", "LD_PRELOAD", "DOCKER_HOST", "DOCKER_CONFIG")
@@ -21,6 +21,11 @@ def own_flags(user_flags: Sequence[str]) -> Iterator[str]:
     yield from [] if "--log-driver" in given else ["--log-driver=none"]
     # PyTorch's processes talk through /dev/shm, for which the default of 64 MB is too small.
     yield from [] if given & {"--ipc", "--shm-size"} else ["--shm-size=16g"]
+    # Podman allows 2,048 threads, which an engine on several GPUs exceeds.
+    yield from [] if given & {"--pids-limit", "--cgroups"} else ["--pids-limit=-1"]
+    # SELinux would deny the GPUs and the mounted files, and relabelling those would change them for the host too.
+    has_label = any(flag.removeprefix("--security-opt=").startswith(("label=", "label:")) for flag in user_flags)
+    yield from [] if has_label else ["--security-opt=label=disable"]
 
 
 def gpu_flags(gpus: Sequence[int], *, is_podman: bool) -> list[str]:
@@ -38,26 +43,15 @@ def env_flags(env: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
 
 def mount_flags(container: Container) -> list[str]:
     """This makes the folders of the caches, and blocks."""
-    mounts: dict[Path, list[str]] = {}
-    for folder in map(Path, container.caches.values()):
+    caches = [Path(each) for each in container.caches.values()]
+    for folder in caches:
         folder.mkdir(parents=True, exist_ok=True)
-        mounts[folder] = [f"src={folder.resolve()}"]
-    for path in (Path(os.path.normpath(each)) for each in container.reads):
-        for target, source in _with_link_targets(path):
-            mounts.setdefault(target, [f"src={source.resolve()}", "ro=true"])
-    return [word for at, fields in mounts.items() for word in ("--mount", _csv(["type=bind", f"dst={at}", *fields]))]
-
-
-def _with_link_targets(path: Path) -> Iterator[tuple[Path, Path]]:
-    """Each path in the container, with the host's. A model's folder may hold links that lead out of it."""
-    if not path.exists() or path == path.parent:
-        return
-    yield path, path
-    for link in path.iterdir() if path.is_dir() else ():
-        if link.is_symlink() and link.exists():
-            target = Path(os.path.normpath(path / link.readlink()))
-            if not target.is_relative_to(path):
-                yield target, link
+    mounts = Mounts(caches, map(Path, container.reads))
+    fields = [["type=bind", f"dst={at}", f"src={source}"] for at, source in mounts.writable.items()]
+    fields += [["type=bind", f"dst={at}", f"src={source}", "ro=true"] for at, source in mounts.readable.items()]
+    # Mounted at the folder itself, this would hide what the image has there.
+    fields += [["type=tmpfs", f"dst={at}/.poold"] for at in mounts.empty_folders]
+    return [word for each in fields for word in ("--mount", _csv(each))]
 
 
 def _csv(fields: Sequence[str]) -> str:

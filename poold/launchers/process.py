@@ -145,6 +145,9 @@ class ProcessGroup:
     async def ram_bytes(self) -> int:
         return await in_own_thread(self.resident_bytes)
 
+    async def share(self, folder: str) -> str:
+        return folder
+
     async def terminate(self, grace_s: float) -> None:
         if self._child and self._child.stdin:
             self._child.stdin.close()

@@ -63,6 +63,17 @@ def test_the_installed_config_suits_the_units_and_is_never_overwritten(install, 
     assert "absolute path" in install("/with space").stderr
 
 
+def test_the_service_starts_once_the_gpus_devices_and_the_container_runtimes_are_there():
+    def values(unit, key):
+        lines = (ROOT / "systemd" / unit).read_text().splitlines()
+        return [line.removeprefix(f"{key}=") for line in lines if line.startswith(f"{key}=")]
+
+    # "+" leaves the sandbox, and "-" allows for a host without the driver.
+    assert "-+/usr/bin/nvidia-smi -L" in values("poold.service", "ExecStartPre")
+    for unit in ("poold.service", "poold-engines.service"):
+        assert {"docker.service", "podman.socket"} <= set(" ".join(values(unit, "After")).split())
+
+
 def test_the_service_sets_nothing_that_breaks_cuda_or_surviving_engines():
     lines = (ROOT / "systemd/poold.service").read_text().splitlines()
     settings = dict(line.split("=", 1) for line in lines if "=" in line and not line.startswith("#"))

@@ -13,10 +13,10 @@ from poold.domain.checks import FieldError
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.rules import Parallelism
 from poold.domain.models.sizing import Allocation
-from poold.domain.models.spec import ModelSpec, is_absolute
+from poold.domain.models.spec import ModelSpec, is_absolute, is_hub_id
 from poold.engines.base import Command, Container, Installation, NativeCommand, Preload, Progress
 from poold.engines.errors import EngineFailure, NoStandby, Retry
-from poold.engines.flags import check_args, paths_in, value_of
+from poold.engines.flags import check_args, flags_in, paths_in, value_of
 from poold.engines.names import EngineName
 from poold.engines.vllm import flags, install
 from poold.engines.vllm.command import native_command, vllm_command, vllm_environment
@@ -159,16 +159,18 @@ class Vllm(VllmCompatible):
         runtime, environ = self._runtime(spec), {**self._environ, **spec.env}
         if not runtime.image:
             return None
-        sources = (spec.model_path, flags.draft_model(spec.args), *spec.loras.values())
-        compiled = Path(environ.get("XDG_CACHE_HOME") or "~/.cache", "vllm")
+        cache = Path(expand_home(environ.get("XDG_CACHE_HOME") or "~/.cache"))
+        kept = {"VLLM_CACHE_ROOT": cache / "vllm", "FLASHINFER_WORKSPACE_BASE": cache / "flashinfer-containers"}
         return Container(
             image=runtime.image,
             has_program=bool(runtime.command),
-            reads=(*(expand_home(each) for each in sources if each and is_absolute(each)), *paths_in(spec.args)),
+            reads=(*(expand_home(each) for each in self.sources(spec) if is_absolute(each)), *paths_in(spec.args)),
             caches={
                 "HF_HUB_CACHE": value_of(spec.args, "--download-dir") or str(hub_cache(environ)),
-                "VLLM_CACHE_ROOT": expand_home(environ.get("VLLM_CACHE_ROOT") or str(compiled)),
+                **{name: expand_home(environ.get(name) or str(folder)) for name, folder in kept.items()},
             },
+            # An adapter from the Hub can be added while the engine runs.
+            uses_hub=bool(spec.loras) or not all(map(is_absolute, self.sources(spec))) or _names_repository(spec.args),
         )
 
     async def preload(self, spec: ModelSpec, *, on_gpus: bool) -> Preload | None:
@@ -238,3 +240,9 @@ class Vllm(VllmCompatible):
             # On a CPU, --enforce-eager needs no compiler.
             *(Installation("compiler", prefix + what, f"{fix}.", package.cuda is not None) for what, fix in missing),
         ]
+
+
+def _names_repository(args: Sequence[str]) -> bool:
+    """A model's own code may name one too."""
+    values = (value.rpartition("=")[2] for _, value in flags_in(args))
+    return flags.is_given(args, "--trust-remote-code") or any("/" in each and is_hub_id(each) for each in values)

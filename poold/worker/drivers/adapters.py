@@ -10,7 +10,9 @@ import msgspec
 from poold.config.loading import expand_home
 from poold.domain.errors import Code, PoolError
 from poold.domain.inference import Call, NotDelivered
+from poold.domain.models.spec import is_absolute
 from poold.engines.control import AdapterControl
+from poold.launchers.base import RunningEngine
 from poold.util.tasks import ChangeSignal, within
 from poold.worker.instance.record import InstanceRecord
 
@@ -52,7 +54,7 @@ class AdapterSwitch:
             self._running -= Counter([name])
             self._ended.announce()
 
-    async def change(self, control: AdapterControl, name: str, source: str | None) -> None:
+    async def change(self, control: AdapterControl, running: RunningEngine, name: str, source: str | None) -> None:
         with suppress(TimeoutError):
             await within(self._ended.until(lambda: not self._running[name]), _REQUESTS_ARRIVE_S)
         await control.unload_adapter(name)
@@ -60,4 +62,6 @@ class AdapterSwitch:
             if f"{name}={source}" in self._record.past_adapters:
                 # The engine knows cached prefixes by name and path, and the files may have changed since then.
                 await control.forget_prefixes()
-            await control.load_adapter(name, expand_home(source))
+            await control.load_adapter(
+                name, await running.share(expand_home(source)) if is_absolute(source) else source
+            )

@@ -194,9 +194,9 @@ class EngineDriver:
 
     async def change_adapter(self, name: str, source: str | None) -> None:
         control = self._control()
-        assert isinstance(control, AdapterControl)
+        assert isinstance(control, AdapterControl) and self._running
         async with self._transition_deadline(f"load the adapter {name!r}"):
-            await self._adapters.change(control, name, source)
+            await self._adapters.change(control, self._running, name, source)
 
     async def check_health(self) -> None:
         await health.check_health(self._control())

@@ -10,7 +10,7 @@ from poold.domain.events import EventKind
 from poold.domain.models.instance import Level
 from poold.engines.client import ErrorStatus
 from poold.engines.errors import EngineFailure, Retry
-from poold.launchers.base import Handle
+from poold.launchers.base import CannotStop, Handle
 from poold.net.address import Address
 from poold.util.errors import is_shortage
 from poold.util.tasks import cancel, first_of, restart_on_error
@@ -57,7 +57,11 @@ class Instance(InstanceState):
             if self._halting and self.phase in (Phase.UNLOADED, Phase.FAILED):
                 await self.driver.save()
                 return
-            self._enter(await self._next_trigger())
+            try:
+                self._enter(await self._next_trigger())
+            except CannotStop:
+                # The record stays, so that the next poold ends the engine.
+                return
         await self.driver.forget()
 
     async def _next_trigger(self) -> Trigger:
@@ -65,6 +69,12 @@ class Instance(InstanceState):
         while True:
             try:
                 return await self._work_until_trigger()
+            except CannotStop as why:
+                if self.detail != str(why):
+                    log.warning("The engine of %s may still run, since %s.", self.spec.alias, why)
+                self.note_progress(str(why))
+                if self._halting:
+                    raise
             except Exception as error:
                 if is_shortage(error):
                     # The work is idempotent, and the engine is not at fault.

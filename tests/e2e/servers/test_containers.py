@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -11,24 +12,17 @@ import pytest
 from poold.domain import codec
 from poold.launchers.base import Handle
 from poold.launchers.container import ContainerLauncher
-from tests.e2e.servers.conftest import ONE_GPU, command
+from tests.e2e.servers.conftest import IMAGE, ONE_GPU, command
 from tests.support.commands import poold
-from tests.support.podman import own_podman, registry
+from tests.support.podman import registry
 from tests.support.pool import ROOT, processes_in
 from tests.support.programs import program
+from tests.support.real import write_adapter
 from tests.support.stand_ins.model_folders import QWEN_SMALL, model_folder
 from tests.support.stand_ins.tiny_gguf import write_model
 from tests.support.waiting import alive, until
 
-IMAGE = "localhost/bare"
 SECRET = "a-secret,with=signs\nand two lines"
-
-
-@pytest.fixture
-def podman():
-    with own_podman() as made:
-        made.add_image(IMAGE)
-        yield made
 
 
 async def test_llama_server_as_a_command_and_in_containers_takes_turns_is_adopted_and_leaves_nothing(
@@ -45,7 +39,7 @@ async def test_llama_server_as_a_command_and_in_containers_takes_turns_is_adopte
         "native": each | {"runtime": "boxed"},
     }
     runtimes = {"runtimes": {"boxed": {"image": "localhost/llama"}}}
-    node = await nodes(**ONE_GPU, containers=podman.config, llamacpp=runtimes, models=models)
+    node = await nodes(**ONE_GPU, containers=podman.config, llamacpp=runtimes, models=models, env={"HF_TOKEN": "hf_x"})
     podman.run("create", "--name", "poold-0123456789abcdef", IMAGE, "/bin/true")
 
     async def complete(model):
@@ -53,6 +47,9 @@ async def test_llama_server_as_a_command_and_in_containers_takes_turns_is_adopte
             await node.post("/v1/completions", {"model": model, "prompt": "Hi", "max_tokens": 4, "temperature": 0})
         ).text
 
+    await complete("native")
+    (container,) = set(podman.containers()) - {"poold-0123456789abcdef"}
+    assert "HF_TOKEN" not in psutil.Process(podman.pid_of(container)).environ()
     assert len({await complete(model) for model in ("native", "plain", "boxed")}) == 1
     assert (await node.instance("native"))["level_name"] == "UNLOADED"
     (container,) = set(podman.containers()) - {"poold-0123456789abcdef"}
@@ -124,6 +121,33 @@ async def test_vllm_in_an_image_sleeps_and_wakes(nodes, podman):
     assert podman.containers() == containers != []
     await poold(node, "models", "stop", "llm")
     await until(lambda: not podman.containers())
+
+
+async def test_a_running_container_takes_another_adapter(nodes, podman, tmp_path):
+    podman.add_image("localhost/vllm", sys.executable, "-m", "poold.engines.fake_server")
+    first, second = (write_adapter(tmp_path / name, width=896, layers=1, seed=ord(name)) for name in "ab")
+    (second / "adapter_model.safetensors").rename(blob := tmp_path / "blob")
+    (second / "adapter_model.safetensors").symlink_to("../blob")
+    node = await nodes(
+        env={"XDG_CACHE_HOME": str(tmp_path / "cache")},
+        worker={"simulated_gpus": [24]},
+        containers=podman.config,
+        vllm={"runtimes": {"boxed": {"image": "localhost/vllm"}}},
+    )
+    folder, env = model_folder(tmp_path / "model", QWEN_SMALL, 1000), {"PYTHONPATH": str(ROOT)}
+    await node.register("llm", fake=False, model_path=folder, runtime="boxed", env=env, loras={"a": str(first)})
+    (container,) = podman.containers()
+    await poold(node, "models", "set", "llm", f"loras.b={second}")
+    assert (await node.chat("b")).status == 200
+    assert podman.containers() == [container]
+
+    async with node.session.get(f"http://127.0.0.1:{(await node.instance('llm'))['port']}/v1/models") as listing:
+        (loaded,) = [each["root"] for each in (await listing.json())["data"] if each["id"] == "b"]
+    server = psutil.Process(podman.pid_of(container))
+    assert Path(f"/proc/{server.pid}/root{loaded}/adapter_model.safetensors").read_bytes() == blob.read_bytes()
+    kernels = server.environ()["FLASHINFER_WORKSPACE_BASE"]
+    podman.run("exec", container, "/bin/touch", f"{kernels}/compiled")
+    assert Path(kernels, "compiled").exists() and Path(kernels).is_relative_to(tmp_path / "cache")
 
 
 async def test_a_pull_shows_its_progress_and_holds_no_gpu(nodes, podman, aiohttp_server, tmp_path):
