@@ -18,7 +18,7 @@ from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec
 from poold.domain.paths import is_listed
 from poold.engines.client import EngineClient
-from poold.engines.control import Control
+from poold.engines.control import Control, Gate
 from poold.engines.errors import WITHOUT, EngineFailure, Remedy
 
 Progress = Callable[[str], None]
@@ -139,6 +139,8 @@ class Engine(EngineRules, Protocol):
     """Which of the fields in `_ENGINE_FIELDS` the engine takes."""
     socket_flag: ClassVar[str | None] = None
     """The flag that gives the engine a Unix socket in place of `--host` and `--port`, if it has one."""
+    closes_after_streams: ClassVar[bool] = False
+    """It closes a connection after a stream without saying so, which would break the next request on it."""
 
     @classmethod
     def check(cls, spec: ModelSpec) -> None:
@@ -258,6 +260,10 @@ class Engine(EngineRules, Protocol):
 
     def control(self, spec: ModelSpec, url: str, session: aiohttp.ClientSession) -> Control:
         return EngineClient(url, session)
+
+    def gate(self, spec: ModelSpec, facts: ModelFacts, allocation: Allocation, control: Control) -> Gate | None:
+        """None if the engine itself makes the requests wait that it has no room for."""
+        return None
 
     def diagnose(self, log: str) -> EngineFailure | None:
         """Find the cause of an exit in what the engine has logged since its launch."""

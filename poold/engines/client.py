@@ -44,6 +44,9 @@ class EngineClient:
     async def context(self) -> int | None:
         return None
 
+    async def slots(self) -> int | None:
+        return None
+
     async def warm_up(self) -> Probe | None:
         return None
 

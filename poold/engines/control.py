@@ -1,9 +1,11 @@
 """How poold talks to a running engine: health checks, probes, sleep and wake."""
 
+from contextlib import AbstractAsyncContextManager
 from typing import Protocol, runtime_checkable
 
 from attrs import frozen
 
+from poold.domain.inference import Call
 from poold.domain.models.instance import Level
 
 
@@ -54,6 +56,9 @@ class Control(Protocol):
     async def context(self) -> int | None:
         """The longest request that the engine takes, in tokens."""
 
+    async def slots(self) -> int | None:
+        """How many requests the engine runs at once, if it says so."""
+
     async def warm_up(self) -> Probe | None:
         """Find a request that suits the model's task, and serve it."""
 
@@ -102,3 +107,9 @@ class AdapterControl(Control, Protocol):
         """Requests in flight keep the adapter. This is idempotent."""
 
     async def forget_prefixes(self) -> None: ...
+
+
+class Gate(Protocol):
+    """Holds requests back from one running engine, which would fail them if they ran together."""
+
+    def admit(self, call: Call) -> AbstractAsyncContextManager[None]: ...

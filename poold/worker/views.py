@@ -210,6 +210,7 @@ def report_of(
         alias=alias,
         engine_version=record.engine_version,
         warm_up_path=answered,
+        capacity=record.slots,
         profile=instance.spec.profile(record.assignment.facts, context, answered, record.remedies),
         status=status_of(instance, no_room is not None),
         sleep_level=level,

@@ -258,6 +258,9 @@ class Sizer:
     @property
     def _context(self) -> int:
         context = self.spec.max_model_len or self.facts.context
+        if self.facts.fixed_cache:
+            # Such an engine shortens a context that is beyond the model's, so more cache would be wasted.
+            return min(context, self.facts.context or context)
         return min(context, self.spec.kv_cache_tokens or context)
 
     @property

@@ -1,24 +1,29 @@
-"""The routes of `llama-server` for health and probes."""
+"""The routes of `llama-server` for health, probes and counts of tokens."""
 
+import asyncio
 import re
-from collections.abc import Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import aiohttp
 
 from poold.engines.client import EngineClient, RequestRejected, json_object
 from poold.engines.control import Probe
 from poold.engines.errors import EngineFailure
-from poold.engines.flags import value_of
 
 _PROBES: dict[str, dict[str, Any]] = {
     "/v1/completions": {"prompt": "Hello", "max_tokens": 1},
     "/v1/embeddings": {"input": "Hello"},
     "/v1/rerank": {"query": "Hello", "documents": ["Hello"]},
 }
+_BUSY_CHECK_S = 0.5
 
 
-_DECODE_CALLS = re.compile(rb"^llamacpp:n_decode_total (\S+)$", re.MULTILINE)
+class Properties(NamedTuple):
+    context: int
+    """That of one slot."""
+    slots: int
+    template_bytes: int
 
 
 class LlamaCppControl(EngineClient):
@@ -32,6 +37,37 @@ class LlamaCppControl(EngineClient):
         except (EngineFailure, KeyError):
             return None
 
+    async def properties(self) -> Properties:
+        found = json_object(await self._call("GET", "/props"))
+        try:
+            context, slots = int(found["default_generation_settings"]["n_ctx"]), int(found["total_slots"])
+        except (KeyError, TypeError, ValueError):
+            raise EngineFailure("llama-server's /props gives no context or no slots.") from None
+        return Properties(context, slots, len(str(found.get("chat_template", "")).encode()))
+
+    async def context(self) -> int | None:
+        with suppress(EngineFailure):
+            return (await self.properties()).context
+        return None
+
+    async def slots(self) -> int | None:
+        with suppress(EngineFailure):
+            return (await self.properties()).slots
+        return None
+
+    async def apply_template(self, chat: dict[str, Any]) -> str:
+        return str(json_object(await self._call("POST", "/apply-template", json=chat))["prompt"])
+
+    async def count_tokens(self, prompt: object) -> int:
+        reply = await self._call("POST", "/tokenize", json={"content": prompt, "add_special": True})
+        return len(json_object(reply)["tokens"])
+
+    async def count_message_tokens(self, request: dict[str, Any]) -> int:
+        return int(json_object(await self._call("POST", "/v1/messages/count_tokens", json=request))["input_tokens"])
+
+    async def is_busy(self) -> bool:
+        return bool(await self._metric("requests_processing"))
+
     async def warm_up(self) -> Probe | None:
         try:
             return await self.repeat(Probe(path=self._task_path))
@@ -40,18 +76,21 @@ class LlamaCppControl(EngineClient):
 
     async def repeat(self, probe: Probe) -> Probe:
         """llama-server never drops its weights, so the answer need not be compared."""
+        # A probe could overfill the cache of the requests that run, and their progress proves as much.
+        before = await self.work_done()
+        while await self.is_busy():
+            await asyncio.sleep(_BUSY_CHECK_S)
+            if await self.work_done() != before:
+                return probe
         await self._call("POST", probe.path, json=_PROBES[probe.path])
         return probe
 
     async def work_done(self) -> float | None:
+        return await self._metric("n_decode_total")
+
+    async def _metric(self, name: str) -> float | None:
         try:
-            return sum(map(float, _DECODE_CALLS.findall(await self._call("GET", "/metrics"))))
+            page = await self._call("GET", "/metrics")
         except EngineFailure:
             return None
-
-
-def task_path(args: Sequence[str]) -> str:
-    """The inference route that a server with these flags answers."""
-    if value_of(args, "--rerank", "--reranking") is not None or value_of(args, "--pooling") == "rank":
-        return "/v1/rerank"
-    return "/v1/completions" if value_of(args, "--embedding", "--embeddings") is None else "/v1/embeddings"
+        return sum(map(float, re.findall(rb"^llamacpp:%b (\S+)$" % name.encode(), page, re.MULTILINE)))

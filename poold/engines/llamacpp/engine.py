@@ -5,6 +5,8 @@ import re
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import dropwhile
+from pathlib import Path
 from typing import Self
 
 import aiohttp
@@ -20,18 +22,21 @@ from poold.domain.models.profile import of_task
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec
 from poold.engines.base import Command, Container, Engine, NativeCommand, Progress
-from poold.engines.control import Control
+from poold.engines.control import Control, Gate
 from poold.engines.errors import EngineFailure, Retry
 from poold.engines.flags import check_args, paths_in
 from poold.engines.llamacpp import flags
-from poold.engines.llamacpp.control import LlamaCppControl, task_path
-from poold.engines.llamacpp.facts import facts_of
+from poold.engines.llamacpp.control import LlamaCppControl
+from poold.engines.llamacpp.facts import facts_of, gpu_layers, has_cache, takes_inputs_whole
+from poold.engines.llamacpp.gate import CacheGate
 from poold.engines.names import EngineName
 from poold.engines.weights.files import ModelFiles, fetch_files, inspect_files
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
 
 _FIND_TIMEOUT_S = 30
+# llama-server rounds its context up to a multiple of this.
+_CONTEXT_STEP = 256
 
 
 _LOG_PREFIX = re.compile(r"\x1b\[[0-9;]*m|^[\d.]+ [A-Z] ", re.MULTILINE)
@@ -54,6 +59,7 @@ class LlamaCpp(Engine):
     own_fields = ("gpu_layers", "runtime", "revision")
     # llama-server takes a host that ends in ".sock" for a Unix socket.
     socket_flag = "--host"
+    closes_after_streams = True
 
     @classmethod
     def start_measures(cls, spec: ModelSpec) -> bool:
@@ -86,14 +92,15 @@ class LlamaCpp(Engine):
     def capabilities(
         cls, spec: ModelSpec, facts: ModelFacts, answered: str | None, remedies: Mapping[str, str]
     ) -> tuple[str, ...]:
-        task = task_path(spec.args).removeprefix("/v1/").replace("completions", "chat")
-        tools = facts.template_has_tools and "--no-jinja" not in spec.args
+        args = flags.settings(spec.env, spec.args)
+        task = flags.task_path(args).removeprefix("/v1/").replace("completions", "chat")
+        tools = facts.template_has_tools and flags.uses_jinja(args)
         return of_task(task, tools=tools, reasoning=facts.thinks, vision=facts.sees_images)
 
     @classmethod
     def slots(cls, spec: ModelSpec) -> int:
         # More would wait inside llama-server, where priorities do not count and no other replica can take them.
-        return min(spec.capacity, flags.slots(spec.args))
+        return min(spec.capacity, flags.slots(flags.settings(spec.env, spec.args)))
 
     @classmethod
     def tensor_split(cls, spec: ModelSpec, gpus: Sequence[int]) -> str | None:
@@ -119,47 +126,67 @@ class LlamaCpp(Engine):
         return await self._has_program(self.config)
 
     async def inspect(self, spec: ModelSpec) -> ModelFacts:
-        files = await inspect_files(spec, self._environ, gguf=True, projector=not flags.chooses_projector(spec.args))
-        return _with_commit(facts_of(files, spec), files)
+        files = await inspect_files(
+            spec, self._environ, gguf=True, projector=not flags.chooses_projector(self._args(spec))
+        )
+        return _with_commit(facts_of(files, spec, self._args(spec)), files)
 
     async def download(self, spec: ModelSpec, progress: Progress) -> None:
-        await fetch_files(spec, self._environ, progress, gguf=True, projector=not flags.chooses_projector(spec.args))
+        await fetch_files(
+            spec, self._environ, progress, gguf=True, projector=not flags.chooses_projector(self._args(spec))
+        )
 
     async def fetch(self, spec: ModelSpec, progress: Progress) -> ModelFacts:
         # The file is checked before the program, since a bad file fails on every host.
-        projector = not flags.chooses_projector(spec.args)
+        projector = not flags.chooses_projector(self._args(spec))
         files = await fetch_files(spec, self._environ, progress, gguf=True, projector=projector)
         if not await self._has_program(runtime := self._runtime(spec)):
             fix = "install llama.cpp, or set command under [llamacpp] to its llama-server"
             raise EngineFailure(f"The program {runtime.command[0]!r} was not found; {fix}.", Retry.NEVER)
         for each in (spec, spec.at_commit(files.commit)):
-            self._fetched[each.launch_hash()] = evolve(files, configs={})
-        return _with_commit(facts_of(files, spec), files)
+            self._fetched[each.launch_hash()] = files
+        return _with_commit(facts_of(files, spec, self._args(spec)), files)
 
     def container(self, spec: ModelSpec) -> Container | None:
         runtime = self._runtime(spec)
         if not runtime.image:
             return None
-        files = self._files(spec)
-        reads = (*files.parts, *filter(None, [files.projector]), *paths_in(spec.args))
-        return Container(image=runtime.image, has_program=bool(_program_of(runtime)), reads=reads)
+        files, args = self._files(spec), self._args(spec)
+        return Container(
+            image=runtime.image,
+            has_program=bool(_program_of(runtime)),
+            reads=(*files.parts, *filter(None, [files.projector]), *paths_in(flags.settings(spec.env, spec.args))),
+            uses_hub=flags.downloads(args),
+        )
 
     async def command(self, spec: ModelSpec, allocation: Allocation, port: int) -> Command:
-        gpus, files = allocation.gpus, self._files(spec)
-        layers = flags.ALL_LAYERS if spec.gpu_layers is None else spec.gpu_layers
+        gpus, files, args = allocation.gpus, self._files(spec), self._args(spec)
+        context, header = allocation.max_model_len or 0, files.configs.get("gguf", {})
         argv = [*_program_of(self._runtime(spec)), "--model", files.parts[0], "--alias", spec.alias]
         argv += ["--mmproj", files.projector] if files.projector else []
         argv += ["--host", "127.0.0.1", "--port", str(port), "--no-webui", "--no-slots", "--metrics"]
-        argv += ["--ctx-size", str((allocation.max_model_len or 0) * flags.contexts(spec.args))]
-        argv += ["--n-gpu-layers", str(layers if gpus else 0)]
+        argv += ["--ctx-size", str(context * flags.contexts(args))]
+        argv += ["--n-gpu-layers", str(gpu_layers(spec, args) if gpus else 0)]
         if gpus:
             # The process sees only its own GPUs, numbered from 0.
             argv += ["--tensor-split", even_split(range(len(gpus)))]
         # By default llama-server keeps up to 8 GiB of old prompts in RAM. Without a GPU, that would exceed its share.
-        return Command((*argv, *spec.args), default_env={} if gpus else {"LLAMA_ARG_CACHE_RAM": "0"})
+        defaults = {} if gpus else {"LLAMA_ARG_CACHE_RAM": "0"}
+        if context and takes_inputs_whole(header, args):
+            defaults |= dict.fromkeys(("LLAMA_ARG_BATCH", "LLAMA_ARG_UBATCH"), str(context + -context % _CONTEXT_STEP))
+        if flags.embeds(args) and has_cache(header):
+            # Even the inputs of one request would overfill a cache that several slots share.
+            defaults["LLAMA_ARG_N_PARALLEL"] = "1"
+        return Command((*argv, *spec.args), default_env=defaults)
 
     def control(self, spec: ModelSpec, url: str, session: aiohttp.ClientSession) -> Control:
-        return LlamaCppControl(task_path(spec.args), url, session)
+        return LlamaCppControl(flags.task_path(self._args(spec)), url, session)
+
+    def gate(self, spec: ModelSpec, facts: ModelFacts, allocation: Allocation, control: Control) -> Gate:
+        assert isinstance(control, LlamaCppControl)
+        args = self._args(spec)
+        is_shared = facts.kv_bytes_per_token and flags.contexts(args) == 1
+        return CacheGate(control, (allocation.max_model_len or 0) if is_shared else None, flags.output_limit(args))
 
     def diagnose(self, log: str) -> EngineFailure | None:
         lines = [line.strip()[:400] for line in _LOG_PREFIX.sub("", log).splitlines()]
@@ -168,6 +195,14 @@ class LlamaCpp(Engine):
                 if re.search(pattern, line):
                     return EngineFailure(f"{meaning}: {line}", retry, code, "\n".join(lines[max(at - 3, 0) : at + 5]))
         return None
+
+    def _args(self, spec: ModelSpec) -> tuple[str, ...]:
+        """All the server's settings as flags. The host's environment and the runtime's command can hold some too."""
+        runtime = self.config.runtimes.get(spec.runtime or "", self.config)
+        env = spec.env if runtime.image else {**self._environ, **spec.env}
+        # The words before the server's name are a wrapper's.
+        words = dropwhile(lambda word: not Path(word).name.startswith("llama-server"), runtime.command)
+        return flags.settings(env, (*words, *spec.args))
 
     def _files(self, spec: ModelSpec) -> ModelFiles:
         return self._fetched.get(spec.launch_hash()) or ModelFiles(parts=(expand_home(spec.source),))

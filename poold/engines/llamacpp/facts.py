@@ -1,11 +1,13 @@
 """Works out from a GGUF header what llama.cpp will need for a model."""
 
+import re
+from collections.abc import Sequence
 from typing import Any
 
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.spec import ModelSpec
-from poold.engines.flags import value_of
-from poold.engines.llamacpp.flags import contexts
+from poold.engines.flags import count_of, flags_in, number_in, value_of
+from poold.engines.llamacpp.flags import ALL_LAYERS, contexts, embeds
 from poold.engines.weights.files import ModelFiles
 from poold.engines.weights.folder import THINKS
 from poold.util.units import GIB
@@ -14,30 +16,78 @@ from poold.util.units import GIB
 _BLOCK_BYTES = {"f32": 128, "f16": 64, "q8_0": 34, "q5_1": 24, "q5_0": 22, "q4_1": 20, "q4_0": 18, "iq4_nl": 18}
 # A CUDA context and the compute buffers.
 _OVERHEAD = GIB
+# The compute buffers grow with the batch, so a longer one must be asked for.
+_DEFAULT_LONGEST_BATCH = 8192
+_ASSUMED_VOCABULARY = 152_000
+_LAST_TOKEN_POOLING = 3
 
 
-def facts_of(files: ModelFiles, spec: ModelSpec) -> ModelFacts:
+def facts_of(files: ModelFiles, spec: ModelSpec, args: Sequence[str]) -> ModelFacts:
+    """`args` holds all of the server's settings, wherever they are given."""
     header = files.configs["gguf"]
     # The output layer is offloaded as one more.
     layers = _number(header, "block_count") + 1
     template = str(header.get("tokenizer.chat_template"))
+    context = _context(header, spec, args)
+    batch = min(context, spec.max_model_len or context) if takes_inputs_whole(header, args) else 0
     return ModelFacts(
-        sees_images=files.has_projector or value_of(spec.args, "--mmproj", "-mm") is not None,
+        sees_images=files.has_projector or value_of(args, "--mmproj", "-mm") is not None,
         template_has_tools="tool" in template,
         thinks=THINKS.search(template) is not None,
         weights_bytes=files.weights_bytes,
-        kv_bytes_per_token=_kv_bytes_per_token(header, spec) * contexts(spec.args),
-        context=_number(header, "context_length"),
-        overhead_bytes=_OVERHEAD,
+        kv_bytes_per_token=_kv_bytes_per_token(header, args) * contexts(args),
+        context=context,
+        overhead_bytes=_OVERHEAD + _batch_bytes(header, batch),
         fixed_cache=True,
-        share_on_gpus=1 if spec.gpu_layers is None else min(spec.gpu_layers / layers, 1),
+        share_on_gpus=min(gpu_layers(spec, args) / layers, 1),
     )
 
 
-def _kv_bytes_per_token(header: dict[str, Any], spec: ModelSpec) -> int:
+def gpu_layers(spec: ModelSpec, args: Sequence[str]) -> int:
+    if spec.gpu_layers is not None:
+        return spec.gpu_layers
+    return given if isinstance(given := number_in(value_of(args, "--n-gpu-layers") or ""), int) else ALL_LAYERS
+
+
+def has_cache(header: dict[str, Any]) -> bool:
+    return header.get("attention.causal") is not False
+
+
+def takes_inputs_whole(header: dict[str, Any], args: Sequence[str]) -> bool:
+    """Whether an input must fit in one batch. Only the vector of a last token can be computed in steps."""
+    pooling = value_of(args, "--pooling")
+    by_last_token = pooling == "last" if pooling else header.get("pooling_type") == _LAST_TOKEN_POOLING
+    is_reranker = value_of(args, "--rerank", "--reranking") is not None
+    return embeds(args) and (is_reranker or not (by_last_token and has_cache(header)))
+
+
+def _context(header: dict[str, Any], spec: ModelSpec, args: Sequence[str]) -> int:
+    """The longest request that the server can be made to take."""
+    context = _number(header, "context_length")
+    for flag, value in flags_in(args):
+        if flag == "--override-kv" and (found := re.search(r"(?:^|,)[\w-]+\.context_length=int:(\d{1,9})", value)):
+            context = int(found[1])
+        elif flag.startswith(("--rope-", "--yarn-")):
+            # Some builds then go beyond the trained context. The server is asked once it runs.
+            context = max(context, spec.max_model_len or 0)
+    limits = [context, 0 if spec.max_model_len else count_of(args, "--ctx-size", "-c") // contexts(args)]
+    if takes_inputs_whole(header, args):
+        limits.append(count_of(args, "--ubatch-size", "-ub") or spec.max_model_len or _DEFAULT_LONGEST_BATCH)
+        limits.append(count_of(args, "--batch-size", "-b"))
+    return min(filter(None, limits), default=0)
+
+
+def _batch_bytes(header: dict[str, Any], tokens: int) -> int:
+    """One layer's activations, the attention mask, and a decoder's logits."""
+    values = 8 * _number(header, "embedding_length") + 3 * _number(header, "feed_forward_length") + 2 * tokens
+    logits = (_number(header, "vocab_size") or _ASSUMED_VOCABULARY) if has_cache(header) else 0
+    return 4 * tokens * (values + logits)
+
+
+def _kv_bytes_per_token(header: dict[str, Any], args: Sequence[str]) -> int:
     """Sliding-window layers count in full, which errs towards too much memory."""
     heads = _number(header, "attention.head_count")
-    if not heads or header.get("attention.causal") is False:
+    if not heads or not has_cache(header):
         return 0
     if len(by_layer := _numbers(header, "attention.head_count_kv")) > 1:
         kv_heads = sum(by_layer)
@@ -48,7 +98,7 @@ def _kv_bytes_per_token(header: dict[str, Any], spec: ModelSpec) -> int:
     head_size = _number(header, "embedding_length") // heads
 
     def block_bytes(length_key: str, *flags: str) -> int:
-        return (_number(header, length_key) or head_size) * _BLOCK_BYTES.get(value_of(spec.args, *flags) or "", 64)
+        return (_number(header, length_key) or head_size) * _BLOCK_BYTES.get(value_of(args, *flags) or "", 64)
 
     keys = block_bytes("attention.key_length", "--cache-type-k", "-ctk")
     values = block_bytes("attention.value_length", "--cache-type-v", "-ctv")

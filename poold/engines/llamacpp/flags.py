@@ -1,11 +1,12 @@
 """The flags of `llama-server` that poold sets or reads."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from poold.engines.base import NativeCommand
-from poold.engines.flags import LISTENING_ADVICE, count_of, number_in, take_flags, value_of
+from poold.engines.flags import LISTENING_ADVICE, count_of, flags_in, number_in, take_flags, value_of
 
 _ADVICE = {
     "--model -m --model-url -mu --hf-repo -hf -hfr --hf-file -hff --docker-repo -dr": "set model_path or model_name",
@@ -29,6 +30,72 @@ _DEFAULT_SLOTS = 4
 ALL_LAYERS = 999
 
 
+_IN_ENV = {
+    "N_PARALLEL": "--parallel",
+    "CTX_SIZE": "--ctx-size",
+    "N_GPU_LAYERS": "--n-gpu-layers",
+    "N_PREDICT": "--n-predict",
+    "BATCH": "--batch-size",
+    "UBATCH": "--ubatch-size",
+    "CACHE_TYPE_K": "--cache-type-k",
+    "CACHE_TYPE_V": "--cache-type-v",
+    "POOLING": "--pooling",
+    "ROPE_SCALING_TYPE": "--rope-scaling",
+    "MMPROJ": "--mmproj",
+    "MMPROJ_URL": "--mmproj-url",
+    "SPEC_DRAFT_MODEL": "--spec-draft-model",
+    "SPEC_DRAFT_HF_REPO": "--spec-draft-hf",
+    "CHAT_TEMPLATE_FILE": "--chat-template-file",
+}
+_SWITCHES_IN_ENV = {
+    "EMBEDDINGS": "embeddings",
+    "RERANKING": "reranking",
+    "KV_UNIFIED": "kv-unified",
+    "JINJA": "jinja",
+    "MMPROJ_AUTO": "mmproj-auto",
+}
+_ON = ("1", "on", "true", "enabled")
+
+
+def settings(env: Mapping[str, str], args: Sequence[str]) -> tuple[str, ...]:
+    """The flags that llama-server's variables stand for, and then `args`, which override them."""
+    given = {name.removeprefix("LLAMA_ARG_"): value for name, value in env.items() if name.startswith("LLAMA_ARG_")}
+    words = [word for name, flag in _IN_ENV.items() if name in given for word in (flag, given[name])]
+    for name, switch in _SWITCHES_IN_ENV.items():
+        if name in given or f"NO_{name}" in given:
+            words.append(f"--{switch}" if given.get(name) in _ON and f"NO_{name}" not in given else f"--no-{switch}")
+    return *words, *args
+
+
+def task_path(args: Sequence[str]) -> str:
+    """The inference route that a server with these flags answers."""
+    if value_of(args, "--rerank", "--reranking") is not None or value_of(args, "--pooling") == "rank":
+        return "/v1/rerank"
+    return "/v1/completions" if value_of(args, "--embedding", "--embeddings") is None else "/v1/embeddings"
+
+
+def embeds(args: Sequence[str]) -> bool:
+    return task_path(args) != "/v1/completions"
+
+
+def uses_jinja(args: Sequence[str]) -> bool:
+    return _last_of(args, "--jinja", "--no-jinja") != "--no-jinja"
+
+
+def downloads(args: Sequence[str]) -> bool:
+    """Whether the server itself fetches a draft, a projector or a vocoder."""
+    return any(re.match(r"--hf-|-hf|--spec-draft-hf|--mmproj-url|-mmu", flag) for flag, _ in flags_in(args))
+
+
+def output_limit(args: Sequence[str]) -> int:
+    """That of a request which sets none. It is -1 if there is no limit."""
+    return count_of(args, "--n-predict", "--predict", "-n") or -1
+
+
+def _last_of(args: Sequence[str], *spellings: str) -> str | None:
+    return next((flag for flag, _ in reversed(list(flags_in(args))) if flag in spellings), None)
+
+
 def slots(args: Sequence[str]) -> int:
     """The requests that llama-server runs at once."""
     return _parallel(args) or _DEFAULT_SLOTS
@@ -36,7 +103,8 @@ def slots(args: Sequence[str]) -> int:
 
 def contexts(args: Sequence[str]) -> int:
     """The number of contexts in the cache. Slots share one, unless `--parallel` divides the cache among them."""
-    return 1 if value_of(args, "--kv-unified", "-kvu") is not None else _parallel(args) or 1
+    is_shared = _last_of(args, "--kv-unified", "-kvu", "--no-kv-unified", "-no-kvu") in ("--kv-unified", "-kvu")
+    return 1 if is_shared else _parallel(args) or 1
 
 
 def _parallel(args: Sequence[str]) -> int:

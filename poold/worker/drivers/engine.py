@@ -15,7 +15,7 @@ from poold.domain.models.facts import ModelFacts
 from poold.domain.models.instance import Assignment, Level
 from poold.engines.base import Progress
 from poold.engines.client import ErrorStatus
-from poold.engines.control import AdapterControl, Control, PauseControl, Probe, SleepControl
+from poold.engines.control import AdapterControl, Control, Gate, PauseControl, Probe, SleepControl
 from poold.engines.errors import EngineFailure, Retry
 from poold.engines.weights.files import has_local_files
 from poold.launchers.base import Handle, RunningEngine
@@ -73,6 +73,7 @@ class EngineDriver:
         self._upstream: Upstream | None = None
         self._socket: str | None = None
         self._rate: TokenRate | None = None
+        self._gate: Gate | None = None
         self._aborted_at = 0.0
         if running:
             self._attach(running, record.address)
@@ -152,7 +153,9 @@ class EngineDriver:
                 rank = (
                     assignment.facts.adapter_rank if self._engine.can_change_adapters(assignment.spec, version) else 0
                 )
-                started = Started(version, probe, self.spawner.how, await control.context(), rank)
+                started = Started(
+                    version, probe, self.spawner.how, await control.context(), rank, await control.slots()
+                )
         except TimeoutError:
             late = f"The engine was not ready within start_timeout_s ({timeout_s:g} s). {lacking[0]}"
             raise EngineFailure(late.strip(), Retry.NEVER) from None
@@ -224,7 +227,7 @@ class EngineDriver:
         text = await asyncio.to_thread(self.log.since_launch) if failure else ""
         await run_stop_command(self._record, self._context.catalog, self.log, timeout_s, running)
         await running.terminate(timeout_s if graceful else 0)
-        self._running = self._upstream = self._rate = None
+        self._running = self._upstream = self._rate = self._gate = None
         if self._socket:
             await asyncio.to_thread(remove_socket, self._socket)
             if session := self._context.socket_sessions.pop(self._socket, None):
@@ -262,6 +265,12 @@ class EngineDriver:
             self._upstream.close()
 
     async def relay(self, call: Call, sink: Sink) -> Answer:
+        if self._gate:
+            upstream = self._upstream
+            async with self._gate.admit(call):
+                if self._upstream is not upstream:
+                    raise NotDelivered("The engine has exited.")
+                return await self._relay(call, sink)
         if not self._record.adapter_rank:
             return await self._relay(call, sink)
         with self._adapters.running(await self._adapters.admit(call)):
@@ -273,9 +282,10 @@ class EngineDriver:
         record = self._record
         self._engine.check_call(call, record.assignment.spec, record.assignment.facts, record.remedies)
         call.trusts_end = self._engine.is_foreign
+        closes = self._engine.closes_after_streams and call.endpoint.generates
         rate.begin(metered=call.metered)
         try:
-            return await relay(self._upstream, call, sink)
+            return await relay(self._upstream, call, sink, headers=b"Connection: close\r\n" if closes else b"")
         except asyncio.CancelledError:
             self._aborted_at = time.monotonic()
             raise
@@ -328,6 +338,9 @@ class EngineDriver:
         self._upstream = Upstream(name, address.host, address.port, socket=address.socket)
         self._upstream.is_peer = not self._engine.is_foreign
         self._rate = TokenRate(self._tokens_generated)
+        assignment = self._record.assignment
+        control = self._engine.control(assignment.spec, address.url, self._context.session_for(address))
+        self._gate = self._engine.gate(assignment.spec, assignment.facts, assignment.allocation, control)
         running.watch(lambda: self.on_exit())
 
     async def _tokens_generated(self) -> float | None:

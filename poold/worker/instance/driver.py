@@ -54,6 +54,7 @@ class Started:
     context: int | None = None
     adapter_rank: int = 0
     """The highest rank of an adapter that the engine can load while it runs."""
+    slots: int | None = None
 
 
 @frozen

@@ -56,6 +56,7 @@ class InstanceRecord:
     socket: str | None = None
     """The Unix socket on which the engine listens, in place of a port."""
     engine_version: str | None = None
+    engine_slots: int | None = None
     context: int | None = None
     """As the engine gave it at its last start."""
     probe: Probe | None = None
@@ -109,6 +110,11 @@ class InstanceRecord:
         return self.probe is not None and self.probe.provisional
 
     @property
+    def slots(self) -> int:
+        spec = self.assignment.spec
+        return min(spec.capacity, self.engine_slots) if self.engine_slots else spec.slots
+
+    @property
     def stale_adapters(self) -> list[str]:
         """The names of the adapters that the running engine does not have as its spec says."""
         wanted = self.assignment.spec.loras
@@ -132,6 +138,7 @@ class InstanceRecord:
     def set_started(self, started: Started) -> None:
         self.serving, self.engine_version, self.probe = True, started.version, started.probe
         self.context, self.adapter_rank = started.context, started.adapter_rank
+        self.engine_slots = started.slots
 
     def set_adapter(self, name: str, source: str | None, error: str | None) -> None:
         if before := self.adapters.pop(name, None):

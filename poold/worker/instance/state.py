@@ -260,7 +260,7 @@ class InstanceState(ABC):
         if self.step or winding_down or self._halting:
             self.slots.batch.keep_at_most(0)
         can_serve = self.phase is Phase.ACTIVE and not (self.span.lost or self.record.assignment.follows)
-        self.slots.set(is_open=can_serve and not closed, capacity=self.spec.slots)
+        self.slots.set(is_open=can_serve and not closed, capacity=self.record.slots)
 
     @abstractmethod
     def _load_changed(self) -> None: ...
