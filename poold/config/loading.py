@@ -1,6 +1,5 @@
 """Finds and reads the config file, and completes it from the environment and the command line."""
 
-import codecs
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -65,13 +64,11 @@ def _is_there(file: Path) -> bool:
 
 def read_toml(file: Path) -> dict[str, Any]:
     try:
-        data = file.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
+        text = file.read_text("utf-8-sig")
     except OSError as error:
         raise StartupError(f"{file}: {error.strerror}. Give --config the path of a TOML file.") from None
     except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
+        line = error.object[: error.start].count(b"\n") + 1
         raise StartupError(f"{file}: line {line} is not UTF-8. Save the file as UTF-8.") from None
     try:
         return tomllib.loads(text)

@@ -1,6 +1,5 @@
 """Reads trace files as people and spreadsheets save them. Whatever is wrong is named with its line."""
 
-import codecs
 import csv
 import gzip
 import math
@@ -38,11 +37,10 @@ def read_lines(path: Path) -> list[str]:
         raise TraceError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
     if data.startswith(b"PK\x03\x04"):
         raise TraceError(f"{path} is a workbook or an archive. Save the trace as CSV.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
+        line = error.object[: error.start].count(b"\n") + 1
         raise TraceError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
     return re.split(r"\r\n?|\n", text.rstrip("\x1a"))
 

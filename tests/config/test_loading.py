@@ -55,7 +55,7 @@ def test_the_defaults(load):
     assert {table: {key: written[table][key] for key in keys} for table, keys in expected.items()} == expected
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_file_reads_the_same_however_it_was_saved(load, encoding, newline):
     config = load(SAMPLE.replace("\n", newline).encode(encoding))
@@ -91,6 +91,7 @@ def test_a_file_reads_the_same_however_it_was_saved(load, encoding, newline):
         ("[node]\nid = \u201cbox\u201d", "curly quotes"),
         ("router:\n  port: 8000\n", "looks like YAML"),
         ("[node]\nid = 'caf\xe9'".encode("latin-1"), "line 2 is not UTF-8"),
+        ("[node]".encode("utf-16"), "line 1 is not UTF-8. Save the file as UTF-8"),
         ("[worker]\nengine_ports = [9000, 8000]", "the first and the last port"),
         ("[worker]\ngpu_ports = { base_prot = 1 }", "Did you mean 'base_port'?"),
         ("[worker]\nreserve_gib = nan", "worker.reserve_gib"),

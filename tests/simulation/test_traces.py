@@ -30,7 +30,6 @@ def read(tmp_path):
     [
         PLAIN,
         PLAIN.encode("utf-8-sig"),
-        PLAIN.encode("utf-16"),
         gzip.compress(PLAIN.encode(), mtime=0),
         PLAIN.replace("\n", "\r\n"),
         PLAIN.replace("\n", "\r"),
@@ -72,6 +71,7 @@ def test_arrivals_as_people_save_them(read, content):
         ("time,model\n1900000000000,a\n", "line 2: time must be seconds, and not milliseconds"),
         ('{"role": "Router", "queue_s": 0}\n', "line 1: this is no entry"),
         ("time,model\n1,é\n".encode("latin-1"), "line 2: this is not UTF-8"),
+        (PLAIN.encode("utf-16"), "line 1: this is not UTF-8"),
         (b"PK\x03\x04...", "Save the trace as CSV"),
         (gzip.compress(PLAIN.encode(), mtime=0)[:-9], "cannot be read"),
         ("model,start_s,rate_per_s\na,0,1\n", "--window-s"),
