@@ -47,8 +47,8 @@ def with_target(command: CommandFunction) -> Callable[..., None]:
     ) -> None:
         await command(_target(config_path, url, admin_key), screen, **rest)
 
-    click.option("--admin-key", metavar="KEY", help="Default: $POOLD_ADMIN_KEY, else the config's.")(aimed)
-    click.option("--url", metavar="URL", help="The router. Default: $POOLD_URL, else the config's.")(aimed)
+    click.option("--admin-key", metavar="KEY", help="Default: that of --config, $POOLD_ADMIN_KEY, the config's.")(aimed)
+    click.option("--url", metavar="URL", help="The router. Default: that of --config, $POOLD_URL, the config's.")(aimed)
     return on_this_host(aimed)
 
 
@@ -112,11 +112,10 @@ async def follow(screen: Screen, poll: Callable[[], Awaitable[None]], every_s: f
 
 
 def _target(config_path: str | None, url: str | None, admin_key: str | None) -> PoolAddress:
-    return PoolAddress(
-        url=url or os.environ.get("POOLD_URL"),
-        admin_key=admin_key or os.environ.get("POOLD_ADMIN_KEY", "").strip(),
-        config_path=config_path,
-    )
+    """Any flag wins over the environment, so a pool that --config names is not taken for the one in the variables."""
+    if not config_path:
+        url, admin_key = url or os.environ.get("POOLD_URL"), admin_key or os.environ.get("POOLD_ADMIN_KEY", "").strip()
+    return PoolAddress(url=url, admin_key=admin_key, config_path=config_path)
 
 
 @contextmanager

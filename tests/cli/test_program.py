@@ -113,3 +113,18 @@ async def test_bash_completes_commands_and_the_pools_names(nodes, tmp_path):
     ran = subprocess.run(["bash", "-c", script], env=env, capture_output=True, text=True)
 
     assert ran.stdout.splitlines() == ["models", "show set stop sleep", "org/qwen"], ran.stderr
+
+
+async def test_a_file_that_a_flag_names_wins_over_the_variables(nodes):
+    meant = await nodes("meant", router={"admin_key": "its-key"})
+    other = await nodes("other", router={"admin_key": "other-key"})
+    env, flag = {"POOLD_URL": other.url(), "POOLD_ADMIN_KEY": "other-key"}, ("--config", meant.config_file)
+
+    assert (await poold(None, "reload", "--json", *flag, env=env)).json["node_id"] == "meant"
+    assert (await poold(None, *flag, "workers", env=env)).row("meant")
+    assert (await poold(None, "workers", *flag, "--url", meant.url(), env=env)).row("meant")
+    assert (await poold(meant, "workers", env=env)).row("other")
+
+    del meant.config["router"]["admin_key"]
+    meant.write_config()
+    assert (await poold(None, "workers", *flag, env=env | {"POOLD_ADMIN_KEY": "its-key"})).row("meant")
