@@ -33,7 +33,7 @@ from poold.net.tls import Certificate, server_tls
 from poold.router.router import Router
 from poold.telemetry.audit import AuditLog
 from poold.telemetry.logs import set_style
-from poold.util.tasks import cancel
+from poold.util.tasks import cancel, first_of, set_within
 from poold.worker.verify.trial import verify
 from poold.worker.worker import Worker
 
@@ -301,13 +301,18 @@ class Daemon:
     async def _shut_down(self, mode: StopMode) -> None:
         engines = "stop" if mode is StopMode.WITH_ENGINES else "stay up for the next poold"
         log.info("Stopping once the requests in flight have finished. The engines %s.", engines)
-        self._listeners.stop_accepting()
+        self._listeners.stop_accepting(takes_orders=bool(self.worker and self.worker.followers))
         await self._running.end_batch_work()
         timeout_s = self.config.node.drain_timeout_s
         self._notifier.stopping(timeout_s + self.config.worker.stop_timeout_s + _CLOSING_S)
-        await asyncio.gather(
-            self._listeners.drain(timeout_s, self._stop_now, is_followed=mode is not StopMode.WITH_ENGINES),
+        ends_engines = mode is StopMode.WITH_ENGINES
+        drains: list[Awaitable[object]] = [
+            self._listeners.drain(timeout_s, self._stop_now, is_followed=not ends_engines),
             self._predecessors.drain(timeout_s, self._stop_now),
-        )
-        if mode is StopMode.WITH_ENGINES:
+        ]
+        if ends_engines:
+            drains.append(first_of(self._running.drain_groups(), set_within(self._stop_now, timeout_s)))
+        await asyncio.gather(*drains)
+        await self._listeners.close_for_requests()
+        if ends_engines:
             await self._running.stop_engines()

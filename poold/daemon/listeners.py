@@ -116,10 +116,11 @@ class Listeners:
             for listener in self._listeners.values():
                 listener.close_idle(_QUIET_WHILE_DRAINING_S)
 
-    def stop_accepting(self) -> None:
+    def stop_accepting(self, *, takes_orders: bool) -> None:
+        """A worker that `takes_orders` from another stays reachable, and only refuses requests."""
         for role in self.traffic.keys() & self._listeners.keys():
-            if role is Role.WORKER and role in self.held_at:
-                # A router's probe would hang in a held socket, and the router would give up the requests in flight.
+            # A router's probe would hang in a held socket, and the router would give up the requests in flight.
+            if role is Role.WORKER and (takes_orders or role in self.held_at):
                 self.traffic[role].refusing = True
             else:
                 self._listeners[role].stop_accepting()
@@ -131,7 +132,8 @@ class Listeners:
             lingers = is_followed or role in self.held_at
             await self.traffic[role].drain(timeout_s, hurry, lambda: lingers and self._listeners[role].has_clients())
 
-        serving = [role for role in self.traffic if role in self._listeners]
-        await asyncio.gather(*map(drain, serving))
-        for role in serving:
+        await asyncio.gather(*map(drain, self.traffic.keys() & self._listeners.keys()))
+
+    async def close_for_requests(self) -> None:
+        for role in self.traffic.keys() & self._listeners.keys():
             await self._listeners[role].close()

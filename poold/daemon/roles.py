@@ -160,6 +160,14 @@ class Roles:
         if self.worker:
             self.worker.supervisor.hand_over(successor)
 
+    async def drain_groups(self) -> None:
+        """Wait for the requests that other hosts are running on engines of this one."""
+        if self.worker and self._link and self.worker.followers:
+            # Otherwise the manager would place the groups' replacements here.
+            self.worker.take_no_work()
+            await self._link.report_now(_MANAGER_TIMEOUT_S)
+            await asyncio.gather(*(each.drain() for each in self.worker.followers))
+
     async def stop_engines(self) -> None:
         if self.worker and self._link:
             await cancel(self._reporting)

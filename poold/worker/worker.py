@@ -42,6 +42,7 @@ from poold.worker.drivers.engine import EngineDriver
 from poold.worker.drivers.headless import HeadlessDriver
 from poold.worker.drivers.remote import RemoteDriver
 from poold.worker.drivers.spawner import meeting_of
+from poold.worker.group.follower import GroupFollower
 from poold.worker.instance.context import DriverContext
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.lifecycle import Phase
@@ -145,6 +146,14 @@ class Worker:
         self._base = evolve(self._base, engines=engines)
         self.on_change()
 
+    @property
+    def followers(self) -> list[GroupFollower]:
+        """The parts of instances that another host leads."""
+        return [each.span for each in self.supervisor.instances.values() if isinstance(each.span, GroupFollower)]
+
+    def take_no_work(self) -> None:
+        self._base = evolve(self._base, problem=f"{self.config.node.id} is stopping.")
+
     async def halt(self) -> None:
         async with self._admission:
             self._base = evolve(self._base, leaving=True)
@@ -174,7 +183,7 @@ class Worker:
         return evolve(
             self._base,
             gpu_info=self.monitor.in_service,
-            problem=self.monitor.problem,
+            problem=self.monitor.problem or self._base.problem,
             instances=self.supervisor.reports(),
             labels=self.config.worker.labels,
             runtimes=self._context.catalog.runtimes(),

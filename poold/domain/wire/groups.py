@@ -60,6 +60,8 @@ class MemberState:
     """Another start would fail in the same way."""
     yield_to: Level | None = None
     """Its host needs the instance to go to this level."""
+    is_stopping: bool = False
+    """Its poold is stopping, and waits for rank 0 to finish its requests and to end the group."""
     has_ram: bool = True
     """Its host has the RAM for level 1."""
     rivals_idle_s: float | None = field(default=None, eq=False)

@@ -22,6 +22,8 @@ from poold.worker.scheduling.ledger import Occupant
 
 _HOLDING = (*RISING, Phase.ACTIVE, Phase.FALLING_ASLEEP, Phase.ASLEEP)
 _HAS_RISEN = (Stage.AWAKE, Stage.YIELD, Stage.ASLEEP)
+# A host that is stopping gives up on a silent rank 0 sooner, since that may have stopped too.
+_SILENCE_WHILE_STOPPING_S = 5
 
 
 class GroupFollower(GroupSpan):
@@ -37,6 +39,7 @@ class GroupFollower(GroupSpan):
         """With the epoch in which it happened."""
         self._fetching: asyncio.Task[object] | None = None
         self._fetch_detail: str | None = None
+        self._is_stopping = False
         self._tasks = Tasks()
 
     @restart_on_error
@@ -51,6 +54,15 @@ class GroupFollower(GroupSpan):
                     self._instance.reconsider()
         finally:
             await self._tasks.close()
+
+    async def drain(self) -> None:
+        """Return once rank 0 needs this engine no more. Only rank 0 knows of the group's requests."""
+        self._is_stopping = True
+        self._changes.announce()
+        while self._order.stage is not Stage.DOWN and self._now() - self._heard_at < _SILENCE_WHILE_STOPPING_S:
+            if self._instance.phase in (Phase.FAILED, Phase.STOPPED):
+                return
+            await self._changes.next(EXCHANGE_EVERY_S)
 
     async def take(self, order: MemberOrder) -> MemberState:
         """If rank 0 knows the reply already, this waits a while for a change."""
@@ -199,6 +211,7 @@ class GroupFollower(GroupSpan):
             error_code=error.code if error else MemberState().error_code,
             is_final=isinstance(error, EngineFailure) and error.retry is not Retry.SOON,
             yield_to=self._yield_to,
+            is_stopping=self._is_stopping,
             has_ram=own is None or ledger.lightest_sleep(own) is Level.SLEEP_1,
             rivals_idle_s=min(
                 (0 if each.busy else min(self._now() - each.last_used, 1e9) for each in rivals), default=None

@@ -52,6 +52,7 @@ class GroupLeader(GroupSpan):
         """The highest rank that has been told to begin its start or its wake."""
         self._replies: dict[int, tuple[MemberOrder, MemberState, float]] = {}
         self._yielded_in: float | None = None
+        self._winding_down_since: float | None = None
         self._run, self._sequence = secrets.token_hex(6), itertools.count(1)
 
     @restart_on_error
@@ -169,6 +170,8 @@ class GroupLeader(GroupSpan):
         before, self._replies[rank] = self._state_of(rank), (order, state, self._now())
         if order.stage is Stage.DOWN:
             return
+        if state.is_stopping:
+            self._wind_down(host)
         if state.error:
             retry = Retry.NEVER if state.is_final else Retry.SOON
             self._lose(EngineFailure(f"Its member on {host} failed. {state.error}", retry, state.error_code))
@@ -183,6 +186,13 @@ class GroupLeader(GroupSpan):
             instance.ask(level, f"to make room on {host}")
         if state != before or self._scheduler.contended:
             self._scheduler.kick()
+
+    def _wind_down(self, host: str) -> None:
+        """Retiring lets the running requests finish, but refuses the queue. So those that wait already go first."""
+        instance, oldest = self._instance, self._instance.slots.oldest
+        self._winding_down_since = self._winding_down_since or self._now()
+        if not instance.record.leaving and (oldest is None or oldest > self._winding_down_since):
+            instance.retire(f"{host} is stopping")
 
     def _lose(self, failure: EngineFailure) -> None:
         self.lost = self.lost or failure

@@ -1,10 +1,13 @@
 import asyncio
+import signal
+
+import pytest
 
 from tests.support.cluster import held_on, named, power_off, quick
 from tests.support.commands import poold
 from tests.support.stand_ins.model_folders import LLAMA_70B, LLAMA_70B_BYTES, model_folder
-from tests.support.stand_ins.spanning import is_up, sleeps_restarts_and_recovers
-from tests.support.waiting import until
+from tests.support.stand_ins.spanning import is_up, pids_in, sleeps_restarts_and_recovers
+from tests.support.waiting import alive, until
 
 ONE_GPU = {"worker": {"simulated_gpus": [24]}, "sleep": {"min_awake_s": 0}}
 
@@ -52,6 +55,45 @@ async def test_it_moves_as_a_whole_and_waits_if_hosts_are_too_few(nodes):
     await poold(head, "workers", "undrain", "w2")
     assert (await head.chat("wide")).text
     assert hosts_in(await head.model_when("wide", is_up)) == ["w2", "w3"]
+
+
+@pytest.mark.parametrize("stopping", [["w1"], ["w2"], ["w1", "w2"]])
+async def test_any_member_that_is_stopped_lets_the_running_and_the_queued_requests_finish(nodes, stopping):
+    head, *workers = await nodes.cluster(**quick(**ONE_GPU, node={"drain_timeout_s": 600}))
+    await head.register("wide", hosts=2, memory_gib=8, capacity=1)
+    model = await head.model_when("wide", is_up)
+    expected = (await head.chat("wide", max_tokens=30)).text
+    running = await (await head.stream("wide", max_tokens=30, fake={"hold_after": 1})).read(1)
+    queued = asyncio.create_task(head.chat("wide", max_tokens=30, fake={"token_ms": 130}))
+    await workers[0].instance_when("wide", queued_requests=1)
+
+    for node in (named(workers, name) for name in stopping):
+        node.process.send_signal(signal.SIGTERM)
+        await until(lambda node=node: "Stopping once the requests" in node.log)
+    await head.release(model["instances"][0])
+
+    assert (await running.rest()).text == expected and running.done
+    assert (await queued).text == expected
+    assert [await named(workers, name).exit() for name in stopping] == [0] * len(stopping)
+    await until(lambda: not any(map(alive, pids_in(model))))
+    assert await head.events("crashed") == []
+    for name in stopping:
+        await named(workers, name).start()
+    assert (await head.chat("wide", max_tokens=30)).text == expected
+
+
+@pytest.mark.parametrize("ends_by", ["its timeout", "a second signal"])
+async def test_a_member_does_not_wait_for_a_request_without_bound(nodes, ends_by):
+    timeout_s = 0.5 if ends_by == "its timeout" else 600
+    head, _, second = await nodes.cluster(**ONE_GPU, node={"drain_timeout_s": timeout_s})
+    await head.register("wide", hosts=2, memory_gib=8)
+    held = await (await head.stream("wide", fake={"hold_after": 1})).read(1)
+
+    second.process.send_signal(signal.SIGTERM)
+    await until(lambda: "Stopping once the requests" in second.log)
+
+    assert await second.exit(None if ends_by == "its timeout" else signal.SIGTERM) == 0
+    held.close()
 
 
 async def test_a_plan_says_how_many_hosts_a_model_needs(nodes, tmp_path):
