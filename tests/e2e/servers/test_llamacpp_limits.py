@@ -1,6 +1,8 @@
 """What a real llama-server has room for, and what poold says of it."""
 
 import asyncio
+import os
+import signal
 
 import psutil
 import pytest
@@ -8,7 +10,7 @@ import pytest
 from poold.engines.flags import value_of
 from tests.support.pool import say
 from tests.support.programs import program
-from tests.support.stand_ins.tiny_gguf import write_model
+from tests.support.stand_ins.tiny_gguf import write_encoder, write_model
 from tests.support.waiting import until
 
 
@@ -16,9 +18,9 @@ from tests.support.waiting import until
 def serve(nodes, tmp_path):
     server = program("llama-server", "run scripts/install-llama-cpp")
 
-    async def start(context=2048, command=(), host_env=None, **fields):
+    async def start(context=2048, command=(), host_env=None, write=write_model, **fields):
         node = await nodes(llamacpp={"command": [server, "--threads", "1", *command]}, env=host_env or {})
-        path = write_model(tmp_path / "m.gguf", context=context)
+        path = write(tmp_path / "m.gguf", context=context)
         await node.register("m", fake=False, model_path=str(path), **fields)
         return node
 
@@ -63,6 +65,19 @@ async def test_every_input_within_the_context_gets_its_vector(serve, given):
     assert too_long.status == 400 and "context" in too_long["error"]["message"]
 
 
+@pytest.mark.parametrize(("args", "context"), [([], 2048), (["-ub", "1024"], 1024)])
+async def test_an_encoder_keeps_its_slots_and_takes_the_context_that_is_listed(serve, args, context):
+    async def embed(tokens):
+        return await node.post("/v1/embeddings", {"model": "m", "input": "a " * (tokens - 2)})
+
+    node = await serve(write=write_encoder, args=["--embeddings", *args])
+    assert (await node.get("/v1/models"))["data"][0]["max_model_len"] == context
+    assert (await node.instance("m"))["capacity"] == 4
+    sizes = [602, context, 900, 1000]
+    assert [reply["usage"]["prompt_tokens"] for reply in await asyncio.gather(*map(embed, sizes))] == sizes
+    assert (await embed(context + 1)).status == 400
+
+
 @pytest.mark.parametrize(
     ("path", "stream", "limit"),
     [
@@ -102,6 +117,15 @@ async def test_requests_that_fit_together_run_together_and_the_others_wait(serve
     await long.read(200)
     assert not waiting.done()
     long.close()
+    assert (await waiting).status == 200
+
+
+async def test_a_request_that_waits_for_room_outlives_a_crash(serve):
+    node = await serve(context=65_536)
+    long = await (await node.stream("m")).read(2)
+    waiting = asyncio.create_task(node.chat("m", max_tokens=5))
+    os.kill((await node.instance_when("m", inflight_requests=2))["pid"], signal.SIGKILL)
+    assert (await long.rest()).errors
     assert (await waiting).status == 200
 
 

@@ -34,11 +34,15 @@ def write_model(path, *, context=512, tensors_per_file=0):
     for name, tensor in _weights(len(vocabulary), len(unspoken)).items():
         writer.add_tensor(f"{name}.weight", tensor.astype(np.float32))
     first = writer.format_shard_names(path)[0]
+    _write(writer)
+    return first
+
+
+def _write(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return first
 
 
 def _weights(tokens, unspoken):
@@ -55,3 +59,31 @@ def _weights(tokens, unspoken):
         weights[f"blk.{layer}.ffn_down"] = normal(0, 0.2, (WIDTH, 2 * WIDTH))
         weights |= {f"blk.{layer}.{name}_norm": np.ones(WIDTH) for name in ("attn", "ffn")}
     return weights
+
+
+def write_encoder(path, *, context):
+    """A BERT model, which has no cache. Each "a " is one token."""
+    writer = gguf.GGUFWriter(path, "bert")
+    writer.add_context_length(context)
+    writer.add_embedding_length(WIDTH)
+    writer.add_block_count(1)
+    writer.add_feed_forward_length(WIDTH)
+    writer.add_head_count(HEADS)
+    writer.add_layer_norm_eps(1e-12)
+    writer.add_causal_attention(False)
+    writer.add_pooling_type(gguf.PoolingType.MEAN)
+    vocabulary = [*(f"[{number}]" for number in range(104)), "▁a"]
+    writer.add_tokenizer_model("bert")
+    writer.add_token_list(vocabulary)
+    writer.add_token_type_count(2)
+
+    normal = np.random.default_rng(0).normal
+    rows = {"token_embd": len(vocabulary), "token_types": 2, "position_embd": context}
+    layer = [f"blk.0.{name}" for name in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_up", "ffn_down")]
+    norms = ["token_embd_norm", "blk.0.attn_output_norm", "blk.0.layer_output_norm"]
+    weights = {f"{name}.weight": (count, WIDTH) for name, count in (rows | dict.fromkeys(layer, WIDTH)).items()}
+    weights |= {f"{name}.weight": WIDTH for name in norms} | {f"{name}.bias": WIDTH for name in norms + layer}
+    for name, shape in weights.items():
+        writer.add_tensor(name, normal(0, 0.2, shape).astype(np.float32))
+    _write(writer)
+    return path
