@@ -57,8 +57,7 @@ async def until_ready(
                     moved_at = time.monotonic()
                 stuck = time.monotonic() - moved_at > _PENDING_TIMEOUT_S
                 # The pool is about to go back to the last spec that ran, and then says why.
-                awaits_rollback = model.is_on_trial and model.status is not ModelStatus.RUNNING
-                if (failed and not awaits_rollback) or stuck or _is_ready(model, old) or time.monotonic() > deadline:
+                if (failed and not model.is_on_trial) or stuck or _is_ready(model, old) or time.monotonic() > deadline:
                     break
                 report(f"{model.alias}: {_doing(model)}")
             await asyncio.sleep(_POLL_S)

@@ -208,11 +208,12 @@ class Roles:
         archive, url = Archive(self._config.state_dir / ARCHIVE_FILE), self.urls[Role.MANAGER]
         for each in (stack, self._lead):
             each.push_async_callback(archive.close)
-        self.manager = manager = Manager(self._config, store, self._network, url, self._worker_at, archive)
+        self.manager = manager = Manager(
+            self._config, store, self._network, url, self._worker_at, archive, self._serve_batches
+        )
         manager.events.restore(await archive.open())
         manager.events.listeners.append(archive.add)
         self._monitoring.watch_manager(manager)
-        manager.on_term = self._serve_batches
         running = asyncio.create_task(manager.run())
         for each in (stack, self._lead):
             each.push_async_callback(cancel, running)

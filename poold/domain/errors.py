@@ -2,9 +2,11 @@
 
 import logging
 import os
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import Any, Self
 
+from poold.domain.checks import did_you_mean, shown
 from poold.util.errors import ExpectedError, is_shortage
 
 log = logging.getLogger(__name__)
@@ -130,6 +132,10 @@ def shortage(cause: BaseException, code: Code = Code.WORKER_BUSY) -> PoolError:
 
 def invalid(message: str, param: str | None = None) -> PoolError:
     return PoolError(Code.INVALID_REQUEST, message, param=param)
+
+
+def no_such(kind: str, name: str, known: Iterable[str]) -> PoolError:
+    return PoolError(Code.NOT_FOUND, f"There is no {kind} {shown(name)}.{did_you_mean(name, known)}")
 
 
 def as_pool_error(error: Exception, request_id: str | None = None) -> PoolError:

@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from poold.config.schema import Config
-from poold.domain.errors import Code, PoolError
 from poold.domain.wire import messages as m
 from poold.domain.wire import operations as ops
 from poold.domain.wire.protocol import FEATURES_OF_0_1, PROTOCOL, ManagerProtocol
@@ -24,7 +24,7 @@ from poold.manager.cluster.controller import Controller
 from poold.manager.cluster.membership import Membership
 from poold.manager.cluster.timeline import Timeline
 from poold.manager.state.definitions import merge
-from poold.manager.state.registry import Registry
+from poold.manager.state.registry import Change, Registry
 from poold.store.archive import Archive
 from poold.store.base import Store
 from poold.telemetry.events import EventFeed
@@ -41,41 +41,36 @@ class Leader(ops.Service):
         term: Term,
         events: EventFeed,
         connect: Callable[[str, str], ops.Peer],
-        archive: Archive | None = None,
+        archive: Archive,
     ) -> None:
         super().__init__()
         self._archive = archive
-        self._timeline = Timeline(archive.add if archive else lambda _: None)
+        self._timeline = Timeline(archive.add)
         self._config = config
+        self._term = term
+        self._closing = ExitStack()
         self._events = events
         self._connect = connect
         self.tasks = Tasks()
         """These end with the term."""
-        self.registry = Registry(store, self.tasks)
-        self.controller = Controller(config, term, self.registry, events, connect, self.tasks)
-        self.controller.fleet.on_instances = self._timeline.follow
+        self.registry = Registry(store, self.tasks, self._follow, lambda rows: self._spending.add(rows))
         events.listeners.append(self._timeline.explain)
 
     async def start(self) -> None:
-        registry, controller = self.registry, self.controller
+        registry, events, tasks = self.registry, self._events, self.tasks
         await registry.load()
-        membership = Membership(self._config, registry, controller, self._events, self._connect, self.tasks)
-        self._membership = membership
-        self.models = models = Models(registry, controller, self._events)
-        self._spending = spending = Spending(registry, self._events)
-        gateway = Access(registry, controller.fleet, spending)
-        await spending.load(gateway.policy().quotas)
-        self._serve(membership, models, Fanout(controller, models, self._archive), gateway)
-
-        def publish_policy(_: str = "") -> None:
-            controller.feed.set_policy(policy := gateway.policy())
-            spending.set_quotas(policy.quotas)
-
-        registry.models.on_change = lambda alias: controller.mark_due([alias])
-        registry.workers.on_change = membership.follow_record
-        registry.keys.on_change = registry.access.on_change = registry.splits.on_change = publish_policy
-        registry.teams.on_change, registry.on_usage = publish_policy, spending.add
-        publish_policy()
+        self.controller = controller = Controller(
+            self._config, self._term, registry, events, self._connect, tasks, self._timeline, self._reconciled
+        )
+        self._closing.callback(controller.feed.close)
+        self._membership = membership = Membership(registry, controller, events, self._connect, tasks)
+        self.models = Models(registry, controller, events)
+        self._spending = Spending(registry, events)
+        self._access = Access(registry, controller, self._spending)
+        self._updates = Updates(registry, controller, self.models, membership.list_workers, events, tasks)
+        await self._spending.load(self._access.policy().quotas)
+        self._serve()
+        self._publish_policy()
         # A large submission is stored in several steps, and the last leader may have died between them.
         registry.edit_later(lambda: merge(registry, registry.submissions, time.time())[0])
         controller.mark_all_due()
@@ -95,21 +90,39 @@ class Leader(ops.Service):
         return await super().call(operation, request)
 
     def reconfigure(self, config: Config) -> None:
-        self.controller.config = self._membership.config = config
+        self.controller.config = config
         self.controller.mark_all_due()
 
     async def close(self) -> None:
-        self.controller.feed.close()
+        self._closing.close()
         await self.tasks.close()
         self._events.listeners.remove(self._timeline.explain)
         self._timeline.close()
 
-    def _serve(self, membership: Membership, models: Models, fanout: Fanout, gateway: Access) -> None:
+    def _follow(self, change: Change) -> None:
+        registry = self.registry
+        if change.table is registry.models:
+            self.controller.mark_due([change.key])
+        elif change.table is registry.workers:
+            self._membership.drains.follow_record(change.key)
+        elif any(change.table is each for each in (registry.keys, registry.access, registry.splits, registry.teams)):
+            self._publish_policy()
+
+    def _reconciled(self, alias: str) -> None:
+        self._updates.note_change(alias)
+
+    def _publish_policy(self) -> None:
+        self.controller.feed.set_policy(policy := self._access.policy())
+        self._spending.set_quotas(policy.quotas)
+
+    def _serve(self) -> None:
+        membership, models, gateway = self._membership, self.models, self._access
+        fanout = Fanout(self.controller, models, self._archive)
         self.on(ops.REGISTER_WORKER, membership.register)
         self.on(ops.HEARTBEAT, membership.heartbeat)
         self.on(ops.LIST_WORKERS, membership.list_workers)
-        self.on(ops.DRAIN_WORKER, membership.drain)
-        self.on(ops.UNDRAIN_WORKER, membership.undrain)
+        self.on(ops.DRAIN_WORKER, membership.drains.drain)
+        self.on(ops.UNDRAIN_WORKER, membership.drains.undrain)
         self.on(ops.FORGET_WORKER, membership.forget)
         self.on(ops.SUBMIT, Submissions(self.registry, self.controller).submit)
         self.on(ops.GET_PROTOCOL, _state_protocol)
@@ -153,12 +166,11 @@ class Leader(ops.Service):
         self.on(ops.DEMAND, self._demand)
         self.on(ops.LIST_EVENTS, self._list_events)
         self.on(ops.GET_OVERVIEW, Overview(self, self.controller, self.tasks).get)
-        updates = Updates(self.registry, self.controller, models, membership.list_workers, self._events, self.tasks)
-        self.on(ops.GET_POOL, updates.get)
+        self.on(ops.GET_POOL, self._updates.get)
         self.on(ops.PLAN_CHANGE, models.plan_change)
-        self.on(ops.PLAN_DRAIN, membership.plan_drain)
+        self.on(ops.PLAN_DRAIN, membership.drains.plan)
         self.on(ops.SEARCH_EVENTS, self._search_events)
-        self.on(ops.GET_TIMELINE, lambda query: self._stored().timeline(query))
+        self.on(ops.GET_TIMELINE, self._archive.timeline)
 
     async def _watch_routes(self, query: RouteQuery) -> RouteUpdate:
         with self.controller.older.during_poll(query):
@@ -173,12 +185,7 @@ class Leader(ops.Service):
         return m.EventList(self._events.after(query.after, query.limit))
 
     async def _search_events(self, search: EventSearch) -> m.EventList:
-        return m.EventList(await self._stored().events(search))
-
-    def _stored(self) -> Archive:
-        if self._archive is None:
-            raise PoolError(Code.NOT_FOUND, "This manager was made without an archive, so it stores no history.")
-        return self._archive
+        return m.EventList(await self._archive.events(search))
 
 
 async def _state_protocol(_: m.Nothing) -> ManagerProtocol:

@@ -33,14 +33,14 @@ class Manager:
         network: Network,
         url: str,
         connect: Callable[[str, str], Peer],
-        archive: Archive | None = None,
+        archive: Archive,
+        extend: Callable[[Leader], None],
     ) -> None:
-        """`connect` gives the worker with an id and a URL."""
+        """`connect` gives the worker with an id and a URL. `extend` adds to each leader, before it serves."""
         self.events = EventFeed()
         self.leader: Leader | None = None
         self.has_led = asyncio.Event()
-        self.on_term: Callable[[Leader], None] = lambda _: None
-        """Lets other parts of the daemon add operations and tasks to each leader, before it serves."""
+        self._extend = extend
         self._archive = archive
         self._config = config
         self._store = store
@@ -56,7 +56,7 @@ class Manager:
             leader = Leader(self._config, self._store, term, self.events, self._connect, self._archive)
             try:
                 await leader.start()
-                self.on_term(leader)
+                self._extend(leader)
                 self.leader = leader
                 leader.reconfigure(self._config)  # A reload may have come while it started.
                 self.has_led.set()
@@ -97,16 +97,13 @@ class Manager:
             # The caller was not cancelled. The term ended, and that cancelled the work.
             raise _no_leader(in_doubt=True) from None
 
-    def api(
-        self, record: AuditSink, more: MoreRoutes | None = None, wrap: Callable[[Peer], Peer] = lambda peer: peer
-    ) -> web.Application:
+    def api(self, record: AuditSink, more: MoreRoutes, wrap: Callable[[Peer], Peer]) -> web.Application:
         guard = cluster_guard(self._config.token, self._config.address_of(Role.MANAGER)[0])
         api = Api(Role.MANAGER, record)
         api.add_health()
         api.mount(ops.MANAGER, wrap(self), guard)
         api.mount(ops.MANAGER, wrap(_LocalPeer(self)), guard, _FORWARDED)
-        if more:
-            more(api, guard)
+        more(api, guard)
         return api.finish()
 
     def _leader_peer(self) -> Peer | None:

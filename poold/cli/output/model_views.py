@@ -37,7 +37,7 @@ def drains_of(workers: Sequence[WorkerView]) -> Iterator[Text]:
 
 
 def level_of(instance: InstanceReport) -> str:
-    level = _LEVELS.get(instance.sleep_level, instance.level_name.lower())
+    level = _LEVELS[instance.sleep_level]
     return level if instance.status is Status.RUNNING else instance.status.lower()
 
 

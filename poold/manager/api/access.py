@@ -21,7 +21,7 @@ from poold.domain.access import (
     without_keys,
 )
 from poold.domain.checks import did_you_mean, shown
-from poold.domain.errors import Code, PoolError, invalid
+from poold.domain.errors import Code, PoolError, invalid, no_such
 from poold.domain.quotas import KEY
 from poold.domain.splits import Split
 from poold.domain.wire import messages as m
@@ -29,13 +29,11 @@ from poold.domain.wire.routes import Policy
 from poold.domain.wire.spending import KeyChange
 from poold.manager.api.doubts import Doubts
 from poold.manager.api.spending import Spending
-from poold.manager.cluster.fleet import Fleet
-from poold.manager.state.definitions import check_not_from_a_file, holders_of
-from poold.manager.state.records import API, AccessRecord, SplitRecord, with_api
+from poold.manager.cluster.controller import Controller
+from poold.manager.state.definitions import check_not_from_a_file, holder_of, name_clash, put_by_api
+from poold.manager.state.records import AccessRecord
 from poold.manager.state.registry import Change, Registry
 
-MAX_KEYS = 10_000
-MAX_SPLITS = 1_000
 # A page holds up the event loop for about a millisecond.
 _USAGE_PAGE_ROWS = 250
 _ROUTERS = "routers"
@@ -44,10 +42,10 @@ _YEAR_10000_S = 253_402_300_800
 
 
 class Access:
-    def __init__(self, registry: Registry, fleet: Fleet, spending: Spending) -> None:
+    def __init__(self, registry: Registry, controller: Controller, spending: Spending) -> None:
         self._spending = spending
         self._registry = registry
-        self._fleet = fleet
+        self._controller = controller
 
     def policy(self) -> Policy:
         splits = {name: record.defined for name, record in self._registry.splits.items()}
@@ -71,8 +69,7 @@ class Access:
             if is_reserved(spec.name) or any(key.name == spec.name for key in keys.values()):
                 message = f"The name {spec.name!r} is taken. Revoke that key first, or choose another name."
                 raise PoolError(Code.ALIAS_EXISTS, message, param="name")
-            if len(keys) >= MAX_KEYS:
-                raise invalid(f"The pool already has {MAX_KEYS} keys. Revoke some first.")
+            keys.check_room()
             self._check_key(spec)
             yield keys.change(hash_key(secret), view)
 
@@ -131,23 +128,17 @@ class Access:
         registry = self._registry
 
         def plan() -> Iterable[Change]:
-            held = registry.splits.get(split.name)
-            if held and held.defined == split:
-                yield registry.splits.change(split.name, SplitRecord(defined=split, sources=with_api(held.sources)))
+            yield put_by_api(registry, registry.splits, split)
+            if (held := registry.splits.get(split.name)) and held.defined == split:
                 return
-            if held:
-                check_not_from_a_file(registry, split.name, held.sources)
-            elif len(registry.splits) >= MAX_SPLITS:
-                raise invalid(f"The pool already has {MAX_SPLITS} splits. Delete some first.")
-            for holder in holders_of(registry, split.name):
-                raise PoolError(Code.ALIAS_EXISTS, f"{split.name!r} already names {holder}. Choose another name.")
+            if clash := name_clash(registry, split):
+                raise clash
             for target in split.targets:
                 if target in registry.splits:
                     raise invalid(f"targets names the split {target!r}. Name that split's models instead.", "targets")
-                if target not in self._fleet.models() and not any(holders_of(registry, target)):
+                if target not in self._controller.fleet.models() and not holder_of(registry, target):
                     message = f"targets names {target!r}, which is no model.{did_you_mean(target, registry.models)}"
                     raise PoolError(Code.MODEL_NOT_FOUND, message, param="targets")
-            yield registry.splits.change(split.name, SplitRecord(defined=split, sources=(API,)))
 
         await registry.edit(plan)
         return split
@@ -162,9 +153,7 @@ class Access:
         splits = self._registry.splits
 
         def plan() -> Iterable[Change]:
-            if request.name not in splits:
-                raise _no_such("split", request.name, splits)
-            check_not_from_a_file(self._registry, request.name, splits[request.name].sources)
+            check_not_from_a_file(self._registry, request.name, splits.existing(request.name).sources)
             yield splits.change(request.name, None)
 
         await self._registry.edit(plan)
@@ -201,12 +190,8 @@ class Access:
     def _digest_of(self, name: str) -> str:
         digests = {key.name: digest for digest, key in self._registry.keys.items()}
         if name not in digests:
-            raise _no_such("key named", without_keys(name), digests)
+            raise no_such("key named", without_keys(name), digests)
         return digests[name]
 
     def _doubts(self) -> Doubts:
-        return Doubts(self._registry, self._fleet)
-
-
-def _no_such(kind: str, name: str, names: Iterable[str]) -> PoolError:
-    return PoolError(Code.NOT_FOUND, f"There is no {kind} {shown(name)}.{did_you_mean(name, names)}")
+        return Doubts(self._registry, self._controller)

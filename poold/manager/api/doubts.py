@@ -1,7 +1,7 @@
 """Warnings about definitions that are accepted, but will most likely not do what their owner meant."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from poold.domain.access import KeySpec
@@ -9,8 +9,7 @@ from poold.domain.checks import did_you_mean
 from poold.domain.models.spec import ModelSpec
 from poold.domain.quotas import Team
 from poold.domain.splits import Split
-from poold.manager.cluster.fleet import Fleet
-from poold.manager.scheduling.placement import Survey
+from poold.manager.cluster.controller import Controller
 from poold.manager.scheduling.timetable import Timetable
 from poold.manager.state.registry import Registry
 
@@ -20,12 +19,23 @@ _MOST_NAMED = 5
 class Doubts:
     """Make one for each reply, since it keeps the names that it has looked up."""
 
-    def __init__(
-        self, registry: Registry, fleet: Fleet, survey: Callable[[ModelSpec], Survey] = lambda _: Survey()
-    ) -> None:
-        self._survey = survey
+    def __init__(self, registry: Registry, controller: Controller) -> None:
         self._registry = registry
-        self._fleet = fleet
+        self._fleet = controller.fleet
+        self._surveyor = controller.surveyor
+
+    def about_model(self, spec: ModelSpec) -> Iterator[str]:
+        """For a definition from the API or from a file."""
+        if (record := self._registry.models.get(spec.alias)) and record.rolled_back and record.is_defined_as(spec):
+            yield record.rolled_back
+        yield from self.about_fallbacks(spec)
+        keys = () if spec.price else self._keys_that_count_cost
+        if key := next((key for key in keys if key.models is None or spec.alias in self._reached_by(key)), None):
+            yield f"{spec.alias!r} has no price, so it counts nothing against the cost budget of the key {key.name!r}."
+        if spec.awake_hours and spec.always_on:
+            yield f"{spec.alias!r} is always_on, so its awake_hours have no effect."
+        if (spec.awake_hours or spec.always_on) and (clash := self._timetable.clash(spec, time.time())):
+            yield clash
 
     def about_fallbacks(self, spec: ModelSpec) -> Iterator[str]:
         for name in spec.fallbacks:
@@ -33,21 +43,6 @@ class Doubts:
                 yield f"The fallback {name!r} of {spec.alias!r} is a split, and is skipped. Name that split's models."
             elif name not in self._registry.models and name not in self._specs:
                 yield f"The fallback {name!r} of {spec.alias!r} does not exist.{self._hint(name)}"
-
-    def about_hours(self, spec: ModelSpec) -> Iterator[str]:
-        if spec.awake_hours and spec.always_on:
-            yield f"{spec.alias!r} is always_on, so its awake_hours have no effect."
-        if (spec.awake_hours or spec.always_on) and (clash := self._timetable.clash(spec, time.time())):
-            yield clash
-
-    def about_rollback(self, spec: ModelSpec) -> Iterator[str]:
-        if (record := self._registry.models.get(spec.alias)) and record.rolled_back:
-            yield record.rolled_back
-
-    def about_price(self, spec: ModelSpec) -> Iterator[str]:
-        keys = () if spec.price else filter(self._counts_cost, self._registry.keys.values())
-        if key := next((key for key in keys if key.models is None or spec.alias in self._reached_by(key)), None):
-            yield f"{spec.alias!r} has no price, so it counts nothing against the cost budget of the key {key.name!r}."
 
     def about_split(self, split: Split) -> Iterator[str]:
         missing = [name for name in split.targets if name not in self._specs]
@@ -104,9 +99,13 @@ class Doubts:
         return {spec.alias for name in names if (spec := self._specs.get(name))}
 
     @cached_property
+    def _keys_that_count_cost(self) -> list[KeySpec]:
+        return [key for key in self._registry.keys.values() if self._counts_cost(key)]
+
+    @cached_property
     def _timetable(self) -> Timetable:
         specs = (each.spec for each in self._registry.models.values() if not each.stopped)
-        return Timetable(specs, self._survey, self._fleet.sites.values())
+        return Timetable(specs, self._surveyor.last, self._fleet.sites.values())
 
     @cached_property
     def _specs(self) -> dict[str, ModelSpec | None]:

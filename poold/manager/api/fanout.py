@@ -22,7 +22,7 @@ _ReplyT = TypeVar("_ReplyT")
 
 
 class Fanout:
-    def __init__(self, controller: Controller, models: Models, archive: Archive | None = None) -> None:
+    def __init__(self, controller: Controller, models: Models, archive: Archive) -> None:
         self._archive = archive
         self._controller = controller
         self._models = models
@@ -62,7 +62,7 @@ class Fanout:
         """Their workers by their ids. Only instances of a kept version count, since its secrets are known."""
         with suppress(PoolError):
             since = record.history[0].changed_at
-            periods = await self._archive.last_periods(record.spec.alias, since) if self._archive else ()
+            periods = await self._archive.last_periods(record.spec.alias, since)
             begun = {each.instance: each.worker_id for each in periods if each.activity != STOPPING}
             return dict(list(begun.items())[: max(record.spec.min_replicas, 1) * record.spec.hosts])
         return {}

@@ -20,14 +20,12 @@ from poold.domain.wire.views import ChangePlan
 from poold.manager.api.doubts import Doubts
 from poold.manager.api.plans import PLAN_SURVEY_S, Plans
 from poold.manager.cluster.controller import Controller
-from poold.manager.cluster.outcomes import adapter_problem
 from poold.manager.scheduling.placement import Survey, place
-from poold.manager.state.definitions import check_names_free, check_not_from_a_file, merge
+from poold.manager.state.definitions import check_not_from_a_file, merge, name_clash
 from poold.manager.state.records import API, ModelRecord, Pin, with_api
 from poold.manager.state.registry import Change, Registry
 from poold.telemetry.events import EventFeed
 
-MAX_MODELS = 20_000
 # A registration waits this long for the model's size. If the Hub is slower, a model that is too large is accepted, and
 # fails later.
 _QUICK_SURVEY_S = 3
@@ -42,32 +40,23 @@ class Models:
         self._plans = Plans(registry, controller)
 
     async def register(self, spec: ModelSpec) -> m.ModelView:
-        survey = await self._survey(spec, None)
-
-        def plan() -> Iterable[Change]:
+        def registered() -> ModelRecord:
             record = self._table.get(spec.alias)
             if record is None:
-                self._check_new(spec, survey)
-                record = ModelRecord(defined=spec, sources=(), created_at=time.time(), changed_by=CALLER.get())
-            elif record.defined != spec:
+                self._check_new(spec)
+                return ModelRecord(defined=spec, sources=(API,), created_at=time.time(), changed_by=CALLER.get())
+            if not record.is_defined_as(spec):
                 sources = " and ".join(self._registry.describe(record.sources))
                 message = f"{spec.alias!r} is already defined by {sources}, and this request to the API differs."
                 raise PoolError(
                     Code.ALIAS_EXISTS, f"{message} Change that model, or choose another alias.", param="alias"
                 )
-            yield self._table.change(spec.alias, evolve(record, sources=with_api(record.sources)))
+            return evolve(record, sources=with_api(record.sources))
 
-        await self._edit(spec.alias, "registered", plan)
-        return evolve(self.view(spec.alias), warnings=self._plans.warnings(spec, survey))
+        return await self._define("registered", registered)
 
     async def change(self, request: m.ModelChange) -> m.ModelView:
-        survey = await self._survey(self._changed(request).spec, self.record(request.alias).spec)
-
-        def plan() -> Iterable[Change]:
-            yield self._table.change(request.alias, self._checked(self._changed(request), survey))
-
-        await self._edit(request.alias, "changed", plan)
-        return evolve(self.view(request.alias), warnings=self._plans.warnings(self.record(request.alias).spec, survey))
+        return await self._define("changed", lambda: self._changed(request))
 
     async def history(self, request: m.ByAlias) -> ModelHistory:
         record = self.record(request.alias)
@@ -92,9 +81,7 @@ class Models:
                 old, f"{CALLER.get() or API}, back to version {old.version}", time.time(), None
             )
 
-        survey = await self._survey(restored().spec, self.record(alias).spec)
-        await self._amend(alias, "rolled back", lambda _: self._checked(restored(), survey))
-        return self.view(alias)
+        return await self._define("rolled back", restored)
 
     async def update(self, request: m.ByAlias) -> m.ModelView:
         alias, spec = request.alias, self.record(request.alias).spec
@@ -147,7 +134,7 @@ class Models:
         survey = await self._controller.surveyor.within(loaded(self.record(alias)).spec, _QUICK_SURVEY_S)
 
         def checked(record: ModelRecord) -> ModelRecord:
-            self._check_fits(loaded(record).spec, survey)
+            self._check_can_run(loaded(record).spec, survey)
             return loaded(record)
 
         await self._amend(alias, "loaded", checked)
@@ -164,7 +151,8 @@ class Models:
 
     async def plan_change(self, request: m.ModelChange) -> ChangePlan:
         old, new = self.record(request.alias).spec, self._changed(request).spec
-        check_names_free(self._registry, new)
+        if clash := name_clash(self._registry, new):
+            raise clash
         return await self._plans.of_change(old, new)
 
     async def get(self, request: m.ByAlias) -> m.ModelView:
@@ -239,7 +227,7 @@ class Models:
         never_fits_anywhere = short.code in (
             Code.RESOURCE_INSUFFICIENT,
             Code.INVALID_REQUEST,
-        ) and self._plans.never_fits(record.spec, self._controller.surveyor.known(record.spec) or Survey())
+        ) and self._plans.why_cannot_run(record.spec, self._controller.surveyor.known(record.spec) or Survey())
         return m.ModelStatus.ERROR if never_fits_anywhere else m.ModelStatus.PENDING, error
 
     def _changed(self, request: m.ModelChange) -> ModelRecord:
@@ -252,9 +240,28 @@ class Models:
             record = evolve(record, pin=None)
         elif request.changes.keys() & {"exclusive", "tensor_parallel_size"}:
             # The caller sees the pinned GPUs as part of the spec, so they become part of it.
-            record = evolve(record, defined=record.spec, restored=None, pin=None)
+            record = evolve(record, defined=record.spec, pin=None)
         changes = {name: value for name, value in request.changes.items() if name != "version"}
-        return record.redefined(_patched(record.chosen, changes), CALLER.get(), time.time())
+        return record.redefined(_patched(record.defined, changes), CALLER.get(), time.time())
+
+    async def _define(self, verb: str, defined: Callable[[], ModelRecord]) -> m.ModelView:
+        """Every spec from the API comes this way. `defined` is called again once no other edit can come between."""
+        spec = defined().spec
+        before = self._table.get(spec.alias)
+        # New adapters are always read afresh, and waited for.
+        fresh = bool(spec.loras.items() - (before.spec.loras if before else {}).items())
+        survey = await self._controller.surveyor.within(spec, PLAN_SURVEY_S if fresh else _QUICK_SURVEY_S, fresh=fresh)
+
+        def plan() -> Iterable[Change]:
+            held, record = self._table.get(spec.alias), defined()
+            if clash := name_clash(self._registry, record.spec):
+                raise clash
+            if held is None or held.launch_hash != record.launch_hash:
+                self._check_can_run(record.spec, survey)
+            yield self._table.change(spec.alias, record)
+
+        await self._edit(spec.alias, verb, plan)
+        return evolve(self.view(spec.alias), warnings=self._plans.warnings(self.record(spec.alias).spec, survey))
 
     async def _amend(self, alias: str, verb: str, amend: Callable[[ModelRecord], ModelRecord]) -> None:
         await self._edit(alias, verb, lambda: [self._table.change(alias, amend(self.record(alias)))])
@@ -270,48 +277,25 @@ class Models:
         self._controller.reconcile_model(alias)
 
     def _doubts(self) -> Doubts:
-        return Doubts(self._registry, self._controller.fleet, self._controller.surveyor.last)
+        return Doubts(self._registry, self._controller)
 
-    async def _survey(self, spec: ModelSpec, old: ModelSpec | None) -> Survey:
-        """New adapters are always read afresh, and waited for."""
-        if spec.loras.items() - (old.loras if old else {}).items():
-            return await self._controller.surveyor.within(spec, PLAN_SURVEY_S, fresh=True)
-        return await self._controller.surveyor.within(spec, _QUICK_SURVEY_S)
-
-    def _checked(self, record: ModelRecord, survey: Survey) -> ModelRecord:
-        before = self.record(record.spec.alias)
-        check_names_free(self._registry, record.spec)
-        if record.launch_hash != before.launch_hash:
-            _check_adapters(before.spec, record.spec, survey)
-            self._check_fits(record.spec, survey)
-        return record
-
-    def _check_new(self, spec: ModelSpec, survey: Survey) -> None:
-        if len(self._table) >= MAX_MODELS:
-            raise invalid(f"The pool already has {MAX_MODELS} models. Delete some first.")
-        check_names_free(self._registry, spec)
-        _check_adapters(None, spec, survey)
+    def _check_new(self, spec: ModelSpec) -> None:
+        self._table.check_room()
         for other in self._controller.instances_of(spec.alias):
             if not other.leaving and other.launch_hash != spec.launch_hash():
                 message = (
                     f"Another model was started as {spec.alias!r} on {other.worker_id} directly. Stop it there first."
                 )
                 raise PoolError(Code.ALIAS_EXISTS, message, param="alias")
-        self._check_fits(spec, survey)
 
-    def _check_fits(self, spec: ModelSpec, survey: Survey) -> None:
+    def _check_can_run(self, spec: ModelSpec, survey: Survey) -> None:
         """Refuse a spec that can never run. One that only lacks room now is accepted as pending."""
-        if error := self._plans.never_fits(spec, survey):
+        if error := self._plans.why_cannot_run(spec, survey):
             raise error
         if spec.gpu_id:
             placement = place(spec, survey, self._controller.fleet.sites.values(), self._plans.own_ids(spec.alias))
             if placement.best is None and (error := placement.why_none(spec)).code is Code.GPU_CONFLICT:
                 raise error
-
-
-def _check_adapters(old: ModelSpec | None, new: ModelSpec, survey: Survey) -> None:
-    if why := adapter_problem(old, new, survey):
-        raise invalid(why, "loras")
 
 
 def _record_of_unmanaged(instance: InstanceReport) -> ModelRecord:

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from attrs import evolve
 
 from poold.domain import codec
-from poold.domain.errors import Code, PoolError, invalid
+from poold.domain.errors import Code, PoolError
 from poold.domain.models.instance import Assignment, InstanceReport
 from poold.domain.models.spec import LAUNCH_FIELDS, ModelSpec
 from poold.domain.wire import messages as m
 from poold.domain.wire.views import ChangePlan, FieldChange
 from poold.manager.api.doubts import Doubts
 from poold.manager.cluster.controller import Controller
-from poold.manager.cluster.outcomes import adapter_problem
-from poold.manager.scheduling.placement import Survey, never_fits, place
-from poold.manager.state.definitions import check_names_free
+from poold.manager.scheduling.placement import Survey, place
+from poold.manager.scheduling.trials import why_cannot_run
+from poold.manager.state.definitions import name_clash
 from poold.manager.state.registry import Registry
 
 PLAN_SURVEY_S = 15
@@ -54,13 +54,13 @@ class Plans:
         )
 
     def warnings(self, spec: ModelSpec, survey: Survey) -> tuple[str, ...]:
-        doubts = Doubts(self._registry, self._controller.fleet, self._controller.surveyor.last)
-        return *survey.warnings, *doubts.about_fallbacks(spec), *doubts.about_price(spec), *doubts.about_hours(spec)
+        return *survey.warnings, *Doubts(self._registry, self._controller).about_model(spec)
 
-    def never_fits(self, spec: ModelSpec, survey: Survey) -> PoolError | None:
-        sites = self._controller.fleet.sites
-        all_known = self._registry.workers.keys() <= sites.keys()
-        return never_fits(spec, survey, sites.values()) if all_known else None
+    def why_cannot_run(self, spec: ModelSpec, survey: Survey) -> PoolError | None:
+        """The reconciler asks the same of a change from a file, and rolls it back."""
+        held, controller = self._registry.models.get(spec.alias), self._controller
+        sites = controller.fleet.sites.values() if controller.knows_all_workers else ()
+        return why_cannot_run(held.spec if held else None, spec, survey, sites)
 
     def own_ids(self, alias: str) -> list[str]:
         return [part.id for each in self._controller.fleet.instances_of(alias) for part in each.parts]
@@ -68,14 +68,11 @@ class Plans:
     async def _placed(self, spec: ModelSpec, survey: Survey) -> m.PlanView:
         if survey.problem and not survey.may_pass:
             return m.PlanView(fits=False, reason=survey.problem, code=Code.MODEL_NOT_FOUND)
-        record = self._registry.models.get(spec.alias)
         placement = place(spec, survey, self._controller.fleet.sites.values(), self.own_ids(spec.alias))
         verdicts, warnings = tuple(placement.verdicts(spec)), self.warnings(spec, survey)
-        refusal = self._controller.older.refusal()
-        if why := adapter_problem(record.spec if record else None, spec, survey):
-            refusal = invalid(why, "loras")
+        refusal = self._controller.older.refusal() or self.why_cannot_run(spec, survey)
         if refusal or (best := placement.best) is None:
-            error = refusal or self.never_fits(spec, survey) or placement.why_none(spec)
+            error = refusal or placement.why_none(spec)
             return m.PlanView(
                 fits=False,
                 reason=error.message,
@@ -118,11 +115,8 @@ class Plans:
     def _why_taken(self, spec: ModelSpec) -> str | None:
         if record := self._registry.models.get(spec.alias):
             return f"{spec.alias!r} is already defined by {' and '.join(self._registry.describe(record.sources))}."
-        try:
-            check_names_free(self._registry, spec)
-        except PoolError as error:
-            return error.message
-        return None
+        clash = name_clash(self._registry, spec)
+        return clash.message if clash else None
 
 
 def _differences(old: ModelSpec, new: ModelSpec, restarting: frozenset[str]) -> Iterator[FieldChange]:

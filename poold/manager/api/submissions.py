@@ -47,10 +47,8 @@ class Submissions:
         return SubmissionReply(tuple(refused), tuple(islice(self._warnings(submission), _MOST_WARNINGS)))
 
     def _warnings(self, submission: Submission) -> Iterator[str]:
-        doubts = Doubts(self._registry, self._controller.fleet, self._controller.surveyor.last)
-        yield from chain.from_iterable(map(doubts.about_rollback, submission.models))
-        yield from chain.from_iterable(map(doubts.about_hours, submission.models))
-        yield from chain.from_iterable(map(doubts.about_fallbacks, submission.models))
+        doubts = Doubts(self._registry, self._controller)
+        yield from chain.from_iterable(map(doubts.about_model, submission.models))
         yield from chain.from_iterable(map(doubts.about_split, submission.splits))
         yield from chain.from_iterable(map(doubts.about_team, submission.teams))
 

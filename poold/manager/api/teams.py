@@ -2,19 +2,15 @@
 
 from collections.abc import Iterable
 
-from poold.domain.checks import did_you_mean, shown
-from poold.domain.errors import Code, PoolError, invalid
+from poold.domain.errors import invalid
 from poold.domain.quotas import TEAM, Team
 from poold.domain.wire import messages as m
 from poold.domain.wire.spending import TeamList, TeamView
 from poold.manager.api.doubts import Doubts
 from poold.manager.api.spending import Spending
 from poold.manager.cluster.controller import Controller
-from poold.manager.state.definitions import check_not_from_a_file
-from poold.manager.state.records import API, TeamRecord, with_api
+from poold.manager.state.definitions import check_not_from_a_file, put_by_api
 from poold.manager.state.registry import Change, Registry
-
-MAX_TEAMS = 1_000
 
 
 class Teams:
@@ -25,17 +21,7 @@ class Teams:
         self._spending = spending
 
     async def put(self, team: Team) -> TeamView:
-        def plan() -> Iterable[Change]:
-            held = self._table.get(team.name)
-            if held and held.defined != team:
-                check_not_from_a_file(self._registry, team.name, held.sources)
-            elif not held and len(self._table) >= MAX_TEAMS:
-                raise invalid(f"The pool already has {MAX_TEAMS} teams. Delete some first.")
-            yield self._table.change(
-                team.name, TeamRecord(defined=team, sources=with_api(held.sources) if held else (API,))
-            )
-
-        await self._registry.edit(plan)
+        await self._registry.edit(lambda: [put_by_api(self._registry, self._table, team)])
         return self._views([team.name])[0]
 
     async def list_teams(self, _: m.Nothing) -> TeamList:
@@ -43,10 +29,7 @@ class Teams:
 
     async def delete(self, request: m.ByName) -> m.Done:
         def plan() -> Iterable[Change]:
-            if request.name not in self._table:
-                hint = did_you_mean(request.name, self._table)
-                raise PoolError(Code.NOT_FOUND, f"There is no team {shown(request.name)}.{hint}")
-            check_not_from_a_file(self._registry, request.name, self._table[request.name].sources)
+            check_not_from_a_file(self._registry, request.name, self._table.existing(request.name).sources)
             if keys := self._views([request.name])[0].keys:
                 raise invalid(
                     f"The team {request.name!r} has {len(keys)} key(s), such as {keys[0]!r}. Move or revoke them first."
@@ -57,7 +40,7 @@ class Teams:
         return m.Done(message=f"{request.name} is deleted. Its usage stays.")
 
     def _views(self, names: list[str]) -> tuple[TeamView, ...]:
-        doubts, members = Doubts(self._registry, self._controller.fleet), {name: list[str]() for name in names}
+        doubts, members = Doubts(self._registry, self._controller), {name: list[str]() for name in names}
         for key in self._registry.keys.values():
             members.get(key.team or "", []).append(key.name)
         return tuple(

@@ -57,7 +57,6 @@ class Updates:
         self._list_workers = list_workers
         self._events = events
         self._polls = Polls(controller, tasks, workers_in_a_round=2, round_every_s=0.9)
-        controller.on_reconciled = self._note_change
         self._forget()
 
     async def get(self, query: PoolQuery) -> PoolUpdate:
@@ -94,7 +93,7 @@ class Updates:
         self._workers, self._summaries = _Rows[m.WorkerView](), _Rows[ModelSummary]()
         self._changed: set[str] = set()
 
-    def _note_change(self, alias: str) -> None:
+    def note_change(self, alias: str) -> None:
         if self._version:
             self._changed.add(alias)
             if max(len(self._changed), len(self._summaries.rows)) > len(self._registry.models) + _MOST_DEAD_ROWS:
@@ -119,7 +118,6 @@ class Updates:
             return None
         record = self._models.shown_record(alias)
         status, error = self._models.status(alias, record)
-        wanted = record.launch_hash, record.generation
         return ModelSummary(
             alias=alias,
             status=status,
@@ -147,7 +145,7 @@ class Updates:
                     running=0 if each.follows else each.inflight_requests,
                     queued=0 if each.follows else each.queued_requests,
                     replaces=each.replaces,
-                    is_outdated=bool(record.sources) and (each.launch_hash, each.generation) != wanted,
+                    is_outdated=bool(record.sources) and not record.is_run_by(each),
                     follows=each.follows,
                 )
                 for whole in instances

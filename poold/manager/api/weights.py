@@ -8,7 +8,7 @@ from attrs import evolve
 
 from poold.domain import codec
 from poold.domain.checks import did_you_mean, shown
-from poold.domain.errors import Code, PoolError, invalid
+from poold.domain.errors import Code, PoolError, invalid, no_such
 from poold.domain.models.spec import ModelSpec
 from poold.domain.wire import operations as ops
 from poold.domain.wire.fleet import HeldWeights, WeightsList, WeightsQuery, WeightsRemoval, WeightsReply, WeightsRequest
@@ -91,9 +91,7 @@ class Weights:
     def _sites(self, query: WeightsQuery) -> list[Site]:
         sites = self._controller.fleet.sites
         if query.worker_id and query.worker_id not in sites:
-            raise PoolError(
-                Code.NOT_FOUND, f"There is no worker {shown(query.worker_id)}.{did_you_mean(query.worker_id, sites)}"
-            )
+            raise no_such("worker", query.worker_id, sites)
         return [site for site in sites.values() if query.worker_id in (None, site.id)]
 
     async def _ask(

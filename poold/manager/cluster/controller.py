@@ -18,14 +18,17 @@ from poold.domain.wire.operations import Peer
 from poold.domain.wire.term import Term
 from poold.manager.cluster.fleet import Fleet
 from poold.manager.cluster.orders import Courier
-from poold.manager.cluster.outcomes import Outcomes, adapter_problem
 from poold.manager.cluster.profiles import Profiles
 from poold.manager.cluster.protocols import OlderDaemons
+from poold.manager.cluster.roll_call import RollCall
+from poold.manager.cluster.rollbacks import Rollbacks
 from poold.manager.cluster.routing import RouteFeed, route_of, serving
 from poold.manager.cluster.surveyor import Surveyor
+from poold.manager.cluster.timeline import Timeline
 from poold.manager.scheduling import autoscaler
-from poold.manager.scheduling.placement import Survey, never_fits
-from poold.manager.scheduling.reconciler import ModelSnapshot, Plan, reconcile
+from poold.manager.scheduling.placement import Survey
+from poold.manager.scheduling.reconciler import ModelSnapshot, reconcile
+from poold.manager.scheduling.trials import with_findings
 from poold.manager.state.records import ModelRecord
 from poold.manager.state.registry import Registry
 from poold.telemetry.events import EventFeed
@@ -66,15 +69,17 @@ class Controller:
         events: EventFeed,
         connect: Callable[[str, str], Peer],
         tasks: Tasks,
+        timeline: Timeline,
+        reconciled: Callable[[str], None],
     ) -> None:
         self.term = term
-        self.fleet = Fleet(self.mark_due)
+        self.fleet = Fleet(self.mark_due, self._note_room_change, timeline)
+        self.roll_call = RollCall(registry, config)
         self.feed = RouteFeed()
         self.older = OlderDaemons(self.fleet)
         self.surveyor = Surveyor(self.fleet, self.worker, tasks, lambda alias: self.mark_due([alias]))
         self._profiles = Profiles(self.fleet, self.surveyor)
-        self.may_place: Callable[[ModelRecord], bool] = lambda _: True
-        self.on_reconciled: Callable[[str], None] = lambda _: None
+        self._reconciled = reconciled
         self.config = config
         self._registry = registry
         self._events = events
@@ -88,13 +93,16 @@ class Controller:
         self._pending: dict[str, float] = {}
         """The models that fit nowhere, each with the time of its next check. A change of room checks them sooner."""
         self._room_changed = False
-        self.fleet.on_room_change = self._note_room_change
         self._wake = asyncio.Event()
         self._ticks = 0
         self._courier = Courier(
             term, self.fleet, self.worker, lambda: registry.leading, lambda alias: self.mark_due([alias]), events, tasks
         )
-        self._outcomes = Outcomes(registry, events, term.store_id, tasks)
+        self._rollbacks = Rollbacks(registry, events, tasks)
+
+    @property
+    def knows_all_workers(self) -> bool:
+        return self._registry.workers.keys() <= self.fleet.sites.keys()
 
     def worker(self, worker_id: str) -> Peer:
         member = self.fleet.members.get(worker_id)
@@ -172,7 +180,7 @@ class Controller:
             self._reconcile(alias)
         except Exception:
             log.exception("Reconciling %s failed. The other models go on.", alias)
-        self.on_reconciled(alias)
+        self._reconciled(alias)
 
     def order(
         self,
@@ -214,44 +222,37 @@ class Controller:
 
         def survey() -> Survey | None:
             assert record
-            found = self.surveyor.known(record.spec) if self.may_place(record) else None
+            found = self.surveyor.known(record.spec)
             state.improved_at = now if found else state.improved_at
             return found
 
-        adapters_differ = (
-            stored
-            and not stored.stopped
-            and any(
-                each.base_hash == stored.base_hash and each.launch_hash != stored.launch_hash and not each.leaving
-                for each in instances
+        plan = reconcile(
+            ModelSnapshot(
+                record=record,
+                instances=instances,
+                scale=scale,
+                sites=self.fleet.sites | refusing if refusing else self.fleet.sites,
+                store_id=self.term.store_id,
+                new_id=new_instance_id,
+                survey=survey,
+                may_place=self.roll_call.may_place(alias),
+                knows_all_workers=self.knows_all_workers,
+                replaced=self.fleet.replaced,
+                may_improve=may_improve,
+                failed_on=state.failed_on.keys(),
+                batch_replicas=state.batch_replicas,
+                replicas_needed=self._replicas_needed,
             )
         )
-        adapter_rank = self._adapter_rank(stored) if stored and adapters_differ else None
-        if adapters_differ and adapter_rank is None:
-            # No engine is touched before its new adapters are known to be good.
-            plan = Plan()
-        else:
-            plan = reconcile(
-                ModelSnapshot(
-                    record=record,
-                    instances=instances,
-                    scale=scale,
-                    sites=self.fleet.sites | refusing if refusing else self.fleet.sites,
-                    store_id=self.term.store_id,
-                    new_id=new_instance_id,
-                    survey=survey,
-                    replaced=self.fleet.replaced,
-                    may_improve=may_improve,
-                    failed_on=state.failed_on.keys(),
-                    batch_replicas=state.batch_replicas,
-                    adapter_rank=adapter_rank,
-                    replicas_needed=self._replicas_needed,
-                )
-            )
         self._report_pending(alias, plan.blocked)
         self._courier.carry_out(alias, plan)
-        if stored:
-            self._note_outcome(stored, instances, plan, scale.replicas)
+        if stored and with_findings(stored, instances) is not stored:
+            table = self._registry.models
+            self._registry.edit_later(
+                lambda: [table.change(alias, with_findings(table[alias], instances))] if alias in table else []
+            )
+        if stored and plan.roll_back:
+            self._rollbacks.begin(stored, plan.roll_back)
         self._schedule(alias, record, scale, improved=may_improve)
         serving_now = self.instances_of(alias)
         profile = self._profiles.of(alias, record, serving_now)
@@ -316,27 +317,12 @@ class Controller:
         state.blocked = blocked
 
     def _as_of_now(self, record: ModelRecord, instances: list[InstanceReport]) -> ModelRecord:
-        """A model's hours begin early by the time that a start takes."""
+        """A model is always on during its hours, which begin early by the time that a start takes."""
         spec = record.spec
         if not spec.awake_hours:
             return record
         start_s = max((each.start_s for each in instances if each.start_s), default=_ASSUMED_START_S)
         is_open = are_open(spec.awake_hours, spec.timezone, time.time(), 1.5 * start_s + _SWEEP_MARGIN_S)
-        return record.in_hours if is_open else record
-
-    def _adapter_rank(self, record: ModelRecord) -> int | None:
-        """The rank that the changed adapters need. It is None while they are being read, or if one is bad."""
-        if (survey := self.surveyor.known(record.spec)) is None:
-            return None
-        if record.fallback and (why := adapter_problem(record.fallback.spec, record.spec, survey)):
-            self._outcomes.roll_back(record, why)
-            return None
-        return survey.facts.adapter_rank
-
-    def _note_outcome(self, record: ModelRecord, instances: list[InstanceReport], plan: Plan, replicas: int) -> None:
-        self._outcomes.note(record, instances, replicas)
-        sites = self.fleet.sites
-        is_down = plan.blocked and record.fallback and all(each.leaving for each in instances)
-        all_known = is_down and self._registry.workers.keys() <= sites.keys()
-        if all_known and (error := never_fits(record.spec, self.surveyor.last(record.spec), sites.values())):
-            self._outcomes.roll_back(record, error.message)
+        if not is_open:
+            return record
+        return evolve(record, defined=evolve(record.defined, always_on=True, min_replicas=spec.min_replicas or 1))

@@ -11,7 +11,6 @@ from poold.domain.gpus import GpuSet, label
 from poold.domain.wire import messages as m
 from poold.domain.wire.fleet import DrainRequest, UndrainRequest
 from poold.manager.cluster.controller import Controller
-from poold.manager.cluster.fleet import Member
 from poold.manager.scheduling.placement import Site, place
 from poold.manager.state.records import ModelRecord, WorkerRecord
 from poold.manager.state.registry import Change, Registry
@@ -77,8 +76,11 @@ class Drains:
         if any(_as_of(each, time.time()) != each for each in table.values() if each.drained_until or each.lent_gpus):
             self._registry.edit_later(plan)
 
-    def apply(self, member: Member, record: WorkerRecord) -> None:
-        worker_id, lent = member.report.worker_id, lent_in(record)
+    def follow_record(self, worker_id: str) -> None:
+        member, record = self._fleet.members.get(worker_id), self._registry.workers.get(worker_id)
+        if member is None or record is None:
+            return
+        lent = lent_in(record)
         news = (
             (member.draining != record.draining, "is draining" if record.draining else "takes work again"),
             (lent - member.lent, f"lends {label(lent - member.lent)}"),

@@ -6,6 +6,7 @@ from attrs import define, evolve, field
 
 from poold.domain.models.host import HostReport
 from poold.domain.models.instance import InstanceReport, Status
+from poold.manager.cluster.timeline import Timeline
 from poold.manager.scheduling.groups import joined
 from poold.manager.scheduling.placement import Site
 from poold.util.units import MIB
@@ -36,13 +37,12 @@ class Member:
 
 
 class Fleet:
-    """`touched` is called with the models whose instances may have changed."""
-
-    def __init__(self, touched: Callable[[Iterable[str]], None]) -> None:
-        self.on_room_change: Callable[[], None] = lambda: None
-        """Called when a model that fitted nowhere may now fit."""
-        self.on_instances: Callable[[str, Iterable[InstanceReport]], None] = lambda _, __: None
-        """Called with all the instances of a worker, whenever they may have changed."""
+    def __init__(
+        self, touched: Callable[[Iterable[str]], None], room_changed: Callable[[], None], timeline: Timeline
+    ) -> None:
+        """`touched` gets the models whose instances may have changed. After `room_changed`, a pending model may fit."""
+        self._room_changed = room_changed
+        self._timeline = timeline
         self.members: dict[str, Member] = {}
         self.sites: dict[str, Site] = {}
         self.replaced: set[str] = set()
@@ -112,14 +112,14 @@ class Fleet:
             site.report.labels,
         )
         if before is None or _room_key(before) != _room_key(site):
-            self.on_room_change()
+            self._room_changed()
         changed = (
             each.model
             for key, each in (old | new).items()
             if host_changed or (old.get(key) is not new.get(key) and old.get(key) != new.get(key))
         )
         self._touched(set(changed))
-        self.on_instances(worker_id, new.values())
+        self._timeline.follow(worker_id, new.values())
 
 
 def _room_key(site: Site) -> object:

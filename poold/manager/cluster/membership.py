@@ -9,41 +9,37 @@ from typing import TypeGuard
 from attrs import evolve
 
 from poold.config.loading import full_url
-from poold.config.schema import Config, WorkerConfig
-from poold.domain.checks import did_you_mean, shown
-from poold.domain.errors import Code, PoolError, invalid
+from poold.config.schema import WorkerConfig
+from poold.domain.errors import Code, PoolError, invalid, no_such
 from poold.domain.events import EventKind
 from poold.domain.models.host import HostReport
 from poold.domain.wire import messages as m
 from poold.domain.wire import operations as ops
-from poold.domain.wire.fleet import DrainRequest, UndrainRequest
 from poold.domain.wire.operations import Peer
 from poold.manager.cluster.controller import Controller
 from poold.manager.cluster.drains import Drains, lent_in
 from poold.manager.cluster.fleet import Member
 from poold.manager.cluster.polls import note_answer
 from poold.manager.state.definitions import merge
-from poold.manager.state.records import ModelRecord, WorkerRecord
+from poold.manager.state.records import WorkerRecord
 from poold.manager.state.registry import Change, Registry
 from poold.telemetry.events import EventFeed
 from poold.util.errors import is_shortage
 from poold.util.tasks import Tasks
 
-# With a new store, placement waits this long for workers to join. Otherwise the first would get every model.
+# With a new store, placement waits this long for workers to join.
 _GATHER_S = 2.5
 
 
 class Membership:
     def __init__(
         self,
-        config: Config,
         registry: Registry,
         controller: Controller,
         events: EventFeed,
         connect: Callable[[str, str], Peer],
         tasks: Tasks,
     ) -> None:
-        self.config = config
         self._registry = registry
         self._controller = controller
         self._fleet = controller.fleet
@@ -51,11 +47,8 @@ class Membership:
         self._connect = connect
         self._tasks = tasks
         self._began = self._ticked = time.monotonic()
-        self._earlier_models = set(registry.models)
-        self._awaited = set(registry.workers)
-        self._gathering = not registry.workers and bool(config.cluster.managers or config.manager.etcd)
-        self._drains = Drains(registry, controller, events, self._record_of)
-        controller.may_place = self._may_place
+        self._roll_call = controller.roll_call
+        self.drains = Drains(registry, controller, events, self._record_of)
 
     async def ask_known_workers(self) -> None:
         """Ask the known workers for their reports, as their next heartbeats may be far off."""
@@ -77,12 +70,12 @@ class Membership:
         await asyncio.gather(*(ask(each, known.worker_url) for each, known in self._registry.workers.items()))
 
     def tick(self, interval_s: float) -> None:
-        now, timeout_s = time.monotonic(), self.config.cluster.heartbeat_timeout_s
+        now, timeout_s = time.monotonic(), self._controller.config.cluster.heartbeat_timeout_s
         # Time during which this process was blocked does not count as the workers' silence.
         held_up_s = now - self._ticked - interval_s
         held_up_s, self._ticked = held_up_s if held_up_s > interval_s else 0, now
         self._began += held_up_s
-        overdue_s = (self.config.cluster.heartbeat_interval_s + timeout_s) / 2
+        overdue_s = (self._controller.config.cluster.heartbeat_interval_s + timeout_s) / 2
         for member in self._fleet.members.values():
             member.seen_at = min(member.seen_at + held_up_s, now)
             if member.lost or member.being_given_up:
@@ -93,12 +86,12 @@ class Membership:
             elif now - member.seen_at > overdue_s:
                 # Its heartbeats may be going to a manager that is gone.
                 self._call_back(member, self._accept_if_alive)
-        self._drains.expire()
-        if self._gathering and now - self._began > _GATHER_S:
-            self._gathering = False
+        self.drains.expire()
+        if self._roll_call.is_gathering and now - self._began > _GATHER_S:
+            self._roll_call.is_gathering = False
             self._controller.mark_all_due()
         if now - self._began > timeout_s:
-            for worker_id in list(self._awaited):
+            for worker_id in list(self._roll_call.awaited):
                 message = f"{worker_id} is INACTIVE: it has not reported to this manager"
                 self._events.emit(EventKind.WORKER_LOST, message, worker_id=worker_id)
                 self._registry.edit_later(self._worker_change(worker_id, lost=True))
@@ -135,19 +128,6 @@ class Membership:
     async def list_workers(self, _: m.Nothing) -> m.WorkerList:
         return m.WorkerList(tuple(map(self._view, sorted(self._registry.workers | self._fleet.members))))
 
-    async def drain(self, request: m.ByWorker) -> m.DrainReply:
-        return await self._drains.drain(
-            request if isinstance(request, DrainRequest) else DrainRequest(request.worker_id)
-        )
-
-    async def plan_drain(self, request: UndrainRequest) -> m.DrainReply:
-        return await self._drains.plan(request)
-
-    async def undrain(self, request: m.ByWorker) -> m.Done:
-        return await self._drains.undrain(
-            request if isinstance(request, UndrainRequest) else UndrainRequest(request.worker_id)
-        )
-
     async def forget(self, request: m.ByWorker) -> m.Done:
         registry, node = self._registry, request.worker_id
 
@@ -167,10 +147,6 @@ class Membership:
         self._stop_awaiting(node)
         self._publish()
         return m.Done(message=f"{node} is forgotten.")
-
-    def _may_place(self, record: ModelRecord) -> bool:
-        """A model from before this term may be running on a worker that has yet to report."""
-        return not self._gathering and not (self._awaited and record.spec.alias in self._earlier_models)
 
     def _admit(self, report: HostReport) -> Member:
         worker_id, url = report.worker_id, report.worker_url
@@ -198,7 +174,10 @@ class Membership:
         with suppress(PoolError):
             await self._registry.edit(self._worker_change(worker_id, lost=True))
         member.being_given_up, silent_s = False, time.monotonic() - member.seen_at
-        if self._fleet.members.get(worker_id) is not member or silent_s < self.config.cluster.heartbeat_timeout_s:
+        if (
+            self._fleet.members.get(worker_id) is not member
+            or silent_s < self._controller.config.cluster.heartbeat_timeout_s
+        ):
             self._registry.edit_later(self._worker_change(worker_id, lost=False))
         elif self._registry.leading and not member.lost:
             self._lose(worker_id, f"no heartbeat for {silent_s:.0f} s")
@@ -223,7 +202,7 @@ class Membership:
             self._lose(report.worker_id, "its poold has stopped", EventKind.WORKER_CHANGED)
         return m.HeartbeatReply(
             term=self._controller.term,
-            heartbeat_interval_s=self.config.cluster.heartbeat_interval_s,
+            heartbeat_interval_s=self._controller.config.cluster.heartbeat_interval_s,
             warning=member.unreachable and f"{report.worker_id} {member.unreachable}.",
         )
 
@@ -233,9 +212,9 @@ class Membership:
         self._fleet.refresh(worker_id)
 
     def _stop_awaiting(self, worker_id: str) -> None:
-        if worker_id in self._awaited:
-            self._awaited.remove(worker_id)
-            if not self._awaited:
+        if worker_id in self._roll_call.awaited:
+            self._roll_call.awaited.remove(worker_id)
+            if not self._roll_call.awaited:
                 self._controller.mark_all_due()
                 self._controller.reconcile_due()
                 self._controller.feed.settle()
@@ -285,14 +264,10 @@ class Membership:
         self._check_known(worker_id)
         return self._registry.workers.get(worker_id) or WorkerRecord(worker_url=self._view(worker_id).worker_url)
 
-    def follow_record(self, worker_id: str) -> None:
-        if (member := self._fleet.members.get(worker_id)) and (known := self._registry.workers.get(worker_id)):
-            self._drains.apply(member, known)
-
     def _check_known(self, worker_id: str) -> None:
         known = self._registry.workers | self._fleet.members
         if worker_id not in known:
-            raise PoolError(Code.NOT_FOUND, f"There is no worker {shown(worker_id)}.{did_you_mean(worker_id, known)}")
+            raise no_such("worker", worker_id, known)
 
     def _view(self, worker_id: str) -> m.WorkerView:
         member = self._fleet.members.get(worker_id)

@@ -15,6 +15,7 @@ from poold.manager.scheduling.autoscaler import Scale
 from poold.manager.scheduling.groups import assignments_for, is_whole
 from poold.manager.scheduling.placement import Offer, Site, Survey, most_free, place
 from poold.manager.scheduling.spares import QUIET_HEAT, SpareFinder, heat_at
+from poold.manager.scheduling.trials import why_cannot_run, why_given_up, with_findings
 from poold.manager.state.records import ModelRecord
 
 COLLISIONS_TO_PART = 3
@@ -46,6 +47,8 @@ class Plan:
     wake: list[InstanceReport] = field(factory=list)
     blocked: PoolError | None = None
     """Why an instance that should exist has no place."""
+    roll_back: str | None = None
+    """Why the present version cannot start, so that the last one that ran is to serve again."""
 
 
 @frozen(kw_only=True)
@@ -59,7 +62,10 @@ class ModelSnapshot:
     store_id: str
     new_id: Callable[[], str]
     survey: Callable[[], Survey | None]
-    """Called only when needed. It returns None while nothing may be placed yet."""
+    """Called only when needed. It returns None while the model's files are being read."""
+    may_place: bool = True
+    """False while the model may be running on a worker that has yet to report."""
+    knows_all_workers: bool = True
     replaced: Collection[str] = ()
     """The ids of the instances, of any model, that already have a replacement."""
     may_improve: bool = True
@@ -67,8 +73,6 @@ class ModelSnapshot:
     failed_on: Collection[tuple[str, int]] = ()
     """The workers and devices on which the model has lately failed to get its memory. It does not move to these."""
     batch_replicas: int = 0
-    adapter_rank: int | None = None
-    """Set if the adapters have been read and are good. An engine with this rank takes them while it runs."""
     replicas_needed: Callable[[str], float] = lambda _: math.inf
     """For any model. Its further replicas may be stopped to make room for a spare of this one."""
 
@@ -80,10 +84,29 @@ def reconcile(situation: ModelSnapshot) -> Plan:
         why = "the model was deleted" if record is None else "the model was stopped"
         return Plan(stop=[Stop(each, why) for each in own])
     # While nothing may be placed, a missing member may only be yet to report.
-    broken = [each for each in own if not is_whole(each) and situation.survey() is not None]
+    broken = [each for each in own if not is_whole(each) and situation.may_place]
     if broken:
         return Plan(stop=[Stop(each, "it has lost a member") for each in broken])
-    return _Reconciler(situation, record, own).run()
+    if record.fallback and (failure := _why_roll_back(situation, record, own)):
+        return Plan(roll_back=failure)
+    adapter_rank = None
+    if any(each.launch_hash != record.launch_hash and each.base_hash == record.base_hash for each in own):
+        if (survey := situation.survey()) is None:
+            # No engine is touched before its new adapters are known to be good.
+            return Plan()
+        adapter_rank = survey.facts.adapter_rank
+    return _Reconciler(situation, record, own, adapter_rank).run()
+
+
+def _why_roll_back(situation: ModelSnapshot, record: ModelRecord, own: Sequence[InstanceReport]) -> str | None:
+    """A change from a file gets the API's checks here, before any engine is touched."""
+    if (fallback := with_findings(record, situation.instances).fallback) is None:
+        return None
+    if any(map(record.is_run_by, own)) or (survey := situation.survey()) is None:
+        return why_given_up(record, own)
+    sites = situation.sites.values() if situation.knows_all_workers else ()
+    error = why_cannot_run(fallback.spec, record.spec, survey, sites)
+    return error.message if error else None
 
 
 def _ids_of(instances: Iterable[InstanceReport]) -> list[str]:
@@ -108,7 +131,11 @@ def _keep_rank(instance: InstanceReport) -> tuple[bool, bool, int, int, float]:
 
 
 class _Reconciler:
-    def __init__(self, situation: ModelSnapshot, record: ModelRecord, own: list[InstanceReport]) -> None:
+    def __init__(
+        self, situation: ModelSnapshot, record: ModelRecord, own: list[InstanceReport], adapter_rank: int | None
+    ) -> None:
+        """With `adapter_rank`, the adapters have changed, and an engine of that rank takes them while it runs."""
+        self._adapter_rank = adapter_rank
         self._snapshot = situation
         self._record = record
         self._spec = record.spec
@@ -142,6 +169,9 @@ class _Reconciler:
         self._wake_for_load()
         return self._plan
 
+    def _survey(self) -> Survey | None:
+        return self._snapshot.survey() if self._snapshot.may_place else None
+
     def _why_outdated(self, instance: InstanceReport) -> str | None:
         if why := self._why_stale(instance):
             return why
@@ -167,7 +197,7 @@ class _Reconciler:
     def _can_update(self, instance: InstanceReport) -> bool:
         if instance.launch_hash == self._record.launch_hash:
             return True
-        rank = self._snapshot.adapter_rank
+        rank = self._adapter_rank
         return (
             rank is not None and instance.base_hash == self._record.base_hash and instance.adapter_rank >= max(rank, 1)
         )
@@ -217,7 +247,7 @@ class _Reconciler:
         if old and any(each.replaces and not _is_ready(each) for each in self._current):
             # Replace one instance at a time, and stop if a replacement has failed.
             return
-        if (survey := self._snapshot.survey()) is None:
+        if (survey := self._survey()) is None:
             return
         sites = self._snapshot.sites.values()
         leaving = _ids_of(stop.instance for stop in self._plan.stop)
@@ -239,7 +269,7 @@ class _Reconciler:
 
     def _add_for_batch(self) -> None:
         """The instance is not started here. Its worker starts it for a line, once its GPUs are quiet."""
-        if (survey := self._snapshot.survey()) is None:
+        if (survey := self._survey()) is None:
             return
         placement = place(self._spec, survey, self._snapshot.sites.values())
         adds_capacity = (each for each in placement.offers if each.fit.devices and not each.fit.crowding.has_replica)
@@ -287,7 +317,7 @@ class _Reconciler:
     def _add_spare(self, like: InstanceReport, share: int) -> None:
         """Its start gives way to every request, so it makes nobody wait."""
         snapshot = self._snapshot
-        if (survey := snapshot.survey()) is None:
+        if (survey := self._survey()) is None:
             return
         finder = SpareFinder(
             snapshot.sites.values(),
@@ -318,7 +348,7 @@ class _Reconciler:
         self._move(instance, "it keeps colliding", is_worth_a_start)
 
     def _move(self, old: InstanceReport, why: str, good: Callable[[Offer], bool]) -> None:
-        if (survey := self._snapshot.survey()) is None:
+        if (survey := self._survey()) is None:
             return
         if offer := next(filter(good, self._offers(old, survey, self._snapshot.sites.values())), None):
             self._place(offer, survey, f"{why} on {old.worker_id}", old)

@@ -5,8 +5,8 @@ one is refused meanwhile. Refused ones stay submitted, so that a change rolled o
 takes hold with the last. A definition is also refused while another has its name or one of its adapters'.
 """
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from attrs import evolve
 
@@ -15,117 +15,126 @@ from poold.domain.models.spec import ModelSpec
 from poold.domain.quotas import Team
 from poold.domain.splits import Split
 from poold.domain.wire.messages import Submission
-from poold.manager.state.records import API, ModelRecord, SplitRecord, TeamRecord
+from poold.manager.state.records import API, ModelRecord, SplitRecord, TeamRecord, with_api
 from poold.manager.state.registry import Change, Registry, Table
 
 Definition = ModelSpec | Split
 Sources = tuple[str, ...]
+_RecordT = TypeVar("_RecordT", SplitRecord, TeamRecord)
 
 
 def merge(
     registry: Registry, submissions: Mapping[str, Submission], now: float
 ) -> tuple[list[Change], dict[str, list[str]]]:
-    """The changes that bring models and splits into line with `submissions`, and the refusals by node."""
-    held: dict[str, ModelRecord | SplitRecord] = {**registry.models, **registry.splits}
-    claims: dict[str, dict[str, Definition]] = {name: {} for name in held}
-    for node, submission in submissions.items():
-        submitted: tuple[Definition, ...] = (*submission.models, *submission.splits)
-        for claim in submitted:
-            claims.setdefault(_names(claim)[0], {})[node] = claim
-    for name in _unreadable(registry, submissions, registry.models, registry.splits):
-        claims.pop(name, None)
-        held.pop(name, None)
-    from_api = {name for name, record in held.items() if API in record.sources}
-    standing = {name for name, record in held.items() if name in from_api or record.defined in claims[name].values()}
-    taken = {name: (name, record.sources) for name, record in held.items() if name in from_api or claims[name]}
-    changes: list[Change] = []
-    refusals: dict[str, list[str]] = {}
-
-    def clash(name: str, claim: Definition) -> str | None:
-        return next((each for each in _names(claim) if each in taken and taken[each][0] != name), None)
-
-    def where(source: str) -> str:
-        return f"{submissions[source].origin} on {source}" if source in submissions else API
-
-    def refuse(node: str, name: str, contested: str) -> None:
-        holders = " and ".join(map(where, taken[contested][1]))
-        if taken[contested][0] == name:
-            why = "defines that name differently. Make them equal, or remove one."
-        else:
-            why = f"uses {contested!r} for another model, adapter or split. Rename one."
-        refusals.setdefault(node, []).append(f"{name!r} from {where(node)} is refused, since {holders} {why}")
-
-    # Definitions that stay go first, so that a new model cannot take the name of one of their adapters.
-    for name in sorted(claims, key=lambda name: name not in standing):
-        offers = claims[name]
-        old = held[name].defined if name in held and (name in from_api or offers) else None
-        free = (claim for claim in offers.values() if not clash(name, claim))
-        defined = old if name in standing else next(free, old)
-        agreeing = tuple(sorted(node for node, claim in offers.items() if claim == defined))
-        # If every new definition is refused, the old one stays, and belongs to the files that submitted them.
-        sources = (API, *agreeing) if name in from_api else agreeing or tuple(sorted(offers))
-        if defined:
-            taken |= dict.fromkeys(_names(defined), (name, sources))
-        for node in offers.keys() - set(agreeing):
-            refuse(node, name, clash(name, offers[node]) or name)
-        changes += _stored(registry, name, defined, sources, " and ".join(map(where, sources)), now)
-    return [*changes, *_merge_teams(registry, submissions, refusals)], refusals
+    """The changes that bring the definitions into line with `submissions`, and the refusals by node."""
+    merger = _Merger(registry, submissions, now)
+    return [*merger.models_and_splits(), *merger.teams()], merger.refusals
 
 
-def _merge_teams(
-    registry: Registry, submissions: Mapping[str, Submission], refusals: dict[str, list[str]]
-) -> Iterator[Change]:
-    """Teams have names of their own. One that no file has any more is the API's for as long as it has keys."""
-    claims: dict[str, dict[str, Team]] = {name: {} for name in registry.teams}
-    for node, submission in submissions.items():
-        for team in submission.teams:
-            claims.setdefault(team.name, {})[node] = team
-    for name in _unreadable(registry, submissions, registry.teams):
-        claims.pop(name, None)
-    in_use = {key.team for key in registry.keys.values()} if claims else set()
-    for name, offers in claims.items():
-        held = registry.teams.get(name)
-        from_api = held is not None and (API in held.sources or (not offers and name in in_use))
-        stands = held and (from_api or held.defined in offers.values())
-        defined = held.defined if held and stands else next(iter(offers.values()), None)
-        sources = (API,) * from_api + tuple(sorted(node for node, team in offers.items() if team == defined))
-        yield registry.teams.change(name, TeamRecord(defined=defined, sources=sources) if defined else None)
-        for node in offers.keys() - set(sources):
-            others = " and ".join(submissions[each].origin if each in submissions else API for each in sources)
-            refusal = (
-                f"The team {name!r} from {submissions[node].origin} is refused, since {others} defines it differently."
-            )
-            refusals.setdefault(node, []).append(f"{refusal} Make them equal, or remove one.")
-        for node in held.sources if held and from_api and API not in held.sources else ():
-            refusal = f"The team {name!r} still has keys, so it stays. Move or revoke them, and run `poold teams rm`."
-            refusals.setdefault(node, []).append(refusal)
+class _Merger:
+    def __init__(self, registry: Registry, submissions: Mapping[str, Submission], now: float) -> None:
+        self.refusals: dict[str, list[str]] = {}
+        self._registry = registry
+        self._submissions = submissions
+        self._now = now
+
+    def models_and_splits(self) -> Iterator[Change]:
+        registry = self._registry
+        held: dict[str, ModelRecord | SplitRecord] = {**registry.models, **registry.splits}
+        claims = self._claims(Definition, registry.models, registry.splits)
+        stays = {name for name in claims if name in held and (API in held[name].sources or claims[name])}
+        standing = {
+            name
+            for name in stays
+            if API in held[name].sources or any(map(held[name].is_defined_as, claims[name].values()))
+        }
+        taken = {name: (name, held[name].sources) for name in stays | (held.keys() - claims.keys())}
+
+        def clash(name: str, claim: Definition) -> str | None:
+            return next((each for each in _names(claim) if each in taken and taken[each][0] != name), None)
+
+        # Definitions that stay go first, so that a new model cannot take the name of one of their adapters.
+        for name in sorted(claims, key=lambda name: name not in standing):
+            offers, record = claims[name], held[name] if name in stays else None
+            if name not in standing and (free := [each for each in offers.values() if not clash(name, each)]):
+                record = self._defined(record, free[0], [node for node, each in offers.items() if each == free[0]])
+            agreeing = tuple(sorted(node for node, claim in offers.items() if record and record.is_defined_as(claim)))
+            if record:
+                # If every new definition is refused, the old one stays, and belongs to the files that submitted them.
+                sources = (API, *agreeing) if API in record.sources else agreeing or tuple(sorted(offers))
+                record = record if sources == record.sources else evolve(record, sources=sources)
+                taken |= dict.fromkeys(_names(record.defined), (name, sources))
+            for node in offers.keys() - set(agreeing):
+                contested = clash(name, offers[node]) or name
+                self._refuse(node, repr(name), taken[contested][1], contested if taken[contested][0] != name else None)
+            yield registry.models.change(name, record if isinstance(record, ModelRecord) else None)
+            yield registry.splits.change(name, record if isinstance(record, SplitRecord) else None)
+
+    def teams(self) -> Iterator[Change]:
+        """Teams have names of their own. One that no file has any more is the API's for as long as it has keys."""
+        table = self._registry.teams
+        claims = self._claims(Team, table)
+        in_use = {key.team for key in self._registry.keys.values()} if claims else set()
+        for name, offers in claims.items():
+            held = table.get(name)
+            from_api = held is not None and (API in held.sources or (not offers and name in in_use))
+            stands = held and (from_api or held.defined in offers.values())
+            defined = held.defined if held and stands else next(iter(offers.values()), None)
+            sources = (API,) * from_api + tuple(sorted(node for node, team in offers.items() if team == defined))
+            yield table.change(name, TeamRecord(defined=defined, sources=sources) if defined else None)
+            for node in offers.keys() - set(sources):
+                self._refuse(node, f"The team {name!r}", sources, None)
+            for node in held.sources if held and from_api and API not in held.sources else ():
+                refusal = (
+                    f"The team {name!r} still has keys, so it stays. Move or revoke them, and run `poold teams rm`."
+                )
+                self.refusals.setdefault(node, []).append(refusal)
+
+    def _claims(self, kind: Any, *tables: Table[Any]) -> dict[str, dict[str, Any]]:
+        """By name and node. A name is left as it is if its entry, or that of one of its files, is set aside."""
+        claims: dict[str, dict[str, Any]] = {name: {} for table in tables for name in table}
+        for node, submission in self._submissions.items():
+            for claim in (each for each in submission.definitions if isinstance(each, kind)):
+                claims.setdefault(_names(claim)[0], {})[node] = claim
+        unread = self._registry.submissions.set_aside.keys() - self._submissions.keys()
+        for table in tables:
+            for name in (*table.set_aside, *(name for name, each in table.items() if unread & set(each.sources))):
+                claims.pop(name, None)
+        return claims
+
+    def _defined(self, held: object, claim: Definition, nodes: list[str]) -> ModelRecord | SplitRecord:
+        if isinstance(claim, Split):
+            return SplitRecord(defined=claim, sources=())
+        by = self._where(sorted(nodes))
+        if isinstance(held, ModelRecord):
+            return held.redefined(claim, by, self._now)
+        return ModelRecord(defined=claim, sources=(), created_at=self._now, changed_by=by)
+
+    def _refuse(self, node: str, what: str, holders: Sources, contested: str | None) -> None:
+        why = "defines that name differently. Make them equal, or remove one."
+        why = f"uses {contested!r} for another model, adapter or split. Rename one." if contested else why
+        refusal = f"{what} from {self._where([node])} is refused, since {self._where(holders)} {why}"
+        self.refusals.setdefault(node, []).append(refusal)
+
+    def _where(self, sources: Iterable[str]) -> str:
+        return " and ".join(
+            f"{self._submissions[each].origin} on {each}" if each in self._submissions else API for each in sources
+        )
 
 
-def _unreadable(registry: Registry, submissions: Mapping[str, Submission], *tables: Table[Any]) -> Iterator[str]:
-    """The names that stay as they are, since their own entry or that of one of their files is set aside."""
-    unread = registry.submissions.set_aside.keys() - submissions.keys()
-    for table in tables:
-        yield from table.set_aside
-        yield from (name for name, record in table.items() if unread.intersection(record.sources))
-
-
-def _names(definition: Definition) -> tuple[str, ...]:
+def _names(definition: Definition | Team) -> tuple[str, ...]:
     """The definition's own name, and then its further ones."""
-    return (definition.name,) if isinstance(definition, Split) else definition.names
+    return definition.names if isinstance(definition, ModelSpec) else (definition.name,)
 
 
-def _stored(
-    registry: Registry, name: str, defined: Definition | None, sources: Sources, by: str, now: float
-) -> list[Change]:
-    model = registry.models.get(name)
-    if not isinstance(defined, ModelSpec):
-        model = None
-    elif model is None:
-        model = ModelRecord(defined=defined, sources=sources, created_at=now, changed_by=by)
-    elif (defined, sources) != (model.defined, model.sources):
-        model = evolve(model if defined == model.defined else model.redefined(defined, by, now), sources=sources)
-    split = SplitRecord(defined=defined, sources=sources) if isinstance(defined, Split) else None
-    return [registry.models.change(name, model), registry.splits.change(name, split)]
+def put_by_api(registry: Registry, table: Table[_RecordT], defined: Any) -> Change:
+    """For a split or a team. The API may share a file's definition, but not change it."""
+    if held := table.get(defined.name):
+        if held.defined != defined:
+            check_not_from_a_file(registry, defined.name, held.sources)
+    else:
+        table.check_room()
+    return table.change(defined.name, table.row_type(defined=defined, sources=with_api(held.sources if held else ())))
 
 
 def check_not_from_a_file(registry: Registry, name: str, sources: Sources) -> None:
@@ -134,22 +143,22 @@ def check_not_from_a_file(registry: Registry, name: str, sources: Sources) -> No
         raise PoolError(Code.FORBIDDEN, message)
 
 
-def check_names_free(registry: Registry, spec: ModelSpec) -> None:
+def name_clash(registry: Registry, definition: Definition) -> PoolError | None:
     """Models, their aliases, their adapters and splits are all asked for by `model`, so they share their names."""
-    for name in spec.names:
-        for holder in holders_of(registry, name, but=spec.alias):
-            raise PoolError(Code.ALIAS_EXISTS, f"{name!r} already names {holder}. Choose another name.")
-        if name in registry.splits:
-            raise PoolError(Code.ALIAS_EXISTS, f"{name!r} already names a split. Choose another name.")
+    for name in _names(definition):
+        if holder := holder_of(registry, name, but=definition):
+            return PoolError(Code.ALIAS_EXISTS, f"{name!r} already names {holder}. Choose another name.")
+    return None
 
 
-def holders_of(registry: Registry, name: str, but: str | None = None) -> Iterator[str]:
-    if name in registry.models and name != but:
-        yield "a model"
+def holder_of(registry: Registry, name: str, but: Definition | None = None) -> str | None:
+    """What has the name, apart from the definition that `but` would replace."""
     if name in registry.models.set_aside:
-        yield "a model that needs a newer poold"
+        return "a model that needs a newer poold"
+    if name in registry.splits and not isinstance(but, Split):
+        return "a split"
     for alias, record in registry.models.items():
-        if name in record.defined.loras | record.chosen.loras and alias != but:
-            yield f"an adapter of {alias!r}"
-        if name in record.defined.aliases + record.chosen.aliases and alias != but:
-            yield f"an alias of {alias!r}"
+        if name in record.defined.names and not (isinstance(but, ModelSpec) and alias == but.alias):
+            kind = "an adapter" if name in record.defined.loras else "an alias"
+            return "a model" if name == alias else f"{kind} of {alias!r}"
+    return None

@@ -1,10 +1,13 @@
 """What the manager keeps in its store."""
 
 from functools import cached_property
+from typing import Any
 
 from attrs import evolve, field, frozen
 
+from poold.domain import codec
 from poold.domain.gpus import GpuSet
+from poold.domain.models.instance import InstanceReport
 from poold.domain.models.spec import ModelSpec
 from poold.domain.quotas import Team
 from poold.domain.splits import Split
@@ -30,6 +33,7 @@ class Pin:
 @frozen(kw_only=True)
 class ModelRecord:
     defined: ModelSpec
+    """The present version. `spec` is this with the pin."""
     sources: tuple[str, ...]
     """`API`, and the ids of the nodes whose config files hold this definition."""
     created_at: float
@@ -46,21 +50,25 @@ class ModelRecord:
     commit: str | None = None
     """The commit that all replicas of a Hub model serve. The first to fetch the model decides it."""
     earlier: tuple[SpecVersion, ...] = ()
-    restored: ModelSpec | None = None
-    """After a rollback, this holds in place of a file's definition, until that changes."""
+    stands_in_for: str | None = None
+    """After a rollback, the hash of the definition that the files still have. `defined` holds until that changes."""
     rolled_back: str | None = None
 
-    @property
-    def chosen(self) -> ModelSpec:
-        return self.restored or self.defined
+    @staticmethod
+    def respell(fields: dict[str, Any]) -> dict[str, Any]:
+        """Format 1 may hold the files' definition, with the one that stands in for it as `restored`."""
+        if not fields.get("restored"):
+            return fields
+        of_files = codec.read(fields.get("defined"), ModelSpec)
+        return fields | {"defined": fields["restored"], "stands_in_for": of_files.spec_hash()}
 
     @cached_property
     def spec(self) -> ModelSpec:
         if self.pin is None:
-            return self.chosen
+            return self.defined
         if self.pin.gpu_id is None:
-            return evolve(self.chosen, exclusive=self.pin.exclusive)
-        return evolve(self.chosen, gpu_id=self.pin.gpu_id, exclusive=self.pin.exclusive, tensor_parallel_size=None)
+            return evolve(self.defined, exclusive=self.pin.exclusive)
+        return evolve(self.defined, gpu_id=self.pin.gpu_id, exclusive=self.pin.exclusive, tensor_parallel_size=None)
 
     @cached_property
     def launch_hash(self) -> str:
@@ -74,16 +82,20 @@ class ModelRecord:
     def base_hash(self) -> str:
         return self.spec.base_hash()
 
-    @cached_property
-    def in_hours(self) -> "ModelRecord":
-        """The record as it holds during its `awake_hours`."""
-        return evolve(self, restored=evolve(self.chosen, always_on=True, min_replicas=self.chosen.min_replicas or 1))
+    def is_defined_as(self, claim: object) -> bool:
+        """Whether a source that has this definition has nothing new to say."""
+        if self.stands_in_for and isinstance(claim, ModelSpec):
+            return claim.spec_hash() == self.stands_in_for
+        return claim == self.defined
+
+    def is_run_by(self, instance: InstanceReport) -> bool:
+        return (instance.launch_hash, instance.generation) == (self.launch_hash, self.generation)
 
     @property
     def history(self) -> tuple[SpecVersion, ...]:
         present = SpecVersion(
             version=self.version,
-            spec=self.chosen,
+            spec=self.defined,
             changed_at=self.changed_at or self.created_at,
             changed_by=self.changed_by,
             has_run=self.has_run,
@@ -97,23 +109,22 @@ class ModelRecord:
         """The version to go back to if this one cannot start."""
         return None if self.has_run else next((each for each in reversed(self.earlier) if each.has_run), None)
 
-    def redefined(self, defined: ModelSpec, by: str = "", at: float | None = None) -> "ModelRecord":
-        """The record with a new definition."""
-        new = self if defined == self.chosen else self._next_version(defined, by, at)
-        return evolve(new, defined=defined, restored=None, rolled_back=None)
+    def redefined(self, defined: ModelSpec, by: str, at: float) -> "ModelRecord":
+        new = self if defined == self.defined else self._next_version(defined, by, at)
+        return evolve(new, stands_in_for=None, rolled_back=None)
 
     def updated(self, by: str, at: float) -> "ModelRecord":
         """The record with its revision resolved anew."""
-        new = self._next_version(self.chosen, by, at)
+        new = self._next_version(self.defined, by, at)
         return evolve(new, commit=None, has_run=False, generation=self.generation + 1)
 
     def rolled_back_to(self, old: SpecVersion, by: str, at: float, why: str | None) -> "ModelRecord":
         new = self._next_version(old.spec, by, at)
-        is_overriding = self.sources != (API,) and old.spec != self.defined
+        of_files = self.stands_in_for or self.defined.spec_hash()
+        is_overriding = self.sources != (API,) and old.spec.spec_hash() != of_files
         return evolve(
             new,
-            defined=self.defined if is_overriding else old.spec,
-            restored=old.spec if is_overriding else None,
+            stands_in_for=of_files if is_overriding else None,
             rolled_back=why or (f"Version {old.version} holds in place of its file's spec." if is_overriding else None),
             commit=old.commit or new.commit,
             # Engines of that commit may still run, while those of the other have to go.
@@ -122,15 +133,17 @@ class ModelRecord:
             has_run=new.has_run if why is None else True,
         )
 
-    def _next_version(self, spec: ModelSpec, by: str, at: float | None) -> "ModelRecord":
+    def _next_version(self, spec: ModelSpec, by: str, at: float) -> "ModelRecord":
         """The pin, the commit and `level2_failed` are dropped if the change affects them."""
-        old, earlier = self.chosen, self.history[1 - VERSIONS_KEPT :]
-        if self.fallback and self.fallback not in earlier:
-            earlier = self.fallback, *earlier[1:]
+        old, earlier = self.defined, list(self.history)
+        if len(earlier) >= VERSIONS_KEPT:
+            # A rollback needs the last version that ran, and the edit that failed.
+            del earlier[2 if earlier[0] == self.fallback else 0]
         same_launch = old.launch_hash() == spec.launch_hash()
         same_files = (old.source, old.rules.revision(old)) == (spec.source, spec.rules.revision(spec))
         return evolve(
             self,
+            defined=spec,
             pin=self.pin if (old.gpu_id, old.exclusive) == (spec.gpu_id, spec.exclusive) else None,
             level2_failed=self.level2_failed and same_launch,
             has_run=self.has_run and same_launch,
@@ -138,7 +151,7 @@ class ModelRecord:
             version=self.version + 1,
             changed_at=at,
             changed_by=by,
-            earlier=earlier,
+            earlier=tuple(earlier),
             rolled_back=None,
         )
 
@@ -147,6 +160,9 @@ class ModelRecord:
 class SplitRecord:
     defined: Split
     sources: tuple[str, ...]
+
+    def is_defined_as(self, claim: object) -> bool:
+        return claim == self.defined
 
 
 @frozen(kw_only=True)

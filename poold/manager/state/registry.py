@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -11,7 +12,7 @@ from attrs import frozen
 from poold.domain import codec
 from poold.domain.access import BATCHES_REMEMBERED, KeyView, UsageBatch, UsageRow
 from poold.domain.checks import shown
-from poold.domain.errors import Code, PoolError, StartupError
+from poold.domain.errors import Code, PoolError, StartupError, invalid, no_such
 from poold.domain.wire.batches import StoredBatch, StoredFile
 from poold.domain.wire.messages import Submission
 from poold.manager.state.records import (
@@ -34,13 +35,13 @@ _decode_usage = msgspec.json.Decoder(UsageRow).decode
 
 
 class Table(dict[str, T], Generic[T]):
-    def __init__(self, name: str, row_type: type[T]) -> None:
+    def __init__(self, name: str, row_type: type[T], most: float = math.inf) -> None:
         super().__init__()
         self.name = name
         self.row_type = row_type
         self.set_aside: dict[str, str] = {}
         """Why each row that this poold cannot read is left out. It stays in the store, untouched."""
-        self.on_change: Callable[[str], None] = lambda _: None
+        self._most = most
 
     def load(self, key: str, data: bytes) -> None:
         try:
@@ -49,6 +50,15 @@ class Table(dict[str, T], Generic[T]):
             entry = f"The stored {self.name.removesuffix('s')} {shown(key)}"
             self.set_aside[key] = f"{entry} is set aside, since it cannot be read: {error} Upgrade the manager."
             log.warning("%s", self.set_aside[key])
+
+    def existing(self, key: str) -> T:
+        if key not in self:
+            raise no_such(self.name.removesuffix("s"), key, self)
+        return self[key]
+
+    def check_room(self) -> None:
+        if len(self) >= self._most:
+            raise invalid(f"The pool already has {self._most} {self.name}. Remove some first.")
 
     def change(self, key: str, row: T | None) -> "Change":
         return Change(self, key, row)
@@ -67,13 +77,20 @@ class Change:
 
 
 class Registry:
-    def __init__(self, store: Store, tasks: Tasks) -> None:
-        self.models = Table("models", ModelRecord)
-        self.splits = Table("splits", SplitRecord)
-        self.teams = Table("teams", TeamRecord)
+    def __init__(
+        self,
+        store: Store,
+        tasks: Tasks,
+        changed: Callable[[Change], None],
+        counted: Callable[[Sequence[UsageRow]], None],
+    ) -> None:
+        """`changed` and `counted` are told of each change, and of each batch of usage, once it is stored."""
+        self.models = Table("models", ModelRecord, 20_000)
+        self.splits = Table("splits", SplitRecord, 1_000)
+        self.teams = Table("teams", TeamRecord, 1_000)
         self.submissions = Table("submissions", Submission)
         self.workers = Table("workers", WorkerRecord)
-        self.keys = Table("keys", KeyView)
+        self.keys = Table("keys", KeyView, 10_000)
         """By the hash of the secret."""
         self.access = Table("access", AccessRecord)
         self.usage = Table("usage", UsageRow)
@@ -82,8 +99,8 @@ class Registry:
         self.files = Table("batch-files", StoredFile)
         self.jobs = Table("batch-jobs", StoredBatch)
         """The batches of the Batch API. `batches` is about routers' usage."""
-        self.on_usage: Callable[[Sequence[UsageRow]], None] = lambda _: None
-        """Called once with the rows of each batch that has been stored."""
+        self._changed = changed
+        self._counted = counted
         self._store = store
         self._tasks = tasks
         self._lock = asyncio.Lock()
@@ -164,7 +181,7 @@ class Registry:
             before = stored.get(f"{self.usage.name}/{key}")
             changes.append(self.usage.change(key, row.plus(before) if before else row))
         await self._commit(changes, essential=True)
-        self.on_usage(rows)
+        self._counted(rows)
 
     async def _usage_rows(self, reading: Awaitable[dict[str, bytes]]) -> dict[str, UsageRow]:
         try:
@@ -184,4 +201,4 @@ class Registry:
             elif change.table is not self.usage:
                 change.table[change.key] = change.row
         for change in changes:
-            change.table.on_change(change.key)
+            self._changed(change)

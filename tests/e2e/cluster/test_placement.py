@@ -119,11 +119,9 @@ async def test_a_restart_and_a_changed_spec_roll_one_replica_at_a_time(nodes):
         await patch(head, "m", capacity=7)
         await head.model_when("m", lambda now: [each["capacity"] for each in now["instances"]] == [7, 7])
 
-        # A spec that cannot start stops the roll, and going back needs no start at all.
+        # A spec that cannot start is rolled back, which needs no start at all.
         await patch(head, "m", args=["--fake-fail-start", "a bad flag"])
-        failed = await head.model_when("m", lambda now: any(each["status"] == "ERROR" for each in now["instances"]))
-        assert (failed["status"], len(failed["instances"])) == ("RUNNING", 3)
-        await patch(head, "m", args=None)
+        await head.model_when("m", lambda now: now["rolled_back"] and now["args"] == [])
         assert pids_of(await head.running("m", 2)) == pids_of(model)
 
 

@@ -113,12 +113,64 @@ async def test_adapters_change_while_the_engine_runs(nodes, tmp_path):
     assert node.violations() == ""
 
 
-async def test_a_change_that_fails_beside_the_old_engine_says_how_to_go_back(nodes):
+async def test_a_change_that_fails_beside_the_old_engine_is_rolled_back_and_leaves_that_engine_alone(nodes):
     node = await nodes(worker={"simulated_gpus": [24, 24]})
-    await node.register("m", **ONE_ENGINE)
-    failed = await poold(node, "models", "set", "m", "args=--fake-nonsense", code=1)
-    assert "Its other engines serve on." in failed.err and "`poold models rollback m`" in failed.err
-    assert (await poold(node, "models", "rollback", "m", "--json")).json["args"] == []
+    before = pids_of(await node.register("m", **ONE_ENGINE))
+    async with Load([node], "m") as load:
+        failed = await poold(node, "models", "set", "m", "args=--fake-nonsense", code=1)
+        await load.carries_on()
+    assert "Version 2 of m cannot start, so version 1 serves again" in failed.err and "--fake-nonsense" in failed.err
+    assert pids_of(await node.running("m")) == before
+    in_effect = (await node.get("/admin/models/m/history"))["history"][-1]
+    assert (in_effect["spec"]["args"], in_effect["changed_by"]) == ([], "poold")
+
+
+@pytest.mark.parametrize("gpus", [[24], [24, 24]], ids=["in place of the old engine", "beside it"])
+async def test_a_rollback_keeps_the_edits_that_came_after_the_failed_one(nodes, gpus):
+    node = await nodes(worker={"simulated_gpus": gpus})
+    await node.register("m", **ONE_ENGINE, fallbacks=["other"])
+    # While the host is drained, no engine can try the edit.
+    await node.post(f"/admin/workers/{node.name}/drain")
+    for edit in ({"args": ["--fake-nonsense"], "priority": 5}, {"fallbacks": None}, {"price": {"input": 2}}):
+        assert (await node.call("PATCH", "/admin/models/m", edit)).status == 200
+    await node.post(f"/admin/workers/{node.name}/undrain")
+
+    model = await node.model_when("m", lambda model: model["rolled_back"])
+
+    assert (model["args"], model["priority"], model["fallbacks"], model["price"]["input"]) == ([], 0, [], 2)
+    assert "version 1 serves again, with the later changes of price, fallbacks." in model["rolled_back"]
+    assert (await node.chat("m")).text
+
+
+async def test_a_file_that_still_holds_a_failed_edit_can_change_other_fields(nodes):
+    node = await nodes(worker={"simulated_gpus": [24, 24]}, models={"m": ONE_ENGINE})
+    before = pids_of(await node.running("m"))
+    for version, edit in ((3, {"args": ["--fake-nonsense"], "priority": 5}), (5, {"price": {"input": 2}})):
+        node.write_config(models={"m": edit})
+        await poold(node, "reload")
+        await node.model_when("m", lambda model, version=version: model["version"] == version)
+
+    await node.restart()
+    model = await node.running("m")
+    assert (model["version"], model["args"], model["priority"], model["price"]["input"]) == (5, [], 0, 2)
+    assert pids_of(model) == before
+
+
+async def test_a_change_that_the_api_refuses_touches_no_engine_when_it_comes_from_a_file(nodes, tmp_path):
+    base = model_folder(tmp_path / "base", QWEN_SMALL, QWEN_SMALL_BYTES)
+    spec, narrow = ONE_ENGINE | {"model_path": base}, write_adapter(tmp_path / "narrow", width=64, layers=1)
+    node = await nodes(worker={"simulated_gpus": [24]}, models={"filed": spec})
+    await node.register("added", **spec, min_replicas=0, wait=False)
+    before = pids_of(await node.running("filed"))
+
+    for number, edit in enumerate(({"memory_gib": 100}, {"loras": {"a": str(narrow)}, "max_model_len": 512})):
+        refused = await node.call("PATCH", "/admin/models/added", edit)
+        node.config["models"]["filed"] = spec | edit
+        node.write_config()
+        await poold(node, "reload")
+        model = await node.model_when("filed", lambda model, number=number: model["version"] == 3 + 2 * number)
+        assert refused.status >= 400 and model["rolled_back"].endswith(refused.message.replace("added", "filed"))
+        assert pids_of(model) == before
 
 
 async def test_replicas_keep_one_commit_until_the_operator_asks(nodes, hub, hub_host, tmp_path):

@@ -20,7 +20,7 @@ def split(name):
 
 class Pool:
     def __init__(self):
-        self.registry = Registry(store=None, tasks=None)
+        self.registry = Registry(store=None, tasks=None, changed=None, counted=None)
         self.submissions = {}
 
     def submit(self, node, *definitions):

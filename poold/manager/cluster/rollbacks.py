@@ -1,0 +1,55 @@
+"""Stores and announces the rollbacks that the reconciler calls for."""
+
+import time
+from collections.abc import Iterable
+
+from attrs import evolve, fields_dict
+
+from poold.domain.events import EventKind
+from poold.domain.models.spec import ModelSpec
+from poold.manager.scheduling.trials import without_failed_edit
+from poold.manager.state.definitions import holder_of
+from poold.manager.state.records import API, ModelRecord
+from poold.manager.state.registry import Change, Registry
+from poold.telemetry.events import EventFeed
+from poold.util.tasks import Tasks
+
+
+class Rollbacks:
+    def __init__(self, registry: Registry, events: EventFeed, tasks: Tasks) -> None:
+        self._registry = registry
+        self._events = events
+        self._tasks = tasks
+
+    def begin(self, failed: ModelRecord, why: str) -> None:
+        self._tasks.spawn(self._roll_back(failed.defined.alias, failed.version, why))
+
+    async def _roll_back(self, alias: str, version: int, why: str) -> None:
+        message = ""
+
+        def plan() -> Iterable[Change]:
+            nonlocal message
+            record = self._registry.models.get(alias)
+            # After another edit, the reconciler judges anew.
+            if record and record.version == version and (good := record.fallback):
+                spec = without_failed_edit(record)
+                message = f"Version {version} of {alias} cannot start, so version {good.version} serves again"
+                if kept := [name for name in fields_dict(ModelSpec) if getattr(spec, name) != getattr(good.spec, name)]:
+                    message += f", with the later changes of {', '.join(kept)}"
+                message += f". {why}" if record.sources == (API,) else f". Its config file is unchanged. {why}"
+                restored = evolve(good, spec=self._without_taken_names(spec))
+                yield self._registry.models.change(
+                    alias, record.rolled_back_to(restored, "poold", time.time(), message)
+                )
+
+        await self._registry.edit(plan, essential=True)
+        if message:
+            self._events.emit(EventKind.ROLLED_BACK, message, model=alias)
+
+    def _without_taken_names(self, spec: ModelSpec) -> ModelSpec:
+        free = {name for name in spec.names if not holder_of(self._registry, name, but=spec)}
+        return evolve(
+            spec,
+            aliases=tuple(name for name in spec.aliases if name in free),
+            loras={name: source for name, source in spec.loras.items() if name in free},
+        )
