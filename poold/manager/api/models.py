@@ -1,6 +1,5 @@
 """The operations that define models, and those that show them."""
 
-import asyncio
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -143,7 +142,7 @@ class Models:
         launch_hash = self.record(alias).launch_hash
         for each in self._controller.instances_of(alias):
             if each.launch_hash == launch_hash and not each.leaving:
-                await asyncio.shield(self._controller.order(each.worker_id, alias, load=[each.id]))
+                await self._controller.load(each)
         return self.view(alias)
 
     async def plan(self, spec: ModelSpec) -> m.PlanView:

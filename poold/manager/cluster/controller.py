@@ -13,7 +13,7 @@ from poold.config.schema import Config
 from poold.domain.errors import Code, PoolError
 from poold.domain.events import EventKind
 from poold.domain.models.hours import are_open
-from poold.domain.models.instance import Assignment, InstanceReport, new_instance_id
+from poold.domain.models.instance import InstanceReport, new_instance_id
 from poold.domain.wire.operations import Peer
 from poold.domain.wire.term import Term
 from poold.manager.cluster.fleet import Fleet
@@ -182,21 +182,12 @@ class Controller:
             log.exception("Reconciling %s failed. The other models go on.", alias)
         self._reconciled(alias)
 
-    def order(
-        self,
-        worker_id: str,
-        alias: str,
-        *,
-        stop: Iterable[str] = (),
-        assign: Iterable[Assignment] = (),
-        load: Iterable[str] = (),
-        why: str = "",
-    ) -> asyncio.Task[None]:
-        return self._courier.send(worker_id, alias, stop=stop, assign=assign, load=load, why=why)
+    async def load(self, instance: InstanceReport) -> None:
+        await asyncio.shield(self._courier.send(instance.worker_id, instance.model, load=[instance.id]))
 
     async def catch_up(self, instance: InstanceReport) -> None:
         """Wait until its worker has taken the orders given so far, and has reported afresh."""
-        await asyncio.shield(self.order(instance.worker_id, instance.model))
+        await asyncio.shield(self._courier.send(instance.worker_id, instance.model))
 
     def _note_room_change(self) -> None:
         self._room_changed = True

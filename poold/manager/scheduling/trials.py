@@ -33,9 +33,18 @@ def why_cannot_run(old: ModelSpec | None, new: ModelSpec, survey: Survey, sites:
 
 def why_given_up(record: ModelRecord, own: Sequence[InstanceReport]) -> str | None:
     """Why an engine of this version has failed for good, whether or not older ones still serve."""
-    for each in (each for each in own if record.is_run_by(each)):
-        if each.adapter_error or each.status is Status.ERROR:
-            return each.adapter_error or each.error or "Its engine failed."
+    for each in filter(record.is_run_by, own):
+        if each.adapter_error:
+            return each.adapter_error
+        if each.status is Status.ERROR:
+            why = each.error or "Its engine failed."
+            # The rollback removes the instance, and with it the way to its log.
+            last_line = (each.log_excerpt or "").strip().rpartition("\n")[2].strip()
+            logged = "" if last_line in why else f" Its log ends with: {last_line}"
+            others = (
+                "The old engines serve on. " if any(other.pid for other in own if not record.is_run_by(other)) else ""
+            )
+            return others + why + logged
     return None
 
 

@@ -69,8 +69,11 @@ def test_a_version_is_rolled_back_once_its_engine_is_given_up_although_the_old_o
 
     pool.instances[new.id] = evolve(new, error="It crashed once.")
     assert pool.plan().roll_back is None
-    pool.instances[new.id] = evolve(new, status=Status.ERROR, error="It refused its args.")
-    assert (pool.plan().roll_back, pool.plan().stop) == ("It refused its args.", [])
+    pool.instances[new.id] = evolve(new, status=Status.ERROR, error="It exited.", log_excerpt="Loading\nBad flag\n")
+    assert (pool.plan().roll_back, pool.plan().stop) == (
+        "The old engines serve on. It exited. Its log ends with: Bad flag",
+        [],
+    )
 
 
 def test_a_version_that_can_never_fit_is_rolled_back_before_an_engine_stops():
