@@ -127,7 +127,9 @@ class Files:
         )
 
     async def remove_abandoned(self) -> None:
-        await in_own_thread(self.folder.remove_abandoned, self._segments())
+        # An entry that is set aside has files too, which only a newer poold can tell.
+        if not (self._table.set_aside or self._registry.jobs.set_aside):
+            await in_own_thread(self.folder.remove_abandoned, self._segments())
 
     async def remove_unused(self, segments: Iterable[b.Segment]) -> None:
         """A batch that is under way keeps its input, even if that file has been deleted."""

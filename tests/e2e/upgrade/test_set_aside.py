@@ -1,15 +1,17 @@
 """Stored entries that this poold cannot use, as after going back from a newer one."""
 
-import json
+import os
 import signal
 import sqlite3
 from contextlib import closing
 
 from poold.store.sqlite.store import SqliteStore
 from tests.support.guide import poold_with_tiny_engine, tiny_spec
+from tests.support.stand_ins.batch_files import Batch, lines
 from tests.support.waiting import alive
 
 GPUS = {"simulated_gpus": [24]}
+NEWER_PERIOD = b'"period":"day"', b'"period":"year"'
 
 
 async def test_a_stored_model_of_an_unknown_engine_is_set_aside_whole_until_the_next_upgrade(nodes, tmp_path):
@@ -43,7 +45,7 @@ async def test_a_stored_model_of_an_unknown_engine_is_set_aside_whole_until_the_
     assert (await node.instance("shout"))["pid"] in pids
 
 
-async def give_a_newer_period(node, *prefixes):
+async def replace_in_store(node, old, new, *prefixes):
     await node.exit(signal.SIGUSR2)
     store = SqliteStore(node.state_dir / "poold.db")
     await store.open()
@@ -51,11 +53,7 @@ async def give_a_newer_period(node, *prefixes):
         await store.lead("")
         entries = await store.read_range("", None)
         await store.commit(
-            {
-                path: json.dumps(json.loads(data)).replace('"period": "day"', '"period": "year"').encode()
-                for path, data in entries.items()
-                if path.startswith(prefixes)
-            }
+            {path: data.replace(old, new) for path, data in entries.items() if path.startswith(prefixes)}
         )
     finally:
         await store.close()
@@ -68,7 +66,7 @@ async def test_a_key_or_a_team_that_is_set_aside_lets_nobody_in(nodes):
     await node.call("PUT", "/admin/teams/t", budget)
     made = [await node.post("/admin/keys", spec) for spec in ({"name": "own"} | budget, {"name": "in", "team": "t"})]
 
-    await give_a_newer_period(node, "keys/", "teams/")
+    await replace_in_store(node, *NEWER_PERIOD, "keys/", "teams/")
 
     assert "The stored team 't' is set aside" in node.log and "budget.period must be one of" in node.log
     assert [key["name"] for key in (await node.get("/admin/keys"))["keys"]] == ["in"]
@@ -85,8 +83,24 @@ async def test_a_files_models_stay_while_its_submission_is_set_aside(nodes):
     [before] = (await head.running("m"))["instances"]
     await router.exit(signal.SIGTERM)
 
-    await give_a_newer_period(head, "submissions/")
+    await replace_in_store(head, *NEWER_PERIOD, "submissions/")
 
     assert "The stored submission 'router' is set aside" in head.log
     assert (await head.running("m"))["instances"][0]["pid"] == before["pid"]
     assert [team["name"] for team in (await head.get("/admin/teams"))["teams"]] == ["t"]
+
+
+async def test_the_files_of_an_entry_that_is_set_aside_are_not_taken_for_abandoned_ones(nodes):
+    node = await nodes(models={"m": {"fake": True}})
+    batch = await Batch.submit(node, lines(2))
+    results = await batch.results()
+    for path in (node.state_dir / "batch").rglob("*"):
+        os.utime(path, (0, 0))
+    spellings = b'"segments":', b'"segments":0,"newer":'
+
+    await replace_in_store(node, *spellings, "batch-files/")
+    assert (await node.get("/v1/files"))["data"] == []
+    await (await Batch.submit(node, lines(1))).results()
+
+    await replace_in_store(node, *reversed(spellings), "batch-files/")
+    assert await batch.results() == results
