@@ -98,7 +98,7 @@ class Controller:
         self._courier = Courier(
             term, self.fleet, self.worker, lambda: registry.leading, lambda alias: self.mark_due([alias]), events, tasks
         )
-        self._rollbacks = Rollbacks(registry, events, tasks)
+        self._rollbacks = Rollbacks(registry, self.surveyor, events, tasks)
 
     @property
     def knows_all_workers(self) -> bool:

@@ -7,6 +7,7 @@ from attrs import evolve, fields_dict
 
 from poold.domain.events import EventKind
 from poold.domain.models.spec import ModelSpec
+from poold.manager.cluster.surveyor import Surveyor
 from poold.manager.scheduling.trials import without_failed_edit
 from poold.manager.state.definitions import holder_of
 from poold.manager.state.records import API, ModelRecord
@@ -16,16 +17,17 @@ from poold.util.tasks import Tasks
 
 
 class Rollbacks:
-    def __init__(self, registry: Registry, events: EventFeed, tasks: Tasks) -> None:
+    def __init__(self, registry: Registry, surveyor: Surveyor, events: EventFeed, tasks: Tasks) -> None:
         self._registry = registry
+        self._surveyor = surveyor
         self._events = events
         self._tasks = tasks
 
     def begin(self, failed: ModelRecord, why: str) -> None:
-        self._tasks.spawn(self._roll_back(failed.defined.alias, failed.version, why))
+        self._tasks.spawn(self._roll_back(failed, why))
 
-    async def _roll_back(self, alias: str, version: int, why: str) -> None:
-        message = ""
+    async def _roll_back(self, failed: ModelRecord, why: str) -> None:
+        alias, version, message = failed.spec.alias, failed.version, ""
 
         def plan() -> Iterable[Change]:
             nonlocal message
@@ -44,6 +46,8 @@ class Rollbacks:
 
         await self._registry.edit(plan, essential=True)
         if message:
+            # The files may be mended before the next try.
+            self._surveyor.forget_files_of(failed.spec)
             self._events.emit(EventKind.ROLLED_BACK, message, model=alias)
 
     def _without_taken_names(self, spec: ModelSpec) -> ModelSpec:

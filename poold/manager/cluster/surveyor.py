@@ -87,6 +87,9 @@ class Surveyor:
         sites = self._sites_for(spec)
         return (await self._worker(sites[0].id).call(ops.NEWEST_COMMIT, spec)).commit if sites else None
 
+    def forget_files_of(self, spec: ModelSpec) -> None:
+        self._cache.pop(_key_of(spec), None)
+
     def forget(self) -> None:
         """A worker has joined, and may have files that the others lack."""
         self._cache = {

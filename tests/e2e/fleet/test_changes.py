@@ -1,6 +1,7 @@
 """Changes of a model that serves: rollbacks, adapters and commits."""
 
 import json
+import shutil
 
 import pytest
 
@@ -171,6 +172,13 @@ async def test_a_change_that_the_api_refuses_touches_no_engine_when_it_comes_fro
         model = await node.model_when("filed", lambda model, number=number: model["version"] == 3 + 2 * number)
         assert refused.status >= 400 and model["rolled_back"].endswith(refused.message.replace("added", "filed"))
         assert pids_of(model) == before
+
+    shutil.rmtree(narrow)
+    write_adapter(narrow, width=896, layers=1)
+    node.write_config(models={"filed": {"description": "mended"}})
+    await poold(node, "reload")
+    await node.model_when("filed", lambda model: not model["is_on_trial"])
+    assert (await node.chat("a")).text
 
 
 async def test_replicas_keep_one_commit_until_the_operator_asks(nodes, hub, hub_host, tmp_path):
