@@ -89,9 +89,8 @@ class Daemon:
         self.has_released = False
         """The state folder has been left to a successor."""
         self._audit = AuditLog(config.state_dir / "audit.jsonl", config.audit)
-        self._monitoring = Monitoring(lambda: self.config, self._audit.record)
         self._listeners = Listeners(config)
-        self._monitoring.admission = self._listeners.admission
+        self._monitoring = Monitoring(lambda: self.config, self._audit.record, self._listeners.admission)
         takes_over = self._lineage.predecessor is not None
         self._running = Roles(self.roles, environ, self._listeners, self._monitoring, self._fail, takes_over=takes_over)
         self._predecessors = Predecessors(config.state_dir, self._hold_leases)
@@ -242,9 +241,9 @@ class Daemon:
         self._running.serve_predecessors(api)
         await self._listeners.serve_control(stack, sock, api.finish())
 
-    async def _reload(self, request: Nothing) -> ReloadReply:
+    async def _reload(self, _: Nothing) -> ReloadReply:
         await self.ready.wait()
-        return await self._reloader.reload(request)
+        return await self._reloader.reload()
 
     async def _verify(self, request: VerifyRequest) -> VerifyReport:
         await self.ready.wait()

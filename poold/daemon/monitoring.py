@@ -29,13 +29,12 @@ if TYPE_CHECKING:
 
 
 class Monitoring:
-    def __init__(self, config: Callable[[], Config], audit: AuditSink) -> None:
+    def __init__(self, config: Callable[[], Config], audit: AuditSink, admission: Admission) -> None:
         """Raises `StartupError`."""
-        self.router: RouterMetrics | None = None
-        self.admission: Admission | None = None
-        self.batch_families: Callable[[], Iterable[metrics.Family]] = tuple
+        self._admission = admission
+        self._router: RouterMetrics | None = None
         self._worker: WorkerMetrics | None = None
-        self._manager: Manager | None = None
+        self._manager: Callable[[], Awaitable[list[metrics.Family]]] | None = None
         self._config = config
         self._audit = audit
         self._tracing = _tracing(config())
@@ -55,8 +54,15 @@ class Monitoring:
         self._worker = WorkerMetrics(worker)
         return self._tracing.around(worker.supervisor) if self._tracing else worker.supervisor
 
-    def watch_manager(self, manager: Manager) -> None:
-        self._manager = manager
+    def watch_router(self, router: RouterMetrics) -> None:
+        self._router = router
+
+    def watch_manager(self, manager: Manager, of_batches: Callable[[], Iterable[metrics.Family]]) -> None:
+        async def families() -> list[metrics.Family]:
+            of_pool = await pool_families(manager)
+            return [*of_pool, *self._webhook.families(), *(of_batches() if manager.leader else ())]
+
+        self._manager = families
         manager.events.listeners.append(self._webhook.offer)
         self._tasks.spawn(self._webhook.run())
 
@@ -92,14 +98,11 @@ class Monitoring:
             about = self._config().node.id, poold.__version__
             families = [metrics.gauge("poold_info", "This daemon.", ("node", "version"), {about: 1})]
             families.append(metrics.gauge("poold_tasks", "Its asyncio tasks.", (), {(): len(asyncio.all_tasks())}))
-            if self.admission is not None:
-                held: dict[metrics.Labels, float] = {(): self.admission.used}
-                families.append(metrics.gauge("poold_held_bytes", "What counts against max_queued_mb.", (), held))
-            for role in (self.router, self._worker):
+            held: dict[metrics.Labels, float] = {(): self._admission.used}
+            families.append(metrics.gauge("poold_held_bytes", "What counts against max_queued_mb.", (), held))
+            for role in (self._router, self._worker):
                 families += role.families() if role else ()
-            if self._manager:
-                families += [*await pool_families(self._manager), *self._webhook.families()]
-                families += self.batch_families() if self._manager.leader else ()
+            families += await self._manager() if self._manager else ()
             return await asyncio.to_thread(metrics.render, families)
 
 

@@ -13,8 +13,7 @@ from poold.daemon import topology
 from poold.daemon.submitter import Submitter
 from poold.daemon.systemd import Notifier
 from poold.domain.errors import Code, PoolError, StartupError, invalid
-from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import Nothing, ReloadReply
+from poold.domain.wire.messages import ReloadReply
 from poold.net.tls import server_tls
 from poold.util.tasks import Tasks, within
 
@@ -40,15 +39,13 @@ class ReloadContext:
     tasks: Tasks
 
 
-class Reloader(ops.Service):
+class Reloader:
     def __init__(self, running: ReloadContext) -> None:
-        super().__init__()
         self._running = running
         self._config = running.config
         self._lock = asyncio.Lock()
-        self.on(ops.RELOAD, self.reload)
 
-    async def reload(self, _: Nothing) -> ReloadReply:
+    async def reload(self) -> ReloadReply:
         return await self._running.tasks.run_shielded(self._reload_and_notify())
 
     async def _reload_and_notify(self) -> ReloadReply:

@@ -213,7 +213,7 @@ class Roles:
         )
         manager.events.restore(await archive.open())
         manager.events.listeners.append(archive.add)
-        self._monitoring.watch_manager(manager)
+        self._monitoring.watch_manager(manager, lambda: self._batches.families() if self._batches else ())
         running = asyncio.create_task(manager.run())
         for each in (stack, self._lead):
             each.push_async_callback(cancel, running)
@@ -230,7 +230,7 @@ class Roles:
 
     async def _start_router(self, stack: AsyncExitStack, manager: Peer, own: Peer) -> None:
         self.router = router = await self._new_router(manager)
-        self._monitoring.router = router.metrics
+        self._monitoring.watch_router(router.metrics)
 
         def add_routes(api: Api, admit: Admit | None) -> None:
             batches = BatchRoutes(router.keyring, manager, lambda: self._config.router)
@@ -260,7 +260,6 @@ class Roles:
     def _serve_batches(self, leader: Leader) -> None:
         assert self.manager
         self._batches = BatchService(leader, self.manager.events, lambda: self._config, self._router_for_batches)
-        self._monitoring.batch_families = self._batches.families
 
     async def _router_for_batches(self) -> Router:
         await self._may_run_batches.wait()

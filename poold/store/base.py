@@ -32,10 +32,7 @@ class Store(Protocol):
     def leader_url(self) -> str | None:
         """Where another manager leads, as last seen while waiting in `lead`."""
 
-    async def load(self) -> dict[str, bytes]:
-        """Everything that has been committed."""
-
-    async def read_range(self, start: str, end: str | None, limit: int | None = None) -> dict[str, bytes]:
+    async def read_range(self, start: str = "", end: str | None = None, limit: int | None = None) -> dict[str, bytes]:
         """The first `limit` entries from `start` up to but not including `end`, in the order of their keys."""
 
     async def read_keys(self, keys: Collection[str]) -> dict[str, bytes]:

@@ -23,7 +23,7 @@ async def copy_to_etcd(source: SqliteStore, target: EtcdStore) -> int:
             stack.push_async_callback(store.close)
             await store.open()
         term = await source.lead("")
-        entries = await source.load()
+        entries = await source.read_range()
         await _fill(target.election, term.store_id, entries)
     return len(entries)
 
@@ -41,7 +41,7 @@ async def _fill(election: Election, store_id: str, entries: dict[str, bytes]) ->
             tenure = await election.claim(seen, "", Identity(store_id, half_copied=not copied_before))
         else:
             await election.wait_for_change(seen)  # For another copy to end, or a killed one's lease.
-    held = await tenure.load()
+    held = await tenure.read_range("", None, None)
     if not copied_before:
         await tenure.commit(dict.fromkeys(held) | entries)
         await tenure.write_identity(whole.dump())

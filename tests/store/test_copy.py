@@ -19,7 +19,7 @@ async def write(store, changes):
 
 async def read(store):
     await store.lead("http://reader")
-    return await store.load()
+    return await store.read_range()
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ async def test_the_copy_has_the_entries_the_id_and_a_newer_term(source, target):
         assert await copy_to_etcd(source, await target()) == 250
     store = await target()
     after = await store.lead("http://a")
-    assert await store.load() == ENTRIES
+    assert await store.read_range() == ENTRIES
     assert after.store_id == before.store_id
     assert after.number > before.number
 
@@ -56,7 +56,7 @@ async def test_a_target_with_a_leader_is_refused(source, target):
     await leader.lead("http://a")
     with pytest.raises(StartupError, match="has a leader at http://a"):
         await copy_to_etcd(source, await target())
-    assert await leader.load() == {}
+    assert await leader.read_range() == {}
 
 
 async def test_another_pools_data_is_kept(source, target):

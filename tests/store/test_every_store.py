@@ -41,7 +41,7 @@ async def store(reopen):
 
 
 async def test_a_new_store_is_empty_and_led(store):
-    assert await store.load() == {}
+    assert await store.read_range() == {}
     assert store.leading
     assert store.leader_url is None
 
@@ -50,14 +50,14 @@ async def test_commits_write_replace_and_delete(store):
     await store.commit({"kept": b"1", "replaced": b"2", "deleted": b"3"})
     await store.commit({"replaced": b"4", "deleted": None, "never there": None})
     await store.commit({})
-    assert await store.load() == {"kept": b"1", "replaced": b"4"}
+    assert await store.read_range() == {"kept": b"1", "replaced": b"4"}
 
 
 async def test_keys_and_values_come_back_as_given(store):
     keys = ["", "a", "a/", "a\0", "007", "模型/é😀", "../leader", "identity", "'; DROP TABLE entries; --"]
     entries = {key: bytes(range(256)) + key.encode() for key in keys} | {"empty": b""}
     await store.commit(entries)
-    assert await store.load() == entries
+    assert await store.read_range() == entries
 
 
 async def test_entries_and_id_outlive_the_manager(reopen):
@@ -66,7 +66,7 @@ async def test_entries_and_id_outlive_the_manager(reopen):
     await store.commit({"model": b"spec"})
     store = await reopen()
     after = await store.lead("http://a")
-    assert await store.load() == {"model": b"spec"}
+    assert await store.read_range() == {"model": b"spec"}
     assert after.store_id == before.store_id
     assert after.number >= before.number
 
@@ -75,20 +75,20 @@ async def test_entries_and_id_outlive_the_manager(reopen):
 async def test_a_big_commit(store, count, size):
     entries = {f"key/{index}": bytes([index % 256]) * size for index in range(count)}
     await store.commit(entries)
-    assert await store.load() == entries
+    assert await store.read_range() == entries
     await store.commit(dict.fromkeys(entries))
-    assert await store.load() == {}
+    assert await store.read_range() == {}
 
 
 async def test_concurrent_commits_apply_in_order(store):
     await asyncio.gather(*(store.commit({"last": bytes([n]), str(n): b""}) for n in range(30)))
-    assert await store.load() == {"last": bytes([29])} | {str(n): b"" for n in range(30)}
+    assert await store.read_range() == {"last": bytes([29])} | {str(n): b"" for n in range(30)}
 
 
 async def test_only_a_leader_reads_and_writes(reopen):
     store = await reopen()
     assert not store.leading
-    for attempt in (store.load(), store.commit({"a": b"1"})):
+    for attempt in (store.read_range(), store.commit({"a": b"1"})):
         with pytest.raises(PoolError, match="does not lead") as refused:
             await attempt
         assert refused.value.code == Code.MANAGER_UNAVAILABLE
@@ -111,7 +111,7 @@ async def test_a_cancelled_commit_ends_the_term_and_is_whole_or_absent(store, sp
     commit.cancel()
     await store.deposed()
     await store.lead("http://a")
-    assert await store.load() in ({}, {"a": b"1", "b": b"1"})
+    assert await store.read_range() in ({}, {"a": b"1", "b": b"1"})
 
 
 async def test_ranges_and_single_keys_are_read_without_the_rest(reopen):

@@ -71,10 +71,7 @@ class EtcdStore:
     def leader_url(self) -> str | None:
         return self._leader_url
 
-    async def load(self) -> dict[str, bytes]:
-        return await self._tenure().load()
-
-    async def read_range(self, start: str, end: str | None, limit: int | None = None) -> dict[str, bytes]:
+    async def read_range(self, start: str = "", end: str | None = None, limit: int | None = None) -> dict[str, bytes]:
         return await self._tenure().read_range(start, end, limit)
 
     async def read_keys(self, keys: Collection[str]) -> dict[str, bytes]:

@@ -61,9 +61,6 @@ class Tenure:
     async def ended(self) -> None:
         await asyncio.wait(self._loops)
 
-    async def load(self) -> dict[str, bytes]:
-        return await self.read_range("", None, None)
-
     async def read_keys(self, keys: Collection[str]) -> dict[str, bytes]:
         reads = [get(self._layout.data + key.encode()) for key in keys]
         entries: dict[str, bytes] = {}

@@ -62,9 +62,6 @@ class SqliteFile:
     def close(self) -> None:
         self._held.close()
 
-    def read(self) -> dict[str, bytes]:
-        return self._checked(self._query(_SELECT))
-
     def read_range(self, start: str, end: str | None, limit: int | None) -> dict[str, bytes]:
         # SQLite sorts every blob after every text, so the empty blob is an end that no key reaches.
         bounds = start, b"" if end is None else end, -1 if limit is None else limit
@@ -143,7 +140,7 @@ class SqliteFile:
         if whole != [(self._path.stat().st_size,)]:
             raise self._damaged("it has the wrong length")
         if size <= _CHECKED_WHOLE_UP_TO:
-            self.read()
+            self._checked(self._query(_SELECT))
         match self._query("SELECT store_id, checksum FROM identity"):
             case [(str(store_id), checksum)] if checksum == _checksum(store_id):
                 return store_id

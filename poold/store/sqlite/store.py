@@ -64,10 +64,7 @@ class SqliteStore:
     def leader_url(self) -> str | None:
         return None
 
-    async def load(self) -> dict[str, bytes]:
-        return await self._read(self._file.read)
-
-    async def read_range(self, start: str, end: str | None, limit: int | None = None) -> dict[str, bytes]:
+    async def read_range(self, start: str = "", end: str | None = None, limit: int | None = None) -> dict[str, bytes]:
         return await self._read(partial(self._file.read_range, start, end, limit))
 
     async def read_keys(self, keys: Collection[str]) -> dict[str, bytes]:

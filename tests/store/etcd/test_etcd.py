@@ -92,7 +92,7 @@ async def test_a_write_that_arrives_after_its_term_is_fenced(etcd, relay, connec
         await old.commit({"stale": b"1"})
     assert not old.leading
     await old.close()
-    assert await new.load() == {}
+    assert await new.read_range() == {}
 
 
 async def test_a_leader_notices_that_its_key_is_gone(etcd, connect, prefix):
@@ -114,7 +114,7 @@ async def test_a_stalled_process_knows_at_once_that_it_may_not_lead(etcd, connec
 
 LEADER = """
 import asyncio, sys
-from poold.store.etcd import EtcdStore
+from poold.store.etcd.store import EtcdStore
 async def main():
     store = EtcdStore([sys.argv[1]], prefix=sys.argv[2], lease_s=3)
     await store.open()
@@ -140,7 +140,7 @@ async def test_a_follower_takes_over_from_a_leader_that_is_gone(etcd, connect, p
             assert (await standing).number > number
             leader.send_signal(signal.SIGCONT)
             await until(lambda: leader.poll() is not None)
-            assert await follower.load() == {"acknowledged": b"1"}
+            assert await follower.read_range() == {"acknowledged": b"1"}
         finally:
             leader.kill()
 
@@ -164,7 +164,7 @@ async def test_a_write_that_timed_out_is_read_back(etcd, relay, connect, prefix)
     written = await etcd.get(f"{prefix}/data/once")
     assert written["kvs"][0]["version"] == "1"
     await store.commit({"next": b"2"})
-    assert await store.load() == {"once": b"1", "next": b"2"}
+    assert await store.read_range() == {"once": b"1", "next": b"2"}
 
 
 async def test_a_delayed_attempt_cannot_undo_a_later_commit(relay, connect):
@@ -179,7 +179,7 @@ async def test_a_delayed_attempt_cannot_undo_a_later_commit(relay, connect):
     await store.commit({"key": b"old"})
     await store.commit({"key": b"new"})
     await delayed[0]()
-    assert await store.load() == {"key": b"new"}
+    assert await store.read_range() == {"key": b"new"}
 
 
 async def test_a_claim_whose_answer_is_lost_does_not_block_the_election(relay, connect):
@@ -201,14 +201,14 @@ async def test_a_refused_commit_keeps_the_term_only_if_nothing_was_written(relay
     relay.faults.append((b"request_put", refuse))
     with pytest.raises(PoolError, match="too many requests"):
         await store.commit(entries)
-    assert await store.load() == {}
+    assert await store.read_range() == {}
 
     relay.faults += [(b"request_put", lambda forward: forward()), (b"request_put", refuse)]
     with pytest.raises(PoolError, match="too many requests"):
         await store.commit(entries)
     assert not store.leading
     await store.lead("http://a")
-    assert await store.load() == dict(list(entries.items())[:100])
+    assert await store.read_range() == dict(list(entries.items())[:100])
 
 
 async def test_a_write_that_is_refused_but_carried_out_counts(relay, connect):
@@ -221,7 +221,7 @@ async def test_a_write_that_is_refused_but_carried_out_counts(relay, connect):
     relay.faults.append((b"request_put", refuse_afterwards))
     await store.commit({"first": b"1"})
     await store.commit({"second": b"2"})
-    assert await store.load() == {"first": b"1", "second": b"2"}
+    assert await store.read_range() == {"first": b"1", "second": b"2"}
 
 
 async def test_an_entry_too_large_for_etcd_writes_nothing(etcd, connect):
@@ -229,7 +229,7 @@ async def test_an_entry_too_large_for_etcd_writes_nothing(etcd, connect):
     await store.lead("http://a")
     with pytest.raises(PoolError, match=r"'huge' has \d+ bytes"):
         await store.commit({"a": bytes(1_000_000), "b": bytes(1_000_000), "huge": bytes(2_000_000)})
-    assert await store.load() == {}
+    assert await store.read_range() == {}
 
 
 async def revision(etcd):
@@ -252,7 +252,7 @@ async def test_a_load_sees_one_revision(etcd, relay, connect, prefix, compacted)
 
     second_page = etcd_gateway.encode(f"{prefix}/data/249\0".encode()).encode()
     relay.faults.append((second_page, change_between_pages))
-    assert await store.load() == entries | ({"000": b"new", "299": b"new"} if compacted else {})
+    assert await store.read_range() == entries | ({"000": b"new", "299": b"new"} if compacted else {})
     assert not relay.faults
 
 
@@ -272,7 +272,7 @@ async def test_the_leader_compacts_old_history_and_spares_recent(etcd, relay, co
     await until(lambda: len(kept) == 3)
     assert kept[0], "the first compaction took what was written since the term began"
     assert not kept[2]
-    assert await store.load() == {"usage": b"2"}
+    assert await store.read_range() == {"usage": b"2"}
 
 
 @pytest.mark.parametrize(
@@ -296,4 +296,4 @@ async def test_pools_under_different_prefixes_are_apart(etcd, connect, prefix):
     one, other = await connect(etcd.endpoints), await connect(etcd.endpoints, prefix=f"{prefix}2/")
     assert (await one.lead("http://a")).store_id != (await other.lead("http://b")).store_id
     await other.commit({"key": b"1"})
-    assert await one.load() == {}
+    assert await one.read_range() == {}

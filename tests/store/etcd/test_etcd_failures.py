@@ -30,7 +30,7 @@ async def test_the_term_outlasts_the_loss_of_a_member(tmp_path, connect, blow):
             await store.commit({str(count): b""})
             count += 1
             await asyncio.sleep(0.05)
-        assert await store.load() == {str(index): b"" for index in range(count)}
+        assert await store.read_range() == {str(index): b"" for index in range(count)}
         await store.close()
 
 
@@ -54,7 +54,7 @@ async def test_a_leader_emerges_after_all_of_etcd_was_down(tmp_path, connect, sp
         (won,), _ = await asyncio.wait(standing, return_when=asyncio.FIRST_COMPLETED)
         assert won.result().store_id == before.store_id
         assert won.result().number > before.number
-        assert await standing[won].load() == {"acknowledged": b"1"}
+        assert await standing[won].read_range() == {"acknowledged": b"1"}
 
 
 async def test_a_lease_that_outlived_an_outage_is_not_waited_for(tmp_path, connect, spawn):
@@ -75,7 +75,7 @@ async def test_a_full_etcd_refuses_clearly_and_loses_nothing(tmp_path, connect):
             for index in range(1000):
                 await store.commit(change := {str(index): bytes(100_000)})
                 acknowledged |= change
-        assert await store.load() == acknowledged
+        assert await store.read_range() == acknowledged
 
 
 async def test_logging_in_again_when_the_token_expires(tmp_path, connect, spawn, caplog, prefix):
@@ -108,7 +108,7 @@ async def test_logging_in_again_when_the_token_expires(tmp_path, connect, spawn,
         await leader.commit({"after": b"2"})
         await leader.close()
         await standing
-        assert await follower.load() == {"before": b"1", "after": b"2"}
+        assert await follower.read_range() == {"before": b"1", "after": b"2"}
         assert caplog.text.count("Waiting for etcd") == 2
         assert "guess" not in caplog.text
 
@@ -127,4 +127,4 @@ async def test_tls_with_a_private_ca_and_client_certificates(tmp_path, connect, 
         store = await connect(etcd.endpoints, ssl=context)
         await store.lead("http://a")
         await store.commit({"secret": b"1"})
-        assert await store.load() == {"secret": b"1"}
+        assert await store.read_range() == {"secret": b"1"}

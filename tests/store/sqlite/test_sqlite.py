@@ -39,7 +39,7 @@ def script(body):
     prelude = """
 import asyncio, itertools, pathlib, resource, sys
 from poold.domain.errors import PoolError
-from poold.store.sqlite import SqliteStore
+from poold.store.sqlite.store import SqliteStore
 path = pathlib.Path(sys.argv[1])
 store, run = SqliteStore(path), asyncio.Runner().run
 def lead():
@@ -69,7 +69,7 @@ async def test_a_restored_backup_leads_with_no_older_term(path, tmp_path):
     shutil.copy(tmp_path / "backup", path)
     async with leading(path) as (store, term):
         assert term == newest
-        assert await store.load() == ENTRIES
+        assert await store.read_range() == ENTRIES
 
 
 async def test_a_second_user_is_refused(path):
@@ -136,23 +136,23 @@ async def test_a_write_past_its_deadline_ends_the_term(path, monkeypatch):
                 await store.commit({"late": b"1"})
         await store.deposed()
         await store.lead("http://a")
-        assert await store.load() == ENTRIES | {"late": b"1"}
+        assert await store.read_range() == ENTRIES | {"late": b"1"}
 
 
 ON_A_FULL_DISK = """
 fill()
 lead()
-before = run(store.load())
+before = run(store.read_range())
 try:
     run(store.commit({"models/1": None, "refused": bytes(100_000)}))
 except PoolError as error:
     print(error.code, error)
-assert store.leading and run(store.load()) == before and len(before) == 40
+assert store.leading and run(store.read_range()) == before and len(before) == 40
 make_room()
 run(store.commit({"later": b"1"}))
 run(store.close())
 lead()
-assert run(store.load()) == before | {"later": b"1"}
+assert run(store.read_range()) == before | {"later": b"1"}
 """
 
 
@@ -190,7 +190,7 @@ make_room = ballast.unlink
 WRITER = """
 print(flush=True)
 lead()
-for count in itertools.count(int(run(store.load()).get("count", 0)) + 1):
+for count in itertools.count(int(run(store.read_range()).get("count", 0)) + 1):
     text = str(count).encode()
     run(store.commit({"count": text, "big": text * 20_000, f"seen/{count}": text}))
     print(count, flush=True)
@@ -208,7 +208,7 @@ async def test_sigkill_loses_nothing_acknowledged(tmp_path):
         output += (await writer.communicate())[0]
         acknowledged = max([acknowledged, *map(int, output.split())])
         async with leading(path) as (store, _):
-            held = await store.load()
+            held = await store.read_range()
         count = int(held.pop("count", 0))
         assert count in (acknowledged, acknowledged + 1)
         assert held.pop("big", b"0" * 20_000) == str(count).encode() * 20_000
