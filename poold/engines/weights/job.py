@@ -6,6 +6,8 @@ and takes its memory with it.
 
 It reads one JSON line, and writes JSON lines: any number with "progress", then one with "files" or "problem".
 The progress lines stop when a read blocks, so poold can tell that the job has stalled.
+
+Between an upgrade and its restart, the old daemon starts this file. So a new key of the job needs a default.
 """
 
 import io
@@ -335,7 +337,7 @@ def _read_adapter(job: dict[str, Any], source: str) -> dict[str, Any] | None:
     if not source.startswith("/"):
         return _HubModel(job | {"name": source, "revision": None}).read_adapter()
     if (config := Path(source) / ADAPTER_CONFIG).exists():
-        return read_adapter(config, is_local=True, placeholders=job["rigour"] == Rigour.PLACEHOLDERS)
+        return read_adapter(config, is_local=True, placeholders=job.get("rigour") == Rigour.PLACEHOLDERS)
     if job["name"] or job["path"]:
         raise FilesError("no_adapter", source)
     return None
@@ -357,7 +359,7 @@ def main() -> None:
         elif job["path"] and job["gguf"]:
             files |= _inspect_gguf(Path(job["path"]), preload=job["fetch"])
         elif job["path"]:
-            files |= _inspect_folder(Path(job["path"]), Rigour(job["rigour"]), preload=job["fetch"])
+            files |= _inspect_folder(Path(job["path"]), Rigour(job.get("rigour", Rigour.NONE)), preload=job["fetch"])
         elif job["name"]:
             files |= (_HubGguf if job["gguf"] else _HubModel)(job).inspect(fetch=job["fetch"])
         _send(files=files)

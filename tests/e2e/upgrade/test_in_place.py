@@ -32,6 +32,8 @@ async def state_of(node, *paths):
     state = {path: (await node.get(f"/admin/{path}")).json for path in ("models", "keys", "splits", "usage", *paths)}
     assert not any("error" in each for each in state.values()), state
     for model in state["models"]["models"]:
+        # A new manager finds out anew why a model has no place.
+        del model["error"]
         model["instances"] = [{name: each[name] for name in OF_INSTANCES} for each in model["instances"]]
     state["workers"] = [
         {name: each[name] for name in ("status", "lent_gpus") if name in each}
