@@ -15,7 +15,7 @@ from poold.manager.scheduling.autoscaler import Scale
 from poold.manager.scheduling.groups import assignments_for, is_whole
 from poold.manager.scheduling.placement import Offer, Site, Survey, most_free, place
 from poold.manager.scheduling.spares import QUIET_HEAT, SpareFinder, heat_at
-from poold.manager.scheduling.trials import why_cannot_run, why_given_up, with_findings
+from poold.manager.scheduling.trials import why_roll_back
 from poold.manager.state.records import ModelRecord
 
 COLLISIONS_TO_PART = 3
@@ -87,7 +87,8 @@ def reconcile(situation: ModelSnapshot) -> Plan:
     broken = [each for each in own if not is_whole(each) and situation.may_place]
     if broken:
         return Plan(stop=[Stop(each, "it has lost a member") for each in broken])
-    if record.fallback and (failure := _why_roll_back(situation, record, own)):
+    known_sites = situation.sites.values() if situation.knows_all_workers else ()
+    if record.fallback and (failure := why_roll_back(record, own, situation.survey, known_sites)):
         return Plan(roll_back=failure)
     adapter_rank = None
     if any(each.launch_hash != record.launch_hash and each.base_hash == record.base_hash for each in own):
@@ -96,17 +97,6 @@ def reconcile(situation: ModelSnapshot) -> Plan:
             return Plan()
         adapter_rank = survey.facts.adapter_rank
     return _Reconciler(situation, record, own, adapter_rank).run()
-
-
-def _why_roll_back(situation: ModelSnapshot, record: ModelRecord, own: Sequence[InstanceReport]) -> str | None:
-    """A change from a file gets the API's checks here, before any engine is touched."""
-    if (fallback := with_findings(record, situation.instances).fallback) is None:
-        return None
-    if any(map(record.is_run_by, own)) or (survey := situation.survey()) is None:
-        return why_given_up(record, own)
-    sites = situation.sites.values() if situation.knows_all_workers else ()
-    error = why_cannot_run(fallback.spec, record.spec, survey, sites)
-    return error.message if error else None
 
 
 def _ids_of(instances: Iterable[InstanceReport]) -> list[str]:

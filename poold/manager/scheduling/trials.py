@@ -3,7 +3,7 @@
 A version is on trial from its change until an engine has served it, if there is an earlier one that has run.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -31,7 +31,19 @@ def why_cannot_run(old: ModelSpec | None, new: ModelSpec, survey: Survey, sites:
     return never_fits(new, survey, sites)
 
 
-def why_given_up(record: ModelRecord, own: Sequence[InstanceReport]) -> str | None:
+def why_roll_back(
+    record: ModelRecord, own: Sequence[InstanceReport], survey: Callable[[], Survey | None], sites: Collection[Site]
+) -> str | None:
+    """A change from a file gets the API's checks here, before any engine is touched."""
+    if (fallback := with_findings(record, own).fallback) is None:
+        return None
+    if any(map(record.is_run_by, own)) or (found := survey()) is None:
+        return _why_given_up(record, own)
+    error = why_cannot_run(fallback.spec, record.spec, found, sites)
+    return error.message if error else None
+
+
+def _why_given_up(record: ModelRecord, own: Sequence[InstanceReport]) -> str | None:
     """Why an engine of this version has failed for good, whether or not older ones still serve."""
     for each in filter(record.is_run_by, own):
         if each.adapter_error:
