@@ -1,7 +1,8 @@
 """A cold start of real vLLM, from a request to its first token: through poold's standby, and by a plain launch.
 
 The plain launch is vLLM alone, with the command line and the environment that poold would give it. It is asked for its
-token as soon as it listens, so it pays for none of poold's checks.
+token as soon as it listens, so it pays for none of poold's checks. Then both engines are asked in turn on their own
+ports, to see whether a forked one generates as fast.
 """
 
 import os
@@ -29,6 +30,7 @@ from tests.support.real import START_TIMEOUT_S, real_spec
 from tests.support.waiting import free_port, until
 
 STANDBY, PLAIN = "poold, from its standby", "a plain launch"
+ROUNDS = 8
 # No variable of the tests' is set, so that the engine has its usual three processes.
 SPEC = real_spec(MODEL, max_model_len=1024, env={})
 
@@ -69,20 +71,27 @@ async def measure(options, folder, report):
             began = time.monotonic()
             await until(lambda: first_token(node.session, url), START_TIMEOUT_S, every=0.004)
             seconds[name].append(time.monotonic() - began)
-            # poold records its probe during the first of these rounds.
-            rates[name].append([await tokens_a_second(node.session, url) for _ in range(3)][-1])
-            progress(f"{name}: {seconds[name][-1]:.1f} s, then {rates[name][-1]:.1f} tokens a second")
+            progress(f"{name}: {seconds[name][-1]:.1f} s")
+
+        async def compare_rates(ports):
+            for turn in range(1 + ROUNDS):
+                for name in (STANDBY, PLAIN)[:: 1 if turn % 2 else -1]:
+                    rate = await tokens_a_second(node.session, f"http://127.0.0.1:{ports[name]}")
+                    # poold records its probe during the first round.
+                    rates[name] += [rate] if turn else []
 
         await node.running(MODEL, timeout=START_TIMEOUT_S)
         for _ in range(options.repeats):
             await node.admin(MODEL, "sleep", {"level": 3})
             with plain_launch(port := free_port(), folder / "plain.log"):
                 await time_start(PLAIN, f"http://127.0.0.1:{port}")
-            await time_start(STANDBY, node.url())
+                await time_start(STANDBY, node.url())
+                await compare_rates({PLAIN: port, STANDBY: (await node.instance(MODEL))["port"]})
         standby_mb = (await node.get("/info", role="worker"))["standby_bytes"] / 1e6
     columns = {"Seconds to the first token": seconds, "Tokens a second after that": rates}
     medians = {title: {name: statistics.median(runs) for name, runs in by.items()} for title, by in columns.items()}
     report.table(f"{MODEL}, beside a standby of {standby_mb:.0f} MB", medians, plot=False)
+    report.target("Tokens a second, forked to plain", median_ratio(rates[STANDBY], rates[PLAIN]), least=0.95)
     report.target("A plain launch, times poold's start", median_ratio(seconds[PLAIN], seconds[STANDBY]), least=5)
 
 

@@ -111,3 +111,15 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, instance: a }
             exp_annotations: { summary: "Events from a did not reach the webhook. Its log says why." }
+
+  - name: GPUs
+    interval: 1m
+    input_series:
+      - { series: 'poold_gpu_out_of_service{worker="gpu-1", gpu="0"}', values: 0x2 1x5 }
+      - { series: 'poold_gpu_out_of_service{worker="gpu-1", gpu="1"}', values: 0x8 }
+    alert_rule_test:
+      - alertname: PooldGpuOutOfService
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { severity: critical, worker: gpu-1, gpu: "0" }
+            exp_annotations: { summary: "GPU 0 on gpu-1 is out of service. poold status says why." }

@@ -22,6 +22,13 @@ groups:
         annotations:
           summary: "{{ $labels.worker }} is inactive. Start its poold, or run poold workers forget."
 
+      - alert: PooldGpuOutOfService
+        expr: max by (worker, gpu) (poold_gpu_out_of_service) == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.worker }} is out of service. poold status says why."
+
       - alert: PooldModelFailed
         expr: max by (model) (poold_model_status{status="error"}) == 1
         for: 2m

@@ -21,6 +21,8 @@ from poold.config.schema import Config, LlamaCppRuntime, Role, Runtime
 from poold.daemon import topology
 from poold.daemon.control import running_pid
 from poold.daemon.roles import open_etcd
+from poold.devices.nvidia import Nvml, mig_problem
+from poold.devices.sensor import Reading, SensorError
 from poold.domain.errors import PoolError, StartupError
 from poold.domain.wire import operations as ops
 from poold.domain.wire.messages import Nothing, WorkerStatus, WorkerView
@@ -35,7 +37,6 @@ from poold.net.tls import client_tls
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
 from poold.util.units import GIB, gib
-from poold.worker.devices.sensors import Nvml, SensorError, mig_problem
 
 _DEADLINE_S = 30
 _ROOM_FOR_STATE = 1 * GIB
@@ -218,9 +219,20 @@ def _gpus(config: Config, environ: Mapping[str, str]) -> Iterator[Finding]:
         yield warning("driver", f"Its version cannot be read: {error}.", "See whether `nvidia-smi` works.")
     if not readings:
         yield warning("GPUs", "The driver shows none.", "Check CUDA_VISIBLE_DEVICES, and `nvidia-smi`.")
-    for reading in readings:
-        device = reading.device
-        yield ok("GPUs", f"GPU {device.index}: {device.name}, {gib(reading.used)} of {gib(device.total_bytes)} in use")
+    yield from map(_gpu, readings)
+
+
+def _gpu(reading: Reading) -> Finding:
+    device, name = reading.device, f"GPU {reading.device.index}"
+    if reading.unusable:
+        found, _, fix = reading.unusable.partition(". ")
+        return problem("GPUs", f"{name} {found}.", f"{fix}.")
+    if reading.errors:
+        return problem("GPUs", f"{name} {reading.errors[0]}.", f"Reset it with `nvidia-smi -r -i {device.index}`.")
+    if device.single_process:
+        found = f"{name} is in the compute mode EXCLUSIVE_PROCESS, so its models are unloaded in place of sleeping."
+        return warning("GPUs", found, f"`nvidia-smi -i {device.index} -c DEFAULT` lets them share it.")
+    return ok("GPUs", f"{name}: {device.name}, {gib(reading.used)} of {gib(device.total_bytes)} in use")
 
 
 async def _engines(config: Config, environ: Mapping[str, str]) -> list[Finding]:
@@ -282,8 +294,8 @@ async def _worker(worker: WorkerView, network: Network) -> Finding:
         report = await network.worker(worker.worker_url).call(ops.WORKER_INFO, Nothing())
     except PoolError as error:
         return problem("peers", error.message, f"Open that port, or set advertise_host under [node] for {name}.")
-    if report.problem:
-        return problem("peers", f"{name}: {report.problem}", "Run `poold doctor` there.")
+    if trouble := report.trouble:
+        return problem("peers", f"{name}: {trouble}", "Run `poold doctor` there.")
     if report.version != poold.__version__:
         found = f"{name} runs poold {report.version}, and this is {poold.__version__}."
         return warning("peers", found, "Versions may mix during an upgrade. Finish it, and restart that poold.")

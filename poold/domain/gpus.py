@@ -11,6 +11,7 @@ from poold.domain.checks import shown
 
 HOST_RAM = -1
 """The index of the one device of a host without GPUs."""
+HOST_RAM_NAME = "Host RAM"
 
 
 class GpuSet(tuple[int, ...]):

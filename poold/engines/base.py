@@ -11,8 +11,9 @@ from attrs import evolve, field, fields_dict, frozen
 
 from poold.config.schema import Config
 from poold.domain.checks import FieldError
-from poold.domain.inference import Call
+from poold.domain.inference import Answer, Call
 from poold.domain.models.facts import ModelFacts
+from poold.domain.models.instance import Assignment
 from poold.domain.models.rules import EngineRules
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec
@@ -38,6 +39,8 @@ class Container:
     image: str
     has_program: bool
     """The command begins with its program. Otherwise it holds only the arguments of the image's own."""
+    after_entrypoint: Callable[[Sequence[str], Sequence[str]], Sequence[str]] | None = None
+    """Given the image's own program and those arguments, it returns the arguments that suit the program."""
     reads: tuple[str, ...] = ()
     """Files and folders. Those that exist are mounted read-only, at the same paths."""
     caches: dict[str, str] = field(factory=dict)
@@ -240,9 +243,13 @@ class Engine(EngineRules, Protocol):
         """The spec, and one for each further model that the engine loads from a path."""
         return (spec,)
 
-    def flags_for(self, spec: ModelSpec, facts: ModelFacts, remedies: Mapping[str, str]) -> list[str]:
-        """Further flags, which follow from the model's files."""
+    async def flags_for(self, assignment: Assignment, remedies: Mapping[str, str], seed: int) -> list[str]:
+        """Further flags, which follow from the model's files. `seed` is new at each start, and equal on all hosts."""
         return []
+
+    def lacks_route(self, answer: Answer) -> bool:
+        """Whether the engine has refused a request because its model is for another task."""
+        return False
 
     def check_call(self, call: Call, spec: ModelSpec, facts: ModelFacts, remedies: Mapping[str, str]) -> None:
         """Raise `PoolError` for a request that the engine would answer wrongly instead of refusing."""

@@ -84,3 +84,15 @@ def json_object(body: bytes) -> dict[str, Any]:
         return msgspec.json.decode(body, type=dict[str, Any])
     except ValueError:
         raise EngineFailure(f"The engine's reply is not a JSON object: {body[:200]!r}") from None
+
+
+class _Named(msgspec.Struct):
+    model: str = ""
+
+
+def model_in(body: bytes) -> str:
+    """The model that a request names, or "" if it is no JSON."""
+    try:
+        return msgspec.json.decode(body, type=_Named).model
+    except (ValueError, RecursionError):
+        return ""

@@ -8,6 +8,7 @@ from typing import Self
 from poold.config.schema import Config
 from poold.domain.checks import FieldError
 from poold.domain.models.facts import ModelFacts
+from poold.domain.models.instance import Assignment
 from poold.domain.models.rules import Parallelism, rules_named
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec
@@ -15,7 +16,11 @@ from poold.engines.base import Command, Progress
 from poold.engines.own_module import own_module
 from poold.engines.vllm.command import vllm_command
 from poold.engines.vllm.compatible import VllmCompatible
+from poold.engines.vllm.flags import is_given
 from poold.engines.vllm.install import Package
+from poold.util.units import GIB
+
+_WEIGHTS_FLAG = "--fake-weights-gib"
 
 
 class Fake(VllmCompatible):
@@ -49,8 +54,8 @@ class Fake(VllmCompatible):
         return rules_named(spec.engine).tensor_split(spec, gpus)
 
     @classmethod
-    def reloads_all_weights(cls, spec: ModelSpec) -> bool:
-        return rules_named(spec.engine).reloads_all_weights(spec)
+    def reloads_all_weights(cls, spec: ModelSpec, version: str | None) -> bool:
+        return rules_named(spec.engine).reloads_all_weights(spec, version)
 
     @classmethod
     def has_files(cls, spec: ModelSpec) -> bool:
@@ -82,6 +87,15 @@ class Fake(VllmCompatible):
         if not (spec.model_path or spec.loras):
             return ModelFacts()
         return await self._facts(spec, await self._files(spec, progress), Package(), progress)
+
+    async def flags_for(self, assignment: Assignment, remedies: Mapping[str, str], seed: int) -> list[str]:
+        flags, gpus = await super().flags_for(assignment, remedies, seed), len(assignment.allocation.gpus)
+        if not (gpus and assignment.facts.weights_bytes) or is_given(assignment.spec.args, _WEIGHTS_FLAG):
+            return flags
+        spec, facts = assignment.spec, assignment.facts
+        parts = spec.tensor_parallel_on(gpus) * self.parallelism(spec).stages
+        weights = max((facts.weights_bytes or 0) / parts - facts.offloaded_bytes, 0)
+        return [*flags, f"{_WEIGHTS_FLAG}={weights / GIB}"]
 
     async def command(self, spec: ModelSpec, allocation: Allocation, port: int) -> Command:
         program = [*own_module("poold.engines.fake_server"), f"--fake-delay-ms={spec.fake_delay_ms}"]

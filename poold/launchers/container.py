@@ -146,8 +146,16 @@ class ContainerRuntime:
         flags += await in_own_thread(mount_flags, container)
         if container.has_program:
             flags, argv = [*flags, "--entrypoint", argv[0]], argv[1:]
+        elif container.after_entrypoint:
+            argv = container.after_entrypoint(await self._entrypoint(container.image), argv)
         words = [*self.command, "run", *own_flags(self.flags), *flags, *self.flags, container.image, *argv]
         return words, {**self.environ, **client_env}
+
+    async def _entrypoint(self, image: str) -> Sequence[str]:
+        each_word = "{{range .Config.Entrypoint}}{{println .}}{{end}}"
+        inspect = [*self.command, "image", "inspect", "--format", each_word, image]
+        answer = await run_program(inspect, self.environ, _CALL_TIMEOUT_S)
+        return answer.lines if answer.ok else ()
 
     async def _is_podman(self) -> bool:
         """Some hosts have podman under the name docker."""

@@ -123,6 +123,7 @@ class Leader(ops.Service):
         self.on(ops.LIST_WORKERS, membership.list_workers)
         self.on(ops.DRAIN_WORKER, membership.drains.drain)
         self.on(ops.UNDRAIN_WORKER, membership.drains.undrain)
+        self.on(ops.CLEAR_WORKER, fanout.clear)
         self.on(ops.FORGET_WORKER, membership.forget)
         self.on(ops.SUBMIT, Submissions(self.registry, self.controller).submit)
         self.on(ops.GET_PROTOCOL, _state_protocol)

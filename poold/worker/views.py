@@ -24,8 +24,8 @@ def sleep_policy(instance: Instance, devices: Mapping[int, Device], defaults: Sl
     trusted = own.allow_level2
     if trusted is None:
         checkable = record.probe is not None and (record.probe.comparable or record.probe.provisional)
-        reloadable = instance.spec.rules.reloads_all_weights(instance.spec) and not record.assignment.facts.quantized
-        trusted = checkable and reloadable and not record.adapter_rank
+        reloadable = instance.spec.rules.reloads_all_weights(instance.spec, record.engine_version)
+        trusted = checkable and reloadable and not (record.adapter_rank or record.assignment.facts.quantized)
 
     def chosen(override: float | None, default: float) -> float:
         return default if override is None else override
@@ -36,7 +36,7 @@ def sleep_policy(instance: Instance, devices: Mapping[int, Device], defaults: Sl
         level2_after_s=chosen(own.level2_after_s, defaults.level2_after_s),
         unload_after_s=0 if instance.spec.rules.is_remote else chosen(own.unload_after_s, defaults.unload_after_s),
         min_awake_s=chosen(own.min_awake_s, defaults.min_awake_s),
-        can_sleep=instance.driver.can_sleep and not (record.level1_failed or single_process),
+        can_sleep=instance.driver.can_sleep and own.enabled and not (record.level1_failed or single_process),
         single_process=single_process,
         can_level1=not record.unified_memory,
         can_level2=trusted and not (record.level2_failed or record.assignment.level2_failed),
@@ -203,15 +203,13 @@ def report_of(
     # A failure is reported before a lack of room. A mistyped model has no known size, so it would seem merely too
     # large.
     trouble = record.trouble if instance.phase is Phase.FAILED else no_room or record.trouble
-    answered = (record.probe.warm_up_path or record.probe.path) if record.probe else None
-    context = record.context or record.assignment.allocation.max_model_len
     return evolve(
         base,
         alias=alias,
         engine_version=record.engine_version,
-        warm_up_path=answered,
+        warm_up_path=record.warm_up_path,
         capacity=record.slots,
-        profile=instance.spec.profile(record.assignment.facts, context, answered, record.remedies),
+        profile=record.profile,
         status=status_of(instance, no_room is not None),
         sleep_level=level,
         level_name=level.name,
@@ -239,6 +237,7 @@ def report_of(
         collisions=round(stats.collisions.value(now), 1),
         turn_waits_s=round(stats.turn_waits_s.value(now), 1),
         start_s=record.start_s,
+        slots_at_start=record.slots_at_start if record.process else None,
         adapter_rank=record.adapter_rank,
         adapters_pending=bool(record.stale_adapters),
         adapter_error=next(

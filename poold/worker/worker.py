@@ -13,9 +13,11 @@ from attrs import evolve, frozen
 
 import poold
 from poold.config.schema import Config
+from poold.devices.faults import Faults
+from poold.devices.monitor import Claim, DeviceMonitor
 from poold.domain.errors import Code, PoolError
 from poold.domain.events import EventKind
-from poold.domain.gpus import Device, DeviceKind, GpuSet
+from poold.domain.gpus import Device, DeviceKind, GpuSet, label
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.fitting import fit, spaces_of
 from poold.domain.models.host import HostReport
@@ -35,7 +37,6 @@ from poold.telemetry.events import EventFeed
 from poold.util.tasks import Tasks, within
 from poold.util.threads import in_own_thread
 from poold.util.units import GIB, MIB
-from poold.worker.devices.monitor import Claim, DeviceMonitor
 from poold.worker.devices.weights import WeightsStore, WeightsUser
 from poold.worker.drivers.adoption import adopt, on_present_devices
 from poold.worker.drivers.engine import EngineDriver
@@ -69,7 +70,10 @@ class Worker:
         self.on_change: Callable[[], None] = lambda: None
         self.term: Term | None = None
         self.orders_taken = 0
-        self.monitor = DeviceMonitor(self._claims, lambda: self.supervisor.scheduler.kick())
+        faults = Faults(files, config.state_dir / "gpu-faults.json")
+        self.monitor = DeviceMonitor(
+            self._claims, faults, lambda: self.supervisor.scheduler.kick(), self._devices_changed
+        )
         self.supervisor = Supervisor(config, self.monitor, self.events, lambda: self.on_change(), time.time())
         self._environ = environ
         self._tasks = Tasks()
@@ -113,7 +117,6 @@ class Worker:
         )
         if problem and known.gpus:
             log.error("%s To use its CPU from now on, remove %s.", problem, self._gpus_file)
-        self.monitor.on_device_change = self._devices_changed
         self._base = HostReport(
             worker_id=config.node.id,
             worker_url=self.url,
@@ -180,10 +183,13 @@ class Worker:
 
     def report(self) -> HostReport:
         self._sequence += 1
+        faults = self.monitor.gpu_faults
+        no_gpu_left = "" if self.monitor.in_service else " ".join(faults.values())
         return evolve(
             self._base,
             gpu_info=self.monitor.in_service,
-            problem=self.monitor.problem or self._base.problem,
+            problem=self.monitor.problem or self._base.problem or no_gpu_left or None,
+            gpu_faults=faults,
             instances=self.supervisor.reports(),
             labels=self.config.worker.labels,
             runtimes=self._context.catalog.runtimes(),
@@ -258,7 +264,7 @@ class Worker:
             if (assignment.spec.exclusive or other.spec.exclusive) and not other.record.leaving:
                 for index in set(assignment.allocation.devices) & set(other.record.assignment.allocation.devices):
                     raise PoolError(Code.GPU_CONFLICT, f"GPU {index} has been taken meanwhile.")
-        if not set(assignment.allocation.devices) <= self.monitor.devices.keys() - self.monitor.out_of_service:
+        if not set(assignment.allocation.devices) <= self.monitor.devices.keys() - self.monitor.out_of_service.keys():
             raise PoolError(Code.RESOURCE_INSUFFICIENT, "The devices of this host have changed meanwhile.")
 
     async def _add(self, assignment: Assignment, *, temporary: bool = False) -> Instance:
@@ -334,10 +340,11 @@ class Worker:
         await self.monitor.look_for_gpus()
         await self.monitor.refresh()
         for instance in self.supervisor.instances.values():
-            is_cut_off = not self.monitor.out_of_service.isdisjoint(instance.record.assignment.allocation.devices)
-            # An engine that still serves may go on. The manager places the others anew.
-            if is_cut_off and instance.phase is not Phase.ACTIVE and not instance.record.leaving:
-                instance.retire()
+            out = self.monitor.out_of_service.keys() & instance.record.assignment.allocation.devices
+            # An engine may go on serving while its GPU only fails to answer. The manager places the others anew.
+            may_stay = instance.phase is Phase.ACTIVE and not any(map(self.monitor.is_faulty, out))
+            if out and not (may_stay or instance.record.leaving):
+                instance.retire(f"{label(out)} is out of service")
         gpus = tuple(each for each in self.monitor.devices.values() if each.kind is DeviceKind.GPU)
         if gpus and (uuids := [each.uuid for each in gpus]) != self._known_uuids:
             with suppress(OSError):

@@ -1,4 +1,4 @@
-"""What poold relies on in vLLM, asked of the fake engine and of the real one alike.
+"""What poold relies on in vLLM, asked of the fake engine, the CPU build and the official wheel alike.
 
 The tests share one engine of each kind, and the last one kills it.
 """
@@ -10,11 +10,12 @@ import sys
 
 import pytest
 
-from tests.support.bare_engine import BareEngine, wait_for
-from tests.support.programs import vllm_python
+from poold.engines.vllm.install import release_of
+from tests.engines.bare_engine import BareEngine, wait_for
+from tests.support.programs import VLLM_BUILDS
 from tests.support.real import NO_WORKER_PROCESS, ONE_THREAD
 
-pytestmark = [pytest.mark.timeout(420), pytest.mark.xdist_group("contract")]
+pytestmark = pytest.mark.timeout(420)
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLAGS = [
@@ -43,12 +44,17 @@ SLOW = {"fake": {"token_ms": 50}, "ignore_eos": True}
 LONG = ASK | SLOW | {"max_tokens": 900}
 
 
-@pytest.fixture(scope="module", params=["fake", pytest.param("vllm", marks=pytest.mark.vllm)])
+REAL = [
+    pytest.param(each, marks=[pytest.mark.vllm, pytest.mark.xdist_group(f"contract-{each}")]) for each in VLLM_BUILDS
+]
+
+
+@pytest.fixture(scope="module", params=[pytest.param("fake", marks=pytest.mark.xdist_group("contract-fake")), *REAL])
 def engine(request, tmp_path_factory):
     if request.param == "fake":
         command = [sys.executable, "-m", "poold.engines.fake_server", "--model", MODEL]
     else:
-        command = [vllm_python(), "-m", "vllm.entrypoints.cli.main", "serve", MODEL]
+        command = [VLLM_BUILDS[request.param](), "-m", "vllm.entrypoints.cli.main", "serve", MODEL]
     engine = BareEngine([*command, *FLAGS], tmp_path_factory.mktemp("engine") / "log", ENV)
     try:
         yield engine.ready(timeout=360)
@@ -58,6 +64,10 @@ def engine(request, tmp_path_factory):
 
 def answer(engine, **changes):
     return engine.ok(CHAT, ASK | changes)["choices"][0]["message"]["content"]
+
+
+def is_from(engine, version):
+    return release_of(engine.ok("/version")["version"]) >= release_of(version)
 
 
 def is_silent(connection):
@@ -173,7 +183,8 @@ def test_responses(engine):
     events = list(engine.stream("/v1/responses", body))
     assert list(dict.fromkeys(event["type"].removeprefix("response.") for event in events)) == [
         *("created", "in_progress", "output_item.added", "content_part.added", "output_text.delta"),
-        *("output_text.done", "content_part.done", "output_item.done", "completed"),
+        *("output_text.done", "content_part.done", "output_item.done"),
+        "incomplete" if is_from(engine, "0.36") else "completed",
     ]
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     assert events[-1]["response"]["usage"]["output_tokens"] == 4
@@ -190,7 +201,8 @@ def test_messages(engine):
     ]
     assert events[-2]["usage"] == reply["usage"]
     status, reply = engine.call("/v1/messages", ASK | {"model": "nobody"})
-    assert (status, reply["type"], reply["error"]["type"]) == (404, "error", "NotFoundError")
+    kind = "not_found_error" if is_from(engine, "0.36") else "NotFoundError"
+    assert (status, reply["type"], reply["error"]["type"]) == (404, "error", kind)
 
 
 @pytest.mark.parametrize(

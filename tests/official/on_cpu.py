@@ -4,6 +4,7 @@
 def patch():
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
     from vllm.model_executor.layers import utils
+    from vllm.v1.worker.gpu.sample import gumbel
 
     def with_boolean_mask(method, position):
         def call(*args):
@@ -19,3 +20,7 @@ def patch():
     # Only the CPU path drops its weights after packing them, and the reload after level 2 then refuses the model.
     dispatch = utils.dispatch_cpu_unquantized_gemm
     utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: dispatch(layer, False)
+
+    # The interpreter runs the sampler's blocks one by one, and takes over half of each step with small ones.
+    code = gumbel.gumbel_sample.__code__
+    gumbel.gumbel_sample.__code__ = code.replace(co_consts=tuple({1024: 65536}.get(it, it) for it in code.co_consts))

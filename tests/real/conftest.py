@@ -1,5 +1,6 @@
-"""One poold with real vLLM for all tests in this folder, since its first start takes about a minute.
+"""One poold for each build of vLLM serves all tests in this folder, since its first start takes about a minute.
 
+Every test runs on the CPU build, and those marked `both_builds` on the official wheel too.
 A test may disturb it, but leaves both models registered as they were.
 """
 
@@ -8,7 +9,7 @@ import asyncio
 import pytest
 
 from tests.support.pool import Node
-from tests.support.programs import vllm_python
+from tests.support.programs import VLLM_BUILDS
 from tests.support.real import (
     ADAPTER,
     CHAT,
@@ -26,8 +27,19 @@ from tests.support.stand_ins.otlp import OtlpReceiver
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "real":
-            for mark in (pytest.mark.vllm, pytest.mark.timeout(1200), pytest.mark.xdist_group("vllm")):
+            build = item.callspec.params.get("build", "cpu") if hasattr(item, "callspec") else "cpu"
+            for mark in (pytest.mark.vllm, pytest.mark.timeout(1200), pytest.mark.xdist_group(f"vllm-{build}")):
                 item.add_marker(mark)
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("both_builds"):
+        metafunc.parametrize("build", VLLM_BUILDS)
+
+
+@pytest.fixture
+def build():
+    return "cpu"
 
 
 @pytest.fixture(scope="session")
@@ -37,7 +49,13 @@ def real_traces():
 
 
 @pytest.fixture(scope="session")
-def real_node(tmp_path_factory, real_traces):
+def real_nodes():
+    yield (nodes := {})
+    for node in nodes.values():
+        asyncio.run(node.close())
+
+
+def launch(python, tmp_path_factory, real_traces):
     export = "--otlp-traces-endpoint", f"{real_traces.url}/v1/traces"
     node = Node(
         tmp_path_factory.mktemp("real"),
@@ -46,7 +64,7 @@ def real_node(tmp_path_factory, real_traces):
         # Only a request that brings a sampled traceparent is traced.
         tracing={"endpoint": real_traces.url, "sample_ratio": 0},
         worker={"engine_sockets": True},
-        vllm={"python": vllm_python()},
+        vllm={"python": python},
         models={
             CHAT: real_spec(
                 write_tool_model(tmp_path_factory.mktemp("chat")),
@@ -60,12 +78,13 @@ def real_node(tmp_path_factory, real_traces):
         },
     )
     node.launch()
-    yield node
-    asyncio.run(node.close())
+    return node
 
 
 @pytest.fixture
-async def real(real_node):
-    async with real_node.visit((CHAT, EMBED), START_TIMEOUT_S):
-        yield real_node
-    print(real_node.log[-6000:])
+async def real(build, real_nodes, tmp_path_factory, real_traces):
+    if build not in real_nodes:
+        real_nodes[build] = launch(VLLM_BUILDS[build](), tmp_path_factory, real_traces)
+    async with real_nodes[build].visit((CHAT, EMBED), START_TIMEOUT_S) as node:
+        yield node
+    print(node.log[-6000:])

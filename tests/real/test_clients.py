@@ -78,6 +78,7 @@ async def test_counting_a_stream_leaves_its_last_events_as_the_engine_sends_them
     assert varying.sub(b"", routed.body) == varying.sub(b"", direct.body)
 
 
+@pytest.mark.both_builds
 async def test_a_tool_call_whole_and_streamed(client):
     request = {
         "model": CHAT,
@@ -97,6 +98,7 @@ async def test_a_tool_call_whole_and_streamed(client):
         assert json.loads(function.arguments) in ({"city": "Paris"}, {"city": "Rome"})
 
 
+@pytest.mark.both_builds
 async def test_a_tool_call_through_anthropic_and_responses(claude, client):
     question = "What is the weather in Paris?"
     message = await claude.messages.create(
@@ -129,6 +131,7 @@ async def test_output_follows_a_json_schema(client):
     assert json.loads(reply.choices[0].message.content) in ({"city": "Paris"}, {"city": "Rome"})
 
 
+@pytest.mark.both_builds
 async def test_responses_whole_and_streamed(client, counted):
     request = {"model": CHAT, "input": QUESTION, "temperature": 0, "max_output_tokens": 10}
     whole = await client.responses.create(**request, store=True)
@@ -143,6 +146,7 @@ async def test_responses_whole_and_streamed(client, counted):
         await client.responses.retrieve(whole.id)
 
 
+@pytest.mark.both_builds
 async def test_messages_whole_and_streamed(claude, counted):
     request = {"model": CHAT, "messages": say(QUESTION), "max_tokens": 10, "extra_body": {"temperature": 0}}
     whole = await claude.messages.create(**request)
@@ -177,6 +181,7 @@ async def test_rerank_score_and_the_tokenizer(real):
     assert text["prompt"] == QUESTION
 
 
+@pytest.mark.both_builds
 async def test_an_adapter_is_a_model_of_its_own(client):
     request = {"messages": say(QUESTION), "logprobs": True, **BRIEF}
     replies = [await client.chat.completions.create(model=model, **request) for model in (CHAT, ADAPTER)]
@@ -187,13 +192,16 @@ async def test_an_adapter_is_a_model_of_its_own(client):
     assert tuned != pytest.approx(base, abs=0.01)
 
 
+@pytest.mark.both_builds
 async def test_an_engines_refusal_raises_the_right_class(client, claude):
     with pytest.raises(openai.BadRequestError, match="1024"):
         await client.chat.completions.create(model=CHAT, messages=say("word " * 2000))
     with pytest.raises(anthropic.BadRequestError, match="1024"):
         await claude.messages.create(model=CHAT, messages=say("word " * 2000), max_tokens=5)
-    with pytest.raises(openai.NotFoundError):
+    with pytest.raises(openai.BadRequestError, match="It is for embeddings"):
         await client.chat.completions.create(model=EMBED, messages=say(QUESTION))
+    with pytest.raises(openai.BadRequestError, match="It is for chat, tools"):
+        await client.embeddings.create(model=CHAT, input=QUESTION)
     with pytest.raises(anthropic.NotFoundError, match=f"Did you mean '{CHAT}'"):
         await claude.messages.create(model=CHAT + "x", messages=say(QUESTION), max_tokens=5)
 

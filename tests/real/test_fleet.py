@@ -13,6 +13,7 @@ from tests.support.stand_ins.spanning import sleeps_restarts_and_recovers
 PROMPT = "The keeper of the lighthouse climbed the stairs every evening, and counted each of them aloud. " * 10
 
 
+@pytest.mark.both_builds
 async def test_an_adapter_is_added_replaced_and_removed_under_load(real, tmp_path):
     async def text_of(model):
         return (
@@ -35,8 +36,7 @@ async def test_an_adapter_is_added_replaced_and_removed_under_load(real, tmp_pat
     original, pids, is_done = real.config["models"][CHAT]["loras"], pids_of(await real.model(CHAT)), False
     first, second = (write_adapter(tmp_path / str(seed), seed=seed) for seed in (1, 2))
     plain = await text_of(CHAT)
-    # On a CPU, vLLM applies an adapter also to the base model's requests in the same batch. So only adapters run here.
-    clients = asyncio.gather(client(ADAPTER), client(ADAPTER))
+    clients = asyncio.gather(client(ADAPTER), client(CHAT))
     try:
         await set_adapters(new=first, reference=second)
         texts = await text_of("new"), await text_of("reference")
@@ -53,6 +53,21 @@ async def test_an_adapter_is_added_replaced_and_removed_under_load(real, tmp_pat
         await clients
     assert (await real.chat("new")).status == 404
     assert (await text_of(CHAT), pids_of(await real.model(CHAT))) == (plain, pids)
+
+
+@pytest.mark.both_builds
+async def test_the_base_model_keeps_its_own_weights_beside_an_adapters_request(real):
+    async def likelihoods():
+        reply = await real.chat(CHAT, "Hello", max_tokens=3, temperature=0, logprobs=True)
+        return [each["logprob"] for each in reply["choices"][0]["logprobs"]["content"]]
+
+    alone = await likelihoods()
+    for leaves in (False, True):
+        tuned = await (await real.stream(ADAPTER, max_tokens=900 if leaves else 15, ignore_eos=True)).read(2)
+        if leaves:
+            tuned.close()
+        assert await likelihoods() == pytest.approx(alone, abs=1e-3)
+        tuned.close()
 
 
 @pytest.mark.skipif(not os.environ.get("TEST_SEVERAL_HOSTS"), reason="It takes minutes. `make test-hosts` runs it.")

@@ -5,13 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from poold.config.schema import Runtime
-from poold.engines.vllm.install import find_package
 from poold.launchers import procfs
-from tests.engines.vllm.test_parsers import FAMILIES
 from tests.support.commands import poold
 from tests.support.pool import processes_in, say
-from tests.support.programs import vllm_python
 from tests.support.real import CHAT, EMBED, KV_CACHE_BYTES
 from tests.support.waiting import until
 
@@ -29,6 +25,7 @@ async def vectors(node, *texts):
         return [each.embedding for each in (await client.embeddings.create(model=EMBED, input=list(texts))).data]
 
 
+@pytest.mark.both_builds
 async def test_chat_and_embeddings_are_served_side_by_side(real):
     plain = await answer(real)
     async with real.openai() as client:
@@ -68,14 +65,21 @@ async def test_the_estimated_bytes_per_token_give_the_cache_size_that_vllm_logs(
     assert "bytes, measured" in plan["reason"]
 
 
-async def test_every_parser_that_poold_chooses_is_in_this_vllm():
-    package = find_package(Runtime(python=vllm_python()), os.environ)
-    assert {tools for _, _, tools, _ in FAMILIES if tools} <= set(package.tool_parsers)
-    assert {reasoning for *_, reasoning in FAMILIES if reasoning} <= set(package.reasoning_parsers)
-    assert package.version == "0.32.0"
+@pytest.mark.both_builds
+async def test_two_fresh_engines_draw_different_text_unless_the_client_gives_a_seed(real):
+    async def first_answers():
+        await real.admin(CHAT, "sleep", {"level": 3})
+        ask = {"text": "Write a story.", "temperature": 1.5, "max_tokens": 12, "ignore_eos": True}
+        return [(await real.chat(CHAT, **ask, **seed)).text for seed in ({}, {"seed": 7})]
+
+    first, second = await first_answers(), await first_answers()
+    assert first[0] != second[0] and first[1] == second[1]
+    assert "from the standby" in (await real.events("started"))[-1]["message"]
 
 
+@pytest.mark.both_builds
 async def test_verify_takes_a_copy_through_both_levels(real):
+    version = (await real.instance(CHAT))["engine_version"]
     report = (await poold(real, "verify", CHAT, "--json")).json
 
     outcomes = {each["step"]: each["outcome"] for each in report["checks"]}
@@ -83,7 +87,7 @@ async def test_verify_takes_a_copy_through_both_levels(real):
         f"memory freed at level {n}" for n in "12"
     }
     assert outcomes["start from the standby"] == outcomes["pause"] == "ok"
-    assert outcomes["answer after level 2"] == "ok" and report["setting"]["engine"].startswith("vllm 0.32")
+    assert outcomes["answer after level 2"] == "ok" and report["setting"]["engine"].startswith(f"vllm {version}")
     assert len(real.records()) == 2
 
 
@@ -98,6 +102,7 @@ async def test_the_same_engines_answer_after_poold_is_killed(real):
     assert [(await real.instance(alias))["pid"] for alias in (CHAT, EMBED)] == pids
 
 
+@pytest.mark.both_builds
 async def test_engines_listen_on_private_sockets_and_a_stream_outlasts_a_restart(real):
     assert [(await real.instance(alias))["port"] for alias in (CHAT, EMBED)] == [None, None]
     assert all(Path(each["socket"]).parent.stat().st_mode & 0o777 == 0o700 for each in real.records())
@@ -124,6 +129,7 @@ async def test_a_killed_engine_comes_back_and_leaves_no_orphan(real):
     assert (await vectors(real, "Hello"))[0] == pytest.approx(before, abs=1e-5)
 
 
+@pytest.mark.both_builds
 async def test_an_embedding_model_gives_the_same_vector_after_level_2(real):
     [before] = await vectors(real, "Hello")
     pid = (await real.instance(EMBED))["pid"]
@@ -134,6 +140,7 @@ async def test_an_embedding_model_gives_the_same_vector_after_level_2(real):
     assert (await real.instance(EMBED))["pid"] == pid
 
 
+@pytest.mark.both_builds
 async def test_the_answer_is_the_same_after_a_wake_from_each_level(real):
     expected, pid = await answer(real), (await real.instance(CHAT))["pid"]
     file_says = real.config["models"][CHAT]

@@ -55,6 +55,7 @@ async def in_engine(real):
 
 
 @pytest.mark.parametrize("level", [1, 2])
+@pytest.mark.both_builds
 async def test_paused_requests_end_with_the_text_of_an_undisturbed_run(real, contended, level):
     node = await contended(**({"sleep_ram_gib": 0} if level == 2 else {}))
     await node.admin(CHAT, "sleep", {"level": level})

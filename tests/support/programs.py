@@ -25,3 +25,17 @@ def program(name, how_to_get):
 def vllm_python():
     python = os.environ.get("VLLM_PYTHON") or str(TOOLS / "vllm-cpu/bin/python")
     return shutil.which(python) or missing("vLLM", "run `make test`, or set VLLM_PYTHON")
+
+
+def official_vllm_python():
+    """A Python in which the official wheel runs on a CPU."""
+    python = os.environ.get("OFFICIAL_VLLM_PYTHON") or str(TOOLS / f"vllm-official-{official_version()}/bin/python")
+    return shutil.which(python) or missing("vLLM's official wheel", "run `make test`, or tests/official/install")
+
+
+def official_version():
+    """The one that `scripts/install-vllm` gives a GPU host."""
+    return (Path(__file__).parents[2] / "scripts/vllm-gpu.txt").read_text().rpartition("==")[2].strip()
+
+
+VLLM_BUILDS = {"cpu": vllm_python, "official": official_vllm_python}

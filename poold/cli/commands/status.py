@@ -85,7 +85,8 @@ def _device(device: Device, instances: Sequence[InstanceReport], mark: int) -> l
     bar = Text(no_wrap=True)
     for (_, marks, style), cells in zip(_PARTS, bar_cells(sizes, device.total_bytes), strict=True):
         bar.append(marks[mark] * cells, style)
-    return [label([device.index]), bar, f"{sum(sizes) / GIB:.1f} / {device.total_bytes / GIB:.1f}"]
+    name = label([device.index]) + " (one process)" * device.single_process
+    return [name, bar, f"{sum(sizes) / GIB:.1f} / {device.total_bytes / GIB:.1f}"]
 
 
 def bar_cells(sizes: Sequence[int], total: int) -> list[int]:

@@ -1,8 +1,11 @@
 """What is known about a model: from its files, and from its earlier starts."""
 
+from typing import Any
+
 from attrs import field, frozen
 
-from poold.domain.gpus import Device
+from poold.domain.codec import OMIT_IF_EMPTY
+from poold.domain.gpus import HOST_RAM_NAME, Device
 from poold.domain.models.cache import CacheShape
 
 
@@ -16,11 +19,19 @@ class Measurement:
     weights_bytes: int | None = None
     overhead_bytes: int | None = None
     env_hash: str | None = None
-    """Of the `env` with which the overhead was measured. With another, the figure is only an estimate."""
+    slots: int | None = field(default=None, metadata=OMIT_IF_EMPTY)
+    """The overhead was measured with this `env` and this capacity. With others, it is only an estimate."""
     cache_scale: float | None = None
     """The real size of a token in the cache, divided by the estimate."""
     cache_tokens: int | None = None
     residue_bytes: int | None = None
+
+    @staticmethod
+    def respell(fields: dict[str, Any]) -> dict[str, Any]:
+        """Stored figures without `slots` come from an engine's first estimate on a GPU, which omits its CUDA graphs."""
+        if fields.get("slots") or fields.get("device_name") == HOST_RAM_NAME:
+            return fields
+        return {name: value for name, value in fields.items() if name not in ("overhead_bytes", "cache_scale")}
 
     @property
     def setting(self) -> tuple[str, int, str | None]:

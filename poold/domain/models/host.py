@@ -34,6 +34,8 @@ class HostReport:
     """The RAM of its standbys."""
     problem: str | None = None
     """Why the host takes no work."""
+    gpu_faults: dict[str, str] = field(factory=dict)
+    """Why GPUs are out of service, by their indices."""
     version: str = ""
     protocol: int = 0
     run: str = ""
@@ -52,6 +54,10 @@ class HostReport:
         if isinstance(listed, list) and all(isinstance(entry, dict) for entry in listed):
             fields["instances"] = {str(entry.get("alias")): entry for entry in listed}
         return fields
+
+    @property
+    def trouble(self) -> str | None:
+        return self.problem or " ".join(self.gpu_faults.values()) or None
 
     @property
     def has_gpus(self) -> bool:

@@ -169,6 +169,8 @@ class InstanceReport:
     still_serving: bool = False
     """It is stopping, but takes requests, since a long one keeps its replacement from starting."""
     capacity: int = 256
+    slots_at_start: int | None = None
+    """The capacity that its engine was started for, if it cannot run more."""
     busy_share: float = 0
     """The share of recent time in which the instance had requests, from 0 to 1."""
     collisions: float = 0
@@ -254,6 +256,9 @@ class InstanceReport:
         Collisions count, since short requests barely show in `busy_share`.
         """
         return self.busy_share + self.collisions / 100
+
+    def lacks_capacity_for(self, spec: ModelSpec) -> bool:
+        return self.slots_at_start is not None and self.slots_at_start < (spec.rules.slots_at_start(spec) or 0)
 
     @classmethod
     def expected(cls, assignment: Assignment, worker_id: str) -> "InstanceReport":

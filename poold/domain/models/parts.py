@@ -10,11 +10,14 @@ from attrs import field, frozen
 
 from poold.domain import checks
 from poold.domain.checks import FieldError, must_be, not_negative
+from poold.domain.codec import OMIT_IF_EMPTY
 from poold.domain.presets import check_table
 
 
 @frozen(kw_only=True)
 class SleepOverrides:
+    enabled: bool = field(default=True, metadata=OMIT_IF_EMPTY)
+    """Without it, the engine starts without sleep mode, and is unloaded in place of sleeping."""
     level1_after_s: float | None = field(default=None, validator=not_negative)
     level2_after_s: float | None = field(default=None, validator=not_negative)
     unload_after_s: float | None = field(default=None, validator=not_negative)

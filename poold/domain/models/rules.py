@@ -74,6 +74,11 @@ class EngineRules(Protocol):
         return spec.capacity
 
     @classmethod
+    def slots_at_start(cls, spec: "ModelSpec") -> int | None:
+        """The number that an engine is started for, if it needs a new start to run more."""
+        return None
+
+    @classmethod
     def parallelism(cls, spec: "ModelSpec") -> Parallelism:
         return Parallelism()
 
@@ -93,7 +98,7 @@ class EngineRules(Protocol):
         return True
 
     @classmethod
-    def reloads_all_weights(cls, spec: "ModelSpec") -> bool:
+    def reloads_all_weights(cls, spec: "ModelSpec", version: str | None) -> bool:
         """Whether a wake from level 2 restores every weight that this spec loads."""
         return True
 

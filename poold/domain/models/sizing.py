@@ -170,7 +170,9 @@ class Sizer:
             return None
         if (tokens := self.spec.kv_cache_tokens) and not self.facts.doubt:
             return min(size, int(self.cache.bytes_for(tokens + _SPARE_TOKENS, self._context) * (1 + _MARGIN))) or None
-        is_exact = self.measured.overhead_bytes is not None and self.measured.env_hash == self.spec.env_hash()
+        measured = self.measured
+        is_alike = measured.env_hash == self.spec.env_hash() and (measured.slots or 0) >= self.spec.slots
+        is_exact = measured.overhead_bytes is not None and is_alike
         return size if size and is_exact else None
 
     def _lowered_context(self, size: int, share: int) -> int | None:

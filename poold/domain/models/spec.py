@@ -290,7 +290,8 @@ class ModelSpec:
 
     def launch_hash(self) -> str:
         fields = codec.write_briefly(self)
-        return _digest({name: value for name, value in fields.items() if name in LAUNCH_FIELDS})
+        launch = {name: value for name, value in fields.items() if name in LAUNCH_FIELDS}
+        return _digest(launch if self.sleep.enabled else launch | {"sleep": False})
 
     def base_hash(self) -> str:
         """The launch hash without the adapters, which some engines can change while they run."""

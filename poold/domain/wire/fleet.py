@@ -16,6 +16,12 @@ class UndrainRequest(ByWorker):
 
 
 @frozen
+class ClearRequest(ByWorker):
+    gpu_id: GpuSet | None = None
+    """By default, all that are out of service."""
+
+
+@frozen
 class DrainRequest(UndrainRequest):
     for_s: float | None = field(
         default=None, validator=checks.must_be("above 0 and at most a year", lambda s: 0 < s <= _LONGEST_DRAIN_S)

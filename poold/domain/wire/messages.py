@@ -189,6 +189,8 @@ class WorkerView:
     last_seen: float | None = None
     version: str = ""
     error: str | None = None
+    gpu_faults: dict[str, str] = field(factory=dict)
+    """Why GPUs are out of service, by their indices."""
     drained_until: float | None = None
     lent_gpus: dict[str, float | None] = field(factory=dict)
     """The GPUs that are drained, by index, each with the Unix time at which it is taken back."""

@@ -110,6 +110,9 @@ MODEL_LOGS = Operation("GET", "/logs/{alias}", m.LogQuery, m.LogPage, "Read the 
 LIST_WORKERS = Operation("GET", "/workers", m.Nothing, m.WorkerList, "List the workers")
 DRAIN_WORKER = Operation("POST", "/workers/{worker_id}/drain", f.DrainRequest, m.DrainReply, "Move its models away")
 UNDRAIN_WORKER = Operation("POST", "/workers/{worker_id}/undrain", f.UndrainRequest, m.Done, "Let it take work again")
+CLEAR_WORKER = Operation(
+    "POST", "/workers/{worker_id}/clear", f.ClearRequest, m.Done, "Take GPUs back into service after hardware errors"
+)
 FORGET_WORKER = Operation("DELETE", "/workers/{worker_id}", m.ByWorker, m.Done, "Forget a host that is gone")
 LIST_SPLITS = Operation("GET", "/splits", m.Nothing, m.SplitList, "List the splits")
 PUT_SPLIT = Operation("PUT", "/splits/{name}", Split, Split, "Give weighted models one name")
@@ -167,6 +170,7 @@ ADMIN: tuple[Operation[Any, Any], ...] = (
     LIST_WORKERS,
     DRAIN_WORKER,
     UNDRAIN_WORKER,
+    CLEAR_WORKER,
     FORGET_WORKER,
     LIST_SPLITS,
     PUT_SPLIT,
@@ -373,6 +377,7 @@ LEAD_MEMBER = Operation(
     routine=True,
     timeout_s=3,
 )
+CLEAR_GPUS = Operation("POST", "/gpus/clear", f.ClearRequest, m.Done, "Overlook hardware errors", internal=True)
 HELD_WEIGHTS = Operation("GET", "/weights", m.Nothing, f.WeightsList, "List this host's weights", timeout_s=40)
 FETCH_WEIGHTS = Operation("POST", "/weights/pull", ModelSpec, f.WeightsList, "Begin a download", internal=True)
 NEWEST_COMMIT = Operation(
@@ -397,6 +402,7 @@ WORKER: tuple[Operation[Any, Any], ...] = (
     PARDON_CRASH,
     ESTIMATE_TOKENS,
     LEAD_MEMBER,
+    CLEAR_GPUS,
     HELD_WEIGHTS,
     FETCH_WEIGHTS,
     NEWEST_COMMIT,

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 
 from poold.domain.models.spec import ModelSpec, is_hub_id
 from poold.engines.flags import count_of
-from poold.engines.vllm.model_config import Table, count, hidden_size, language_model, layer_count, table
+from poold.engines.vllm.names import Flag
+from poold.engines.vllm.sizing.model_config import Table, count, hidden_size, language_model, layer_count, table
 from poold.engines.weights.files import AdapterFiles, ModelFiles
 
-RANK_FLAG = "--max-lora-rank"
 DEFAULT_RANK = 16
 _RANKS = (DEFAULT_RANK, 32, 64, 128, 256, 320, 512)
 _LAYER = re.compile(r"\.(?:layers|h)\.(\d+)\.")
@@ -39,7 +39,7 @@ _PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "lora_ga")
 def rank_for(spec: ModelSpec, files: ModelFiles) -> int:
     highest = max((_rank_of(each) for each in files.adapters if each), default=0)
     fitting = next((rank for rank in _RANKS if rank >= highest), _RANKS[-1])
-    return (count_of(spec.args, RANK_FLAG) or fitting) if spec.loras else 0
+    return (count_of(spec.args, Flag.MAX_LORA_RANK) or fitting) if spec.loras else 0
 
 
 def bad_adapters(spec: ModelSpec, files: ModelFiles) -> dict[str, str]:
@@ -56,7 +56,7 @@ def _rank_of(adapter: AdapterFiles) -> int:
 
 
 def _faults(adapter: AdapterFiles, spec: ModelSpec, files: ModelFiles) -> Iterator[str]:
-    config, rank, limit = adapter.config, _rank_of(adapter), count_of(spec.args, RANK_FLAG)
+    config, rank, limit = adapter.config, _rank_of(adapter), count_of(spec.args, Flag.MAX_LORA_RANK)
     if adapter.damage:
         yield f"cannot be read: {adapter.damage}"
     if str(kind := config.get("peft_type") or "LORA").upper() != "LORA":
@@ -65,7 +65,8 @@ def _faults(adapter: AdapterFiles, spec: ModelSpec, files: ModelFiles) -> Iterat
         yield "has an adapter_config.json that gives no rank as r"
     yield from _refused_features(config)
     if rank > (limit or _RANKS[-1]):
-        yield f"has rank {rank}, and {f'{RANK_FLAG} in args is {limit}' if limit else f'vLLM takes up to {_RANKS[-1]}'}"
+        bound = f"{Flag.MAX_LORA_RANK} in args is {limit}" if limit else f"vLLM takes up to {_RANKS[-1]}"
+        yield f"has rank {rank}, and {bound}"
     if not (adapter.has_weights or spec.fake):
         yield "has no adapter_model.safetensors"
     base = str(config.get("base_model_name_or_path") or "")

@@ -7,80 +7,105 @@ from typing import Any
 from attrs import evolve
 
 from poold.config.loading import expand_home
+from poold.domain.models.instance import Assignment
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec, is_hub_id
 from poold.engines.base import Command, NativeCommand, Rendezvous
-from poold.engines.flags import number_in, take_flags, value_of
+from poold.engines.flags import first_reserved, number_in, take_flags, value_of
 from poold.engines.vllm.flags import STAGES, has_one_server, is_given, size_of
 from poold.engines.vllm.install import as_serve
+from poold.engines.vllm.names import Flag, Module, Variable
+
+MOST_SEQUENCES = 1024
+"""vLLM's own default on the largest GPUs."""
+_POOLED_SEQUENCES = 256
+_POOLING_TASKS = ("embeddings", "rerank", "classification")
 
 
 def vllm_command(program: tuple[str, ...], spec: ModelSpec, allocation: Allocation, port: int) -> Command:
     gpus = allocation.gpus
-    argv = [*program, expand_home(spec.source), "--served-model-name", spec.alias]
+    argv = [*program, expand_home(spec.source), Flag.SERVED_MODEL_NAME, spec.alias]
     if spec.loras:
-        argv += [] if is_given(spec.args, "--enable-lora") else ["--enable-lora"]
-        argv += ["--lora-modules", *(f"{name}={expand_home(path)}" for name, path in spec.loras.items())]
+        argv += [] if is_given(spec.args, Flag.ENABLE_LORA) else [Flag.ENABLE_LORA]
+        argv += [Flag.LORA_MODULES, *(f"{name}={expand_home(path)}" for name, path in spec.loras.items())]
     argv += [
-        "--host",
+        Flag.HOST,
         "127.0.0.1",
-        "--port",
+        Flag.PORT,
         str(port),
-        "--gpu-memory-utilization",
+        Flag.GPU_MEMORY_UTILIZATION,
         f"{allocation.fraction:g}",
     ]
     if gpus:
         # On a CPU, vLLM refuses to start with sleep mode.
-        argv += ["--tensor-parallel-size", str(spec.tensor_parallel_on(len(gpus))), "--enable-sleep-mode"]
+        argv += [Flag.TENSOR_PARALLEL_SIZE, str(spec.tensor_parallel_on(len(gpus)))]
+        argv += [Flag.ENABLE_SLEEP_MODE] if spec.sleep.enabled else []
     if allocation.max_model_len:
-        argv += ["--max-model-len", str(allocation.max_model_len)]
-    if allocation.max_requests and not is_given(spec.args, "--max-num-seqs"):
-        argv += ["--max-num-seqs", str(allocation.max_requests)]
+        argv += [Flag.MAX_MODEL_LEN, str(allocation.max_model_len)]
     if allocation.cache_bytes:
-        argv += ["--kv-cache-memory-bytes", str(allocation.cache_bytes)]
+        argv += [Flag.KV_CACHE_MEMORY_BYTES, str(allocation.cache_bytes)]
     forced, defaults = vllm_environment(on_gpus=bool(gpus))
-    if (folder := value_of(spec.args, "--download-dir")) and "HF_HUB_CACHE" not in spec.env:
+    if (folder := value_of(spec.args, Flag.DOWNLOAD_DIR)) and "HF_HUB_CACHE" not in spec.env:
         # vLLM looks in --download-dir only for the weights. Offline, it would not find the config and tokenizer there.
         forced["HF_HUB_CACHE"] = folder
     if spec.loras and has_one_server(spec.args):
-        forced["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        forced[Variable.ALLOW_RUNTIME_LORA_UPDATING] = "1"
     # This comes last, so that it wins over a branch in args. vLLM also reloads its weights from this commit.
-    revision = ("--revision", spec.revision) if spec.revision else ()
+    revision = (Flag.REVISION, spec.revision) if spec.revision else ()
     return Command((*argv, *spec.args, *revision), forced, defaults)
 
 
+def default_flags(args: Sequence[str], assignment: Assignment, seed: int) -> list[str]:
+    """poold's values for the flags that `args` leave to vLLM, whose own defaults do not suit a pool."""
+    sequences = assignment.allocation.max_requests or assignment.spec.slots
+    if assignment.facts.task in _POOLING_TASKS:
+        # One request holds many texts, and each is a sequence.
+        sequences = max(sequences, _POOLED_SEQUENCES)
+    # vLLM refuses more sequences than tokens in a step.
+    sequences = min(sequences, MOST_SEQUENCES, size_of(args, Flag.MAX_NUM_BATCHED_TOKENS) or sequences)
+    # With its own seed, which is 0, every engine would draw the same "random" text.
+    values = {Flag.MAX_NUM_SEQS: sequences, Flag.SEED: seed}
+    return [
+        word for flag, value in values.items() if not first_reserved(args, {flag: ""}) for word in (flag, str(value))
+    ]
+
+
 def member_command(command: Command, spec: ModelSpec, allocation: Allocation, place: Rendezvous) -> Command:
-    argv = [*as_serve(command.argv), "--nnodes", str(spec.hosts), "--node-rank", str(place.rank)]
-    argv += ["--master-addr", place.leader, "--master-port", str(place.port), "--distributed-executor-backend", "mp"]
+    argv = [*as_serve(command.argv), Flag.NNODES, str(spec.hosts), Flag.NODE_RANK, str(place.rank)]
+    argv += [Flag.MASTER_ADDR, place.leader, Flag.MASTER_PORT, str(place.port), Flag.DISTRIBUTED_EXECUTOR_BACKEND, "mp"]
     if not is_given(spec.args, *STAGES):
         # On a CPU, vLLM's pipeline dies at its first request.
-        argv += [STAGES[0], str(spec.tensor_groups)] if allocation.gpus else ["--tensor-parallel-size", str(spec.hosts)]
-    defaults = {"VLLM_HOST_IP": place.own_address}
+        argv += (
+            [STAGES[0], str(spec.tensor_groups)] if allocation.gpus else [Flag.TENSOR_PARALLEL_SIZE, str(spec.hosts)]
+        )
+    defaults: dict[str, str] = {Variable.HOST_IP: place.own_address}
     if place.interface:
         defaults |= {"GLOO_SOCKET_IFNAME": place.interface, "NCCL_SOCKET_IFNAME": place.interface}
-    argv += ["--headless"] if place.rank else []
+    argv += [Flag.HEADLESS] if place.rank else []
     return evolve(command, argv=tuple(argv), default_env=command.default_env | defaults)
 
 
 def vllm_environment(*, on_gpus: bool) -> tuple[dict[str, str], dict[str, str]]:
     """The variables that poold forces on every vLLM, and those that it sets by default."""
-    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "PYTHONUNBUFFERED": "1"}
+    defaults: dict[str, str] = {Variable.NO_USAGE_STATS: "1", Variable.HOST_IP: "127.0.0.1", "PYTHONUNBUFFERED": "1"}
+    # That front end has other routes.
+    defaults[Variable.USE_RUST_FRONTEND] = "0"
     if not on_gpus:
         # Otherwise every engine pins itself to the same cores.
-        defaults["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
+        defaults[Variable.CPU_OMP_THREADS_BIND] = "nobind"
     # Stored responses are never freed, and no route of poold's could read them.
-    return {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_RESPONSES_API_STORE": "0"}, defaults
+    return {Variable.SERVER_DEV_MODE: "1", Variable.ENABLE_RESPONSES_API_STORE: "0"}, defaults
 
 
-_AS_FIELDS = {
-    "--model": "model",
-    "--gpu-memory-utilization": "gpu_memory_utilization",
-    "--tensor-parallel-size": "tensor_parallel_size",
-    "-tp": "tensor_parallel_size",
-    "--max-model-len": "max_model_len",
-    "--lora-modules": "loras",
-    "--api-key": "--api-key",
-    **dict.fromkeys(("--host", "--port", "--served-model-name", "--enable-sleep-mode"), "set by poold"),
+_AS_FIELDS: dict[str, str] = {
+    Flag.MODEL: "model",
+    Flag.GPU_MEMORY_UTILIZATION: "gpu_memory_utilization",
+    Flag.TENSOR_PARALLEL_SIZE: "tensor_parallel_size",
+    Flag.TP: "tensor_parallel_size",
+    Flag.MAX_MODEL_LEN: "max_model_len",
+    Flag.LORA_MODULES: "loras",
+    Flag.API_KEY: Flag.API_KEY,
+    **dict.fromkeys((Flag.HOST, Flag.PORT, Flag.SERVED_MODEL_NAME, Flag.ENABLE_SLEEP_MODE), "set by poold"),
 }
 
 
@@ -88,18 +113,20 @@ def native_command(argv: Sequence[str]) -> NativeCommand | None:
     program, *words = argv
     if Path(program).name == "vllm" and words[:1] == ["serve"]:
         python, words = str(Path(program).with_name("python")), words[1:]
-    elif words[:2] == ["-m", "vllm.entrypoints.openai.api_server"]:
+    elif words[:2] == ["-m", Module.API_SERVER]:
         python, words = program, words[2:]
     else:
         return None
-    taken, args = take_flags(words if words[:1] and words[0].startswith("-") else ["--model", *words], _AS_FIELDS)
+    taken, args = take_flags(words if words[:1] and words[0].startswith("-") else [Flag.MODEL, *words], _AS_FIELDS)
     if len(sources := taken.get("model", [])) != 1:
         return None
     is_path = sources[0].startswith(("/", "~", ".")) or not is_hub_id(sources[0])
     fields: dict[str, Any] = {"model_path" if is_path else "model_name": sources[0], "args": args}
     for name in taken.keys() & {"gpu_memory_utilization", "tensor_parallel_size"}:
         fields[name] = number_in(" ".join(taken[name]))
-    if context := size_of(words, "--max-model-len"):
+    if context := size_of(words, Flag.MAX_MODEL_LEN):
         fields["max_model_len"] = context
     fields["loras"] = {name: source for name, _, source in (each.partition("=") for each in taken.get("loras", ()))}
-    return NativeCommand(fields, {"python": python} if "/" in program else {}, ("--api-key",) * ("--api-key" in taken))
+    return NativeCommand(
+        fields, {"python": python} if "/" in program else {}, (Flag.API_KEY,) * (Flag.API_KEY in taken)
+    )

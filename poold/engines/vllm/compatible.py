@@ -1,6 +1,5 @@
 """What vLLM and the fake engine have in common."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,8 +9,9 @@ from attrs import evolve
 
 from poold.domain.endpoints import RESPONSES
 from poold.domain.errors import invalid
-from poold.domain.inference import Call
+from poold.domain.inference import Answer, Call
 from poold.domain.models.facts import ModelFacts
+from poold.domain.models.instance import Assignment
 from poold.domain.models.profile import of_task
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec, is_absolute, is_hub_id
@@ -20,14 +20,16 @@ from poold.engines.control import Control
 from poold.engines.errors import EngineFailure, Remedy, Retry
 from poold.engines.flags import value_of
 from poold.engines.vllm import flags, install
-from poold.engines.vllm.adapters import DEFAULT_RANK, RANK_FLAG, bad_adapters, rank_for
-from poold.engines.vllm.command import member_command
+from poold.engines.vllm.adapters import DEFAULT_RANK, bad_adapters, rank_for
+from poold.engines.vllm.command import MOST_SEQUENCES, default_flags, member_command
 from poold.engines.vllm.control import TASKS, VllmControl
-from poold.engines.vllm.facts import facts_of
 from poold.engines.vllm.log import diagnose, memory_use
-from poold.engines.vllm.parsers import REASONING_FLAG, parser_flags, parses_tools, with_parsers
+from poold.engines.vllm.names import Flag
+from poold.engines.vllm.parsers import parser_flags, parses_tools, with_parsers
 from poold.engines.vllm.remedies import AS_LONG_AS_FITS, FIT_CONTEXT, remedy_for
+from poold.engines.vllm.sizing.facts import facts_of
 from poold.engines.weights.files import ModelFiles, fetch_files, inspect_files
+from poold.util.threads import in_own_thread
 
 _PINS_EXACTLY_FROM = (0, 35)
 # An older vLLM may ignore the mode of a sleep, and abort the requests.
@@ -40,12 +42,16 @@ class VllmCompatible(Engine):
     """A server with vLLM's routes, flags and log."""
 
     can_sleep = True
-    socket_flag = "--uds"
+    socket_flag = Flag.UDS
     _environ: Mapping[str, str]
 
     @classmethod
     def pins_exactly(cls, version: str | None) -> bool:
-        return _release(version) >= _PINS_EXACTLY_FROM
+        return install.release_of(version) >= _PINS_EXACTLY_FROM
+
+    @classmethod
+    def slots_at_start(cls, spec: ModelSpec) -> int | None:
+        return None if flags.is_given(spec.args, Flag.MAX_NUM_SEQS) else min(spec.slots, MOST_SEQUENCES)
 
     @classmethod
     def start_measures(cls, spec: ModelSpec) -> bool:
@@ -59,25 +65,34 @@ class VllmCompatible(Engine):
         tools = parses_tools(
             spec, facts if spec.fake or facts.weights_bytes else evolve(facts, needs_tool_parser=True), remedies
         )
-        reasoning = facts.thinks or flags.is_given([*spec.args, *parser_flags(spec, facts, remedies)], REASONING_FLAG)
+        reasoning = facts.thinks or flags.is_given(
+            [*spec.args, *parser_flags(spec, facts, remedies)], Flag.REASONING_PARSER
+        )
         task = TASKS.get(answered, "") if answered else facts.task
         return of_task(task, tools=tools, reasoning=reasoning, vision=facts.sees_images)
 
     def can_pause(self, version: str | None) -> bool:
-        return _release(version) >= _PAUSES_FROM
+        return install.release_of(version) >= _PAUSES_FROM
 
     def local_models(self, spec: ModelSpec) -> tuple[ModelSpec, ...]:
         source = flags.draft_model(spec.args)
         return (spec, _draft_spec(spec, source)) if source and is_absolute(source) else (spec,)
 
-    def flags_for(self, spec: ModelSpec, facts: ModelFacts, remedies: Mapping[str, str]) -> list[str]:
-        return [*parser_flags(spec, facts, remedies), *_rank_flag(spec, facts.adapter_rank)]
+    async def flags_for(self, assignment: Assignment, remedies: Mapping[str, str], seed: int) -> list[str]:
+        spec, facts = assignment.spec, assignment.facts
+        given = *await in_own_thread(flags.in_config_file, spec.args), *spec.args
+        chosen = *parser_flags(spec, facts, remedies), *_rank_flag(spec, facts.adapter_rank)
+        return [*chosen, *default_flags(given, assignment, seed)]
+
+    def lacks_route(self, answer: Answer) -> bool:
+        # An unknown model gets 404 too, but with an error of vLLM's own.
+        return answer.status == 404 and (answer.body or b"").startswith(b'{"detail"')
 
     def member_command(self, command: Command, spec: ModelSpec, allocation: Allocation, place: Rendezvous) -> Command:
         return member_command(command, spec, allocation, place)
 
     def can_change_adapters(self, spec: ModelSpec, version: str | None) -> bool:
-        return _release(version) >= _CHANGES_ADAPTERS_FROM and flags.has_one_server(spec.args)
+        return install.release_of(version) >= _CHANGES_ADAPTERS_FROM and flags.has_one_server(spec.args)
 
     def check_call(self, call: Call, spec: ModelSpec, facts: ModelFacts, remedies: Mapping[str, str]) -> None:
         # On its other routes, vLLM itself refuses such a request.
@@ -86,7 +101,7 @@ class VllmCompatible(Engine):
             raise invalid(f"{message} Set its tool_parser, or leave out tool_choice.", "tool_choice")
 
     def memory_use(self, log: str, remedies: Mapping[str, str]) -> MemoryUse:
-        return evolve(memory_use(log), fraction=float(remedies.get("--gpu-memory-utilization", 0)) or None)
+        return evolve(memory_use(log), fraction=float(remedies.get(Flag.GPU_MEMORY_UTILIZATION, 0)) or None)
 
     def control(self, spec: ModelSpec, url: str, session: aiohttp.ClientSession) -> Control:
         return VllmControl(spec.alias, url, session)
@@ -98,7 +113,7 @@ class VllmCompatible(Engine):
         return remedy_for(spec, failure)
 
     def corrected_allocation(self, allocation: Allocation, remedies: Mapping[str, str]) -> Allocation:
-        if "--gpu-memory-utilization" in remedies:
+        if Flag.GPU_MEMORY_UTILIZATION in remedies:
             # The size was worked out for a larger share.
             allocation = evolve(allocation, cache_bytes=None)
         return evolve(allocation, max_model_len=AS_LONG_AS_FITS) if FIT_CONTEXT in remedies.items() else allocation
@@ -131,14 +146,10 @@ class VllmCompatible(Engine):
 
 def _rank_flag(spec: ModelSpec, rank: int) -> list[str]:
     return (
-        [RANK_FLAG, str(rank)]
-        if spec.loras and rank > DEFAULT_RANK and not flags.is_given(spec.args, RANK_FLAG)
+        [Flag.MAX_LORA_RANK, str(rank)]
+        if spec.loras and rank > DEFAULT_RANK and not flags.is_given(spec.args, Flag.MAX_LORA_RANK)
         else []
     )
-
-
-def _release(version: str | None) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d{1,4}", version or "")[:2]))
 
 
 class _ToolChoice(msgspec.Struct):
@@ -156,6 +167,6 @@ def _forces_a_tool(body: bytes) -> bool:
 def _draft_spec(spec: ModelSpec, source: str) -> ModelSpec:
     if not (is_absolute(source) or is_hub_id(source)):
         raise EngineFailure(f"The draft model {source!r} is neither an absolute path nor a Hub id.", Retry.NEVER)
-    args = ("--download-dir", folder) if (folder := value_of(spec.args, "--download-dir")) else ()
+    args = (Flag.DOWNLOAD_DIR, folder) if (folder := value_of(spec.args, Flag.DOWNLOAD_DIR)) else ()
     name, path = (None, source) if is_absolute(source) else (source, None)
     return ModelSpec(alias=spec.alias, model_name=name, model_path=path, args=args, env=spec.env)

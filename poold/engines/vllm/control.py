@@ -15,29 +15,30 @@ from poold.domain.models.instance import Level
 from poold.engines.client import EngineClient, RequestRejected, json_object
 from poold.engines.control import Probe
 from poold.engines.errors import EngineFailure
+from poold.engines.vllm.names import Metric, Url, WorkerMethod
 
 _PROMPT = "The first three planets are"
 _GREEDY = {"max_tokens": 6, "temperature": 0}
-_CHAT = "/v1/chat/completions"
-_COMPLETIONS = "/v1/completions"
-_TRANSCRIPTIONS = "/v1/audio/transcriptions"
 
 # In the order tried. An engine refuses the routes that do not suit its model.
 _PROBES: dict[str, dict[str, Any]] = {
-    _CHAT: {"messages": [{"role": "user", "content": _PROMPT}], **_GREEDY},
-    "/v1/embeddings": {"input": _PROMPT},
-    "/v1/rerank": {"query": _PROMPT, "documents": ["Mercury, Venus and Earth.", "A recipe for soup."]},
-    "/classify": {"input": _PROMPT},
-    _TRANSCRIPTIONS: {},
-    _COMPLETIONS: {"prompt": _PROMPT, "logprobs": 3, **_GREEDY},
+    Url.CHAT: {"messages": [{"role": "user", "content": _PROMPT}], **_GREEDY},
+    Url.EMBEDDINGS: {"input": _PROMPT},
+    Url.RERANK: {"query": _PROMPT, "documents": ["Mercury, Venus and Earth.", "A recipe for soup."]},
+    Url.CLASSIFY: {"input": _PROMPT},
+    Url.TRANSCRIPTIONS: {},
+    Url.COMPLETIONS: {"prompt": _PROMPT, "logprobs": 3, **_GREEDY},
 }
-TASKS = {_CHAT: "chat", "/v1/embeddings": "embeddings", "/v1/rerank": "rerank", _TRANSCRIPTIONS: "transcription"}
+TASKS: dict[str, str] = {
+    Url.CHAT: "chat",
+    Url.EMBEDDINGS: "embeddings",
+    Url.RERANK: "rerank",
+    Url.TRANSCRIPTIONS: "transcription",
+}
 """What a model does, by the route of its warm-up."""
 # The largest gap in log probability that rounding in another kernel may close.
 _NEAR_TIE = 0.5
-_COUNTERS = re.compile(
-    rb"^vllm:(generation_tokens|prompt_tokens|num_preemptions)_total(?:\{.*\})? (\S+)$", re.MULTILINE
-)
+_COUNTERS = re.compile(rb"^(%b)(?:\{.*\})? (\S+)$" % "|".join(Metric).encode(), re.MULTILINE)
 
 
 class VllmControl(EngineClient):
@@ -47,13 +48,13 @@ class VllmControl(EngineClient):
 
     async def version(self) -> str | None:
         try:
-            return str(json_object(await self._call("GET", "/version"))["version"])
+            return str(json_object(await self._call("GET", Url.VERSION))["version"])
         except (EngineFailure, KeyError):
             return None
 
     async def context(self) -> int | None:
         with suppress(EngineFailure, LookupError, TypeError):
-            return int(json_object(await self._call("GET", "/v1/models"))["data"][0]["max_model_len"])
+            return int(json_object(await self._call("GET", Url.MODELS))["data"][0]["max_model_len"])
         return None
 
     async def warm_up(self) -> Probe | None:
@@ -62,10 +63,10 @@ class VllmControl(EngineClient):
                 first = await self.repeat(Probe(path=path))
             except RequestRejected:
                 continue
-            if path == _CHAT:
+            if path == Url.CHAT:
                 # A chat template can hold today's date, which would change the answer at midnight.
                 with suppress(RequestRejected):
-                    first = await self.repeat(Probe(path=_COMPLETIONS))
+                    first = await self.repeat(Probe(path=Url.COMPLETIONS))
             # If the answer varies between two calls, comparing it would make every wake look broken.
             steady = first.comparable and first.matches(await self.repeat(first))
             return evolve(first if steady else Probe(path=first.path), warm_up_path=path)
@@ -73,7 +74,7 @@ class VllmControl(EngineClient):
 
     async def first_answer(self) -> Probe | None:
         # A text model's full warm-up takes three requests, and its log probabilities make vLLM compile a kernel.
-        for path in (_CHAT, _COMPLETIONS):
+        for path in (Url.CHAT, Url.COMPLETIONS):
             with suppress(RequestRejected):
                 request = {"model": self._model, **_PROBES[path], "max_tokens": 1, "logprobs": None}
                 await self._call("POST", path, headers=_probe_headers(), json=request)
@@ -82,7 +83,7 @@ class VllmControl(EngineClient):
 
     async def repeat(self, probe: Probe) -> Probe:
         headers = _probe_headers()
-        if probe.path == _TRANSCRIPTIONS:
+        if probe.path == Url.TRANSCRIPTIONS:
             # The transcript of silence is arbitrary, so this probe shows only that the engine answers.
             await self._call("POST", probe.path, headers=headers, data=self._silence())
             return Probe(path=probe.path)
@@ -95,50 +96,53 @@ class VllmControl(EngineClient):
         return Probe(path=probe.path, vector=tuple(_floats(reply.get("data") or reply.get("results"))))
 
     async def work_done(self) -> float | None:
-        return await self._sum_of(b"generation_tokens", b"prompt_tokens")
+        return await self._sum_of(Metric.GENERATION_TOKENS, Metric.PROMPT_TOKENS)
 
     async def tokens_generated(self) -> float | None:
-        return await self._sum_of(b"generation_tokens")
+        return await self._sum_of(Metric.GENERATION_TOKENS)
 
     async def preemptions(self) -> float | None:
-        return await self._sum_of(b"num_preemptions")
+        return await self._sum_of(Metric.PREEMPTIONS)
 
-    async def _sum_of(self, *kinds: bytes) -> float | None:
+    async def requests_in_flight(self) -> float | None:
+        return await self._sum_of(Metric.RUNNING, Metric.WAITING)
+
+    async def _sum_of(self, *kinds: Metric) -> float | None:
         try:
-            counters = _COUNTERS.findall(await self._call("GET", "/metrics"))
+            counters = _COUNTERS.findall(await self._call("GET", Url.METRICS))
         except EngineFailure:
             return None
-        return sum(float(value) for kind, value in counters if kind in kinds) if counters else None
+        return sum(float(value) for kind, value in counters if kind.decode() in kinds) if counters else None
 
     async def sleep(self, level: Level) -> None:
-        await self._call("POST", f"/sleep?level={level.value}")
+        await self._call("POST", Url.SLEEP.format(level=level.value))
 
     async def pause(self, level: Level) -> None:
-        await self._call("POST", f"/sleep?level={level.value}&mode=keep")
+        await self._call("POST", Url.SLEEP_KEEPING_REQUESTS.format(level=level.value))
 
     async def wake(self, level: Level) -> None:
         if level is Level.SLEEP_1:
-            await self._call("POST", "/wake_up")
+            await self._call("POST", Url.WAKE_UP)
             return
         # A plain wake from level 2 would succeed without the weights, and the engine would answer garbage.
-        await self._call("POST", "/wake_up?tags=weights")
-        await self._call("POST", "/collective_rpc", json={"method": "reload_weights"})
-        await self._call("POST", "/wake_up?tags=kv_cache")
-        await self._call("POST", "/reset_prefix_cache")
+        await self._call("POST", Url.WAKE_WEIGHTS)
+        await self._call("POST", Url.COLLECTIVE_RPC, json={"method": WorkerMethod.RELOAD_WEIGHTS})
+        await self._call("POST", Url.WAKE_CACHE)
+        await self._call("POST", Url.RESET_PREFIX_CACHE)
 
     async def is_sleeping(self) -> bool:
-        return bool(json_object(await self._call("GET", "/is_sleeping")).get("is_sleeping"))
+        return bool(json_object(await self._call("GET", Url.IS_SLEEPING)).get("is_sleeping"))
 
     async def load_adapter(self, name: str, source: str) -> None:
         # With load_inplace, requests in flight would go on with the new weights.
-        await self._call("POST", "/v1/load_lora_adapter", json={"lora_name": name, "lora_path": source})
+        await self._call("POST", Url.LOAD_ADAPTER, json={"lora_name": name, "lora_path": source})
 
     async def unload_adapter(self, name: str) -> None:
         with suppress(RequestRejected):
-            await self._call("POST", "/v1/unload_lora_adapter", json={"lora_name": name})
+            await self._call("POST", Url.UNLOAD_ADAPTER, json={"lora_name": name})
 
     async def forget_prefixes(self) -> None:
-        await self._call("POST", "/reset_prefix_cache?reset_running_requests=true")
+        await self._call("POST", Url.RESET_ALL_PREFIXES)
 
     def _silence(self) -> aiohttp.FormData:
         sound = io.BytesIO()

@@ -15,17 +15,24 @@ from poold.domain.models.rules import Parallelism
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec, is_absolute, is_hub_id
 from poold.engines.base import Command, Container, Installation, NativeCommand, Preload, Progress
+from poold.engines.control import Control, Gate
 from poold.engines.errors import EngineFailure, NoStandby, Retry
 from poold.engines.flags import check_args, flags_in, paths_in, value_of
 from poold.engines.names import EngineName
 from poold.engines.vllm import flags, install
 from poold.engines.vllm.command import native_command, vllm_command, vllm_environment
 from poold.engines.vllm.compatible import VllmCompatible
+from poold.engines.vllm.control import VllmControl
+from poold.engines.vllm.gate import AdapterGate
+from poold.engines.vllm.names import Flag, Url, Variable
 from poold.engines.weights.files import hub_cache
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
 
 _FIND_TIMEOUT_S = 65
+_RELOADS_DRAFTS_FROM = (0, 36)
+# On a CPU, an older vLLM applies an adapter to the base model's requests in the same batch.
+_MASKS_ADAPTERS_FROM = (0, 36)
 
 
 class Vllm(VllmCompatible):
@@ -46,7 +53,7 @@ class Vllm(VllmCompatible):
 
     @classmethod
     def revision(cls, spec: ModelSpec) -> str | None:
-        return spec.revision or value_of(spec.args, "--revision")
+        return spec.revision or value_of(spec.args, Flag.REVISION)
 
     @classmethod
     def sources(cls, spec: ModelSpec) -> tuple[str, ...]:
@@ -58,15 +65,8 @@ class Vllm(VllmCompatible):
 
     @classmethod
     def control_paths(cls, spec: ModelSpec) -> tuple[str, ...]:
-        return (
-            "/sleep",
-            "/wake_up",
-            "/pause",
-            "/resume",
-            "/collective_rpc",
-            "/v1/load_lora_adapter",
-            "/v1/unload_lora_adapter",
-        )
+        moves = Url.SLEEP.path, Url.WAKE_UP, Url.PAUSE, Url.RESUME, Url.COLLECTIVE_RPC
+        return *moves, Url.LOAD_ADAPTER, Url.UNLOAD_ADAPTER
 
     @classmethod
     def native_command(cls, argv: Sequence[str]) -> NativeCommand | None:
@@ -85,8 +85,9 @@ class Vllm(VllmCompatible):
         return spec.tensor_parallel_size or max(gpus * spec.hosts // spec.tensor_groups, 1)
 
     @classmethod
-    def reloads_all_weights(cls, spec: ModelSpec) -> bool:
-        return not (spec.loras or flags.loads_other_weights(spec.args))
+    def reloads_all_weights(cls, spec: ModelSpec, version: str | None) -> bool:
+        reloads_draft = flags.drafts_from_own_weights(spec.args) and install.release_of(version) >= _RELOADS_DRAFTS_FROM
+        return not _has_adapters(spec) and (reloads_draft or not flags.speculates(spec.args))
 
     def __init__(self, config: VllmConfig, environ: Mapping[str, str]) -> None:
         self.config = config
@@ -155,18 +156,24 @@ class Vllm(VllmCompatible):
             command.default_env["HF_HUB_OFFLINE"] = "1"
         return command
 
+    def gate(self, spec: ModelSpec, facts: ModelFacts, allocation: Allocation, control: Control) -> Gate | None:
+        is_safe = allocation.gpus or install.release_of(facts.engine_version) >= _MASKS_ADAPTERS_FROM
+        assert isinstance(control, VllmControl)
+        return AdapterGate(spec.alias, control) if _has_adapters(spec) and not is_safe else None
+
     def container(self, spec: ModelSpec) -> Container | None:
         runtime, environ = self._runtime(spec), {**self._environ, **spec.env}
         if not runtime.image:
             return None
         cache = Path(expand_home(environ.get("XDG_CACHE_HOME") or "~/.cache"))
-        kept = {"VLLM_CACHE_ROOT": cache / "vllm", "FLASHINFER_WORKSPACE_BASE": cache / "flashinfer-containers"}
+        kept = {Variable.CACHE_ROOT: cache / "vllm", "FLASHINFER_WORKSPACE_BASE": cache / "flashinfer-containers"}
         return Container(
             image=runtime.image,
             has_program=bool(runtime.command),
+            after_entrypoint=_after_entrypoint,
             reads=(*(expand_home(each) for each in self.sources(spec) if is_absolute(each)), *paths_in(spec.args)),
             caches={
-                "HF_HUB_CACHE": value_of(spec.args, "--download-dir") or str(hub_cache(environ)),
+                "HF_HUB_CACHE": value_of(spec.args, Flag.DOWNLOAD_DIR) or str(hub_cache(environ)),
                 **{name: expand_home(environ.get(name) or str(folder)) for name, folder in kept.items()},
             },
             # An adapter from the Hub can be added while the engine runs.
@@ -210,7 +217,7 @@ class Vllm(VllmCompatible):
     async def _package(self, runtime: Runtime) -> install.Package:
         """The program is looked up at each use, since vLLM may have been upgraded."""
         if runtime.image:
-            return install.Package((*runtime.command, "--model"))
+            return install.Package(install.up_to_the_model(runtime.command))
         try:
             package = await within(in_own_thread(install.find_package, runtime, self._environ), _FIND_TIMEOUT_S)
         except EngineFailure:
@@ -242,7 +249,16 @@ class Vllm(VllmCompatible):
         ]
 
 
+def _has_adapters(spec: ModelSpec) -> bool:
+    return bool(spec.loras) or flags.is_given(spec.args, Flag.ENABLE_LORA)
+
+
+def _after_entrypoint(entrypoint: Sequence[str], argv: Sequence[str]) -> Sequence[str]:
+    """An image's own program is known only once the image is there."""
+    return *install.up_to_the_model(tuple(entrypoint))[len(entrypoint) :], *argv[1:]
+
+
 def _names_repository(args: Sequence[str]) -> bool:
     """A model's own code may name one too."""
     values = (value.rpartition("=")[2] for _, value in flags_in(args))
-    return flags.is_given(args, "--trust-remote-code") or any("/" in each and is_hub_id(each) for each in values)
+    return flags.is_given(args, Flag.TRUST_REMOTE_CODE) or any("/" in each and is_hub_id(each) for each in values)

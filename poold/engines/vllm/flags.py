@@ -4,34 +4,38 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import yaml
+
 from poold.engines.flags import LISTENING_ADVICE, count_of, flags_in, value_of
+from poold.engines.vllm.names import SHORT_CACHE_FLAG, Flag
 from poold.util.units import GIB
 
 # The flags that poold sets itself, each with what to do instead.
-RESERVED = {
-    "--model": "set model_name or model_path",
-    "--served-model-name": "set alias",
-    "--gpu-memory-utilization": "set gpu_memory_utilization or memory_gib",
-    "--tensor-parallel-size": "set tensor_parallel_size",
-    "-tp": "set tensor_parallel_size",
-    "--max-model-len": "set max_model_len",
-    "--lora-modules": "set loras",
-    "--enable-sleep-mode": "poold turns it on wherever it works",
-    "--no-enable-sleep-mode": "set always_on, or the times under sleep",
-    "--api-key": "set api_keys under [router]",
-    "--host": LISTENING_ADVICE,
-    "--port": LISTENING_ADVICE,
-    "--uds": LISTENING_ADVICE,
-    "--ssl-certfile": LISTENING_ADVICE,
-    "--ssl-keyfile": LISTENING_ADVICE,
+RESERVED: dict[str, str] = {
+    Flag.MODEL: "set model_name or model_path",
+    Flag.SERVED_MODEL_NAME: "set alias",
+    Flag.GPU_MEMORY_UTILIZATION: "set gpu_memory_utilization or memory_gib",
+    Flag.TENSOR_PARALLEL_SIZE: "set tensor_parallel_size",
+    Flag.TP: "set tensor_parallel_size",
+    Flag.MAX_MODEL_LEN: "set max_model_len",
+    Flag.LORA_MODULES: "set loras",
+    Flag.ENABLE_SLEEP_MODE: "poold turns it on, unless sleep.enabled is false",
+    Flag.NO_ENABLE_SLEEP_MODE: "set sleep.enabled to false",
+    Flag.API_KEY: "set api_keys under [router]",
+    Flag.HOST: LISTENING_ADVICE,
+    Flag.PORT: LISTENING_ADVICE,
+    Flag.UDS: LISTENING_ADVICE,
+    Flag.SSL_CERTFILE: LISTENING_ADVICE,
+    Flag.SSL_KEYFILE: LISTENING_ADVICE,
 }
-FOR_SEVERAL_HOSTS = dict.fromkeys(
-    ("--nnodes", "--node-rank", "--master-addr", "--master-port", "--headless", "--distributed-executor-backend"),
+FOR_SEVERAL_HOSTS: dict[str, str] = dict.fromkeys(
+    (Flag.NNODES, Flag.NODE_RANK, Flag.MASTER_ADDR, Flag.MASTER_PORT, Flag.HEADLESS, Flag.DISTRIBUTED_EXECUTOR_BACKEND),
     "poold sets it for a model with hosts",
 )
-STAGES = "--pipeline-parallel-size", "-pp"
+STAGES = Flag.PIPELINE_PARALLEL_SIZE, Flag.PP
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
@@ -42,17 +46,31 @@ def stages(args: Sequence[str]) -> int:
 
 def copies(args: Sequence[str]) -> int:
     """The whole copies of the model that one engine runs, each on GPUs of its own."""
-    return count_of(args, "--data-parallel-size", "-dp") or 1
+    return count_of(args, Flag.DATA_PARALLEL_SIZE, Flag.DP) or 1
 
 
-def loads_other_weights(args: Sequence[str]) -> bool:
-    """Whether the flags load adapters or a draft model. A wake from level 2 reloads only the main model's weights."""
-    return any(flag.startswith(("--enable-lora", "--spec", "-sc")) for flag, _ in flags_in(args))
+def speculates(args: Sequence[str]) -> bool:
+    # Several flags for it begin so.
+    return any(flag.startswith((Flag.SPEC_MODEL.removesuffix("-model"), Flag.SC)) for flag, _ in flags_in(args))
+
+
+def drafts_from_own_weights(args: Sequence[str]) -> bool:
+    """Whether it speculates with layers for multi-token prediction in the model's own files."""
+    table = speculation(args)
+    return str(table.get("method")).endswith("mtp") and not (table.get("model") or is_given(args, Flag.SPEC_MODEL))
+
+
+def in_config_file(args: Sequence[str]) -> list[str]:
+    """The flags that a file given as --config sets. This blocks. vLLM itself says what is wrong with a bad file."""
+    with suppress(OSError, ValueError, TypeError, RecursionError, yaml.YAMLError):
+        if path := value_of(args, Flag.CONFIG):
+            return [f"--{key}={value}" for key, value in dict(yaml.safe_load(Path(path).read_bytes())).items()]
+    return []
 
 
 def has_one_server(args: Sequence[str]) -> bool:
     """vLLM refuses to change adapters at run time if it has several API servers."""
-    return copies(args) == 1 and count_of(args, "--api-server-count", "-asc") <= 1
+    return copies(args) == 1 and count_of(args, Flag.API_SERVER_COUNT, Flag.ASC) <= 1
 
 
 def is_given(args: Sequence[str], *spellings: str) -> bool:
@@ -66,29 +84,29 @@ def size_of(args: Sequence[str], *spellings: str) -> int | None:
 
 
 def cache_bytes(args: Sequence[str]) -> int | None:
-    return size_of(args, "--kv-cache-memory-bytes", "--kv-cache-memory")
+    return size_of(args, Flag.KV_CACHE_MEMORY_BYTES, SHORT_CACHE_FLAG)
 
 
 def offloaded_bytes(args: Sequence[str]) -> int:
-    gib = re.fullmatch(r"\d{1,6}(\.\d*)?", value_of(args, "--cpu-offload-gb") or "")
+    gib = re.fullmatch(r"\d{1,6}(\.\d*)?", value_of(args, Flag.CPU_OFFLOAD_GB) or "")
     return int(float(gib[0]) * GIB) if gib else 0
 
 
 def config_overrides(args: Sequence[str]) -> dict[str, Any]:
-    return _table_of(args, "--hf-overrides")
+    return _table_of(args, Flag.HF_OVERRIDES)
 
 
 def speculation(args: Sequence[str]) -> dict[str, Any]:
-    return _table_of(args, "--speculative-config", "-sc")
+    return _table_of(args, Flag.SPECULATIVE_CONFIG, Flag.SC)
 
 
 def draft_model(args: Sequence[str]) -> str | None:
-    model = speculation(args).get("model") or value_of(args, "--spec-model")
+    model = speculation(args).get("model") or value_of(args, Flag.SPEC_MODEL)
     return model if isinstance(model, str) and "/" in model else None
 
 
 def shared_with_draft(args: Sequence[str]) -> list[str]:
-    return [f"{flag}={value}" for flag, value in flags_in(args) if flag in ("--dtype", "--kv-cache-dtype")]
+    return [f"{flag}={value}" for flag, value in flags_in(args) if flag in (Flag.DTYPE, Flag.KV_CACHE_DTYPE)]
 
 
 def _table_of(args: Sequence[str], *spellings: str) -> dict[str, Any]:

@@ -11,16 +11,15 @@ from attrs import frozen
 
 from poold.config.schema import Runtime
 from poold.engines.errors import EngineFailure, Retry
+from poold.engines.vllm.names import Flag, Module
 from poold.util.errors import is_shortage
 
 NO_COMPILER_FIX = "Install one, as with `apt install build-essential`"
 NO_HEADERS_FIX = "Install its headers, as with `apt install python3-dev`"
 
-_API_SERVER = "vllm.entrypoints.openai.api_server"
-_CLI = "vllm.entrypoints.cli.main"
 # Finds the package without importing it, which would take seconds.
 _FIND_PACKAGE = "import importlib.util as u; s = u.find_spec('vllm'); print(s and s.origin or '')"
-_REGISTERED_NAME = r'^    "(\w+)": \('
+_REGISTERED_NAME = r'^    "([^"]+)": \('
 _PRINT_HEADERS = "import sysconfig; print(sysconfig.get_path('include'))"
 _PRINT_VERSION = (
     "import importlib.metadata as m; "
@@ -46,27 +45,42 @@ def find_package(runtime: Runtime, environ: Mapping[str, str]) -> Package:
         program = runtime.command[0]
         if not shutil.which(program, path=environ.get("PATH")):
             raise EngineFailure(f"The command {program!r} under [vllm] is not an executable program.", Retry.NEVER)
-        return Package((program, *runtime.command[1:], "--model"))
+        return Package(up_to_the_model(runtime.command))
     pythons = [runtime.python] if runtime.python else _likely_pythons(environ)
     for python in pythons:
         if package := _package_of(python, environ):
             # Newer versions lack the api_server module. Older ones have it, but it ignores a positional model.
-            has_module = (package / "entrypoints/openai/api_server.py").exists()
+            has_module = _path_of(package, Module.API_SERVER).with_suffix(".py").exists()
             cuda = _found_in(package.parent / "torch/version.py", r"^cuda\b.* = '(\d+)")
             return Package(
-                (python, "-m", _API_SERVER, "--model") if has_module else (python, "-m", _CLI, "serve"),
+                (python, "-m", Module.API_SERVER, Flag.MODEL) if has_module else (python, "-m", Module.CLI, "serve"),
                 version=next(iter(_found_in(package / "_version.py", r"^__version__ = .*?'(.+)'")), None),
-                tool_parsers=_found_in(package / "tool_parsers/__init__.py", _REGISTERED_NAME),
-                reasoning_parsers=_found_in(package / "reasoning/__init__.py", _REGISTERED_NAME),
+                tool_parsers=parsers_in(package, Module.TOOL_PARSERS),
+                reasoning_parsers=parsers_in(package, Module.REASONING_PARSERS),
                 cuda=int(cuda[0]) if cuda else None,
             )
     fix = "install it there, or set python under [vllm] to a Python that has it"
     raise EngineFailure(f"vLLM is not installed for {' or '.join(pythons)}; {fix}.", Retry.NEVER)
 
 
+def up_to_the_model(command: tuple[str, ...]) -> tuple[str, ...]:
+    """`vllm serve` is going to drop the flag, and the older entry point ignores a model without it."""
+    return command if command[-1:] == ("serve",) else (*command, Flag.MODEL)
+
+
+def parsers_in(package: Path, registry: Module) -> tuple[str, ...]:
+    return _found_in(_path_of(package, registry) / "__init__.py", _REGISTERED_NAME)
+
+
+def _path_of(package: Path, module: Module) -> Path:
+    return package.joinpath(*module.split(".")[1:])
+
+
 def as_serve(argv: tuple[str, ...]) -> tuple[str, ...]:
     """Only `vllm serve` acts on --headless."""
-    return (argv[0], "-m", _CLI, "serve", *argv[4:]) if argv[1:4] == ("-m", _API_SERVER, "--model") else argv
+    return (
+        (argv[0], "-m", Module.CLI, "serve", *argv[4:]) if argv[1:4] == ("-m", Module.API_SERVER, Flag.MODEL) else argv
+    )
 
 
 def version_in(python: str) -> str:
@@ -112,3 +126,7 @@ def _package_of(python: str, environ: Mapping[str, str]) -> Path | None:
         raise EngineFailure(f"{python} did not start within 30 s.") from None
     origin = found.stdout.strip().rpartition("\n")[2]
     return Path(origin).parent if origin else None
+
+
+def release_of(version: str | None) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d{1,4}", version or "")[:2]))

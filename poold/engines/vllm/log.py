@@ -6,14 +6,17 @@ from poold.domain.errors import Code
 from poold.engines.base import MemoryUse
 from poold.engines.errors import WITHOUT, EngineFailure, Retry
 from poold.engines.vllm.install import NO_COMPILER_FIX, NO_HEADERS_FIX
-from poold.engines.vllm.parsers import REASONING_FLAG, TOOL_FLAG
+from poold.engines.vllm.names import Flag, Message
 from poold.util.units import GIB
 
 _PREFIX = re.compile(r"\x1b\[[0-9;]*m|\(\w+ pid=\d+\) ?|(ERROR|CRITICAL) \d\d-\d\d [\d:]+ \[[^\]]*\] ?")
 _EXCEPTION = re.compile(r"^[\w.]*(Error|Exception): |^ERROR\b|: error: ")
 # These errors follow the real cause, and only refer to it.
-_FOLLOW_UP_ERRORS = re.compile(r"See (root cause|stack trace)|Engine core initialization failed|EngineDeadError")
+_FOLLOW_UP_ERRORS = re.compile(
+    f"{Message.SEE_ROOT_CAUSE}|{Message.SEE_STACK_TRACE}|{Message.CORE_DID_NOT_START}|EngineDeadError"
+)
 
+_PARSER = re.compile(r"(tool|reasoning)[ _-]?(call[ _-])?parser", re.IGNORECASE)
 _MEMORY = "The engine has too little memory"
 _CAUSES = (
     (r"No module named '?vllm", "vLLM is not installed for that Python", Retry.NEVER, Code.ENGINE_FAILED),
@@ -24,7 +27,7 @@ _CAUSES = (
         Code.ENGINE_FAILED,
     ),
     (
-        r"RepositoryNotFoundError|is not a valid model identifier|Invalid repository ID|403 Forbidden",
+        f"RepositoryNotFoundError|is not a valid model identifier|{Message.BAD_REPOSITORY}|403 Forbidden",
         "The model was not found; check its id",
         Retry.NEVER,
         Code.ENGINE_FAILED,
@@ -54,54 +57,52 @@ _CAUSES = (
         Code.ENGINE_FAILED,
     ),
     (
-        r"(?i)(error|exception): .*(tool|reasoning)[ _-]?(call[ _-])?parser|Error: .*cohere_melody` package",
+        f"(?i)(error|exception): .*({_PARSER.pattern}|{Message.LACKS_COHERE_PACKAGE})",
         "A parser does not suit the model or this vLLM",
         Retry.NEVER,
         Code.ENGINE_FAILED,
     ),
     (r": error: ", "The engine refused its args", Retry.NEVER, Code.ENGINE_FAILED),
-    (r"max_model_len \(\d+\) is greater", "Lower max_model_len", Retry.WITH_LESS_CONTEXT, Code.ENGINE_FAILED),
+    (Message.CONTEXT_TOO_LONG, "Lower max_model_len", Retry.WITH_LESS_CONTEXT, Code.ENGINE_FAILED),
     (
-        r"larger than the available KV cache",
+        Message.CACHE_TOO_SMALL,
         f"{_MEMORY}; give it more, or lower max_model_len",
         Retry.WITH_LESS_CONTEXT,
         Code.RESOURCE_INSUFFICIENT,
     ),
     (
-        r"No available memory for the cache|less than requested memory for kv|Cannot auto-fit",
+        f"{Message.NO_CACHE}|{Message.NO_RAM_FOR_CACHE}|{Message.NO_CONTEXT_FITS}",
         f"{_MEMORY}; give it more with memory_gib",
         Retry.NEVER,
         Code.RESOURCE_INSUFFICIENT,
     ),
     (
-        r"exceeds available Mamba cache",
-        f"{_MEMORY}; give it more, or lower --max-num-seqs",
+        Message.TOO_FEW_STATES,
+        f"{_MEMORY}; give it more, or lower capacity",
         Retry.NEVER,
         Code.RESOURCE_INSUFFICIENT,
     ),
     (r"is less than desired|out of memory", _MEMORY, Retry.SOON, Code.RESOURCE_INSUFFICIENT),
     (
-        r"are not supported for now|Value error, ",
+        r"CUDA-capable device.* busy or unavailable",
+        "Another process holds the GPU, whose compute mode admits only one. `poold doctor` says how to change that",
+        Retry.SOON,
+        Code.RESOURCE_INSUFFICIENT,
+    ),
+    (r"uncorrectable ECC error", "The GPU's memory is faulty", Retry.SOON, Code.RESOURCE_INSUFFICIENT),
+    (
+        f"{Message.UNKNOWN_ARCHITECTURE}|Value error, ",
         "vLLM cannot run it as set",
         Retry.NEVER,
         Code.ENGINE_FAILED,
     ),
 )
-_PARSER = re.compile(r"(tool|reasoning)[ _-]?(call[ _-])?parser", re.IGNORECASE)
-_STATES_THAT_FIT = re.compile(r"available Mamba cache blocks \(([1-9]\d*)\)")
-_FREE_AT_START = re.compile(r"\((\d+\.\d+)/([1-9]\d*\.\d+) GiB\) on startup .*\([\d.]+, (\d+\.\d+) GiB\)")
 # CUDA and NCCL may take this much before vLLM measures. A larger shortfall comes from another program, and may pass.
 _OWN_SHORTFALL_GIB = 3
 # The GPUs of one engine differ a little, and the log names only one.
 _MARGIN_GIB = 0.25
-
-_NUMBER = r"(-?\d{1,9}(?:\.\d+)?)"
-_WEIGHTS = re.compile(rf"Model loading took {_NUMBER} ?Gi?B")
-_LEFT_FOR_CACHE = re.compile(rf"(?:Available KV cache memory: |Auto set \(){_NUMBER}")
-_TOKENS = re.compile(r"KV cache size: (\d[\d,]{0,20}) tokens")
-_CONTEXT = re.compile(r"Maximum concurrency for (\d[\d,]{0,20}) tokens")
-_TOO_SMALL = re.compile(rf"max seq len \((\d+)\), \({_NUMBER} GiB KV cache is needed.*?\({_NUMBER} GiB\)", re.DOTALL)
-_NO_ROOM = "No available memory for the cache"
+# The best figure comes first. Where vLLM settles its cache after the warm-up, its estimate leaves out the CUDA graphs.
+_CACHE_SIZES = Message.CACHE_SETTLED, Message.CACHE_AFTER_WARM_UP, Message.CACHE_ESTIMATE, Message.CACHE_ON_CPU
 
 
 def diagnose(log: str) -> EngineFailure | None:
@@ -118,16 +119,16 @@ def diagnose(log: str) -> EngineFailure | None:
 
 
 def _remedy(cause: str) -> tuple[str, str] | None:
-    if "cohere_melody" in cause:
-        return TOOL_FLAG, WITHOUT
+    if re.search(Message.LACKS_COHERE_PACKAGE, cause):
+        return Flag.TOOL_CALL_PARSER, WITHOUT
     if found := _PARSER.search(cause):
-        return TOOL_FLAG if found[1].lower() == "tool" else REASONING_FLAG, WITHOUT
-    if found := _STATES_THAT_FIT.search(cause):
-        return "--max-num-seqs", found[1]
-    if found := _FREE_AT_START.search(cause):
-        free, total, wanted = map(float, found.groups())
-        if free > 1 and wanted - free <= _OWN_SHORTFALL_GIB:
-            return "--gpu-memory-utilization", f"{(free - _MARGIN_GIB) / total:.4f}"
+        return Flag.TOOL_CALL_PARSER if found[1].lower() == "tool" else Flag.REASONING_PARSER, WITHOUT
+    if (found := re.search(Message.TOO_FEW_STATES, cause)) and _number(found[1]) > 0:
+        return Flag.MAX_NUM_SEQS, found[1]
+    if found := re.search(Message.TOO_LITTLE_FREE, cause):
+        free, total, wanted = map(_number, found.groups())
+        if 1 < free <= total and wanted - free <= _OWN_SHORTFALL_GIB:
+            return Flag.GPU_MEMORY_UTILIZATION, f"{(free - _MARGIN_GIB) / total:.4f}"
     return None
 
 
@@ -138,22 +139,26 @@ def _excerpt(lines: list[str], cause: str) -> str:
 
 def memory_use(log: str) -> MemoryUse:
     """With several GPUs, the figures are those of the fullest."""
-    weights = max(map(_bytes, _WEIGHTS.findall(log)), default=None)
-    left = min(map(_bytes, _LEFT_FOR_CACHE.findall(log)), default=None)
-    if too_small := _TOO_SMALL.search(log):
-        context = int(too_small[1])
+    weights = max(map(_bytes, re.findall(Message.WEIGHTS, log)), default=None)
+    left = next((min(map(_bytes, found)) for each in _CACHE_SIZES if (found := re.findall(each, log))), None)
+    if too_small := re.search(Message.CACHE_TOO_SMALL, log):
+        context = int(_number(too_small[1]))
         left = _bytes(too_small[3]) if left is None else left
         return MemoryUse(weights, left, context, context, _bytes(too_small[2]), ran_short=True)
-    if _NO_ROOM in log:
-        # Without a figure, the shortfall is unknown, and a guess still makes the next share larger.
-        return MemoryUse(weights, -GIB if left is None else left, ran_short=True)
-    return MemoryUse(weights, left, _last(_TOKENS, log), _last(_CONTEXT, log), left)
+    if re.search(f"{Message.NO_CACHE}|{Message.NO_CONTEXT_FITS}", log):
+        # After the warm-up, vLLM gives a shortfall as 0. A guess still makes the next share larger.
+        return MemoryUse(weights, left or -GIB, ran_short=True)
+    return MemoryUse(weights, left, _last(Message.CACHE_TOKENS, log), _last(Message.CONTEXT, log), left)
+
+
+def _number(text: str) -> float:
+    return float(text.replace(",", ""))
 
 
 def _bytes(gib: str) -> int:
-    return int(float(gib) * GIB)
+    return int(_number(gib) * GIB)
 
 
-def _last(pattern: re.Pattern[str], log: str) -> int | None:
-    found = pattern.findall(log)
-    return int(found[-1].replace(",", "")) if found else None
+def _last(message: Message, log: str) -> int | None:
+    found = re.findall(message, log)
+    return int(_number(found[-1])) if found else None

@@ -13,15 +13,10 @@ from poold.domain.models.spec import AUTO, NONE, ModelSpec
 from poold.engines.errors import WITHOUT, EngineFailure, Retry
 from poold.engines.vllm.flags import is_given
 from poold.engines.vllm.install import Package
-from poold.engines.vllm.model_config import table
+from poold.engines.vllm.names import Flag
+from poold.engines.vllm.sizing.model_config import table
 from poold.engines.weights.files import ModelFiles
 from poold.engines.weights.folder import THINKS
-
-TOOL_FLAG = "--tool-call-parser"
-REASONING_FLAG = "--reasoning-parser"
-_AUTO_CHOICE_FLAG = "--enable-auto-tool-choice"
-# Such a file may name parsers, and a flag of poold's would override them.
-_FILE_FLAG = "--config"
 
 
 class Format(NamedTuple):
@@ -128,10 +123,10 @@ def with_parsers(facts: ModelFacts, spec: ModelSpec, files: ModelFiles, package:
     found = _format_of(files, model_type)
     thinks = bool(THINKS.search(files.template)) or found.always_thinks
     for_thoughts = (found.reasoning or (_PLAIN_THOUGHTS if "<think>" in files.template else "")) if thinks else ""
-    tool = _choose(spec, "tool_parser", TOOL_FLAG, found.tools, package.tool_parsers)
-    reasoning = _choose(spec, "reasoning_parser", REASONING_FLAG, for_thoughts, package.reasoning_parsers)
+    tool = _choose(spec, "tool_parser", Flag.TOOL_CALL_PARSER, found.tools, package.tool_parsers)
+    reasoning = _choose(spec, "reasoning_parser", Flag.REASONING_PARSER, for_thoughts, package.reasoning_parsers)
     advice = []
-    if not tool and spec.tool_parser == AUTO and not is_given(spec.args, TOOL_FLAG, _FILE_FLAG):
+    if not tool and spec.tool_parser == AUTO and not is_given(spec.args, Flag.TOOL_CALL_PARSER, Flag.CONFIG):
         if found.tools:
             advice.append(f"This vLLM has no tool parser {found.tools.split()[0]}, so the model cannot call tools.")
         elif _CALLS_TOOLS.search(files.template):
@@ -139,7 +134,7 @@ def with_parsers(facts: ModelFacts, spec: ModelSpec, files: ModelFiles, package:
                 "This model writes tool calls in a format that poold does not know. "
                 "To let it call tools, set tool_parser to the parser that its model card names."
             )
-    if for_thoughts and spec.reasoning_parser == NONE and not is_given(spec.args, REASONING_FLAG, _FILE_FLAG):
+    if for_thoughts and spec.reasoning_parser == NONE and not is_given(spec.args, Flag.REASONING_PARSER, Flag.CONFIG):
         advice.append('This model thinks. Set reasoning_parser = "auto" to keep its thoughts out of its answers.')
     return evolve(
         facts,
@@ -153,16 +148,18 @@ def with_parsers(facts: ModelFacts, spec: ModelSpec, files: ModelFiles, package:
 
 def parser_flags(spec: ModelSpec, facts: ModelFacts, remedies: Mapping[str, str]) -> list[str]:
     flags = []
-    if tool := _in_use(spec.tool_parser, facts.tool_parser, TOOL_FLAG, spec, remedies):
-        flags += [TOOL_FLAG, tool] + ([] if is_given(spec.args, _AUTO_CHOICE_FLAG) else [_AUTO_CHOICE_FLAG])
-    if reasoning := _in_use(spec.reasoning_parser, facts.reasoning_parser, REASONING_FLAG, spec, remedies):
-        flags += [REASONING_FLAG, reasoning]
+    if tool := _in_use(spec.tool_parser, facts.tool_parser, Flag.TOOL_CALL_PARSER, spec, remedies):
+        flags += [Flag.TOOL_CALL_PARSER, tool] + (
+            [] if is_given(spec.args, Flag.ENABLE_AUTO_TOOL_CHOICE) else [Flag.ENABLE_AUTO_TOOL_CHOICE]
+        )
+    if reasoning := _in_use(spec.reasoning_parser, facts.reasoning_parser, Flag.REASONING_PARSER, spec, remedies):
+        flags += [Flag.REASONING_PARSER, reasoning]
     return flags
 
 
 def parses_tools(spec: ModelSpec, facts: ModelFacts, remedies: Mapping[str, str]) -> bool:
     return not facts.needs_tool_parser or is_given(
-        [*spec.args, *parser_flags(spec, facts, remedies)], TOOL_FLAG, _FILE_FLAG
+        [*spec.args, *parser_flags(spec, facts, remedies)], Flag.TOOL_CALL_PARSER, Flag.CONFIG
     )
 
 
@@ -187,10 +184,12 @@ def _choose(spec: ModelSpec, field: str, flag: str, suitable: str, installed: Co
     setting: str = getattr(spec, field)
     if setting == NONE or is_given(spec.args, flag):
         return None
-    if setting == AUTO and is_given(spec.args, _FILE_FLAG):
+    # Such a file may name parsers, and a flag of poold's would override them.
+    if setting == AUTO and is_given(spec.args, Flag.CONFIG):
         return None
     if setting == AUTO:
         return next((name for name in suitable.split() if name in installed or not installed), None)
-    if installed and setting not in installed and not is_given(spec.args, f"--{field.replace('_', '-')}-plugin"):
+    plugin = Flag.TOOL_PARSER_PLUGIN if flag == Flag.TOOL_CALL_PARSER else Flag.REASONING_PARSER_PLUGIN
+    if installed and setting not in installed and not is_given(spec.args, plugin):
         raise EngineFailure(f"This vLLM has no {field} {setting!r}.{did_you_mean(setting, installed)}", Retry.NEVER)
     return setting

@@ -11,27 +11,37 @@ from typing import Any
 
 APPLIED_AFTER_FORK = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "HF_HUB_OFFLINE")
 
-_MODULES = (
+MODULES = (
+    "vllm.entrypoints.cli.serve",
     "vllm.v1.engine.core",
     "vllm.v1.executor.multiproc_executor",
     "vllm.v1.worker.gpu_worker",
-    "vllm.v1.worker.gpu_model_runner",
+    "vllm.v1.worker.gpu.model_runner",
     # Most models are made of the same layers as this one.
     "vllm.model_executor.models.llama",
 )
-_START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+"""Each is imported if this vLLM has it. Any other is imported by the engine, which only takes longer."""
+OLDER_MODULES = ("vllm.v1.worker.gpu_model_runner",)
+MEMBERS = (
+    ("vllm.utils.system_utils", "_maybe_force_spawn"),
+    ("vllm.model_executor.models.registry", "_run_in_subprocess"),
+    ("vllm.plugins", "load_general_plugins"),
+    ("huggingface_hub.constants", "HF_HUB_OFFLINE"),
+)
+"""`after_fork` replaces or calls these, so a vLLM without them is not one that this file knows."""
+VARIABLES = _START_METHOD, _BINDING = "VLLM_WORKER_MULTIPROC_METHOD", "VLLM_CPU_OMP_THREADS_BIND"
 _CUDA_ERROR_NOT_INITIALIZED = 3
 
 
 def load(module: str) -> None:
-    for name in (*_MODULES, module):
-        import_module(name)
-    for name, member in (
-        ("vllm.utils.system_utils", "_maybe_force_spawn"),
-        ("vllm.model_executor.models.registry", "_run_in_subprocess"),
-        ("huggingface_hub.constants", "HF_HUB_OFFLINE"),
-    ):
-        # `after_fork` replaces these, so a vLLM without them is not one that this file knows.
+    for name in (*MODULES, *OLDER_MODULES):
+        try:
+            import_module(name)
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):
+                raise
+    import_module(module)
+    for name, member in MEMBERS:
         getattr(import_module(name), member)
     # This library finds the room for a title only while the environment is the original one.
     import_module("setproctitle").getproctitle()
@@ -48,7 +58,7 @@ def after_fork() -> None:
     # vLLM inspects an architecture that is new to it in a further Python, with all the imports again.
     modules["vllm.model_executor.models.registry"]._run_in_subprocess = _run_in_fork
     # A worker that binds its threads to cores must be a new program.
-    if _START_METHOD not in os.environ and os.environ.get("VLLM_CPU_OMP_THREADS_BIND", "nobind") == "nobind":
+    if _START_METHOD not in os.environ and os.environ.get(_BINDING, "nobind") == "nobind":
         _prefer_fork(modules["vllm.utils.system_utils"])
     import_module("setproctitle").setproctitle(shlex.join(["vllm", *sys.argv[1:]]))
 

@@ -3,11 +3,11 @@
 from poold.domain.models.spec import AUTO, ModelSpec
 from poold.engines.errors import EngineFailure, Remedy, Retry
 from poold.engines.vllm.flags import is_given
-from poold.engines.vllm.parsers import REASONING_FLAG, TOOL_FLAG
+from poold.engines.vllm.names import Flag
 
 AS_LONG_AS_FITS = -1
 """As a `max_model_len`, this lets vLLM choose the context."""
-FIT_CONTEXT: Remedy = "--max-model-len", str(AS_LONG_AS_FITS)
+FIT_CONTEXT: Remedy = Flag.MAX_MODEL_LEN, str(AS_LONG_AS_FITS)
 
 
 def remedy_for(spec: ModelSpec, failure: EngineFailure) -> Remedy | None:
@@ -17,9 +17,9 @@ def remedy_for(spec: ModelSpec, failure: EngineFailure) -> Remedy | None:
 
 def is_set_by_user(spec: ModelSpec, flag: str) -> bool:
     """poold never overrides a value that the model's owner chose."""
-    if flag == "--gpu-memory-utilization":
+    if flag == Flag.GPU_MEMORY_UTILIZATION:
         return bool(spec.gpu_memory_utilization or spec.memory_gib)
-    if flag == "--max-model-len":
+    if flag == Flag.MAX_MODEL_LEN:
         return bool(spec.max_model_len)
-    setting = {TOOL_FLAG: spec.tool_parser, REASONING_FLAG: spec.reasoning_parser}.get(flag, AUTO)
-    return setting != AUTO or is_given(spec.args, flag)
+    parsers: dict[str, str] = {Flag.TOOL_CALL_PARSER: spec.tool_parser, Flag.REASONING_PARSER: spec.reasoning_parser}
+    return parsers.get(flag, AUTO) != AUTO or is_given(spec.args, flag)

@@ -17,7 +17,6 @@ from poold.engines.base import Progress
 from poold.engines.errors import EngineFailure, Retry
 from poold.engines.flags import value_of
 from poold.engines.own_module import own_module
-from poold.engines.weights.arrival import has_local_files as has_local_files
 from poold.engines.weights.arrival import rigour_for
 from poold.engines.weights.marks import repository_folder
 from poold.engines.weights.partials import remove_abandoned

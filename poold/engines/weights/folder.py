@@ -75,7 +75,9 @@ def read_folder(folder: Path, rigour: Rigour, *, must_have_weights: bool = False
             read_shapes(folder / name, placeholders=rigour is Rigour.PLACEHOLDERS)
     except Damaged as damage:
         raise FilesError("incomplete", f"{name} {damage}") from None
-    if must_have_weights and rigour is Rigour.FULL and not weights and not any(map(_may_hold_weights, paths)):
+    # Without a config it is no model that poold knows, and is left to the engine.
+    is_judged = must_have_weights and rigour is Rigour.FULL and "config.json" in names
+    if is_judged and not weights and not any(map(_may_hold_weights, paths)):
         raise FilesError("incomplete", "it has no weights, such as model.safetensors")
     return [folder / name for name in weights], found
 

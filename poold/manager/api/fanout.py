@@ -6,11 +6,12 @@ from typing import TypeVar
 
 from attrs import evolve
 
-from poold.domain.errors import PoolError, invalid
+from poold.domain.errors import PoolError, invalid, no_such
 from poold.domain.models.activity import STOPPING
 from poold.domain.models.instance import InstanceReport
 from poold.domain.wire import messages as m
 from poold.domain.wire import operations as ops
+from poold.domain.wire.fleet import ClearRequest
 from poold.domain.wire.views import OldLogQuery
 from poold.manager.api.models import Models
 from poold.manager.cluster.controller import Controller
@@ -33,6 +34,11 @@ class Fanout:
 
     async def wake(self, request: m.ByAlias) -> m.Done:
         return (await self._to_all(ops.WAKE_INSTANCE, request))[0]
+
+    async def clear(self, request: ClearRequest) -> m.Done:
+        if request.worker_id not in (members := self._controller.fleet.members):
+            raise no_such("worker", request.worker_id, members)
+        return await self._controller.worker(request.worker_id).call(ops.CLEAR_GPUS, request)
 
     async def logs(self, query: m.LogQuery) -> m.LogPage:
         """A model without instances gets the logs of its last ones."""

@@ -46,10 +46,13 @@ class Plans:
             if old.base_hash() != new.base_hash() or (old.loras != new.loras and each.adapter_rank < rank)
         }
         moved = {each.id for each in staying if any(sites[part.worker_id].mismatch(new) for part in each.parts)}
+        outgrown = {each.id for each in staying if each.lacks_capacity_for(new)}
         restarting = (LAUNCH_FIELDS if relaunched else frozenset()) | ({"worker_id", "labels"} if moved else set())
+        restarting |= {"capacity", "fake_capacity"} if outgrown else set()
+        restarting |= {"sleep"} if old.sleep.enabled != new.sleep.enabled else set()
         return ChangePlan(
             changes=tuple(_differences(old, new, restarting)),
-            replaced=tuple(sorted(relaunched | moved)),
+            replaced=tuple(sorted(relaunched | moved | outgrown)),
             plan=await self._placed(new, survey),
         )
 

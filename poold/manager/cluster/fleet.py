@@ -127,7 +127,10 @@ def _room_key(site: Site) -> object:
     report = site.report
     return (
         (site.draining, site.lent, site.closed, report.labels, report.runtimes, report.reserve_bytes),
-        [(each.index, each.total_bytes, each.foreign_bytes // _ROOM_STEP) for each in report.gpu_info],
+        [
+            (each.index, each.single_process, each.total_bytes, each.foreign_bytes // _ROOM_STEP)
+            for each in report.gpu_info
+        ],
         [
             (each.id, each.allocation, each.exclusive, each.always_on and each.status is not Status.ERROR)
             for each in site.staying

@@ -290,7 +290,8 @@ class Membership:
             instances_count=len(member.instances()),
             last_seen=time.time() - (time.monotonic() - member.seen_at),
             version=report.version,
-            error=report.problem or (member.unreachable and f"It {member.unreachable}.") or unanswered or None,
+            error=(member.unreachable and f"It {member.unreachable}.") or unanswered or report.trouble,
+            gpu_faults=report.gpu_faults,
             drained_until=known.drained_until if known else None,
             lent_gpus=known.lent_gpus if known else {},
         )

@@ -165,6 +165,8 @@ class _Reconciler:
     def _why_outdated(self, instance: InstanceReport) -> str | None:
         if why := self._why_stale(instance):
             return why
+        if instance.lacks_capacity_for(self._spec):
+            return "its engine was started for a lower capacity"
         for part in instance.parts:
             site = self._snapshot.sites[part.worker_id]
             if reason := site.why_drained(part.allocation.devices) or site.mismatch(self._spec):

@@ -97,6 +97,10 @@ class WorkerMetrics:
         yield gauge("poold_gpu_memory_capacity_bytes", "A device's memory.", labels, capacity)
         yield gauge("poold_gpu_memory_used_bytes", "A device's memory, by what holds it.", (*labels, "use"), used)
         yield gauge("poold_gpu_utilization_ratio", "How busy a device is, from 0 to 1.", labels, busy)
+        monitor, host = self._worker.monitor, self._worker.config.node.id
+        gpus = (monitor.devices.keys() | monitor.out_of_service.keys()) - {HOST_RAM}
+        out: dict[Labels, float] = {(host, str(index)): index in monitor.out_of_service for index in sorted(gpus)}
+        yield gauge("poold_gpu_out_of_service", "1 for a GPU that is lost, faulty or unusable.", labels, out)
         standbys: dict[Labels, float] = {
             (self._worker.config.node.id,): self._worker.supervisor.scheduler.standby_bytes
         }

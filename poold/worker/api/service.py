@@ -3,14 +3,15 @@
 import asyncio
 from collections.abc import Callable
 
-from poold.domain.errors import Code, PoolError
+from poold.domain.errors import Code, PoolError, invalid
+from poold.domain.gpus import label
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.host import HostReport
 from poold.domain.models.instance import InstanceReport
 from poold.domain.models.spec import ModelSpec
 from poold.domain.wire import messages as m
 from poold.domain.wire import operations as ops
-from poold.domain.wire.fleet import NewestCommit, WeightsList, WeightsRemoval
+from poold.domain.wire.fleet import ClearRequest, NewestCommit, WeightsList, WeightsRemoval
 from poold.domain.wire.views import OldLogQuery
 from poold.engines.errors import EngineFailure, Retry
 from poold.worker.instance.instance import Instance
@@ -43,6 +44,7 @@ class WorkerService(ops.Service):
         self.on(ops.PARDON_CRASH, self._pardon)
         self.on(ops.ESTIMATE_TOKENS, self._estimate_tokens)
         self.on(ops.LEAD_MEMBER, self._supervisor.follow)
+        self.on(ops.CLEAR_GPUS, self._clear_gpus)
         self.on(ops.HELD_WEIGHTS, self._held_weights)
         self.on(ops.FETCH_WEIGHTS, self._fetch_weights)
         self.on(ops.NEWEST_COMMIT, self._newest_commit)
@@ -113,6 +115,16 @@ class WorkerService(ops.Service):
             lines=tuple(m.LogLine(instance=instance_id, worker_id=worker_id, text=hide(line)) for line in lines),
             cursor=str(end),
         )
+
+    async def _clear_gpus(self, request: ClearRequest) -> m.Done:
+        monitor, host = self._worker.monitor, self._worker.config.node.id
+        gpus = set(request.gpu_id or map(int, monitor.gpu_faults))
+        if unknown := gpus - monitor.devices.keys() - monitor.out_of_service.keys():
+            raise invalid(f"{host} has no {label(unknown)}.", "gpu_id")
+        await monitor.clear(gpus)
+        if lasting := [why for index, why in monitor.out_of_service.items() if index in gpus]:
+            raise invalid(f"This is no error that can be cleared: {' '.join(lasting)}", "gpu_id")
+        return m.Done(message=f"{host} uses {label(gpus)} again." if gpus else f"{host} has no GPU out of service.")
 
     async def _held_weights(self, _: m.Nothing) -> WeightsList:
         return WeightsList(weights=await self._worker.weights.held())

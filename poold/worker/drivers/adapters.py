@@ -5,12 +5,11 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-import msgspec
-
 from poold.config.loading import expand_home
 from poold.domain.errors import Code, PoolError
 from poold.domain.inference import Call, NotDelivered
 from poold.domain.models.spec import is_absolute
+from poold.engines.client import model_in
 from poold.engines.control import AdapterControl
 from poold.launchers.base import RunningEngine
 from poold.util.tasks import ChangeSignal, within
@@ -21,10 +20,6 @@ _RECHECK_S = 0.02
 _REQUESTS_ARRIVE_S = 2
 
 
-class _Named(msgspec.Struct):
-    model: str = ""
-
-
 class AdapterSwitch:
     def __init__(self, record: InstanceRecord) -> None:
         self._record = record
@@ -33,9 +28,7 @@ class AdapterSwitch:
 
     async def admit(self, call: Call) -> str:
         """Wait until the engine has the present form of the adapter that the call names. Return that name."""
-        record, name = self._record, ""
-        with suppress(ValueError, RecursionError):
-            name = msgspec.json.decode(call.body, type=_Named).model
+        record, name = self._record, model_in(call.body)
         process = record.process
         while name in record.stale_adapters:
             await asyncio.sleep(_RECHECK_S)

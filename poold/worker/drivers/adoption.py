@@ -6,13 +6,13 @@ from contextlib import suppress
 
 from attrs import evolve, frozen
 
+from poold.devices.monitor import DeviceMonitor
 from poold.engines.control import SleepControl
 from poold.engines.errors import EngineFailure, Retry
 from poold.launchers.base import RunningEngine
 from poold.launchers.registry import LAUNCHERS
 from poold.launchers.sockets import remove_socket
 from poold.util.tasks import within
-from poold.worker.devices.monitor import DeviceMonitor
 from poold.worker.drivers.spawner import run_stop_command
 from poold.worker.instance.context import DriverContext
 from poold.worker.instance.health import HEALTH_TIMEOUT_S

@@ -4,12 +4,13 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext, suppress
 
 import aiohttp
 from attrs import evolve
 
-from poold.domain.errors import PoolError
+from poold.domain.endpoints import CHAT
+from poold.domain.errors import PoolError, invalid
 from poold.domain.inference import Answer, Call, NotDelivered, Sink
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.instance import Assignment, Level
@@ -17,7 +18,7 @@ from poold.engines.base import Progress
 from poold.engines.client import ErrorStatus
 from poold.engines.control import AdapterControl, Control, Gate, PauseControl, Probe, SleepControl
 from poold.engines.errors import EngineFailure, Retry
-from poold.engines.weights.files import has_local_files
+from poold.engines.weights.arrival import has_local_files
 from poold.launchers.base import Handle, RunningEngine
 from poold.launchers.sockets import remove_socket
 from poold.launchers.standby import Standby
@@ -166,8 +167,9 @@ class EngineDriver:
         return started
 
     async def record_probe(self) -> Probe | None:
-        with self._noting_abort():
-            return await self._control().warm_up()
+        async with self._gate.admit(Call(CHAT, b"", b"")) if self._gate else nullcontext():
+            with self._noting_abort():
+                return await self._control().warm_up()
 
     async def sleep(self, level: Level) -> Slept:
         control = self._sleep_control()
@@ -265,12 +267,15 @@ class EngineDriver:
             self._upstream.close()
 
     async def relay(self, call: Call, sink: Sink) -> Answer:
-        if self._gate:
-            upstream = self._upstream
-            async with self._gate.admit(call):
-                if self._upstream is not upstream:
-                    raise NotDelivered("The engine has exited.")
-                return await self._relay(call, sink)
+        if self._gate is None:
+            return await self._relay_with_adapter(call, sink)
+        upstream = self._upstream
+        async with self._gate.admit(call):
+            if self._upstream is not upstream:
+                raise NotDelivered("The engine has exited.")
+            return await self._relay_with_adapter(call, sink)
+
+    async def _relay_with_adapter(self, call: Call, sink: Sink) -> Answer:
         if not self._record.adapter_rank:
             return await self._relay(call, sink)
         with self._adapters.running(await self._adapters.admit(call)):
@@ -285,12 +290,16 @@ class EngineDriver:
         closes = self._engine.closes_after_streams and call.endpoint.generates
         rate.begin(metered=call.metered)
         try:
-            return await relay(self._upstream, call, sink, headers=b"Connection: close\r\n" if closes else b"")
+            answer = await relay(self._upstream, call, sink, headers=b"Connection: close\r\n" if closes else b"")
         except asyncio.CancelledError:
             self._aborted_at = time.monotonic()
             raise
         finally:
             rate.end()
+        if answer.status != 200 and not call.line and self._engine.lacks_route(answer):
+            alias, tasks = record.assignment.spec.alias, ", ".join(record.profile.capabilities) or "other tasks"
+            raise invalid(f"{alias!r} does not serve {call.endpoint.path}. It is for {tasks}.", "model")
+        return answer
 
     async def estimate_tokens(self, ran_s: float) -> int | None:
         return await self._rate.estimate(ran_s) if self._rate else None

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import shlex
 import time
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from socket import getaddrinfo
@@ -87,7 +88,7 @@ class Spawner:
         spec, allocation = record.assignment.pinned_spec, record.assignment.allocation
         port = 0 if on_socket else context.ports.take(record.assignment.id, allocation.gpus)
         command = await self._engine.command(spec, allocation, port)
-        flags = self._engine.flags_for(spec, record.assignment.facts, record.remedies)
+        flags = await self._engine.flags_for(record.assignment, record.remedies, _seed_for(record))
         command = self._engine.corrected_command(evolve(command, argv=(*command.argv, *flags)), record.remedies)
         try:
             if member := record.assignment.member:
@@ -154,6 +155,12 @@ class Spawner:
 def meeting_of(assignment: Assignment) -> str:
     """The holder of the port at which a group's members meet."""
     return f"{assignment.id}/meeting"
+
+
+def _seed_for(record: InstanceRecord) -> int:
+    """The members of a group must draw the same tokens, and they share its id and its epoch."""
+    member = record.assignment.member
+    return zlib.crc32(f"{member.group if member else record.assignment.id}/{record.epoch}".encode()) >> 1
 
 
 def _rendezvous(member: GroupMember) -> Rendezvous:

@@ -9,6 +9,7 @@ import aiohttp
 from attrs import field, frozen
 
 from poold.config.schema import Config
+from poold.devices.monitor import DeviceMonitor
 from poold.domain.models.instance import Assignment
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec
@@ -20,7 +21,6 @@ from poold.net.address import Address
 from poold.store.files import StateFiles
 from poold.telemetry.events import EventFeed
 from poold.worker.devices.measurements import Measurements
-from poold.worker.devices.monitor import DeviceMonitor
 from poold.worker.instance.logs import EngineLog
 from poold.worker.instance.record import InstanceRecord
 

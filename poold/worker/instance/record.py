@@ -4,6 +4,7 @@ from attrs import define, field, frozen
 
 from poold.domain.errors import Code
 from poold.domain.models.instance import Assignment, Level
+from poold.domain.models.profile import Profile
 from poold.engines.control import Probe
 from poold.engines.errors import WITHOUT, Remedy, Retry
 from poold.engines.registry import FORMAT_1_CONTEXT_REMEDY
@@ -56,6 +57,7 @@ class InstanceRecord:
     socket: str | None = None
     """The Unix socket on which the engine listens, in place of a port."""
     engine_version: str | None = None
+    slots_at_start: int | None = None
     engine_slots: int | None = None
     context: int | None = None
     """As the engine gave it at its last start."""
@@ -106,6 +108,16 @@ class InstanceRecord:
         return Address(LOOPBACK, self.port)
 
     @property
+    def warm_up_path(self) -> str | None:
+        return (self.probe.warm_up_path or self.probe.path) if self.probe else None
+
+    @property
+    def profile(self) -> Profile:
+        assignment = self.assignment
+        context = self.context or assignment.allocation.max_model_len
+        return assignment.spec.profile(assignment.facts, context, self.warm_up_path, self.remedies)
+
+    @property
     def lacks_probe(self) -> bool:
         return self.probe is not None and self.probe.provisional
 
@@ -134,6 +146,7 @@ class InstanceRecord:
 
     def set_spawned(self, handle: Handle, address: Address) -> None:
         self.process, self.port, self.socket = handle, None if address.socket else address.port, address.socket
+        self.slots_at_start = self.assignment.spec.rules.slots_at_start(self.assignment.spec)
 
     def set_started(self, started: Started) -> None:
         self.serving, self.engine_version, self.probe = True, started.version, started.probe

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 import poold
+from poold.devices.simulated import simulated_use
 from poold.domain.endpoints import COMPLETIONS
 from poold.domain.errors import PoolError
 from poold.domain.gpus import DeviceKind
@@ -15,7 +16,6 @@ from poold.domain.wire.verification import Check, CheckResult, Figure, VerifyRep
 from poold.launchers.standby import Standby
 from poold.util.tasks import within
 from poold.util.units import GIB, gib
-from poold.worker.devices.sensors import simulated_use
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.lifecycle import Phase
 from poold.worker.verify.pause import try_pause

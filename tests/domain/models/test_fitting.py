@@ -12,7 +12,7 @@ from poold.domain.models.sizing import ModelFacts
 from poold.domain.models.spec import ModelSpec
 from poold.engines.flags import value_of
 from poold.engines.vllm.command import vllm_command
-from poold.engines.vllm.facts import facts_of
+from poold.engines.vllm.sizing.facts import facts_of
 from poold.engines.weights.files import ModelFiles
 from poold.util.units import GIB
 from tests.support.stand_ins import model_folders as known

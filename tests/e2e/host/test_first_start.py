@@ -201,3 +201,85 @@ async def test_a_missing_draft_model_is_waited_for_and_not_retried(host, tmp_pat
     (tmp_path / "draft").symlink_to(folder)
 
     await node.running("m")
+
+
+async def flag_of(node, alias, flag):
+    assert (await node.chat(alias)).status == 200
+    return value_of((await node.engine(alias))["argv"], flag)
+
+
+async def test_a_second_start_stays_within_its_share_although_the_first_estimate_left_out_the_graphs(host, folder):
+    node = await host()
+    await node.register("m", model_path=folder, memory_gib=20, args=["--fake-graphs-gib=1"])
+    await node.admin("m", "sleep", {"level": 3})
+
+    assert round(int(await flag_of(node, "m", "--kv-cache-memory-bytes")) / GIB, 1) == 20 - 1 - 0.5 - 1
+    assert node.violations() == ""
+
+
+async def test_a_start_that_runs_short_after_its_graphs_gets_a_larger_share(host, folder):
+    node = await host()
+    await node.register("m", model_path=folder, args=["--fake-graphs-gib=7"])
+    failures = await node.events("crashed", "start_failed")
+    assert failures and all("The next start gets a larger share" in each["message"] for each in failures)
+
+
+async def test_stored_measurements_from_vllms_estimate_are_dropped(host, folder):
+    node = await host()
+    await node.register("m", model_path=folder)
+    await node.call("DELETE", "/admin/models/m")
+    await node.exit(signal.SIGTERM)
+    stored = json.loads((file := node.state_dir / "measurements.json").read_text())
+    [[measurement]] = stored["data"]["models"].values()
+    del measurement["slots"]
+    file.write_text(json.dumps(stored))
+    await node.start()
+
+    reason = (await plan(node, model_path=folder, fake=True))["reason"]
+    assert "weights (measured)" in reason and "overhead (measured)" not in reason
+
+
+async def test_each_start_gets_a_seed_of_its_own_unless_the_spec_gives_one(host, tmp_path):
+    node = await host()
+    (config := tmp_path / "vllm.yaml").write_text("seed: 5\n")
+    for alias, args in {"m": [], "flag": ["--seed", "5"], "file": ["--config", str(config)]}.items():
+        await node.register(alias, args=args)
+    first = await flag_of(node, "m", "--seed")
+    await node.admin("m", "sleep", {"level": 3})
+
+    assert await flag_of(node, "m", "--seed") not in (None, first)
+    assert [await flag_of(node, alias, "--seed") for alias in ("flag", "file")] == ["5", None]
+
+
+async def test_a_capacity_beyond_what_the_engine_was_started_for_replaces_it(host):
+    node = await host()
+    [before] = (await node.register("m", capacity=8))["instances"]
+    for capacity in (2, 8):
+        await node.call("PATCH", "/admin/models/m", {"capacity": capacity})
+        assert (await node.instance_when("m", capacity=capacity))["pid"] == before["pid"]
+
+    await node.call("PATCH", "/admin/models/m", {"capacity": 64})
+
+    await node.model_when("m", lambda model: before["id"] not in [each["id"] for each in model["instances"]])
+    assert await flag_of(node, "m", "--max-num-seqs") == "64"
+
+
+async def test_a_model_without_sleep_mode_is_unloaded_in_place_of_sleeping(host):
+    node = await host(sleep={"min_awake_s": 0})
+    [before] = (await node.register("m", memory_gib=20))["instances"]
+    await node.call("PATCH", "/admin/models/m", {"sleep": {"enabled": False}})
+    await node.model_when("m", lambda model: before["id"] not in [each["id"] for each in model["instances"]])
+    assert await flag_of(node, "m", "--enable-sleep-mode") is None
+
+    await node.register("rival", memory_gib=20)
+
+    assert (await node.instance("m"))["level_name"] == "UNLOADED"
+    assert (await node.chat("m")).status == 200 and node.violations() == ""
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_chat_with_an_embedding_model_is_told_what_the_model_can_do(host, stream):
+    node = await host()
+    await node.register("m", args=["--fake-task=embed"])
+    reply = await node.chat("m", stream=stream)
+    assert reply.error == (400, "invalid_request") and "It is for embeddings" in reply.message

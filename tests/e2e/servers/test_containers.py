@@ -174,3 +174,18 @@ async def test_a_host_without_a_runtime_says_so(nodes, tmp_path):
     node = await nodes(**ONE_GPU, env={"PATH": str(tmp_path)}, models={"any": command(image=IMAGE, memory_gib=4)})
     assert "it has neither docker nor podman" in (await node.chat("any")).message
     assert (await node.instance("any"))["held_bytes"] == 0
+
+
+async def test_an_image_whose_program_is_vllm_serve_gets_the_model_without_a_flag(nodes, podman):
+    podman.add_image("localhost/serve", sys.executable, "-m", "poold.engines.fake_server", "serve")
+    folder = model_folder(nodes.folder / "model", QWEN_SMALL, 1000)
+    node = await nodes(
+        env={"XDG_CACHE_HOME": str(nodes.folder / "cache")},
+        containers=podman.config,
+        vllm={"image": "localhost/serve"},
+        models={"llm": {"model_path": folder, "env": {"PYTHONPATH": str(ROOT)}}},
+    )
+    await node.running("llm")
+    assert (await node.engine("llm"))["argv"][:2] == ["serve", folder]
+    await poold(node, "models", "stop", "llm")
+    await until(lambda: not podman.containers())

@@ -11,7 +11,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from tests.support.bare_engine import BareEngine, wait_for
+from tests.engines.bare_engine import BareEngine, wait_for
 from tests.support.waiting import alive
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

@@ -3,15 +3,17 @@
 import json
 
 import pytest
+from attrs import evolve
 
 from poold.domain import codec
 from poold.domain.errors import PoolError
 from poold.domain.models.facts import ModelFacts
+from poold.domain.models.instance import Assignment
 from poold.domain.models.spec import ModelSpec
 from poold.engines.flags import value_of
 from poold.engines.llamacpp.facts import facts_of as gguf_facts
-from poold.engines.vllm.command import vllm_command
-from poold.engines.vllm.facts import facts_of
+from poold.engines.vllm.command import default_flags
+from poold.engines.vllm.sizing.facts import facts_of
 from poold.engines.weights.files import ModelFiles
 from poold.util.units import GIB
 from tests.domain.models.test_fitting import KIB, LLAMA_8B, LLAMA_70B, allocate, facts, spec_of
@@ -138,13 +140,46 @@ def test_a_draft_model_and_adapter_slots_are_counted():
     assert 2.5 * GIB < adapted.weights_bytes - 15 * GIB < 3.5 * GIB
 
 
-def test_a_hybrid_model_is_told_how_many_requests_its_cache_holds():
-    def told(model, *args):
-        return value_of(vllm_command((), spec_of(args=list(args)), allocate(model, [H100]), 1).argv, "--max-num-seqs")
+def sequences_for(model, **fields):
+    """What poold gives as --max-num-seqs."""
+    spec = spec_of(**fields)
+    assignment = Assignment(id="1", spec=spec, facts=model, allocation=allocate(model, [H100], **fields))
+    return value_of(default_flags(spec.args, assignment, 0), "--max-num-seqs")
 
+
+def test_a_hybrid_model_is_told_how_many_requests_its_cache_holds():
     hybrid = real("Qwen3.5-27B", 51.7)
-    assert 16 < int(told(hybrid)) < 256
-    assert (told(hybrid, "--max-num-seqs", "7"), told(LLAMA_8B)) == ("7", None)
+    assert 16 < int(sequences_for(hybrid)) < 256
+    assert sequences_for(hybrid, args=["--max-num-seqs", "7"]) is None
+
+
+@pytest.mark.parametrize(
+    ("task", "fields", "told"),
+    [
+        ("chat", {}, "256"),
+        ("chat", {"capacity": 8}, "8"),
+        ("chat", {"capacity": 100_000}, "1024"),
+        ("chat", {"args": ["--max-num-batched-tokens=128"]}, "128"),
+        ("chat", {"args": ["--max_num_seq=7"]}, None),
+        ("embeddings", {"capacity": 8}, "256"),
+    ],
+)
+def test_vllm_keeps_buffers_for_as_many_requests_as_poold_admits(task, fields, told):
+    assert sequences_for(evolve(LLAMA_8B, task=task), **fields) == told
+
+
+@pytest.mark.parametrize(
+    ("draft", "version", "reloads"),
+    [
+        ({"method": "mtp"}, "0.36.0", True),
+        ({"method": "qwen3_next_mtp"}, "0.35.0", False),
+        ({"method": "mtp", "model": "org/head"}, "0.36.0", False),
+        ({"method": "eagle3"}, "0.36.0", False),
+    ],
+)
+def test_level_2_restores_only_a_draft_that_is_in_the_models_own_files(draft, version, reloads):
+    spec = spec_of(args=["--speculative-config", json.dumps(draft)])
+    assert spec.rules.reloads_all_weights(spec, version) is reloads
 
 
 def test_quantization_is_seen_in_its_own_file():
@@ -157,7 +192,7 @@ def test_a_hybrid_gguf_keeps_a_cache_only_for_its_attention_layers():
     header = {"block_count": 40, "full_attention_interval": 4, "context_length": 131_072, "attention.head_count": 16}
     header |= {"attention.head_count_kv": 2, "attention.key_length": 256, "attention.value_length": 256}
     fields = {"model_path": "/m.gguf", "max_model_len": 131_072}
-    model = gguf_facts(ModelFiles(16 * GIB, {"gguf": header}), spec_of(**fields))
+    model = gguf_facts(ModelFiles(16 * GIB, {"gguf": header}), spec_of(**fields), ())
     assert allocate(model, [24], **fields).fraction * 24 == pytest.approx(19.5, abs=0.01)
 
 

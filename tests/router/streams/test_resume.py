@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from tests.support.bare_engine import BareEngine
+from tests.engines.bare_engine import BareEngine
 from tests.support.pool import say
 from tests.support.stand_ins.cutter import ENDINGS, Cutter, check_every_cut, outcome
 

@@ -4,7 +4,7 @@ import subprocess
 import sys
 import sysconfig
 
-from poold.engines.vllm.preload import _MODULES
+from poold.engines.vllm.preload import MODULES
 from tests.support.pool import ROOT
 
 SERVER = """
@@ -25,9 +25,10 @@ FILES = {
     "vllm/entrypoints/openai/api_server.py": SERVER,
     "vllm/utils/system_utils.py": "def _maybe_force_spawn(): pass",
     "vllm/model_executor/models/registry.py": "def _run_in_subprocess(call): pass",
+    "vllm/plugins.py": "def load_general_plugins(): pass",
     "torch/__init__.py": "class cuda:\n    is_initialized = lambda: False\n",
     "setproctitle.py": "getproctitle = setproctitle = lambda *_: None",
-    **{f"{name.replace('.', '/')}.py": "" for name in _MODULES},
+    **{f"{name.replace('.', '/')}.py": "" for name in MODULES},
 }
 
 

@@ -19,7 +19,7 @@ from poold.domain.errors import invalid
 from poold.domain.gpus import label
 from poold.domain.models.instance import InstanceReport
 from poold.domain.wire import operations as ops
-from poold.domain.wire.fleet import DrainRequest, UndrainRequest
+from poold.domain.wire.fleet import ClearRequest, DrainRequest, UndrainRequest
 from poold.domain.wire.messages import ByWorker, DrainReply, ModelView, Nothing, WorkerStatus
 
 _POLL_S = 0.3
@@ -116,6 +116,16 @@ async def undrain(pool: Pool, screen: Screen, worker_id: str, gpu: str | None) -
     """Let a drained host, and the GPUs that it has lent, take work again."""
     request = codec.read_strictly({"worker_id": worker_id, "gpu_id": gpu}, UndrainRequest)
     screen.done(await pool.call(ops.UNDRAIN_WORKER, request))
+
+
+@workers.command()
+@worker_argument
+@click.option("--gpu", metavar="0,1", help="Only these GPUs.")
+@with_pool
+async def clear(pool: Pool, screen: Screen, worker_id: str, gpu: str | None) -> None:
+    """Take GPUs back into service after an Xid or a memory error."""
+    request = codec.read_strictly({"worker_id": worker_id, "gpu_id": gpu}, ClearRequest)
+    screen.done(await pool.call(ops.CLEAR_WORKER, request))
 
 
 @workers.command()

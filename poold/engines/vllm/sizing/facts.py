@@ -9,8 +9,9 @@ from poold.domain.models.cache import CacheShape, Layers
 from poold.domain.models.facts import ModelFacts
 from poold.engines.flags import count_of, value_of
 from poold.engines.vllm import flags
-from poold.engines.vllm.layers import LayerReader
-from poold.engines.vllm.model_config import (
+from poold.engines.vllm.names import OLD_TASK_FLAG, Flag
+from poold.engines.vllm.sizing.layers import LayerReader
+from poold.engines.vllm.sizing.model_config import (
     Table,
     attention_heads,
     count,
@@ -42,17 +43,17 @@ def facts_of(
     outer = table(files.configs, "config.json") | flags.config_overrides(args)
     config = language_model(outer)
     stored = table(config, "quantization_config") or table(table(files.configs, "hf_quant_config.json"), "quantization")
-    on_load = value_of(args, "--quantization", "-q")
+    on_load = value_of(args, Flag.QUANTIZATION, Flag.Q)
     quantized = bool(stored) or on_load is not None
     if not files.weights_bytes:
         return ModelFacts(quantized=quantized)
 
     # By default vLLM computes in 16 bits, whatever the files hold.
-    value_bytes = _DTYPE_BYTES.get(value_of(args, "--dtype") or "", 2)
+    value_bytes = _DTYPE_BYTES.get(value_of(args, Flag.DTYPE) or "", 2)
     stored_bytes = _DTYPE_BYTES.get(str(config.get("dtype") or config.get("torch_dtype")), 2)
     scale = 1 if stored else value_bytes / stored_bytes * _QUANTIZED_ON_LOAD.get(on_load or "", 1)
     weights = int(files.weights_bytes * scale)
-    if has_adapters or flags.is_given(args, "--enable-lora"):
+    if has_adapters or flags.is_given(args, Flag.ENABLE_LORA):
         weights += _adapter_values(config, args) * value_bytes
     shape, doubt = _cache_of(config, args, value_bytes, _cache_bytes(stored, args) or value_bytes)
     if draft_files:
@@ -82,30 +83,30 @@ def _task(config: Table, files: ModelFiles, args: Sequence[str]) -> str:
         return "transcription"
     if "forsequenceclassification" in architecture:
         return "rerank" if len(table(config, "id2label")) == 1 else "classification"
-    pools = value_of(args, "--runner") == "pooling" or value_of(args, "--task", "--convert") == "embed"
+    pools = value_of(args, Flag.RUNNER) == "pooling" or value_of(args, OLD_TASK_FLAG, Flag.CONVERT) == "embed"
     if pools or files.has_pooling or any(family in architecture for family in _ENCODERS):
         return "embeddings"
-    has_template = files.template or files.has_mistral_tokenizer or flags.is_given(args, "--chat-template")
+    has_template = files.template or files.has_mistral_tokenizer or flags.is_given(args, Flag.CHAT_TEMPLATE)
     return "chat" if has_template or "deepseek" in architecture else "completions"
 
 
 def _cache_of(config: Table, args: Sequence[str], value_bytes: int, cache_bytes: int) -> tuple[CacheShape, str | None]:
     if any(family in str(config.get("model_type")) for family in _ENCODERS):
         return CacheShape(), None
-    state_dtype = value_of(args, "--mamba-ssm-cache-dtype")
+    state_dtype = value_of(args, Flag.MAMBA_SSM_CACHE_DTYPE)
     reader = LayerReader(config, value_bytes, cache_bytes, None if state_dtype == "auto" else state_dtype)
     speculation = flags.speculation(args)
     predicts = "mtp" in str(speculation.get("method"))
     layers = reader.read(min(count(config, "num_nextn_predict_layers", "mtp_num_hidden_layers"), 8) if predicts else 0)
     if not layers or not all(each.token_bytes or each.state_bytes for each in layers):
         return CacheShape(), _UNKNOWN_SHAPE
-    if flags.is_given(args, "--disable-sliding-window", "--disable-hybrid-kv-cache-manager"):
+    if flags.is_given(args, Flag.DISABLE_SLIDING_WINDOW, Flag.DISABLE_HYBRID_KV_CACHE_MANAGER):
         layers = _joined([evolve(each, window=None) for each in layers])
     shape = CacheShape(
         layers=layers,
-        block_tokens=count_of(args, "--block-size") or None,
-        batch_tokens=flags.size_of(args, "--max-num-batched-tokens"),
-        caches_prefixes=not flags.is_given(args, "--no-enable-prefix-caching"),
+        block_tokens=count_of(args, Flag.BLOCK_SIZE) or None,
+        batch_tokens=flags.size_of(args, Flag.MAX_NUM_BATCHED_TOKENS),
+        caches_prefixes=not flags.is_given(args, Flag.NO_ENABLE_PREFIX_CACHING),
         speculative_tokens=count(speculation, "num_speculative_tokens"),
         packed=reader.is_compressed,
     )
@@ -122,7 +123,7 @@ def _joined(*groups: Sequence[Layers]) -> tuple[Layers, ...]:
 
 def _cache_bytes(quantization: Table, args: Sequence[str]) -> int | None:
     """The bytes of one value in the cache, if they differ from those of the weights' type."""
-    if (given := value_of(args, "--kv-cache-dtype") or "auto") != "auto":
+    if (given := value_of(args, Flag.KV_CACHE_DTYPE) or "auto") != "auto":
         return 1 if given.startswith(("fp8", "int8")) else _DTYPE_BYTES.get(given)
     scheme = table(quantization, "kv_cache_scheme")
     return 1 if scheme.get("num_bits") == 8 or str(quantization.get("kv_cache_quant_algo")).upper() == "FP8" else None
@@ -134,7 +135,7 @@ def _adapter_values(config: Table, args: Sequence[str]) -> int:
     experts = count(config, "num_experts", "num_local_experts", "n_routed_experts") or 1
     inner = count(config, "moe_intermediate_size", "intermediate_size") or 4 * hidden
     edges = layer_count(config) * (8 * hidden + 3 * experts * (hidden + inner))
-    slots = (count_of(args, "--max-loras") or 1) * (count_of(args, "--max-lora-rank") or 16)
+    slots = (count_of(args, Flag.MAX_LORAS) or 1) * (count_of(args, Flag.MAX_LORA_RANK) or 16)
     return min(edges * slots, _MOST_ADAPTER_BYTES)
 
 

@@ -2,55 +2,16 @@
 
 import json
 import signal
-import subprocess
 
 import pytest
 
+from poold.devices.nvidia import has_nvidia_device
 from poold.engines.own_module import own_module
 from poold.util.units import GIB
-from poold.worker.devices.sensors import has_nvidia_device
 from tests.support.commands import running
-from tests.support.pool import ROOT
-from tests.support.programs import program
 from tests.support.stand_ins.model_folders import LLAMA_8B, QWEN_SMALL, model_folder
+from tests.support.stand_ins.nvml import DRIVER_NOT_LOADED, GPU_IS_LOST, NOT_AVAILABLE, NOT_SUPPORTED, gpu, gpus_of
 from tests.support.waiting import until
-
-NOT_SUPPORTED, DRIVER_NOT_LOADED, GPU_IS_LOST = 3, 9, 15
-NOT_AVAILABLE = 2**64 - 1
-
-
-@pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("nvml")
-    source = ROOT / "tests/support/stand_ins/nvml_stand_in.c"
-    compiler = program("cc", "install a C compiler")
-    subprocess.run([compiler, "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
-    return folder
-
-
-class Driver:
-    def __init__(self, library, path):
-        self.path = path
-        self.env = {"LD_LIBRARY_PATH": str(library), "NVML_STAND_IN": str(path)}
-
-    def says(self, *lines):
-        self.path.with_suffix(".new").write_text("".join(f"{line}\n" for line in lines))
-        self.path.with_suffix(".new").replace(self.path)
-        return self.env
-
-
-@pytest.fixture
-def driver(library, tmp_path, monkeypatch):
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    return Driver(library, tmp_path / "nvml")
-
-
-def gpu(uuid, total_gib=24, used_gib=0, utilization=0, error=0):
-    return f"gpu GPU-{uuid} {total_gib * GIB} {int(used_gib * GIB)} {utilization} {error}"
-
-
-async def gpus_of(node):
-    return (await node.get("/health", role="worker"))["gpu_info"]
 
 
 async def test_gpus_are_read_with_what_other_programs_use_and_a_lost_one_is_left_out(nodes, driver):

@@ -11,21 +11,15 @@ from contextlib import suppress
 from attrs import evolve, frozen
 
 from poold.config.schema import Config
-from poold.domain.gpus import Device, label
+from poold.devices.cpu import HostRam, ram
+from poold.devices.faults import Faults
+from poold.devices.nvidia import Nvml, has_nvidia_device, mig_problem
+from poold.devices.sensor import Reading, Sensor, SensorError
+from poold.devices.simulated import SimulatedGpus
+from poold.domain.gpus import HOST_RAM, Device, label
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread, start_thread
 from poold.util.warn_once import WarnOnce
-from poold.worker.devices.sensors import (
-    HostRam,
-    Nvml,
-    Reading,
-    Sensor,
-    SensorError,
-    SimulatedGpus,
-    has_nvidia_device,
-    mig_problem,
-    ram,
-)
 
 log = logging.getLogger(__name__)
 
@@ -55,17 +49,26 @@ def foreign_bytes(reading: Reading, claims: Sequence[Claim]) -> int:
 
 
 class DeviceMonitor:
-    def __init__(self, claims: Callable[[], list[Claim]], changed: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        claims: Callable[[], list[Claim]],
+        faults: Faults,
+        changed: Callable[[], None],
+        tell: Callable[[str], None],
+    ) -> None:
+        """`changed` is called after each reading. `tell` gets the end of a sentence about the host, for an event."""
         self.devices: dict[int, Device] = {}
         """Those that are out of service stay here, since instances may still be on them."""
-        self.out_of_service: set[int] = set()
+        self.out_of_service: dict[int, str] = {}
+        """Each with a sentence that says why."""
         self.unified: set[int] = set()
         self.problem: str | None = None
         """Why the host can take no work."""
-        self.on_device_change: Callable[[str], None] = lambda message: None
         self.ram_bytes = 0
         self._claims = claims
+        self._faults = faults
         self._changed = changed
+        self._tell = tell
         self._sensor: Sensor = HostRam()
         self._awaited: Sensor | None = None
         """The sensor of GPUs that should be there, and have not answered yet."""
@@ -76,8 +79,22 @@ class DeviceMonitor:
         self._warning = WarnOnce(log, "The GPUs can be read again.")
 
     @property
+    def gpu_faults(self) -> dict[str, str]:
+        return {str(index): why for index, why in sorted(self.out_of_service.items()) if index != HOST_RAM}
+
+    @property
     def in_service(self) -> tuple[Device, ...]:
         return tuple(device for index, device in self.devices.items() if index not in self.out_of_service)
+
+    def is_faulty(self, index: int) -> bool:
+        """A GPU that only fails to answer is not, since its engines may still work."""
+        return index in self.out_of_service and not self._missed[index]
+
+    async def clear(self, gpus: Collection[int]) -> None:
+        """Overlook the hardware errors that these GPUs have had so far."""
+        for index in self.devices.keys() & gpus:
+            self._faults.clear(self.devices[index].uuid)
+        await self.refresh()
 
     async def discover(self, config: Config, environ: Mapping[str, str], *, known: Sequence[Device]) -> str | None:
         """Return why the host can take no work, if it cannot."""
@@ -89,6 +106,8 @@ class DeviceMonitor:
             readings, failure = await self._read(sensor, (), _FIRST_READING_DEADLINE_S), None
         except SensorError as error:
             readings, failure = [], str(error)
+        if readings and not any(each.device.uuid for each in readings):
+            readings, failure = [], f"{label([readings[0].device.index])} {readings[0].unusable}"
         cause = failure or "NVML finds none"
         if mig := not simulated and mig_problem(visible):
             log.error("%s", mig)
@@ -108,7 +127,8 @@ class DeviceMonitor:
                 log.info("No GPU is in use (%s), so models run on the CPU.", cause)
             self._sensor = HostRam()
             readings = await self._read(self._sensor, (), _FIRST_READING_DEADLINE_S)
-        self._add(readings)
+        await self._faults.open()
+        self._take(readings)
         return self.problem
 
     async def look_for_gpus(self) -> None:
@@ -119,12 +139,13 @@ class DeviceMonitor:
             readings = await self._read(sensor, (), _READING_DEADLINE_S)
         except SensorError:
             return
-        if readings:
+        if found := {each.device.index: each.device for each in readings if each.device.uuid}:
             async with self._lock:
                 self._sensor, self._awaited, self.problem = sensor, None, None
-                self.out_of_service = self.devices.keys() - {each.device.index for each in readings}
-                self._add(readings)
-            self.on_device_change(f"has found {label(each.device.index for each in readings)}")
+                self.out_of_service = {index: f"{label([index])} is gone." for index in self.devices.keys() - found}
+                self.devices |= found
+                self._tell(f"has found {label(found)}")
+                self._take(readings)
 
     async def driver_version(self) -> str | None:
         if not isinstance(self._sensor, Nvml):
@@ -149,31 +170,40 @@ class DeviceMonitor:
                 self._usage = {}
                 return
             self._warning.clear()
-            self._apply(self._still_present(readings), before, finished)
+            self._apply([] if self._awaited and self.problem else self._take(readings), before, finished)
         self._changed()
+        await self._faults.save()
 
-    def _add(self, readings: list[Reading]) -> None:
-        self.devices |= {reading.device.index: reading.device for reading in readings}
-        self.unified = {reading.device.index for reading in readings if reading.unified}
-
-    def _still_present(self, readings: list[Reading]) -> list[Reading]:
-        """Take a GPU out of service while it is missing from the readings, and return those of the others."""
-        if self._awaited and self.problem:
-            return []
-        present = {
-            each.device.index: each
-            for each in readings
-            if (known := self.devices.get(each.device.index)) and known.uuid == each.device.uuid
-        }
+    def _take(self, readings: list[Reading]) -> list[Reading]:
+        """Note which devices are there and are well. Return the readings of those that are there."""
+        present: dict[int, Reading] = {}
+        for each in readings:
+            index, uuid = each.device.index, each.device.uuid
+            if uuid and self.devices.setdefault(index, each.device).uuid == uuid:
+                present[index] = each
+                self._set_fault(index, each.unusable or self._error_of(each))
+            elif index not in self.devices:
+                self._set_fault(index, each.unusable)
+        self.unified |= {index for index, each in present.items() if each.unified}
         for index, device in self.devices.items():
             self._missed[index] = 0 if index in present else self._missed[index] + 1
-            if index in present and index in self.out_of_service:
-                self.out_of_service.remove(index)
-                self.on_device_change(f"has {label([index])} back in service")
-            elif self._missed[index] >= _MISSES_OF_A_LOST_GPU and index not in self.out_of_service:
-                self.out_of_service.add(index)
-                self.on_device_change(f"has lost {label([index])} ({device.name}), which is out of service")
+            if self._missed[index] >= _MISSES_OF_A_LOST_GPU and index not in self.out_of_service:
+                self.out_of_service[index] = f"{label([index])} does not answer."
+                self._tell(f"has lost {label([index])} ({device.name}), which is out of service")
         return list(present.values())
+
+    def _error_of(self, reading: Reading) -> str | None:
+        error = self._faults.of(reading)
+        return error and f"{error}. Reset it, and run `poold workers clear`"
+
+    def _set_fault(self, index: int, fault: str | None) -> None:
+        was_out, name = self.out_of_service.pop(index, None), label([index])
+        if fault:
+            self.out_of_service[index] = f"{name} {fault}."
+        if fault and (not was_out or self._missed[index]):
+            self._tell(f"takes {name} out of service. It {fault}.")
+        elif was_out and not fault:
+            self._tell(f"has {name} back in service")
 
     def _apply(self, readings: list[Reading], before: list[Claim], finished: int | None) -> None:
         after = self._claims()

@@ -1,10 +1,11 @@
 import psutil
 import pytest
 
+from poold.devices.cpu import ram
+from poold.devices.monitor import Claim, foreign_bytes
+from poold.devices.sensor import Reading
 from poold.domain.gpus import Device
 from poold.util.units import GIB, MIB
-from poold.worker.devices.monitor import Claim, foreign_bytes
-from poold.worker.devices.sensors import Reading, ram
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,15 @@ from enum import Enum, auto
 from attrs import define, evolve, field
 
 from poold.domain.models.cache import Layers
-from poold.engines.vllm.model_config import Table, attention_heads, count, hidden_size, layer_count, listed, table
+from poold.engines.vllm.sizing.model_config import (
+    Table,
+    attention_heads,
+    count,
+    hidden_size,
+    layer_count,
+    listed,
+    table,
+)
 
 _MOST_LAYERS = 1024
 _GROUP_KEYS = ("n_groups", "mamba_n_groups", "mamba_ngroups")

@@ -1,0 +1,1 @@
+"""What vLLM needs for a model, worked out from its config.json."""
