@@ -18,6 +18,7 @@ from yarl import URL
 from poold.batch.lines import index_lines, parse_line
 from poold.cli.llama_swap.config import LlamaSwapImport
 from poold.config.loading import config_from
+from poold.domain.access import KeySpec
 from poold.domain.errors import PoolError
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.hours import are_open, beginnings
@@ -97,7 +98,7 @@ def test_a_server_is_asked_only_for_a_path_that_its_spec_lists(start, rest):
     raw, routes = f"/upstream/{start}{rest}", {"org/m": Route(alias="org/m", paths=("/api/", "/exact"))}
     request = SimpleNamespace(method="GET", raw_path=raw, rel_url=URL(raw, encoded=True))
     try:
-        name, asked = resolve_upstream(request, SimpleNamespace(route_for=routes.get), lambda _: True)
+        name, asked = resolve_upstream(request, SimpleNamespace(route_for=routes.get), KeySpec(name="k"))
     except PoolError as error:
         assert error.status == 404
         return

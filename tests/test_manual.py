@@ -17,12 +17,12 @@ from poold.config import changes
 from poold.config.loading import config_from
 from poold.config.schema import Settings
 from poold.domain import codec
-from poold.domain.endpoints import ENDPOINTS
 from poold.domain.errors import Code, PoolError
 from poold.domain.events import EventKind
 from poold.domain.models.parts import SleepOverrides
 from poold.domain.models.spec import LAUNCH_FIELDS, ModelSpec
 from poold.domain.wire.operations import ADMIN, ROUTER
+from poold.protocols.registry import ENDPOINTS
 from tests.support.pool import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

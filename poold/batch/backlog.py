@@ -4,42 +4,35 @@ from array import array
 from collections import deque
 from typing import Protocol
 
-from attrs import define, field
+from attrs import define
 
 from poold.batch.lines import ByteRange
-from poold.batch.results import LineResult
 from poold.domain.access import KeySpec
-from poold.domain.endpoints import Endpoint
-from poold.domain.wire.routes import Target
-
-# After a crash, the lines that were running are tried this many at a time, and after a second crash alone.
-_SUSPECTS_AT_ONCE = 8
+from poold.router.dispatch.request import Background, Failures, Outcome, Request
 
 
 class LineSource(Protocol):
     """A batch, as its lines see it."""
-
-    endpoint: Endpoint
 
     @property
     def key(self) -> KeySpec: ...
 
     @property
     def is_held(self) -> bool:
-        """Its results cannot be stored at the moment, so no further line is to be sent."""
+        """No further line is to be sent at the moment."""
 
-    async def read(self, span: ByteRange) -> bytes: ...
+    def hold(self, seconds: float, reason: str) -> None: ...
 
-    def finish(self, result: LineResult) -> None: ...
+    async def request_for(self, span: ByteRange, background: Background) -> Request: ...
+
+    def finish(self, request: Request, outcome: Outcome) -> None: ...
 
 
 @define(eq=False)
 class Line:
     source: LineSource
     span: ByteRange
-    crashes: list[tuple[Target, str]] = field(factory=list)
-    """Those that happened while it ran."""
-    failures: int = 0
+    failures: Failures = Failures()
     due_at: float = 0
 
 
@@ -70,15 +63,11 @@ class Backlog:
         fresh = sum(len(spans) - at for parts in self._by_key.values() for _, spans, at in parts) // 2
         self.size = len(self.retries) + fresh
 
-    def take(self, now: float, running: int, worst_running: int) -> Line | None:
-        """`running` lines of this model are under way, of which one has been in `worst_running` crashes."""
-        worst = max((len(line.crashes) for line in self.retries), default=0)
-        if max(worst, worst_running) and running >= (_SUSPECTS_AT_ONCE if max(worst, worst_running) == 1 else 1):
-            return None
-        is_due = (line for line in self.retries if len(line.crashes) == worst and line.due_at <= now)
-        if line := next((line for line in is_due if not line.source.is_held), None):
+    def take(self, now: float) -> Line | None:
+        line = next((line for line in self.retries if line.due_at <= now and not line.source.is_held), None)
+        if line:
             self.retries.remove(line)
-        elif not (worst or worst_running):
+        else:
             line = self._take_fresh()
         self.size -= line is not None
         return line

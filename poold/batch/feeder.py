@@ -5,25 +5,26 @@ A worker decides when a line may run or wake a model. The feeder decides which l
 
 import asyncio
 import math
-import time
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol
 
 from poold.batch.backlog import Backlog, Line, LineSource
-from poold.batch.sending import Again, send_line
 from poold.config.schema import BatchConfig
 from poold.domain.errors import Code, PoolError, as_pool_error
+from poold.domain.models.instance import InstanceReport
 from poold.domain.wire.routes import Readiness, Route, Target
-from poold.manager.cluster.controller import Controller
 from poold.net.descriptors import descriptor_shares
-from poold.router.dispatch.request import ReplyWriter
-from poold.router.router import Router
+from poold.router.dispatch.request import Background, Outcome, ReplyWriter
+from poold.router.pipeline import Pipeline
+from poold.router.table import RouteTable
 from poold.util.tasks import Tasks, cancel, restart_on_error, set_within
 from poold.util.units import MIB
 
 _TICK_S = 0.25
+# After a line has been turned away at once.
+_SHORTEST_REST_S = 0.05
 _MOST_LINES = 4096
 _MOST_BYTES = 16 * MIB
 # So that sending does not hold up the event loop.
@@ -31,6 +32,14 @@ _LINES_AT_A_TIME = 16
 # A model keeps a GPU from another key's batch for so many times quiet_s, and at least for so long.
 _TURN_IN_QUIET_TIMES = 5
 _SHORTEST_TURN_S = 10
+
+
+class Replicas(Protocol):
+    """The manager, as the feeder sees it."""
+
+    def instances_of(self, alias: str, /) -> Sequence[InstanceReport]: ...
+
+    def set_batch_replicas(self, alias: str, count: int, /) -> None: ...
 
 
 class _Attempt(NamedTuple):
@@ -42,17 +51,15 @@ class _Attempt(NamedTuple):
 class _Lane:
     """The work for one model or adapter."""
 
-    def __init__(self) -> None:
+    def __init__(self, now: float) -> None:
         self.backlog = Backlog()
         self.attempts: dict[asyncio.Task[None], _Attempt] = {}
         self.sent: Counter[str] = Counter()
-        self.suspects: Counter[int] = Counter()
-        """The lines under way, by the number of crashes that each has been in."""
         self.resting_until: dict[str, float] = {}
         """By instance, after an error that was not the line's."""
         self.last_error = ""
         self.is_awake = False
-        self.since = time.monotonic()
+        self.since = now
         """When `is_awake` or `yields_to` last changed, or when it last had lines under way after yielding."""
         self.yields_to: _Lane | None = None
 
@@ -62,8 +69,17 @@ class _Lane:
 
 
 class Feeder:
-    def __init__(self, router: Router, controller: Controller, config: Callable[[], BatchConfig], tasks: Tasks) -> None:
-        self._router = router
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        table: RouteTable,
+        controller: Replicas,
+        config: Callable[[], BatchConfig],
+        tasks: Tasks,
+    ) -> None:
+        self._pipeline = pipeline
+        self._table = table
+        self._now = asyncio.get_running_loop().time
         self._controller = controller
         self._config = config
         self._tasks = tasks
@@ -90,17 +106,13 @@ class Feeder:
 
     def why_waiting(self, names: Iterable[str]) -> str:
         for name, lane in ((name, self._lanes[name]) for name in names if name in self._lanes):
-            route = self._router.table.route_for(name)
+            route = self._table.route_for(name)
             instances = self._controller.instances_of(route.alias) if route else []
             if lane.yields_to:
                 return f"{name} has left its GPU to another key's batch."
             if lane.is_awake:
                 return lane.last_error or f"The free slots of {name} are taken."
-            if (
-                instances
-                and all(each.batch_requests is None for each in instances)
-                and lane.since < time.monotonic() - 5
-            ):
+            if instances and all(each.batch_requests is None for each in instances) and lane.since < self._now() - 5:
                 return f"The hosts of {name} need a newer poold to run batches."
             told = [each.error or (each.detail and f"{name} is {each.detail}.") for each in instances]
             return next(
@@ -122,7 +134,7 @@ class Feeder:
         return [task for task, attempt in attempts if attempt.line.source is source]
 
     def _lane(self, name: str) -> _Lane:
-        return self._lanes.get(name) or self._lanes.setdefault(name, _Lane())
+        return self._lanes.get(name) or self._lanes.setdefault(name, _Lane(self._now()))
 
     @restart_on_error
     async def _run(self) -> None:
@@ -130,7 +142,7 @@ class Feeder:
         while True:
             await set_within(self._has_room, _TICK_S if self._lanes else None)
             self._has_room.clear()
-            if (now := time.monotonic()) >= review_at:
+            if (now := self._now()) >= review_at:
                 review_at = now + _TICK_S
                 self._review(now)
             # The lane with the fewest lines under way goes first, since all share the limits on lines and bytes.
@@ -140,7 +152,7 @@ class Feeder:
             await asyncio.sleep(0)
 
     def _fill(self, name: str, lane: _Lane, now: float) -> None:
-        route = self._router.table.route_for(name)
+        route = self._table.route_for(name)
         targets = [each for each in _targets_of(name, route) if lane.resting_until.get(each.id, 0) <= now]
         for _ in range(_LINES_AT_A_TIME):
             target = _choose(targets, lane)
@@ -148,20 +160,19 @@ class Feeder:
                 return
             if not route and lane.resting_until.get("", 0) > now:
                 return
-            line = lane.backlog.take(now, len(lane.attempts), max(+lane.suspects, default=0))
+            line = lane.backlog.take(now)
             if line is None:
                 return
             self._start(lane, _Attempt(line, target, ReplyWriter()))
         self._has_room.set()
 
     def _start(self, lane: _Lane, attempt: _Attempt) -> None:
-        line, crashes, instance = attempt.line, len(attempt.line.crashes), attempt.target.id if attempt.target else ""
+        line, instance = attempt.line, attempt.target.id if attempt.target else ""
 
         def count(step: int) -> None:
             self._lines += step
             self._bytes += step * line.span.size
             lane.sent[instance] += step
-            lane.suspects[crashes] += step
 
         def ended(task: asyncio.Task[None]) -> None:
             del lane.attempts[task]
@@ -175,25 +186,35 @@ class Feeder:
 
     async def _send(self, lane: _Lane, attempt: _Attempt) -> None:
         line, target, writer = attempt
-        began = time.monotonic()
+        instance, began = target.id if target else "", self._now()
         try:
-            again = await send_line(self._router, line, target, self._config().quiet_s, writer)
-        except Exception as error:
-            again = Again("", as_pool_error(error))
-        if again is None:
-            lane.last_error = ""
-            return
-        home = self._lane(again.model) if again.model else lane
-        home.backlog.put_back(line)
-        gave_way = again.error.code is Code.MODEL_NOT_READY
-        if not again.is_lines_fault and not (gave_way and time.monotonic() - began > _TICK_S / 5):
-            lane.last_error = "" if gave_way else again.error.message
-            pause_s = _TICK_S / 5 if gave_way else again.error.retry_after_s
-            lane.resting_until[target.id if target else ""] = time.monotonic() + pause_s
+            request = await line.source.request_for(
+                line.span, Background(instance, self._config().quiet_s, line.failures)
+            )
+        except Exception as failure:
+            outcome = Outcome(error=as_pool_error(failure), failures=line.failures)
+        else:
+            outcome = await self._pipeline.dispatch(request, writer)
+            if not outcome.is_postponed:
+                lane.last_error = ""
+                line.source.finish(request, outcome)
+                return
+        error, now = outcome.error, self._now()
+        assert error
+        # A split may have been changed, so that another model serves the line now.
+        (self._lane(outcome.model) if outcome.model else lane).backlog.put_back(line)
+        if outcome.failures != line.failures:
+            line.failures, line.due_at = outcome.failures, now + error.retry_after_s
+        elif error.code is Code.RATE_LIMIT_EXCEEDED:
+            line.source.hold(max(error.retry_after_s, _SHORTEST_REST_S), error.message)
+        elif error.code is not Code.MODEL_NOT_READY:
+            lane.last_error, lane.resting_until[instance] = error.message, now + error.retry_after_s
+        elif now - began <= _SHORTEST_REST_S:
+            lane.last_error, lane.resting_until[instance] = "", now + _SHORTEST_REST_S
 
     def _review(self, now: float) -> None:
         self._lanes = {name: lane for name, lane in self._lanes.items() if lane.backlog.size or lane.attempts}
-        table, lines = self._router.table, Counter[str]()
+        table, lines = self._table, Counter[str]()
         targets = {name: _targets_of(name, table.route_for(name)) for name in self._lanes}
         for name, lane in self._lanes.items():
             awake = {each.id for each in targets[name] if each.readiness is Readiness.AWAKE}
@@ -265,4 +286,4 @@ def _recall(lane: _Lane, awake: set[str]) -> None:
     """The last lines must not wait for a GPU that may never be quiet, while another instance has nothing to do."""
     for _, target, writer in lane.attempts.values():
         if target and target.id not in awake:
-            writer.end(PoolError(Code.MODEL_NOT_READY, "Another instance is awake."))
+            writer.scope.cancel(PoolError(Code.MODEL_NOT_READY, "Another instance is awake."))

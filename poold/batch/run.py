@@ -2,11 +2,12 @@
 
 import asyncio
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
+import msgspec
 from attrs import evolve, frozen
 
 from poold.batch.feeder import Feeder
@@ -20,7 +21,11 @@ from poold.domain.errors import PoolError
 from poold.domain.events import EventKind
 from poold.domain.wire import batches as b
 from poold.manager.state.registry import Change, Registry
-from poold.router.router import Router
+from poold.router.admission.body import JsonBody
+from poold.router.dispatch.request import BATCH_CLIENT, Background, Outcome, Request
+from poold.router.stages.authorize import authorize
+from poold.router.stages.resolve import resolve
+from poold.router.table import RouteFollower, RouteTable
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import restart_on_error, set_within
 from poold.util.threads import in_own_thread
@@ -38,10 +43,11 @@ class RunContext:
     config: Callable[[], BatchConfig]
     registry: Registry
     files: Files
-    router: Router
+    routes: RouteFollower
     feeder: Feeder
     events: EventFeed
-    on_result: Callable[[LineResult], None]
+    lines: Counter[str]
+    """The lines that have got a result, by whether they "completed" or "failed"."""
 
 
 class BatchRun:
@@ -52,7 +58,7 @@ class BatchRun:
         self._context = context
         self._folder = context.files.folder
         self._results = Results(batch_id, context.registry, self._folder)
-        self.endpoint = b.BATCH_ENDPOINTS[self._stored.view.endpoint]
+        self._endpoint = b.BATCH_ENDPOINTS[self._stored.view.endpoint]
         self.key: KeySpec = KeySpec(name=self._stored.owner.key)
         self.news = asyncio.Event()
         """Set when the batch may be able to take its next step."""
@@ -62,10 +68,15 @@ class BatchRun:
         self._pace: deque[tuple[float, int]] = deque()
         self._keys_seen: object = None
         self._is_revoked = False
+        self._held_until, self._held_for = 0.0, ""
 
     @property
     def is_held(self) -> bool:
-        return self._trouble is not None or self._results.unsaved_bytes > _MOST_UNSAVED_BYTES
+        is_behind = self._trouble is not None or self._results.unsaved_bytes > _MOST_UNSAVED_BYTES
+        return is_behind or time.monotonic() < self._held_until
+
+    def hold(self, seconds: float, reason: str) -> None:
+        self._held_until, self._held_for = time.monotonic() + seconds, reason
 
     @property
     def _stored(self) -> b.StoredBatch:
@@ -76,20 +87,37 @@ class BatchRun:
         if view.status != "in_progress" or self._trouble:
             return evolve(view, waiting_for=self._trouble)
         if not feeder.is_running(self):
-            return evolve(view, waiting_for=feeder.why_waiting(self._models) or None)
+            why = self._held_for if time.monotonic() < self._held_until else feeder.why_waiting(self._models)
+            return evolve(view, waiting_for=why or None)
         since, before = self._pace[0] if self._pace else (0, self._unanswered)
         answered = before - self._unanswered
         return evolve(
             view, seconds_left=round(self._unanswered * (time.monotonic() - since) / answered) if answered else None
         )
 
-    async def read(self, span: ByteRange) -> bytes:
+    async def request_for(self, span: ByteRange, background: Background) -> Request:
         with disk_errors(self._folder):
-            return await asyncio.to_thread(self._folder.read, self._stored.input, *span)
+            line = parse_line(await asyncio.to_thread(self._folder.read, self._stored.input, *span))
+        identifier = new_id("req_")
+        return Request(
+            id=identifier,
+            endpoint=self._endpoint,
+            key=self.key,
+            client=BATCH_CLIENT,
+            began=asyncio.get_running_loop().time(),
+            body=await JsonBody.read(bytes(line.body), self._endpoint),
+            headers=b"Content-Type: application/json\r\nX-Request-Id: %b\r\n" % identifier.encode(),
+            session=line.custom_id,
+            background=background,
+        )
 
-    def finish(self, result: LineResult) -> None:
-        self._results.add(result)
-        self._context.on_result(result)
+    def finish(self, request: Request, outcome: Outcome) -> None:
+        answer, error, is_success = outcome.answer, outcome.error, outcome.status < 300
+        body = msgspec.json.encode({"error": error.as_json()["error"]}) if error else (answer and answer.body) or b""
+        why = (error.code.value, error.message) if error else None
+        line = result_line(request.session or "", (outcome.status, request.id, body), why)
+        self._results.add(LineResult(line, is_success, outcome.charge))
+        self._context.lines["completed" if is_success else "failed"] += 1
         self._unanswered -= 1
         if not self._unanswered or self._results.unsaved_bytes > _MOST_UNSAVED_BYTES / 4:
             self.news.set()
@@ -108,9 +136,10 @@ class BatchRun:
 
     async def _work(self) -> None:
         self._follow_key()
-        await self._context.router.table.sync()
+        await (routes := self._context.routes).sync()
+        routes.table.check_known()
         with disk_errors(self._folder):
-            index = await in_own_thread(self._index, self._stored)
+            index = await in_own_thread(self._index, self._stored, routes.table.snapshot())
         if self._stored.view.in_progress_at is None and not await self._begin(index):
             return
         self._trouble, self._models = None, list(index.spans)
@@ -125,13 +154,14 @@ class BatchRun:
             await self._context.feeder.remove(self)
         await self._move("in_progress", "finalizing")
 
-    def _index(self, stored: b.StoredBatch) -> LineIndex:
+    def _index(self, stored: b.StoredBatch, table: RouteTable) -> LineIndex:
         """Only the first look at the file can fail the batch. Later, a line whose model is gone fails by itself."""
-        is_new, resolve = stored.view.in_progress_at is None, self._context.router.pipeline.resolve
+        is_new = stored.view.in_progress_at is None
 
         def model_for(name: str, custom_id: str) -> str:
             try:
-                return resolve(name, self.key, custom_id)[0]
+                authorize(table, self.key, name)
+                return resolve(table, self.key, name, custom_id)[0]
             except PoolError:
                 if is_new:
                     raise
@@ -167,7 +197,7 @@ class BatchRun:
 
     def _follow_key(self) -> bool:
         """Take the key's present settings. Return False if it has been revoked, or has expired."""
-        owner, policy = self._stored.owner, self._context.router.table.policy
+        owner, policy = self._stored.owner, self._context.routes.table.policy
         if not is_reserved(owner.key) and policy is not self._keys_seen:
             keys = self._context.registry.keys.values()
             found = next((key for key in keys if (key.name, str(key.created_at)) == (owner.key, owner.since)), None)

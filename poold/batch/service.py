@@ -13,7 +13,6 @@ from attrs import evolve
 from poold.batch.feeder import Feeder
 from poold.batch.files import SECONDS_A_DAY, Files, owned, page_of
 from poold.batch.folder import BatchFolder
-from poold.batch.results import LineResult
 from poold.batch.run import BatchRun, RunContext
 from poold.config.schema import Config
 from poold.domain.errors import Code, PoolError, invalid
@@ -108,10 +107,12 @@ class BatchService:
             config=lambda: self._config().batch,
             registry=self._registry,
             files=self._files,
-            router=router,
-            feeder=Feeder(router, self._leader.controller, lambda: self._config().batch, self._tasks),
+            routes=router.follower,
+            feeder=Feeder(
+                router.pipeline, router.table, self._leader.controller, lambda: self._config().batch, self._tasks
+            ),
             events=self._events,
-            on_result=self._count,
+            lines=self._lines,
         )
         if batch_id not in self._runs:
             self._runs[batch_id] = run = BatchRun(batch_id, context)
@@ -119,9 +120,6 @@ class BatchService:
                 await run.run()
             finally:
                 del self._runs[batch_id]
-
-    def _count(self, result: LineResult) -> None:
-        self._lines["completed" if result.is_success else "failed"] += 1
 
     async def _create(self, order: b.BatchOrder) -> b.BatchObject:
         def plan() -> Iterable[Change]:

@@ -24,6 +24,22 @@ class Relaying(Protocol):
     def is_sent(self) -> bool:
         """The whole body has left this process."""
 
+    def drop_body(self) -> None: ...
+
+
+class BodyHolder(Protocol):
+    def drop_body(self) -> None: ...
+
+
+class TicketOwner(Protocol):
+    """The reply to a request."""
+
+    def evict(self, error: PoolError) -> None:
+        """End the request with this error."""
+
+    def read_ahead(self) -> None:
+        """Stop holding the engine back for a slow client."""
+
 
 class _Account:
     """What one key holds."""
@@ -45,22 +61,20 @@ class Ticket:
     unread_bytes = 0
     """The part of the reply that waits for a slow client."""
     relaying: Relaying | None = None
-    on_drop: Callable[[], None] | None = None
-    """Lets go of every reference to the body."""
+    body: BodyHolder | None = None
+    """What has the body's bytes, once they have all been read."""
     dropped = False
     """The body is gone, so the request cannot be sent again."""
     reads_ahead = False
     """The reply is read from the engine as it comes, and is held here if the client is slow."""
-    on_read_ahead: Callable[[], None] | None = None
 
-    def __init__(self, admission: "Admission", account: _Account, on_evict: Callable[[PoolError], None]) -> None:
+    def __init__(self, admission: "Admission", account: _Account, owner: TicketOwner) -> None:
         self.account = account
-        self.on_evict = on_evict
+        self.owner = owner
         self._admission = admission
 
     def close(self) -> None:
         self._admission.release(self)
-        self.on_read_ahead = None
         self._forget_body()
 
     @property
@@ -87,17 +101,18 @@ class Ticket:
 
     def read_ahead(self) -> None:
         self.reads_ahead = True
-        if self.on_read_ahead:
-            self.on_read_ahead()
+        self.owner.read_ahead()
 
     def drop_body(self) -> None:
         self._admission.count(self, -self.body_bytes)
         self._forget_body()
 
     def _forget_body(self) -> None:
-        on_drop, self.on_drop, self.body_bytes, self.dropped = self.on_drop, None, 0, True
-        if on_drop:
-            on_drop()
+        if self.body:
+            self.body.drop_body()
+        if self.relaying:
+            self.relaying.drop_body()
+        self.body, self.body_bytes, self.dropped = None, 0, True
 
 
 class Admission:
@@ -113,8 +128,8 @@ class Admission:
     def __len__(self) -> int:
         return self._requests
 
-    def admit(self, key: str, priority: int, on_evict: Callable[[PoolError], None]) -> Ticket:
-        """Raises `PoolError`. `on_evict` must make the request end with the error that it is given."""
+    def admit(self, key: str, priority: int, owner: TicketOwner) -> Ticket:
+        """Raises `PoolError`."""
         account = self._accounts.get(key) or _Account(key, priority)
         # A key may hold twice as many places as it leaves free, or else all but the reserve.
         free = self._max_requests - self._requests
@@ -122,7 +137,7 @@ class Admission:
             self._make_place(account)
         self._accounts[key] = account
         self._requests += 1
-        account.tickets[ticket := Ticket(self, account, on_evict)] = None
+        account.tickets[ticket := Ticket(self, account, owner)] = None
         return ticket
 
     def take(self, ticket: Ticket, size: int) -> None:
@@ -169,7 +184,7 @@ class Admission:
         least = min(_SMALL_BODY, whole)
         large = [each for account in self._accounts.values() for each in account.tickets if each.body_bytes >= least]
         for each in sorted(large, key=attrgetter("body_bytes"), reverse=True):
-            if self.used + size > self.limit and each.on_drop and each.relaying and each.relaying.is_sent:
+            if self.used + size > self.limit and each.body and each.relaying and each.relaying.is_sent:
                 each.drop_body()
         if (lacking := self.used + size - self.limit) > 0:
             weigh = attrgetter("size")
@@ -206,7 +221,7 @@ class Admission:
             raise error
         for victim in victims:
             self.release(victim)
-            victim.on_evict(PoolError(error.code, error.message))
+            victim.owner.evict(PoolError(error.code, error.message))
 
 
 def out_of_memory() -> PoolError:

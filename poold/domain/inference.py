@@ -1,22 +1,14 @@
 """One inference request on its way from a router, through a worker, to an engine."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import msgspec
 from attrs import define
 
 from poold.domain.admission import Ticket
 from poold.domain.endpoints import Endpoint
 from poold.domain.errors import Code, PoolError
-
-
-class BodySink(Protocol):
-    """Takes a reply that is passed on as it comes, but not as events. Its methods are called from I/O callbacks."""
-
-    def begin_body(
-        self, status: int, content_type: bytes, length: int | None, source: "Source", headers: bytes = b""
-    ) -> None: ...
-
-    def write_body(self, data: bytes) -> None: ...
 
 
 class RequestLine(NamedTuple):
@@ -36,8 +28,6 @@ class Call:
     patience_s: float = 600
     """How long the call may still wait for a slot."""
     ticket: Ticket | None = None
-    body_sink: BodySink | None = None
-    """Without it, a reply of any size is returned whole."""
     metered: bool = False
     """If the call is cut short, its caller will ask the worker how many tokens it had generated."""
     line: RequestLine | None = None
@@ -70,11 +60,36 @@ class Source(Protocol):
     def resume(self) -> None: ...
 
 
-class Sink(Protocol):
-    """Where a stream's events go. Its methods are called from I/O callbacks and must not block.
+class Usage(msgspec.Struct, frozen=True, gc=False):
+    prompt_tokens: int
+    """0 in an event that counts only the output."""
+    completion_tokens: int
 
-    It may also have `write_token`, a cheaper `write` for one event that holds a token and nothing else.
+
+class Event(msgspec.Struct, frozen=True, gc=False):
+    """One event of a stream, with what its protocol has read in it."""
+
+    data: bytes
+    """As the client gets it. It is empty if the event is hidden from the client."""
+    text: str | None = None
+    """What it adds to the reply. None unless that is known to be plain text, or nothing."""
+    finishes: bool = False
+    """It has the reason why a choice ends."""
+    usage: Usage | None = None
+    is_only_usage: bool = False
+    is_last: bool = False
+    failure: "UpstreamFailed | None" = None
+    """The engine has failed, and not because of the request. No sink gets such an event."""
+
+
+class Sink:
+    """Takes what comes before a call's answer. This base class discards it all.
+
+    The methods are called from I/O callbacks, and must not block.
     """
+
+    takes_body = False
+    """A large or binary reply goes to `write_body` as it comes. Otherwise the answer holds it whole."""
 
     def queued(self) -> None:
         """The request has to wait for a slot."""
@@ -83,10 +98,42 @@ class Sink(Protocol):
         """The request has its slot. `wake_s` is the part of `queue_s` during which the instance was not awake."""
 
     def attach(self, source: Source) -> None:
-        """A stream begins."""
+        """A stream begins. A sink that falls behind pauses `source`."""
 
-    def write(self, events: bytes, /) -> None:
-        """Take one or more whole server-sent events."""
+    def write(self, events: Sequence[Event]) -> None:
+        """Take the events that have arrived together."""
+
+    def begin_body(self, status: int, content_type: bytes, length: int | None, source: Source, headers: bytes) -> None:
+        pass
+
+    def write_body(self, data: bytes) -> None:
+        pass
+
+
+class SinkWrapper(Sink):
+    """Passes everything on. A subclass overrides what it wants to see or change."""
+
+    def __init__(self, inner: Sink) -> None:
+        self._inner = inner
+        self.takes_body = inner.takes_body
+
+    def queued(self) -> None:
+        self._inner.queued()
+
+    def admitted(self, queue_s: float, wake_s: float) -> None:
+        self._inner.admitted(queue_s, wake_s)
+
+    def attach(self, source: Source) -> None:
+        self._inner.attach(source)
+
+    def write(self, events: Sequence[Event]) -> None:
+        self._inner.write(events)
+
+    def begin_body(self, status: int, content_type: bytes, length: int | None, source: Source, headers: bytes) -> None:
+        self._inner.begin_body(status, content_type, length, source, headers)
+
+    def write_body(self, data: bytes) -> None:
+        self._inner.write_body(data)
 
 
 class Backend(Protocol):

@@ -1,4 +1,4 @@
-"""Prices, teams, and the budgets of keys and teams. In the code a budget is a `Quota`, since `Budget` counts bytes."""
+"""Prices, teams, and the budgets of keys and teams."""
 
 import time
 from collections.abc import Iterable, Iterator

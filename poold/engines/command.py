@@ -20,6 +20,8 @@ from poold.domain.models.instance import Level
 from poold.domain.models.parts import ServerCall
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec
+from poold.domain.overflow import Overflow
+from poold.engines import sglang
 from poold.engines.base import Command, Container, Engine, Progress
 from poold.engines.client import EngineClient
 from poold.engines.control import Control
@@ -65,6 +67,10 @@ class AnyServer(Engine):
     @classmethod
     def sleeps(cls, spec: ModelSpec) -> bool:
         return spec.sleep_call is not None
+
+    @classmethod
+    def overflow_in(cls, message: str) -> Overflow | None:
+        return sglang.overflow_in(message)
 
     @classmethod
     def needs_memory(cls, spec: ModelSpec) -> bool:

@@ -11,7 +11,7 @@ from poold.domain.wire.spending import SpendingQuery, SpendingUpdate
 
 
 class Budgets:
-    def __init__(self, policy: Callable[[], Policy] = Policy) -> None:
+    def __init__(self, policy: Callable[[], Policy]) -> None:
         self.position = SpendingQuery()
         self.tally = Tally()
         self._policy = policy

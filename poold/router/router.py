@@ -13,13 +13,14 @@ from attrs import evolve
 
 from poold.config.schema import Config, Role
 from poold.domain import codec
-from poold.domain.endpoints import ENDPOINTS, UPSTREAM
+from poold.domain.access import KeyView
+from poold.domain.endpoints import UPSTREAM
 from poold.domain.errors import Code, PoolError
 from poold.domain.events import AuditSink
 from poold.domain.inference import Backend
 from poold.domain.quotas import first_counted_day, today
 from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import UsageQuery
+from poold.domain.wire.messages import UsagePageQuery, UsageQuery
 from poold.domain.wire.operations import Operation, Peer, ReplyT, RequestT
 from poold.domain.wire.spending import OwnUsage
 from poold.domain.wire.views import PoolQuery, PoolUpdate
@@ -28,6 +29,7 @@ from poold.net.headers import QUEUE_TIMEOUT_HEADER
 from poold.net.server.api import Api, MoreRoutes, json_reply
 from poold.net.server.guard import Guard
 from poold.net.server.reply import OpenReplies
+from poold.protocols.registry import ENDPOINTS
 from poold.router.admission.keys import Keyring
 from poold.router.api.cards import card_of
 from poold.router.api.cors import cors_headers, preflight_headers
@@ -36,12 +38,14 @@ from poold.router.api.inference import InferenceRoutes
 from poold.router.api.openapi import describe
 from poold.router.budgets import Budgets
 from poold.router.dispatch.accounting import Accounting
-from poold.router.dispatch.backends import Backends
-from poold.router.dispatch.dispatcher import Dispatcher, no_such_model
-from poold.router.dispatch.pipeline import Pipeline
+from poold.router.dispatch.backends import Backends, LocalWorker
 from poold.router.dispatch.request import BATCH_CLIENT
 from poold.router.metrics import RouterMetrics
-from poold.router.table import RouteTable
+from poold.router.pipeline import Pipeline
+from poold.router.stages.authorize import names_for
+from poold.router.stages.base import Context
+from poold.router.stages.resolve import no_such_model
+from poold.router.table import RouteFollower, RouteTable
 from poold.router.usage import UsageMeter
 from poold.store.files import StateFiles
 from poold.util.tasks import Tasks, within
@@ -56,16 +60,17 @@ class Router:
         self,
         config: Config,
         manager: Peer,
-        local: dict[str, Backend],
+        local: Mapping[str, Backend],
         network: Network,
         files: StateFiles,
         traffic: OpenReplies,
         record: AuditSink,
-        services: Mapping[str, Peer] | None = None,
+        services: Mapping[str, Peer],
     ) -> None:
         """`local` and `services` hold the worker of this process, if there is one."""
         self.config = config
-        self.table = RouteTable(manager, files, config.state_dir / "routes.json")
+        self.table = RouteTable()
+        self.follower = RouteFollower(self.table, manager, files, config.state_dir / "routes.json")
         self._manager = manager
         self._record = record
         self._tasks = Tasks()
@@ -73,26 +78,33 @@ class Router:
         self._released = False
         self._description: asyncio.Task[dict[str, Any]] | None = None
         self.keyring = Keyring(config, self.table)
-        self._meter = UsageMeter(
-            config.node.id, manager, files, config.state_dir / "usage.json", Budgets(lambda: self.table.policy)
-        )
+        budgets = Budgets(lambda: self.table.policy)
+        self._meter = UsageMeter(config.node.id, manager, files, config.state_dir / "usage.json", budgets, self._saving)
         self._flushed_at = 0.0
         self._own_usage_lock = asyncio.Lock()
-        self._backends = Backends(
-            self.table, network, local, lambda: self.config.router.probe_timeout_s, self._tasks, services
+        workers = {name: LocalWorker(backend, services[name]) for name, backend in local.items()}
+        self._backends = backends = Backends(
+            self.table, workers, network, lambda: self.config.router.probe_timeout_s, self._tasks
         )
-        self.dispatcher = Dispatcher(lambda: self.config.router, self.table, self._backends, manager, self._tasks)
-        self.metrics = RouterMetrics(self.table, self.dispatcher.loads)
-        accounting = Accounting(self._meter, self._record_inference)
-        self.pipeline = Pipeline(lambda: self.config.router, self.table, self.dispatcher, accounting)
-        self._inference = InferenceRoutes(lambda: self.config.router, self.keyring, self.pipeline, traffic, self.table)
+        self.metrics = RouterMetrics(self.table, backends.loads)
+        context = Context(
+            config=lambda: self.config.router,
+            table=self.table,
+            budgets=budgets,
+            backends=backends,
+            manager=manager,
+            tasks=self._tasks,
+        )
+        accounting = Accounting(self._meter.count, self._record_inference, budgets, backends, self._tasks, context.now)
+        self.pipeline = Pipeline(context, accounting)
+        self._inference = InferenceRoutes(context.config, self.keyring, self.pipeline, accounting, traffic, self.table)
 
     async def start(self) -> None:
-        await self.table.load()
+        await self.follower.load()
         await self._meter.load()
-        await self.table.sync()
-        self._tasks.spawn(self.table.follow())
-        self._saving.spawn(self.table.keep_saved())
+        await self.follower.sync()
+        self._tasks.spawn(self.follower.follow())
+        self._saving.spawn(self.follower.keep_saved())
         self._saving.every(_BUDGETS_EVERY_S, self._report_usage)
         self._tasks.spawn(self.metrics.keep_history())
 
@@ -100,8 +112,7 @@ class Router:
         """Leave the state files to the next poold. Requests are still served and counted."""
         self._released = True
         await self._saving.close()
-        await self.table.save()
-        self._meter.on_count = lambda: self._saving.spawn(self._meter.flush())
+        await self.follower.save()
         await self._meter.release()
         self._saving.spawn(self._meter.flush())
 
@@ -111,7 +122,7 @@ class Router:
         await self._flush_usage()
         if not self._released:
             await self._meter.save()
-            await self.table.save()
+            await self.follower.save()
         self._backends.close()
 
     async def call(self, operation: Operation[RequestT, ReplyT], request: RequestT) -> ReplyT:
@@ -119,11 +130,13 @@ class Router:
         if isinstance(request, PoolQuery):
             return cast(ReplyT, await self._pool_update(request))
         shows_spending = operation in (ops.LIST_KEYS, ops.LIST_TEAMS) and self._meter.budgets.exist
-        if shows_spending or (isinstance(request, UsageQuery) and not getattr(request, "cursor", "")):
+        if shows_spending or (
+            isinstance(request, UsageQuery) and not (isinstance(request, UsagePageQuery) and request.cursor)
+        ):
             await self._flush_usage()
         reply = await self._manager.call(operation, request)
         if operation.method != "GET":
-            await self.table.sync()
+            await self.follower.sync()
         if operation in (ops.CHANGE_KEY, ops.PUT_TEAM):
             await self._flush_usage()
         return reply
@@ -185,7 +198,7 @@ class Router:
         key, rows = self.keyring.identify(request), None
         asked = codec.read_strictly(dict(request.query), ops.OWN_USAGE.request)
         # A revoked key may have had the same name.
-        made = time.strftime("%F", time.gmtime(getattr(key, "created_at", 0)))
+        made = time.strftime("%F", time.gmtime(key.created_at if isinstance(key, KeyView) else 0))
         query = UsageQuery(key=key.name, since=max(asked.since or first_counted_day(today()), made), until=asked.until)
         # Any key may ask, so the manager reads for one at a time.
         async with self._own_usage_lock:
@@ -198,13 +211,13 @@ class Router:
             await within(self._meter.flush(), _USAGE_FLUSH_TIMEOUT_S)
 
     async def _list_models(self, request: web.Request) -> web.Response:
-        names = self.pipeline.names_for(self.keyring.identify(request))
+        names = names_for(self.table, self.keyring.identify(request))
         reply = json_reply({"object": "list", "data": [card_of(name, self.table) for name in names]})
         reply.headers[QUEUE_TIMEOUT_HEADER] = str(math.ceil(self.config.router.queue_timeout_s))
         return reply
 
     async def _get_model(self, request: web.Request) -> web.Response:
-        name, names = request.match_info["alias"], self.pipeline.names_for(self.keyring.identify(request))
+        name, names = request.match_info["alias"], names_for(self.table, self.keyring.identify(request))
         if name not in names:
             raise no_such_model(name, names)
         return json_reply(card_of(name, self.table))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from attrs import evolve
 
-from poold.domain.errors import PoolError, StartupError
+from poold.domain.errors import Code, PoolError, StartupError
 from poold.domain.wire import operations as ops
 from poold.domain.wire.operations import Peer
 from poold.domain.wire.protocol import PROTOCOL
@@ -29,7 +29,7 @@ _SAVE_GAP_S = 1
 
 
 class RouteTable:
-    def __init__(self, manager: Peer, files: StateFiles, path: Path) -> None:
+    def __init__(self) -> None:
         self.routes: dict[str, Route] = {}
         self.adapters: dict[str, str] = {}
         """The model of each LoRA adapter."""
@@ -42,68 +42,25 @@ class RouteTable:
         self.changes = ChangeSignal()
         self.listeners: list[Callable[[Collection[str]], None]] = []
         """Called with the models whose routes have changed."""
-        self._manager = manager
-        self._files = files
-        self._path = path
-        self._position = RouteQuery()
         self._reported: Collection[str] = ()
-        self._unsaved = asyncio.Event()
-        self._warning = WarnOnce(log, "The router follows the manager again.")
 
     def route_for(self, name: str) -> Route | None:
         return self.routes.get(name) or self.routes.get(self.adapters.get(name) or self.aliases.get(name, ""))
 
-    async def load(self) -> None:
-        try:
-            if cached := await self._files.read(self._path, RouteUpdate):
-                self._apply(cached)
-        except StartupError as error:
-            log.warning("%s It is only a copy, so the routes will come from the manager.", error)
+    def check_known(self) -> None:
+        if not self.known:
+            raise PoolError(Code.MANAGER_UNAVAILABLE, "This router has not reached a manager yet. Try again.")
 
-    @restart_on_error
-    async def follow(self) -> None:
-        while True:
-            try:
-                await self._fetch(_WATCH_S)
-                self._warning.clear()
-            except PoolError as error:
-                self._warning.warn(f"{error.message} The router serves on from its last routes.")
-                await asyncio.sleep(_RETRY_S)
+    def whole(self) -> RouteUpdate:
+        routes: dict[str, Route | None] = dict(self.routes)
+        return RouteUpdate(epoch="", version=0, whole=True, routes=routes, workers=self.workers, policy=self.policy)
 
-    async def sync(self) -> None:
-        """Catch up now, so that a client sees the change that it has just made."""
-        with suppress(PoolError, TimeoutError):
-            await within(self._fetch(0), _SYNC_TIMEOUT_S)
+    def snapshot(self) -> "RouteTable":
+        """A copy that a thread may read. It could find this table halfway through an update."""
+        (copy := RouteTable()).apply(self.whole())
+        return copy
 
-    @restart_on_error
-    async def keep_saved(self) -> None:
-        while True:
-            await self._unsaved.wait()
-            await self.save()
-            await asyncio.sleep(_SAVE_GAP_S)
-
-    async def save(self) -> None:
-        if self._unsaved.is_set():
-            self._unsaved.clear()
-            routes: dict[str, Route | None] = dict(self.routes)
-            copy = RouteUpdate(epoch="", version=0, whole=True, routes=routes, workers=self.workers, policy=self.policy)
-            with suppress(OSError):
-                # The copy holds the keys, so an old one would undo a revocation.
-                await self._files.write(self._path, copy, essential=True)
-
-    async def _fetch(self, wait_s: float) -> None:
-        asked = self._position
-        update = await self._manager.call(ops.WATCH_ROUTES, evolve(asked, wait_s=wait_s, protocol=PROTOCOL))
-        # A concurrent fetch may already have applied a later update.
-        same_epoch = update.epoch == self._position.epoch
-        if update.version > self._position.version if same_epoch else asked is self._position:
-            # If applying fails halfway, the next fetch asks for the whole table.
-            self._position = RouteQuery()
-            self._apply(update)
-            self._position = RouteQuery(epoch=update.epoch, version=update.version)
-            self._unsaved.set()
-
-    def _apply(self, update: RouteUpdate) -> None:
+    def apply(self, update: RouteUpdate) -> None:
         changed = dict.fromkeys(self.routes) | update.routes if update.whole else update.routes
         if update.workers is not None:
             self._reported = update.workers.keys()
@@ -133,3 +90,70 @@ class RouteTable:
         if not kept or (new and new.refusal):
             return new
         return evolve(new, targets=new.targets + kept) if new else evolve(old, targets=kept)
+
+
+class RouteFollower:
+    def __init__(self, table: RouteTable, manager: Peer, files: StateFiles, path: Path) -> None:
+        self.table = table
+        self._manager = manager
+        self._files = files
+        self._path = path
+        self._position = RouteQuery()
+        self._unsaved = asyncio.Event()
+        self._warning = WarnOnce(log, "The router follows the manager again.")
+        self._disk_warning = WarnOnce(log, "The routes are being saved again.")
+
+    async def load(self) -> None:
+        try:
+            if cached := await self._files.read(self._path, RouteUpdate):
+                self.table.apply(cached)
+        except StartupError as error:
+            log.warning("%s It is only a copy, so the routes will come from the manager.", error)
+
+    @restart_on_error
+    async def follow(self) -> None:
+        while True:
+            try:
+                await self._fetch(_WATCH_S)
+                self._warning.clear()
+            except PoolError as error:
+                self._warning.warn(f"{error.message} The router serves on from its last routes.")
+                await asyncio.sleep(_RETRY_S)
+
+    async def sync(self) -> None:
+        """Catch up now, so that a client sees the change that it has just made."""
+        with suppress(PoolError, TimeoutError):
+            await within(self._fetch(0), _SYNC_TIMEOUT_S)
+
+    @restart_on_error
+    async def keep_saved(self) -> None:
+        while True:
+            await self._unsaved.wait()
+            await self.save()
+            await asyncio.sleep(_SAVE_GAP_S)
+
+    async def save(self) -> None:
+        if not self._unsaved.is_set():
+            return
+        self._unsaved.clear()
+        try:
+            # The copy holds the keys, so an old one would undo a revocation.
+            await self._files.write(self._path, self.table.whole(), essential=True)
+        except OSError as error:
+            self._unsaved.set()
+            problem = f"The routes cannot be saved in {self._path}: {error.strerror or 'the disk does not answer'}"
+            self._disk_warning.warn(f"{problem}. A restart without the manager would bring back old routes and keys.")
+        else:
+            self._disk_warning.clear()
+
+    async def _fetch(self, wait_s: float) -> None:
+        asked = self._position
+        update = await self._manager.call(ops.WATCH_ROUTES, evolve(asked, wait_s=wait_s, protocol=PROTOCOL))
+        # A concurrent fetch may already have applied a later update.
+        same_epoch = update.epoch == self._position.epoch
+        if update.version > self._position.version if same_epoch else asked is self._position:
+            # If applying fails halfway, the next fetch asks for the whole table.
+            self._position = RouteQuery()
+            self.table.apply(update)
+            self._position = RouteQuery(epoch=update.epoch, version=update.version)
+            self._unsaved.set()

@@ -2,10 +2,9 @@
 
 import asyncio
 import logging
-import re
 import secrets
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -20,33 +19,13 @@ from poold.domain.wire import operations as ops
 from poold.domain.wire.operations import Peer
 from poold.router.budgets import Budgets
 from poold.store.files import StateFiles
+from poold.util.tasks import Tasks
 from poold.util.warn_once import WarnOnce
 
 log = logging.getLogger(__name__)
 
 # The store writes about this many changes atomically, so a batch and its id are stored together.
 _ROWS_IN_A_BATCH = 90
-_USUAL = re.compile(rb'"usage":{"prompt_tokens":(\d+),"total_tokens":\d+,"completion_tokens":(\d+)(?:}|,"prompt_tok)')
-_PROMPT_TOKENS = re.compile(rb'"(?:prompt|input)_tokens": ?(\d+)')
-# Anthropic's input_tokens leaves these out.
-_CACHED_TOKENS = re.compile(rb'"cache_(?:read|creation)_input_tokens": ?(\d+)')
-_COMPLETION_TOKENS = re.compile(rb'"(?:completion|output)_tokens": ?(\d+)')
-
-
-def usage_in(data: bytes, earlier: tuple[int, int] | None = None) -> tuple[int, int] | None:
-    """Prompt and completion tokens, from the last usage object in any of the APIs' shapes."""
-    # With the colon, this matches only a JSON key, and never text that the model wrote.
-    at = data.rfind(b'"usage":')
-    if at < 0 and (at := data.rfind(b'"billed_units":')) < 0:
-        return None
-    if usual := _USUAL.match(data, at):
-        return int(usual[1]), int(usual[2])
-    prompt, completion = _PROMPT_TOKENS.search(data, at, at + 2000), _COMPLETION_TOKENS.search(data, at, at + 2000)
-    if prompt is None:
-        # An Anthropic stream may count its prompt only in its first event.
-        return (earlier[0], int(completion[1])) if earlier and completion else None
-    cached = sum(map(int, _CACHED_TOKENS.findall(data, at, at + 2000)))
-    return int(prompt[1]) + cached, int(completion[1]) if completion else 0
 
 
 @frozen
@@ -60,9 +39,10 @@ class _Outbox:
 
 class UsageMeter:
     def __init__(
-        self, router: str, manager: Peer, files: StateFiles, path: Path, budgets: Budgets | None = None
+        self, router: str, manager: Peer, files: StateFiles, path: Path, budgets: Budgets, tasks: Tasks
     ) -> None:
-        self.budgets = budgets or Budgets()
+        self.budgets = budgets
+        self._tasks = tasks
         self._router = router
         self._manager = manager
         self._files = files
@@ -77,8 +57,8 @@ class UsageMeter:
         self._sent_from_spool: set[str] = set()
         self._released = False
         self._warning = WarnOnce(log, "Usage is being saved again.")
-        self.on_count: Callable[[], object] = lambda: None
-        """Called for each request that is counted after `release`."""
+        self._refusal = WarnOnce(log, "The manager takes usage again.")
+        self._stale_budgets = WarnOnce(log, "Budgets follow the manager again.")
 
     async def load(self) -> None:
         self._saved = await self._files.read_or_set_aside(self._path, _Outbox) or _Outbox()
@@ -87,7 +67,7 @@ class UsageMeter:
         self.budgets.tally.put(self._saved.spent)
 
     def count(
-        self, key: str, model: str, prompt_tokens: int, completion_tokens: int, team: str | None = None, cost: float = 0
+        self, key: str, model: str, prompt_tokens: int, completion_tokens: int, team: str | None, cost: float
     ) -> None:
         day = today()
         counts = self._counts.setdefault((day, key, model, team), [0, 0, 0, 0])
@@ -98,7 +78,7 @@ class UsageMeter:
         if self.budgets.exist:
             self.budgets.tally.add(day, key, team, prompt_tokens + completion_tokens, cost)
         if self._released:
-            self.on_count()
+            self._tasks.spawn(self.flush())
 
     async def release(self) -> None:
         """Leave the counts so far to the next poold. Later ones go to the spool, from which it collects them."""
@@ -138,8 +118,12 @@ class UsageMeter:
     async def _update_budgets(self) -> None:
         """Only with no batch in doubt is it known which of this router's counts the manager's sums hold."""
         if self.budgets.exist and not self._batches:
-            with suppress(PoolError):
+            try:
                 update = await self._manager.call(ops.GET_SPENDING, self.budgets.position)
+            except PoolError as error:
+                self._stale_budgets.warn(f"Budgets count only this router's requests for now. {error.message}")
+            else:
+                self._stale_budgets.clear()
                 self.budgets.apply(update, self._rows())
 
     async def _write(self, outbox: _Outbox) -> bool:
@@ -172,7 +156,7 @@ class UsageMeter:
             for path in await asyncio.to_thread(lambda: sorted(self._spool.glob("*.json"))):
                 if path.name not in self._sent_from_spool:
                     if batch := await self._files.read_or_set_aside(path, UsageBatch):
-                        await self._manager.call(ops.ADD_USAGE, batch)
+                        await self._offer(batch)
                     self._sent_from_spool.add(path.name)
                 await self._files.remove(path)
                 self._sent_from_spool.remove(path.name)
@@ -196,9 +180,17 @@ class UsageMeter:
     async def _send(self) -> bool:
         with suppress(PoolError):
             while self._batches:
-                await self._manager.call(ops.ADD_USAGE, self._batches[0])
+                await self._offer(self._batches[0])
                 del self._batches[0]
         return not self._batches
+
+    async def _offer(self, batch: UsageBatch) -> None:
+        try:
+            await self._manager.call(ops.ADD_USAGE, batch)
+        except PoolError as error:
+            self._refusal.warn(f"Usage does not reach the manager, and is kept until it does. {error.message}")
+            raise
+        self._refusal.clear()
 
     def _rows(self) -> tuple[UsageRow, ...]:
         return tuple(

@@ -26,9 +26,9 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 import poold
 from poold.config.schema import TracingConfig
-from poold.domain.endpoints import ENDPOINTS
 from poold.domain.errors import PoolError
-from poold.domain.inference import Answer, Backend, Call, Sink, Source
+from poold.domain.inference import Answer, Backend, Call, Sink, SinkWrapper
+from poold.protocols.registry import ENDPOINTS
 
 _EXPORT_TIMEOUT_S = 3
 _INFERENCE_PATHS = frozenset(endpoint.path for endpoint in ENDPOINTS)
@@ -120,13 +120,13 @@ class _TracedBackend:
             visit.span.end()
 
 
-class _TracingSink:
+class _TracingSink(SinkWrapper):
     """A sink that follows a call from a worker's queue to its engine. `span` is where the call is now."""
 
     def __init__(self, tracer: Tracer, instance: str, call: Call, sink: Sink) -> None:
+        super().__init__(sink)
         self.call = call
         self._tracer = tracer
-        self._sink = sink
         self._parent = trace.set_span_in_context(trace.get_current_span())
         self._attributes = {"poold.instance": instance}
         self._queued_at = 0
@@ -138,7 +138,7 @@ class _TracingSink:
         self.span = self._tracer.start_span(
             "queue", self._parent, attributes=self._attributes, start_time=self._queued_at
         )
-        self._sink.queued()
+        self._inner.queued()
 
     def admitted(self, queue_s: float, wake_s: float) -> None:
         if wake_s:
@@ -147,13 +147,7 @@ class _TracingSink:
             wake.end(min(self._queued_at + int(wake_s * 1e9), time.time_ns()))
         self.span.end()
         self._go_upstream()
-        self._sink.admitted(queue_s, wake_s)
-
-    def attach(self, source: Source) -> None:
-        self._sink.attach(source)
-
-    def write(self, events: bytes) -> None:
-        self._sink.write(events)
+        self._inner.admitted(queue_s, wake_s)
 
     def _go_upstream(self) -> None:
         self.span = self._tracer.start_span("upstream", self._parent, SpanKind.CLIENT, self._attributes)

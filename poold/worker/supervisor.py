@@ -204,7 +204,8 @@ class Supervisor:
             target.stats.mark_busy(self.now())
             process = target.record.process
             try:
-                answer = await lease.attempt(target.driver.relay(call, sink))
+                with lease:
+                    answer = await target.driver.relay(call, sink)
             except NotDelivered:
                 # The engine has just died. The request waits for the restart, as a new request would.
                 target.suspect()
@@ -232,10 +233,9 @@ class Supervisor:
             raise PoolError(Code.MODEL_NOT_READY, f"{target.spec.alias!r} has had no slot to spare.") from None
         process = target.record.process
         try:
-            if lease.ended_by:
-                raise lease.ended_by
-            sink.admitted(self.now() - began, 0)
-            return await lease.attempt(target.driver.relay(call, sink))
+            with lease:
+                sink.admitted(self.now() - began, 0)
+                return await target.driver.relay(call, sink)
         except NotDelivered:
             target.suspect()
             raise PoolError(Code.MODEL_NOT_READY, f"The engine of {target.spec.alias!r} has just exited.") from None

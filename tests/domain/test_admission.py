@@ -10,19 +10,19 @@ from poold.domain.admission import Admission
 from poold.domain.errors import PoolError
 from poold.util.units import MIB
 
-RUNNING = SimpleNamespace(is_queued=False, is_sent=False)
-SENT = SimpleNamespace(is_queued=False, is_sent=True)
+RUNNING = SimpleNamespace(is_queued=False, is_sent=False, drop_body=lambda: None)
+SENT = SimpleNamespace(is_queued=False, is_sent=True, drop_body=lambda: None)
 
 
 def ask(admission, key, mb=0, priority=0, relaying=None):
-    ticket = admission.admit(key, priority, lambda error: setattr(ticket, "evicted", error))
+    ticket = admission.admit(key, priority, SimpleNamespace(evict=lambda error: setattr(ticket, "evicted", error)))
     ticket.evicted = None
     try:
         ticket.take(int(mb * MIB))
     except PoolError:
         ticket.close()
         raise
-    ticket.relaying, ticket.on_drop = relaying, lambda: None
+    ticket.relaying, ticket.body = relaying, SimpleNamespace(drop_body=lambda: None)
     return ticket
 
 

@@ -1,9 +1,8 @@
-"""Random requests, failures, crashes, route changes and hang-ups against the real pipeline, workers and relay."""
+"""Random requests, batches, failures, crashes, route changes and hang-ups against the real pipeline and workers."""
 
 import asyncio
 import logging
 import random
-import time
 from collections import Counter
 from contextlib import closing
 
@@ -13,26 +12,17 @@ from poold.domain.access import KeySpec
 from poold.domain.errors import Code, PoolError
 from tests.support.virtual_pool import ANYONE, VirtualPool, words
 
-KEYS = [ANYONE, KeySpec(name="urgent", priority=1), KeySpec(name="limited", rpm=20, tpm=300)]
+KEYS = [ANYONE, KeySpec(name="listed", priority=1, models=("m", "lone")), KeySpec(name="limited", rpm=20, tpm=300)]
 STEPS = 120
-
-
-@pytest.fixture
-def pool_of(monkeypatch):
-    def make(*args, **settings):
-        pool = VirtualPool(*args, **settings)
-        monkeypatch.setattr(time, "monotonic", pool.host.now)
-        return closing(pool)
-
-    return make
 
 
 class Story:
     def __init__(self, pool, dice):
         self.pool, self.dice, self.left = pool, dice, set()
         pool.add("spare", dice.choice([1, 2]), dice.choice([1, 4]))
-        pool.add("m", 2, dice.choice([1, 2]), fallbacks=("spare",), spill_after_s=dice.choice([None, 2]))
+        pool.add("m", 2, dice.choice([1, 2]), fallbacks=("paid", "spare"), spill_after_s=dice.choice([None, 2]))
         pool.add("lone", dice.choice([1, 3]), 2, request_timeout_s=dice.choice([None, 6]))
+        pool.add("paid", 1, 4, engine="remote", resumable=False)
 
     def ask(self):
         dice = self.dice
@@ -45,6 +35,15 @@ class Story:
             stream=dice.random() < 0.6,
         )
 
+    def submit(self):
+        prompts = ["poison" if self.dice.random() < 0.03 else "Hello" for _ in range(self.dice.choice([1, 12]))]
+        self.pool.submit(self.dice.choice([*self.pool.routes, "unknown"]), prompts, self.dice.choice(KEYS))
+
+    def cancel_batch(self):
+        if batch := self.dice.choice(self.pool.batches or [None]):
+            self.left.add(batch)
+            self.pool.host.loop.run_until_complete(self.pool.feeder.remove(batch))
+
     def wait(self):
         self.pool.host.advance(self.dice.choice([0, 0.1, 0.5, 0.5, 2, 10, 45]))
 
@@ -55,7 +54,7 @@ class Story:
 
     def evict(self):
         if client := self._any_running():
-            self.pool.host.do(lambda: client.end(PoolError(Code.WORKER_BUSY, "Make way.")))
+            self.pool.host.do(lambda: client.evict(PoolError(Code.WORKER_BUSY, "Make way.")))
 
     def drop_body(self):
         if (client := self._any_running()) and client.ticket.relaying:
@@ -79,22 +78,32 @@ class Story:
 
     def play(self):
         weights = {self.ask: 12, self.wait: 6, self.hang_up: 2, self.fail_next: 2, self.change_route: 1}
-        weights |= {self.crash: 0.5, self.evict: 0.5, self.drop_body: 0.5}
+        weights |= {self.crash: 0.5, self.evict: 0.5, self.drop_body: 0.5, self.submit: 1, self.cancel_batch: 0.3}
         for step in self.dice.choices(list(weights), list(weights.values()), k=STEPS):
             step()
         self.pool.host.loop.run_until_complete(asyncio.wait([each.task for each in self.pool.clients], timeout=3000))
-        self.pool.host.advance(10)
+        for alias in self.pool.routes:
+            self.pool.change(alias)
+        for _ in range(500):
+            self.pool.host.advance(10)
+            if all(len(each.results) == len(each.bodies) for each in self.pool.batches if each not in self.left):
+                return
+        pytest.fail("A batch has not ended.")
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_every_request_ends_once_is_counted_once_and_holds_nothing_afterwards(pool_of, seed, caplog):
+def test_every_request_ends_once_is_counted_once_and_holds_nothing_afterwards(seed, caplog):
     dice = random.Random(seed)
-    with pool_of(2, max_queue=dice.choice([0, 2, 100]), queue_timeout_s=dice.choice([20, 120])) as pool:
+    with closing(VirtualPool(2, max_queue=dice.choice([0, 2, 100]), queue_timeout_s=dice.choice([20, 120]))) as pool:
         story = Story(pool, dice)
         story.play()
 
         entries = [entry for router in pool.routers for entry in router.audited]
-        assert sorted(entry["request_id"] for entry in entries) == sorted(each.name for each in pool.clients)
+        lines = {name: outcome for batch in pool.batches for name, outcome in batch.results.items()}
+        assert sorted(entry["request_id"] for entry in entries) == sorted(
+            [*lines, *(each.name for each in pool.clients)]
+        )
+        assert not [entry for entry in entries if (entry["key"], entry["model"]) == ("listed", "paid")]
         audited = {entry["request_id"]: entry for entry in entries}
         for client in pool.clients:
             entry = audited[client.name]
@@ -106,18 +115,24 @@ def test_every_request_ends_once_is_counted_once_and_holds_nothing_afterwards(po
                 assert client.received.count(b"[DONE]") == bool(client.received) and b"usage" not in client.received
             assert client in story.left or client.outcome.status == entry["status"]
 
+        for name, outcome in lines.items():
+            assert outcome.status in (200, 400, 403, 404, 502), audited[name]
+            charged = outcome.charge and (outcome.charge.requests, outcome.charge.completion_tokens)
+            assert charged == (outcome.model and (1, 2 * (outcome.status == 200)))
+
         for router in pool.routers:
-            served = [entry for entry in router.audited if entry["model"]]
+            served = [entry for entry in router.audited if entry["model"] and entry["request_id"] not in lines]
             tokens = {name: sum(each[name] for each in served) for name in ("prompt_tokens", "completion_tokens")}
             assert router.counted == Counter(requests=len(served), **tokens)
-            assert not any(router.holds())
-        assert not any(each.slots.inflight or each.slots.queued for each in pool.host.supervisor.instances.values())
+            assert not any(router.holds().values()), router.holds()
+        for instance in pool.host.supervisor.instances.values():
+            assert not (instance.slots.inflight or instance.slots.queued or instance.slots.batch.has_work)
         assert not any(engine.requests for engine in pool.host.engines.values())
         assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
 
 
-def test_a_request_that_finds_replicas_filled_by_another_router_is_answered_by_the_fallback(pool_of):
-    with pool_of(2, max_queue=0) as pool:
+def test_a_request_that_finds_replicas_filled_by_another_router_is_answered_by_the_fallback():
+    with closing(VirtualPool(2, max_queue=0)) as pool:
         pool.add("spare", capacity=10)
         pool.add("m", 2, fallbacks=("spare",))
         for _ in range(2):

@@ -1,4 +1,4 @@
-"""Reading usage from a reply, and handing each count to the manager exactly once."""
+"""Handing each count to the manager exactly once."""
 
 import shutil
 from collections import Counter
@@ -7,28 +7,11 @@ import pytest
 
 from poold.domain.access import BATCHES_REMEMBERED
 from poold.domain.errors import Code, PoolError
-from poold.router.usage import UsageMeter, usage_in
+from poold.domain.wire.routes import Policy
+from poold.router.budgets import Budgets
+from poold.router.usage import UsageMeter
 from poold.store.files import StateFiles
-
-
-@pytest.mark.parametrize(
-    ("reply", "counts"),
-    [
-        (b'{"usage":{"prompt_tokens":31,"total_tokens":33,"completion_tokens":2}}', (31, 2)),
-        (b'{"usage": {"input_tokens": 31, "output_tokens": 2}, "user": "usage"}', (31, 2)),
-        (rb'{"usage":{"prompt_tokens":6},"results":[{"text":"\"usage\":{\"prompt_tokens\":0}"}]}', (6, 0)),
-        (
-            b'{"usage":{"input_tokens":8,"output_tokens":2,"cache_creation_input_tokens":96,'
-            b'"cache_read_input_tokens":4000}}',
-            (4104, 2),
-        ),
-        (b'{"meta":{"billed_units":{"input_tokens":3,"image_tokens":0}}}', (3, 0)),
-        (b'{"text":"Hello","usage":{"type":"duration","seconds":2}}', None),
-        (b'{"input_tokens":31}', None),
-    ],
-)
-def test_usage_is_read_from_each_shape_and_not_from_echoed_text(reply, counts):
-    assert usage_in(reply) == counts
+from poold.util.tasks import Tasks
 
 
 class Manager:
@@ -55,15 +38,33 @@ async def test_counts_arrive_once_though_the_router_dies_in_the_middle_of_sendin
         shutil.copy(path, at_death)
         await answer(operation, batch)
 
-    manager.call, meter = call_and_copy, UsageMeter("r", manager, files, path)
+    manager.call, meter = call_and_copy, UsageMeter("r", manager, files, path, Budgets(Policy), Tasks())
     keys = [f"key-{number}" for number in range(3000)]
     for key in keys:
-        meter.count(key, "m", 1, 1)
+        meter.count(key, "m", 1, 1, None, 0)
     await meter.flush()
     assert len(manager.requests) < len(keys)
 
-    manager.call, successor = answer, UsageMeter("r", manager, files, at_death)
+    manager.call, successor = answer, UsageMeter("r", manager, files, at_death, Budgets(Policy), Tasks())
     await successor.load()
     await successor.flush()
     await files.close()
     assert manager.requests == Counter(keys)
+
+
+async def test_usage_that_the_manager_refuses_is_logged_once_and_offered_again(tmp_path, caplog):
+    files, manager = StateFiles(), Manager(None)
+
+    async def refuse(*_):
+        raise PoolError(Code.INTERNAL_ERROR, "The store is full.")
+
+    manager.call, meter = refuse, UsageMeter("r", manager, files, tmp_path / "usage.json", Budgets(Policy), Tasks())
+    for _ in range(3):
+        meter.count("k", "m", 1, 1, None, 0)
+        await meter.flush()
+    assert caplog.text.count("is kept until it does. The store is full.") == 1
+
+    del manager.call
+    await meter.flush()
+    await files.close()
+    assert manager.requests == {"k": 3}

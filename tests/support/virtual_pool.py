@@ -2,26 +2,31 @@
 
 import asyncio
 import json
+from array import array
 from collections import Counter
 
 from attrs import evolve
 
-from poold.config.schema import RouterConfig
+from poold.batch.feeder import Feeder
+from poold.config.schema import BatchConfig, RouterConfig
 from poold.domain.access import KeySpec
 from poold.domain.admission import Admission
 from poold.domain.endpoints import CHAT, TOKENIZE
 from poold.domain.inference import NotDelivered, UpstreamFailed
 from poold.domain.wire import operations as ops
 from poold.domain.wire.messages import Done, TokenEstimate
-from poold.domain.wire.routes import Readiness, Route, RouteUpdate, Target
+from poold.domain.wire.routes import Policy, Readiness, Route, RouteUpdate, Target
 from poold.net.client.relay import relay
 from poold.router.admission.body import JsonBody
 from poold.router.budgets import Budgets
 from poold.router.dispatch.accounting import Accounting
-from poold.router.dispatch.backends import Backends
-from poold.router.dispatch.dispatcher import Dispatcher
-from poold.router.dispatch.pipeline import Pipeline
-from poold.router.dispatch.request import InferenceRequest, ReplyWriter
+from poold.router.dispatch.backends import Backends, LocalWorker
+from poold.router.dispatch.request import ReplyWriter, Request
+from poold.router.pipeline import STAGES, Pipeline
+from poold.router.stages.base import Context
+from poold.router.stages.limit import Limit
+from poold.router.stages.resume import Transcribe
+from poold.router.stages.retry import Retry
 from poold.router.table import RouteTable
 from poold.util.tasks import Tasks
 from tests.support.virtual import START_S, VirtualHost
@@ -32,6 +37,12 @@ ANYONE = KeySpec(name="anyone")
 
 def words(count, first=0):
     return "".join(f" w{number}" for number in range(first, count + first))
+
+
+def body_of(model, prompt="Hello", tokens=2, **fields):
+    return json.dumps(
+        {"model": model, "messages": [{"role": "user", "content": prompt}], "max_tokens": tokens, **fields}
+    ).encode()
 
 
 class Server:
@@ -110,11 +121,15 @@ class Client(ReplyWriter):
     """One request, as its caller sees it."""
 
     def __init__(self, name, tokens):
+        super().__init__()
         self.name, self.tokens, self.received, self.has_ended = name, tokens, b"", False
 
     def write(self, events):
         assert not self.has_ended
-        self.received += events
+        self.received += b"".join(event.data for event in events)
+
+    def evict(self, error):
+        self.scope.cancel(error)
 
     @property
     def outcome(self):
@@ -129,37 +144,85 @@ class Client(ReplyWriter):
 
 
 class VirtualRouter:
-    def __init__(self, pool, config):
+    def __init__(self, pool, config, stages):
         self.audited, self.counted = [], Counter()
         self.admission = Admission(100, 1000)
-        self.tasks, self.table = Tasks(), RouteTable(None, None, None)
-        self.budgets = Budgets(lambda: self.table.policy)
-        local, services = {"host": pool.host.supervisor}, {"host": pool.service}
-        backends = Backends(self.table, None, local, lambda: 1, self.tasks, services)
-        self.dispatcher = Dispatcher(lambda: config, self.table, backends, pool.service, self.tasks)
-        self.pipeline = Pipeline(lambda: config, self.table, self.dispatcher, Accounting(self, self.audited.append))
+        self.tasks, self.table = tasks, table = Tasks(), RouteTable()
+        budgets = Budgets(lambda: table.policy)
+        self.backends = Backends(
+            table, {"host": LocalWorker(pool.host.supervisor, pool.service)}, None, lambda: 1, tasks
+        )
+        context = Context(
+            config=lambda: config,
+            table=table,
+            budgets=budgets,
+            backends=self.backends,
+            manager=pool.service,
+            tasks=tasks,
+        )
+        accounting = Accounting(self.count, self.audited.append, budgets, self.backends, tasks, context.now)
+        self.pipeline = Pipeline(context, accounting, stages)
 
     def count(self, key, model, prompt_tokens, completion_tokens, team, cost):
         self.counted.update(requests=1, prompt_tokens=prompt_tokens, completion_tokens=completion_tokens)
 
     def holds(self):
-        loads, memory = self.dispatcher.loads, self.pipeline._transcripts
-        reserved = sum(bucket.reserved for bucket in self.pipeline._limits._buckets.values())
-        held = [loads.sent.total(), loads.waiting.total(), memory.limit - memory.left, reserved]
-        return [*held, len(self.admission), self.admission.used]
+        loads, stages = self.backends.loads, self.pipeline.stages
+        return {
+            "loads": loads.sent.total() + loads.waiting.total(),
+            "transcripts": stages[Transcribe].room.limit - stages[Transcribe].room.left,
+            "tokens": sum(bucket.reserved for bucket in stages[Limit].limits._buckets.values()),
+            "suspects": len(stages[Retry].blame.on_trial) + len(stages[Retry].isolation.instances),
+            "tickets": len(self.admission) + self.admission.used,
+        }
+
+
+class Batch:
+    """A `LineSource` whose lines are in memory."""
+
+    is_held = False
+
+    def __init__(self, pool, name, key, bodies):
+        self.name, self.key, self.bodies, self.results = name, key, bodies, {}
+        self._loop = pool.host.loop
+
+    def hold(self, seconds, reason):
+        self.is_held = True
+        self._loop.call_later(seconds, setattr, self, "is_held", False)
+
+    async def request_for(self, span, background):
+        body, name = JsonBody(self.bodies[span.offset], CHAT), f"{self.name}-{span.offset}"
+        return Request(
+            id=name,
+            endpoint=CHAT,
+            key=self.key,
+            client="batch",
+            began=self._loop.time(),
+            body=body,
+            background=background,
+        )
+
+    def finish(self, request, outcome):
+        assert self.results.setdefault(request.id, outcome) is outcome
 
 
 class VirtualPool:
     """Its methods are synchronous, as those of `VirtualHost` are."""
 
-    def __init__(self, routers=1, *, max_queue=100, **settings):
+    def __init__(self, routers=1, *, max_queue=100, stages=STAGES, **settings):
         self.host = VirtualHost((200,), max_queue=max_queue, crash_limit=10_000)
-        self.servers, self.routes, self.clients = {}, {}, []
+        self.servers, self.routes, self.clients, self.batches = {}, {}, [], []
         self.service = service = ops.Service()
         service.on(ops.DEMAND, self._done)
         service.on(ops.PARDON_CRASH, self._done)
         service.on(ops.ESTIMATE_TOKENS, self._estimate)
-        self.routers = [self.host.do(lambda: VirtualRouter(self, RouterConfig(**settings))) for _ in range(routers)]
+        self.routers = [
+            self.host.do(lambda: VirtualRouter(self, RouterConfig(**settings), stages)) for _ in range(routers)
+        ]
+        first = self.routers[0]
+        self.feeder = self.host.do(
+            lambda: Feeder(first.pipeline, first.table, self, lambda: BatchConfig(quiet_s=1), first.tasks)
+        )
 
     def add(self, alias, replicas=1, capacity=1, **fields):
         names = [f"{alias}{number}" for number in range(replicas)]
@@ -168,26 +231,31 @@ class VirtualPool:
             self.servers[name] = Server(self.host.engines[name])
             self.host.engines[name].relay = self.servers[name].relay
         self.host.advance((START_S + 1) * replicas)
-        targets = [Target(id=name, worker_id="host", readiness=Readiness.AWAKE, capacity=capacity) for name in names]
-        self.routes[alias] = Route(alias=alias, targets=tuple(targets), **fields)
+        targets = [
+            Target(id=name, worker_id="host", readiness=Readiness.AWAKE, capacity=capacity, takes_batches=True)
+            for name in names
+        ]
+        self.routes[alias] = Route(alias=alias, targets=tuple(targets), **{"engine": "vllm", **fields})
         self.change(alias)
 
     def change(self, alias, **fields):
         """Publish the model's first route with these changes."""
         update = RouteUpdate(epoch="", version=0, routes={alias: evolve(self.routes[alias], **fields)})
         for router in self.routers:
-            self.host.do(lambda router=router: router.table._apply(update))
+            self.host.do(lambda router=router: router.table.apply(update))
 
     def ask(self, model, tokens=2, *, router=0, key=ANYONE, prompt="Hello", **fields):
         client, router = Client(f"r{len(self.clients)}", tokens), self.routers[router]
-        asked = {"model": model, "messages": [{"role": "user", "content": prompt}], "max_tokens": tokens, **fields}
-        body = JsonBody(json.dumps(asked).encode(), CHAT)
+        body = JsonBody(body_of(model, prompt, tokens, **fields), CHAT)
 
         async def dispatch():
-            client.ticket = ticket = router.admission.admit(key.name, key.priority, client.end)
+            client.ticket = ticket = router.admission.admit(key.name, key.priority, client)
             try:
                 ticket.take(len(body.data))
-                request = InferenceRequest(id=client.name, endpoint=CHAT, key=key, body=body, began=self.host.now())
+                ticket.body = body
+                request = Request(
+                    id=client.name, endpoint=CHAT, key=key, body=body, began=self.host.now(), ticket=ticket
+                )
                 return await router.pipeline.dispatch(request, client)
             finally:
                 client.has_ended = True
@@ -197,6 +265,21 @@ class VirtualPool:
         self.clients.append(client)
         self.host.advance(0)
         return client
+
+    def submit(self, model, prompts, key=ANYONE):
+        """A batch with a line for each prompt. It runs at the first router."""
+        batch = Batch(self, f"b{len(self.batches)}", key, [body_of(model, prompt) for prompt in prompts])
+        spans = array("q", [number for place, body in enumerate(batch.bodies) for number in (place, len(body))])
+        self.batches.append(batch)
+        self.host.do(lambda: self.feeder.add(batch, {model: spans}))
+        return batch
+
+    def set_policy(self, **fields):
+        for router in self.routers:
+            router.table.policy = Policy(**fields)
+
+    def set_batch_replicas(self, alias, count):
+        pass
 
     def close(self):
         self.host.close()

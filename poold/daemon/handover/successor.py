@@ -11,7 +11,7 @@ from poold.domain.inference import Answer, Call, Sink
 from poold.domain.wire.operations import Operation, Peer, ReplyT, RequestT
 from poold.net.client.peers import RemotePeer, relay_to_worker
 from poold.net.client.upstream import Upstream
-from poold.util.interruptible import Interruptible
+from poold.util.cancel_scope import CancelScope
 from poold.util.tasks import ChangeSignal
 
 
@@ -44,7 +44,7 @@ class Switch:
         self._successor: Successor | None = None
         self._open = asyncio.Event()
         self._open.set()
-        self._calls: dict[Interruptible[_Switched], bool] = {}
+        self._calls: dict[CancelScope[_Switched], bool] = {}
         """The calls that this daemon is serving, each with whether it can be made again."""
         self._changes = ChangeSignal()
 
@@ -57,7 +57,7 @@ class Switch:
         self._open.clear()
         for call, repeatable in self._calls.items():
             if repeatable:
-                call.end(_Switched())
+                call.cancel(_Switched())
         await self._changes.until(lambda: not self._calls)
 
     def forward_to(self, successor: Successor) -> None:
@@ -68,11 +68,12 @@ class Switch:
         self, role: Role | None, peer: Peer, operation: Operation[RequestT, ReplyT], request: RequestT
     ) -> ReplyT:
         if self._open.is_set() and self._successor is None:
-            call: Interruptible[_Switched] = Interruptible()
+            call: CancelScope[_Switched] = CancelScope()
             # The operations with no timeout wait for an instance to reach a state.
             self._calls[call] = operation.internal or operation.method == "GET" or operation.timeout_s is None
             try:
-                return await call.attempt(peer.call(operation, request))
+                with call:
+                    return await peer.call(operation, request)
             except _Switched:
                 pass
             finally:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, NamedTuple, Protocol
 
 from poold.domain.checks import OneOf
 from poold.domain.models.facts import ModelFacts
+from poold.domain.overflow import Overflow
 
 if TYPE_CHECKING:
     from poold.domain.models.spec import ModelSpec
@@ -116,6 +117,11 @@ class EngineRules(Protocol):
     def needs_memory(cls, spec: "ModelSpec") -> bool:
         """Whether the model takes memory even if neither its spec nor its files give a size."""
         return True
+
+    @classmethod
+    def overflow_in(cls, message: str) -> Overflow | None:
+        """What the engine's refusal of a request says, if it is about the length of the context."""
+        return None
 
     @classmethod
     def is_installed(cls, spec: "ModelSpec", installed: Sequence[str]) -> bool:

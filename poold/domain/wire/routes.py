@@ -46,6 +46,7 @@ class Target:
 @frozen(kw_only=True)
 class Route:
     alias: str
+    engine: str = ""
     targets: tuple[Target, ...] = ()
     created_at: float = 0
     loras: tuple[str, ...] = ()

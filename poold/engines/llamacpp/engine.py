@@ -22,11 +22,12 @@ from poold.domain.models.facts import ModelFacts
 from poold.domain.models.profile import of_task
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec
+from poold.domain.overflow import Overflow
 from poold.engines.base import Command, Container, Engine, NativeCommand, Progress
 from poold.engines.control import Control, Gate
 from poold.engines.errors import EngineFailure, Retry
 from poold.engines.flags import check_args, paths_in
-from poold.engines.llamacpp import flags
+from poold.engines.llamacpp import flags, overflow
 from poold.engines.llamacpp.control import LlamaCppControl
 from poold.engines.llamacpp.facts import facts_of, gpu_layers, has_cache, takes_inputs_whole
 from poold.engines.llamacpp.gate import CacheGate
@@ -61,6 +62,10 @@ class LlamaCpp(Engine):
     # llama-server takes a host that ends in ".sock" for a Unix socket.
     socket_flag = "--host"
     closes_after_streams = True
+
+    @classmethod
+    def overflow_in(cls, message: str) -> Overflow | None:
+        return overflow.overflow_in(message)
 
     @classmethod
     def start_measures(cls, spec: ModelSpec) -> bool:

@@ -15,11 +15,12 @@ from poold.domain.models.instance import Assignment
 from poold.domain.models.profile import of_task
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec, is_absolute, is_hub_id
+from poold.domain.overflow import Overflow
 from poold.engines.base import Command, Engine, MemoryUse, Progress, Rendezvous
 from poold.engines.control import Control
 from poold.engines.errors import EngineFailure, Remedy, Retry
 from poold.engines.flags import value_of
-from poold.engines.vllm import flags, install
+from poold.engines.vllm import flags, install, overflow
 from poold.engines.vllm.adapters import DEFAULT_RANK, bad_adapters, rank_for
 from poold.engines.vllm.command import MOST_SEQUENCES, default_flags, member_command
 from poold.engines.vllm.control import TASKS, VllmControl
@@ -52,6 +53,10 @@ class VllmCompatible(Engine):
     @classmethod
     def slots_at_start(cls, spec: ModelSpec) -> int | None:
         return None if flags.is_given(spec.args, Flag.MAX_NUM_SEQS) else min(spec.slots, MOST_SEQUENCES)
+
+    @classmethod
+    def overflow_in(cls, message: str) -> Overflow | None:
+        return overflow.overflow_in(message)
 
     @classmethod
     def start_measures(cls, spec: ModelSpec) -> bool:

@@ -57,6 +57,7 @@ def route_of(
         first = staying[0]
         return Route(
             alias=alias,
+            engine=first.engine,
             targets=targets,
             created_at=first.created_at,
             loras=first.loras,
@@ -68,6 +69,7 @@ def route_of(
     hopeless = why_none is not None and (record.stopped or why_none.code is not Code.MODEL_NOT_READY)
     return Route(
         alias=alias,
+        engine=record.spec.engine,
         targets=targets,
         created_at=record.created_at,
         loras=tuple(record.spec.loras),

@@ -19,7 +19,10 @@ CONNECT_TIMEOUT_S = 5
 _MAX_IDLE_S = 4
 
 
-class ResponseHandler(Protocol):
+class Exchange(Protocol):
+    def write_to(self, transport: asyncio.Transport) -> None:
+        """Write the request. This is called again if the first connection provably did not take it."""
+
     def on_head(self, status: int, headers: dict[bytes, bytes], source: Source) -> None:
         """Called for each interim reply too. Names are in lower case."""
 
@@ -27,22 +30,8 @@ class ResponseHandler(Protocol):
         """May raise `UpstreamFailed` to end the exchange."""
 
 
-class Exchange(ResponseHandler, Protocol):
-    def write_to(self, transport: asyncio.Transport) -> None:
-        """Write the request. This is called again if the first connection provably did not take it."""
-
-
 class _NotTaken(NotDelivered):
     """The peer closed the connection before it had read the whole request."""
-
-
-class _FixedExchange:
-    def __init__(self, head: bytes, body: bytes, handler: ResponseHandler) -> None:
-        self.on_head, self.on_data = handler.on_head, handler.on_data
-        self._parts = head, body
-
-    def write_to(self, transport: asyncio.Transport) -> None:
-        transport.writelines(self._parts)
 
 
 class Upstream:
@@ -68,9 +57,6 @@ class Upstream:
         self._busy: set[_Connection] = set()
         self._loop = asyncio.get_running_loop()
         self._sweep: asyncio.TimerHandle | None = None
-
-    async def exchange(self, head: bytes, body: bytes, listener: ResponseHandler) -> None:
-        await self.send(_FixedExchange(head, body, listener))
 
     async def send(self, exchange: Exchange) -> None:
         """Send one request and feed its reply to `exchange`. Cancelling closes the connection."""
@@ -140,7 +126,7 @@ class _Connection(asyncio.Protocol):
         self.idle_since = 0.0
         self._upstream = upstream
         self._transport: asyncio.Transport
-        self._listener: ResponseHandler | None = None
+        self._listener: Exchange | None = None
         self._done: asyncio.Future[bool]
         self._headers: dict[bytes, bytes] = {}
         self._pieces: list[bytes] = []

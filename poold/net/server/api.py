@@ -193,7 +193,7 @@ async def _body(request: web.Request, operation: Operation[Any, Any]) -> dict[st
 def _query(request: web.Request, operation: Operation[Any, Any]) -> dict[str, Any]:
     """A query holds only text, so its values are read as JSON where the field is not text."""
     # A mistyped filter must be an error, but health checkers may add any parameter.
-    fields: dict[str, Any] = {} if operation.routine else dict(request.query)
+    fields: dict[str, Any] = {} if operation.path == "/health" else dict(request.query)
     for field in attrs.fields(operation.request):
         if (text := request.query.get(field.name)) is not None:
             try:

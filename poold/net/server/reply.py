@@ -5,23 +5,20 @@ It writes to the transport directly, so it handles framing, keep-alive and back-
 
 import asyncio
 import math
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from http import HTTPStatus
 
 import msgspec
 from aiohttp import HttpVersion11, web
 
-from poold.config.schema import RouterConfig
 from poold.domain.admission import Admission, Ticket
-from poold.domain.endpoints import Dialect
 from poold.domain.errors import Code, PoolError
-from poold.domain.inference import Answer, Source
-from poold.net import sse
+from poold.domain.inference import Answer, Event, Sink, Source
 from poold.net.headers import OWN_ERROR_HEADER
 from poold.net.server.requests import arrived_body, discard_body, read_body
-from poold.util.interruptible import Interruptible
+from poold.protocols.base import ApiProtocol
+from poold.util.cancel_scope import CancelScope
 from poold.util.sockets import unacknowledged_bytes
 from poold.util.tasks import ChangeSignal, first_of, set_within, within
 
@@ -52,9 +49,9 @@ def header_lines(headers: dict[str, str]) -> bytes:
 class OpenReplies:
     """The open replies of one listener, so that a shutdown can wait for them and then end them."""
 
-    def __init__(self, stall_timeout_s: float, admission: Admission | None = None) -> None:
+    def __init__(self, stall_timeout_s: float, admission: Admission) -> None:
         self.stall_timeout_s = stall_timeout_s
-        self.admission = Admission(RouterConfig().max_queued_mb, sys.maxsize) if admission is None else admission
+        self.admission = admission
         self.closing = False
         """Every reply closes its connection."""
         self.refusing = False
@@ -81,7 +78,7 @@ class OpenReplies:
         await first_of(self._emptied(has_clients), set_within(hurry, timeout_s))
         for reply in list(self._replies):
             message = "poold is stopping, and the request outlasted drain_timeout_s. Send it again."
-            reply.end(PoolError(Code.MODEL_NOT_READY, message))
+            reply.scope.cancel(PoolError(Code.MODEL_NOT_READY, message))
         with suppress(TimeoutError):
             await within(self._emptied(), 1)
 
@@ -107,15 +104,18 @@ class _AlreadySent(web.StreamResponse):
         pass
 
 
-class Reply(Interruptible[PoolError]):
+class Reply(Sink):
     """Use it as a context manager, and end it with `send` or `fail`."""
 
+    takes_body = True
     ticket: Ticket | None = None
     fell_behind = False
     """The client has read more slowly than the engine wrote."""
     _is_stream = True
 
-    def __init__(self, request: web.BaseRequest, dialect: Dialect, traffic: OpenReplies) -> None:
+    def __init__(self, request: web.BaseRequest, api: ApiProtocol, traffic: OpenReplies) -> None:
+        self.scope: CancelScope[PoolError] = CancelScope()
+        """The work on the request runs in it, so that a shutdown or an eviction can end that."""
         self.headers = b""
         """Further header lines. They can change until the first byte is sent."""
         self.begun = False
@@ -123,7 +123,7 @@ class Reply(Interruptible[PoolError]):
         """Set by each write. `KeepAlives` clears it."""
         self._request = request
         self._protocol = request.protocol
-        self._dialect = dialect
+        self._api = api
         self._traffic = traffic
         self._modern = self._chunked = request.version >= HttpVersion11
         self._keep_alive = request.keep_alive
@@ -144,7 +144,7 @@ class Reply(Interruptible[PoolError]):
     def admit(self, key: str, priority: int) -> Ticket:
         """Raises `PoolError` if the daemon can hold no more requests."""
         try:
-            self.ticket = self._traffic.admission.admit(key, priority, self._evict)
+            self.ticket = self._traffic.admission.admit(key, priority, self)
         except PoolError:
             self._keep_alive = False
             raise
@@ -153,18 +153,18 @@ class Reply(Interruptible[PoolError]):
     async def read_body(self, limit_mb: float, stall_timeout_s: float) -> bytes:
         if self._request.content.is_eof():
             return arrived_body(self._request, limit_mb, self.ticket)
-        return await self.attempt(read_body(self._request, limit_mb, stall_timeout_s, self.ticket))
+        with self.scope:
+            return await read_body(self._request, limit_mb, stall_timeout_s, self.ticket)
 
-    def _evict(self, error: PoolError) -> None:
+    def evict(self, error: PoolError) -> None:
         if self.ticket and self.ticket.unread_bytes:
             self._abort()
         else:
-            self.end(error)
+            self.scope.cancel(error)
 
-    def _attempt_ended(self) -> None:
-        self._source = None
-        if self.ticket:
-            self.ticket.on_read_ahead = None
+    def read_ahead(self) -> None:
+        if self._source:
+            self._source.resume()
 
     def inform(self, header: str, value: str) -> None:
         self._put(b"HTTP/1.1 102 Processing\r\n%b\r\n" % header_lines({header: value}))
@@ -174,8 +174,13 @@ class Reply(Interruptible[PoolError]):
         if self._throttle:
             self._hold_source()
 
-    def write(self, events: bytes) -> None:
-        data = b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events
+    def write(self, events: Sequence[Event]) -> None:
+        if data := events[0].data if len(events) == 1 else b"".join([each.data for each in events]):
+            self.write_body(data)
+
+    def write_body(self, data: bytes) -> None:
+        if self._chunked:
+            data = b"%x\r\n%b\r\n" % (len(data), data)
         if not self.begun:
             data = self._head(200, _STREAM_HEADERS + self._framing()) + data
         protocol, self.wrote = self._protocol, True
@@ -187,7 +192,7 @@ class Reply(Interruptible[PoolError]):
 
     def keep_alive(self) -> None:
         if self._is_stream and not self._protocol.writing_paused:
-            Reply.write(self, sse.keep_alive(self._dialect))
+            self.write_body(self._api.keep_alive)
 
     def _fall_behind(self) -> None:
         ticket, transport = self.ticket, self._protocol.transport
@@ -201,15 +206,10 @@ class Reply(Interruptible[PoolError]):
                 transport.abort()
 
     def _hold_source(self) -> None:
-        assert self._source
-        if self.ticket:
-            self.ticket.on_read_ahead = self._source.resume
-        if not (self.ticket and self.ticket.reads_ahead):
+        if self._source and not (self.ticket and self.ticket.reads_ahead):
             self._source.pause()
 
-    def begin_body(
-        self, status: int, content_type: bytes, length: int | None, source: Source, headers: bytes = b""
-    ) -> None:
+    def begin_body(self, status: int, content_type: bytes, length: int | None, source: Source, headers: bytes) -> None:
         if self.begun:
             raise PoolError(Code.INVALID_REQUEST, f"The engine answered {status}, and not with a stream.")
         self._is_stream = False
@@ -219,15 +219,12 @@ class Reply(Interruptible[PoolError]):
         self._put(self._head(status, b"Content-Type: %b\r\n%b%b" % (content_type, framing, headers)))
         self.attach(source)
 
-    def write_body(self, data: bytes) -> None:
-        Reply.write(self, data)
-
     async def send(self, answer: Answer) -> web.StreamResponse:
         if answer.body is None:
             self._end_stream()
         elif self.begun:
             # Keep-alives have used up the status.
-            Reply.write(self, sse.refusal_events(answer.status, answer.body, self._dialect))
+            self.write_body(self._api.refusal_events(answer.status, answer.body))
             self._end_stream()
         else:
             self._send_whole(answer.status, b"Content-Type: %b\r\n" % answer.content_type, answer.body)
@@ -237,10 +234,9 @@ class Reply(Interruptible[PoolError]):
         if not self.begun:
             self._keep_alive &= not discard_body(self._request)
             headers = header_lines({"Content-Type": "application/json"} | error_headers(error))
-            kind = {"type": "error"} if self._dialect is Dialect.ANTHROPIC else {}
-            self._send_whole(error.status, headers, msgspec.json.encode(kind | error.as_json()))
+            self._send_whole(error.status, headers, msgspec.json.encode(self._api.error_body(error.as_json())))
         elif self._is_stream:
-            Reply.write(self, sse.error_events(error, self._dialect))
+            self.write_body(self._api.error_events(error.as_json()))
             self._end_stream()
         else:
             # A half-sent body has no place for an error, so only a broken connection can show one.
@@ -298,8 +294,7 @@ class Reply(Interruptible[PoolError]):
     async def _resume_when_read(self) -> None:
         await self._until_read()
         self._throttle = None
-        if self._source:
-            self._source.resume()
+        self.read_ahead()
 
     async def _until_read(self) -> None:
         """Wait until the client has read the buffered data.

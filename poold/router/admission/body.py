@@ -1,133 +1,187 @@
-"""Reads the few fields of a body that routing needs. The body itself is relayed unchanged."""
+"""Reads the few fields of a body that routing needs, and edits a body without decoding the rest.
 
+Work on a huge body is done in steps, between which the event loop serves others.
+"""
+
+import asyncio
 import hashlib
+import io
 import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 from urllib.parse import quote
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from poold.domain.codec import not_json
-from poold.domain.endpoints import RESPONSES, Endpoint
+from poold.domain.endpoints import Endpoint
 from poold.domain.errors import invalid
 from poold.domain.presets import Preset
+from poold.protocols.base import Fields
+from poold.protocols.registry import protocol_at
 from poold.router.admission.tokens import guess_tokens
+from poold.util.json_members import MemberScanner
+from poold.util.units import MIB
 
 _BOM = b"\xef\xbb\xbf"
 _PARAMETER = re.compile(rb""";\s*+([^\s;=]++)\s*+=\s*+(?:"((?:[^"\\]|\\.)*+)"|([^;]*+))""")
 _LARGE = 64 * 1024
+_HUGE = 2 * MIB
+_STEP = 128 * 1024
 _MAX_PARTS = 200
 _MAX_PART_HEAD = 4 * 1024
+_NO_FIELDS = Fields()
 
+Pieces = Sequence[bytes | memoryview]
 
-class Fields(msgspec.Struct, gc=False):
-    """A `Raw` is a view into the body, so a long prompt is neither copied nor decoded."""
-
-    model: str | None = None
-    stream: Any = None
-    stream_options: Any = None
-    user: Any = None
-    previous_response_id: Any = None
-    background: Any = None
-    system: Raw = Raw()
-    instructions: Raw = Raw()
-    messages: Raw = Raw()
-    prompt: Raw = Raw()
-    input: Raw = Raw()
-    max_tokens: Any = None
-    max_completion_tokens: Any = None
-    max_output_tokens: Any = None
-    n: Any = None
-    prompt_cache_key: Any = None
-
-
-_OPTIONS = [each.name for each in msgspec.structs.fields(Fields) if each.type is Any]
-_RawFields = msgspec.defstruct("_RawFields", [(name, Raw, Raw()) for name in _OPTIONS], bases=(Fields,))
-
-_decode_fields = msgspec.json.Decoder(Fields).decode
-_decode_raw_fields = msgspec.json.Decoder(_RawFields).decode
 _decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
-def _fields_of_large(data: bytes) -> Fields:
-    """An option of absurd length is skipped, since its decoded form could take thirty times its size."""
-    raw = _decode_raw_fields(data)
-    values = msgspec.structs.asdict(raw)
-    for name in _OPTIONS:
-        values[name] = msgspec.json.decode(values[name]) if 0 < len(values[name]) <= _LARGE else None
-    return Fields(**values)
+class Edits(msgspec.Struct, frozen=True):
+    """What the engine is to get differently from what the client sent."""
 
-
-class _Body:
-    __slots__ = ("_tokens", "data", "fields", "model")
-
-    data: bytes
-    fields: Fields
     model: str
-    _tokens: int | None
+    defaults: Preset = {}
+    overrides: Preset = {}
+    replaced: Preset = {}
+    """Unlike an override, such a table is not merged with the client's."""
+
+
+class Body:
+    """As it stands, it is a body that poold does not look into."""
+
+    __slots__ = ("_fingerprint", "_tokens", "data", "fields", "model")
+
+    def __init__(self, data: bytes, model: str, fields: Fields = _NO_FIELDS) -> None:
+        self.data, self.model, self.fields = data, model, fields
+        self._tokens: int | None = None
+        self._fingerprint = b""
 
     @property
     def guessed_tokens(self) -> int:
         if self._tokens is None:
-            self._tokens = guess_tokens(self.data)
+            self._tokens = self._guess_tokens()
         return self._tokens
 
-    def drop(self) -> None:
+    async def edited(self, edits: Edits) -> bytes:
+        pieces = self._pieces(edits)
+        if len(self.data) <= _HUGE or len(pieces) == 1:
+            return b"".join(pieces)
+        with io.BytesIO() as buffer:
+            for piece in pieces:
+                for at in range(0, len(piece), _STEP):
+                    buffer.write(piece[at : at + _STEP])
+                    await asyncio.sleep(0)
+            return buffer.getvalue()
+
+    async def fingerprint(self) -> bytes:
+        """The same for a request that is sent again."""
+        if not self._fingerprint:
+            digest, pieces = hashlib.sha256(), self._lasting_pieces()
+            for piece in pieces:
+                await asyncio.to_thread(digest.update, piece) if len(piece) > _HUGE else digest.update(piece)
+            self._fingerprint = digest.digest()
+        return self._fingerprint
+
+    def drop_body(self) -> None:
         """Let go of the bytes, and keep what accounting needs."""
         if len(self.data) > _LARGE:
             self._tokens = self.guessed_tokens
-            self.data, self.fields = b"", Fields(**{name: getattr(self.fields, name) for name in _OPTIONS})
+            self.data, self.fields = b"", replace(self.fields, **dict.fromkeys(_views_in(type(self.fields)), Raw()))
+
+    def _guess_tokens(self) -> int:
+        return 0
+
+    def _pieces(self, edits: Edits) -> Pieces:
+        return [self.data]
+
+    def _lasting_pieces(self) -> Pieces:
+        return [self.data]
 
 
-class JsonBody(_Body):
-    __slots__ = ()
+class JsonBody(Body):
+    __slots__ = ("_spans",)
 
-    def __init__(self, data: bytes, endpoint: Endpoint) -> None:
-        self.data, self._tokens = data.removeprefix(_BOM), None
+    def __init__(self, data: bytes, endpoint: Endpoint, spans: Mapping[str, slice] | None = None) -> None:
+        """This blocks in proportion to the size, unless the `spans` of its members' values are given. See `read`."""
+        data, shape, self._spans = data.removeprefix(_BOM), protocol_at(endpoint.path).fields, spans
         try:
-            self.fields = fields = (_decode_fields if len(data) <= _LARGE else _fields_of_large)(self.data)
+            fields = msgspec.json.decode(data, type=shape) if len(data) <= _LARGE else _fields_of(data, spans, shape)
         except msgspec.ValidationError as error:
             if "$.model" in str(error):
                 raise invalid("model must be text: the name of a model.", "model") from None
             raise (not_json(error) if "$." in str(error) else invalid("The body must be a JSON object.")) from None
         except (ValueError, RecursionError) as error:
             raise not_json(error) from None
-        self.model = _required(fields.model)
-        if endpoint is RESPONSES and (fields.previous_response_id or fields.background):
-            param = "background" if fields.background else "previous_response_id"
-            raise invalid(f"{param} needs stored responses, and poold keeps none. Send the whole input.", param)
+        Body.__init__(self, data, _required(fields.model), fields)
+        fields.check()
 
-    def for_model(self, model: str) -> bytes:
-        return self.data if model == self.model else with_members(self.data, model=model)
+    @classmethod
+    async def read(cls, data: bytes, endpoint: Endpoint) -> "JsonBody":
+        if len(data) <= _HUGE:
+            return cls(data, endpoint)
+        data, scanner, spans = data.removeprefix(_BOM), MemberScanner(), dict[str, slice]()
+        try:
+            for at in range(0, len(data), _STEP):
+                spans.update(member[:2] for member in scanner.feed(data[at : at + _STEP]))
+                await asyncio.sleep(0)
+            if not scanner.is_whole:
+                raise ValueError("the object has no end")
+        except ValueError as error:
+            raise not_json(error) from None
+        return cls(data, endpoint, spans)
 
-    def with_presets(self, model: str, defaults: Preset, overrides: Preset) -> bytes:
-        fields: dict[str, Any] = members(self.data)
-        _apply(fields, defaults, always=False)
-        _apply(fields, overrides, always=True)
-        return msgspec.json.encode(fields | {"model": model})
+    def _guess_tokens(self) -> int:
+        return guess_tokens(self.data)
 
-    def fingerprint(self) -> bytes:
-        """The same for a request that is sent again."""
-        return hashlib.sha256(self.data).digest()
+    def _pieces(self, edits: Edits) -> Pieces:
+        """The values that are not edited stay byte for byte as they were."""
+        data = self.data
+        only_adds = edits.replaced and not (
+            edits.defaults or edits.overrides or self._spans or edits.model != self.model
+        )
+        if only_adds and data.endswith(b"}") and not any(b'"%b"' % name.encode() in data for name in edits.replaced):
+            return [memoryview(data)[:-1], b",", msgspec.json.encode(edits.replaced)[1:]]
+        fields: dict[str, Any] = _members(data, self._spans)
+        _apply(fields, edits.defaults, always=False)
+        _apply(fields, edits.overrides, always=True)
+        fields |= {"model": edits.model} | edits.replaced
+        return list(_encoded(fields)) if self._spans else [msgspec.json.encode(fields)]
 
 
-class RawBody(_Body):
-    """The body of a request whose path names the model."""
+def _fields_of(data: bytes, spans: Mapping[str, slice] | None, shape: type[Fields]) -> Fields:
+    """An option of absurd length is skipped, since its decoded form could take thirty times its size."""
+    members = _members(data, spans)
+    known = {name: members[name] for name in shape.__struct_fields__ if name in members}
+    views = {name: known.pop(name) for name in _views_in(shape) if name in known}
+    options = {name: value for name, value in known.items() if len(value) <= _LARGE}
+    return replace(msgspec.json.decode(msgspec.json.encode(options), type=shape), **views)
 
-    __slots__ = ()
 
-    def __init__(self, data: bytes, model: str) -> None:
-        self.data, self.model, self.fields, self._tokens = data, model, Fields(), 0
+@cache
+def _views_in(shape: type[Fields]) -> list[str]:
+    return [each.name for each in msgspec.structs.fields(shape) if each.type is Raw]
 
-    def for_model(self, model: str) -> bytes:
-        return self.data
 
-    def with_presets(self, model: str, defaults: Preset, overrides: Preset) -> bytes:
-        return self.data
+def _members(data: bytes, spans: Mapping[str, slice] | None = None) -> dict[str, Raw]:
+    if spans:
+        return {name: Raw(memoryview(data)[span]) for name, span in spans.items()}
+    try:
+        return _decode_members(data)
+    except msgspec.ValidationError:
+        raise invalid("The body must be a JSON object.") from None
+    except (ValueError, RecursionError) as error:
+        raise not_json(error) from None
 
-    def fingerprint(self) -> bytes:
-        return hashlib.sha256(self.data).digest()
+
+def _encoded(fields: Mapping[str, Any]) -> Iterator[bytes | memoryview]:
+    for place, (name, value) in enumerate(fields.items()):
+        yield b"%b%b:" % (b"," if place else b"{", msgspec.json.encode(name))
+        yield memoryview(value) if isinstance(value, Raw) else msgspec.json.encode(value)
+    yield b"}"
 
 
 def _apply(fields: dict[str, Any], preset: Preset, *, always: bool) -> None:
@@ -135,73 +189,57 @@ def _apply(fields: dict[str, Any], preset: Preset, *, always: bool) -> None:
     for name, value in preset.items():
         given = fields.get(name)
         if isinstance(value, dict) and isinstance(given, Raw) and memoryview(given)[0] == ord("{"):
-            given = members(bytes(given))
+            given = _members(bytes(given))
         if isinstance(value, dict) and isinstance(given, dict):
             _apply(table := dict(given), value, always=always)
             fields[name] = table
-        elif always or given is None or given == Raw(b"null"):
+        elif always or given is None or (isinstance(given, Raw) and bytes(memoryview(given)[:4]) == b"null"):
             fields[name] = value
 
 
-def members(data: bytes) -> dict[str, Raw]:
-    try:
-        return _decode_members(data)
-    except (ValueError, RecursionError) as error:
-        raise not_json(error) from None
-
-
-def with_members(data: bytes, **changes: object) -> bytes:
-    """The JSON object with some members set, and the values of all others byte for byte as they were."""
-    return msgspec.json.encode(members(data) | changes)
-
-
-class FormBody(_Body):
+class FormBody(Body):
     """A multipart form, whose `model` may come after a large file."""
 
-    __slots__ = ("_boundary", "_span")
+    __slots__ = ("_boundary", "_parts", "_spans")
 
     def __init__(self, data: bytes, content_type: str) -> None:
         boundary = _parameters(content_type.encode(errors="surrogateescape")).get(b"boundary")
         if not content_type.lower().startswith("multipart/form-data") or not boundary:
             raise invalid("This route takes a multipart/form-data body with the fields file and model.")
-        self.data, self._boundary, self._tokens = data, boundary, 0
-        spans = _find_fields(data, boundary)
-        streams = (span := spans.get(b"stream")) and data[span][:10].lower() in (b"true", b"1")
-        self.fields = Fields(stream=True if streams else None)
-        self._span = spans.get(b"model", slice(0, 0))
-        self.model = _required(data[self._span][:1000].decode(errors="replace"))
+        self._boundary, self._parts = boundary, _find_parts(data, boundary)
+        # Of two fields with one name, the engine reads the last.
+        self._spans = dict(self._parts)
+        stream, model = (memoryview(data)[self._spans.get(name, slice(0))][:1000] for name in (b"stream", b"model"))
+        fields = Fields(stream=bytes(stream).lower() in (b"true", b"1"))
+        super().__init__(data, _required(bytes(model).decode(errors="replace")), fields)
 
-    def for_model(self, model: str) -> bytes:
-        if model == self.model:
-            return self.data
-        return self.data[: self._span.start] + model.encode() + self.data[self._span.stop :]
-
-    def with_presets(self, model: str, defaults: Preset, overrides: Preset) -> bytes:
+    def _pieces(self, edits: Edits) -> Pieces:
         """A form's field holds text, so other values are given as JSON."""
-        data = self.for_model(model)
-        spans, added = _find_fields(data, self._boundary), b""
-        wanted = {name: value for name, value in defaults.items() if name.encode() not in spans} | overrides
-        texts = {
-            name.encode(): each.encode() if isinstance(each, str) else msgspec.json.encode(each)
-            for name, each in wanted.items()
-        }
-        for name in sorted(texts, key=lambda name: -spans.get(name, slice(0, 0)).start):
-            if span := spans.get(name):
-                data = b"".join((data[: span.start], texts[name], data[span.stop :]))
-            else:
-                head = b'Content-Disposition: form-data; name="%b"' % quote(name).encode()
-                added += b"--%b\r\n%b\r\n\r\n%b\r\n" % (self._boundary, head, texts[name])
-        first = 0 if data.startswith(b"--" + self._boundary) else data.index(b"\r\n--" + self._boundary) + 2
-        return b"".join((data[:first], added, data[first:]))
+        data, spans, delimiter = memoryview(self.data), self._spans, b"--" + self._boundary
+        wanted = {name: value for name, value in edits.defaults.items() if name.encode() not in spans}
+        first = 0 if self.data.startswith(delimiter) else self.data.index(b"\r\n" + delimiter) + 2
+        changes = []
+        for name, value in (wanted | edits.overrides | {"model": edits.model}).items():
+            text = value.encode() if isinstance(value, str) else msgspec.json.encode(value)
+            head = b'Content-Disposition: form-data; name="%b"' % quote(name).encode()
+            part = b"%b\r\n%b\r\n\r\n%b\r\n" % (delimiter, head, text)
+            changes.append((span, text) if (span := spans.get(name.encode())) else (slice(first, first), part))
+        pieces: list[bytes | memoryview] = []
+        end = 0
+        for span, text in sorted(changes, key=lambda change: change[0].start):
+            pieces += data[end : span.start], text
+            end = span.stop
+        return [*pieces, data[end:]]
 
-    def fingerprint(self) -> bytes:
+    def _lasting_pieces(self) -> Pieces:
         # A client draws a new boundary each time.
-        return hashlib.sha256(self.data.replace(self._boundary, b"")).digest()
+        data = memoryview(self.data)
+        return [piece for name, span in self._parts for piece in (name, data[span])]
 
 
-def _find_fields(data: bytes, boundary: bytes) -> dict[bytes, slice]:
-    """The position of the last field of each name, which is the one that the engine reads."""
-    found: dict[bytes, slice] = {}
+def _find_parts(data: bytes, boundary: bytes) -> list[tuple[bytes, slice]]:
+    """The name of each field, and the position of its value."""
+    found: list[tuple[bytes, slice]] = []
     delimiter = b"\r\n--" + boundary
     # The first delimiter may stand at the very start, without its line break.
     end = -2 if data.startswith(delimiter[2:]) else data.find(delimiter)
@@ -217,7 +255,7 @@ def _find_fields(data: bytes, boundary: bytes) -> dict[bytes, slice]:
             raise invalid("The multipart body is cut short, or does not use the boundary in its Content-Type.")
         end = data.find(delimiter, head_end + 2)
         if name := _name_of_part(data[start:head_end]):
-            found[name] = slice(head_end + 4, max(end, head_end + 4))
+            found.append((name, slice(head_end + 4, max(end, head_end + 4))))
     raise invalid(f"The multipart body has more than {_MAX_PARTS} parts.")
 
 

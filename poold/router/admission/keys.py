@@ -38,8 +38,7 @@ class Keyring:
             if key.expires_at is not None and key.expires_at <= time.time():
                 raise PoolError(Code.INVALID_API_KEY, "This API key has expired. Ask for a new one.")
             return key
-        if not self._table.known:
-            raise PoolError(Code.MANAGER_UNAVAILABLE, "This router has not reached a manager yet. Try again.")
+        self._table.check_known()
         # An open router accepts any text as a key, since clients must send one. A revoked poold key is still refused.
         if self._config.router.api_keys or made or secret.startswith(KEY_PREFIX):
             message = "This API key is not known." if secret else "An API key is needed."

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import time
 
 from poold.domain.access import KeySpec
 from poold.domain.errors import Code, PoolError
@@ -10,6 +9,10 @@ from poold.util.tasks import ChangeSignal
 
 # A request waits for its key's other requests only while they keep ending.
 _LONGEST_STANDSTILL_S = 30
+# The event loop's clock does not move for a shorter wait.
+_TICK_S = 0.001
+# Background work leaves this share of an allowance to its key's clients.
+_KEPT_FOR_CLIENTS = 0.5
 
 
 class _Bucket:
@@ -59,17 +62,20 @@ class Limits:
     async def wait(self, key: KeySpec, patience_s: float) -> None:
         """Wait in line until it is known whether the key has tokens left, or until waiting is not worth it."""
         assert key.tpm
-        began = time.monotonic()
+        clock = asyncio.get_running_loop().time
+        began = clock()
         bucket = self._bucket(key, b"tokens", key.tpm, began)
         async with bucket.line:
             while True:
-                bucket.refill(now := time.monotonic())
+                bucket.refill(now := clock())
                 until = min(max(began, bucket.settled_at) + _LONGEST_STANDSTILL_S, began + patience_s)
                 if not bucket.free < 1 <= bucket.left or now >= until:
                     return
-                await bucket.settled.next(min(until - now, (1 - bucket.free) * 60 / bucket.limit))
+                await bucket.settled.next(max(min(until - now, (1 - bucket.free) * 60 / bucket.limit), _TICK_S))
 
-    def admit(self, key: KeySpec, tokens: int, now: float, reserve: int = 0) -> tuple[bytes, PoolError | None]:
+    def admit(
+        self, key: KeySpec, tokens: int, now: float, reserve: int = 0, *, only_spare: bool = False
+    ) -> tuple[bytes, PoolError | None]:
         """Take one request and its prompt's tokens, and reserve more for its reply until `correct` is called.
 
         Returns the headers, and the refusal if any.
@@ -77,7 +83,11 @@ class Limits:
         requests = self._bucket(key, b"requests", key.rpm, now) if key.rpm else None
         allowance = self._bucket(key, b"tokens", key.tpm, now) if key.tpm else None
         buckets = {unit: each for unit, each in ((b"requests", requests), (b"tokens", allowance)) if each}
-        refusals = [_refusal(key, unit.decode(), bucket) for unit, bucket in buckets.items() if bucket.free < 1]
+        refusals = [
+            _refusal(key, unit.decode(), bucket, needed)
+            for unit, bucket in buckets.items()
+            if bucket.free < (needed := max(bucket.limit * _KEPT_FOR_CLIENTS, 1) if only_spare else 1)
+        ]
         if requests and not refusals:
             requests.free -= 1
         if allowance and not refusals:
@@ -113,10 +123,12 @@ class Limits:
         return bucket
 
 
-def _refusal(key: KeySpec, unit: str, bucket: _Bucket) -> PoolError:
-    wait_s = bucket.seconds_until(1)
+def _refusal(key: KeySpec, unit: str, bucket: _Bucket, needed: float) -> PoolError:
+    wait_s = bucket.seconds_until(needed)
     if wait_s:
         cause = f"has used its {bucket.limit} {unit} per minute. Try again in {math.ceil(wait_s)} s"
     else:
         cause = f"has requests in flight that may use all its {bucket.limit} {unit} per minute. Lower their max_tokens"
-    return PoolError(Code.RATE_LIMIT_EXCEEDED, f"The key {key.name!r} {cause}.", retry_after_s=wait_s or 5)
+    return PoolError(
+        Code.RATE_LIMIT_EXCEEDED, f"The key {key.name!r} {cause}.", retry_after_s=wait_s or (5 if needed == 1 else 0.5)
+    )

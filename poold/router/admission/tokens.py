@@ -1,7 +1,5 @@
 """Guesses a prompt's tokens from the bytes of its body, since the router has no tokenizer."""
 
-from contextlib import suppress
-
 _BYTES_PER_TOKEN = 4
 _MEDIA_TOKENS = 1000
 _SHORTEST_MEDIA = 1000
@@ -31,11 +29,3 @@ def guess_tokens(data: bytes) -> int:
         if at - start >= _SHORTEST_MEDIA and b" " not in data[start : start + _SHORTEST_MEDIA]:
             skipped, media = skipped + at - start, media + 1
     return min(len(data) - skipped, _MOST_TEXT) // _BYTES_PER_TOKEN + media * _MEDIA_TOKENS
-
-
-def count_in(value: object) -> int | None:
-    """Engines also take 16.0 and "16" for a number."""
-    if isinstance(value, int | float | str):
-        with suppress(ValueError, OverflowError):
-            return number if (number := int(float(value))) > 0 else None
-    return None

@@ -1,6 +1,6 @@
-"""The inference routes: they turn an HTTP request into an `InferenceRequest`, and its outcome into a reply."""
+"""The inference routes: they turn an HTTP request into a `Request` for the pipeline, and its outcome into a reply."""
 
-import time
+import asyncio
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from urllib.parse import quote
@@ -10,18 +10,20 @@ from aiohttp import web
 from poold.config.schema import RouterConfig
 from poold.domain.endpoints import UPSTREAM, Endpoint
 from poold.domain.errors import as_pool_error
-from poold.domain.inference import BodySink
 from poold.domain.wire.routes import Target
 from poold.net.server.reply import OpenReplies, Reply, header_lines
 from poold.net.server.requests import engine_headers, request_id
 from poold.net.server.route_cache import Handler
-from poold.router.admission.body import Fields, FormBody, JsonBody, RawBody
+from poold.protocols.base import Fields
+from poold.protocols.registry import protocol_at
+from poold.router.admission.body import Body, FormBody, JsonBody
 from poold.router.admission.keys import Keyring
 from poold.router.api.cors import cors_headers
 from poold.router.api.keep_alives import KeepAlives
 from poold.router.api.upstream import resolve_upstream
-from poold.router.dispatch.pipeline import Pipeline
-from poold.router.dispatch.request import InferenceRequest, Outcome, ReplyWriter, RequestHead
+from poold.router.dispatch.accounting import Accounting
+from poold.router.dispatch.request import Outcome, ReplyWriter, Request, RequestHead
+from poold.router.pipeline import Pipeline
 from poold.router.table import RouteTable
 
 # poold's own and opencode's, then those of Claude Code, Codex in two spellings, and Open WebUI.
@@ -39,10 +41,6 @@ class HttpReplyWriter(Reply, ReplyWriter):
     own_headers = b""
     """The header lines that do not depend on the instance."""
 
-    @property
-    def body_sink(self) -> BodySink:
-        return self
-
     def set_limits(self, headers: bytes) -> None:
         self.own_headers += headers
 
@@ -56,12 +54,15 @@ class InferenceRoutes:
         config: Callable[[], RouterConfig],
         keyring: Keyring,
         pipeline: Pipeline,
+        accounting: Accounting,
         replies: OpenReplies,
         table: RouteTable,
     ) -> None:
         self._config = config
         self._keyring = keyring
         self._pipeline = pipeline
+        self._accounting = accounting
+        self._now = asyncio.get_running_loop().time
         self._replies = replies
         self._table = table
         self._keep_alives = KeepAlives(lambda: config().keep_alive_s)
@@ -71,7 +72,7 @@ class InferenceRoutes:
 
     async def handle(self, endpoint: Endpoint, request: web.Request) -> web.StreamResponse:
         identifier = request_id(request)
-        writer = HttpReplyWriter(request, endpoint.dialect, self._replies)
+        writer = HttpReplyWriter(request, protocol_at(endpoint.path), self._replies)
         writer.own_headers = b"X-Request-Id: %b\r\n" % identifier.encode()
         if origins := self._config().cors_origins:
             writer.own_headers += header_lines(cors_headers(request, origins))
@@ -91,7 +92,7 @@ class InferenceRoutes:
             writer.headers = writer.own_headers
             return await writer.fail(outcome.error)
 
-    async def _dispatch_stream(self, request: InferenceRequest, writer: HttpReplyWriter) -> Outcome:
+    async def _dispatch_stream(self, request: Request, writer: HttpReplyWriter) -> Outcome:
         writer.headers = writer.own_headers
         self._keep_alives.watch(writer)
         try:
@@ -101,31 +102,32 @@ class InferenceRoutes:
 
     async def _read(
         self, request: web.Request, endpoint: Endpoint, identifier: str, writer: Reply
-    ) -> InferenceRequest | Outcome:
+    ) -> Request | Outcome:
         """A request that is refused or abandoned here never reaches dispatch, so it is accounted for here."""
-        config, began, key, line = self._config(), time.monotonic(), None, None
-        body: JsonBody | FormBody | RawBody
+        config, began, key, line = self._config(), self._now(), None, None
+        body: Body
         try:
             key = self._keyring.identify(request)
             if endpoint is UPSTREAM:
-                model, line = resolve_upstream(request, self._table, partial(self._pipeline.allows, key))
-            writer.admit(key.name, key.priority)
+                model, line = resolve_upstream(request, self._table, key)
+            ticket = writer.admit(key.name, key.priority)
             data = await writer.read_body(config.max_body_mb, config.client_stall_timeout_s)
             headers = request.headers
             if line:
-                body = RawBody(data, model)
+                body = Body(data, model)
             elif endpoint.multipart:
                 body = FormBody(data, headers.get("Content-Type", ""))
             else:
-                body = JsonBody(data, endpoint)
+                body = await JsonBody.read(data, endpoint)
         except BaseException as failure:
             outcome = Outcome(error=as_pool_error(failure, identifier) if isinstance(failure, Exception) else None)
             head = RequestHead(id=identifier, endpoint=endpoint, key=key, client=request.remote, began=began)
-            self._pipeline.accounting.record(head, outcome)
+            self._accounting.audit(head, outcome)
             if outcome.error is None:
                 raise
             return outcome
-        return InferenceRequest(
+        ticket.body = body
+        return Request(
             id=identifier,
             endpoint=endpoint,
             key=key,
@@ -135,6 +137,7 @@ class InferenceRoutes:
             headers=engine_headers(request, endpoint, identifier),
             session=_session_of(headers, body.fields),
             line=line,
+            ticket=ticket,
         )
 
 

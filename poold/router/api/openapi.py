@@ -8,10 +8,11 @@ from attrs import frozen
 import poold
 from poold.config.schema import Config, Role
 from poold.domain.access import KeySpec
-from poold.domain.endpoints import ENDPOINTS, Endpoint
+from poold.domain.endpoints import Endpoint
 from poold.domain.models.spec import ModelSpec
 from poold.domain.wire import operations as ops
 from poold.domain.wire.operations import Operation
+from poold.protocols.registry import ENDPOINTS
 from poold.router.api.schemas import Json, not_null, record_schema, schema_of
 
 _SECRETS = {"client": "apiKey", "admin": "adminKey", "manager": "clusterToken", "worker": "clusterToken"}

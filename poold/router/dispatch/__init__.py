@@ -1,1 +1,1 @@
-"""Takes a request to an instance that answers it, and accounts for it. Nothing here serves HTTP."""
+"""What the stages work with: a request and its progress, the workers, the choice among instances, and the books."""

@@ -1,30 +1,80 @@
-"""Counts each request's usage, and writes its audit entry."""
+"""Counts each request's usage, settles its reservation, and writes its audit entry."""
 
-import time
+from collections.abc import Callable
 
-from poold.domain.access import without_keys
+from msgspec.structs import replace
+
+from poold.domain.access import UsageRow, without_keys
 from poold.domain.checks import MAX_NAME_LENGTH
+from poold.domain.errors import Code, PoolError
 from poold.domain.events import AuditSink
-from poold.router.dispatch.request import InferenceRequest, Outcome, RequestHead
-from poold.router.usage import UsageMeter
+from poold.domain.inference import Answer, Usage
+from poold.domain.quotas import today
+from poold.router.budgets import Budgets
+from poold.router.dispatch.backends import Backends
+from poold.router.dispatch.progress import Progress
+from poold.router.dispatch.request import Outcome, Request, RequestHead
+from poold.util.tasks import Tasks
+
+_ASSUMED_TOKENS_PER_S = 50
+# Background work that ends with one of these may succeed later.
+_PASSING = (
+    Code.RATE_LIMIT_EXCEEDED,
+    Code.WORKER_BUSY,
+    Code.RESOURCE_INSUFFICIENT,
+    Code.ENGINE_FAILED,
+    Code.MODEL_NOT_READY,
+    Code.MANAGER_UNAVAILABLE,
+    Code.WORKER_UNAVAILABLE,
+)
+
+Count = Callable[[str, str, int, int, str | None, float], None]
+"""Takes a request's key, model, prompt and completion tokens, team and cost."""
 
 
 class Accounting:
-    def __init__(self, meter: UsageMeter, audit: AuditSink) -> None:
-        self.budgets = meter.budgets
-        self._meter = meter
+    def __init__(
+        self,
+        count: Count,
+        audit: AuditSink,
+        budgets: Budgets,
+        backends: Backends,
+        tasks: Tasks,
+        now: Callable[[], float],
+    ) -> None:
+        self._count = count
         self._audit = audit
+        self._budgets = budgets
+        self._backends = backends
+        self._tasks = tasks
+        self._now = now
 
-    def record(self, request: RequestHead, outcome: Outcome) -> None:
-        if request.key and outcome.model:
-            tokens = outcome.prompt_tokens, outcome.completion_tokens
-            cost = outcome.price.of(*tokens) if outcome.price else 0
-            self._meter.count(request.key.name, outcome.model, *tokens, request.key.team, cost)
-        self.audit(request, outcome)
+    def close(self, request: Request, progress: Progress, answer: Answer | None, error: PoolError | None) -> Outcome:
+        usage, first_byte_at = progress.usage, progress.first_byte_at
+        if answer and answer.body is not None:
+            usage, first_byte_at = request.protocol.usage_of(answer.body), self._now()
+        if answer is None or (usage is None and progress.events):
+            usage = _estimate(request, progress)
+        outcome = Outcome(
+            answer,
+            error,
+            progress.model,
+            progress.target,
+            usage.prompt_tokens if usage else 0,
+            usage.completion_tokens if usage else 0,
+            progress.queue_s,
+            progress.wake_s,
+            first_byte_at,
+            progress.failures,
+        )
+        if answer is None and progress.is_metered and _has_unseen_tokens(request, progress):
+            self._tasks.spawn(self._record_with_unseen(request, progress, outcome))
+            return outcome
+        return self._record(request, progress, outcome)
 
     def audit(self, request: RequestHead, outcome: Outcome) -> None:
         key, model, target, first_byte_at = request.key, outcome.model, outcome.target, outcome.first_byte_at
-        asked = without_keys(request.body.model[:MAX_NAME_LENGTH]) if isinstance(request, InferenceRequest) else None
+        asked = without_keys(request.body.model[:MAX_NAME_LENGTH]) if isinstance(request, Request) else None
         self._audit(
             {
                 "role": "router",
@@ -43,10 +93,67 @@ class Accounting:
                 "queue_s": outcome.queue_s and _rounded(outcome.queue_s),
                 "wake_s": outcome.wake_s and _rounded(outcome.wake_s),
                 "ttft_s": first_byte_at and _rounded(first_byte_at - request.began),
-                "duration_s": _rounded(time.monotonic() - request.began),
+                "duration_s": _rounded(self._now() - request.began),
             }
         )
 
+    def _record(self, request: Request, progress: Progress, outcome: Outcome) -> Outcome:
+        key, prompt, completion = request.key, outcome.prompt_tokens, outcome.completion_tokens
+        if progress.settle:
+            progress.settle(prompt + completion)
+        if request.background and not outcome.answer and (outcome.error is None or _may_pass(outcome.error)):
+            return replace(outcome, is_postponed=True)
+        self.audit(request, outcome)
+        if outcome.model is None:
+            return outcome
+        cost = progress.price.of(prompt, completion) if progress.price else 0
+        if not request.background:
+            self._count(key.name, outcome.model, prompt, completion, key.team, cost)
+            return outcome
+        charge = UsageRow(
+            day=today(),
+            key=key.name,
+            model=outcome.model,
+            requests=1,
+            prompt_tokens=prompt,
+            completion_tokens=completion,
+            team=key.team,
+            cost=cost,
+        )
+        if self._budgets.exist:
+            # The manager's sums reach the router only after a second.
+            charge.count_in(self._budgets.tally)
+        return replace(outcome, charge=charge)
+
+    async def _record_with_unseen(self, request: Request, progress: Progress, outcome: Outcome) -> None:
+        assert progress.target and progress.slot_since is not None
+        ran_s, measured = self._now() - progress.slot_since, None
+        try:
+            measured = await self._backends.tokens_generated(progress.target, ran_s)
+        finally:
+            tokens = round(ran_s * _ASSUMED_TOKENS_PER_S) if measured is None else measured
+            tokens = max(min(tokens, request.most_completion_tokens or tokens), outcome.completion_tokens)
+            self._record(request, progress, replace(outcome, completion_tokens=tokens))
+
+
+def _estimate(request: Request, progress: Progress) -> Usage | None:
+    """For a reply that was cut short or reported no usage. A client must not get around its limit by hanging up."""
+    if not progress.has_begun and progress.slot_since is None:
+        return None
+    usage = progress.usage or Usage(request.body.guessed_tokens, 0)
+    # The first event of a stream may already count one token.
+    return usage if usage.completion_tokens > 1 else Usage(usage.prompt_tokens, progress.events)
+
+
+def _has_unseen_tokens(request: Request, progress: Progress) -> bool:
+    """Whether the engine may have generated much that never reached the router."""
+    unseen = progress.writer.fell_behind or request.body.fields.stream is not True
+    return unseen and progress.slot_since is not None and request.endpoint.generates
+
+
+def _may_pass(error: PoolError) -> bool:
+    return error.code in _PASSING and not error.final
+
 
 def _rounded(seconds: float) -> float:
-    return int(seconds * 10_000) / 10_000
+    return round(seconds * 10_000) / 10_000

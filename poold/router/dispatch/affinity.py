@@ -10,9 +10,11 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate, islice, pairwise, takewhile
 
 from poold.domain.wire.routes import Target
-from poold.router.admission.body import Fields
+from poold.protocols.base import Fields
 
 _FIRST_MARK = 64
+# Hashing more would hold up the event loop.
+_LONGEST_PROMPT = 4 << 20
 _MARKS_IN_ALL = 400_000
 _MARKS_FOR_ONE = 50_000
 # A match is weak if it covers less than half of the prompt, that is, if it misses this many marks.
@@ -26,7 +28,9 @@ _PIECES = [slice(start, end) for start, end in pairwise([0, *_ENDS])]
 
 
 def marks_of(model: str, fields: Fields) -> list[int]:
-    prompt = b"".join((fields.system, fields.instructions, fields.messages, fields.prompt, fields.input))
+    parts = fields.prompt_parts()
+    is_huge = sum(map(len, parts)) > _LONGEST_PROMPT
+    prompt = b"".join([memoryview(each)[:_LONGEST_PROMPT] for each in parts] if is_huge else parts)
     if prompt.find(_STAMP_NAME, 0, _STAMP_WITHIN) >= 0 and (stamp := _STAMP.match(prompt)):
         prompt = prompt[stamp.end() :]
     # Combining the pieces' hashes in this way needs no Python loop.

@@ -5,18 +5,19 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-
-from attrs import define, field
+from typing import NamedTuple
 
 from poold.domain.errors import PoolError
-from poold.domain.inference import Backend, NotDelivered
+from poold.domain.inference import Answer, Backend, Call, NotDelivered, Sink
 from poold.domain.wire import operations as ops
 from poold.domain.wire.messages import CrashPardon, Nothing, TokenQuery
 from poold.domain.wire.operations import Operation, Peer, ReplyT, RequestT
 from poold.domain.wire.routes import Target
 from poold.net.client.peers import ConnectionRefused, Network, RemoteBackend
-from poold.router.dispatch.job import DispatchJob
+from poold.router.dispatch.balancer import Loads
+from poold.router.dispatch.request import Crash
 from poold.router.table import RouteTable
+from poold.util.cancel_scope import CancelScope
 from poold.util.errors import is_shortage
 from poold.util.tasks import Tasks, restart_on_error
 
@@ -30,45 +31,60 @@ _LATENCY_STEP_MS = 5
 _LATENCY_LASTS_S = 10
 
 
-@define(eq=False)
-class WorkerLink:
-    url: str
+class _Link:
+    """The `Backend` of a worker on another host."""
+
+    def __init__(self, url: str, backend: RemoteBackend) -> None:
+        self.url = url
+        self.backend = backend
+        self.exchanges: set[CancelScope[PoolError]] = set()
+        self.watched = False
+        self.silent: str | None = None
+        """Why its last probe failed."""
+
+    async def infer(self, instance: str, call: Call, sink: Sink) -> Answer:
+        scope: CancelScope[PoolError] = CancelScope()
+        self.exchanges.add(scope)
+        try:
+            with scope:
+                return await self.backend.infer(instance, call, sink)
+        finally:
+            self.exchanges.remove(scope)
+
+
+class LocalWorker(NamedTuple):
     backend: Backend
-    exchanges: set[DispatchJob] = field(factory=set)
-    watched: bool = False
-    silent: str | None = None
-    """Why its last probe failed."""
+    service: Peer
 
 
 class Backends:
     def __init__(
         self,
         table: RouteTable,
-        network: Network,
-        local: dict[str, Backend],
+        local: Mapping[str, LocalWorker],
+        network: Network | None,
         timeout_s: Callable[[], float],
         tasks: Tasks,
-        services: Mapping[str, Peer] | None = None,
     ) -> None:
-        """`local` and `services` hold the worker of this process, if there is one."""
-        self._services = services or {}
+        """`local` holds the workers of this process, by id. If there are no others, no `network` is needed."""
         self.ejected: dict[str, asyncio.TimerHandle | None] = {}
-        self.latency_ms: dict[str, int] = {}
+        self._latency_ms: dict[str, int] = {}
+        self.loads = Loads(ejected=self.ejected, latency_ms=self._latency_ms)
         self._table = table
+        self._local = local
         self._network = network
         self._timeout_s = timeout_s
         self._tasks = tasks
-        self._local = {worker_id: WorkerLink("", backend, watched=True) for worker_id, backend in local.items()}
-        self._remote: dict[str, WorkerLink] = {}
+        self._remote: dict[str, _Link] = {}
 
-    def link_to(self, worker_id: str) -> WorkerLink:
-        if link := self._local.get(worker_id):
-            return link
+    def of(self, worker_id: str) -> Backend:
+        if local := self._local.get(worker_id):
+            return local.backend
         url, link = self._table.workers.get(worker_id), self._remote.get(worker_id)
-        if url is None:
+        if url is None or self._network is None:
             raise NotDelivered(f"The worker {worker_id} has left the pool.")
         if link is None or link.url != url:
-            link = self._remote[worker_id] = WorkerLink(url, RemoteBackend(worker_id, url, self._network))
+            link = self._remote[worker_id] = _Link(url, RemoteBackend(worker_id, url, self._network))
         if link.silent:
             raise _silent(worker_id, link)
         if not link.watched:
@@ -85,8 +101,9 @@ class Backends:
         """The workers whose last probe failed, each with the cause."""
         return {worker_id: link.silent for worker_id, link in self._remote.items() if link.silent}
 
-    def pardon(self, target: Target, crash: str) -> None:
-        self._tasks.spawn(self._ask(target, ops.PARDON_CRASH, CrashPardon(alias=target.id, crash=crash)))
+    def pardon(self, crash: Crash) -> None:
+        """Tell the crash's worker not to count it against the model."""
+        self._tasks.spawn(self._ask(crash.target, ops.PARDON_CRASH, CrashPardon(alias=crash.target.id, crash=crash.id)))
 
     async def tokens_generated(self, target: Target, ran_s: float) -> int | None:
         """The worker's estimate for a request that has just ended there."""
@@ -94,19 +111,18 @@ class Backends:
         return reply.tokens if reply else None
 
     async def _ask(self, target: Target, operation: Operation[RequestT, ReplyT], request: RequestT) -> ReplyT | None:
-        """None if the worker is gone, or is too old for the operation."""
-        url = self._table.workers.get(target.worker_id)
-        worker = self._services.get(target.worker_id) or (self._network.worker(url) if url else None)
+        """None if the worker is gone."""
+        local, url = self._local.get(target.worker_id), self._table.workers.get(target.worker_id)
+        worker = local.service if local else self._network.worker(url) if url and self._network else None
         with suppress(PoolError):
             return await worker.call(operation, request) if worker else None
         return None
 
     def close(self) -> None:
         for link in self._remote.values():
-            if isinstance(link.backend, RemoteBackend):
-                link.backend.close()
+            link.backend.close()
 
-    async def _watch(self, worker_id: str, link: WorkerLink) -> None:
+    async def _watch(self, worker_id: str, link: _Link) -> None:
         try:
             await self._probe_while_in_use(worker_id, link)
         finally:
@@ -114,7 +130,7 @@ class Backends:
             self._set_silent(worker_id, link, None)
 
     @restart_on_error
-    async def _probe_while_in_use(self, worker_id: str, link: WorkerLink) -> None:
+    async def _probe_while_in_use(self, worker_id: str, link: _Link) -> None:
         """A frozen host keeps its connections open, so a worker is probed while it holds requests."""
         while self._table.workers.get(worker_id) == link.url or link.exchanges:
             failure = await self._probe(worker_id, link)
@@ -125,7 +141,8 @@ class Backends:
             if not link.exchanges and not link.silent:
                 return
 
-    async def _probe(self, worker_id: str, link: WorkerLink) -> str | None:
+    async def _probe(self, worker_id: str, link: _Link) -> str | None:
+        assert self._network
         failure = f"{link.url} has been silent for probe_timeout_s."
         # The probe is tried twice, since the first may have timed out because this process was blocked.
         for _ in range(2):
@@ -150,11 +167,11 @@ class Backends:
 
     def _note_latency(self, worker_id: str, seconds: float) -> None:
         ms = int(seconds * 1000 / _LATENCY_STEP_MS) * _LATENCY_STEP_MS
-        if worker_id not in self.latency_ms:
-            asyncio.get_running_loop().call_later(_LATENCY_LASTS_S, self.latency_ms.pop, worker_id)
-        self.latency_ms[worker_id] = min(ms, self.latency_ms.get(worker_id, ms))
+        if worker_id not in self._latency_ms:
+            asyncio.get_running_loop().call_later(_LATENCY_LASTS_S, self._latency_ms.pop, worker_id)
+        self._latency_ms[worker_id] = min(ms, self._latency_ms.get(worker_id, ms))
 
-    def _set_silent(self, worker_id: str, link: WorkerLink, silent: str | None) -> None:
+    def _set_silent(self, worker_id: str, link: _Link, silent: str | None) -> None:
         if silent == link.silent:
             return
         link.silent = silent
@@ -162,9 +179,9 @@ class Backends:
             timer.cancel()
         if silent:
             self.ejected[worker_id] = None
-            for job in link.exchanges:
-                job.writer.interrupt(_silent(worker_id, link))
+            for scope in link.exchanges:
+                scope.cancel(_silent(worker_id, link))
 
 
-def _silent(worker_id: str, link: WorkerLink) -> NotDelivered:
+def _silent(worker_id: str, link: _Link) -> NotDelivered:
     return NotDelivered(f"The worker {worker_id} does not answer. {link.silent}")

@@ -1,26 +1,61 @@
-"""The Request seam: what dispatch takes, and what it returns. None of it depends on a transport.
+"""The Request seam: what the pipeline takes, and what it returns. None of it depends on a transport.
 
-These are msgspec structs, since one of each is made for every request, and they are the cheapest frozen values.
+These are msgspec structs, since each request makes several, and they are the cheapest frozen values.
 """
 
-import time
+import math
+from collections.abc import Mapping
 
 import msgspec
+from attrs import define
 
-from poold.domain.access import KeySpec
+from poold.domain.access import KeySpec, UsageRow
 from poold.domain.admission import Ticket
-from poold.domain.endpoints import CHAT, COMPLETIONS, Endpoint
+from poold.domain.endpoints import Endpoint
 from poold.domain.errors import CLIENT_LEFT, PoolError
-from poold.domain.inference import Answer, BodySink, RequestLine, Source
-from poold.domain.quotas import Price
-from poold.domain.wire.routes import Target
-from poold.router.admission.body import FormBody, JsonBody, RawBody
-from poold.router.admission.tokens import count_in
-from poold.util.interruptible import Interruptible
+from poold.domain.inference import Answer, RequestLine, Sink
+from poold.domain.splits import Split
+from poold.domain.wire.routes import Route, Target
+from poold.protocols.base import ApiProtocol, Continuation
+from poold.protocols.decoding import count_in
+from poold.protocols.registry import protocol_at
+from poold.router.admission.body import Body, Edits
+from poold.util.cancel_scope import CancelScope
 
 BATCH_CLIENT = "batch"
 """The `client` of a batch line."""
 _LARGEST_COUNT = 1 << 30
+
+
+@define(eq=False)
+class Crash:
+    id: str
+    alias: str
+    target: Target
+    message: str
+    at: float
+    explained: bool = False
+    """A culprit has been found, so the other requests are not suspected of it."""
+
+
+class Failures(msgspec.Struct, frozen=True):
+    """The attempts of one request that failed while they had a slot, so that the request may be the cause."""
+
+    crashes: tuple[Crash, ...] = ()
+    others: int = 0
+    """The failures that no worker has reported as a crash, such as an engine's 500 or the death of a host."""
+
+
+class Background(msgspec.Struct, frozen=True):
+    """Marks work that takes only the capacity which nobody else wants, and that its caller can send again later.
+
+    So it gets one attempt, and no fallback. Where a client's request would be tried again, it is postponed.
+    """
+
+    instance: str
+    quiet_s: float
+    failures: Failures = Failures()
+    """From the outcome of its last try."""
 
 
 class RequestHead(msgspec.Struct, frozen=True, kw_only=True):
@@ -30,19 +65,13 @@ class RequestHead(msgspec.Struct, frozen=True, kw_only=True):
     endpoint: Endpoint
     key: KeySpec | None
     client: str | None = None
-    began: float = msgspec.field(default_factory=time.monotonic)
+    began: float
+    """On the event loop's clock, like every time in the pipeline."""
 
 
-class Background(msgspec.Struct, frozen=True):
-    """How a batch line is sent: once, to this instance, and only into capacity that nobody else wants."""
-
-    instance: str
-    quiet_s: float
-
-
-class InferenceRequest(RequestHead, frozen=True, kw_only=True):
+class Request(RequestHead, frozen=True, kw_only=True):
     key: KeySpec
-    body: JsonBody | FormBody | RawBody
+    body: Body
     headers: bytes = b"Content-Type: application/json\r\n"
     """The header lines for the engine."""
     session: str | None = None
@@ -50,14 +79,35 @@ class InferenceRequest(RequestHead, frozen=True, kw_only=True):
     line: RequestLine | None = None
     """Set for a request to one of the paths that its model lists."""
     background: Background | None = None
+    ticket: Ticket | None = None
+    """Counts the request against the daemon's limits, and may make it drop its body."""
+
+    # The stages set the rest, in this order, each in a copy for the stages below it.
+    model: str = ""
+    """The name to serve: that of a model or of an adapter."""
+    route: Route = Route(alias="")
+    split: Split | None = None
+    """The split that the client asked for."""
+    has_fallback: bool = False
+    """Another model can serve instead, so the request waits for no instance to come back."""
+    is_spilled: bool = False
+    """It has left its own model only because that was busy."""
+    patience_s: float = math.inf
+    """It waits for a slot for at most this long, or for `queue_timeout_s`."""
+    edits: Edits | None = None
+    continuation: Continuation | None = None
+    failed_at: Mapping[str, PoolError] | None = None
+    """The instances to pass over, with their errors."""
+    target: Target | None = None
 
     @property
-    def streams_text(self) -> bool:
-        return self.body.fields.stream is True and (self.endpoint is CHAT or self.endpoint is COMPLETIONS)
+    def protocol(self) -> ApiProtocol:
+        return protocol_at(self.line.target.partition("?")[0] if self.line else self.endpoint.path)
 
     @property
-    def guessed_prompt_tokens(self) -> int:
-        return self.body.guessed_tokens
+    def has_body(self) -> bool:
+        """Otherwise it cannot be sent again."""
+        return self.ticket is None or not self.ticket.dropped
 
     @property
     def most_completion_tokens(self) -> int | None:
@@ -65,40 +115,25 @@ class InferenceRequest(RequestHead, frozen=True, kw_only=True):
         if not self.endpoint.generates:
             return 0
         fields = self.body.fields
-        limit = (
-            count_in(fields.max_completion_tokens) or count_in(fields.max_tokens) or count_in(fields.max_output_tokens)
-        )
-        return limit and min(limit * (count_in(fields.n) or 1), _LARGEST_COUNT)
+        limit = next(filter(None, map(count_in, fields.output_limits().values())), None)
+        return limit and min(limit * fields.choices(), _LARGEST_COUNT)
 
 
-class ReplyWriter(Interruptible[PoolError]):
-    """Takes what is sent before a request has its outcome. Its `end` makes the request fail with an error.
+class ReplyWriter(Sink):
+    """The caller's end of a request. This base class discards everything, which suits one that does not stream."""
 
-    The methods are called from I/O callbacks, and must not block. This base class discards everything, which suits
-    a request that does not stream.
-    """
-
-    ticket: Ticket | None = None
-    """Counts the request against the daemon's limits. It may tell dispatch to drop the body."""
     fell_behind = False
     """The writer has had to pause its source."""
 
-    @property
-    def body_sink(self) -> BodySink | None:
-        """Where a very large reply goes. With None, the outcome holds that reply whole."""
-        return None
+    def __init__(self) -> None:
+        self.scope: CancelScope[PoolError] = CancelScope()
+        """Cancel it to make the request fail with an error."""
 
     def set_limits(self, headers: bytes) -> None:
         """Take the state of the key's limits, as header lines."""
 
     def set_target(self, target: Target) -> None:
         """The request is about to be sent to this instance."""
-
-    def attach(self, source: Source) -> None:
-        """A stream begins. A writer that falls behind pauses `source`."""
-
-    def write(self, events: bytes) -> None:
-        """Take one or more whole server-sent events."""
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -114,9 +149,11 @@ class Outcome(msgspec.Struct, frozen=True):
     queue_s: float = 0
     wake_s: float = 0
     first_byte_at: float | None = None
-    price: Price | None = None
-    was_admitted: bool = False
-    """A worker has said that the request got a slot. For a batch line it always says so."""
+    failures: Failures = Failures()
+    is_postponed: bool = False
+    """Background work is to be sent again, and has not been counted."""
+    charge: UsageRow | None = None
+    """For background work, whose caller stores it together with the result, so that a kill cannot count it twice."""
 
     @property
     def status(self) -> int:

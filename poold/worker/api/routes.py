@@ -8,7 +8,7 @@ from functools import partial
 from aiohttp import web
 
 from poold.config.schema import Role
-from poold.domain.endpoints import ENDPOINTS, UPSTREAM, Endpoint
+from poold.domain.endpoints import UPSTREAM, Endpoint
 from poold.domain.errors import Code, PoolError, as_pool_error, invalid
 from poold.domain.events import AuditSink
 from poold.domain.inference import Backend, Call, RequestLine, Source
@@ -28,6 +28,7 @@ from poold.net.server.guard import cluster_guard
 from poold.net.server.reply import OpenReplies, Reply
 from poold.net.server.requests import engine_headers, given_request_id, request_id
 from poold.net.server.route_cache import Handler
+from poold.protocols.registry import ENDPOINTS, protocol_at
 from poold.worker.api.service import WorkerService
 from poold.worker.worker import Worker
 
@@ -81,7 +82,7 @@ async def _proxy(
     settings, headers = worker.config.router, request.headers
     if traffic.refusing:
         raise PoolError(Code.WORKER_UNAVAILABLE, f"{worker.config.node.id} is stopping.")
-    reply = _ProxyReply(request, endpoint.dialect, traffic)
+    reply = _ProxyReply(request, protocol_at(endpoint.path), traffic)
     with reply:
         try:
             key, priority = headers.get(KEY_HEADER, ""), int(_number(headers.get(PRIORITY_HEADER), 0))
@@ -94,14 +95,14 @@ async def _proxy(
                 priority,
                 _number(headers.get(PATIENCE_HEADER), settings.queue_timeout_s),
                 ticket,
-                reply,
                 METERED_HEADER in headers,
                 _line_in(headers.get(LINE_HEADER, "")) if endpoint is UPSTREAM else None,
             )
             if BACKGROUND_HEADER in headers:
                 call.quiet_s = _number(headers[BACKGROUND_HEADER], 0)
-            ticket.on_drop = call.drop_body
-            answer = await reply.attempt(backend.infer(instance, call, reply))
+            ticket.body = call
+            with reply.scope:
+                answer = await backend.infer(instance, call, reply)
         except Exception as error:
             return await reply.fail(as_pool_error(error, given_request_id(request)))
         return await reply.send(answer)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from poold.domain.errors import Code, PoolError
 from poold.util.tasks import ChangeSignal
-from poold.worker.serving.lease import Lease, LeaseClass
+from poold.worker.serving.lease import Lease
 
 
 class BatchSlots:
@@ -26,7 +26,7 @@ class BatchSlots:
         return bool(self.running or self.queue)
 
     async def acquire(self, key: str, quiet_s: float, now: float) -> Lease:
-        lease, self.quiet_s = Lease(self, LeaseClass.BACKGROUND, key, 0, now), quiet_s
+        lease, self.quiet_s = Lease(self, key, 0, now), quiet_s
         lease.waiter = granted = asyncio.get_running_loop().create_future()
         self.queue[lease] = None
         self.admit()
@@ -62,7 +62,7 @@ class BatchSlots:
         if lease in self.running:
             del self.running[lease]
             self._revoked.add(lease)
-            lease.end(error)
+            lease.cancel(error)
         elif lease in self.queue:
             del self.queue[lease]
             if not lease.waiter.cancelled():

@@ -1,18 +1,10 @@
 """The Lease seam: one request's claim on an instance, from its place in the queue to the end of its reply."""
 
-from enum import Enum, auto
 from typing import Protocol
 
 from poold.domain.admission import Ticket
 from poold.domain.errors import PoolError
-from poold.util.interruptible import Interruptible
-
-
-class LeaseClass(Enum):
-    INTERACTIVE = auto()
-    """A client waits for the reply. The lease takes a slot, and counts as use of the model."""
-    BACKGROUND = auto()
-    """A probe, which takes no slot and holds off a sleep, or a batch line, which borrows a slot and gives way."""
+from poold.util.cancel_scope import CancelScope
 
 
 class Waiter(Protocol):
@@ -33,15 +25,14 @@ class LeaseIssuer(Protocol):
     def revoke(self, lease: "Lease", error: PoolError, /) -> None: ...
 
 
-class Lease(Interruptible[PoolError]):
-    """The holder does its work inside `attempt`, so that `revoke` can stop it, and then calls `release`."""
+class Lease(CancelScope[PoolError]):
+    """The holder does its work inside `with lease:`, so that `revoke` can stop it, and then calls `release`."""
 
     waiter: Waiter
     """Set if the lease has been queued."""
     ticket: Ticket | None = None
 
-    def __init__(self, issuer: LeaseIssuer, kind: LeaseClass, key: str, priority: int, since: float) -> None:
-        self.kind = kind
+    def __init__(self, issuer: LeaseIssuer, key: str, priority: int, since: float) -> None:
         self.key = key
         self.priority = priority
         self.since = since

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from poold.domain.errors import Code, PoolError
 from poold.worker.serving.batch_slots import BatchSlots
-from poold.worker.serving.lease import Lease, LeaseClass, Waiter
+from poold.worker.serving.lease import Lease, Waiter
 
 # Batch lines leave one in so many slots free, and take only one in so many of a model that clients use.
 _KEPT_FREE = 16
@@ -102,7 +102,7 @@ class Slots:
 
     def new_lease(self, key: str = "", priority: int = 0) -> Lease:
         """An interactive lease, which holds nothing until it is acquired."""
-        return Lease(self, LeaseClass.INTERACTIVE, key, priority, self._now())
+        return Lease(self, key, priority, self._now())
 
     def try_acquire(self, lease: Lease) -> bool:
         if self._open and len(self.held) < self._capacity:
@@ -121,7 +121,7 @@ class Slots:
             raise
 
     def acquire_background(self) -> Lease:
-        lease = Lease(self, LeaseClass.BACKGROUND, "", 0, self._now())
+        lease = Lease(self, "", 0, self._now())
         self.background.add(lease)
         return lease
 
@@ -163,7 +163,7 @@ class Slots:
         if lease in self._queue.by_age:
             self._refuse(lease, error)
         else:
-            lease.end(error)
+            lease.cancel(error)
 
     def refuse_all(self, error: PoolError) -> None:
         for lease in list(self._queue):

@@ -2,14 +2,14 @@
 
 import json
 import time
+from collections.abc import Sequence
 
 from attrs import frozen
 
 from poold.domain.endpoints import COMPLETIONS
 from poold.domain.errors import Code, PoolError
-from poold.domain.inference import Call, Source
+from poold.domain.inference import Call, Event, Sink
 from poold.domain.wire.verification import CheckResult
-from poold.net import sse
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.lifecycle import Phase
 from poold.worker.supervisor import Supervisor
@@ -27,9 +27,7 @@ class _Generated:
     seconds: float
 
 
-class _Collector:
-    """A `Sink`."""
-
+class _Collector(Sink):
     def __init__(self, instance: Instance, *, pausing: bool) -> None:
         self.pieces: list[str] = []
         self.pause_at: int | None = None
@@ -37,16 +35,7 @@ class _Collector:
         self._pausing = pausing
         self._awake_since = instance.awake_since
 
-    def queued(self) -> None:
-        pass
-
-    def admitted(self, queue_s: float, wake_s: float) -> None:
-        pass
-
-    def attach(self, source: Source) -> None:
-        pass
-
-    def write(self, events: bytes) -> None:
+    def write(self, events: Sequence[Event]) -> None:
         instance = self._instance
         if self._pausing:
             self._pausing = False
@@ -54,8 +43,7 @@ class _Collector:
         has_slept = instance.phase is Phase.WAKING or instance.awake_since != self._awake_since
         if has_slept and self.pause_at is None:
             self.pause_at = len(self.pieces)
-        for event in sse.split(events):
-            self.pieces += [choice.get("text") or "" for choice in sse.payload(event).get("choices", ())]
+        self.pieces += [event.text for event in events if event.text]
 
 
 async def try_pause(supervisor: Supervisor, instance: Instance) -> tuple[CheckResult, str]:

@@ -8,7 +8,7 @@ import openai
 import pytest
 from yarl import URL
 
-from poold.domain.endpoints import ENDPOINTS
+from poold.protocols.registry import ENDPOINTS
 from tests.support.pool import say
 
 ANY_JSON = {"input": "a b", "prompt": "a b", "messages": say("a b"), "max_tokens": 2, "tokens": [1], "texts": ["a"]}

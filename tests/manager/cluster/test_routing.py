@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from poold.domain.wire import operations as ops
 from poold.domain.wire.routes import Readiness, Route, Target
 from poold.manager.cluster.routing import RouteFeed
-from poold.router.table import RouteTable
+from poold.router.table import RouteFollower, RouteTable
 
 
 def route(alias, *workers):
@@ -20,7 +20,7 @@ def route(alias, *workers):
 def following(feed):
     manager = ops.Service()
     manager.on(ops.WATCH_ROUTES, feed.since)
-    return manager, RouteTable(manager, None, Path("unsaved"))
+    return manager, RouteFollower(RouteTable(), manager, None, Path("unsaved"))
 
 
 changes = st.tuples(st.sampled_from("abc"), st.none() | st.sets(st.sampled_from("xyz")), st.booleans())
@@ -32,13 +32,13 @@ def test_a_router_that_catches_up_at_any_moments_has_the_managers_table(history)
     async def play():
         feed, truth = RouteFeed(), {}
         feed.settle()
-        _, table = following(feed)
+        _, follower = following(feed)
         for alias, workers, looks in history:
             truth[alias] = None if workers is None else route(alias, *sorted(workers))
             feed.set_route(alias, truth[alias])
             if looks:
-                await table.sync()
-                assert table.routes == {name: each for name, each in truth.items() if each}
+                await follower.sync()
+                assert follower.table.routes == {name: each for name, each in truth.items() if each}
 
     asyncio.run(play())
 
@@ -47,19 +47,19 @@ async def test_a_new_managers_table_takes_away_nothing_that_it_has_yet_to_hear_o
     old, new = RouteFeed(), RouteFeed()
     old.set_workers({"x": "url-x", "y": "url-y"})
     old.set_route("m", route("m", "x", "y"))
-    manager, table = following(old)
-    await table.sync()
+    manager, follower = following(old)
+    await follower.sync()
 
     manager.on(ops.WATCH_ROUTES, new.since)
     new.set_route("m", route("m"))
-    await table.sync()
-    assert table.routes["m"] == route("m", "x", "y")
+    await follower.sync()
+    assert follower.table.routes["m"] == route("m", "x", "y")
 
     new.set_workers({"x": "url-x"})
     new.set_route("m", route("m", "x"))
-    await table.sync()
-    assert (table.routes["m"], table.workers["y"]) == (route("m", "x", "y"), "url-y")
+    await follower.sync()
+    assert (follower.table.routes["m"], follower.table.workers["y"]) == (route("m", "x", "y"), "url-y")
 
     new.settle()
-    await table.sync()
-    assert (table.routes["m"], table.workers) == (route("m", "x"), {"x": "url-x"})
+    await follower.sync()
+    assert (follower.table.routes["m"], follower.table.workers) == (route("m", "x"), {"x": "url-x"})

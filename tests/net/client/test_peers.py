@@ -20,7 +20,7 @@ async def leaderless(_):
 
 
 async def deposed_midway(_):
-    return error_reply(PoolError(Code.MANAGER_UNAVAILABLE, f"No manager leads. {IN_DOUBT}"))
+    return error_reply(PoolError(Code.MANAGER_UNAVAILABLE, f"No manager leads. {IN_DOUBT}", in_doubt=True))
 
 
 async def dying(request):

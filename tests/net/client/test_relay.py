@@ -1,7 +1,6 @@
 """The relay against servers that misbehave, byte by byte."""
 
 import asyncio
-import itertools
 import select
 import socket
 
@@ -10,10 +9,10 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from poold.domain.endpoints import CHAT
-from poold.domain.inference import Call, NotDelivered, UpstreamFailed
-from poold.net import sse
+from poold.domain.inference import Call, NotDelivered, Sink, UpstreamFailed
 from poold.net.client.relay import relay
 from poold.net.client.upstream import Upstream
+from poold.protocols import sse
 from tests.support.waiting import free_port, until
 
 CALL = Call(CHAT, b"{}", b"")
@@ -27,7 +26,7 @@ def chunks(*pieces):
     return b"".join(b"%x\r\n%b\r\n" % (len(piece), piece) for piece in pieces)
 
 
-class Sink:
+class Kept(Sink):
     def __init__(self):
         self.written = b""
 
@@ -35,7 +34,7 @@ class Sink:
         self.source = source
 
     def write(self, events):
-        self.written += events
+        self.written += b"".join(event.data for event in events)
 
 
 @pytest.fixture
@@ -65,9 +64,9 @@ async def upstream_that():
 
 async def test_a_connection_is_reused_and_a_request_that_was_read_on_it_is_not_sent_again(upstream_that):
     upstream = await upstream_that([OK, OK, CLOSE], [OK])
-    assert [(await relay(upstream, CALL, Sink())).body for _ in range(2)] == [b"ok"] * 2
+    assert [(await relay(upstream, CALL, Kept())).body for _ in range(2)] == [b"ok"] * 2
     with pytest.raises(UpstreamFailed):
-        await relay(upstream, CALL, Sink())
+        await relay(upstream, CALL, Kept())
 
 
 @pytest.mark.parametrize("family", ["tcp", "unix"])
@@ -92,9 +91,9 @@ async def test_a_connection_that_was_closed_just_as_it_was_reused_is_replaced(fa
             # Nothing is awaited in between, so the event loop cannot notice the close first.
             if closes == "before the request":
                 first.close()
-            return await relay(upstream, CALL, Sink())
+            return await relay(upstream, CALL, Kept())
 
-        first = await answer(asyncio.create_task(relay(upstream, CALL, Sink())))
+        first = await answer(asyncio.create_task(relay(upstream, CALL, Kept())))
         reusing = asyncio.create_task(reuse())
         await until(lambda: first.fileno() < 0 or select.select([first], [], [], 0)[0])
         first.close()
@@ -103,18 +102,18 @@ async def test_a_connection_that_was_closed_just_as_it_was_reused_is_replaced(fa
 
 
 async def test_a_paused_connection_is_not_reused(upstream_that):
-    class Pausing(Sink):
+    class Pausing(Kept):
         def write(self, events):
             self.source.pause()
 
     upstream = await upstream_that([STREAM + chunks(sse.DONE, b""), b"must not be asked"], [OK])
     await relay(upstream, CALL, Pausing())
-    assert (await relay(upstream, CALL, Sink())).body == b"ok"
+    assert (await relay(upstream, CALL, Kept())).body == b"ok"
 
 
 async def test_a_reply_that_ends_with_its_connection_is_whole(upstream_that):
     upstream = await upstream_that([b"HTTP/1.0 200 OK\r\n\r\nall of it"])
-    assert (await relay(upstream, CALL, Sink())).body == b"all of it"
+    assert (await relay(upstream, CALL, Kept())).body == b"all of it"
 
 
 @pytest.mark.parametrize(
@@ -132,21 +131,21 @@ async def test_a_reply_that_ends_with_its_connection_is_whole(upstream_that):
     ids=["silence", "garbage", "short", "500", "half an event", "no last event", "error event", "abort"],
 )
 async def test_every_failure_is_broken_and_only_whole_good_events_get_through(upstream_that, reply, written):
-    sink = Sink()
+    sink = Kept()
     with pytest.raises(UpstreamFailed):
         await relay(await upstream_that([reply]), CALL, sink)
     assert sink.written == written
 
 
 async def test_an_error_event_that_blames_the_request_passes_through(upstream_that):
-    events, sink = b'data: {"error": {"message": "too long", "code": 400}}\n\n' + sse.DONE, Sink()
+    events, sink = b'data: {"error": {"message": "too long", "code": 400}}\n\n' + sse.DONE, Kept()
     await relay(await upstream_that([STREAM + chunks(events, b"")]), CALL, sink)
     assert sink.written == events
 
 
 async def test_a_request_that_a_dying_server_never_read_was_not_delivered():
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        relaying = asyncio.create_task(relay(Upstream("the worker", *listener.getsockname()), CALL, Sink()))
+        relaying = asyncio.create_task(relay(Upstream("the worker", *listener.getsockname()), CALL, Kept()))
         await until(lambda: select.select([listener], [], [], 0)[0])
         with listener.accept()[0] as unread:
             await until(lambda: select.select([unread], [], [], 0)[0])
@@ -156,7 +155,7 @@ async def test_a_request_that_a_dying_server_never_read_was_not_delivered():
 
 async def test_a_refused_connection_was_not_delivered():
     with pytest.raises(NotDelivered):
-        await relay(Upstream("the engine", "127.0.0.1", free_port()), CALL, Sink())
+        await relay(Upstream("the engine", "127.0.0.1", free_port()), CALL, Kept())
 
 
 lines = st.binary(min_size=1, max_size=12).map(lambda data: b"data: " + data.translate(None, b"\r\n"))
@@ -169,44 +168,10 @@ events = st.tuples(st.lists(lines, min_size=1, max_size=3), st.sampled_from([b"\
 @settings(max_examples=300, database=None, deadline=None)
 @given(st.lists(events, max_size=6), st.lists(st.integers(1, 30), min_size=1))
 def test_however_a_stream_is_cut_each_event_comes_whole_and_at_once(sent, sizes):
-    data, framer, passed, fed = b"".join(sent), sse.Framer(), b"", 0
+    data, framer, passed, fed = b"".join(sent), sse.Framer(), [], 0
     ends = [len(b"".join(sent[:count])) for count in range(len(sent) + 1)]
     for size in (*sizes, len(data)):
         passed += framer.feed(data[fed : fed + size])
         fed += size
-        assert passed == data[: max(end for end in ends if end <= fed)]
-    assert list(sse.split(passed)) == sent
-
-
-def _event(content=b"a", finish=b"null", more=b""):
-    return b'data: {"choices":[{"delta":{"content":"%b"},"finish_reason":%b}]%b}\n\n' % (content, finish, more)
-
-
-class _Scripted:
-    """An upstream whose stream arrives in exactly these reads."""
-
-    name, host_header, is_peer = "the engine", b"engine", True
-
-    def __init__(self, reads):
-        self._reads = reads
-
-    async def send(self, exchange):
-        exchange.on_head(200, {b"content-type": b"text/event-stream"}, None)
-        for data in self._reads:
-            exchange.on_data(data)
-
-
-@given(st.data())
-@settings(derandomize=True, deadline=None)
-def test_the_short_way_for_tokens_takes_only_whole_plain_events_however_they_arrive(data):
-    plain = [_event(), _event(b"\\n\\n"), _event(b'\\"finish_reason\\":null')]
-    other = [_event(finish=b'"stop"'), _event(more=b',"usage":{"prompt_tokens":1}'), b": keep-alive\n\n"]
-    events = [*plain[:2], *data.draw(st.lists(st.sampled_from(plain * 2 + other), max_size=12)), sse.DONE]
-    whole, ends = b"".join(events), list(itertools.accumulate(map(len, events)))
-    joined = data.draw(st.sets(st.sampled_from(ends[2:-1] or [0])))
-    cuts = sorted({0, *(set(ends) - joined), *data.draw(st.sets(st.integers(ends[1], len(whole)), max_size=4))})
-    sink, tokens = Sink(), []
-    sink.write_token = lambda event: (tokens.append(event), sink.write(event))
-    asyncio.run(relay(_Scripted([whole[start:end] for start, end in itertools.pairwise(cuts)]), CALL, sink))
-    assert sink.written == whole
-    assert tokens and set(tokens) <= set(plain)
+        assert b"".join(passed) == data[: max(end for end in ends if end <= fed)]
+    assert passed == sent

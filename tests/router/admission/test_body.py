@@ -1,5 +1,6 @@
 """Finding the model in a body, which must be the one that the engine will find."""
 
+import asyncio
 import email.policy
 import json
 from contextlib import suppress
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 from poold.domain.endpoints import CHAT
 from poold.domain.errors import PoolError
-from poold.router.admission.body import FormBody, JsonBody
+from poold.router.admission.body import Edits, FormBody, JsonBody
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=80)
 
@@ -36,6 +37,10 @@ names = st.sampled_from(["m", "org/name:v1", "modèle"])
 models = st.tuples(st.sampled_from(MODEL_HEADS), names.map(str.encode))
 
 
+def edited(body, model):
+    return asyncio.run(body.edited(Edits(model)))
+
+
 def form(parts, preamble=b""):
     return preamble + b"".join(b"--%b\r\n%b\r\n\r\n%b\r\n" % (BOUNDARY, *part) for part in parts) + b"--x-edge--\r\n"
 
@@ -54,8 +59,8 @@ def test_the_last_model_field_is_found_wherever_it_stands_and_only_it_is_replace
     body = form([*before, *fields, *after], preamble)
     peeked = FormBody(body, CONTENT_TYPE)
     assert peeked.model == fields[-1][1].decode() == model_by_another_parser(body)
-    assert peeked.for_model(peeked.model) is body
-    assert peeked.for_model("new") == form([*before, *fields[:-1], (fields[-1][0], b"new"), *after], preamble)
+    assert edited(peeked, peeked.model) == body
+    assert edited(peeked, "new") == form([*before, *fields[:-1], (fields[-1][0], b"new"), *after], preamble)
 
 
 @seeded
@@ -102,7 +107,7 @@ def test_a_form_that_parsers_would_read_differently_or_slowly_is_refused(parts, 
 
 def test_a_new_model_leaves_the_other_values_byte_for_byte():
     values = rb'"big":123456789012345678901234567890,"x":1.50e0,"nested":{ "model" : "\u00e9" }'
-    assert JsonBody(b'{"model":"a",%b}' % values, CHAT).for_model("b") == b'{"model":"b",%b}' % values
+    assert edited(JsonBody(b'{"model":"a",%b}' % values, CHAT), "b") == b'{"model":"b",%b}' % values
 
 
 @seeded
@@ -122,3 +127,28 @@ def test_a_part_with_too_many_headers_is_refused_for_that():
     body = b"--b\r\nX-Long: " + b"x" * 4200 + b"\r\n\r\nm\r\n--b--\r\n"
     with pytest.raises(PoolError, match="more than 4096 bytes of headers"):
         FormBody(body, "multipart/form-data; boundary=b")
+
+
+async def turns_during(work):
+    """The work's result, and how often the event loop came round meanwhile."""
+    task, turns = asyncio.create_task(work), 0
+    while not task.done():
+        await asyncio.sleep(0)
+        turns += 1
+    return task.result(), turns
+
+
+@pytest.mark.parametrize(
+    "filler", [b'"%b"' % (rb"x\"\\" * 2_000_000), b"[%b1]" % (b'{"model":[]},' * 800_000)], ids=["text", "tables"]
+)
+async def test_a_huge_body_is_read_and_edited_in_steps_and_as_a_small_one_is(filler):
+    data = b'{"model": "first", "messages": %b, "mod\\u0065l": "m", "stream": true, "seed": null }\n' % filler
+    body, turns = await turns_during(JsonBody.read(data, CHAT))
+    assert (body.model, body.fields.stream, bytes(body.fields.messages)) == ("m", True, filler)
+    sent, more_turns = await turns_during(body.edited(Edits("new", {"seed": 1}, {}, {"stream_options": {}})))
+    assert sent == b'{"model":"new","messages":%b,"stream":true,"seed":1,"stream_options":{}}' % filler
+    assert min(turns, more_turns) > len(data) >> 18
+
+    for damaged in (data[:-3], data + b"{}", b"[%b]" % data):
+        with pytest.raises(PoolError, match="not valid JSON"):
+            await JsonBody.read(damaged, CHAT)

@@ -2,7 +2,6 @@ from contextlib import closing
 
 from poold.domain.errors import Code, PoolError
 from poold.domain.models.instance import Level
-from poold.worker.serving.lease import LeaseClass
 from tests.support.virtual import VirtualHost
 
 
@@ -14,7 +13,7 @@ def test_a_revoked_lease_ends_its_request_and_passes_the_slot_on():
         endless, behind = host.request("m", 9999, key="greedy", priority=3), host.request("m")
         host.advance(5)
         [lease] = slots.held
-        assert (lease.kind, lease.key, lease.priority, lease.since) == (LeaseClass.INTERACTIVE, "greedy", 3, began)
+        assert (lease.key, lease.priority, lease.since) == ("greedy", 3, began)
 
         error = PoolError(Code.WORKER_BUSY, "Make way.")
         host.do(lambda: lease.revoke(error))

@@ -9,7 +9,7 @@ from poold.domain.access import KeySpec
 from poold.domain.endpoints import CHAT
 from poold.domain.errors import Code
 from poold.router.admission.body import JsonBody
-from poold.router.dispatch.request import InferenceRequest, ReplyWriter
+from poold.router.dispatch.request import ReplyWriter, Request
 from tests.support.inprocess import running_here
 from tests.support.pool import say
 from tests.support.waiting import until
@@ -19,12 +19,14 @@ class Collected(ReplyWriter):
     events = b""
 
     def write(self, events):
-        self.events += events
+        self.events += b"".join(event.data for event in events)
 
 
 def request(name, model="m", key=None, **fields):
     body = JsonBody(json.dumps({"model": model, "messages": say("Hello"), "max_tokens": 5, **fields}).encode(), CHAT)
-    return InferenceRequest(id=name, endpoint=CHAT, key=key or KeySpec(name="job"), body=body)
+    return Request(
+        id=name, endpoint=CHAT, key=key or KeySpec(name="job"), body=body, began=asyncio.get_running_loop().time()
+    )
 
 
 def audited(node):

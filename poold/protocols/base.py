@@ -1,0 +1,172 @@
+"""The Protocol seam: all that poold knows about one API."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+import msgspec
+
+from poold.domain.endpoints import Endpoint
+from poold.domain.errors import crash_in, invalid
+from poold.domain.inference import Event, UpstreamFailed, Usage
+from poold.domain.overflow import Overflow
+from poold.protocols import sse
+from poold.protocols.decoding import object_in
+
+Json = dict[str, Any]
+Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)] | None
+
+
+class Fields(msgspec.Struct, gc=False):
+    """The members of a request that poold reads. A `Raw` is a view into the body, so a prompt is never decoded.
+
+    The others have the type `Any`, since it is for the engine to refuse a wrong one.
+    """
+
+    model: str | None = None
+    stream: Any = None
+    user: Any = None
+    prompt_cache_key: Any = None
+
+    def check(self) -> None:
+        """Raise `PoolError` for a request that poold cannot serve."""
+
+    def prompt_parts(self) -> tuple[msgspec.Raw, ...]:
+        """In the order in which the engine reads them."""
+        return ()
+
+    def output_limits(self) -> Json:
+        """Every member that can limit the output, by its name. The first that is given holds."""
+        return {}
+
+    def choices(self) -> int:
+        return 1
+
+
+class Envelope(msgspec.Struct, gc=False):
+    """The members by which an event of any API reports an error."""
+
+    type: Any = None
+    error: Any = None
+
+
+class Sent(NamedTuple):
+    """What the client of a broken stream has got."""
+
+    first: Event
+    text: str
+    is_finished: bool
+    is_counted: bool
+
+
+class Continuation(ABC):
+    """The rest of a broken stream."""
+
+    @abstractmethod
+    async def request(self, count_tokens: Callable[[Json], Awaitable[int]]) -> bytes | None:
+        """The body that asks for it, or None if nothing is left to generate."""
+
+    @abstractmethod
+    def splice(self, event: bytes) -> bytes:
+        """An event of the new stream, as it must be in the first. It is empty if the client has had it already."""
+
+    @abstractmethod
+    def ending(self) -> list[bytes]:
+        """The events that stand for the new stream if there is none."""
+
+
+class ApiProtocol(ABC):
+    endpoints: ClassVar[tuple[Endpoint, ...]]
+    """Never list a path that can change an engine's state, since every client with a key can call it."""
+    fields: ClassVar[type[Fields]] = Fields
+    keep_alive: ClassVar[bytes] = b": keep-alive\n\n"
+    """An event that every client skips."""
+    usage_members: ClassVar[tuple[str, ...]] = ("usage",)
+    """The only members of a reply that `usage_of` needs."""
+    fits_by_default: ClassVar[bool] = False
+    """The value of `fit_max_tokens` for a model that does not set it."""
+    rewords_by_default: ClassVar[bool] = False
+    """Such a model's refusal of a prompt that is too long goes through `too_long`."""
+
+    @abstractmethod
+    def read_event(self, event: bytes) -> Event:
+        """It must take any bytes."""
+
+    @abstractmethod
+    def usage_of(self, reply: bytes) -> Usage | None:
+        """For a reply that is not streamed."""
+
+    @abstractmethod
+    def error_events(self, reply: Json) -> bytes:
+        """The events that end a stream with an error, such that the official clients raise. See `PoolError.as_json`."""
+
+    def error_body(self, reply: Json) -> Json:
+        """The same for a reply that has not begun."""
+        return reply
+
+    def refusal_events(self, status: int, body: bytes) -> bytes:
+        """The same for an engine's unstreamed reply. Its own words are kept, since clients act on some of them."""
+        match object_in(body):
+            case {"error": {"message": _} as error}:
+                return self.error_events({"error": error})
+        said = body[:1000].decode(errors="replace")
+        return self.error_events(invalid(f"The engine answered {status}: {said}").as_json())
+
+    def too_long(self, refusal: bytes, overflow: Overflow) -> bytes:
+        """An engine's refusal, with the words or the code at which this API's agents shorten their history."""
+        reply = object_in(refusal)
+        error = self._error_for_overflow(reply.get("error", reply), overflow)
+        return json.dumps(self.error_body(reply | {"error": error})).encode()
+
+    def _error_for_overflow(self, error: Json, overflow: Overflow) -> Json:
+        return error | {"code": "context_length_exceeded"}
+
+    def key_headers(self, key: bytes) -> bytes:
+        """The header lines that present a key to a remote service."""
+        return b"Authorization: Bearer %b\r\n" % key
+
+    def ask_for_usage(self, endpoint: Endpoint, fields: Fields) -> Json:
+        """The members to set in a request whose stream would report no usage."""
+        return {}
+
+    def without_usage(self, finish: bytes, usage: bytes) -> bytes:
+        """The event that finished a choice, as it would have been had the usage event after it not been asked for."""
+        return finish
+
+    def can_continue(self, endpoint: Endpoint) -> bool:
+        """Whether `continuation` may succeed, so that it is worth keeping a stream's text."""
+        return False
+
+    def continuation(self, endpoint: Endpoint, request: bytes, sent: Sent) -> Continuation | None:
+        """None if the stream cannot be continued soundly."""
+        return None
+
+
+def error_event(event: bytes) -> Event:
+    """For an event whose `Envelope` reports an error. One that blames the request is the stream's proper end."""
+    value = object_in(sse.data_of(event))
+    error = value.get("error") or value
+    code = error.get("code") if isinstance(error, dict) else None
+    if isinstance(code, int) and 400 <= code < 500:
+        return Event(event, is_last=True)
+    failure = UpstreamFailed(_message_of(error))
+    failure.crash = crash_in(value)
+    return Event(event, failure=failure)
+
+
+def other_event(event: bytes) -> Event:
+    """For an event of no known shape. Servers end streams of every API with `[DONE]`."""
+    data = sse.data_of(event).strip()
+    return Event(event, "" if data in (b"", b"[DONE]") else None, is_last=data == b"[DONE]")
+
+
+def message_in(reply: bytes) -> str:
+    """The words of an error, in the shape of any API or of none."""
+    value = object_in(reply)
+    return _message_of(value.get("error", value)) if value else reply[:500].decode(errors="replace")
+
+
+def _message_of(error: object) -> str:
+    message = str(error.get("message", error) if isinstance(error, dict) else error)
+    return message[:1000].encode(errors="replace").decode()

@@ -1,0 +1,43 @@
+"""Typed decoding of what engines send."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import msgspec
+
+ShapeT = TypeVar("ShapeT", bound=msgspec.Struct)
+
+
+def decoder_for(shape: type[ShapeT]) -> Callable[[bytes], ShapeT]:
+    """It never fails. A member that does not fit its type gets its default, and the others are still read."""
+    strictly, types = msgspec.json.Decoder(shape).decode, {at.name: at.type for at in msgspec.structs.fields(shape)}
+
+    def decode(data: bytes) -> ShapeT:
+        try:
+            return strictly(data)
+        except (ValueError, RecursionError):
+            members, fitting = object_in(data), {}
+        for name in types.keys() & members.keys():
+            with suppress(msgspec.ValidationError):
+                fitting[name] = msgspec.convert(members[name], types[name], strict=False)
+        return shape(**fitting)
+
+    return decode
+
+
+def object_in(data: bytes) -> dict[str, Any]:
+    """Empty if the data is no JSON object. Engines also send NaN and halves of characters, which this takes."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(data.decode(errors="replace")), dict):
+            return value
+    return {}
+
+
+def count_in(value: object) -> int | None:
+    """Engines also take 16.0 and "16" for a number."""
+    if isinstance(value, int | float | str):
+        with suppress(ValueError, OverflowError):
+            return number if (number := int(float(value))) > 0 else None
+    return None

@@ -1,0 +1,75 @@
+"""OpenAI's Responses API."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from poold.domain.endpoints import RESPONSES
+from poold.domain.errors import invalid
+from poold.domain.inference import Event, Usage
+from poold.protocols import sse
+from poold.protocols.base import ApiProtocol, Count, Envelope, Fields, Json, error_event, other_event
+from poold.protocols.decoding import decoder_for
+
+_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+
+
+class _Fields(Fields, gc=False):
+    instructions: Raw = Raw()
+    input: Raw = Raw()
+    max_output_tokens: Any = None
+    previous_response_id: Any = None
+    background: Any = None
+
+    def check(self) -> None:
+        if self.previous_response_id or self.background:
+            param = "background" if self.background else "previous_response_id"
+            raise invalid(f"{param} needs stored responses, and poold keeps none. Send the whole input.", param)
+
+    def prompt_parts(self) -> tuple[Raw, ...]:
+        return self.instructions, self.input
+
+    def output_limits(self) -> Json:
+        return {"max_output_tokens": self.max_output_tokens}
+
+
+class _Counts(msgspec.Struct, gc=False):
+    input_tokens: Count = None
+    output_tokens: Count = None
+
+
+class _Response(msgspec.Struct, gc=False):
+    usage: _Counts | None = None
+
+    def read(self) -> Usage | None:
+        return Usage(self.usage.input_tokens or 0, self.usage.output_tokens or 0) if self.usage else None
+
+
+class _Event(Envelope, gc=False):
+    response: _Response | None = None
+
+
+_decode_response, _decode_event = decoder_for(_Response), decoder_for(_Event)
+
+
+class Responses(ApiProtocol):
+    endpoints = (RESPONSES,)
+    fields = _Fields
+    # Codex sends no output limit, but it too must recognise a prompt that is too long.
+    rewords_by_default = True
+
+    def read_event(self, event: bytes) -> Event:
+        read = _decode_event(sse.data_of(event))
+        if read.error or read.type == "error":
+            return error_event(event)
+        if read.type is None:
+            return other_event(event)
+        return Event(event, usage=read.response.read() if read.response else None, is_last=read.type in _LAST_EVENTS)
+
+    def usage_of(self, reply: bytes) -> Usage | None:
+        return _decode_response(reply).read()
+
+    def error_events(self, reply: Json) -> bytes:
+        flat = {name: reply["error"].get(name) for name in ("code", "message", "param")}
+        return b"event: error\n" + sse.event_of({"type": "error"} | reply | flat | {"sequence_number": 0})

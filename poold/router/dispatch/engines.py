@@ -1,0 +1,25 @@
+"""What the router asks of the engine behind a route."""
+
+from poold.domain.inference import Answer
+from poold.domain.models.rules import engine_names, rules_named
+from poold.domain.overflow import Overflow
+from poold.domain.wire.routes import Route
+from poold.protocols.base import message_in
+
+_LONGEST_REFUSAL = 8192
+
+
+def is_remote(route: Route) -> bool:
+    """In a stored route that names no engine, every server that poold does not know counts as remote."""
+    return rules_named(route.engine).is_remote if route.engine else not route.marks_stream_ends
+
+
+def overflow_in(answer: Answer, route: Route) -> Overflow | None:
+    if answer.status != 400 or not answer.body or len(answer.body) > _LONGEST_REFUSAL:
+        return None
+    # A server that poold does not know may be any engine.
+    names = [route.engine] if route.engine and not rules_named(route.engine).is_foreign else engine_names()
+    message = message_in(answer.body)
+    readings = filter(None, (rules_named(name).overflow_in(message) for name in names))
+    # Engines share some of their words, and the reading that has found the prompt's length is the right one.
+    return max(readings, key=lambda each: each.prompt, default=None)

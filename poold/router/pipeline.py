@@ -1,0 +1,62 @@
+"""The path of every request to a model: a client's, a fallback's or a batch line's.
+
+A request goes down the list of stages, and its reply comes back up through the same stages.
+"""
+
+from collections.abc import Sequence
+
+from poold.domain.errors import as_pool_error
+from poold.router.dispatch.accounting import Accounting
+from poold.router.dispatch.progress import Progress
+from poold.router.dispatch.request import Outcome, ReplyWriter, Request
+from poold.router.stages.authorize import Authorize
+from poold.router.stages.base import Context, Handler, Stage
+from poold.router.stages.deadline import Deadline
+from poold.router.stages.fallback import Fallback
+from poold.router.stages.limit import Limit
+from poold.router.stages.place import Place
+from poold.router.stages.resolve import Resolve
+from poold.router.stages.resume import Resume, Transcribe
+from poold.router.stages.retry import Retry
+from poold.router.stages.rewrite import Rewrite
+from poold.router.stages.send import Send
+
+STAGES: Sequence[type[Stage]] = (
+    # Once for each request:
+    Authorize,  # Refuses a name that the key may not use.
+    Resolve,  # Turns an alias or a split into a model.
+    Limit,  # Applies budgets, rpm and tpm.
+    Deadline,  # Ends the request after request_timeout_s.
+    Fallback,  # Asks the model, and then each of its fallbacks that the key may reach.
+    # Once for each model:
+    Rewrite,  # Applies presets, fits the output limit, and asks for usage.
+    Transcribe,  # Keeps a stream's text, in case the stream breaks.
+    Retry,  # Tries again after an engine has failed, and finds the request that crashes it.
+    Place,  # Chooses an instance, and moves on if that declines or another can answer sooner.
+    # Once for each attempt:
+    Resume,  # Asks only for the rest of a stream that has broken.
+)
+
+
+class Pipeline:
+    def __init__(self, context: Context, accounting: Accounting, stages: Sequence[type[Stage]] = STAGES) -> None:
+        self.stages: dict[type[Stage], Stage] = {}
+        self._now = context.now
+        self._accounting = accounting
+        # Below the last stage, the request goes to the instance's worker.
+        self._first: Handler = Send(context).handle
+        for kind in reversed(stages):
+            self.stages[kind] = kind(context, self._first)
+            self._first = self.stages[kind].handle
+
+    async def dispatch(self, request: Request, writer: ReplyWriter) -> Outcome:
+        """A failure is returned in the outcome. The request is accounted for even if this call is cancelled."""
+        progress, answer, error = Progress(request, writer, self._now), None, None
+        try:
+            with writer.scope:
+                answer = await self._first(request, progress)
+        except Exception as failure:
+            error = as_pool_error(failure, request.id)
+        finally:
+            outcome = self._accounting.close(request, progress, answer, error)
+        return outcome

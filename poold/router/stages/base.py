@@ -1,0 +1,47 @@
+"""The Stage seam."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+
+from attrs import field, frozen
+
+from poold.config.schema import RouterConfig
+from poold.domain.inference import Answer
+from poold.domain.wire.operations import Peer
+from poold.router.budgets import Budgets
+from poold.router.dispatch.backends import Backends
+from poold.router.dispatch.progress import StageSink
+from poold.router.dispatch.request import Request
+from poold.router.table import RouteTable
+from poold.util.tasks import Tasks
+
+Handler = Callable[[Request, StageSink], Awaitable[Answer]]
+
+
+@frozen(kw_only=True)
+class Context:
+    """What the stages of one router share. None of it needs a socket or a file."""
+
+    config: Callable[[], RouterConfig]
+    table: RouteTable
+    budgets: Budgets
+    backends: Backends
+    manager: Peer
+    tasks: Tasks
+    now: Callable[[], float] = field(factory=lambda: asyncio.get_running_loop().time)
+
+
+class Stage(ABC):
+    """One object serves all requests. The state of each lives in `handle`, or in the sink that it passes on."""
+
+    def __init__(self, context: Context, below: Handler) -> None:
+        self._context = context
+        self._below = below
+
+    @abstractmethod
+    def handle(self, request: Request, sink: StageSink) -> Awaitable[Answer]:
+        """Raise `PoolError`, or ask the stages below, any number of times, with this request or a changed copy.
+
+        A stage with nothing to do afterwards returns what `_below` returns, unawaited, which saves a coroutine.
+        """

@@ -1,0 +1,54 @@
+"""A model's `fallbacks` and `spill_after_s`."""
+
+import math
+from collections.abc import Awaitable
+
+from msgspec.structs import replace
+
+from poold.domain.errors import Code, PoolError
+from poold.domain.inference import Answer
+from poold.router.dispatch.blame import are_too_many
+from poold.router.dispatch.progress import StageSink
+from poold.router.dispatch.request import Request
+from poold.router.stages.authorize import may_reach
+from poold.router.stages.base import Stage
+
+
+class Fallback(Stage):
+    def handle(self, request: Request, sink: StageSink) -> Awaitable[Answer]:
+        route = request.route
+        if not route.fallbacks or request.model != route.alias or request.line or request.background:
+            return self._below(request, sink)
+        return self._ask_in_turn(request, sink)
+
+    async def _ask_in_turn(self, request: Request, sink: StageSink) -> Answer:
+        candidate, left, is_spilled = request, list(request.route.fallbacks), False
+        while is_spilled or any(self._for_fallback(request, name) for name in left):
+            spill_after_s = candidate.route.spill_after_s
+            patience_s = math.inf if spill_after_s is None else spill_after_s
+            try:
+                hasty = replace(candidate, has_fallback=True, is_spilled=is_spilled, patience_s=patience_s)
+                return await self._below(hasty, sink)
+            except PoolError as error:
+                is_hopeless = error.code is Code.INVALID_REQUEST or are_too_many(sink.progress.failures, error)
+                if is_hopeless or sink.progress.has_begun or not request.has_body:
+                    raise
+                is_spilled |= candidate is request and spill_after_s is not None and error.code is Code.MODEL_NOT_READY
+                following = None
+                while left and not following:
+                    following = self._for_fallback(request, left.pop(0))
+                if not following and not is_spilled:
+                    raise
+            if not following:
+                # No fallback could take the overflow, so the request waits for its own model after all.
+                return await self._below(request, sink)
+            candidate = following
+        return await self._below(candidate, sink)
+
+    def _for_fallback(self, request: Request, name: str) -> Request | None:
+        """It is looked up at the last moment, since a model may have become a remote one during the wait."""
+        table = self._context.table
+        route = table.route_for(name)
+        if route is None or not may_reach(table, request.key, route):
+            return None
+        return replace(request, model=table.aliases.get(name, name), route=route)

@@ -1,0 +1,96 @@
+"""What poold changes in a request's body: the model's name, presets, the output limit, and the wish for usage."""
+
+from collections.abc import Awaitable, Sequence
+
+from attrs import evolve
+from msgspec.structs import replace
+
+from poold.domain.inference import Answer, Event
+from poold.domain.presets import Preset, merged
+from poold.protocols.base import ApiProtocol
+from poold.protocols.decoding import count_in
+from poold.router.admission.body import Edits
+from poold.router.dispatch.engines import overflow_in
+from poold.router.dispatch.progress import StageSink
+from poold.router.dispatch.request import Request
+from poold.router.stages.base import Stage
+
+
+class Rewrite(Stage):
+    def handle(self, request: Request, sink: StageSink) -> Awaitable[Answer]:
+        sink.progress.serving(request)
+        route, split, body = request.route, request.split, request.body
+        defaults, overrides = route.defaults, route.overrides
+        if split and (split.defaults or split.overrides):
+            defaults, overrides = merged(defaults, split.defaults), merged(overrides, split.overrides)
+        model = route.served_name or request.model
+        # A stream may report its usage only when asked. So poold asks, and hides the answer if the client did not.
+        asks = request.protocol.ask_for_usage(request.endpoint, body.fields) if body.fields.stream is True else None
+        if defaults or overrides or asks or model != body.model:
+            request = replace(request, edits=Edits(model, defaults, overrides, asks or {}))
+        return self._hiding_usage(request, sink) if asks else self._fitted(request, sink)
+
+    async def _hiding_usage(self, request: Request, sink: StageSink) -> Answer:
+        hider = _UsageHider(sink, request.protocol)
+        try:
+            return await self._fitted(request, hider)
+        finally:
+            hider.flush()
+
+    def _fitted(self, request: Request, sink: StageSink) -> Awaitable[Answer]:
+        fit, protocol = request.route.fit_max_tokens, request.protocol
+        if request.endpoint.generates and (fit or (fit is None and protocol.rewords_by_default)):
+            return self._within_context(request, sink, may_lower=fit or protocol.fits_by_default)
+        return self._below(request, sink)
+
+    async def _within_context(self, request: Request, sink: StageSink, *, may_lower: bool) -> Answer:
+        """Lowers an output limit that the context cannot hold, and words an overflow for agents."""
+        ceiling = request.route.profile.max_model_len
+        while True:
+            lowered, limit = _with_ceiling(request, ceiling) if may_lower else (request, 0)
+            answer = await self._below(lowered, sink)
+            overflow = overflow_in(answer, request.route)
+            if overflow is None or (overflow.blames_output and not may_lower):
+                return answer
+            ceiling = overflow.lowered(limit)
+            if ceiling <= 0 or not request.has_body:
+                return evolve(answer, body=request.protocol.too_long(answer.body or b"", overflow))
+
+
+def _with_ceiling(request: Request, ceiling: int | None) -> tuple[Request, int]:
+    """The request with no output limit above the ceiling, and the highest limit that the engine then gets."""
+    edits = request.edits or Edits(request.body.model)
+    limits = {
+        name: count_in(edits.overrides.get(name) or given or edits.defaults.get(name)) or 0
+        for name, given in request.body.fields.output_limits().items()
+    }
+    lowered: Preset = {name: ceiling for name, limit in limits.items() if ceiling and limit > ceiling}
+    if lowered:
+        request = replace(request, edits=replace(edits, overrides=edits.overrides | lowered))
+    return request, max((limits | lowered).values(), default=0)
+
+
+class _UsageHider(StageSink):
+    """Takes the bytes out of the usage event, which is still counted further up."""
+
+    def __init__(self, inner: StageSink, protocol: ApiProtocol) -> None:
+        super().__init__(inner)
+        self._protocol = protocol
+        self._held = b""
+        """An event that finishes a choice waits for the next, since it may have to take something over from that."""
+
+    def write(self, events: Sequence[Event]) -> None:
+        for event in events:
+            if event.finishes or event.is_only_usage or self._held:
+                return self._inner.write([self._shown(each) for each in events])
+        return self._inner.write(events)
+
+    def flush(self) -> None:
+        if self._held:
+            self._inner.write([Event(self._held)])
+
+    def _shown(self, event: Event) -> Event:
+        held, self._held = self._held, event.data if event.finishes else b""
+        if event.is_only_usage:
+            return replace(event, data=held and self._protocol.without_usage(held, event.data))
+        return replace(event, data=held if event.finishes else held + event.data)

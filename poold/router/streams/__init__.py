@@ -1,1 +1,0 @@
-"""What the router does to streamed replies: counting their tokens, and resuming them."""
