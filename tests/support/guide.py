@@ -27,8 +27,14 @@ ThreadingHTTPServer(("127.0.0.1", int(sys.argv[2])), Handler).serve_forever()
 """
 
 
+def example(heading):
+    """The code under that heading of the page."""
+    page = (ROOT / "docs/developing/architecture.md").read_text()
+    return re.search(rf"### {heading}\n.*?```python\n(.*?)```", page, re.DOTALL)[1]
+
+
 def poold_with_tiny_engine(folder):
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/developing/architecture.md").read_text(), re.DOTALL)
+    code = example("An engine")
     (script := folder / "tiny_poold.py").write_text(f"{code}\nfrom poold.cli import main\nmain()\n")
     return [sys.executable, str(script)]
 
