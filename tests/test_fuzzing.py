@@ -25,9 +25,9 @@ from poold.domain.models.hours import are_open, beginnings
 from poold.domain.wire.routes import Route
 from poold.engines.vllm.install import Package
 from poold.engines.vllm.parsers import with_parsers
-from poold.engines.weights.files import ModelFiles
-from poold.engines.weights.folder import FilesError, Rigour, read_model
 from poold.router.api.upstream import resolve_upstream
+from poold.weights.files import ModelFiles
+from poold.weights.folder import FilesError, Rigour, read_model
 from tests.domain.models.test_fitting import spec_of
 from tests.support.stand_ins.batch_files import CHAT, line
 

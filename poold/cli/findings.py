@@ -24,11 +24,10 @@ from poold.daemon.roles import open_etcd
 from poold.devices.nvidia import Nvml, mig_problem
 from poold.devices.sensor import Reading, SensorError
 from poold.domain.errors import PoolError, StartupError
+from poold.domain.failures import EngineFailure
 from poold.domain.wire import operations as ops
 from poold.domain.wire.messages import Nothing, WorkerStatus, WorkerView
 from poold.engines.catalog import Catalog
-from poold.engines.errors import EngineFailure
-from poold.engines.weights.files import hub_cache
 from poold.launchers.container import ContainerRuntime
 from poold.launchers.programs import run_program
 from poold.net.client.peers import Network
@@ -37,6 +36,7 @@ from poold.net.tls import client_tls
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
 from poold.util.units import GIB, gib
+from poold.weights.files import hub_cache
 
 _DEADLINE_S = 30
 _ROOM_FOR_STATE = 1 * GIB

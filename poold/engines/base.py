@@ -11,6 +11,7 @@ from attrs import evolve, field, fields_dict, frozen
 
 from poold.config.schema import Config
 from poold.domain.checks import FieldError
+from poold.domain.failures import WITHOUT, EngineFailure, Remedy
 from poold.domain.inference import Answer, Call
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.instance import Assignment
@@ -20,7 +21,6 @@ from poold.domain.models.spec import ModelSpec
 from poold.domain.paths import is_listed
 from poold.engines.client import EngineClient
 from poold.engines.control import Control, Gate
-from poold.engines.errors import WITHOUT, EngineFailure, Remedy
 
 Progress = Callable[[str], None]
 

@@ -6,8 +6,8 @@ import aiohttp
 import msgspec
 
 from poold.domain.errors import shortage
+from poold.domain.failures import EngineFailure
 from poold.engines.control import Probe
-from poold.engines.errors import EngineFailure
 from poold.util.errors import is_shortage
 
 

@@ -15,6 +15,7 @@ from poold.config.loading import expand_home
 from poold.config.schema import Config
 from poold.domain.checks import FieldError
 from poold.domain.errors import shortage
+from poold.domain.failures import EngineFailure, Retry
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.instance import Level
 from poold.domain.models.parts import ServerCall
@@ -25,10 +26,9 @@ from poold.engines import sglang
 from poold.engines.base import Command, Container, Engine, Progress
 from poold.engines.client import EngineClient
 from poold.engines.control import Control
-from poold.engines.errors import EngineFailure, Retry
-from poold.engines.weights.files import hub_cache
 from poold.util.errors import is_shortage
 from poold.util.threads import in_own_thread
+from poold.weights.files import hub_cache
 
 _HEALTH_RETRY_S = 0.1
 

@@ -13,11 +13,11 @@ from poold.domain.models.rules import Parallelism, rules_named
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec
 from poold.engines.base import Command, Progress
-from poold.engines.own_module import own_module
 from poold.engines.vllm.command import vllm_command
 from poold.engines.vllm.compatible import VllmCompatible
 from poold.engines.vllm.flags import is_given
 from poold.engines.vllm.install import Package
+from poold.util.own_module import own_module
 from poold.util.units import GIB
 
 _WEIGHTS_FLAG = "--fake-weights-gib"

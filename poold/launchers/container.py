@@ -23,8 +23,8 @@ import psutil
 from attrs import evolve, frozen
 
 from poold.config.schema import ContainersConfig
+from poold.domain.failures import EngineFailure, Retry
 from poold.engines.base import Container, Progress
-from poold.engines.errors import EngineFailure, Retry
 from poold.launchers import procfs
 from poold.launchers.base import CannotStop, Handle
 from poold.launchers.container_flags import env_flags, gpu_flags, mount_flags, own_flags

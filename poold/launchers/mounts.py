@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from poold.engines.errors import EngineFailure, Retry
+from poold.domain.failures import EngineFailure, Retry
 
 # The kernel's limit for one path.
 _MOST_LINKS = 40

@@ -5,8 +5,8 @@ from itertools import chain
 
 from poold.config.schema import WorkerConfig
 from poold.domain.errors import Code
+from poold.domain.failures import EngineFailure
 from poold.domain.gpus import GpuSet
-from poold.engines.errors import EngineFailure
 from poold.util.errors import is_shortage
 
 

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, ClassVar, Protocol, Self
 
-from poold.engines.errors import EngineFailure
+from poold.domain.failures import EngineFailure
 from poold.launchers import procfs
 from poold.launchers.base import Handle
 from poold.net.address import Address

@@ -10,8 +10,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any, ClassVar
 
+from poold.domain.failures import NoStandby
 from poold.engines.base import Preload
-from poold.engines.errors import NoStandby
 from poold.launchers import procfs
 from poold.launchers.base import Handle
 from poold.launchers.process import ProcessGroup, ProcessLauncher

@@ -17,6 +17,7 @@ from poold.devices.faults import Faults
 from poold.devices.monitor import Claim, DeviceMonitor
 from poold.domain.errors import Code, PoolError
 from poold.domain.events import EventKind
+from poold.domain.failures import EngineFailure
 from poold.domain.gpus import Device, DeviceKind, GpuSet, label
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.fitting import fit, spaces_of
@@ -28,8 +29,6 @@ from poold.domain.wire.messages import Orders
 from poold.domain.wire.protocol import FEATURES_OF_0_1, PROTOCOL
 from poold.domain.wire.term import Term
 from poold.engines.catalog import Catalog
-from poold.engines.errors import EngineFailure
-from poold.engines.weights.files import cached_models
 from poold.launchers.base import RunningEngine
 from poold.launchers.ports import Ports
 from poold.store.files import StateFiles
@@ -37,7 +36,8 @@ from poold.telemetry.events import EventFeed
 from poold.util.tasks import Tasks, within
 from poold.util.threads import in_own_thread
 from poold.util.units import GIB, MIB
-from poold.worker.devices.weights import WeightsStore, WeightsUser
+from poold.weights.files import cached_models
+from poold.weights.store import WeightsStore, WeightsUser
 from poold.worker.drivers.adoption import adopt, on_present_devices
 from poold.worker.drivers.engine import EngineDriver
 from poold.worker.drivers.headless import HeadlessDriver

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from poold.domain.failures import EngineFailure
 from poold.engines.base import Container
-from poold.engines.errors import EngineFailure
 from poold.engines.flags import paths_in
 from poold.launchers.container import ContainerRuntime
 from poold.launchers.container_flags import mount_flags

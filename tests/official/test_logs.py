@@ -3,7 +3,7 @@
 import pytest
 
 from poold.domain.errors import Code
-from poold.engines.errors import WITHOUT, Retry
+from poold.domain.failures import WITHOUT, Retry
 from poold.engines.fake_server import memory as fake
 from poold.engines.fake_server.options import parse
 from poold.engines.vllm.log import diagnose, memory_use

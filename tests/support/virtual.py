@@ -8,13 +8,13 @@ from attrs import evolve
 
 from poold.config.schema import Config, NodeConfig, SleepConfig, WorkerConfig
 from poold.domain.endpoints import CHAT
+from poold.domain.failures import EngineFailure
 from poold.domain.gpus import Device, GpuSet
 from poold.domain.inference import Answer, Call, NotDelivered, UpstreamFailed
 from poold.domain.models.instance import Assignment, Level
 from poold.domain.models.sizing import ASSUMED_RESIDUE, Allocation, ModelFacts
 from poold.domain.models.spec import ModelSpec
 from poold.engines.control import Probe
-from poold.engines.errors import EngineFailure
 from poold.launchers.base import Handle
 from poold.net.address import Address
 from poold.telemetry.events import EventFeed

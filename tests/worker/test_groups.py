@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 
 from poold.domain.endpoints import CHAT
 from poold.domain.errors import Code, PoolError
+from poold.domain.failures import EngineFailure
 from poold.domain.inference import Call
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.host import HostReport
 from poold.domain.models.instance import Level
 from poold.domain.models.sizing import ASSUMED_RESIDUE
 from poold.domain.models.spec import ModelSpec
-from poold.engines.errors import EngineFailure
 from poold.manager.scheduling.autoscaler import Scale
 from poold.manager.scheduling.groups import is_whole, joined
 from poold.manager.scheduling.placement import Site, Survey

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
+from poold.domain.failures import EngineFailure
 from poold.engines.client import EngineClient, RequestRejected, json_object
 from poold.engines.control import Probe
-from poold.engines.errors import EngineFailure
 
 _PROBES: dict[str, dict[str, Any]] = {
     "/v1/completions": {"prompt": "Hello", "max_tokens": 1},

@@ -16,6 +16,7 @@ from poold.config.loading import expand_home
 from poold.config.schema import Config, LlamaCppConfig, LlamaCppRuntime
 from poold.domain.checks import FieldError
 from poold.domain.errors import Code
+from poold.domain.failures import EngineFailure, Retry
 from poold.domain.gpus import even_split
 from poold.domain.inference import Answer
 from poold.domain.models.facts import ModelFacts
@@ -25,16 +26,15 @@ from poold.domain.models.spec import ModelSpec
 from poold.domain.overflow import Overflow
 from poold.engines.base import Command, Container, Engine, NativeCommand, Progress
 from poold.engines.control import Control, Gate
-from poold.engines.errors import EngineFailure, Retry
 from poold.engines.flags import check_args, paths_in
 from poold.engines.llamacpp import flags, overflow
 from poold.engines.llamacpp.control import LlamaCppControl
 from poold.engines.llamacpp.facts import facts_of, gpu_layers, has_cache, takes_inputs_whole
 from poold.engines.llamacpp.gate import CacheGate
 from poold.engines.names import EngineName
-from poold.engines.weights.files import ModelFiles, fetch_files, inspect_files
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
+from poold.weights.files import ModelFiles, fetch_files, inspect_files
 
 _FIND_TIMEOUT_S = 30
 # llama-server rounds its context up to a multiple of this.

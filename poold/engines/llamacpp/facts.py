@@ -8,9 +8,9 @@ from poold.domain.models.facts import ModelFacts
 from poold.domain.models.spec import ModelSpec
 from poold.engines.flags import count_of, flags_in, number_in, value_of
 from poold.engines.llamacpp.flags import ALL_LAYERS, contexts, embeds
-from poold.engines.weights.files import ModelFiles
-from poold.engines.weights.folder import THINKS
 from poold.util.units import GIB
+from poold.weights.files import ModelFiles
+from poold.weights.folder import THINKS
 
 # The bytes that 32 values of the KV cache take.
 _BLOCK_BYTES = {"f32": 128, "f16": 64, "q8_0": 34, "q5_1": 24, "q5_0": 22, "q4_1": 20, "q4_0": 18, "iq4_nl": 18}

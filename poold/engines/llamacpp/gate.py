@@ -14,8 +14,8 @@ from attrs import define
 
 from poold.domain.endpoints import CHAT, COMPLETIONS
 from poold.domain.errors import invalid
+from poold.domain.failures import EngineFailure
 from poold.domain.inference import Call, UpstreamFailed
-from poold.engines.errors import EngineFailure
 from poold.engines.llamacpp.control import LlamaCppControl, Properties
 from poold.util.tasks import ChangeSignal
 

@@ -8,7 +8,7 @@ from poold.domain.models.spec import ModelSpec, is_hub_id
 from poold.engines.flags import count_of
 from poold.engines.vllm.names import Flag
 from poold.engines.vllm.sizing.model_config import Table, count, hidden_size, language_model, layer_count, table
-from poold.engines.weights.files import AdapterFiles, ModelFiles
+from poold.weights.files import AdapterFiles, ModelFiles
 
 DEFAULT_RANK = 16
 _RANKS = (DEFAULT_RANK, 32, 64, 128, 256, 320, 512)

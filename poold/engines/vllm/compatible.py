@@ -9,6 +9,7 @@ from attrs import evolve
 
 from poold.domain.endpoints import RESPONSES
 from poold.domain.errors import invalid
+from poold.domain.failures import EngineFailure, Remedy, Retry
 from poold.domain.inference import Answer, Call
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.instance import Assignment
@@ -18,7 +19,6 @@ from poold.domain.models.spec import ModelSpec, is_absolute, is_hub_id
 from poold.domain.overflow import Overflow
 from poold.engines.base import Command, Engine, MemoryUse, Progress, Rendezvous
 from poold.engines.control import Control
-from poold.engines.errors import EngineFailure, Remedy, Retry
 from poold.engines.flags import value_of
 from poold.engines.vllm import flags, install, overflow
 from poold.engines.vllm.adapters import DEFAULT_RANK, bad_adapters, rank_for
@@ -29,8 +29,8 @@ from poold.engines.vllm.names import Flag
 from poold.engines.vllm.parsers import parser_flags, parses_tools, with_parsers
 from poold.engines.vllm.remedies import AS_LONG_AS_FITS, FIT_CONTEXT, remedy_for
 from poold.engines.vllm.sizing.facts import facts_of
-from poold.engines.weights.files import ModelFiles, fetch_files, inspect_files
 from poold.util.threads import in_own_thread
+from poold.weights.files import ModelFiles, fetch_files, inspect_files
 
 _PINS_EXACTLY_FROM = (0, 35)
 # An older vLLM may ignore the mode of a sleep, and abort the requests.

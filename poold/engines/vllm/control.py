@@ -11,10 +11,10 @@ from typing import Any
 import aiohttp
 from attrs import evolve
 
+from poold.domain.failures import EngineFailure
 from poold.domain.models.instance import Level
 from poold.engines.client import EngineClient, RequestRejected, json_object
 from poold.engines.control import Probe
-from poold.engines.errors import EngineFailure
 from poold.engines.vllm.names import Metric, Url, WorkerMethod
 
 _PROMPT = "The first three planets are"

@@ -10,13 +10,13 @@ from typing import Self
 from poold.config.loading import expand_home
 from poold.config.schema import Config, Runtime, VllmConfig
 from poold.domain.checks import FieldError
+from poold.domain.failures import EngineFailure, NoStandby, Retry
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.rules import Parallelism
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec, is_absolute, is_hub_id
 from poold.engines.base import Command, Container, Installation, NativeCommand, Preload, Progress
 from poold.engines.control import Control, Gate
-from poold.engines.errors import EngineFailure, NoStandby, Retry
 from poold.engines.flags import check_args, flags_in, paths_in, value_of
 from poold.engines.names import EngineName
 from poold.engines.vllm import flags, install
@@ -25,9 +25,9 @@ from poold.engines.vllm.compatible import VllmCompatible
 from poold.engines.vllm.control import VllmControl
 from poold.engines.vllm.gate import AdapterGate
 from poold.engines.vllm.names import Flag, Url, Variable
-from poold.engines.weights.files import hub_cache
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
+from poold.weights.files import hub_cache
 
 _FIND_TIMEOUT_S = 65
 _RELOADS_DRAFTS_FROM = (0, 36)

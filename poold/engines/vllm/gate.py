@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
+from poold.domain.failures import EngineFailure
 from poold.domain.inference import Call
 from poold.engines.client import model_in
-from poold.engines.errors import EngineFailure
 from poold.engines.vllm.control import VllmControl
 from poold.util.tasks import ChangeSignal
 

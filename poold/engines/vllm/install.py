@@ -10,7 +10,7 @@ from pathlib import Path
 from attrs import frozen
 
 from poold.config.schema import Runtime
-from poold.engines.errors import EngineFailure, Retry
+from poold.domain.failures import EngineFailure, Retry
 from poold.engines.vllm.names import Flag, Module
 from poold.util.errors import is_shortage
 

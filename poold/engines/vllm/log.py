@@ -3,8 +3,8 @@
 import re
 
 from poold.domain.errors import Code
+from poold.domain.failures import WITHOUT, EngineFailure, Retry
 from poold.engines.base import MemoryUse
-from poold.engines.errors import WITHOUT, EngineFailure, Retry
 from poold.engines.vllm.install import NO_COMPILER_FIX, NO_HEADERS_FIX
 from poold.engines.vllm.names import Flag, Message
 from poold.util.units import GIB

@@ -8,15 +8,15 @@ from typing import NamedTuple
 from attrs import evolve
 
 from poold.domain.checks import did_you_mean
+from poold.domain.failures import WITHOUT, EngineFailure, Retry
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.spec import AUTO, NONE, ModelSpec
-from poold.engines.errors import WITHOUT, EngineFailure, Retry
 from poold.engines.vllm.flags import is_given
 from poold.engines.vllm.install import Package
 from poold.engines.vllm.names import Flag
 from poold.engines.vllm.sizing.model_config import table
-from poold.engines.weights.files import ModelFiles
-from poold.engines.weights.folder import THINKS
+from poold.weights.files import ModelFiles
+from poold.weights.folder import THINKS
 
 
 class Format(NamedTuple):

@@ -1,7 +1,7 @@
 """Corrections for a start of vLLM that failed because poold's estimate was wrong."""
 
+from poold.domain.failures import EngineFailure, Remedy, Retry
 from poold.domain.models.spec import AUTO, ModelSpec
-from poold.engines.errors import EngineFailure, Remedy, Retry
 from poold.engines.vllm.flags import is_given
 from poold.engines.vllm.names import Flag
 

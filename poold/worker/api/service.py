@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from poold.domain.errors import Code, PoolError, invalid
+from poold.domain.failures import EngineFailure, Retry
 from poold.domain.gpus import label
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.host import HostReport
@@ -13,7 +14,6 @@ from poold.domain.wire import messages as m
 from poold.domain.wire import operations as ops
 from poold.domain.wire.fleet import ClearRequest, NewestCommit, WeightsList, WeightsRemoval
 from poold.domain.wire.views import OldLogQuery
-from poold.engines.errors import EngineFailure, Retry
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.logs import EngineLog
 from poold.worker.views import why_not_reached

@@ -7,8 +7,8 @@ from contextlib import suppress
 from attrs import evolve, frozen
 
 from poold.devices.monitor import DeviceMonitor
+from poold.domain.failures import EngineFailure, Retry
 from poold.engines.control import SleepControl
-from poold.engines.errors import EngineFailure, Retry
 from poold.launchers.base import RunningEngine
 from poold.launchers.registry import LAUNCHERS
 from poold.launchers.sockets import remove_socket

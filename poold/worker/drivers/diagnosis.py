@@ -1,8 +1,8 @@
 """Finds the cause of an engine's exit in its log, and what its next start should do differently."""
 
 from poold.domain.errors import Code
+from poold.domain.failures import WITHOUT, EngineFailure, Retry
 from poold.engines.base import Engine
-from poold.engines.errors import WITHOUT, EngineFailure, Retry
 from poold.worker.drivers.memory import MemoryWatch
 from poold.worker.instance.driver import NotRecorded
 from poold.worker.instance.record import InstanceRecord

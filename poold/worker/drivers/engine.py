@@ -11,14 +11,13 @@ from attrs import evolve
 
 from poold.domain.endpoints import CHAT
 from poold.domain.errors import PoolError, invalid
+from poold.domain.failures import EngineFailure, Retry
 from poold.domain.inference import Answer, Call, NotDelivered, Sink
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.instance import Assignment, Level
 from poold.engines.base import Progress
 from poold.engines.client import ErrorStatus
 from poold.engines.control import AdapterControl, Control, Gate, PauseControl, Probe, SleepControl
-from poold.engines.errors import EngineFailure, Retry
-from poold.engines.weights.arrival import has_local_files
 from poold.launchers.base import Handle, RunningEngine
 from poold.launchers.sockets import remove_socket
 from poold.launchers.standby import Standby
@@ -27,6 +26,7 @@ from poold.net.client.relay import relay
 from poold.net.client.upstream import Upstream
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
+from poold.weights.arrival import has_local_files
 from poold.worker.drivers.adapters import AdapterSwitch
 from poold.worker.drivers.diagnosis import Diagnosis
 from poold.worker.drivers.memory import MemoryWatch

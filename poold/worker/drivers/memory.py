@@ -9,9 +9,9 @@ from poold.domain.events import EventKind
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.sizing import Sizer, Squeeze
 from poold.engines.base import MemoryUse
-from poold.worker.devices.measurements import measure
 from poold.worker.instance.context import DriverContext
 from poold.worker.instance.record import InstanceRecord
+from poold.worker.measurements import measure
 
 _CHECKS_BEFORE_A_WARNING = 2
 _WARN_EVERY_S = 3600

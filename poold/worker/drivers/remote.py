@@ -3,8 +3,8 @@
 import asyncio
 import ssl
 
+from poold.domain.failures import EngineFailure
 from poold.domain.inference import Answer, Call, NotDelivered, Sink
-from poold.engines.errors import EngineFailure
 from poold.net.client.service import RemoteService
 from poold.worker.drivers.engine import EngineDriver
 from poold.worker.instance.driver import Started

@@ -13,11 +13,11 @@ import psutil
 from attrs import evolve
 from yarl import URL
 
+from poold.domain.failures import EngineFailure, NoStandby
 from poold.domain.gpus import DeviceKind
 from poold.domain.models.instance import Assignment, GroupMember
 from poold.engines.base import Command, Container, Engine, Preload, Progress, Rendezvous
 from poold.engines.catalog import Catalog
-from poold.engines.errors import EngineFailure, NoStandby
 from poold.launchers.base import RunningEngine
 from poold.launchers.container import ContainerLauncher, ContainerRuntime
 from poold.launchers.programs import run_program

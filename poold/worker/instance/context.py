@@ -20,9 +20,9 @@ from poold.launchers.standbys import Standbys
 from poold.net.address import Address
 from poold.store.files import StateFiles
 from poold.telemetry.events import EventFeed
-from poold.worker.devices.measurements import Measurements
 from poold.worker.instance.logs import EngineLog
 from poold.worker.instance.record import InstanceRecord
+from poold.worker.measurements import Measurements
 
 if TYPE_CHECKING:
     from poold.worker.instance.instance import Instance

@@ -6,11 +6,11 @@ from typing import Protocol
 from attrs import frozen
 
 from poold.domain.errors import Code
+from poold.domain.failures import EngineFailure
 from poold.domain.inference import Answer, Call, Sink
 from poold.domain.models.instance import Assignment, Level
 from poold.engines.base import Progress
 from poold.engines.control import Probe
-from poold.engines.errors import EngineFailure
 from poold.launchers.base import Handle
 from poold.net.address import Address
 

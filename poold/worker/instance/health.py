@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
+from poold.domain.failures import EngineFailure
 from poold.engines.control import Control, Probe
-from poold.engines.errors import EngineFailure
 from poold.launchers.base import RunningEngine
 from poold.net.client.upstream import Upstream
 from poold.util.tasks import first_of, within

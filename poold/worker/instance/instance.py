@@ -7,9 +7,9 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from poold.domain.events import EventKind
+from poold.domain.failures import EngineFailure, Retry
 from poold.domain.models.instance import Level
 from poold.engines.client import ErrorStatus
-from poold.engines.errors import EngineFailure, Retry
 from poold.launchers.base import CannotStop, Handle
 from poold.net.address import Address
 from poold.util.errors import is_shortage

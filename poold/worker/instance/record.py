@@ -3,10 +3,10 @@
 from attrs import define, field, frozen
 
 from poold.domain.errors import Code
+from poold.domain.failures import WITHOUT, Remedy, Retry
 from poold.domain.models.instance import Assignment, Level
 from poold.domain.models.profile import Profile
 from poold.engines.control import Probe
-from poold.engines.errors import WITHOUT, Remedy, Retry
 from poold.engines.registry import FORMAT_1_CONTEXT_REMEDY
 from poold.launchers.base import Handle
 from poold.net.address import LOOPBACK, Address

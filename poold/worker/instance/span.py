@@ -2,8 +2,8 @@
 
 from contextlib import AbstractAsyncContextManager, nullcontext
 
+from poold.domain.failures import EngineFailure
 from poold.domain.models.instance import Level
-from poold.engines.errors import EngineFailure
 from poold.worker.scheduling.ledger import Occupant
 
 

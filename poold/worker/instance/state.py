@@ -12,9 +12,9 @@ from contextlib import suppress
 from attrs import evolve
 
 from poold.domain.errors import Code, PoolError, invalid
+from poold.domain.failures import EngineFailure, Retry
 from poold.domain.models.instance import Assignment, Level
 from poold.domain.models.spec import ModelSpec
-from poold.engines.errors import EngineFailure, Retry
 from poold.launchers.base import Handle
 from poold.util.tasks import ChangeSignal, within
 from poold.worker.instance.context import InstanceContext

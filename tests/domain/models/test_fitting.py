@@ -13,8 +13,8 @@ from poold.domain.models.spec import ModelSpec
 from poold.engines.flags import value_of
 from poold.engines.vllm.command import vllm_command
 from poold.engines.vllm.sizing.facts import facts_of
-from poold.engines.weights.files import ModelFiles
 from poold.util.units import GIB
+from poold.weights.files import ModelFiles
 from tests.support.stand_ins import model_folders as known
 
 KIB = 1024

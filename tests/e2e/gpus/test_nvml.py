@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from poold.devices.nvidia import has_nvidia_device
-from poold.engines.own_module import own_module
+from poold.util.own_module import own_module
 from poold.util.units import GIB
 from tests.support.commands import running
 from tests.support.stand_ins.model_folders import LLAMA_8B, QWEN_SMALL, model_folder

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from poold.engines.flags import value_of
-from poold.engines.own_module import own_module
+from poold.util.own_module import own_module
 from poold.util.units import GIB
 from tests.support.commands import poold
 from tests.support.real import write_adapter

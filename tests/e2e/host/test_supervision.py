@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from poold.engines.own_module import own_module
+from poold.util.own_module import own_module
 from tests.support.pool import processes_in
 from tests.support.stand_ins.hub import Hub
 from tests.support.stand_ins.model_folders import QWEN_SMALL, QWEN_SMALL_BYTES, model_folder

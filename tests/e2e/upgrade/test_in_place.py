@@ -141,9 +141,7 @@ async def test_the_state_of_the_previous_release_opens_whole_and_opens_there_aga
     assert node.violations() == ""
 
 
-async def test_a_restart_from_the_previous_release_replaces_no_engine_and_cuts_no_request(nodes, release, tmp_path):
-    (folder := tmp_path / "model").mkdir()
-    (folder / "model.safetensors").write_bytes(b"weights")
+async def test_a_restart_from_the_previous_release_replaces_no_engine_and_cuts_no_request(nodes, release):
     models = {"m": {"fake": True, "memory_gib": 4}, "held": {"fake": True, "memory_gib": 4, "aliases": ["long"]}}
     node = await start_from(release(PREVIOUS), nodes, worker={"simulated_gpus": [24]}, models=models)
     await asyncio.gather(*map(node.running, models))
@@ -151,7 +149,7 @@ async def test_a_restart_from_the_previous_release_replaces_no_engine_and_cuts_n
 
     # Until it restarts, the old daemon starts its child processes from the new files.
     install(ROOT, node)
-    await node.register("late", model_path=str(folder), memory_gib=1)
+    await node.register("late", memory_gib=1)
     pids = set(node.recorded_pids())
 
     async with Load([node], "m") as load:

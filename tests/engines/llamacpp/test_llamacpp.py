@@ -5,11 +5,11 @@ import pytest
 from poold.config.schema import LlamaCppConfig
 from poold.domain import codec
 from poold.domain.errors import Code, PoolError
+from poold.domain.failures import Retry
 from poold.domain.gpus import Device, DeviceKind, even_split
 from poold.domain.models.fitting import DeviceSpace, fit
 from poold.domain.models.sizing import Allocation, ModelFacts
 from poold.domain.models.spec import ModelSpec
-from poold.engines.errors import Retry
 from poold.engines.flags import value_of
 from poold.engines.llamacpp.engine import LlamaCpp
 from poold.util.units import GIB

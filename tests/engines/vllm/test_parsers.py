@@ -2,12 +2,12 @@
 
 import pytest
 
+from poold.domain.failures import EngineFailure
 from poold.domain.models.facts import ModelFacts
-from poold.engines.errors import EngineFailure
 from poold.engines.vllm.install import Package
 from poold.engines.vllm.log import diagnose
 from poold.engines.vllm.parsers import parser_flags, with_parsers
-from poold.engines.weights.files import ModelFiles
+from poold.weights.files import ModelFiles
 from tests.domain.models.test_fitting import spec_of
 
 QWEN_3 = '<think></think><tool_call>{"name": ..., "arguments": ...}</tool_call>'

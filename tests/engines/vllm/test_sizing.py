@@ -14,8 +14,8 @@ from poold.engines.flags import value_of
 from poold.engines.llamacpp.facts import facts_of as gguf_facts
 from poold.engines.vllm.command import default_flags
 from poold.engines.vllm.sizing.facts import facts_of
-from poold.engines.weights.files import ModelFiles
 from poold.util.units import GIB
+from poold.weights.files import ModelFiles
 from tests.domain.models.test_fitting import KIB, LLAMA_8B, LLAMA_70B, allocate, facts, spec_of
 from tests.support.stand_ins import model_folders as known
 from tests.support.stand_ins.model_folders import PUBLISHED, published

@@ -1,7 +1,7 @@
 import pytest
 
 from poold.domain.errors import Code
-from poold.engines.errors import Retry
+from poold.domain.failures import Retry
 from poold.engines.vllm.log import diagnose
 
 CORE = "(EngineCore pid=52) ERROR 12-25 10:09:54 [core.py:1200] "

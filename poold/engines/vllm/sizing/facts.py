@@ -20,7 +20,7 @@ from poold.engines.vllm.sizing.model_config import (
     layer_count,
     table,
 )
-from poold.engines.weights.files import ModelFiles
+from poold.weights.files import ModelFiles
 
 _DTYPE_BYTES = {"float32": 4, "float": 4, "float16": 2, "half": 2, "bfloat16": 2}
 # What is left of 16-bit weights that are quantized while they load. Embeddings stay as they were.

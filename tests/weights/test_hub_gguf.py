@@ -2,11 +2,11 @@
 
 import pytest
 
+from poold.domain.failures import EngineFailure
 from poold.domain.models.spec import ModelSpec
-from poold.engines.errors import EngineFailure
-from poold.engines.weights.files import fetch_files, inspect_files
-from poold.engines.weights.folder import FilesError
-from poold.engines.weights.quantisations import model_files, projector_file
+from poold.weights.files import fetch_files, inspect_files
+from poold.weights.folder import FilesError
+from poold.weights.quantisations import model_files, projector_file
 from tests.support.programs import program
 from tests.support.stand_ins.hub import Hub
 from tests.support.stand_ins.tiny_gguf import LAYERS, write_model

@@ -16,19 +16,19 @@ from poold.config.schema import Config
 from poold.domain import codec
 from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.events import EventKind
+from poold.domain.failures import EngineFailure, Retry
 from poold.domain.models.instance import Assignment
 from poold.domain.models.spec import ModelSpec, is_absolute
 from poold.domain.wire.fleet import HeldWeights, WeightsRemoval
 from poold.engines.catalog import Catalog
-from poold.engines.errors import EngineFailure, Retry
-from poold.engines.weights.files import cache_of, hub_cache, newest_commit, started_job
-from poold.engines.weights.marks import Marks, repository_folder
 from poold.store.files import StateFiles
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import Tasks
 from poold.util.threads import in_own_thread
 from poold.util.units import GIB, gib
 from poold.util.warn_once import WarnOnce
+from poold.weights.files import cache_of, hub_cache, newest_commit, started_job
+from poold.weights.marks import Marks, repository_folder
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ import psutil
 import pytest
 from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
+from poold.domain.failures import EngineFailure
 from poold.domain.models.spec import ModelSpec
-from poold.engines.errors import EngineFailure
-from poold.engines.weights.files import fetch_files, started_job
+from poold.weights.files import fetch_files, started_job
 from tests.support.stand_ins.hub import Hub
 from tests.support.waiting import until
 

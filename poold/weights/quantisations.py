@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Collection
 from pathlib import PurePosixPath
 
-from poold.engines.weights.folder import FilesError
-from poold.engines.weights.gguf import PART
+from poold.weights.folder import FilesError
+from poold.weights.gguf import PART
 
 _LABEL = re.compile(
     r"(?<![a-z0-9])(?:ud-)?(?:[it]?q\d(?:_[a-z0-9]+)*|(?:bf|fp|f)(?:16|32)|mxfp4(?:_moe)?)(?![a-z0-9])", re.I

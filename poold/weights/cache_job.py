@@ -12,9 +12,9 @@ from typing import Any
 
 from huggingface_hub import CachedRevisionInfo, scan_cache_dir
 
-from poold.engines.weights.folder import SUPPORT_FILES
-from poold.engines.weights.marks import Marks
-from poold.engines.weights.partials import is_downloading, remove_abandoned
+from poold.weights.folder import SUPPORT_FILES
+from poold.weights.marks import Marks
+from poold.weights.partials import is_downloading, remove_abandoned
 
 
 class _Commit:

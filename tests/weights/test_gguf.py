@@ -12,8 +12,8 @@ from poold.domain import codec
 from poold.domain.models.sizing import ModelFacts
 from poold.domain.models.spec import ModelSpec
 from poold.engines.llamacpp.facts import facts_of
-from poold.engines.weights.files import ModelFiles
-from poold.engines.weights.gguf import _BLOCKS, BadGguf, read_metadata, read_model
+from poold.weights.files import ModelFiles
+from poold.weights.gguf import _BLOCKS, BadGguf, read_metadata, read_model
 from tests.support.stand_ins.tiny_gguf import write_model
 
 LLAMA_3_8B = {

@@ -9,12 +9,12 @@ import zipfile
 
 import pytest
 
+from poold.domain.failures import EngineFailure, Retry
 from poold.domain.models.spec import ModelSpec
-from poold.engines.errors import EngineFailure, Retry
 from poold.engines.vllm.adapters import bad_adapters
-from poold.engines.weights.arrival import has_local_files
-from poold.engines.weights.files import fetch_files, inspect_files
-from poold.engines.weights.folder import Rigour, read_folder
+from poold.weights.arrival import has_local_files
+from poold.weights.files import fetch_files, inspect_files
+from poold.weights.folder import Rigour, read_folder
 from tests.support.stand_ins.hub import Hub
 from tests.support.stand_ins.model_folders import QWEN_SMALL
 from tests.support.stand_ins.tiny_gguf import write_model

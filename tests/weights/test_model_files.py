@@ -6,12 +6,12 @@ import sys
 
 import pytest
 
+from poold.domain.failures import EngineFailure, Retry
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec
-from poold.engines.errors import EngineFailure, Retry
 from poold.engines.vllm.command import vllm_command
-from poold.engines.weights.files import cached_models, fetch_files, inspect_files
-from poold.engines.weights.folder import weight_files
+from poold.weights.files import cached_models, fetch_files, inspect_files
+from poold.weights.folder import weight_files
 from tests.support.stand_ins.hub import Hub
 from tests.support.stand_ins.model_folders import QWEN_SMALL, model_folder
 

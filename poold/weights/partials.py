@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from poold.engines.weights.marks import MARKS
+from poold.weights.marks import MARKS
 
 _SUFFIX = ".incomplete"
 # On these, a lock that another host holds may not show.

@@ -10,7 +10,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from poold.engines.weights.damage import IS_LFS_POINTER, LFS_POINTER, Damaged, check_present, read_shapes
+from poold.weights.damage import IS_LFS_POINTER, LFS_POINTER, Damaged, check_present, read_shapes
 
 INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"

@@ -7,7 +7,7 @@ import struct
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from poold.engines.weights.damage import IS_LFS_POINTER, LFS_POINTER
+from poold.weights.damage import IS_LFS_POINTER, LFS_POINTER
 
 # By their type numbers in the format.
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}

@@ -7,8 +7,8 @@ from pathlib import Path
 from poold.config.loading import expand_home
 from poold.domain.models.spec import ModelSpec, is_absolute
 from poold.engines.flags import value_of
-from poold.engines.weights import gguf
-from poold.engines.weights.folder import ADAPTER_CONFIG, FilesError, Rigour, read_adapter, read_folder
+from poold.weights import gguf
+from poold.weights.folder import ADAPTER_CONFIG, FilesError, Rigour, read_adapter, read_folder
 
 _USUAL_LOADERS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "mistral", "pt")
 _QUIET_S = 1

@@ -12,16 +12,16 @@ from attrs import field, frozen
 
 from poold.config.loading import expand_home
 from poold.domain import codec
+from poold.domain.failures import EngineFailure, Retry
 from poold.domain.models.spec import ModelSpec, is_absolute
 from poold.engines.base import Progress
-from poold.engines.errors import EngineFailure, Retry
 from poold.engines.flags import value_of
-from poold.engines.own_module import own_module
-from poold.engines.weights.arrival import rigour_for
-from poold.engines.weights.marks import repository_folder
-from poold.engines.weights.partials import remove_abandoned
+from poold.util.own_module import own_module
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
+from poold.weights.arrival import rigour_for
+from poold.weights.marks import repository_folder
+from poold.weights.partials import remove_abandoned
 
 _INSPECT_TIMEOUT_S = 30
 
@@ -165,7 +165,7 @@ async def started_job(module: str, job: object, environ: Mapping[str, str]) -> A
     """Runs a module of this package as a child, which is killed at the end."""
     quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     child = await asyncio.create_subprocess_exec(
-        *own_module(f"poold.engines.weights.{module}"),
+        *own_module(f"poold.weights.{module}"),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,

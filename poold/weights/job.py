@@ -25,8 +25,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from poold.engines.weights import gguf, partials
-from poold.engines.weights.folder import (
+from poold.weights import gguf, partials
+from poold.weights.folder import (
     ADAPTER_CONFIG,
     SUPPORT_FILES,
     FilesError,
@@ -35,8 +35,8 @@ from poold.engines.weights.folder import (
     read_folder,
     read_model,
 )
-from poold.engines.weights.marks import Marks, repository_folder
-from poold.engines.weights.quantisations import model_files, projector_file
+from poold.weights.marks import Marks, repository_folder
+from poold.weights.quantisations import model_files, projector_file
 
 _OTHER_RUNTIMES = ("onnx/", "openvino/", "original/", "coreml/", "metal/")
 _HUB_TIMEOUT_S = 10
@@ -100,7 +100,7 @@ class _HubModel:
         self._cache = Path(job["cache_dir"] or huggingface_hub.constants.HF_HUB_CACHE)
         self._folder = repository_folder(self._cache, self._id)
         # Whether the Hub's own files are weights at all is left to the engine.
-        self._rigour = Rigour.NONE if job.get("rigour") == Rigour.NONE else Rigour.PLACEHOLDERS
+        self._rigour = Rigour.NONE if job["rigour"] == Rigour.NONE else Rigour.PLACEHOLDERS
         self._commit: str | None = None
         """What the Hub has resolved the revision to. All files come from it, even if the branch moves meanwhile."""
 
@@ -337,7 +337,7 @@ def _read_adapter(job: dict[str, Any], source: str) -> dict[str, Any] | None:
     if not source.startswith("/"):
         return _HubModel(job | {"name": source, "revision": None}).read_adapter()
     if (config := Path(source) / ADAPTER_CONFIG).exists():
-        return read_adapter(config, is_local=True, placeholders=job.get("rigour") == Rigour.PLACEHOLDERS)
+        return read_adapter(config, is_local=True, placeholders=job["rigour"] == Rigour.PLACEHOLDERS)
     if job["name"] or job["path"]:
         raise FilesError("no_adapter", source)
     return None
@@ -359,7 +359,7 @@ def main() -> None:
         elif job["path"] and job["gguf"]:
             files |= _inspect_gguf(Path(job["path"]), preload=job["fetch"])
         elif job["path"]:
-            files |= _inspect_folder(Path(job["path"]), Rigour(job.get("rigour", Rigour.NONE)), preload=job["fetch"])
+            files |= _inspect_folder(Path(job["path"]), Rigour(job["rigour"]), preload=job["fetch"])
         elif job["name"]:
             files |= (_HubGguf if job["gguf"] else _HubModel)(job).inspect(fetch=job["fetch"])
         _send(files=files)

@@ -1,1 +1,0 @@
-"""Finding, measuring and downloading a model's files."""

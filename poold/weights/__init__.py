@@ -1,0 +1,1 @@
+"""A model's weights: their sources, the cache on this host, and what refers to it."""

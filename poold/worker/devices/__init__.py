@@ -1,1 +1,0 @@
-"""Reading a host's GPUs and RAM."""
