@@ -46,13 +46,12 @@ def test_only_engines_know_their_names_and_flags():
 
 def test_only_an_instance_changes_its_record():
     fields = "|".join(attrs.fields_dict(InstanceRecord))
-    changes = re.compile(rf"record\.(({fields})$|set_\w+$|add_remedy$)")
+    changes = re.compile(rf"record\.({fields})$")
     writers = {
         str(path)
         for path, node in nodes_outside()
-        if isinstance(node, ast.Attribute)
-        and (isinstance(node.ctx, ast.Store) or node.attr.startswith(("set_", "add_")))
-        and changes.search(ast.unparse(node))
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and changes.search(ast.unparse(node))
     }
-    # These are one class with its base and its subclass.
-    assert writers == {"worker/instance/instance.py", "worker/instance/state.py", "simulation/instance.py"}
+    assert {each for each in writers if not each.startswith("simulation/")} == {
+        f"worker/instance/{name}.py" for name in ("instance", "runner", "failures")
+    }

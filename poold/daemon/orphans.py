@@ -30,25 +30,25 @@ async def stop_orphans(config: Config) -> list[str]:
         except StartupError as error:
             log.warning("%s Its engine, if it has one, is left running.", error)
             return None
-        if record is None or record.process is None:
+        if record is None or record.engine.process is None:
             return None
         alias = record.assignment.spec.alias
-        if not can_adopt(record.process):
+        if not can_adopt(record.engine.process):
             log.warning("The engine of %s is left running, since only a newer poold can stop it.", alias)
             return None
         engine_log = EngineLog(config.state_dir / "logs", alias, record.assignment.id)
-        running = await LAUNCHERS[record.process.launcher].adopt(record.process, engine_log.path)
+        running = await LAUNCHERS[record.engine.process.launcher].adopt(record.engine.process, engine_log.path)
         await run_stop_command(record, catalog, engine_log, config.worker.stop_timeout_s, running)
         if running is None:
             return None
         running.watch(lambda: None)
         try:
-            await running.terminate(config.worker.stop_timeout_s if record.serving else 0)
+            await running.terminate(config.worker.stop_timeout_s if record.engine.serving else 0)
         except CannotStop as why:
             log.warning("The engine of %s may still run, since %s.", alias, why)
             return None
-        if record.socket:
-            remove_socket(record.socket)
+        if record.engine.socket:
+            remove_socket(record.engine.socket)
         return alias
 
     try:

@@ -188,9 +188,10 @@ class Roles:
         return store
 
     async def _start_worker(self, stack: AsyncExitStack) -> None:
-        self.worker = worker = Worker(self._config, self._environ, self._files, self.urls[Role.WORKER])
+        self.worker = worker = Worker(
+            self._config, self._environ, self._files, self.urls[Role.WORKER], self._network.worker
+        )
         stack.push_async_callback(worker.close)
-        worker.supervisor.connect = self._network.worker
         if self._takes_over:
             # No engine may be put to sleep before the predecessors' requests have been counted.
             worker.supervisor.scheduler.stop()

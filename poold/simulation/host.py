@@ -14,7 +14,6 @@ from poold.simulation.scenario import Scenario
 from poold.telemetry.events import EventFeed
 from poold.util.units import GIB
 from poold.worker.instance.context import InstanceContext
-from poold.worker.instance.instance import Instance
 from poold.worker.instance.lifecycle import Phase
 from poold.worker.instance.record import InstanceRecord
 from poold.worker.scheduler import Scheduler
@@ -44,7 +43,7 @@ class GpuGroup:
             now=clock.now,
             events=EventFeed(),
             changed=self.kick,
-            load_changed=self._load_changed,
+            is_contended=lambda: self.scheduler.contended,
         )
         self.others: list[GpuGroup] = []
         """The groups with which it shares a limited RAM."""
@@ -99,12 +98,6 @@ class GpuGroup:
         occupants = {each.id: each.view or self._view(each) for each in self.instances.values()}
         ram = self._empty.ram_budget - sum(each._ram_held for each in self.others)
         return evolve(self._empty, occupants=occupants, ram_budget=ram)
-
-    def _load_changed(self, instance: Instance) -> None:
-        if not instance.slots.inflight:
-            instance.stats.mark_idle(self._clock.time)
-        if self.scheduler.contended or instance.slots.queued:
-            self.kick()
 
     def _plan(self) -> None:
         self._kicked = False

@@ -27,6 +27,9 @@ class _HealthyDriver:
     def __init__(self) -> None:
         self.measured: dict[int, int] = {}
 
+    def watch(self, on_exit: Action) -> None:
+        return
+
 
 class Reported(NamedTuple):
     report: InstanceReport
@@ -45,7 +48,9 @@ class SimulatedInstance(Instance):
         entered: Callable[["SimulatedInstance", Phase], None],
     ) -> None:
         """`entered` is called after each change of phase, with the phase that was left."""
-        super().__init__(record, cast(Driver, _HealthyDriver()), surroundings)
+        super().__init__(
+            record, cast(Driver, _HealthyDriver()), surroundings, lambda: clock.soon(self._follow_triggers)
+        )
         self.base = base
         self.view: Occupant | None = None
         """The planner's view of the instance, cached until the instance changes."""
@@ -76,40 +81,34 @@ class SimulatedInstance(Instance):
         due_at = self._clock.time + takes_s
         self._clock.at(due_at, check)
 
-    def _wake_task(self) -> None:
-        self._update_admission()
-        self._clock.soon(self._follow_triggers)
-
-    def _update_admission(self) -> None:
+    def update_admission(self) -> None:
         self.view = None
-        super()._update_admission()
+        super().update_admission()
 
     def _load_changed(self) -> None:
         self.view = None
-        if self.phase is not Phase.ACTIVE:
-            self._clock.soon(self._follow_triggers)
-        self._context.load_changed(self)
+        super()._load_changed()
 
     def _follow_triggers(self) -> None:
-        while trigger := self._pending_trigger():
+        while trigger := self.pending_trigger():
             self._move(trigger)
 
     def _move(self, trigger: Trigger) -> None:
         left = self.phase
-        self._enter(trigger)
-        self._update_admission()
+        self.enter(trigger)
+        self.update_admission()
         self._moves = move = self._moves + 1
         if self.phase is Phase.LAUNCHING:
-            self.record.process = Handle(pid=1, started=0, boot_id="")
+            self.record.engine = evolve(self.record.engine, process=Handle(pid=1, started=0, boot_id=""))
         self._count_pause()
         if (takes_s := self._work_takes_s()) is not None:
             self._clock.after(takes_s, lambda: self._finish_work(move))
         self._entered(self, left)
 
     def _count_pause(self) -> None:
-        if self.record.paused and self._paused_at is None:
+        if self.record.sleep.paused and self._paused_at is None:
             self._paused_at = self._clock.time
-        elif not self.record.paused and self._paused_at is not None:
+        elif not self.record.sleep.paused and self._paused_at is not None:
             self._paused_s, self._paused_at = self._paused_s + self._clock.time - self._paused_at, None
             while self._on_resume:
                 self._clock.soon(self._on_resume.pop())
@@ -120,7 +119,7 @@ class SimulatedInstance(Instance):
             Phase.PREPARING: 0,
             Phase.LAUNCHING: timings.start_s,
             Phase.FALLING_ASLEEP: timings.sleep_s,
-            Phase.WAKING: timings.wake1_s if self.record.depth is Level.SLEEP_1 else timings.wake2_s,
+            Phase.WAKING: timings.wake1_s if self.record.sleep.depth is Level.SLEEP_1 else timings.wake2_s,
             Phase.EXITING: timings.stop_s,
         }.get(self.phase)
 
@@ -129,15 +128,12 @@ class SimulatedInstance(Instance):
             return
         record = self.record
         if self.phase is Phase.LAUNCHING:
-            record.has_run, record.probe = True, Probe(path="", text="sound")
-            self.idle_since = self._now()
+            record.engine = evolve(record.engine, probe=Probe(path="", text="sound"))
             # The start has measured the cache. Only that fact matters here, and not the size.
             record.assignment = evolve(
                 record.assignment, allocation=evolve(record.assignment.allocation, cache_bytes=1)
             )
-        elif self.phase is Phase.WAKING:
-            record.woke_from_level2 |= record.depth is Level.SLEEP_2
         elif self.phase is Phase.EXITING:
-            record.set_exited()
+            record.forget_process()
         self._move(Trigger.DONE)
         self._follow_triggers()

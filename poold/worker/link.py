@@ -34,10 +34,9 @@ class ManagerLink:
         self._events_sent = 0
         self._asked_interval_s = math.inf
         self._last_sent: object = None
-        self._changed = asyncio.Event()
+        self._changed = worker.changed
         self._outage = WarnOnce(log, "The manager answers again.")
         self._warning = WarnOnce(log, "The manager can reach this worker again.")
-        worker.on_change = self._changed.set
         worker.events.listeners.append(lambda _: self._changed.set())
 
     @restart_on_error

@@ -25,6 +25,7 @@ from poold.worker.instance.driver import Driver
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.lifecycle import Phase
 from poold.worker.instance.record import InstanceRecord
+from poold.worker.instance.runner import Runner
 from poold.worker.scheduler import Hardware, Scheduler
 from poold.worker.serving.lease import Lease
 from poold.worker.views import level_of, report_of
@@ -37,13 +38,21 @@ _HANDED_OVER = "A new poold has taken over."
 
 class Supervisor:
     def __init__(
-        self, config: Config, hardware: Hardware, events: EventFeed, changed: Callable[[], None], epoch: float
+        self,
+        config: Config,
+        hardware: Hardware,
+        events: EventFeed,
+        changed: Callable[[], None],
+        connect: Callable[[str], Peer],
+        epoch: float,
     ) -> None:
-        """`epoch` is the current Unix time. `changed` is called when the worker's report may have changed."""
+        """`epoch` is the current Unix time. `changed` is called when the worker's report may have changed.
+
+        `connect` gives the worker at a URL, for instances that span hosts.
+        """
         self.config = config
         self.instances: dict[str, Instance] = {}
-        self.connect: Callable[[str], Peer] | None = None
-        """Gives the worker at a URL. It is needed for instances that span hosts."""
+        self._connect = connect
         loop_time = asyncio.get_running_loop().time
         offset = epoch - loop_time()
         self.now: Callable[[], float] = lambda: loop_time() + offset
@@ -53,7 +62,7 @@ class Supervisor:
             now=self.now,
             events=events,
             changed=self.scheduler.kick,
-            load_changed=self._load_changed,
+            is_contended=lambda: self.scheduler.contended,
         )
         self._bases: dict[str, tuple[Assignment, InstanceReport]] = {}
         self._tasks = Tasks()
@@ -66,13 +75,13 @@ class Supervisor:
         self._takes_batch_lines = True
 
     def add(self, record: InstanceRecord, driver: Driver) -> Instance:
-        instance = self.instances[record.assignment.id] = Instance(record, driver, self._context)
+        runner = Runner(record, driver, self._context)
+        instance = self.instances[record.assignment.id] = runner.instance
         if record.assignment.follows:
             instance.span = GroupFollower(instance, self.scheduler, lambda: self.config, self.now)
         elif record.assignment.member:
-            assert self.connect
-            instance.span = GroupLeader(instance, self.scheduler, lambda: self.config, self.now, self.connect)
-        self._runs[instance.id] = self._tasks.spawn(self._run(instance))
+            instance.span = GroupLeader(instance, self.scheduler, lambda: self.config, self.now, self._connect)
+        self._runs[instance.id] = self._tasks.spawn(self._run(runner))
         self.scheduler.kick()
         return instance
 
@@ -199,10 +208,10 @@ class Supervisor:
             if not target.slots.try_acquire(lease):
                 await self._wait_for_slot(target, lease, call.patience_s - (time.monotonic() - began), sink)
             lease.ticket = call.ticket
-            if target.yielding and call.ticket:
+            if target.turn.yielding and call.ticket:
                 call.ticket.read_ahead()
             target.stats.mark_busy(self.now())
-            process = target.record.process
+            process = target.record.engine.process
             try:
                 with lease:
                     answer = await target.driver.relay(call, sink)
@@ -231,7 +240,7 @@ class Supervisor:
             lease = await within(target.slots.batch.acquire(call.key, quiet_s, began), call.patience_s)
         except TimeoutError:
             raise PoolError(Code.MODEL_NOT_READY, f"{target.spec.alias!r} has had no slot to spare.") from None
-        process = target.record.process
+        process = target.record.engine.process
         try:
             with lease:
                 sink.admitted(self.now() - began, 0)
@@ -262,11 +271,11 @@ class Supervisor:
         if instance.phase is Phase.ACTIVE and instance.step is None and instance.asked is None:
             instance.idle_since = self.now()
             return
-        lease, last_wake = instance.slots.new_lease(), instance.awake_since
+        lease, last_wake = instance.slots.new_lease(), instance.turn.awake_since
         # The lease puts the instance in line. A backlog may keep it from a slot long after the wake.
         await first_of(
             self._wait_for_slot(instance, lease, self.config.router.queue_timeout_s, None),
-            instance.changes.until(lambda: instance.awake_since != last_wake),
+            instance.changes.until(lambda: instance.turn.awake_since != last_wake),
         )
         instance.mark_used()
         lease.release()
@@ -307,9 +316,9 @@ class Supervisor:
         self.scheduler.stop()
         await self._tasks.close()
 
-    async def _run(self, instance: Instance) -> None:
-        span = instance.span
-        await (first_of(instance.run(), span.run()) if isinstance(span, GroupSpan) else instance.run())
+    async def _run(self, runner: Runner) -> None:
+        instance, span = runner.instance, runner.instance.span
+        await (first_of(runner.run(), span.run()) if isinstance(span, GroupSpan) else runner.run())
         if instance.phase is Phase.STOPPED:
             del self.instances[instance.id], self._runs[instance.id]
             self._bases.pop(instance.id, None)
@@ -339,13 +348,7 @@ class Supervisor:
                 retry_after_s=5,
             ) from None
         if sink:
-            sink.admitted(self.now() - began, max(instance.awake_since - began, 0))
-
-    def _load_changed(self, instance: Instance) -> None:
-        if not instance.slots.inflight:
-            instance.stats.mark_idle(self.now())
-        if self.scheduler.contended or instance.slots.queued:
-            self.scheduler.kick()
+            sink.admitted(self.now() - began, max(instance.turn.awake_since - began, 0))
 
     def _base_report(self, instance: Instance) -> InstanceReport:
         """Hashing a spec is too slow to do for every report."""

@@ -23,25 +23,27 @@ def sleep_policy(instance: Instance, devices: Mapping[int, Device], defaults: Sl
     single_process = any(devices[index].single_process for index in record.assignment.allocation.devices)
     trusted = own.allow_level2
     if trusted is None:
-        checkable = record.probe is not None and (record.probe.comparable or record.probe.provisional)
-        reloadable = instance.spec.rules.reloads_all_weights(instance.spec, record.engine_version)
-        trusted = checkable and reloadable and not (record.adapter_rank or record.assignment.facts.quantized)
+        checkable = record.engine.probe is not None and (
+            record.engine.probe.comparable or record.engine.probe.provisional
+        )
+        reloadable = instance.spec.rules.reloads_all_weights(instance.spec, record.engine.version)
+        trusted = checkable and reloadable and not (record.adapters.rank or record.assignment.facts.quantized)
 
     def chosen(override: float | None, default: float) -> float:
         return default if override is None else override
 
-    pause_levels = (Level.SLEEP_1, Level.SLEEP_2) if record.woke_from_level2 else (Level.SLEEP_1,)
+    pause_levels = (Level.SLEEP_1, Level.SLEEP_2) if record.sleep.woke_from_level2 else (Level.SLEEP_1,)
     return SleepPolicy(
         level1_after_s=chosen(own.level1_after_s, defaults.level1_after_s),
         level2_after_s=chosen(own.level2_after_s, defaults.level2_after_s),
         unload_after_s=0 if instance.spec.rules.is_remote else chosen(own.unload_after_s, defaults.unload_after_s),
         min_awake_s=chosen(own.min_awake_s, defaults.min_awake_s),
-        can_sleep=instance.driver.can_sleep and own.enabled and not (record.level1_failed or single_process),
+        can_sleep=instance.driver.can_sleep and own.enabled and not (record.sleep.level1_failed or single_process),
         single_process=single_process,
         can_level1=not record.unified_memory,
-        can_level2=trusted and not (record.level2_failed or record.assignment.level2_failed),
+        can_level2=trusted and not (record.sleep.level2_failed or record.assignment.level2_failed),
         pause_after_s=defaults.pause_after_s,
-        pause_levels=pause_levels if instance.driver.can_pause and not record.lacks_probe else (),
+        pause_levels=pause_levels if instance.driver.can_pause and not record.engine.lacks_probe else (),
         priority_hold_s=defaults.priority_hold_s,
     )
 
@@ -75,11 +77,11 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
     measured = record.assignment.facts.measured_on(own[0], len(own)).residue_bytes if own else None
     expected_residue = measured or ASSUMED_RESIDUE
     residue = {
-        index: record.residue.get(str(index), min(share, expected_residue)) if on_gpu else share
+        index: record.sleep.residue.get(str(index), min(share, expected_residue)) if on_gpu else share
         for index, share in shares.items()
     }
     level = _destination(instance)
-    grown_to = {int(index): size for index, size in record.awake_use.items()} if on_gpu else {}
+    grown_to = {int(index): size for index, size in record.sleep.awake_use.items()} if on_gpu else {}
     held = {} if level is Level.UNLOADED else larger_of(shares, grown_to) if level is Level.ACTIVE else residue
     if instance.phase in (Phase.ACTIVE, Phase.ASLEEP) and instance.step is None:
         held = larger_of(held, instance.driver.measured)
@@ -87,9 +89,9 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
     paused = len(slots.held) if level in (Level.SLEEP_1, Level.SLEEP_2) else 0
     moving_from = instance.phase if instance.step else instance.previous_phase if instance.phase in MOVING else None
     asked = Level.UNLOADED if record.leaving else instance.asked
-    owes_probe = record.lacks_probe and instance.phase is Phase.ACTIVE and asked is not Level.UNLOADED
+    owes_probe = record.engine.lacks_probe and instance.phase is Phase.ACTIVE and asked is not Level.UNLOADED
     releasing: Bytes = {}
-    if moving_from and record.process and level is not Level.ACTIVE:
+    if moving_from and record.engine.process and level is not Level.ACTIVE:
         before = residue if moving_from is Phase.ASLEEP else larger_of(shares, grown_to)
         releasing = excess(larger_of(before, instance.driver.measured), held)
     occupant = Occupant(
@@ -101,7 +103,7 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
         held=held,
         releasing=releasing,
         ram=(pinned_at_level1(record) or sum(shares.values())) if on_gpu else 0,
-        holds_ram=record.holds_ram or level is Level.SLEEP_1,
+        holds_ram=record.sleep.holds_ram or level is Level.SLEEP_1,
         level=level,
         moving=instance.phase in MOVING or instance.step is not None or instance.driver.exited,
         loading=instance.phase in _STARTING and level is Level.ACTIVE,
@@ -112,7 +114,7 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
         and not (instance.driver.exited or instance.resizing),
         inflight=slots.inflight + len(slots.background) + owes_probe,
         paused=paused,
-        stragglers=len(slots.stragglers if instance.yielding else slots.held),
+        stragglers=len(slots.stragglers if instance.turn.yielding else slots.held),
         waiting_since=_waiting_since(instance, bool(paused)),
         wanted=record.wanted,
         has_batch=slots.batch.has_work,
@@ -120,12 +122,12 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
         asked=asked,
         why_asked=f"since {instance.why_leaving}" if instance.why_leaving else instance.why_asked,
         asked_to_pause=instance.asked_to_pause,
-        yielding=instance.yielding,
-        yielding_since=instance.yielding_since,
-        overdue=instance.overdue if instance.step is None else instance.step.overdue,
-        probation_until=instance.probation_until,
-        warm_start_at=instance.warm_start_at,
-        awake_since=instance.awake_since,
+        yielding=instance.turn.yielding,
+        yielding_since=instance.turn.yielding_since,
+        overdue=instance.turn.overdue if instance.step is None else instance.step.overdue,
+        probation_until=instance.turn.probation_until,
+        warm_start_at=instance.turn.warm_start_at,
+        awake_since=instance.turn.awake_since,
         idle_since=instance.idle_since,
         last_used=record.last_used or float("-inf"),
         priority=spec.priority,
@@ -140,10 +142,10 @@ def pinned_at_level1(record: InstanceRecord) -> int:
     """The host RAM that the engine takes for its weights at level 1."""
     spec = record.assignment.spec
     weights = (record.assignment.facts.weights_bytes or 0) * spec.rules.parallelism(spec).copies // spec.hosts
-    if spec.rules.pins_exactly(record.engine_version):
+    if spec.rules.pins_exactly(record.engine.version):
         return weights
     # PyTorch rounds each pinned tensor up to a power of two, so it may take up to twice the weights.
-    return min(max(record.resident_bytes or 2 * weights, weights), 2 * weights)
+    return min(max(record.sleep.resident_bytes or 2 * weights, weights), 2 * weights)
 
 
 def _destination(instance: Instance) -> Level:
@@ -151,16 +153,16 @@ def _destination(instance: Instance) -> Level:
         return instance.step.level
     if instance.phase in _RISING_OR_UP:
         return Level.ACTIVE
-    return instance.record.depth if instance.phase in (Phase.FALLING_ASLEEP, Phase.ASLEEP) else Level.UNLOADED
+    return instance.record.sleep.depth if instance.phase in (Phase.FALLING_ASLEEP, Phase.ASLEEP) else Level.UNLOADED
 
 
 def _waiting_since(instance: Instance, is_paused: bool) -> float | None:
     slots = instance.slots
     if (oldest := min(lease.since for lease in slots.held) if is_paused else slots.oldest) is not None:
         # An evicted model goes to the back of the line. Otherwise one with a long backlog would always be first.
-        return max(oldest, instance.lost_gpu_at)
-    insists = instance.urgent or instance.spec.always_on
-    return instance.lost_gpu_at if insists and instance.phase is not Phase.ACTIVE else None
+        return max(oldest, instance.turn.lost_gpu_at)
+    insists = instance.turn.urgent or instance.spec.always_on
+    return instance.turn.lost_gpu_at if insists and instance.phase is not Phase.ACTIVE else None
 
 
 def level_of(instance: Instance) -> Level:
@@ -169,7 +171,7 @@ def level_of(instance: Instance) -> Level:
     phase = instance.previous_phase if unloading else instance.phase
     if phase in (Phase.ACTIVE, Phase.FALLING_ASLEEP):
         return Level.ACTIVE
-    return instance.record.depth if phase in (Phase.ASLEEP, Phase.WAKING) else Level.UNLOADED
+    return instance.record.sleep.depth if phase in (Phase.ASLEEP, Phase.WAKING) else Level.UNLOADED
 
 
 def status_of(instance: Instance, stranded: bool) -> Status:
@@ -202,12 +204,12 @@ def report_of(
     record, stats, level = instance.record, instance.stats, level_of(instance)
     # A failure is reported before a lack of room. A mistyped model has no known size, so it would seem merely too
     # large.
-    trouble = record.trouble if instance.phase is Phase.FAILED else no_room or record.trouble
+    trouble = record.failures.last if instance.phase is Phase.FAILED else no_room or record.failures.last
     return evolve(
         base,
         alias=alias,
-        engine_version=record.engine_version,
-        warm_up_path=record.warm_up_path,
+        engine_version=record.engine.version,
+        warm_up_path=record.engine.warm_up_path,
         capacity=record.slots,
         profile=record.profile,
         status=status_of(instance, no_room is not None),
@@ -216,32 +218,32 @@ def report_of(
         detail=waiting_for or instance.detail or _doing(instance.phase),
         error=trouble.message if trouble else None,
         error_code=trouble.code if trouble else None,
-        log_excerpt=record.trouble.excerpt if record.trouble else None,
-        crashes=record.crashes,
-        level2_failed=record.level2_failed or record.assignment.level2_failed,
+        log_excerpt=record.failures.last.excerpt if record.failures.last else None,
+        crashes=record.failures.crashes,
+        level2_failed=record.sleep.level2_failed or record.assignment.level2_failed,
         held_bytes=max(occupant.held.values(), default=0),
         stranded=no_room is not None,
         rivals=rivals,
         contested=contested,
-        holdup=Holdup.NOTHING if instance.overtime else holdup,
-        port=record.port,
-        pid=record.process.pid if record.process else None,
+        holdup=Holdup.NOTHING if instance.turn.overtime else holdup,
+        port=record.engine.port,
+        pid=record.engine.process.pid if record.engine.process else None,
         created_at=record.created_at,
         last_used=record.last_used,
         inflight_requests=instance.slots.inflight,
         queued_requests=instance.slots.queued,
         batch_requests=len(instance.slots.batch.running),
         paused_requests=occupant.paused,
-        still_serving=record.leaving and instance.overtime,
+        still_serving=record.leaving and instance.turn.overtime,
         busy_share=round(stats.busy_share(now), 3),
         collisions=round(stats.collisions.value(now), 1),
         turn_waits_s=round(stats.turn_waits_s.value(now), 1),
         start_s=record.start_s,
-        slots_at_start=record.slots_at_start if record.process else None,
-        adapter_rank=record.adapter_rank,
+        slots_at_start=record.engine.slots_at_start if record.engine.process else None,
+        adapter_rank=record.adapters.rank,
         adapters_pending=bool(record.stale_adapters),
         adapter_error=next(
-            (why for name, why in record.adapter_errors.items() if name not in record.stale_adapters), None
+            (why for name, why in record.adapters.errors.items() if name not in record.stale_adapters), None
         ),
         ttft_last=stats.ttft.last,
         ttft_avg=stats.ttft.average,

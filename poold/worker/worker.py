@@ -26,6 +26,7 @@ from poold.domain.models.instance import Assignment, new_instance_id
 from poold.domain.models.sizing import Allocation
 from poold.domain.models.spec import ModelSpec
 from poold.domain.wire.messages import Orders
+from poold.domain.wire.operations import Peer
 from poold.domain.wire.protocol import FEATURES_OF_0_1, PROTOCOL
 from poold.domain.wire.term import Term
 from poold.engines.catalog import Catalog
@@ -39,16 +40,16 @@ from poold.util.units import GIB, MIB
 from poold.weights.files import cached_models
 from poold.weights.store import WeightsStore, WeightsUser
 from poold.worker.drivers.adoption import adopt, on_present_devices
+from poold.worker.drivers.context import DriverContext
 from poold.worker.drivers.engine import EngineDriver
 from poold.worker.drivers.headless import HeadlessDriver
 from poold.worker.drivers.remote import RemoteDriver
 from poold.worker.drivers.spawner import meeting_of
 from poold.worker.group.follower import GroupFollower
-from poold.worker.instance.context import DriverContext
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.lifecycle import Phase
 from poold.worker.instance.logs import remove_old_logs
-from poold.worker.instance.record import InstanceRecord
+from poold.worker.instance.record import EngineRecord, InstanceRecord
 from poold.worker.instance.record_file import read_records
 from poold.worker.supervisor import Supervisor
 
@@ -64,17 +65,20 @@ class _KnownGpus:
 
 
 class Worker:
-    def __init__(self, config: Config, environ: Mapping[str, str], files: StateFiles, url: str) -> None:
+    def __init__(
+        self, config: Config, environ: Mapping[str, str], files: StateFiles, url: str, connect: Callable[[str], Peer]
+    ) -> None:
         self.url = url
         self.events = EventFeed(config.node.id)
-        self.on_change: Callable[[], None] = lambda: None
+        self.changed = asyncio.Event()
+        """Set when its report may have changed."""
         self.term: Term | None = None
         self.orders_taken = 0
         faults = Faults(files, config.state_dir / "gpu-faults.json")
         self.monitor = DeviceMonitor(
             self._claims, faults, lambda: self.supervisor.scheduler.kick(), self._devices_changed
         )
-        self.supervisor = Supervisor(config, self.monitor, self.events, lambda: self.on_change(), time.time())
+        self.supervisor = Supervisor(config, self.monitor, self.events, self.changed.set, connect, time.time())
         self._environ = environ
         self._tasks = Tasks()
         catalog = Catalog(config, environ)
@@ -141,13 +145,13 @@ class Worker:
         self._context.catalog.reconfigure(config)
         self._context.ports.config = config.worker
         self.supervisor.scheduler.kick()
-        self.on_change()
+        self.changed.set()
         self._tasks.spawn(self._find_engines())
 
     async def _find_engines(self) -> None:
         engines = await self._context.catalog.installed()
         self._base = evolve(self._base, engines=engines)
-        self.on_change()
+        self.changed.set()
 
     @property
     def followers(self) -> list[GroupFollower]:
@@ -280,7 +284,7 @@ class Worker:
             unified_memory=not self.monitor.unified.isdisjoint(assignment.allocation.devices),
             temporary=temporary,
             wanted=assignment.warm,
-            port=port,
+            engine=EngineRecord(port=port),
         )
         driver = self._new_driver(record)
         try:
@@ -308,16 +312,16 @@ class Worker:
 
     async def _restore(self, records: list[InstanceRecord]) -> None:
         for record in records:
-            if record.port:
-                self._context.ports.keep(record.assignment.id, record.port)
+            if record.engine.port:
+                self._context.ports.keep(record.assignment.id, record.engine.port)
             if (member := record.assignment.member) and not member.rank:
                 self._context.ports.keep(meeting_of(record.assignment), member.port)
         for adoption in await asyncio.gather(*(adopt(each, self._context) for each in records)):
             record = on_present_devices(adoption, self.monitor)
             self.supervisor.add(record, self._new_driver(record, adoption.running))
-            if adoption.continues and record.process:
+            if adoption.continues and record.engine.process:
                 name = record.assignment.spec.alias
-                message = f"adopted {name} on {self.config.node.id} (pid {record.process.pid}, {record.phase})"
+                message = f"adopted {name} on {self.config.node.id} (pid {record.engine.process.pid}, {record.phase})"
                 self.events.emit(EventKind.ADOPTED, message, model=name)
 
     def _claims(self) -> list[Claim]:
@@ -334,7 +338,7 @@ class Worker:
 
     def _devices_changed(self, what: str) -> None:
         self.events.emit(EventKind.DEVICE_CHANGED, f"{self.config.node.id} {what}")
-        self.on_change()
+        self.changed.set()
 
     async def _check_gpus(self) -> None:
         await self.monitor.look_for_gpus()

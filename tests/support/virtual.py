@@ -75,6 +75,9 @@ class Engine:
             self._break_requests()
             self.on_exit()
 
+    def watch(self, on_exit):
+        self.on_exit = on_exit
+
     async def save(self):
         pass
 
@@ -83,8 +86,8 @@ class Engine:
         assignment = self.record.assignment
         return evolve(assignment, allocation=evolve(assignment.allocation, cache_bytes=self.record.has_run * GIB))
 
-    async def launch(self):
-        await self.on_spawn(Handle(1, 1, ""), Address(port=8001))
+    async def launch(self, spawned, is_waited_for):
+        await spawned(Handle(1, 1, ""), Address(port=8001))
         self.woke_from_level2 = False
         await self._transition("start", START_S, self.share)
         if self.fails_to_start:
@@ -94,7 +97,7 @@ class Engine:
 
     async def sleep(self, level):
         self.host.check(self.level is Level.ACTIVE, f"{self.name} was told to sleep while not awake")
-        self._leave_gpu("slept", may_keep_requests=self.record.paused and self.can_pause)
+        self._leave_gpu("slept", may_keep_requests=self.record.sleep.paused and self.can_pause)
         unproven = level is Level.SLEEP_2 and not self.woke_from_level2
         self.host.check(not (self.requests and unproven), f"{self.name} paused at a level that it has never woken from")
         self.level = level
@@ -202,7 +205,7 @@ class VirtualHost:
 
     pinned_per_weight = 1
 
-    def __init__(self, gpus_gib=(24,), *, sleep=None, loop=None, single_process=(), **worker):
+    def __init__(self, gpus_gib=(24,), *, sleep=None, loop=None, connect=None, single_process=(), **worker):
         self.loop = loop or VirtualLoop()
         self.devices = {
             at: Device(index=at, total_bytes=size * GIB, single_process=at in single_process)
@@ -217,7 +220,7 @@ class VirtualHost:
         self.history = []
         self.violations = []
         self.events = EventFeed()
-        self.supervisor = self.do(lambda: Supervisor(self.config, self, self.events, lambda: None, epoch=1e6))
+        self.supervisor = self.do(lambda: Supervisor(self.config, self, self.events, lambda: None, connect, epoch=1e6))
         self.now = self.loop.time
 
     def do(self, action):

@@ -44,11 +44,11 @@ class Member(Engine):
         found = [host.engines.get(self.member.id_of(rank)) for rank, host in enumerate(hosts, 1)]
         return found if all(each and each.holds and each.record.epoch == self.record.epoch for each in found) else None
 
-    async def launch(self):
+    async def launch(self, *callbacks):
         if self.member.rank:
-            await super().launch()
+            await super().launch(*callbacks)
             return Started(None, None)
-        started = await super().launch()
+        started = await super().launch(*callbacks)
         while not self.others():
             await asyncio.sleep(1)
         return started
@@ -75,12 +75,15 @@ class Member(Engine):
 class Pool:
     def __init__(self, hosts, specs, loss, seed):
         self.loop, self.loss, self.random = VirtualLoop(), loss, random.Random(seed)
-        self.hosts = {f"h{at}": VirtualHost((24,), loop=self.loop, sleep={"min_awake_s": 5}) for at in range(hosts)}
+        self.hosts = {
+            f"h{at}": VirtualHost(
+                (24,), loop=self.loop, connect=lambda name: Link(self, name), sleep={"min_awake_s": 5}
+            )
+            for at in range(hosts)
+        }
         self.dead = {}
         self.records = [ModelRecord(defined=spec, sources=(), created_at=0) for spec in specs]
         self.ids = map("i{}".format, itertools.count())
-        for host in self.hosts.values():
-            host.supervisor.connect = lambda name: Link(self, name)
         self.any = self.hosts["h0"]
         self.manager = self.loop.create_task(self.manage())
 

@@ -14,7 +14,9 @@ from tests.support.waiting import until
 
 async def test_events_that_piled_up_all_reach_the_manager_in_order_without_waiting_for_heartbeats():
     report = HostReport(worker_id="w", worker_url="http://127.0.0.1:1")
-    worker = SimpleNamespace(events=EventFeed(), report=lambda: report, term=None, orders_taken=0, config=Config())
+    worker = SimpleNamespace(
+        changed=asyncio.Event(), events=EventFeed(), report=lambda: report, term=None, orders_taken=0, config=Config()
+    )
     heard = []
 
     async def call(_, report):

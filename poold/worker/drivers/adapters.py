@@ -29,12 +29,12 @@ class AdapterSwitch:
     async def admit(self, call: Call) -> str:
         """Wait until the engine has the present form of the adapter that the call names. Return that name."""
         record, name = self._record, model_in(call.body)
-        process = record.process
+        process = record.engine.process
         while name in record.stale_adapters:
             await asyncio.sleep(_RECHECK_S)
-        if record.process != process:
+        if record.engine.process != process:
             raise NotDelivered("The engine has exited.")
-        if error := record.adapter_errors.get(name):
+        if error := record.adapters.errors.get(name):
             raise PoolError(Code.MODEL_NOT_READY, error)
         return name
 
@@ -52,7 +52,7 @@ class AdapterSwitch:
             await within(self._ended.until(lambda: not self._running[name]), _REQUESTS_ARRIVE_S)
         await control.unload_adapter(name)
         if source:
-            if f"{name}={source}" in self._record.past_adapters:
+            if f"{name}={source}" in self._record.adapters.past:
                 # The engine knows cached prefixes by name and path, and the files may have changed since then.
                 await control.forget_prefixes()
             await control.load_adapter(

@@ -13,8 +13,8 @@ from poold.launchers.base import RunningEngine
 from poold.launchers.registry import LAUNCHERS
 from poold.launchers.sockets import remove_socket
 from poold.util.tasks import within
+from poold.worker.drivers.context import DriverContext
 from poold.worker.drivers.spawner import run_stop_command
-from poold.worker.instance.context import DriverContext
 from poold.worker.instance.health import HEALTH_TIMEOUT_S
 from poold.worker.instance.lifecycle import Phase
 from poold.worker.instance.record import InstanceRecord
@@ -36,13 +36,13 @@ class Adoption:
 
 
 async def adopt(record: InstanceRecord, context: DriverContext) -> Adoption:
-    handle, engine_log = record.process, context.log_of(record.assignment)
+    handle, engine_log = record.engine.process, context.log_of(record.assignment)
     running = await LAUNCHERS[handle.launcher].adopt(handle, engine_log.path) if handle else None
     if running is None:
         if handle:
             await run_stop_command(record, context.catalog, engine_log, context.config().worker.stop_timeout_s, None)
-        if record.socket:
-            await asyncio.to_thread(remove_socket, record.socket)
+        if record.engine.socket:
+            await asyncio.to_thread(remove_socket, record.engine.socket)
         return Adoption(_without_engine(record), None)
     if record.phase is Phase.EXITING:
         return Adoption(record, running)
@@ -53,12 +53,12 @@ async def adopt(record: InstanceRecord, context: DriverContext) -> Adoption:
 
 
 def _without_engine(record: InstanceRecord) -> InstanceRecord:
-    wanted = record.wanted or record.process is not None or record.serving
-    record = evolve(record, wanted=wanted, process=None, socket=None, serving=False, holds_ram=False)
-    record = evolve(record, paused=False, woke_from_level2=False, adapter_rank=0, adapter_errors={})
-    crash_looped = record.phase is Phase.FAILED and record.trouble and record.trouble.retry is Retry.SOON
-    # Any other cause of a failed start may have been fixed while poold was down.
-    return record if crash_looped else evolve(record, phase=Phase.UNLOADED, trouble=None)
+    wanted = record.wanted or record.engine.process is not None or record.engine.serving
+    record, last = evolve(record, wanted=wanted).forget_process(), record.failures.last
+    if record.phase is Phase.FAILED and last and last.retry is Retry.SOON:
+        return record
+    # Any cause of a failed start but a crash loop may have been fixed while poold was down.
+    return evolve(record, phase=Phase.UNLOADED, failures=evolve(record.failures, last=None))
 
 
 async def _is_as_recorded(record: InstanceRecord, context: DriverContext) -> bool:
@@ -74,7 +74,7 @@ def on_present_devices(adoption: Adoption, monitor: DeviceMonitor) -> InstanceRe
     """GPU indices can change over a reboot, and GPUs can be gone."""
     record, assignment, present = adoption.record, adoption.record.assignment, monitor.devices
     devices = tuple(sorted(index for index, device in present.items() if device.uuid in record.gpu_uuids))
-    if assignment.spec.gpu_id and record.process is None:
+    if assignment.spec.gpu_id and record.engine.process is None:
         devices = tuple(index for index in assignment.spec.gpu_id if index in present)
     unusable = bool(devices and monitor.problem and not adoption.continues)
     if gone := unusable or len(devices) != len(assignment.allocation.devices):

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext, suppress
 
 import aiohttp
@@ -18,7 +18,7 @@ from poold.domain.models.instance import Assignment, Level
 from poold.engines.base import Progress
 from poold.engines.client import ErrorStatus
 from poold.engines.control import AdapterControl, Control, Gate, PauseControl, Probe, SleepControl
-from poold.launchers.base import Handle, RunningEngine
+from poold.launchers.base import RunningEngine
 from poold.launchers.sockets import remove_socket
 from poold.launchers.standby import Standby
 from poold.net.address import Address
@@ -28,17 +28,18 @@ from poold.util.tasks import within
 from poold.util.threads import in_own_thread
 from poold.weights.arrival import has_local_files
 from poold.worker.drivers.adapters import AdapterSwitch
+from poold.worker.drivers.context import DriverContext
 from poold.worker.drivers.diagnosis import Diagnosis
 from poold.worker.drivers.memory import MemoryWatch
 from poold.worker.drivers.spawner import Spawner, run_stop_command
 from poold.worker.instance import health
-from poold.worker.instance.context import DriverContext
 from poold.worker.instance.driver import (
     EngineExited,
     ForkFailed,
     NotRecorded,
     ReloadFailed,
     Slept,
+    Spawned,
     Started,
     WrongAnswer,
 )
@@ -55,12 +56,9 @@ _SLOWEST_DISK_BYTES_PER_S = 50e6
 
 
 class EngineDriver:
-    on_spawn: Callable[[Handle, Address], Awaitable[None]]
-
     def __init__(self, record: InstanceRecord, context: DriverContext, running: RunningEngine | None = None) -> None:
         """`running` is an engine that has been adopted."""
-        self.on_exit: Callable[[], None] = lambda: None
-        self.is_waited_for: Callable[[], bool] = lambda: False
+        self._on_exit: Callable[[], None] = lambda: None
         self.log = context.log_of(record.assignment)
         self.file = RecordFile(context.records / self.log.path.with_suffix(".json").name, context.files)
         self.memory = MemoryWatch(record, context)
@@ -77,7 +75,7 @@ class EngineDriver:
         self._gate: Gate | None = None
         self._aborted_at = 0.0
         if running:
-            self._attach(running, record.address)
+            self._attach(running, record.engine.address)
 
     @property
     def can_sleep(self) -> bool:
@@ -85,7 +83,7 @@ class EngineDriver:
 
     @property
     def can_pause(self) -> bool:
-        return self._engine.can_pause(self._record.engine_version)
+        return self._engine.can_pause(self._record.engine.version)
 
     @property
     def exited(self) -> bool:
@@ -104,6 +102,9 @@ class EngineDriver:
         """Whether the next launch will listen on a Unix socket."""
         can = self._engine.socket_flag is not None and not self._engine.container(self._record.assignment.spec)
         return self._context.config().worker.engine_sockets and can
+
+    def watch(self, on_exit: Callable[[], None]) -> None:
+        self._on_exit = on_exit
 
     async def save(self) -> None:
         await self.file.save(self._record)
@@ -132,7 +133,7 @@ class EngineDriver:
                 raise EngineFailure(error.message, Retry.NEVER, error.code) from None
         allocation = self._engine.corrected_allocation(sized.allocation, record.remedies_for(sized))
         # The size of the cache may be why the last start failed, so this one measures again.
-        return evolve(sized, allocation=evolve(allocation, cache_bytes=None) if record.trouble else allocation)
+        return evolve(sized, allocation=evolve(allocation, cache_bytes=None) if record.failures.last else allocation)
 
     async def files_appeared(self) -> None:
         models = self._engine.local_models(self._record.assignment.spec)
@@ -141,15 +142,15 @@ class EngineDriver:
             if await in_own_thread(lambda: all(map(has_local_files, models))):
                 return
 
-    async def launch(self) -> Started:
+    async def launch(self, spawned: Spawned, is_waited_for: Callable[[], bool]) -> Started:
         timeout_s = self._context.config().worker.start_timeout_s
         lacking = deque([""], maxlen=1)
         try:
             async with asyncio.timeout(timeout_s):
-                running = self._running or await self._spawn()
+                running = self._running or await self._spawn(spawned)
                 control = self._control()
                 await health.until_healthy(running, self._record, control, lacking.append)
-                probe = await (control.first_answer() if self.is_waited_for() else control.warm_up())
+                probe = await (control.first_answer() if is_waited_for() else control.warm_up())
                 version, assignment = await control.version(), self._record.assignment
                 rank = (
                     assignment.facts.adapter_rank if self._engine.can_change_adapters(assignment.spec, version) else 0
@@ -162,7 +163,7 @@ class EngineDriver:
             raise EngineFailure(late.strip(), Retry.NEVER) from None
         await running.note_ready()
         log = await asyncio.to_thread(self.log.since_launch)
-        await self.memory.note_start(self._engine.memory_use(log, self._record.remedies))
+        await self.memory.note_start(self._engine.memory_use(log, self._record.failures.remedies))
         await self._measure()
         return started
 
@@ -175,7 +176,9 @@ class EngineDriver:
         control = self._sleep_control()
         await self._let_aborts_finish()
         async with self._transition_deadline("fall asleep"):
-            await (control.pause if self._record.paused and isinstance(control, PauseControl) else control.sleep)(level)
+            await (control.pause if self._record.sleep.paused and isinstance(control, PauseControl) else control.sleep)(
+                level
+            )
         await self._measure()
         await self.memory.note_sleep(self.measured)
         return Slept(self.measured, await self.ram_bytes() if level is Level.SLEEP_1 else None)
@@ -184,7 +187,7 @@ class EngineDriver:
         return await self._running.ram_bytes() if self._running else None
 
     async def wake(self, level: Level) -> None:
-        probe, control = self._record.probe, self._sleep_control()
+        probe, control = self._record.engine.probe, self._sleep_control()
         async with self._transition_deadline("wake"):
             try:
                 await control.wake(level)
@@ -192,7 +195,7 @@ class EngineDriver:
                 if level is Level.SLEEP_2 and "out of memory" not in error.message:
                     raise ReloadFailed(error.message) from None
                 raise
-            check = health.catch_up if self._record.paused else health.answers_as_before
+            check = health.catch_up if self._record.sleep.paused else health.answers_as_before
             if probe and not await check(control, probe):
                 raise WrongAnswer(f"After waking from level {level.value}, the engine answered a probe wrongly.")
         await self._measure()
@@ -210,7 +213,7 @@ class EngineDriver:
         assert self._upstream
         timeout_s = self._context.config().worker.hang_timeout_s
         with self._noting_abort():
-            if await health.check_progress(self._control(), self._record.probe, self._upstream, timeout_s):
+            if await health.check_progress(self._control(), self._record.engine.probe, self._upstream, timeout_s):
                 self._aborted_at = time.monotonic()
         with suppress(TimeoutError):
             self.memory.note_preemptions(await within(self._control().preemptions(), health.HEALTH_TIMEOUT_S))
@@ -222,7 +225,7 @@ class EngineDriver:
         if self._upstream:
             # An engine with an open request can hang on SIGTERM.
             self._upstream.close()
-        graceful = failure is None and self._record.serving
+        graceful = failure is None and self._record.engine.serving
         if graceful:
             await self._let_aborts_finish()
         by_itself, timeout_s = running.exited, self._context.config().worker.stop_timeout_s
@@ -276,7 +279,7 @@ class EngineDriver:
             return await self._relay_with_adapter(call, sink)
 
     async def _relay_with_adapter(self, call: Call, sink: Sink) -> Answer:
-        if not self._record.adapter_rank:
+        if not self._record.adapters.rank:
             return await self._relay(call, sink)
         with self._adapters.running(await self._adapters.admit(call)):
             return await self._relay(call, sink)
@@ -285,7 +288,7 @@ class EngineDriver:
         if self._upstream is None or (rate := self._rate) is None:
             raise NotDelivered("The engine has exited.")
         record = self._record
-        self._engine.check_call(call, record.assignment.spec, record.assignment.facts, record.remedies)
+        self._engine.check_call(call, record.assignment.spec, record.assignment.facts, record.failures.remedies)
         call.trusts_end = self._engine.is_foreign
         closes = self._engine.closes_after_streams and call.endpoint.generates
         rate.begin(metered=call.metered)
@@ -305,9 +308,9 @@ class EngineDriver:
         return await self._rate.estimate(ran_s) if self._rate else None
 
     async def metrics_page(self) -> str | None:
-        if not (self._running and self._record.serving) or self._engine.is_foreign:
+        if not (self._running and self._record.engine.serving) or self._engine.is_foreign:
             return None
-        address = self._record.address
+        address = self._record.engine.address
         with suppress(aiohttp.ClientError):
             async with self._context.session_for(address).get(f"{address.url}/metrics") as reply:
                 return await reply.text(errors="replace") if reply.status == 200 else None
@@ -327,12 +330,12 @@ class EngineDriver:
 
             return await self._engine.fetch(spec, progressed)
 
-    async def _spawn(self) -> RunningEngine:
+    async def _spawn(self, spawned: Spawned) -> RunningEngine:
         if on_socket := self.uses_socket:
             self._context.ports.release(self._record.assignment.id)
         running, address = await self.spawner.spawn(on_socket=on_socket)
         self._attach(running, address)
-        await self.on_spawn(running.handle, address)
+        await spawned(running.handle, address)
         self._check_recorded()
         running.release()
         return running
@@ -350,7 +353,7 @@ class EngineDriver:
         assignment = self._record.assignment
         control = self._engine.control(assignment.spec, address.url, self._context.session_for(address))
         self._gate = self._engine.gate(assignment.spec, assignment.facts, assignment.allocation, control)
-        running.watch(lambda: self.on_exit())
+        running.watch(lambda: self._on_exit())
 
     async def _tokens_generated(self) -> float | None:
         return await self._control().tokens_generated() if self._running else None

@@ -1,9 +1,11 @@
 """The `Driver` of a member other than rank 0. Its engine has no HTTP, and rank 0 puts it to sleep and wakes it."""
 
+from collections.abc import Callable
+
 from poold.domain.models.instance import Level
 from poold.engines.control import Probe
 from poold.worker.drivers.engine import EngineDriver
-from poold.worker.instance.driver import Slept, Started
+from poold.worker.instance.driver import Slept, Spawned, Started
 
 
 class HeadlessDriver(EngineDriver):
@@ -11,9 +13,9 @@ class HeadlessDriver(EngineDriver):
     def uses_socket(self) -> bool:
         return False
 
-    async def launch(self) -> Started:
+    async def launch(self, spawned: Spawned, is_waited_for: Callable[[], bool]) -> Started:
         if self._running is None:
-            await self._spawn()
+            await self._spawn(spawned)
         return Started(None, None)
 
     async def record_probe(self) -> Probe | None:

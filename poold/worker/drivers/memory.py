@@ -9,7 +9,7 @@ from poold.domain.events import EventKind
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.sizing import Sizer, Squeeze
 from poold.engines.base import MemoryUse
-from poold.worker.instance.context import DriverContext
+from poold.worker.drivers.context import DriverContext
 from poold.worker.instance.record import InstanceRecord
 from poold.worker.measurements import measure
 

@@ -2,18 +2,19 @@
 
 import asyncio
 import ssl
+from collections.abc import Callable
 
 from poold.domain.failures import EngineFailure
 from poold.domain.inference import Answer, Call, NotDelivered, Sink
 from poold.net.client.service import RemoteService
 from poold.worker.drivers.engine import EngineDriver
-from poold.worker.instance.driver import Started
+from poold.worker.instance.driver import Spawned, Started
 
 
 class RemoteDriver(EngineDriver):
     _service: RemoteService | None = None
 
-    async def launch(self) -> Started:
+    async def launch(self, spawned: Spawned, is_waited_for: Callable[[], bool]) -> Started:
         spec = self._record.assignment.spec
         assert spec.url
         tls = await asyncio.to_thread(ssl.create_default_context) if spec.url.startswith("https:") else None

@@ -27,7 +27,7 @@ from poold.launchers.standby import Standby
 from poold.net.address import LOOPBACK, Address
 from poold.util.errors import is_disk_full, is_shortage
 from poold.util.threads import in_own_thread
-from poold.worker.instance.context import DriverContext
+from poold.worker.drivers.context import DriverContext
 from poold.worker.instance.driver import NotRecorded
 from poold.worker.instance.logs import EngineLog
 from poold.worker.instance.record import InstanceRecord
@@ -88,8 +88,10 @@ class Spawner:
         spec, allocation = record.assignment.pinned_spec, record.assignment.allocation
         port = 0 if on_socket else context.ports.take(record.assignment.id, allocation.gpus)
         command = await self._engine.command(spec, allocation, port)
-        flags = await self._engine.flags_for(record.assignment, record.remedies, _seed_for(record))
-        command = self._engine.corrected_command(evolve(command, argv=(*command.argv, *flags)), record.remedies)
+        flags = await self._engine.flags_for(record.assignment, record.failures.remedies, _seed_for(record))
+        command = self._engine.corrected_command(
+            evolve(command, argv=(*command.argv, *flags)), record.failures.remedies
+        )
         try:
             if member := record.assignment.member:
                 place = await in_own_thread(_rendezvous, member)
@@ -186,7 +188,7 @@ async def run_stop_command(
     if not spec.stop_command:
         return
     pid = running.handle.pid if running and await running.is_running() else None
-    if argv := catalog.engine_for(spec).stop_command(spec, record.port, pid):
+    if argv := catalog.engine_for(spec).stop_command(spec, record.engine.port, pid):
         result = await run_program(argv, {**catalog.environ, **spec.env}, timeout_s + _STOP_COMMAND_EXTRA_S)
         await asyncio.to_thread(engine_log.note, "\n".join(["poold has run the stop_command.", *result.lines]))
         if pid and not result.ok:

@@ -113,7 +113,7 @@ class GroupFollower(GroupSpan):
             waiting_since=self._summoned_at if self.summoned or is_busy else None,
             wanted=False,
             last_used=used_at,
-            idle_since=max(used_at, instance.awake_since),
+            idle_since=max(used_at, instance.turn.awake_since),
             is_led=instance.record.epoch == order.epoch
             and order.stage not in (Stage.DOWN, Stage.FETCH, *_HAS_RISEN[1:]),
             gathering=self._is_gathering,

@@ -128,7 +128,7 @@ class GroupLeader(GroupSpan):
             epoch=record.epoch,
             stage=stage,
             starts=starts,
-            level=record.depth,
+            level=record.sleep.depth,
             can_level2=self._scheduler.policy_of(instance).can_level2,
             commit=record.assignment.commit,
             port=record.assignment.member.port,
@@ -181,8 +181,8 @@ class GroupLeader(GroupSpan):
             self._lose(MemberLeft(f"{host} has ended its part."))
         elif state.yield_to and instance.phase is Phase.ACTIVE and instance.asked is None:
             # If it is asked twice in one turn, it has been unable to sleep.
-            level = Level.UNLOADED if self._yielded_in == instance.awake_since else state.yield_to
-            self._yielded_in = instance.awake_since
+            level = Level.UNLOADED if self._yielded_in == instance.turn.awake_since else state.yield_to
+            self._yielded_in = instance.turn.awake_since
             instance.ask(level, f"to make room on {host}")
         if state != before or self._scheduler.contended:
             self._scheduler.kick()

@@ -65,16 +65,15 @@ class Slept:
     """The engine's host RAM, which is measured after a sleep at level 1."""
 
 
+Spawned = Callable[[Handle, Address], Awaitable[None]]
+"""Stores a new engine's handle and address. The engine runs only after this has returned."""
+
+
 class Driver(Protocol):
     """Acts on one instance's engine. It reads the instance's record, and returns what it learns, if anything.
 
     Every failure is an `EngineFailure`. Every step may be cancelled, and is idempotent.
     """
-
-    on_exit: Callable[[], None]
-    is_waited_for: Callable[[], bool]
-    on_spawn: Callable[[Handle, Address], Awaitable[None]]
-    """Stores a new engine's handle and address. The engine runs only after this has returned."""
 
     @property
     def can_sleep(self) -> bool: ...
@@ -90,6 +89,9 @@ class Driver(Protocol):
     def measured(self) -> dict[int, int]:
         """What the engine's processes hold on each device, where that can be measured."""
 
+    def watch(self, on_exit: Callable[[], None]) -> None:
+        """Call this whenever an engine has `exited`."""
+
     async def save(self) -> None:
         """Write the record to disk. A failure is logged and not raised."""
 
@@ -98,12 +100,12 @@ class Driver(Protocol):
 
     async def files_appeared(self) -> None: ...
 
-    async def launch(self) -> Started | None:
+    async def launch(self, spawned: Spawned, is_waited_for: Callable[[], bool]) -> Started:
         """Return once the engine has answered. If a request waits, the probe may be left `provisional`."""
 
     async def record_probe(self) -> Probe | None: ...
 
-    async def sleep(self, level: Level) -> Slept | None:
+    async def sleep(self, level: Level) -> Slept:
         """If the record is `paused`, the engine keeps its requests."""
 
     async def wake(self, level: Level) -> None: ...

@@ -32,14 +32,16 @@ class EventReporter:
     def failure(self, kind: EventKind, cause: str) -> None:
         what = {
             EventKind.START_FAILED: f"cannot start on {self._place}",
-            EventKind.CRASH_LOOP: f"failed {self._record.crashes} times on {self._place}, and is given up",
+            EventKind.CRASH_LOOP: f"failed {self._record.failures.crashes} times on {self._place}, and is given up",
             EventKind.CRASHED: f"failed on {self._place}, and will restart",
         }
         self._events.emit(kind, f"{self._name} {what[kind]}: {cause}", model=self._name)
 
     def adapter(self, name: str) -> None:
-        verb = "loaded" if name in self._record.adapters else "unloaded"
-        message = self._record.adapter_errors.get(name) or f"{verb} the adapter {name} of {self._name} on {self._place}"
+        verb = "loaded" if name in self._record.adapters.given else "unloaded"
+        message = (
+            self._record.adapters.errors.get(name) or f"{verb} the adapter {name} of {self._name} on {self._place}"
+        )
         self._events.emit(EventKind.ADAPTER_CHANGED, message, model=self._name)
 
     @property

@@ -22,7 +22,7 @@ async def until_healthy(
     running: RunningEngine, record: InstanceRecord, control: Control, why_not: Callable[[str], None]
 ) -> None:
     """`why_not` is told what is still lacking."""
-    address, spec = record.address, record.assignment.spec
+    address, spec = record.engine.address, record.assignment.spec
     # A server that needs a stop command is not among its command's processes, and may be behind a forwarded port.
     if not spec.stop_command or spec.image:
         hint = "; its command must pass {port} to the server" if spec.command else ""

@@ -4,17 +4,55 @@ import asyncio
 import logging
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from attrs import evolve, frozen
+from attrs import AttrsInstance, define, evolve, fields_dict, frozen
 
+from poold.domain import codec
 from poold.domain.wire.messages import ByAlias
+from poold.engines.registry import FORMAT_1_CONTEXT_REMEDY
 from poold.launchers.registry import can_adopt
 from poold.store.files import DamagedFile, StateFiles
 from poold.util.warn_once import WarnOnce
 from poold.worker.instance.lifecycle import Phase
-from poold.worker.instance.record import InstanceRecord
+from poold.worker.instance.record import AdapterRecord, EngineRecord, FailureRecord, InstanceRecord, SleepRecord
 
 log = logging.getLogger(__name__)
+
+# The stored format is flat. Each field of a part has its own name there, unless it is named here.
+_PARTS: dict[str, type[AttrsInstance]] = {
+    "engine": EngineRecord,
+    "sleep": SleepRecord,
+    "adapters": AdapterRecord,
+    "failures": FailureRecord,
+}
+_STORED_AS = {
+    ("engine", "version"): "engine_version",
+    ("engine", "slots"): "engine_slots",
+    ("adapters", "rank"): "adapter_rank",
+    ("adapters", "given"): "adapters",
+    ("adapters", "errors"): "adapter_errors",
+    ("adapters", "past"): "past_adapters",
+    ("failures", "last"): "trouble",
+}
+
+
+@define(kw_only=True)
+class _StoredRecord(InstanceRecord):
+    @staticmethod
+    def respell(flat: dict[str, Any]) -> dict[str, Any]:
+        if flat.get("engine_fits_context"):
+            flat = flat | {"remedies": flat.get("remedies", {}) | dict([FORMAT_1_CONTEXT_REMEDY])}
+        return flat | {
+            part: {name: flat[key] for name in fields_dict(kind) if (key := _STORED_AS.get((part, name), name)) in flat}
+            for part, kind in _PARTS.items()
+        }
+
+
+def _flat(record: InstanceRecord) -> dict[str, Any]:
+    written: dict[str, Any] = codec.write(record)
+    parts = {part: written.pop(part) for part in _PARTS}
+    return written | {_STORED_AS.get((part, name), name): each for part in parts for name, each in parts[part].items()}
 
 
 class RecordFile:
@@ -29,7 +67,7 @@ class RecordFile:
     async def create(self, record: InstanceRecord) -> None:
         """Raises `OSError`."""
         self._saved = evolve(record)
-        await self._files.write(self._path, self._saved)
+        await self._files.write(self._path, _flat(self._saved))
 
     async def save(self, record: InstanceRecord) -> None:
         """A failure is only logged, since a full disk must not stop the engine from serving."""
@@ -39,7 +77,7 @@ class RecordFile:
         durable = self._saved is None or self._saved.assignment != snapshot.assignment
         self._saved = snapshot
         try:
-            await self._files.write(self._path, snapshot, durable=durable, essential=True)
+            await self._files.write(self._path, _flat(snapshot), durable=durable, essential=True)
         except OSError as error:
             self._saved = None
             self.failure = f"{self._path} cannot be written: {error.strerror or 'the disk does not answer'}."
@@ -75,8 +113,8 @@ class _Outline:
 async def _read_if_usable(path: Path, files: StateFiles) -> InstanceRecord | None:
     """A newer poold may have written it, with an engine, a state or a launcher that this one lacks."""
     with suppress(DamagedFile):
-        record = await files.read(path, InstanceRecord)
-        if record is None or record.process is None or can_adopt(record.process):
+        record = await files.read(path, _StoredRecord)
+        if record is None or record.engine.process is None or can_adopt(record.engine.process):
             return record
     if outline := await files.read(path, _Outline):
         name = outline.assignment.spec.alias

@@ -9,14 +9,16 @@ from poold.worker.serving.lease import Lease
 
 
 class BatchSlots:
-    def __init__(self, limit: Callable[[], int]) -> None:
-        """`limit` gives the number of lines that may run now."""
+    def __init__(self, limit: Callable[[], int], changed: Callable[[], None]) -> None:
+        """`limit` gives the number of lines that may run now.
+
+        `changed` is called when lines begin to wait with none running, and when the last line is gone.
+        """
         self.running: dict[Lease, None] = {}
         self.queue: dict[Lease, None] = {}
         self.quiet_s = 0.0
         """For how long a model must have been unused before these lines may evict it."""
-        self.changed: Callable[[], None] = lambda: None
-        """Called when lines begin to wait with none running, and when the last line is gone."""
+        self._changed = changed
         self._limit = limit
         self._revoked: set[Lease] = set()
         self._released = ChangeSignal()
@@ -31,7 +33,7 @@ class BatchSlots:
         self.queue[lease] = None
         self.admit()
         if len(self.queue) == 1 and not self.running:
-            self.changed()
+            self._changed()
         try:
             await granted
         except asyncio.CancelledError:
@@ -76,4 +78,4 @@ class BatchSlots:
             self._released.announce()
         self.admit()
         if not self.has_work:
-            self.changed()
+            self._changed()

@@ -66,14 +66,20 @@ class Slots:
     """
 
     def __init__(
-        self, name: str, capacity: int, max_queue: int, changed: Callable[[], None], now: Callable[[], float]
+        self,
+        name: str,
+        capacity: int,
+        max_queue: int,
+        changed: Callable[[], None],
+        batch_changed: Callable[[], None],
+        now: Callable[[], float],
     ) -> None:
         self.held: set[Lease] = set()
         """The leases that have a slot."""
         self.stragglers: set[Lease] = set()
         """Those that had it already when the instance last had to yield."""
         self.background: set[Lease] = set()
-        self.batch = BatchSlots(self._batch_limit)
+        self.batch = BatchSlots(self._batch_limit, batch_changed)
         self._last_asked_at = -math.inf
         self._name = name
         self._capacity = capacity

@@ -33,14 +33,14 @@ class _Collector(Sink):
         self.pause_at: int | None = None
         self._instance = instance
         self._pausing = pausing
-        self._awake_since = instance.awake_since
+        self._awake_since = instance.turn.awake_since
 
     def write(self, events: Sequence[Event]) -> None:
         instance = self._instance
         if self._pausing:
             self._pausing = False
             instance.pause()
-        has_slept = instance.phase is Phase.WAKING or instance.awake_since != self._awake_since
+        has_slept = instance.phase is Phase.WAKING or instance.turn.awake_since != self._awake_since
         if has_slept and self.pause_at is None:
             self.pause_at = len(self.pieces)
         self.pieces += [event.text for event in events if event.text]

@@ -60,8 +60,8 @@ class Steps:
 
     async def _start(self) -> None:
         assumed = self._driver.memory.sizer
-        seconds = await self._rise("start", Phase.PREPARED, lambda: self._record.crashes > 1)
-        corrected = "It took a second start, with a corrected estimate." if self._record.crashes else ""
+        seconds = await self._rise("start", Phase.PREPARED, lambda: self._record.failures.crashes > 1)
+        corrected = "It took a second start, with a corrected estimate." if self._record.failures.crashes else ""
         self._note("start", CheckResult.OK, corrected, seconds)
         self._check_standby()
         if not (assumed and (sizer := self._driver.memory.sizer)):
@@ -77,7 +77,7 @@ class Steps:
             ]
 
     def _check_standby(self) -> None:
-        spawner, process = self._driver.spawner, self._record.process
+        spawner, process = self._driver.spawner, self._record.engine.process
         if process and process.launcher == Standby.name:
             self._note(_STANDBY, CheckResult.OK)
         elif spawner.fork_failure:
@@ -88,7 +88,7 @@ class Steps:
             self._note(_STANDBY, CheckResult.NOT_CHECKED, "This engine uses no standby.")
 
     async def _pause(self) -> None:
-        policy, probe = self._worker.supervisor.scheduler.policy_of(self._instance), self._record.probe
+        policy, probe = self._worker.supervisor.scheduler.policy_of(self._instance), self._record.engine.probe
         if not policy.pause_levels:
             self._note(_PAUSE, CheckResult.NOT_CHECKED, "This engine cannot pause.")
         elif probe is None or probe.path != COMPLETIONS.path:
@@ -125,7 +125,7 @@ class Steps:
         seconds = await self._rise(wake, Phase.ASLEEP, lambda: self._instance.failing)
         self._note(wake, CheckResult.OK, seconds=seconds)
         answer = f"answer after level {level.value}"
-        if self._record.probe and self._record.probe.comparable:
+        if self._record.engine.probe and self._record.engine.probe.comparable:
             self._note(answer, CheckResult.OK, "It is the same as before.")
         else:
             self._note(answer, CheckResult.NOT_CHECKED, "This model gives no answer that can be compared.")
@@ -171,13 +171,13 @@ class Steps:
         return time.monotonic() - began
 
     def _failed(self, step: str) -> _Stopped:
-        trouble = self._record.trouble
+        trouble = self._record.failures.last
         self._note(step, CheckResult.FAILED, trouble.message if trouble else "The engine was stopped.")
         return _Stopped()
 
     async def _held(self) -> int | None:
         """The most that the engine holds on any of its devices."""
-        use, process = self._driver.measured, self._record.process
+        use, process = self._driver.measured, self._record.engine.process
         if process and self._devices and self._devices[0].kind is DeviceKind.SIMULATED:
             use = await asyncio.to_thread(simulated_use, self._worker.config.simulated_gpus_dir, process.pid)
         return max(use.values(), default=None)
@@ -192,7 +192,7 @@ class Steps:
         setting = {
             "model": spec.model_path or spec.model_name,
             "devices": ", ".join(f"{each.name} ({gib(each.total_bytes)})" for each in self._devices),
-            "engine": f"{spec.rules.name} {self._record.engine_version or 'of an unknown version'}",
+            "engine": f"{spec.rules.name} {self._record.engine.version or 'of an unknown version'}",
             "driver": await self._worker.monitor.driver_version(),
             "poold": poold.__version__,
             "system": f"Python {platform.python_version()}, Linux {platform.release()}, {platform.machine()}",

@@ -11,7 +11,8 @@ from poold.engines.vllm.log import memory_use
 from poold.util.units import GIB
 from poold.worker.instance.driver import Slept
 from poold.worker.instance.health import answers_as_before
-from poold.worker.instance.record import InstanceRecord
+from poold.worker.instance.record import EngineRecord, InstanceRecord, SleepRecord
+from poold.worker.instance.sleep import after_sleep
 from poold.worker.views import pinned_at_level1
 
 LOGPROBS = {
@@ -47,11 +48,10 @@ def test_a_cache_that_is_too_small_tells_what_the_context_needs():
 @pytest.mark.parametrize(("version", "exact"), [("0.32.0", False), ("0.35.0rc1", True), ("1.0", True), (None, False)])
 def test_newer_versions_pin_only_the_weights_own_size_and_free_it_at_level_2(version, exact):
     assignment = Assignment(id="1", spec=ModelSpec(alias="m", model_name="m"), facts=ModelFacts(weights_bytes=GIB))
-    record = InstanceRecord(
-        assignment=assignment, created_at=0, engine_version=version, holds_ram=True, depth=Level.SLEEP_2
-    )
-    record.set_slept(Slept({}, None))
-    assert (pinned_at_level1(record), record.holds_ram) == ((GIB, False) if exact else (2 * GIB, True))
+    record = InstanceRecord(assignment=assignment, created_at=0, engine=EngineRecord(version=version))
+    record.sleep = SleepRecord(holds_ram=True, depth=Level.SLEEP_2)
+    record.sleep = after_sleep(record, Slept({}, None))
+    assert (pinned_at_level1(record), record.sleep.holds_ram) == ((GIB, False) if exact else (2 * GIB, True))
 
 
 @pytest.mark.parametrize(

@@ -147,7 +147,7 @@ def test_a_start_that_nobody_waits_for_gives_way_to_a_wake(host_with):
     assert host.do(host.supervisor.reports)["new"].status == "STARTING"
     host.advance(2 * START_S)
     assert host.levels() == {"sleeper": "ACTIVE", "new": "ACTIVE"}
-    assert host.supervisor.find("new").record.crashes == 0
+    assert host.supervisor.find("new").record.failures.crashes == 0
     assert "unloaded new on host GPU 0 to wake sleeper; its start gave way (2.0 s)" in stories(host)
 
 
@@ -221,7 +221,7 @@ def test_a_model_that_crashes_while_loading_gets_a_small_share_of_the_gpu(host_w
         waits += host.use("good")
         host.advance(1)
     assert sum(waits) < 0.12 * 4000
-    assert not request or host.supervisor.find("broken").record.crashes > 5
+    assert not request or host.supervisor.find("broken").record.failures.crashes > 5
 
 
 def test_a_higher_priority_keeps_its_gpu_between_messages(host_with):

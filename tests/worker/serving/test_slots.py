@@ -10,7 +10,7 @@ from poold.worker.serving.slots import Slots
 
 
 def closed_slots(max_queue=10):
-    return Slots("m", 1, max_queue, lambda: None, itertools.count().__next__)
+    return Slots("m", 1, max_queue, lambda: None, lambda: None, itertools.count().__next__)
 
 
 async def join(slots, key="k", priority=0):
