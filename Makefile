@@ -29,7 +29,8 @@ test-hosts: .venv/installed-dev ## Run one model over two daemons with the CPU b
 
 try-vllm: .venv/installed-dev ## Say how the newest official vLLM, or VERSION=..., differs from what poold relies on
 	official=$$(tests/official/install $(or $(VERSION),newest)) && \
-	OFFICIAL_VLLM_PYTHON="$$official" $(BIN)/python -m pytest -m vllm -k official --tb=short --show-capture=no $(PYTEST_ARGS)
+	OFFICIAL_VLLM_PYTHON="$$official" $(BIN)/python -m pytest -m vllm -k official \
+		--tb=short --show-capture=no $(PYTEST_ARGS)
 
 bench: .venv/installed-dev ## Run the benchmarks; AFFINITY_TRACE=PATH and SAVINGS_TRACE=PATH add those that need one
 	scripts/install-peers

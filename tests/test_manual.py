@@ -66,7 +66,7 @@ def links(page):
     return [target for target in targets if "://" not in target]
 
 
-@each_page
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
 def test_links_and_anchors_resolve(page):
     def resolves(link):
         path, _, anchor = link.partition("#")

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +17,27 @@ T = TypeVar("T")
 # NVML announces these as critical too. A faulty or killed program causes most, and 92 and 121 are corrected errors.
 _HARMLESS_XIDS = frozenset({13, 31, 43, 45, 68, 92, 109, 121})
 _MOST_EVENTS_IN_A_READING = 100
+
+
+def process_env(gpus: str) -> dict[str, str]:
+    """What shows a process only these GPUs, in the order of NVML."""
+    return {"CUDA_VISIBLE_DEVICES": gpus, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
+def container_env(gpus: str, *, are_real: bool) -> dict[str, str]:
+    if are_real:
+        # The container sees only its own GPUs, numbered from 0.
+        return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    # An image may ask for all GPUs, and gets them where NVIDIA's runtime is the default.
+    return process_env(gpus) | {"NVIDIA_VISIBLE_DEVICES": "void"}
+
+
+def container_flags(gpus: Sequence[int], *, is_podman: bool) -> list[str]:
+    if is_podman:
+        return [f"--device=nvidia.com/gpu={index}" for index in gpus]
+    # Docker reads the value as a line of CSV.
+    quote = '"' * (len(gpus) > 1)
+    return ["--gpus", f"{quote}device={','.join(map(str, gpus))}{quote}"] if gpus else []
 
 
 def mig_problem(visible: str | None) -> str | None:

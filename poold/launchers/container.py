@@ -27,7 +27,7 @@ from poold.domain.failures import EngineFailure, Retry
 from poold.engines.base import Container, Progress
 from poold.launchers import procfs
 from poold.launchers.base import CannotStop, Handle
-from poold.launchers.container_flags import env_flags, gpu_flags, mount_flags, own_flags
+from poold.launchers.container_flags import env_flags, mount_flags, own_flags
 from poold.launchers.process import Child, ProcessGroup, listeners_at
 from poold.launchers.programs import ProgramResult, run_program
 from poold.net.address import Address
@@ -129,20 +129,14 @@ class ContainerRuntime:
         return await self._check_answers()
 
     async def run_command(
-        self, container: Container, argv: Sequence[str], env: Mapping[str, str], gpus: Sequence[int]
+        self, container: Container, argv: Sequence[str], env: Mapping[str, str], device_flags: Sequence[str]
     ) -> tuple[list[str], dict[str, str]]:
         """The argv and the environment for `ContainerLauncher.start`."""
         passed = (*_INHERITED, "HF_TOKEN") if container.uses_hub else _INHERITED
         inherited = {name: value for name, value in self.environ.items() if name.startswith(passed)}
         env = {**inherited, **env, **container.caches}
-        if gpus:
-            # The container sees only its own GPUs, numbered from 0.
-            del env["CUDA_VISIBLE_DEVICES"]
-        else:
-            # An image may ask for all GPUs, and gets them where NVIDIA's runtime is the default.
-            env["NVIDIA_VISIBLE_DEVICES"] = "void"
         flags, client_env = env_flags(env)
-        flags += gpu_flags(gpus, is_podman=bool(gpus) and await self._is_podman())
+        flags += device_flags
         flags += await in_own_thread(mount_flags, container)
         if container.has_program:
             flags, argv = [*flags, "--entrypoint", argv[0]], argv[1:]
@@ -157,7 +151,7 @@ class ContainerRuntime:
         answer = await run_program(inspect, self.environ, _CALL_TIMEOUT_S)
         return answer.lines if answer.ok else ()
 
-    async def _is_podman(self) -> bool:
+    async def is_podman(self) -> bool:
         """Some hosts have podman under the name docker."""
         answer = await run_program([*self.command, "--version"], self.environ, _CALL_TIMEOUT_S)
         return "podman" in " ".join(answer.lines).lower()

@@ -28,12 +28,6 @@ def own_flags(user_flags: Sequence[str]) -> Iterator[str]:
     yield from [] if has_label else ["--security-opt=label=disable"]
 
 
-def gpu_flags(gpus: Sequence[int], *, is_podman: bool) -> list[str]:
-    if is_podman:
-        return [f"--device=nvidia.com/gpu={index}" for index in gpus]
-    return ["--gpus", _csv([f"device={','.join(map(str, gpus))}"])] if gpus else []
-
-
 def env_flags(env: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
     """The flags, and the variables that the client must have, since the flags give only their names."""
     by_name = {name: value for name, value in env.items() if name not in _READ_BY_THE_CLIENT and name[:4] != "XDG_"}

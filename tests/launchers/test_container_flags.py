@@ -3,6 +3,7 @@
 import pytest
 
 from poold.config.schema import VllmConfig
+from poold.devices import nvidia
 from poold.domain import codec
 from poold.domain.models.spec import ModelSpec
 from poold.engines.base import Container
@@ -22,10 +23,11 @@ from poold.launchers.container_flags import own_flags
 async def test_a_container_gets_only_its_own_gpus(version, flags):
     runtime = ContainerRuntime(("sh", "-c", f"echo {version}", "docker"), ("--ipc=host",), {"HF_TOKEN": "hf_secret"})
     container = Container(image="org/image", has_program=False, uses_hub=True)
-    argv, env = await runtime.run_command(container, ["--flag"], {"CUDA_VISIBLE_DEVICES": "1,3"}, [1, 3])
+    gpus = nvidia.container_flags([1, 3], is_podman=await runtime.is_podman())
+    argv, env = await runtime.run_command(container, ["--flag"], nvidia.container_env("1,3", are_real=True), gpus)
     own = "--network=host --log-driver=none --pids-limit=-1 --security-opt=label=disable --env HF_TOKEN"
-    assert " ".join(argv[4:]) == f"run {own} {flags} --ipc=host org/image --flag"
-    assert env == {"HF_TOKEN": "hf_secret"}
+    assert " ".join(argv[4:]) == f"run {own} --env CUDA_DEVICE_ORDER {flags} --ipc=host org/image --flag"
+    assert env == {"HF_TOKEN": "hf_secret", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 def test_the_hosts_own_flags_win():

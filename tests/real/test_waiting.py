@@ -83,7 +83,7 @@ async def test_paused_requests_end_with_the_text_of_an_undisturbed_run(real, con
     await until(is_idle, 20)
 
 
-async def test_official_clients_read_keep_alives_and_raise_on_the_error_event(contended):
+async def test_both_clients_read_keep_alives_and_raise_on_the_error_event(contended):
     node = await contended()
     ask = {"model": CHAT, "max_tokens": 12}
 

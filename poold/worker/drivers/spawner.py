@@ -13,6 +13,7 @@ import psutil
 from attrs import evolve
 from yarl import URL
 
+from poold.devices import nvidia
 from poold.domain.failures import EngineFailure, NoStandby
 from poold.domain.gpus import DeviceKind
 from poold.domain.models.instance import Assignment, GroupMember
@@ -129,8 +130,11 @@ class Spawner:
         assignment, devices = self._record.assignment, self._context.monitor.devices
         gpus = assignment.allocation.gpus
         real = [index for index in gpus if devices[index].kind is DeviceKind.GPU]
-        env = {**command.default_env, **assignment.spec.env, **command.env, **_visible(str(gpus))}
-        argv, env = await (await self._container_runtime()).run_command(container, command.argv, env, real)
+        env = {**command.default_env, **assignment.spec.env, **command.env}
+        env |= nvidia.container_env(str(gpus), are_real=bool(real))
+        runtime = await self._container_runtime()
+        flags = nvidia.container_flags(real, is_podman=bool(real) and await runtime.is_podman())
+        argv, env = await runtime.run_command(container, command.argv, env, flags)
         await asyncio.to_thread(self._log.note, f"It runs as {assignment.spec.hide_secrets(shlex.join(argv))!r}.")
         return await LAUNCHERS[ContainerLauncher.name].start(argv, env, self._log.path)
 
@@ -151,7 +155,7 @@ class Spawner:
         return context.standbys.get(preload, self._environment(preload, {}, alike), context.logs)
 
     def _environment(self, base: Command | Preload, own: Mapping[str, str], gpus: str) -> dict[str, str]:
-        return {**base.default_env, **self._context.catalog.environ, **own, **base.env, **_visible(gpus)}
+        return {**base.default_env, **self._context.catalog.environ, **own, **base.env, **nvidia.process_env(gpus)}
 
 
 def meeting_of(assignment: Assignment) -> str:
@@ -174,10 +178,6 @@ def _rendezvous(member: GroupMember) -> Rendezvous:
     interfaces = [name for name, found in psutil.net_if_addrs().items() if any(each.address == own for each in found)]
     interface = next(iter(interfaces), "lo" if own.startswith("127.") else None)
     return Rendezvous(rank=member.rank, leader=leader, port=member.port, own_address=own, interface=interface)
-
-
-def _visible(gpus: str) -> dict[str, str]:
-    return {"CUDA_VISIBLE_DEVICES": gpus, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 async def run_stop_command(
