@@ -112,8 +112,6 @@ class Feeder:
                 return f"{name} has left its GPU to another key's batch."
             if lane.is_awake:
                 return lane.last_error or f"The free slots of {name} are taken."
-            if instances and all(each.batch_requests is None for each in instances) and lane.since < self._now() - 5:
-                return f"The hosts of {name} need a newer poold to run batches."
             told = [each.error or (each.detail and f"{name} is {each.detail}.") for each in instances]
             return next(
                 filter(None, [*told, route.why_none if route else None, lane.last_error]),
@@ -258,9 +256,7 @@ class Feeder:
 
 
 def _targets_of(name: str, route: Route | None) -> list[Target]:
-    return (
-        [each for each in route.targets if each.takes_batches and name in (route.alias, *each.loras)] if route else []
-    )
+    return [each for each in route.targets if name in (route.alias, *each.loras)] if route else []
 
 
 def _capacity(route: Route) -> int:

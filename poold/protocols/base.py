@@ -145,7 +145,7 @@ class ApiProtocol(ABC):
 
 def error_event(event: bytes) -> Event:
     """For an event whose `Envelope` reports an error. One that blames the request is the stream's proper end."""
-    value = object_in(sse.data_of(event))
+    value = object_in(sse.data_of(event) or event)
     error = value.get("error") or value
     code = error.get("code") if isinstance(error, dict) else None
     if isinstance(code, int) and 400 <= code < 500:

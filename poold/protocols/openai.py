@@ -82,6 +82,7 @@ class _Chunk(Envelope, gc=False):
 
 
 _decode_reply, _decode_chunk = decoder_for(_Reply), decoder_for(_Chunk)
+_decode_line = msgspec.json.Decoder(_Chunk).decode
 
 
 class OpenAi(ApiProtocol):
@@ -110,9 +111,11 @@ class OpenAi(ApiProtocol):
     usage_members = ("usage", "meta")
 
     def read_event(self, event: bytes) -> Event:
-        if event == sse.DONE:
-            return other_event(event)
-        chunk = _decode_chunk(sse.data_of(event))
+        try:
+            # This runs for every token, and nearly every event is a single line of well-formed data.
+            chunk = _decode_line(event.removeprefix(b"data:"))
+        except (ValueError, RecursionError):
+            chunk = _Chunk() if event == sse.DONE else _decode_chunk(sse.data_of(event))
         if chunk.error or chunk.type == "error":
             return error_event(event)
         usage = chunk.usage.read() if chunk.usage else None
@@ -124,8 +127,11 @@ class OpenAi(ApiProtocol):
         text, is_plain, finishes = "", True, False
         for choice in chunk.choices:
             if delta := choice.delta:
-                is_plain &= not (delta.reasoning or delta.reasoning_content or delta.tool_calls)
-            text += (delta.content if delta else choice.text) or ""
+                text += delta.content or ""
+                if delta.reasoning or delta.reasoning_content or delta.tool_calls:
+                    is_plain = False
+            else:
+                text += choice.text or ""
             if choice.finish_reason:
                 if choice.finish_reason == "abort":
                     return Event(event, failure=UpstreamFailed("The engine aborted the request."))

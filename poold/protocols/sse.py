@@ -22,7 +22,7 @@ class Framer:
     def feed(self, data: bytes) -> list[bytes]:
         """The events that are now whole."""
         partial = self._partial
-        if not partial and data.endswith(b"\n\n"):
+        if not partial and data[-2:] == b"\n\n":
             return [data] if data.find(b"\n") == len(data) - 2 else _split(data)
         # Only new bytes are searched, so that a huge event costs no more than its size.
         searched = max(len(partial) - 2, 0)
@@ -47,8 +47,6 @@ def _split(events: bytes) -> list[bytes]:
 
 def data_of(event: bytes) -> bytes:
     """It may have white space around it, and is empty for a comment."""
-    if event.startswith(b"data:") and event.find(b"\n") == len(event) - 2:
-        return event[5:]
     return b"\n".join([line[5:] for line in event.splitlines() if line.startswith(b"data:")])
 
 

@@ -231,10 +231,7 @@ class VirtualPool:
             self.servers[name] = Server(self.host.engines[name])
             self.host.engines[name].relay = self.servers[name].relay
         self.host.advance((START_S + 1) * replicas)
-        targets = [
-            Target(id=name, worker_id="host", readiness=Readiness.AWAKE, capacity=capacity, takes_batches=True)
-            for name in names
-        ]
+        targets = [Target(id=name, worker_id="host", readiness=Readiness.AWAKE, capacity=capacity) for name in names]
         self.routes[alias] = Route(alias=alias, targets=tuple(targets), **{"engine": "vllm", **fields})
         self.change(alias)
 

@@ -39,8 +39,6 @@ class Target:
     """The adapters of this instance. They differ from the model's while its engines are being replaced."""
     spare: bool = False
     """The load does not need this instance. It gets only the requests for which the others have no slot."""
-    takes_batches: bool = False
-    """An older worker would take a batch line for a client's request."""
 
 
 @frozen(kw_only=True)

@@ -47,7 +47,6 @@ def route_of(
             contested=each.contested,
             sleeps_deeply=each.sleep_level is Level.SLEEP_2,
             loras=each.loras,
-            takes_batches=each.batch_requests is not None,
             spare=record is not None and place >= max(replicas, 1),
         )
         for place, each in enumerate(staying)

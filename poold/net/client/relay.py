@@ -87,9 +87,7 @@ class _Attempt:
     """Set once the reply goes to the sink."""
     _transport: asyncio.Transport | None = None
     _status = 0
-    _framer: sse.Framer | None = None
     _body_bytes = 0
-    _first_at = 0.0
 
     def __init__(self, head: bytes, call: Call, sink: Sink, is_peer: bool) -> None:
         self._head = head
@@ -99,6 +97,8 @@ class _Attempt:
         self._headers: dict[bytes, bytes]
         self._source: Source
         self._body: list[bytes] = []
+        self._framer: sse.Framer | None = None
+        self._first_at = 0.0
 
     def drop_body(self) -> None:
         self._call.drop_body()

@@ -174,11 +174,13 @@ class Reply(Sink):
         if self._throttle:
             self._hold_source()
 
-    def write(self, events: Sequence[Event]) -> None:
-        if data := events[0].data if len(events) == 1 else b"".join([each.data for each in events]):
-            self.write_body(data)
-
     def write_body(self, data: bytes) -> None:
+        self.write((Event(data),))
+
+    def write(self, events: Sequence[Event]) -> None:
+        data = events[0].data if len(events) == 1 else b"".join([each.data for each in events])
+        if not data:
+            return
         if self._chunked:
             data = b"%x\r\n%b\r\n" % (len(data), data)
         if not self.begun:

@@ -93,19 +93,22 @@ class _Transcript(StageSink):
         self._reserve(_LOOSE_BYTES)
 
     def write(self, events: Sequence[Event]) -> None:
-        for event in events if self._is_intact else ():
-            if event.text is None:
+        for event in events:
+            if not self._is_intact:
+                break
+            if (text := event.text) is None:
                 self.close()
                 break
-            self._first = self._first or event
-            self._loose.append(event.text)
-            self._loose_bytes += len(event.text) + _BYTES_OF_A_PIECE
+            self._loose.append(text)
+            self._loose_bytes += len(text) + _BYTES_OF_A_PIECE
+            if self._first is None:
+                self._first = event
             if event.finishes or self._is_finished:
                 self._is_finished, self._is_counted = True, event.is_only_usage
         if self._loose_bytes > _LOOSE_BYTES:
-            self._texts.append(text := "".join(self._loose))
+            self._texts.append(joined := "".join(self._loose))
             self._loose, self._loose_bytes = [], 0
-            self._reserve(text.__sizeof__())
+            self._reserve(joined.__sizeof__())
         self._inner.write(events)
 
     async def continuation(self) -> Continuation | None:
