@@ -133,3 +133,17 @@ async def test_a_busy_or_cold_model_spills_and_takes_over_once_it_can(nodes, ser
     await node.instance_when("local", queued_requests=1)
     held.close()
     assert (await waiting).text == "local words"
+
+
+async def test_a_key_with_a_list_reaches_a_remote_fallback_only_if_it_names_it(nodes, service):
+    local = {"fake": True, "min_replicas": 0, "fallbacks": ["paid"]}
+    node = await nodes(router={"admin_key": "admin-key"}, models={"paid": service.spec, "local": local})
+    await node.running("paid")
+    await node.admin("local", "stop")
+
+    async def ask_with(*models):
+        key = await node.post("/admin/keys", {"name": f"k{len(models)}", "models": models})
+        return await node.chat("local", headers={"Authorization": f"Bearer {key['key']}"})
+
+    assert ((await ask_with("local")).error, service.calls) == ((503, "model_not_ready"), [])
+    assert (await ask_with("local", "paid")).text == "paid"
