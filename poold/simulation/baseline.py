@@ -45,7 +45,7 @@ def stop_and_start(scenario: Scenario, gpus: int) -> Run:
     def choose(spec: ModelSpec) -> tuple[float, list[_Gpu], list[_Engine]]:
         share = spec.gpu_memory_utilization or (spec.memory_gib or 0) / scenario.gpu_gib
         count, room = spec.fewest_gpus, usable - share
-        if room < 0 or count > gpus:
+        if room < 0 or count > gpus or spec.rules.is_remote:
             return share, [], []
         chosen = sorted(pool, key=lambda gpu: gpu.free_since(room))[:count]
         return share, chosen, list(dict.fromkeys(victim for gpu in chosen for victim in gpu.victims(room)))
@@ -63,6 +63,9 @@ def stop_and_start(scenario: Scenario, gpus: int) -> Run:
 
     for arrival in scenario.arrivals:
         spec = scenario.models[arrival.model]
+        if spec.rules.is_remote:
+            run.waits.append(0)
+            continue
         if spec.alias not in engines or not engines[spec.alias].gpus:
             share, chosen, victims = choose(spec)
             begins = max([arrival.at, *(max(arrival.at, each.busy_until) + timings.stop_s for each in victims)])

@@ -1,163 +1,161 @@
-"""A simulated worker: the real scheduler and instances, on the virtual clock."""
+"""A simulated worker: real supervisors, whose engines are timers."""
 
-import math
-from collections.abc import Callable, Iterable
+import asyncio
+from collections.abc import Iterable, Sequence
+from typing import NoReturn, Protocol
 
-from attrs import evolve
+from attrs import define, evolve
 
+from poold.domain.errors import Code, PoolError
 from poold.domain.gpus import Device, DeviceKind
+from poold.domain.inference import Answer, Call, Sink
 from poold.domain.models.host import HostReport
 from poold.domain.models.instance import Assignment, Holdup, InstanceReport
-from poold.simulation.clock import Clock
-from poold.simulation.instance import Reported, SimulatedInstance
+from poold.simulation.engine import Moves, SimulatedEngine
+from poold.simulation.outcome import Run
 from poold.simulation.scenario import Scenario
 from poold.telemetry.events import EventFeed
 from poold.util.units import GIB
-from poold.worker.instance.context import InstanceContext
+from poold.worker.instance.instance import Instance
 from poold.worker.instance.lifecycle import Phase
 from poold.worker.instance.record import InstanceRecord
-from poold.worker.scheduler import Scheduler
-from poold.worker.scheduling.ledger import Ledger, Occupant
-from poold.worker.views import occupant_of, report_of
+from poold.worker.scheduling.ledger import Ledger
+from poold.worker.supervisor import Supervisor
 
-_AMPLE_RAM = 1 << 60
 # The statistics of an idle instance only decay, and slowly, so its report is reused for this long.
 _STATS_VALID_S = 120
+_NEVER_S = 1e9
 
-Entered = Callable[[SimulatedInstance, Phase], None]
-Planned = Callable[[Iterable[SimulatedInstance]], None]
+
+class Listener(Protocol):
+    def planned(self, replicas: Iterable["Replica"]) -> None:
+        """Their reports may have changed."""
+
+    def overloaded(self, instance: Instance) -> None:
+        """A request has come that finds all slots spoken for."""
+
+
+@define(eq=False)
+class Replica:
+    instance: Instance
+    group: "GpuGroup"
+    seen_in: Phase = Phase.UNLOADED
+    """The phase that the manager knows of."""
+    _report: InstanceReport | None = None
+    _made_from: object = None
+    _made_at: float = 0
+
+    def report(self) -> InstanceReport:
+        """Building reports is slow, so each is kept until the instance or its rivals change."""
+        instance, supervisor = self.instance, self.group.supervisor
+        occupant, now = self.group.ledger().occupants[instance.id], supervisor.now()
+        obstacles, slots = self.group.obstacles(instance.id), instance.slots
+        contested = instance.id in supervisor.scheduler.decision.contested
+        state = instance.phase, instance.record.leaving, instance.idle_since, slots.inflight, slots.queued
+        inputs = occupant, obstacles, contested, state
+        if self._report is None or inputs != self._made_from or now - self._made_at >= _STATS_VALID_S:
+            self._report = supervisor.report_on(instance, instance.spec.alias, occupant, *obstacles)
+            self._made_from, self._made_at = inputs, now
+        return self._report
 
 
 class GpuGroup:
     """The GPUs of one host that must be planned together. Groups share nothing but the sleepers' RAM."""
 
-    ram_bytes = _AMPLE_RAM
+    ram_bytes = 1 << 60
 
-    def __init__(self, devices: Iterable[Device], scenario: Scenario, clock: Clock, planned: Planned) -> None:
-        config = scenario.config
+    def __init__(self, host: "SimulatedHost", devices: Iterable[Device]) -> None:
         self.devices = {device.index: device for device in devices}
-        self.instances: dict[str, SimulatedInstance] = {}
-        self.scheduler = Scheduler(self.instances, self, lambda: config, clock.now, lambda: None)
-        self.surroundings = InstanceContext(
-            config=lambda: config,
-            now=clock.now,
-            events=EventFeed(),
-            changed=self.kick,
-            is_contended=lambda: self.scheduler.contended,
+        self.replicas: dict[str, Replica] = {}
+        self.supervisor = Supervisor(
+            host.config, self, EventFeed(), self._planned, _no_peer, epoch=asyncio.get_running_loop().time()
         )
-        self.others: list[GpuGroup] = []
-        """The groups with which it shares a limited RAM."""
-        self._ram_held = 0
-        self._empty = self.scheduler.ledger()
-        self._sleep = config.sleep
-        self._clock = clock
-        self._planned = planned
-        self._known: dict[str, tuple[tuple[str, ...], Holdup]] = {}
-        self._kicked = False
-        self._review_at = self._timer_at = math.inf
+        self.ram_held = 0
+        self._host = host
+        self._ledger: Ledger | None = None
+        self._obstacles: dict[str, tuple[tuple[str, ...], Holdup]] = {}
 
-    def kick(self) -> None:
-        if not self._kicked:
-            self._kicked = True
-            self._clock.soon(self._plan)
+    def ledger(self) -> Ledger:
+        """As of the last plan."""
+        if self._ledger is None:
+            self._ledger, self._obstacles = self.supervisor.scheduler.ledger(), {}
+        return self._ledger
 
-    def report(self, instance: SimulatedInstance) -> InstanceReport:
-        """Building reports is slow, so each is cached until the instance or its rivals change."""
-        now = self._clock.time
-        occupant, (rivals, holdup) = self._view(instance), self._obstacles(instance)
-        last, contested = instance.reported, instance.id in self.scheduler.decision.contested
-        stands = last and last.view is occupant and now - last.at < _STATS_VALID_S
-        if last and stands and _obstacles_in(last.report) == (rivals, holdup, contested):
-            return last.report
-        report = report_of(
-            instance,
-            instance.base,
-            occupant,
-            alias=instance.spec.alias,
-            no_room=self.scheduler.no_room_for(instance),
-            waiting_for=None,
-            rivals=rivals,
-            holdup=holdup,
-            now=now,
-            contested=contested,
-        )
-        instance.reported = Reported(report, occupant, now)
-        return report
+    def obstacles(self, instance_id: str) -> tuple[tuple[str, ...], Holdup]:
+        ledger = self.ledger()
+        if instance_id not in self._obstacles:
+            occupant = ledger.occupants[instance_id]
+            self._obstacles[instance_id] = ledger.rivals(occupant), ledger.holdup(occupant)
+        return self._obstacles[instance_id]
 
-    def _view(self, instance: SimulatedInstance) -> Occupant:
-        instance.view = instance.view or occupant_of(instance, self.devices, self._sleep)
-        return instance.view
+    def add(self, record: InstanceRecord, engine: SimulatedEngine) -> Replica:
+        replica = self.replicas[record.assignment.id] = Replica(self.supervisor.add(record, engine), self)
+        self._ledger = None
+        return replica
 
-    def _obstacles(self, instance: SimulatedInstance) -> tuple[tuple[str, ...], Holdup]:
-        if instance.id not in self._known:
-            ledger, occupant = self._ledger(), self._view(instance)
-            self._known[instance.id] = ledger.rivals(occupant), ledger.holdup(occupant)
-        return self._known[instance.id]
-
-    def _ledger(self) -> Ledger:
-        occupants = {each.id: each.view or self._view(each) for each in self.instances.values()}
-        ram = self._empty.ram_budget - sum(each._ram_held for each in self.others)
-        return evolve(self._empty, occupants=occupants, ram_budget=ram)
-
-    def _plan(self) -> None:
-        self._kicked = False
-        self._review_at = self.scheduler.act(self._ledger(), self._clock.time) or math.inf
-        if self.others:
-            self._ram_held = sum(each.ram for each in map(self._view, self.instances.values()) if each.holds_ram)
-        self._set_timer()
-        self._known.clear()
-        self._planned(self.instances.values())
-
-    def _set_timer(self) -> None:
-        if self._review_at < self._timer_at:
-            self._timer_at = self._review_at
-            self._clock.at(self._timer_at, self._review)
-
-    def _review(self) -> None:
-        if self._clock.time >= self._timer_at:
-            self._timer_at = math.inf
-            if self._clock.time >= self._review_at:
-                self.kick()
-            else:
-                self._set_timer()
+    def _planned(self) -> None:
+        self._ledger, host = None, self._host
+        if host.config.worker.sleep_ram_gib is not None:
+            self.ram_held = sum(each.ram for each in self.ledger().occupants.values() if each.holds_ram)
+            held = sum(group.ram_held for group in host.groups)
+            for group in host.groups:
+                # Like a standby's RAM, that of the other groups is not there for this one's sleepers.
+                group.supervisor.scheduler.standby_bytes = held - group.ram_held
+        host.listener.planned(self.replicas.values())
+        self.replicas = {key: each for key, each in self.replicas.items() if each.instance.phase is not Phase.STOPPED}
 
 
 class SimulatedHost:
-    def __init__(
-        self, name: str, gpus: int, scenario: Scenario, clock: Clock, entered: Entered, planned: Planned
-    ) -> None:
-        size = int(scenario.gpu_gib * GIB)
+    """It is also its routers' `Backend`."""
+
+    def __init__(self, name: str, gpus: int, scenario: Scenario, run: Run, listener: Listener) -> None:
+        config, size = scenario.config, int(scenario.gpu_gib * GIB)
+        # No engine hangs here, and looking for one would fill the quiet hours of a trace with work.
+        worker = evolve(config.worker, hang_timeout_s=_NEVER_S)
+        self.config = evolve(config, node=evolve(config.node, id=name), worker=worker)
+        self.listener = listener
         devices = [Device(index=index, kind=DeviceKind.SIMULATED, total_bytes=size) for index in range(gpus)]
         are_linked = any(spec.fewest_gpus > 1 for spec in scenario.models.values())
-        groups = [devices] if are_linked else [[device] for device in devices]
-        self.id = name
-        self._groups = [GpuGroup(group, scenario, clock, planned) for group in groups]
-        for group in self._groups if scenario.config.worker.sleep_ram_gib is not None else ():
-            group.others = [each for each in self._groups if each is not group]
+        parts: Sequence[list[Device]] = [devices] if are_linked else [[device] for device in devices]
+        # The last group is for remote models.
+        self.groups = [GpuGroup(self, part) for part in (*parts, [])]
         self._base = HostReport(
             worker_id=name,
             gpu_info=tuple(devices),
-            reserve_bytes=int(scenario.config.worker.reserve_gib * GIB),
+            reserve_bytes=int(worker.reserve_gib * GIB),
             engines=tuple({spec.engine for spec in scenario.models.values()}),
             cached_models=tuple(spec.model_name for spec in scenario.models.values() if spec.model_name),
         )
         self._timings = scenario.timings
-        self._clock = clock
-        self._entered = entered
+        self._run = run
+        self._moves: Moves = {}
 
-    def add(self, assignment: Assignment) -> tuple[SimulatedInstance, GpuGroup]:
-        group = next(group for group in self._groups if assignment.allocation.devices[0] in group.devices)
-        record = InstanceRecord(assignment=assignment, created_at=self._clock.time, wanted=assignment.warm)
-        base = InstanceReport.expected(assignment, self.id)
-        instance = SimulatedInstance(record, group.surroundings, self._clock, self._timings, base, self._entered)
-        group.instances[instance.id] = instance
-        group.kick()
-        return instance, group
+    def add(self, assignment: Assignment) -> Replica:
+        used = set(assignment.allocation.devices)
+        group = next((each for each in self.groups if used & each.devices.keys()), self.groups[-1])
+        record = InstanceRecord(assignment=assignment, created_at=group.supervisor.now(), wanted=assignment.warm)
+        return group.add(record, SimulatedEngine(record, self._timings, self._run, self._moves))
 
     def report(self) -> HostReport:
-        reports = {each.id: group.report(each) for group in self._groups for each in group.instances.values()}
-        return evolve(self._base, instances=reports)
+        reports = reports_of(each for group in self.groups for each in group.replicas.values())
+        return evolve(self._base, instances={each.id: each for each in reports})
+
+    async def infer(self, instance: str, call: Call, sink: Sink) -> Answer:
+        for group in self.groups:
+            if found := group.supervisor.instances.get(instance):
+                if found.slots.inflight + found.slots.queued >= found.record.slots:
+                    self.listener.overloaded(found)
+                return await group.supervisor.infer(instance, call, sink)
+        raise PoolError(Code.MODEL_NOT_FOUND, "That instance has been stopped.")
+
+    async def close(self) -> None:
+        for group in self.groups:
+            await group.supervisor.close()
 
 
-def _obstacles_in(report: InstanceReport) -> tuple[tuple[str, ...], Holdup, bool]:
-    return report.rivals, report.holdup, report.contested
+def reports_of(replicas: Iterable[Replica]) -> list[InstanceReport]:
+    return [each.report() for each in replicas if each.instance.phase is not Phase.STOPPED]
+
+
+def _no_peer(url: str) -> NoReturn:
+    raise AssertionError("No simulated instance spans hosts.")

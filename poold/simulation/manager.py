@@ -1,139 +1,164 @@
 """The simulated manager: the real autoscaler, reconciler and routes, asked only when something can have changed."""
 
-from collections.abc import Callable, Iterable
+import asyncio
+from collections.abc import Iterable
 from itertools import count
 
 from attrs import define, field
 
 from poold.domain.errors import PoolError
 from poold.domain.models.instance import InstanceReport, Status
-from poold.domain.wire.routes import Route
+from poold.domain.wire.messages import ByAlias, Done
+from poold.domain.wire.routes import Route, RouteUpdate
 from poold.manager.cluster.routing import route_of
 from poold.manager.scheduling import autoscaler
 from poold.manager.scheduling.placement import Site, Survey
 from poold.manager.scheduling.reconciler import ModelSnapshot, Plan, reconcile
 from poold.manager.state.records import API, ModelRecord
-from poold.simulation.clock import Clock
-from poold.simulation.host import GpuGroup, SimulatedHost
-from poold.simulation.instance import SimulatedInstance
+from poold.router.table import RouteTable
+from poold.simulation.host import Replica, SimulatedHost, reports_of
+from poold.simulation.loop import INSTANT_S
 from poold.simulation.outcome import Run
 from poold.simulation.scenario import Scenario
+from poold.worker.instance.instance import Instance
 from poold.worker.instance.lifecycle import Phase
 
 _STORE = "simulation"
 _TICK_S = 0.5
 # A real manager looks for better places every few seconds, which would take most of a simulation's time.
 _IMPROVE_EVERY_S = 30
-_IMPROVE_ALL_EVERY_S = 600
+_IMPROVE_ALL_EVERY = 20
 
 
 @define(eq=False)
-class SimulatedModel:
+class _Model:
     record: ModelRecord
-    instances: dict[str, tuple[SimulatedInstance, GpuGroup]] = field(factory=dict)
+    replicas: dict[str, Replica] = field(factory=dict)
     scale: autoscaler.Scale | None = None
     blocked: PoolError | None = None
-    route: Route | None = None
-    """Cached until the route may have changed."""
     ticking: bool = False
 
     @property
-    def replicas(self) -> int:
+    def replicas_needed(self) -> int:
         return self.scale.replicas if self.scale else 0
 
     def reports(self) -> list[InstanceReport]:
-        return [bay.report(instance) for instance, bay in self.instances.values()]
+        return reports_of(self.replicas.values())
+
+
+class _LazyTable(RouteTable):
+    """Most changes of a route are undone before a request needs it, so it is built only then."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stale: dict[str, _Model] = {}
+
+    def route_for(self, name: str) -> Route | None:
+        route = super().route_for(name)
+        self.refresh(route.alias if route else name)
+        return super().route_for(name)
+
+    def refresh(self, alias: str) -> None:
+        if model := self.stale.pop(alias, None):
+            route = route_of(alias, model.record, model.reports(), model.replicas_needed, model.blocked)
+            if route != self.routes.get(alias):
+                self.apply(RouteUpdate(epoch="", version=0, routes={alias: route}, settled=True))
 
 
 class SimulatedManager:
-    def __init__(self, scenario: Scenario, gpus: int, clock: Clock, run: Run) -> None:
-        self.models = {
-            spec.alias: SimulatedModel(ModelRecord(defined=spec, sources=(API,), created_at=0))
+    def __init__(self, scenario: Scenario, gpus: int, run: Run) -> None:
+        self.table = _LazyTable()
+        self.hosts: dict[str, SimulatedHost] = {}
+        for number, first in enumerate(range(0, gpus, scenario.gpus_per_host), 1):
+            name, size = f"host-{number}", min(scenario.gpus_per_host, gpus - first)
+            self.hosts[name] = SimulatedHost(name, size, scenario, run, self)
+        self._models = {
+            spec.alias: _Model(ModelRecord(defined=spec, sources=(API,), created_at=0))
             for spec in scenario.models.values()
         }
-        self.route_changed: Callable[[SimulatedModel], None] = lambda _: None
         self._config = scenario.config.manager
-        self._clock = clock
-        self._run = run
-        self._hosts: dict[str, SimulatedHost] = {}
-        for number, first in enumerate(range(0, gpus, scenario.gpus_per_host), 1):
-            size = min(scenario.gpus_per_host, gpus - first)
-            host = SimulatedHost(f"host-{number}", size, scenario, clock, self._entered, self._planned)
-            self._hosts[host.id] = host
+        self._loop = asyncio.get_running_loop()
         self._sites: dict[str, Site] = {}
         self._sites_at: dict[str, float] = {}
         self._replaced: set[str] = set()
-        self._due: set[SimulatedModel] = set()
-        self._recently_changed: dict[SimulatedModel, None] = {}
+        self._due: set[_Model] = set()
+        self._awaited: dict[str, None] = {}
+        """The models whose new routes may move a waiting request."""
+        self._recently_changed: dict[_Model, None] = {}
         """The models that have changed since they last looked for better places."""
         self._ids = map(str, count(1))
         self._survey()
-        for model in self.models.values():
-            self.touch(model)
-        clock.every(_IMPROVE_EVERY_S, self._improve)
-        clock.every(_IMPROVE_ALL_EVERY_S, lambda: self._recently_changed.update(dict.fromkeys(self.models.values())))
+        for model in self._models.values():
+            self._touch(model)
 
     @property
     def is_starting(self) -> bool:
-        return any(each.status is Status.STARTING for model in self.models.values() for each in model.reports())
+        return any(each.status is Status.STARTING for model in self._models.values() for each in model.reports())
 
-    def route(self, model: SimulatedModel) -> Route:
-        if model.route is None:
-            model.route = route_of(
-                model.record.spec.alias, model.record, model.reports(), model.replicas, model.blocked
-            )
-            assert model.route
-        return model.route
+    async def keep_improving(self) -> None:
+        for number in count(1):
+            await asyncio.sleep(_IMPROVE_EVERY_S)
+            if not number % _IMPROVE_ALL_EVERY:
+                self._recently_changed.update(dict.fromkeys(self._models.values()))
+            changed, self._recently_changed = self._recently_changed, {}
+            if changed:
+                self._survey()
+            for model in changed:
+                self._reconcile(model, may_improve=True)
 
-    def touch(self, model: SimulatedModel) -> None:
+    async def demand(self, request: ByAlias) -> Done:
+        model = self._models[request.alias]
+        model.scale = autoscaler.on_demand(model.scale, self._loop.time())
+        if not model.blocked:
+            self._touch(model)
+        self._recently_changed[model] = None
+        return Done()
+
+    def overloaded(self, instance: Instance) -> None:
+        self._touch(self._models[instance.spec.alias])
+
+    def planned(self, replicas: Iterable[Replica]) -> None:
+        for replica in replicas:
+            instance, left = replica.instance, replica.seen_in
+            model, replica.seen_in = self._models[instance.spec.alias], instance.phase
+            if instance.phase is not left:
+                self._recently_changed[model] = None
+                if instance.phase is Phase.STOPPED:
+                    del model.replicas[instance.id]
+                    self._replaced.discard(instance.id)
+                if left in (Phase.LAUNCHING, Phase.EXITING) or instance.phase is Phase.STOPPED:
+                    self._touch(model)
+            self._route_changed(model, is_awaited=any(each.instance.slots.queued for each in model.replicas.values()))
+
+    def _route_changed(self, model: _Model, *, is_awaited: bool) -> None:
+        alias = model.record.defined.alias
+        self.table.stale[alias] = model
+        if is_awaited:
+            if not self._awaited:
+                self._loop.call_later(INSTANT_S, self._publish)
+            self._awaited[alias] = None
+
+    def _publish(self) -> None:
+        awaited, self._awaited = self._awaited, {}
+        for alias in awaited:
+            self.table.refresh(alias)
+
+    def _touch(self, model: _Model) -> None:
         if model not in self._due:
             self._due.add(model)
-            self._clock.soon(lambda: self._reconcile(model, may_improve=False))
-
-    def demand(self, model: SimulatedModel) -> None:
-        model.scale = autoscaler.on_demand(model.scale, self._clock.time)
-        if not model.blocked:
-            self.touch(model)
-        self._recently_changed[model] = None
-
-    def _entered(self, instance: SimulatedInstance, left: Phase) -> None:
-        model, phase = self.models[instance.spec.alias], instance.phase
-        self._recently_changed[model] = None
-        if phase in (Phase.LAUNCHING, Phase.WAKING):
-            (self._run.starts if phase is Phase.LAUNCHING else self._run.wakes).append(self._clock.time)
-        elif phase is Phase.STOPPED:
-            _, bay = model.instances.pop(instance.id)
-            del bay.instances[instance.id]
-            self._replaced.discard(instance.id)
-        if left in (Phase.LAUNCHING, Phase.EXITING) or phase is Phase.STOPPED:
-            self.touch(model)
-
-    def _planned(self, instances: Iterable[SimulatedInstance]) -> None:
-        for instance in instances:
-            self._forget_route(self.models[instance.base.model])
-
-    def _forget_route(self, model: SimulatedModel) -> None:
-        model.route = None
-        self.route_changed(model)
-
-    def _improve(self) -> None:
-        changed, self._recently_changed = self._recently_changed, {}
-        if changed:
-            self._survey()
-        for model in changed:
-            self._reconcile(model, may_improve=True)
+            self._loop.call_soon(lambda: self._reconcile(model, may_improve=False))
 
     def _survey(self) -> Survey:
-        for name, host in self._hosts.items():
-            if self._sites_at.get(name) != self._clock.time:
-                self._sites[name], self._sites_at[name] = Site(host.report()), self._clock.time
+        for name, host in self.hosts.items():
+            if self._sites_at.get(name) != self._loop.time():
+                self._sites[name], self._sites_at[name] = Site(host.report()), self._loop.time()
         return Survey()
 
-    def _reconcile(self, model: SimulatedModel, *, may_improve: bool) -> None:
+    def _reconcile(self, model: _Model, *, may_improve: bool) -> None:
         self._due.discard(model)
         spec, reports = model.record.spec, model.reports()
         staying = [each for each in reports if not each.leaving]
-        model.scale = autoscaler.rescale(model.scale, spec, staying, self._clock.time, self._config)
+        model.scale = autoscaler.rescale(model.scale, spec, staying, self._loop.time(), self._config)
         plan = reconcile(
             ModelSnapshot(
                 record=model.record,
@@ -145,31 +170,31 @@ class SimulatedManager:
                 survey=self._survey,
                 replaced=self._replaced,
                 may_improve=may_improve,
-                replicas_needed=lambda alias: self.models[alias].replicas,
+                replicas_needed=lambda alias: self._models[alias].replicas_needed,
             )
         )
         model.blocked = plan.blocked
         self._carry_out(model, plan)
-        self._forget_route(model)
+        self._route_changed(model, is_awaited=True)
         if model.blocked:
             self._recently_changed[model] = None
         elif not model.scale.is_settled(spec) and not model.ticking:
             model.ticking = True
-            self._clock.after(_TICK_S, lambda: self._tick(model))
+            self._loop.call_later(_TICK_S, self._tick, model)
 
-    def _tick(self, model: SimulatedModel) -> None:
+    def _tick(self, model: _Model) -> None:
         model.ticking = False
-        self.touch(model)
+        self._touch(model)
 
-    def _carry_out(self, model: SimulatedModel, plan: Plan) -> None:
+    def _carry_out(self, model: _Model, plan: Plan) -> None:
         for stop in plan.stop:
-            self.models[stop.instance.model].instances[stop.instance.id][0].retire(stop.why)
+            self._models[stop.instance.model].replicas[stop.instance.id].instance.retire(stop.why)
             self._sites_at.pop(stop.instance.worker_id, None)
         if place := plan.place:
-            model.instances[place.assignment.id] = self._hosts[place.worker_id].add(place.assignment)
+            model.replicas[place.assignment.id] = self.hosts[place.worker_id].add(place.assignment)
             self._sites_at.pop(place.worker_id, None)
             if place.assignment.replaces:
                 self._replaced.add(place.assignment.replaces)
-            self.touch(model)
+            self._touch(model)
         for report in plan.wake:
-            model.instances[report.id][0].load()
+            model.replicas[report.id].instance.load()

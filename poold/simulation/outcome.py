@@ -38,6 +38,10 @@ class Run:
     starts: list[float] = field(factory=list)
     """The moments of cold starts."""
     wakes: list[float] = field(factory=list)
+    fell_back: list[float] = field(factory=list)
+    """The arrival times of the requests that a fallback served."""
+    faults: list[str] = field(factory=list)
+    """What would have gone wrong in a real pool. It makes the run void."""
 
 
 @frozen(kw_only=True)
@@ -45,6 +49,7 @@ class RunSummary:
     gpus: int
     requests: int
     refused: int
+    fell_back: int
     on_time_percent: float
     meets_goal: bool
     median_s: float
@@ -69,6 +74,7 @@ class RunSummary:
             gpus=gpus,
             requests=len(waits),
             refused=waits.count(REFUSED),
+            fell_back=sum(map(goal.counts, run.fell_back)),
             on_time_percent=100 - 100 * late.total() / len(waits),
             meets_goal=late.total() <= goal.misses_allowed(len(waits)),
             median_s=percentile(50),

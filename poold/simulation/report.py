@@ -48,6 +48,9 @@ def as_text(study: Study) -> str:
     header = ["", "GPUs", f"within {goal.wait_s:g} s", "median", f"p{goal.percent:g}", "longest"]
     rows = [[*header, "refused", "cold starts", "wakes"]]
     rows += [_row(curve.name, each) for curve in (study.poold, study.baseline) for each in curve.outcomes]
+    if any(spec.fallbacks for spec in scenario.models.values()):
+        counts = [f"{each.fell_back:,}" for curve in (study.poold, study.baseline) for each in curve.outcomes]
+        rows = [[*row, cell] for row, cell in zip(rows, ["fell back", *counts], strict=True)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
     return "\n".join(

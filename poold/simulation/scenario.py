@@ -58,12 +58,12 @@ def past_splits(arrivals: Sequence[Arrival], config: Config) -> list[Arrival]:
 def models_for(names: Iterable[str], config: Config, share: float, max_replicas: int) -> dict[str, ModelSpec]:
     """The config's models, and one of the given size for each other name."""
     models = {alias: _unpinned(spec, share) for alias, spec in config.models.items()}
-    adapters = {adapter: spec for spec in models.values() for adapter in spec.loras}
+    further = {name: spec for spec in models.values() for name in (*spec.loras, *spec.aliases)}
     for name in names:
         if name not in models:
             alias = name if is_name(name) else f"unnamed+{len(models)}"
             made = ModelSpec(alias=alias, fake=True, gpu_memory_utilization=share, max_replicas=max_replicas)
-            models[name] = adapters.get(name, made)
+            models[name] = further.get(name, made)
     return models
 
 
@@ -71,13 +71,13 @@ def _unpinned(spec: ModelSpec, share: float) -> ModelSpec:
     """Simulated hosts are all alike, and have no files to size a model from."""
     if spec.hosts > 1:
         raise invalid(f"{spec.alias!r} spans hosts, which the simulator cannot do. Leave it out of the config.")
+    spec = evolve(spec, worker_id=None, labels={}, runtime=None)
+    if spec.rules.is_remote:
+        return spec
     ranks = max(len(spec.gpu_id) // spec.tensor_groups, 1) if spec.gpu_id else spec.tensor_parallel_size
     return evolve(
         spec,
         gpu_id=None,
         tensor_parallel_size=ranks,
         gpu_memory_utilization=spec.gpu_memory_utilization or (None if spec.memory_gib else share),
-        worker_id=None,
-        labels={},
-        runtime=None,
     )

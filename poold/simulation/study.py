@@ -57,7 +57,7 @@ def study(
     scenario = evolve(scenario, arrivals=[each for each in scenario.arrivals if each.at < goal.until_s])
     if not any(goal.counts(each.at) for each in scenario.arrivals):
         raise TraceError(f"No request falls into the hours asked for. The last one is at hour {length_s / 3600:.2f}.")
-    most = _gpus_for(scenario, replicas=True)
+    most = max(_gpus_for(scenario, replicas=True), 1)
 
     def curve(name: str, run: Callable[[Scenario, int], Run], first: int, given: Sequence[int]) -> Curve:
         outcomes: dict[int, RunSummary] = {}
@@ -73,7 +73,7 @@ def study(
             search(meets_goal, first, most)
         return Curve(name, [outcomes[gpus] for gpus in sorted(outcomes)])
 
-    baseline = curve(BASELINE, stop_and_start, _gpus_for(scenario, replicas=False), ())
+    baseline = curve(BASELINE, stop_and_start, max(_gpus_for(scenario, replicas=False), 1), ())
     first = max(int((baseline.fewest or most) * _STEP), 1)
     return Study(scenario, goal, curve(POOLD, simulate, first, sorted(set(sizes), reverse=True)), baseline)
 
@@ -93,7 +93,7 @@ def search(meets_goal: Callable[[int], bool], first: int, most: int) -> None:
 
 
 def _gpus_for(scenario: Scenario, *, replicas: bool) -> int:
-    specs = {spec.alias: spec for spec in scenario.models.values()}.values()
+    specs = {spec.alias: spec for spec in scenario.models.values() if not spec.rules.is_remote}.values()
     return sum(spec.fewest_gpus * (spec.most_replicas if replicas else 1) for spec in specs)
 
 

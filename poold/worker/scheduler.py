@@ -12,6 +12,7 @@ from poold.domain.models.fitting import too_little_room
 from poold.domain.models.instance import Level
 from poold.util.units import GIB, gib
 from poold.worker.instance.instance import Instance
+from poold.worker.instance.lifecycle import Phase
 from poold.worker.scheduling.decision import Decision
 from poold.worker.scheduling.ledger import Ledger, Occupant, SleepPolicy
 from poold.worker.scheduling.planner import decide
@@ -50,7 +51,7 @@ class Scheduler:
         self._now = now
         self._decided = decided
         self._collided: set[str] = set()
-        self._dormant: dict[str, tuple[object, Occupant]] = {}
+        self._resting: dict[str, tuple[object, Occupant]] = {}
         self._soon: asyncio.Handle | None = None
         self._later: asyncio.TimerHandle | None = None
         self._stopped = False
@@ -82,17 +83,14 @@ class Scheduler:
         )
 
     def _occupants(self, devices: Mapping[int, Device], defaults: SleepConfig) -> dict[str, Occupant]:
-        """A host may have hundreds of dormant instances, so their views are kept and not built each time."""
-        occupants, earlier, self._dormant = {}, self._dormant, {}
+        """Most instances of a host are at rest, so their views are kept and not built each time."""
+        occupants, earlier, self._resting = {}, self._resting, {}
         for instance_id, instance in self._instances.items():
-            if not instance.is_dormant:
-                occupants[instance_id] = occupant_of(instance, devices, defaults)
-                continue
-            inputs = instance.record.assignment, instance.idle_since, defaults
+            inputs = _inputs_at_rest(instance, devices, defaults)
             kept = earlier.get(instance_id)
-            if kept is None or kept[0] != inputs:
+            if inputs is None or kept is None or kept[0] != inputs:
                 kept = inputs, occupant_of(instance, devices, defaults)
-            self._dormant[instance_id], occupants[instance_id] = kept, kept[1]
+            self._resting[instance_id], occupants[instance_id] = kept, kept[1]
         return occupants
 
     def policy_of(self, instance: Instance) -> SleepPolicy:
@@ -157,3 +155,17 @@ class Scheduler:
             # Timers have a resolution of a millisecond, and may fire that much early.
             self._later = asyncio.get_running_loop().call_later(review_at - now + 0.001, self.kick)
         self._decided()
+
+
+def _inputs_at_rest(instance: Instance, devices: Mapping[int, Device], defaults: SleepConfig) -> object:
+    """All that can change the view of an instance of which nothing is asked. None for any other instance."""
+    record, slots, driver = instance.record, instance.slots, instance.driver
+    if record.phase is not Phase.ASLEEP:
+        return (record.assignment, instance.idle_since, defaults) if instance.is_dormant else None
+    is_asked = instance.needed or instance.step or instance.asked is not None or record.leaving or instance.turn.urgent
+    if is_asked or slots.held or slots.background or slots.batch.has_work or driver.exited or record.assignment.member:
+        return None
+    own = [devices[index] for index in record.assignment.allocation.devices]
+    since = instance.entered_at, instance.idle_since
+    asked = instance.why_asked, instance.asked_to_pause, instance.turn.yielding, slots.batch.quiet_s
+    return record.assignment, record.sleep, since, asked, dict(driver.measured), own, defaults

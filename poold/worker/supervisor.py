@@ -27,6 +27,7 @@ from poold.worker.instance.lifecycle import Phase
 from poold.worker.instance.record import InstanceRecord
 from poold.worker.instance.runner import Runner
 from poold.worker.scheduler import Hardware, Scheduler
+from poold.worker.scheduling.ledger import Occupant
 from poold.worker.serving.lease import Lease
 from poold.worker.views import level_of, report_of
 
@@ -126,23 +127,27 @@ class Supervisor:
             )
             kept = earlier.get(instance.id) if is_dormant else None
             if kept is None or kept[0] != inputs:
-                report = report_of(
-                    instance,
-                    self._base_report(instance),
-                    occupant,
-                    alias=alias,
-                    no_room=self.scheduler.no_room_for(instance),
-                    waiting_for=self.scheduler.decision.waits.get(instance.id),
-                    rivals=rivals,
-                    holdup=holdup,
-                    now=now,
-                    contested=instance.id in self.scheduler.decision.contested,
-                )
-                kept = inputs, report
+                kept = inputs, self.report_on(instance, alias, occupant, rivals, holdup)
             reports[alias] = kept[1]
             if is_dormant:
                 self._dormant[instance.id] = kept
         return reports
+
+    def report_on(
+        self, instance: Instance, alias: str, occupant: Occupant, rivals: tuple[str, ...], holdup: Holdup
+    ) -> InstanceReport:
+        return report_of(
+            instance,
+            self._base_report(instance),
+            occupant,
+            alias=alias,
+            no_room=self.scheduler.no_room_for(instance),
+            waiting_for=self.scheduler.decision.waits.get(instance.id),
+            rivals=rivals,
+            holdup=holdup,
+            now=self.now(),
+            contested=instance.id in self.scheduler.decision.contested,
+        )
 
     async def infer(self, instance: str, call: Call, sink: Sink) -> Answer:
         began = time.monotonic()
@@ -201,12 +206,13 @@ class Supervisor:
             raise PoolError(
                 Code.NOT_FOUND, f"That path is not among those that the spec of {target.spec.alias!r} lists."
             )
+        deadline = self.now() + call.patience_s
         for _ in range(_DELIVERY_TRIES):
             if self._successor:
                 raise PoolError(Code.WORKER_UNAVAILABLE, _HANDED_OVER)
             lease = target.slots.new_lease(call.key, call.priority)
             if not target.slots.try_acquire(lease):
-                await self._wait_for_slot(target, lease, call.patience_s - (time.monotonic() - began), sink)
+                await self._wait_for_slot(target, lease, deadline - self.now(), sink)
             lease.ticket = call.ticket
             if target.turn.yielding and call.ticket:
                 call.ticket.read_ahead()

@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import pytest
@@ -105,7 +106,8 @@ async def test_a_real_pools_audit_log_gives_its_wakes_again(nodes, simulate):
         lambda: [each for each in node.state_dir.rglob("audit*") if each.read_text().count("ttft_s") == 6]
     )
     quick = ["--sleep-s=0", "--wake1-s=0", "--gpus=1", "--json"]
-    (run,) = json.loads(simulate(*quick, trace=str(log)).stdout)["poold"]["runs"]
+    result = await asyncio.to_thread(simulate, *quick, trace=str(log))
+    (run,) = json.loads(result.stdout)["poold"]["runs"]
     assert (run["requests"], run["wakes"]) == (6, len(await node.events("woke"))) == (6, 3)
 
 
@@ -118,3 +120,16 @@ def test_a_split_sends_its_requests_to_its_models_and_other_names_are_pointed_ou
 
     assert result.stdout.startswith("Simulated: 21 requests for 3 models") and "poold: 2\n" in result.stdout
     assert result.stderr.endswith("each a model of its own: 'A'.\n")
+
+
+@pytest.mark.parametrize(("asked", "dedicated", "fell_back"), [("chat", 1, 1), ("paid", 0, 0)])
+def test_a_remote_model_needs_no_gpu_and_takes_what_spills(simulate, tmp_path, asked, dedicated, fell_back):
+    chat = '[models.chat]\nfake = true\ncapacity = 1\nfallbacks = ["paid"]\nspill_after_s = 3\n' * dedicated
+    (tmp_path / "pool.toml").write_text(chat + '[models.paid]\nengine = "remote"\nurl = "https://api.example.com/v1"\n')
+    (tmp_path / "trace.csv").write_text("time,model,duration_s\n" + f"0,{asked},60\n" * 2)
+
+    found = json.loads(simulate("--config", "pool.toml", "--json").stdout)
+
+    (run,) = found["poold"]["runs"]
+    assert (found["dedicated_gpus"], run["meets_goal"], run["fell_back"]) == (dedicated, True, fell_back)
+    assert ("fell back" in simulate("--config", "pool.toml").stdout) == bool(fell_back)

@@ -1,19 +1,23 @@
 """Small scenarios whose waits can be worked out on paper. A start takes 47 s, a sleep 3, a wake 1, a request 5."""
 
+import asyncio
 import random
 from contextlib import closing
 
 import pytest
-from attrs import asdict, evolve
+from attrs import evolve
 
 from poold.config.schema import Config, RouterConfig, SleepConfig, WorkerConfig
+from poold.domain.models.spec import ModelSpec
 from poold.simulation.baseline import stop_and_start
+from poold.simulation.loop import VirtualLoop
 from poold.simulation.outcome import REFUSED, Goal, RunSummary
 from poold.simulation.pool import simulate
 from poold.simulation.scenario import Arrival, Scenario, models_for
-from tests.support.virtual import VirtualHost
+from poold.worker.scheduling.ledger import Ledger
 
 NO_LADDER = SleepConfig(level1_after_s=0, level2_after_s=0, unload_after_s=0, min_awake_s=0)
+REMOTE = {"engine": "remote", "url": "https://api.example.com/v1"}
 
 
 def scenario(*arrivals, sleep=NO_LADDER, worker=None, router=None, share=0.85, **spec):
@@ -25,7 +29,8 @@ def scenario(*arrivals, sleep=NO_LADDER, worker=None, router=None, share=0.85, *
 
 
 def waits(scenario, gpus=1, run=simulate):
-    return pytest.approx(run(scenario, gpus).waits)
+    """The scheduler sets its timers a millisecond late."""
+    return pytest.approx(run(scenario, gpus).waits, abs=0.01)
 
 
 def crowd(models, seconds, gap_s):
@@ -61,7 +66,7 @@ def test_the_idle_ladder_deepens_the_wait():
     ladder = SleepConfig(level1_after_s=100, level2_after_s=1000, unload_after_s=5000)
     run = simulate(scenario((0, "a"), (200, "a"), (2000, "a"), (9000, "a"), sleep=ladder), 1)
     assert run.waits == pytest.approx([0, 1, 3, 47])
-    assert [at for at in run.starts if at >= 0] == [9000]
+    assert [at for at in run.starts if at >= 0] == pytest.approx([9000])
 
 
 def test_without_host_ram_sleep_is_at_level_2():
@@ -100,26 +105,66 @@ def test_a_model_over_two_gpus_displaces_on_both():
 def test_planning_each_gpu_alone_changes_nothing():
     trace = crowd(models=10, seconds=600, gap_s=4)
     apart = scenario(*trace)
-    together = scenario(*trace, worker=WorkerConfig(sleep_ram_gib=1e6))
+    unused = evolve(apart.models["m0"], alias="wide", tensor_parallel_size=2, min_replicas=0)
+    together = evolve(apart, models=apart.models | {"wide": unused})
     assert waits(apart, gpus=3) == simulate(together, 3).waits
 
 
-@pytest.mark.parametrize("min_awake_s", [0, 10])
-def test_each_wait_is_what_the_real_workers_tasks_give(min_awake_s):
-    sleep = evolve(NO_LADDER, level1_after_s=15, min_awake_s=min_awake_s)
-    trace = scenario(*crowd(models=4, seconds=900, gap_s=8), sleep=sleep, capacity=2)
-    with closing(VirtualHost([80], sleep=asdict(sleep), hang_timeout_s=1e6)) as host:
-        for name in trace.models:
-            host.add(name, 68, capacity=2)
-        while set(host.levels().values()) != {"SLEEP_1", "ACTIVE"} or host.moving:
-            host.advance(1)
-        began, requests = host.now(), []
-        for arrival in trace.arrivals:
-            host.advance(began + arrival.at - host.now())
-            requests.append(host.request(arrival.model, 5))
-        real = host.finish(*requests)
-    assert len(set(real)) > 50
-    assert simulate(trace, 1).waits == pytest.approx(real, abs=0.05)
+def with_fallback(*arrivals, fallback, worker=None, **spec):
+    models = {"a": ModelSpec(alias="a", fake=True, fallbacks=("b",), **spec), "b": ModelSpec(alias="b", **fallback)}
+    config = Config(sleep=NO_LADDER, worker=worker or WorkerConfig(), models=models)
+    models = models_for({name for _, name in arrivals}, config, 0.85, 1)
+    return Scenario(arrivals=[Arrival(*each) for each in arrivals], models=models, config=config)
+
+
+@pytest.mark.parametrize("fallback", [{"fake": True}, REMOTE])
+def test_what_a_full_queue_refuses_goes_to_the_fallback(fallback):
+    trace = with_fallback(*[(0, "a")] * 3, fallback=fallback, capacity=1, worker=WorkerConfig(max_queue=1))
+    run = simulate(trace, 2)
+    assert (run.waits, run.fell_back) == ([0, 5, 0], [0])
+
+
+def test_requests_spill_to_a_remote_model_while_their_own_starts():
+    run = simulate(with_fallback((0, "a"), (20, "a"), (60, "a"), fallback=REMOTE, min_replicas=0, spill_after_s=2), 1)
+    assert (run.waits, run.fell_back) == (pytest.approx([2, 2, 0], abs=0.01), [0, 20])
+
+
+def test_a_model_that_fits_nowhere_is_served_by_its_fallback():
+    assert waits(with_fallback((0, "a"), fallback={"fake": True}, tensor_parallel_size=2)) == [0]
+
+
+@pytest.mark.parametrize("run", [simulate, stop_and_start])
+def test_a_remote_model_takes_no_gpu(run):
+    assert waits(with_fallback((0, "b"), (0, "b"), (1, "a"), (2, "b"), fallback=REMOTE), run=run) == [0] * 4
+
+
+@pytest.mark.parametrize("named", [{"aliases": ("chat",)}, {"loras": {"chat": "org/adapter"}}])
+def test_an_alias_or_an_adapter_leads_to_its_model(named):
+    assert waits(with_fallback((0, "chat"), (0, "a"), fallback=REMOTE, capacity=1, **named)) == [0, 5]
+
+
+def test_the_engines_notice_a_sleep_that_overlaps_a_wake_or_a_start(monkeypatch):
+    trace = scenario(*crowd(models=5, seconds=300, gap_s=3), share=0.4)
+    assert len(simulate(trace, 1).wakes) > 20
+    monkeypatch.setattr(Ledger, "obstacles", lambda *_: [])
+    with pytest.raises(RuntimeError, match=r"a sleep of m\d overlapped a (wake|start)|overlapped a sleep"):
+        simulate(trace, 1)
+
+
+def test_a_run_is_repeatable():
+    trace = scenario(*crowd(models=8, seconds=300, gap_s=1), max_replicas=3, router=RouterConfig(queue_timeout_s=15))
+    first = simulate(trace, 3)
+    assert REFUSED in first.waits and first == simulate(trace, 3)
+
+
+def test_the_clock_still_moves_after_months():
+    async def wait():
+        for seconds in (300 * 86_400, 0.1, 1e-9):
+            await asyncio.sleep(seconds)
+
+    with closing(VirtualLoop()) as loop:
+        loop.run_until_complete(wait())
+        assert loop.time() == pytest.approx(300 * 86_400 + 0.1, abs=1e-3)
 
 
 def test_spare_sleeping_copies_shorten_the_waits():

@@ -1,7 +1,6 @@
 """The real worker core on a virtual clock, with in-memory engines that judge how they are treated."""
 
 import asyncio
-import selectors
 import time
 
 from attrs import evolve
@@ -17,33 +16,16 @@ from poold.domain.models.spec import ModelSpec
 from poold.engines.control import Probe
 from poold.launchers.base import Handle
 from poold.net.address import Address
+from poold.simulation.loop import VirtualLoop
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import ChangeSignal
 from poold.util.units import GIB
 from poold.worker.instance.driver import Slept, Started
 from poold.worker.instance.record import InstanceRecord
 from poold.worker.supervisor import Supervisor
+from poold.worker.views import occupant_of
 
 START_S, SLEEP_S, WAKE_S, STOP_S = 40, 3, 1, 2
-
-
-class VirtualLoop(asyncio.SelectorEventLoop):
-    """Where it would wait for a timer, it moves its clock instead."""
-
-    def __init__(self):
-        self._clock = 0.0
-        loop = self
-
-        class Selector(selectors.SelectSelector):
-            def select(self, timeout=None):
-                assert timeout is not None, "nothing is left that could ever happen"
-                loop._clock += timeout
-                return []
-
-        super().__init__(Selector())
-
-    def time(self):
-        return self._clock
 
 
 class Engine:
@@ -231,6 +213,7 @@ class VirtualHost:
 
     def advance(self, seconds):
         self.loop.run_until_complete(asyncio.sleep(seconds))
+        self.check_views()
 
     def finish(self, *tasks):
         self.loop.run_until_complete(asyncio.wait(tasks))
@@ -272,6 +255,14 @@ class VirtualHost:
     def check(self, holds, complaint):
         if not holds:
             self.violations.append(f"at {self.now():.1f} s: {complaint}")
+
+    def check_views(self):
+        """The scheduler keeps its view of a sleeper, which must be what it would see afresh."""
+        supervisor = self.supervisor
+        for name, kept in supervisor.scheduler.ledger().occupants.items():
+            if kept.asleep:
+                fresh = occupant_of(supervisor.instances[name], self.devices, supervisor.config.sleep)
+                self.check(kept == fresh, f"the scheduler's view of {name} is stale")
 
     def check_memory(self):
         settings = self.config.worker

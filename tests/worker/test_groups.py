@@ -23,11 +23,12 @@ from poold.manager.scheduling.groups import is_whole, joined
 from poold.manager.scheduling.placement import Site, Survey
 from poold.manager.scheduling.reconciler import ModelSnapshot, reconcile
 from poold.manager.state.records import ModelRecord
+from poold.simulation.loop import VirtualLoop
 from poold.util.units import GIB
 from poold.worker.instance.driver import Slept, Started
 from poold.worker.instance.lifecycle import Phase
 from poold.worker.instance.record import InstanceRecord
-from tests.support.virtual import SLEEP_S, WAKE_S, Engine, Ignored, VirtualHost, VirtualLoop
+from tests.support.virtual import SLEEP_S, WAKE_S, Engine, Ignored, VirtualHost
 
 LONGEST_WAIT_S = 3000
 

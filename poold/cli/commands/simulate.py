@@ -129,7 +129,7 @@ def _scenario(traces: tuple[Path, ...], options: dict[str, Any]) -> Scenario:
     names = sorted({*trace.models, *(each.model for each in arrivals)} - config.splits.keys())
     for note in trace.notes:
         click.echo(note, err=True)
-    known = {name for spec in config.models.values() for name in (spec.alias, *spec.loras)}
+    known = {name for spec in config.models.values() for name in (spec.alias, *spec.loras, *spec.aliases)}
     if known and (others := [shown(name) for name in names if name not in known]):
         click.echo(f"Not in {config.origin}, and so each a model of its own: {', '.join(others)}.", err=True)
     return Scenario(

@@ -1,5 +1,6 @@
 """Gets a request a slot at the instance that can answer soonest."""
 
+import asyncio
 import heapq
 from collections import Counter
 from collections.abc import Awaitable, Collection, Sequence
@@ -79,8 +80,8 @@ class Place(Stage):
         """By model: the requests that a worker has queued."""
         self._demanded: dict[str, float] = {}
         self._turn = 0
+        self._timer: asyncio.TimerHandle | None = None
         context.table.listeners.append(self._routes_changed)
-        context.tasks.every(_REBALANCE_EVERY_S, self._rebalance_all)
         context.tasks.every(_LAST_SENT_KEPT_S, self._forget_unused)
 
     def handle(self, request: Request, sink: StageSink) -> Awaitable[Answer]:
@@ -214,6 +215,7 @@ class Place(Stage):
             line[attempt] = None
             self._loads.waiting[attempt.target.id] += 1
             self._rebalance(alias)
+            self._rebalance_later()
         elif not waiting and attempt in line:
             del line[attempt]
             _decrement(self._loads.waiting, attempt.target.id)
@@ -234,8 +236,14 @@ class Place(Stage):
         for attempt in heapq.nsmallest(room, movable, key=_precedence):
             attempt.scope.cancel(_Withdrawn())
 
-    async def _rebalance_all(self) -> None:
-        """Runs on a timer, since no event marks the end of an ejection."""
+    def _rebalance_later(self) -> None:
+        """It takes a timer, since no event marks the end of an ejection."""
+        if self._waiting and self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_REBALANCE_EVERY_S, self._rebalance_all)
+
+    def _rebalance_all(self) -> None:
+        self._timer = None
+        self._rebalance_later()
         for alias in list(self._waiting):
             self._rebalance(alias)
 

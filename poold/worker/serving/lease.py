@@ -1,22 +1,11 @@
 """The Lease seam: one request's claim on an instance, from its place in the queue to the end of its reply."""
 
+import asyncio
 from typing import Protocol
 
 from poold.domain.admission import Ticket
 from poold.domain.errors import PoolError
 from poold.util.cancel_scope import CancelScope
-
-
-class Waiter(Protocol):
-    """The part of a future that the queue uses, so that a simulated request can wait in the queue too."""
-
-    def cancelled(self) -> bool: ...
-
-    def exception(self) -> BaseException | None: ...
-
-    def set_result(self, result: None, /) -> None: ...
-
-    def set_exception(self, error: BaseException, /) -> None: ...
 
 
 class LeaseIssuer(Protocol):
@@ -28,7 +17,7 @@ class LeaseIssuer(Protocol):
 class Lease(CancelScope[PoolError]):
     """The holder does its work inside `with lease:`, so that `revoke` can stop it, and then calls `release`."""
 
-    waiter: Waiter
+    waiter: asyncio.Future[None]
     """Set if the lease has been queued."""
     ticket: Ticket | None = None
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from poold.domain.errors import Code, PoolError
 from poold.worker.serving.batch_slots import BatchSlots
-from poold.worker.serving.lease import Lease, Waiter
+from poold.worker.serving.lease import Lease
 
 # Batch lines leave one in so many slots free, and take only one in so many of a model that clients use.
 _KEPT_FREE = 16
@@ -117,11 +117,15 @@ class Slots:
         return False
 
     async def acquire(self, lease: Lease) -> None:
-        """Wait in the queue until the lease has a slot. Cancelling releases the lease."""
-        granted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.enqueue(lease, granted)
+        """Wait until the lease has a slot. Raises `PoolError` if the queue is full. Cancelling releases the lease."""
+        self._make_place(lease.key, lease.priority)
+        lease.waiter = asyncio.get_running_loop().create_future()
+        self._queue.add(lease)
+        self._admit()
+        if len(self._queue) == 1:
+            self._changed()
         try:
-            await granted
+            await lease.waiter
         except asyncio.CancelledError:
             lease.release()
             raise
@@ -136,15 +140,6 @@ class Slots:
         self.held.add(lease := self.new_lease())
         self._changed()
         return lease
-
-    def enqueue(self, lease: Lease, waiter: Waiter) -> None:
-        """Raises `PoolError` if the queue is full."""
-        self._make_place(lease.key, lease.priority)
-        lease.waiter = waiter
-        self._queue.add(lease)
-        self._admit()
-        if len(self._queue) == 1:
-            self._changed()
 
     def free(self, lease: Lease) -> None:
         if lease in self.held:

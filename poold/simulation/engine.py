@@ -1,0 +1,102 @@
+"""A `Driver` whose engine only takes time, and never fails."""
+
+import asyncio
+from collections.abc import Callable
+
+from attrs import evolve
+
+from poold.domain.failures import EngineFailure
+from poold.domain.inference import Answer, Call, Sink
+from poold.domain.models.instance import Assignment, Level
+from poold.engines.base import Progress
+from poold.engines.control import Probe
+from poold.launchers.base import Handle
+from poold.net.address import Address
+from poold.simulation.loop import INSTANT_S
+from poold.simulation.outcome import Run
+from poold.simulation.scenario import Timings
+from poold.worker.instance.driver import Slept, Spawned, Started
+from poold.worker.instance.record import InstanceRecord
+
+_PROBE = Probe(path="", text="sound")
+
+Moves = dict["SimulatedEngine", str]
+"""The engines of a host that are in a start, a sleep or a wake."""
+
+
+class SimulatedEngine:
+    exited = False
+
+    def __init__(self, record: InstanceRecord, timings: Timings, run: Run, moves: Moves) -> None:
+        self.measured: dict[int, int] = {}
+        self.devices = set(record.assignment.allocation.devices)
+        self._is_remote = record.assignment.spec.rules.is_remote
+        self.can_sleep = self.can_pause = not self._is_remote
+        self._record = record
+        self._timings = timings
+        self._run = run
+        self._moves = moves
+        self._now = asyncio.get_running_loop().time
+        self._awake = asyncio.Event()
+        self._slept_at = self._slept_s = 0.0
+
+    async def prepare(self, progress: Progress) -> Assignment | None:
+        """The first start has measured the cache. Only that fact matters here, and not the size."""
+        held = self._record.assignment
+        return evolve(held, allocation=evolve(held.allocation, cache_bytes=1)) if self._record.has_run else None
+
+    async def launch(self, spawned: Spawned, is_waited_for: Callable[[], bool]) -> Started:
+        if not self._is_remote:
+            self._run.starts.append(self._now())
+            await spawned(Handle(pid=1, started=0, boot_id=""), Address(port=1))
+            await self._move("start", self._timings.start_s)
+        self._awake.set()
+        return Started(None, _PROBE)
+
+    async def sleep(self, level: Level) -> Slept:
+        self._awake.clear()
+        self._slept_at = self._now()
+        await self._move("sleep", self._timings.sleep_s)
+        return Slept({}, None)
+
+    async def wake(self, level: Level) -> None:
+        self._run.wakes.append(self._now())
+        await self._move("wake", self._timings.wake1_s if level is Level.SLEEP_1 else self._timings.wake2_s)
+        self._slept_s += self._now() - self._slept_at
+        self._awake.set()
+
+    async def terminate(self, failure: EngineFailure | None) -> EngineFailure | None:
+        await asyncio.sleep(0 if self._is_remote else self._timings.stop_s)
+        return failure
+
+    async def relay(self, call: Call, sink: Sink) -> Answer:
+        """The body holds the seconds that the request takes. They do not pass while the engine sleeps."""
+        due = self._now() - self._slept_s + float(call.body)
+        while (left_s := due + self._slept_s - self._now()) > INSTANT_S:
+            await asyncio.sleep(left_s)
+            await self._awake.wait()
+        return Answer(200, b"", None, self._now())
+
+    async def _move(self, move: str, takes_s: float) -> None:
+        # vLLM fails a sleep during which the GPU's free memory has shrunk.
+        for other, doing in self._moves.items():
+            if (move == "sleep") != (doing == "sleep") and self.devices & other.devices:
+                self._run.faults.append(f"a {move} of {self._record.assignment.spec.alias} overlapped a {doing}")
+        self._moves[self] = move
+        try:
+            await asyncio.sleep(takes_s)
+        finally:
+            del self._moves[self]
+
+    async def record_probe(self) -> Probe:
+        return _PROBE
+
+    def watch(self, on_exit: Callable[[], None]) -> None: ...
+
+    def give_up_port(self) -> None: ...
+
+    async def change_adapter(self, name: str, source: str | None) -> None: ...
+
+    async def _do_nothing(self) -> None: ...
+
+    save = forget = files_appeared = check_health = check_progress = _do_nothing
