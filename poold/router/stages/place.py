@@ -55,7 +55,9 @@ class _Attempt(StageSink):
     """A request at one instance. It can be withdrawn while it is in that instance's queue."""
 
     def __init__(self, inner: StageSink, place: "Place", request: Request, target: Target, withdrawals: int) -> None:
-        self._inner, self.takes_body = inner, inner.takes_body
+        super().__init__(inner)
+        # Every token passes here, and this saves it a call.
+        self.write = inner.write  # type: ignore[method-assign]
         self.request = request
         self.target = target
         self.withdrawals = withdrawals
