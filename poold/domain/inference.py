@@ -1,6 +1,6 @@
 """One inference request on its way from a router, through a worker, to an engine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import msgspec
@@ -36,6 +36,8 @@ class Call:
     """A stream is whole when its HTTP body is."""
     quiet_s: float | None = None
     """Set for a batch line, which may evict only the models that have been unused for this long."""
+    make_way: Callable[[], None] = lambda: None
+    """Sends the instance's batch lines back. It is for a client's call that has a slot, and must still wait."""
 
     def drop_body(self) -> None:
         self.body = b""

@@ -1,6 +1,7 @@
 """Works out the mounts with which a container reads the same files as a process on the host would."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -8,6 +9,9 @@ from poold.domain.failures import EngineFailure, Retry
 
 # The kernel's limit for one path.
 _MOST_LINKS = 40
+# A folder may also hold a virtual environment, or be a whole home. No model's files lie deeper, or in these places.
+_DEEPEST_LINK = 5
+_OF_THE_IMAGE = re.compile(r"(/usr(/local)?)?/(s?bin|lib\w*|etc|proc|sys|dev)(/|$)")
 
 
 class Mounts:
@@ -76,7 +80,7 @@ class Mounts:
         return None
 
 
-def _links_in(folder: Path) -> Iterator[Path]:
+def _links_in(folder: Path, depth: int = 1) -> Iterator[Path]:
     try:
         with os.scandir(folder) as listing:
             entries = list(listing)
@@ -84,6 +88,7 @@ def _links_in(folder: Path) -> Iterator[Path]:
         return
     for entry in entries:
         if entry.is_symlink():
-            yield Path(entry)
-        elif entry.is_dir():
-            yield from _links_in(Path(entry))
+            if not _OF_THE_IMAGE.match(os.path.realpath(entry)):
+                yield Path(entry)
+        elif entry.is_dir() and depth < _DEEPEST_LINK and not entry.name.startswith("."):
+            yield from _links_in(Path(entry), depth + 1)

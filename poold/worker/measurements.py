@@ -62,12 +62,14 @@ class Measurements:
 
 def measure(use: MemoryUse, sizer: Sizer, share: int) -> Measurement:
     """The sizer's measurement, updated by what an engine with this share has said."""
-    found = evolve(sizer.measured, weights_bytes=use.weights or sizer.measured.weights_bytes, slots=sizer.spec.slots)
+    found = evolve(
+        sizer.measured, weights_bytes=use.weights or sizer.measured.weights_bytes, slots=sizer.measured.slots or 1
+    )
     if use.left_for_cache is not None and not sizer.facts.cache_bytes:
         overhead = max(share - (use.weights or sizer.weights) - use.left_for_cache, 0)
         # A start that ran short may not have got as far as its CUDA graphs.
         env_hash = None if use.ran_short else sizer.spec.env_hash()
-        found = evolve(found, overhead_bytes=overhead, env_hash=env_hash)
+        found = evolve(found, overhead_bytes=overhead, env_hash=env_hash, slots=sizer.spec.slots)
     if not (use.tokens and use.context):
         return found
     size, estimate = use.size_of_tokens or sizer.facts.cache_bytes or 0, sizer.cache.bytes_for(use.tokens, use.context)

@@ -213,7 +213,7 @@ class Supervisor:
             lease = target.slots.new_lease(call.key, call.priority)
             if not target.slots.try_acquire(lease):
                 await self._wait_for_slot(target, lease, deadline - self.now(), sink)
-            lease.ticket = call.ticket
+            lease.ticket, call.make_way = call.ticket, target.slots.batch.give_way
             if target.turn.yielding and call.ticket:
                 call.ticket.read_ahead()
             target.stats.mark_busy(self.now())

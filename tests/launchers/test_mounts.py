@@ -92,3 +92,12 @@ def test_two_files_that_would_meet_at_one_path_are_refused(tmp_path):
 async def test_a_container_has_no_limit_on_its_processes(podman):
     result = await output_of(podman, ["/bin/cat", "/sys/fs/cgroup/pids.max", "/sys/fs/cgroup/pids/pids.max"])
     assert result.stdout == "max\n"
+
+
+def test_a_link_to_a_program_of_the_host_does_not_replace_the_images_own(tmp_path):
+    write_tree(tmp_path, {"model/config.json": "{}", "secret": "", "model/.git/hook": Path("/secret")})
+    (tmp_path / "model/env/bin").mkdir(parents=True)
+    (tmp_path / "model/env/bin/sh").symlink_to("/bin/sh")
+    model = str(tmp_path / "model")
+    flags = mount_flags(Container(image="image", has_program=False, reads=(model,)))
+    assert [each for each in flags if "dst=" in each] == [f"type=bind,dst={model},src={model},ro=true"]

@@ -65,8 +65,8 @@ class LlamaCppControl(EngineClient):
     async def count_message_tokens(self, request: dict[str, Any]) -> int:
         return int(json_object(await self._call("POST", "/v1/messages/count_tokens", json=request))["input_tokens"])
 
-    async def is_busy(self) -> bool:
-        return bool(await self._metric("requests_processing"))
+    async def requests_in_flight(self) -> float:
+        return await self._metric("requests_processing") or 0
 
     async def warm_up(self) -> Probe | None:
         try:
@@ -78,7 +78,7 @@ class LlamaCppControl(EngineClient):
         """llama-server never drops its weights, so the answer need not be compared."""
         # A probe could overfill the cache of the requests that run, and their progress proves as much.
         before = await self.work_done()
-        while await self.is_busy():
+        while await self.requests_in_flight():
             await asyncio.sleep(_BUSY_CHECK_S)
             if await self.work_done() != before:
                 return probe

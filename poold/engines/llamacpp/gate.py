@@ -81,14 +81,14 @@ class CacheGate:
         claim = _Claim(min(await self._most_tokens(call, server), size), (call.quiet_s is not None, -call.priority))
         self._waiting.append(claim)
         try:
-            await self._until_it_fits(claim, size)
+            await self._until_it_fits(claim, size, call)
         finally:
             self._waiting.remove(claim)
             self._changed.announce()
         self._running.append(claim)
         return claim
 
-    async def _until_it_fits(self, claim: _Claim, size: int) -> None:
+    async def _until_it_fits(self, claim: _Claim, size: int, call: Call) -> None:
         def is_next() -> bool:
             return claim is min(self._waiting, key=lambda each: each.rank)
 
@@ -97,11 +97,12 @@ class CacheGate:
             abandoned = size if self._abandoned is None else self._abandoned
             if is_next() and abandoned + claim.tokens + sum(each.tokens for each in self._running) <= size:
                 return
-            if self._running or not is_next():
+            call.make_way()
+            if not (abandoned and is_next()):
                 await self._changed.next()
-            elif await self._control.is_busy():
+            elif await self._control.requests_in_flight() > len(self._running):
                 await asyncio.sleep(next(pauses_s))
-            elif not self._running and abandoned == (size if self._abandoned is None else self._abandoned):
+            elif abandoned == (size if self._abandoned is None else self._abandoned):
                 self._abandoned = 0
                 self._changed.announce()
 

@@ -256,6 +256,9 @@ def place(
             except PoolError as error:
                 lent = f" {site.id} {site.why_drained(site.lent)}." if site.lent else ""
                 placement.refusals[site.id] = PoolError(error.code, error.message + lent, param=error.param)
+                if faults := " ".join(site.report.gpu_faults.values()):
+                    message = f"{spec.alias!r} has no place on {site.id}, where a GPU is out of service. {faults}"
+                    placement.refusals[site.id] = PoolError(Code.MODEL_NOT_READY, message + lent)
     placement.offers.sort(key=_sort_key)
     heapify(candidates)
     while candidates and not (placement.best and _sort_key(placement.best) < candidates[0][:2]):
@@ -292,7 +295,7 @@ def never_fits(spec: ModelSpec, survey: Survey, sites: Collection[Site]) -> Pool
     for site in sites:
         if _why_unsuitable(site, spec, survey, pool_has_gpus):
             continue
-        if not site.report.gpu_info:
+        if not site.report.gpu_info or site.report.gpu_faults:
             return None
         try:
             fitter.fit(site.emptied().spaces, site.id)

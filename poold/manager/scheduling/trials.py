@@ -14,7 +14,7 @@ from poold.domain.errors import PoolError, invalid
 from poold.domain.models.instance import InstanceReport, Status
 from poold.domain.models.spec import LAUNCH_FIELDS, ModelSpec
 from poold.manager.scheduling.placement import Site, Survey, never_fits
-from poold.manager.state.records import ModelRecord
+from poold.manager.state.records import ModelRecord, needs_new_engine
 
 _ABSENT: Any = object()
 # Beside a change of the engine, these may be part of it: the new path is on the new host.
@@ -94,7 +94,7 @@ def without_failed_edit(record: ModelRecord) -> ModelSpec:
         # A file still holds its failed edit after a rollback. What it has changed since then is a later edit.
         tried = (each for each in reversed(history[:place]) if not each.has_run)
         before = next((each for each in tried if each.spec.launch_hash() == after.launch_hash()), before)
-        is_relaunch = before.spec.launch_hash() != after.launch_hash()
+        is_relaunch = needs_new_engine(before.spec, after)
         if not (is_relaunch and before.has_run):
             old, new = codec.write(before.spec), codec.write(after)
             for name in new.keys() - LAUNCH_FIELDS - (_PLACEMENT_FIELDS if is_relaunch else set()):

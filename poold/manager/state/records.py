@@ -89,7 +89,8 @@ class ModelRecord:
         return claim == self.defined
 
     def is_run_by(self, instance: InstanceReport) -> bool:
-        return (instance.launch_hash, instance.generation) == (self.launch_hash, self.generation)
+        is_same_launch = (instance.launch_hash, instance.generation) == (self.launch_hash, self.generation)
+        return is_same_launch and not instance.lacks_capacity_for(self.spec)
 
     @property
     def history(self) -> tuple[SpecVersion, ...]:
@@ -146,7 +147,7 @@ class ModelRecord:
             defined=spec,
             pin=self.pin if (old.gpu_id, old.exclusive) == (spec.gpu_id, spec.exclusive) else None,
             level2_failed=self.level2_failed and same_launch,
-            has_run=self.has_run and same_launch,
+            has_run=self.has_run and not needs_new_engine(old, spec),
             commit=self.commit if same_files else None,
             version=self.version + 1,
             changed_at=at,
@@ -154,6 +155,12 @@ class ModelRecord:
             earlier=tuple(earlier),
             rolled_back=None,
         )
+
+
+def needs_new_engine(old: ModelSpec, new: ModelSpec) -> bool:
+    """Whether an engine that was started for `old` cannot run `new`."""
+    before, after = old.rules.slots_at_start(old), new.rules.slots_at_start(new)
+    return old.launch_hash() != new.launch_hash() or (after or 0) > (before or 0)
 
 
 @frozen(kw_only=True)

@@ -118,9 +118,25 @@ class _Planner:
         elif busy := [victim for victim in victims if victim.awake and victim.busy]:
             self._decision.contested.update(victim.id for victim in busy)
             waits[target.id] = f"waiting for {_names(busy)} to yield {label(target.shares)}"
-        if self._turns.have_yielded(target, evictions):
+        if starts := self._starts_in_the_way(target, evictions):
+            # The victims could not leave yet, so they serve on.
+            waits[target.id] = f"waiting for {_names(starts)} to start"
+            self._closed_to_starts.update(device for each in (target, *victims) for device in each.shares)
+        elif self._turns.have_yielded(target, evictions):
             self._begin(target, evictions)
         self._reserve(ledger.occupants[target.id], evictions)
+
+    def _starts_in_the_way(self, target: Occupant, evictions: list[Eviction]) -> list[Occupant]:
+        """The starts that must end before an awake victim can leave, and that are not victims themselves."""
+        victims = {each.victim.id for each in evictions}
+        obstacles = {
+            other.id: other
+            for each in evictions
+            if each.victim.awake and not each.victim.moving
+            for other in self._ledger.obstacles(each.victim, each.level)
+            if other.loading and other.id not in victims and not gives_way(other, target, self._now)
+        }
+        return list(obstacles.values())
 
     def _plan_warm_start(self, target: Occupant, *, for_batch: bool = False) -> None:
         """A start that no request waits for goes last, and evicts no model that is in use."""

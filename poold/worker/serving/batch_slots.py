@@ -53,6 +53,9 @@ class BatchSlots:
         while len(self.running) > max(count, 0):
             next(reversed(self.running)).revoke(PoolError(Code.MODEL_NOT_READY, "The line gave way to other work."))
 
+    def give_way(self) -> None:
+        self.keep_at_most(0)
+
     def refuse_waiting(self, error: PoolError) -> None:
         for lease in list(self.queue):
             lease.revoke(PoolError(error.code, error.message))

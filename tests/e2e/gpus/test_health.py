@@ -112,3 +112,14 @@ async def test_on_a_gpu_that_admits_one_process_models_are_unloaded_in_place_of_
         assert (await node.instance(other))["pid"] is None
     assert "EXCLUSIVE_PROCESS" in (await node.admin("b", "sleep"))["message"]
     assert any(each.startswith("warning") and "-c DEFAULT" in each for each in await doctor_says(node, env))
+
+
+async def test_a_model_that_is_pinned_to_a_faulty_gpu_names_the_fault_and_falls_back(nodes, driver):
+    node = await nodes(env=driver.says(*TWO))
+    await node.register("other", memory_gib=2, gpu_id="1")
+    await node.register("m", memory_gib=2, gpu_id="0", fallbacks=["other"])
+
+    driver.says(*TWO, "ecc 0 1")
+
+    await node.model_when("m", lambda model: not model["instances"] and "ECC error" in (model["error"] or ""))
+    assert (await node.chat("m"))["model"] == "other"

@@ -283,3 +283,14 @@ async def test_a_chat_with_an_embedding_model_is_told_what_the_model_can_do(host
     await node.register("m", args=["--fake-task=embed"])
     reply = await node.chat("m", stream=stream)
     assert reply.error == (400, "invalid_request") and "It is for embeddings" in reply.message
+
+
+async def test_a_capacity_with_which_the_engine_cannot_start_is_rolled_back(host, tmp_path, folder):
+    script = 'case "$*" in *"--max-num-seqs 64"*) echo "ValueError: Value error, too many"; exit 1;; esac'
+    node = await host(vllm=behind(tmp_path, script))
+    await node.register("m", fake=False, model_path=folder, memory_gib=20, capacity=8)
+
+    await node.call("PATCH", "/admin/models/m", {"capacity": 64})
+
+    assert (await node.model_when("m", lambda model: model["rolled_back"]))["capacity"] == 8
+    assert (await node.chat("m")).status == 200

@@ -10,6 +10,7 @@ import pytest
 from poold.engines.flags import value_of
 from tests.support.pool import say
 from tests.support.programs import program
+from tests.support.stand_ins.batch_files import Batch, lines
 from tests.support.stand_ins.tiny_gguf import write_encoder, write_model
 from tests.support.waiting import until
 
@@ -143,3 +144,24 @@ async def test_the_room_of_an_abandoned_request_is_reused_only_once_the_server_h
     assert (await node.chat("m", "b" * 6000, max_tokens=5)).status == 200
     (log,) = node.state_dir.glob("logs/*.log")
     assert "Context size has been exceeded" not in log.read_text()
+
+
+async def test_a_hang_up_frees_its_room_while_another_request_still_runs(serve):
+    node = await serve(context=65_536)
+    long = await (await node.stream("m", max_tokens=40_000)).read(2)
+    (await (await node.stream("m", max_tokens=20_000)).read(2)).close()
+
+    (await (await node.stream("m", max_tokens=20_000)).read(2)).close()
+
+    assert (await node.instance("m"))["inflight_requests"] >= 1
+    long.close()
+
+
+async def test_a_batch_line_that_fills_the_cache_gives_way_to_a_client(serve):
+    node = await serve(context=65_536)
+    batch = await Batch.submit(node, lines(1, max_tokens=65_000))
+    await node.instance_when("m", batch_requests=1)
+
+    assert (await node.chat("m", "b" * 2000, max_tokens=5)).status == 200
+
+    assert (await batch.get())["request_counts"]["completed"] == 0

@@ -275,7 +275,7 @@ def test_a_wake_waits_for_a_neighbours_sleep_although_both_fit(make_host):
     assert host.use("large") == [SLEEP_S - 1 + WAKE_S]
 
 
-def test_a_sleep_waits_for_a_neighbours_start_and_other_sleepers_still_wake(make_host):
+def test_a_victim_serves_on_while_its_sleep_waits_for_a_neighbours_start(make_host):
     host = started(make_host((80,)), restarts=10, old=40, wanted=40, small=5)
     host.finish(send_to(host, "restarts", Level.UNLOADED), send_to(host, "small", Level.SLEEP_1))
     host.use("old")
@@ -284,7 +284,7 @@ def test_a_sleep_waits_for_a_neighbours_start_and_other_sleepers_still_wake(make
     waiting = host.request("wanted")
     host.advance(1)
 
-    assert host.use("small") == [WAKE_S]
+    assert host.use("small", "old") == [WAKE_S, 0]
     assert host.finish(waiting) == [START_S - 1 + SLEEP_S + WAKE_S]
 
 
