@@ -4,13 +4,17 @@ from .errors import GpuError
 from .options import GIB, Options
 
 BLOCK_GIB = 1 / 1024
+USUAL_OVERHEAD_GIB = 0.5
 
 
 def settle_cache(options: Options, share_gib: float) -> float:
     """Return the GiB that the engine needs. Its first figure for the cache leaves out the CUDA graphs."""
-    weights, graphs, activations = options.fake_weights_gib, options.fake_graphs_gib, options.fake_activations_gib
-    if weights is None:
+    if (weights := options.fake_weights_gib) is None:
         return (options.kv_cache_memory_bytes or 0) / GIB
+    usual = min(USUAL_OVERHEAD_GIB, max(share_gib - weights, 0) / 4)
+    graphs, activations = (
+        usual if gib is None else gib for gib in (options.fake_graphs_gib, options.fake_activations_gib)
+    )
     _log(f"Model loading took {weights:.2f} GiB memory and 0.1 seconds")
     if options.kv_cache_memory_bytes:
         return weights + activations + graphs + options.kv_cache_memory_bytes / GIB

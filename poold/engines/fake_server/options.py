@@ -50,8 +50,8 @@ class Options(argparse.Namespace):
     fake_block_tokens: int
     fake_residue_gib: float
     fake_weights_gib: float | None
-    fake_activations_gib: float
-    fake_graphs_gib: float
+    fake_activations_gib: float | None
+    fake_graphs_gib: float | None
 
 
 def parse(argv: Sequence[str]) -> Options:
@@ -91,8 +91,8 @@ def parse(argv: Sequence[str]) -> Options:
     add("--fake-block-tokens", type=positive, default=16)
     add("--fake-residue-gib", type=float, default=1.2)
     add("--fake-weights-gib", type=float)
-    add("--fake-activations-gib", type=float, default=0.5)
-    add("--fake-graphs-gib", type=float, default=0.5)
+    add("--fake-activations-gib", type=float)
+    add("--fake-graphs-gib", type=float)
 
     options, others = parser.parse_known_args(argv, Options())
     if unknown := [flag for flag in others if flag.startswith("--fake-")]:

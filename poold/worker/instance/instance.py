@@ -176,6 +176,8 @@ class Instance:
         """Take a changed spec that needs no new engine."""
         held = self.record.assignment
         self.record.assignment = evolve(held, spec=assignment.spec, level2_failed=assignment.level2_failed)
+        # The capacity may be why the start failed.
+        self._retry |= self.phase is Phase.FAILED and assignment.spec.slots != held.spec.slots
         self.changes.announce()
         self.reconsider()
 
