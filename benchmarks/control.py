@@ -10,12 +10,12 @@ from benchmarks.support import harness
 from benchmarks.support.harness import TOKEN, cpu_s, poold, progress, resident_mb
 from benchmarks.support.simulated_workers import RACK_SIZE, SimulatedWorker, SimulatedWorkers
 from poold.config.schema import ClusterConfig
-from poold.domain.models.instance import Assignment
-from poold.domain.models.spec import ModelSpec
-from poold.domain.wire import operations as ops
-from poold.domain.wire.routes import RouteQuery
+from poold.models.instance import Assignment
+from poold.models.spec import ModelSpec
 from poold.net.client.peers import Network
 from poold.util.tasks import cancel
+from poold.wire import operations as ops
+from poold.wire.routes import RouteQuery
 from tests.support.waiting import until
 
 INSTANCES_A_WORKER, REPLICAS, ROUTERS = 10, 2, 2

@@ -13,10 +13,10 @@ from benchmarks.control import CHANGE_EVERY_S, HEARTBEAT_S, INSTANCES_A_WORKER
 from benchmarks.support import harness
 from benchmarks.support.harness import TOKEN, cpu_s, poold, progress
 from benchmarks.support.simulated_workers import SimulatedWorker, SimulatedWorkers
-from poold.domain.models.spec import ModelSpec
-from poold.domain.wire import operations as ops
+from poold.models.spec import ModelSpec
 from poold.net.client.peers import Network
 from poold.util.tasks import cancel
+from poold.wire import operations as ops
 from tests.support.programs import program
 from tests.support.waiting import until
 

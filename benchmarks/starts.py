@@ -18,12 +18,12 @@ import aiohttp
 from benchmarks.support import harness
 from benchmarks.support.harness import median_ratio, poold, progress
 from benchmarks.throughput import MODEL, tokens_a_second
-from poold.config.schema import Runtime
 from poold.domain import codec
-from poold.domain.models.sizing import Allocation
-from poold.domain.models.spec import ModelSpec
+from poold.domain.models.allocation import Allocation
 from poold.engines.vllm.command import vllm_command
+from poold.engines.vllm.config import Runtime
 from poold.engines.vllm.install import find_package
+from poold.models.spec import ModelSpec
 from tests.support.pool import Stream, say
 from tests.support.programs import vllm_python
 from tests.support.real import START_TIMEOUT_S, real_spec

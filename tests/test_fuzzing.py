@@ -22,13 +22,13 @@ from poold.domain.access import KeySpec
 from poold.domain.errors import PoolError
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.hours import are_open, beginnings
-from poold.domain.wire.routes import Route
 from poold.engines.vllm.install import Package
 from poold.engines.vllm.parsers import with_parsers
 from poold.router.api.upstream import resolve_upstream
 from poold.weights.files import ModelFiles
 from poold.weights.folder import FilesError, Rigour, read_model
-from tests.domain.models.test_fitting import spec_of
+from poold.wire.routes import Route
+from tests.sizing.test_fitting import spec_of
 from tests.support.stand_ins.batch_files import CHAT, line
 
 fuzzed = settings(max_examples=300, deadline=None, database=None)

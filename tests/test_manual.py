@@ -20,9 +20,10 @@ from poold.domain import codec
 from poold.domain.errors import Code, PoolError
 from poold.domain.events import EventKind
 from poold.domain.models.parts import SleepOverrides
-from poold.domain.models.spec import LAUNCH_FIELDS, ModelSpec
-from poold.domain.wire.operations import ADMIN, ROUTER
+from poold.domain.models.spec import LAUNCH_FIELDS
+from poold.models.spec import ModelSpec
 from poold.protocols.registry import ENDPOINTS
+from poold.wire.operations import ADMIN, ROUTER
 from tests.support.pool import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -3,8 +3,10 @@
 import ast
 import re
 from collections import Counter
+from graphlib import TopologicalSorter
 
 import attrs
+import grimp
 
 from poold.engines.llamacpp.flags import RESERVED as LLAMACPP_FLAGS
 from poold.engines.registry import ENGINES
@@ -34,9 +36,28 @@ def test_a_public_class_name_has_one_meaning():
     assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []
 
 
+def test_no_imports_run_in_a_circle():
+    # This graph has the imports inside functions and under TYPE_CHECKING too.
+    graph = grimp.build_graph("poold", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert "poold.telemetry.traces" in imports["poold.daemon.monitoring"]
+    TopologicalSorter(imports).prepare()
+
+
+def test_no_module_of_poold_is_imported_by_a_string():
+    by_string = {"import_module", "__import__", "resolve_name", "run_module", "module_from_spec"}
+    users = {
+        str(path)
+        for path, node in nodes_outside()
+        if by_string & {getattr(node, "id", None), getattr(node, "attr", None), getattr(node, "name", None)}
+    }
+    # These run in an engine's own Python, and load that engine.
+    assert users == {"engines/vllm/preload.py", "launchers/fork_server.py"}
+
+
 def test_only_engines_know_their_names_and_flags():
-    # The command line has options of its own, and the config has a table for each engine.
-    flags, names = nodes_outside("engines", "cli"), nodes_outside("engines", "config")
+    # The command line has options of its own.
+    flags, names = nodes_outside("engines", "cli"), nodes_outside("engines")
     long_flags = [flag for flag in (*VLLM_FLAGS, *LLAMACPP_FLAGS) if flag.startswith("--")]
     assert [path for path, node in flags if getattr(node, "value", None) in long_flags] == []
     # "command" is also a field's name, and an import writes specs as a user would.

@@ -10,12 +10,13 @@ from attrs import evolve
 
 from poold.domain import codec
 from poold.domain.gpus import Device
-from poold.domain.models.host import HostReport
-from poold.domain.models.instance import InstanceReport, Level, Status
-from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import Orders
+from poold.domain.models.level import Level
+from poold.models.host import HostReport
+from poold.models.instance import InstanceReport, Status
 from poold.net.server.api import json_reply
 from poold.util.units import GIB
+from poold.wire import operations as ops
+from poold.wire.messages import Orders
 
 GPUS, GPU_BYTES = 8, 80 * GIB
 RACK_SIZE = 10

@@ -13,14 +13,14 @@ from typing import NamedTuple, Protocol
 from poold.batch.backlog import Backlog, Line, LineSource
 from poold.config.schema import BatchConfig
 from poold.domain.errors import Code, PoolError, as_pool_error
-from poold.domain.models.instance import InstanceReport
-from poold.domain.wire.routes import Readiness, Route, Target
+from poold.models.instance import InstanceReport
 from poold.net.descriptors import descriptor_shares
 from poold.router.dispatch.request import Background, Outcome, ReplyWriter
 from poold.router.pipeline import Pipeline
 from poold.router.table import RouteTable
 from poold.util.tasks import Tasks, cancel, restart_on_error, set_within
 from poold.util.units import MIB
+from poold.wire.routes import Readiness, Route, Target
 
 _TICK_S = 0.25
 # After a line has been turned away at once.

@@ -10,12 +10,12 @@ from poold.config.schema import BatchConfig
 from poold.domain import codec
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError, invalid
-from poold.domain.wire import batches as b
-from poold.domain.wire.messages import Done
 from poold.manager.state.registry import Change, Registry, Table
 from poold.util.errors import is_disk_full
 from poold.util.threads import in_own_thread
 from poold.util.units import GIB, MIB
+from poold.wire import batches as b
+from poold.wire.messages import Done
 
 StoredT = TypeVar("StoredT", b.StoredFile, b.StoredBatch)
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from poold.domain.wire.batches import CHUNK_BYTES, Segment
+from poold.wire.batches import CHUNK_BYTES, Segment
 
 _ABANDONED_AFTER_S = 3600
 

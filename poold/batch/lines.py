@@ -13,9 +13,9 @@ from msgspec import Raw
 from poold.batch.folder import new_id
 from poold.domain.checks import shown
 from poold.domain.errors import PoolError
-from poold.domain.wire.batches import BATCH_ENDPOINTS, LineProblem
 from poold.router.admission.body import JsonBody
 from poold.util.units import MIB
+from poold.wire.batches import BATCH_ENDPOINTS, LineProblem
 
 LONGEST_LINE = 16 * MIB
 _LONGEST_ID = 512

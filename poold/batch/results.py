@@ -13,9 +13,9 @@ from attrs import evolve
 from poold.batch.files import disk_errors
 from poold.batch.folder import BatchFolder
 from poold.domain.access import UsageRow
-from poold.domain.wire.batches import BatchUsage, RequestCounts, Segment, StoredBatch
 from poold.manager.state.registry import Change, Registry
 from poold.util.threads import in_own_thread
+from poold.wire.batches import BatchUsage, RequestCounts, Segment, StoredBatch
 
 # The store writes about this many changes atomically.
 _MOST_USAGE_ROWS = 90

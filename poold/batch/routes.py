@@ -16,13 +16,13 @@ from poold.domain import codec
 from poold.domain.access import ADMIN
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError, invalid
-from poold.domain.wire import batches as b
-from poold.domain.wire import operations as ops
-from poold.domain.wire.operations import Operation, Peer
 from poold.net.server.api import MAX_ADMIN_BODY_MB, Admit, Api, json_reply
 from poold.net.server.requests import read_body
 from poold.router.admission.keys import Keyring
 from poold.util.tasks import within
+from poold.wire import batches as b
+from poold.wire import operations as ops
+from poold.wire.operations import Operation, Peer
 
 T = TypeVar("T")
 

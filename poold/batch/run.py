@@ -19,7 +19,6 @@ from poold.config.schema import BatchConfig
 from poold.domain.access import KeySpec, is_reserved
 from poold.domain.errors import PoolError
 from poold.domain.events import EventKind
-from poold.domain.wire import batches as b
 from poold.manager.state.registry import Change, Registry
 from poold.router.admission.body import JsonBody
 from poold.router.dispatch.request import BATCH_CLIENT, Background, Outcome, Request
@@ -30,6 +29,7 @@ from poold.telemetry.events import EventFeed
 from poold.util.tasks import restart_on_error, set_within
 from poold.util.threads import in_own_thread
 from poold.util.units import MIB
+from poold.wire import batches as b
 
 _SAVE_EVERY_S = 0.5
 _RETRY_S = 1

@@ -16,14 +16,14 @@ from poold.batch.folder import BatchFolder
 from poold.batch.run import BatchRun, RunContext
 from poold.config.schema import Config
 from poold.domain.errors import Code, PoolError, invalid
-from poold.domain.wire import batches as b
-from poold.domain.wire import operations as ops
 from poold.manager.leader import Leader
 from poold.manager.state.registry import Change
 from poold.router.router import Router
 from poold.telemetry import metrics
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import Tasks
+from poold.wire import batches as b
+from poold.wire import operations as ops
 
 MAX_UNDER_WAY = 100
 """For each key."""

@@ -1,66 +1,72 @@
-"""The commands, and where each lives. A module is imported only when its command runs, to keep --help quick."""
-
-import importlib
-import keyword
-from typing import NamedTuple
+"""The commands. Their modules are imported only when one runs, to keep --help quick."""
 
 import click
 from click.shell_completion import CompletionItem
 
+COMMANDS = {
+    "status": "Show hosts, GPU memory, models and queues.",
+    "models": "Add, change, remove, sleep and wake models.",
+    "plan": "Say where a model would go, or why it is pending.",
+    "logs": "Print the logs of a model's engines.",
+    "events": "Print what the pool did lately, and why.",
+    "workers": "List, drain and forget hosts, and lend GPUs.",
+    "weights": "List, download and remove the weights on the hosts.",
+    "keys": "Make, change and revoke API keys, with limits.",
+    "splits": "Give weighted models one name.",
+    "teams": "Group keys into teams, with budgets.",
+    "usage": "Show requests, tokens and cost.",
+    "batches": "Run files of requests in the pool's idle time.",
+    "connect": "Print the settings for a coding agent or a chat front end.",
+    "export": "Print the pool's models, splits and teams as TOML.",
+    "apply": "Make the pool's definitions those of a file.",
+    "import": "Print a config made from another program's.",
+    "simulate": "Find how many GPUs a workload needs.",
+    "check": "Validate a config file.",
+    "reload": "Make the running poold read its config again.",
+    "restart": "Restart poold, losing no request and no engine.",
+    "doctor": "Check this host, and say how to fix what is wrong.",
+    "verify": "Try a model's start, sleep and wake on this host.",
+    "stop-engines": "Stop the engines that a dead poold left behind.",
+    "store": "Move the manager's state into etcd.",
+    "completion": "Print the shell's completion script.",
+}
 
-class Entry(NamedTuple):
-    name: str
-    module: str
-    """In `poold.cli.commands`. It holds a click command under `name`."""
-    summary: str
 
+def _commands_beside(name: str) -> tuple[click.Command, ...]:
+    """The commands that only call the pool's API load together. The others need much of the daemon."""
+    if name in ("check", "reload", "restart", "stop-engines", "store"):
+        from poold.cli.commands import host
 
-COMMANDS: tuple[Entry, ...] = (
-    Entry("status", "status", "Show hosts, GPU memory, models and queues."),
-    Entry("models", "models", "Add, change, remove, sleep and wake models."),
-    Entry("plan", "plan", "Say where a model would go, or why it is pending."),
-    Entry("logs", "history", "Print the logs of a model's engines."),
-    Entry("events", "history", "Print what the pool did lately, and why."),
-    Entry("workers", "fleet.workers", "List, drain and forget hosts, and lend GPUs."),
-    Entry("weights", "fleet.weights", "List, download and remove the weights on the hosts."),
-    Entry("keys", "access", "Make, change and revoke API keys, with limits."),
-    Entry("splits", "access", "Give weighted models one name."),
-    Entry("teams", "spending", "Group keys into teams, with budgets."),
-    Entry("usage", "spending", "Show requests, tokens and cost."),
-    Entry("batches", "batches", "Run files of requests in the pool's idle time."),
-    Entry("connect", "interop.connect", "Print the settings for a coding agent or a chat front end."),
-    Entry("export", "definitions", "Print the pool's models, splits and teams as TOML."),
-    Entry("apply", "definitions", "Make the pool's definitions those of a file."),
-    Entry("import", "interop.importing", "Print a config made from another program's."),
-    Entry("simulate", "simulate", "Find how many GPUs a workload needs."),
-    Entry("check", "host", "Validate a config file."),
-    Entry("reload", "host", "Make the running poold read its config again."),
-    Entry("restart", "host", "Restart poold, losing no request and no engine."),
-    Entry("doctor", "doctor", "Check this host, and say how to fix what is wrong."),
-    Entry("verify", "verify", "Try a model's start, sleep and wake on this host."),
-    Entry("stop-engines", "host", "Stop the engines that a dead poold left behind."),
-    Entry("store", "host", "Move the manager's state into etcd."),
-    Entry("completion", "completion", "Print the shell's completion script."),
-)
+        return host.check, host.reload, host.restart, host.stop_engines, host.store
+    if name in ("doctor", "verify"):
+        from poold.cli.commands import doctor, verify
+
+        return doctor.doctor, verify.verify
+    if name == "simulate":
+        from poold.cli.commands import simulate
+
+        return (simulate.simulate,)
+    from poold.cli.commands import access, batches, completion, definitions, history, models, plan, spending, status
+    from poold.cli.commands.fleet import weights, workers
+    from poold.cli.commands.interop import connect, importing
+
+    return (
+        *(status.status, models.models, plan.plan, history.logs, history.events, workers.workers, weights.weights),
+        *(access.keys, access.splits, spending.teams, spending.usage, batches.batches, connect.connect),
+        *(definitions.export, definitions.apply, importing.import_, completion.completion),
+    )
 
 
 class LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [entry.name for entry in COMMANDS]
+        return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        for entry in COMMANDS:
-            if entry.name == cmd_name:
-                module = importlib.import_module(f"poold.cli.commands.{entry.module}")
-                command: click.Command = getattr(
-                    module, entry.name.replace("-", "_") + "_" * keyword.iskeyword(entry.name)
-                )
-                return command
-        return None
+        return next((each for each in _commands_beside(cmd_name) if each.name == cmd_name), None)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
-            formatter.write_dl([(entry.name, entry.summary) for entry in COMMANDS])
+            formatter.write_dl(list(COMMANDS.items()))
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
@@ -73,7 +79,5 @@ class LazyGroup(click.Group):
         return super().resolve_command(ctx, args)
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
-        commands = [
-            CompletionItem(each.name, help=each.summary) for each in COMMANDS if each.name.startswith(incomplete)
-        ]
+        commands = [CompletionItem(name, help=text) for name, text in COMMANDS.items() if name.startswith(incomplete)]
         return commands + click.Command.shell_complete(self, ctx, incomplete)

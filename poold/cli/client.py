@@ -14,12 +14,12 @@ from poold.cli.exits import Exit, Failed
 from poold.config.loading import config_from, find_config, full_url, read_toml
 from poold.config.schema import Config, Role, RouterConfig
 from poold.domain.errors import Code, PoolError, StartupError
-from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import EventQuery, PoolView
-from poold.domain.wire.operations import Operation, Peer, ReplyT, RequestT
 from poold.net.client.peers import ConnectionRefused, RemotePeer
 from poold.net.server.guard import is_wildcard
 from poold.net.tls import client_tls
+from poold.wire import operations as ops
+from poold.wire.messages import EventQuery, PoolView
+from poold.wire.operations import Operation, Peer, ReplyT, RequestT
 
 _CONNECTION_KEYS = {
     "node": ("state_dir", "host", "advertise_host"),

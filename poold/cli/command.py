@@ -15,9 +15,9 @@ from poold.cli.exits import Exit, Failed
 from poold.cli.output.screen import Screen
 from poold.domain.checks import FieldError
 from poold.domain.errors import Code, PoolError, StartupError
-from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import Nothing
 from poold.util.tasks import within
+from poold.wire import operations as ops
+from poold.wire.messages import Nothing
 
 CommandFunction = Callable[..., Coroutine[Any, Any, None]]
 

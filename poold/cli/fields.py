@@ -14,10 +14,11 @@ import click
 from poold.domain import codec
 from poold.domain.checks import shown
 from poold.domain.errors import invalid
-from poold.domain.models.rules import rules_named
-from poold.domain.models.spec import ModelSpec, alias_for
+from poold.domain.models.spec import alias_for
 from poold.domain.presets import merged
-from poold.domain.wire.messages import ModelView
+from poold.engines.registry import rules_named
+from poold.models.spec import ModelSpec
+from poold.wire.messages import ModelView
 
 _TEXT_TABLES = ("env", "labels", "loras")
 TABLES = (*_TEXT_TABLES, "sleep", "price", "defaults", "overrides", "sleep_call", "wake_call")

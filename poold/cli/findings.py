@@ -16,8 +16,9 @@ import pynvml
 from attrs import frozen
 
 import poold
+from poold.config.catalog import Catalog
 from poold.config.loading import load_config
-from poold.config.schema import Config, LlamaCppRuntime, Role, Runtime
+from poold.config.schema import Config, Role
 from poold.daemon import topology
 from poold.daemon.control import running_pid
 from poold.daemon.roles import open_etcd
@@ -25,9 +26,6 @@ from poold.devices.nvidia import Nvml, mig_problem
 from poold.devices.sensor import Reading, SensorError
 from poold.domain.errors import PoolError, StartupError
 from poold.domain.failures import EngineFailure
-from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import Nothing, WorkerStatus, WorkerView
-from poold.engines.catalog import Catalog
 from poold.launchers.container import ContainerRuntime
 from poold.launchers.programs import run_program
 from poold.net.client.peers import Network
@@ -36,7 +34,9 @@ from poold.net.tls import client_tls
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
 from poold.util.units import GIB, gib
-from poold.weights.files import hub_cache
+from poold.weights.source import hub_cache
+from poold.wire import operations as ops
+from poold.wire.messages import Nothing, WorkerStatus, WorkerView
 
 _DEADLINE_S = 30
 _ROOM_FOR_STATE = 1 * GIB
@@ -106,12 +106,7 @@ async def examine(config_path: str | None, role: str, environ: Mapping[str, str]
 
 
 async def _containers(config: Config, environ: Mapping[str, str]) -> list[Finding]:
-    runtimes: tuple[Runtime | LlamaCppRuntime, ...] = (
-        config.vllm,
-        config.llamacpp,
-        *config.vllm.runtimes.values(),
-        *config.llamacpp.runtimes.values(),
-    )
+    runtimes = [each for table in config.engine_tables.values() for each in (table, *table.runtimes.values())]
     images = [each.image for each in runtimes] + [spec.image for spec in config.models.values()]
     if not (config.containers.command or any(images)):
         return []

@@ -12,9 +12,9 @@ from poold.cli.exits import Exit, Failed
 from poold.cli.output.model_views import level_of, next_step, place_of
 from poold.cli.output.screen import Screen
 from poold.domain.errors import PoolError
-from poold.domain.models.instance import InstanceReport, Status
-from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import ByAlias, ModelStatus, ModelView
+from poold.models.instance import InstanceReport, Status
+from poold.wire import operations as ops
+from poold.wire.messages import ByAlias, ModelStatus, ModelView
 
 _POLL_S = 0.2
 # A pending model is given a moment, since a leaving instance may be about to free its room.

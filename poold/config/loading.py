@@ -9,16 +9,19 @@ from urllib.parse import urlsplit
 
 import attrs
 
-from poold.config.schema import Config, ManagerConfig, Settings
+from poold.config.schema import ENGINE_TABLES, Config, ManagerConfig, Settings
 from poold.domain import codec
 from poold.domain.checks import shown
 from poold.domain.errors import PoolError, StartupError, invalid
-from poold.domain.models.spec import ModelSpec, alias_for
+from poold.domain.models.spec import alias_for
+from poold.engines.registry import ENGINES
+from poold.models.spec import ModelSpec
+from poold.util.home import expand_home
 
 _FROM_ENVIRONMENT = {
     "POOLD_ADMIN_KEY": ("router", "admin_key"),
     "POOLD_CLUSTER_TOKEN": ("cluster", "token"),
-    "POOLD_VLLM_PYTHON": ("vllm", "python"),
+    **{variable: (name, key) for name, each in ENGINES.items() for variable, key in each.table_variables.items()},
 }
 
 
@@ -167,7 +170,7 @@ def _resolve_paths(tables: dict[str, Any], folder: Path) -> None:
     resolve(_table(tables, "node"), "state_dir")
     resolve(_table(tables, "batch"), "dir")
     resolve(_table(tables, "tls"), "cert", "key", "ca")
-    engines = _table(tables, "vllm"), _table(tables, "llamacpp")
+    engines = [_table(tables, name) for name in ENGINE_TABLES]
     named = [runtime for engine in engines for runtime in _table(engine, "runtimes").values()]
     for runtime in (*engines, *named, _table(tables, "containers"), *_table(tables, "models").values()):
         if isinstance(runtime, dict) and "image" in runtime:
@@ -180,13 +183,6 @@ def _resolve_paths(tables: dict[str, Any], folder: Path) -> None:
     for model in _table(tables, "models").values():
         # A model may run on another host, so its worker expands "~".
         resolve(model, "model_path", keep_home=True)
-
-
-def expand_home(path: str) -> str:
-    try:
-        return str(Path(path).expanduser())
-    except RuntimeError:
-        return path
 
 
 def _with_full_urls(config: Config) -> Config:

@@ -7,7 +7,7 @@ import socket
 from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from attrs import field, frozen
@@ -16,11 +16,16 @@ from poold.domain import checks
 from poold.domain.checks import FieldError, must_be, not_negative, positive
 from poold.domain.events import EventKind
 from poold.domain.gpus import GpuSet
-from poold.domain.models.spec import ModelSpec
 from poold.domain.quotas import Team
 from poold.domain.splits import Split
+from poold.engines.registry import ENGINES
+from poold.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+ENGINE_TABLES = {name: engine.table for name, engine in ENGINES.items() if engine.table}
 
 
 class Role(StrEnum):
@@ -195,37 +200,6 @@ class SleepConfig:
 
 
 @frozen(kw_only=True)
-class Runtime:
-    """One installation of vLLM."""
-
-    python: str | None = None
-    command: tuple[str, ...] = ()
-    image: str | None = field(default=None, validator=checks.image)
-
-
-@frozen(kw_only=True)
-class VllmConfig(Runtime):
-    standby: bool = True
-    """Start engines by forking a process that has vLLM imported."""
-    runtimes: dict[str, Runtime] = field(factory=dict, validator=checks.names)
-
-
-@frozen(kw_only=True)
-class LlamaCppRuntime:
-    """One installation of llama.cpp."""
-
-    command: tuple[str, ...] = field(
-        default=("llama-server",), validator=must_be('a program with its arguments, such as ["llama-server"]', len)
-    )
-    image: str | None = field(default=None, validator=checks.image)
-
-
-@frozen(kw_only=True)
-class LlamaCppConfig(LlamaCppRuntime):
-    runtimes: dict[str, LlamaCppRuntime] = field(factory=dict, validator=checks.names)
-
-
-@frozen(kw_only=True)
 class ContainersConfig:
     command: tuple[str, ...] = ()
     """By default docker, or else podman."""
@@ -317,7 +291,18 @@ class TracingConfig:
         return f"{self.endpoint.rstrip('/')}/v1/traces"
 
 
+def _with_engine_tables(cls: type[T]) -> type[T]:
+    """Declares a field for each engine's table, before `containers`."""
+    own = list(cls.__annotations__.items())
+    at = list(cls.__annotations__).index("containers")
+    cls.__annotations__ = dict([*own[:at], *ENGINE_TABLES.items(), *own[at:]])
+    for name, table in ENGINE_TABLES.items():
+        setattr(cls, name, table())
+    return cls
+
+
 @frozen(kw_only=True)
+@_with_engine_tables
 class Settings:
     """The tables of the file."""
 
@@ -328,8 +313,6 @@ class Settings:
     cluster: ClusterConfig = ClusterConfig()
     tls: TlsConfig = TlsConfig()
     sleep: SleepConfig = SleepConfig()
-    vllm: VllmConfig = VllmConfig()
-    llamacpp: LlamaCppConfig = LlamaCppConfig()
     containers: ContainersConfig = ContainersConfig()
     batch: BatchConfig = BatchConfig()
     audit: AuditConfig = AuditConfig()
@@ -358,6 +341,10 @@ class Config(Settings):
     @property
     def state_dir(self) -> Path:
         return Path(self.node.state_dir)
+
+    @property
+    def engine_tables(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ENGINE_TABLES}
 
     @property
     def has_definitions(self) -> bool:

@@ -23,10 +23,6 @@ from poold.daemon.roles import Roles
 from poold.daemon.state_lock import state_lock
 from poold.daemon.systemd import Notifier, at_addresses
 from poold.domain.errors import PoolError, StartupError, invalid
-from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import Done, HeldLeases, Nothing, ReloadReply
-from poold.domain.wire.operations import Peer
-from poold.domain.wire.verification import VerifyReport, VerifyRequest
 from poold.manager.manager import Manager
 from poold.net.server.api import Api
 from poold.net.tls import Certificate, server_tls
@@ -34,6 +30,10 @@ from poold.router.router import Router
 from poold.telemetry.audit import AuditLog
 from poold.telemetry.logs import set_style
 from poold.util.tasks import cancel, first_of, set_within
+from poold.wire import operations as ops
+from poold.wire.messages import Done, HeldLeases, Nothing, ReloadReply
+from poold.wire.operations import Peer
+from poold.wire.verification import VerifyReport, VerifyRequest
 from poold.worker.verify.trial import verify
 from poold.worker.worker import Worker
 

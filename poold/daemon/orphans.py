@@ -5,10 +5,10 @@ import logging
 import os
 from pathlib import Path
 
+from poold.config.catalog import Catalog
 from poold.config.schema import Config
 from poold.daemon.state_lock import state_lock
 from poold.domain.errors import StartupError
-from poold.engines.catalog import Catalog
 from poold.launchers.base import CannotStop
 from poold.launchers.registry import LAUNCHERS, can_adopt
 from poold.launchers.sockets import remove_socket

@@ -9,9 +9,9 @@ from contextlib import suppress
 
 from poold.config.schema import Config
 from poold.domain.errors import PoolError
-from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import ByAlias, ModelStatus, ModelView
-from poold.domain.wire.operations import Peer
+from poold.wire import operations as ops
+from poold.wire.messages import ByAlias, ModelStatus, ModelView
+from poold.wire.operations import Peer
 
 log = logging.getLogger(__name__)
 

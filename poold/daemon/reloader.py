@@ -13,9 +13,9 @@ from poold.daemon import topology
 from poold.daemon.submitter import Submitter
 from poold.daemon.systemd import Notifier
 from poold.domain.errors import Code, PoolError, StartupError, invalid
-from poold.domain.wire.messages import ReloadReply
 from poold.net.tls import server_tls
 from poold.util.tasks import Tasks, within
+from poold.wire.messages import ReloadReply
 
 log = logging.getLogger(__name__)
 

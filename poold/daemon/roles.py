@@ -18,8 +18,6 @@ from poold.daemon.monitoring import Monitoring
 from poold.daemon.progress import report_progress
 from poold.daemon.submitter import Submitter
 from poold.domain.inference import Backend
-from poold.domain.wire import operations as ops
-from poold.domain.wire.operations import Peer
 from poold.manager.leader import Leader
 from poold.manager.manager import Manager
 from poold.net.client.peers import Network
@@ -34,6 +32,8 @@ from poold.store.reserve import DiskReserve
 from poold.store.sqlite.store import SqliteStore
 from poold.util.tasks import Tasks, cancel, within
 from poold.util.threads import in_own_thread
+from poold.wire import operations as ops
+from poold.wire.operations import Peer
 from poold.worker.api.routes import add_proxy_routes, worker_api
 from poold.worker.api.service import WorkerService
 from poold.worker.link import ManagerLink

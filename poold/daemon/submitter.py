@@ -6,12 +6,12 @@ from contextlib import suppress
 
 from poold.config.schema import Config
 from poold.domain.errors import PoolError
-from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import SUBMIT_EVERY_S, Nothing, Submission, SubmissionReply
-from poold.domain.wire.operations import Peer
-from poold.domain.wire.protocol import PROTOCOL
 from poold.util.tasks import restart_on_error, set_within, within
 from poold.util.warn_once import WarnOnce
+from poold.wire import operations as ops
+from poold.wire.messages import SUBMIT_EVERY_S, Nothing, Submission, SubmissionReply
+from poold.wire.operations import Peer
+from poold.wire.protocol import PROTOCOL
 
 log = logging.getLogger(__name__)
 

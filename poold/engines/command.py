@@ -6,29 +6,28 @@ import re
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Self
 from urllib.parse import unquote, urlsplit
 
 import aiohttp
 
-from poold.config.loading import expand_home
-from poold.config.schema import Config
 from poold.domain.checks import FieldError
 from poold.domain.errors import shortage
 from poold.domain.failures import EngineFailure, Retry
+from poold.domain.models.allocation import Allocation
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.instance import Level
+from poold.domain.models.level import Level
 from poold.domain.models.parts import ServerCall
-from poold.domain.models.sizing import Allocation
-from poold.domain.models.spec import ModelSpec
-from poold.domain.overflow import Overflow
+from poold.domain.models.spec import Spec
 from poold.engines import sglang
-from poold.engines.base import Command, Container, Engine, Progress
+from poold.engines.base import Command, Container, Engine
 from poold.engines.client import EngineClient
 from poold.engines.control import Control
+from poold.engines.overflow import Overflow
 from poold.util.errors import is_shortage
+from poold.util.home import expand_home
 from poold.util.threads import in_own_thread
-from poold.weights.files import hub_cache
+from poold.weights.folder import Rigour
+from poold.weights.source import ModelSource, Progress
 
 _HEALTH_RETRY_S = 0.1
 
@@ -36,11 +35,12 @@ _HEALTH_RETRY_S = 0.1
 class AnyServer(Engine):
     name = "command"
     is_foreign = True
+    needs_installing = needs_memory = False
+    telltale = "command"
     own_fields = ("command", "image", "health_path", "stop_command", "sleep_call", "wake_call", "served_name")
 
     @classmethod
-    def check(cls, spec: ModelSpec) -> None:
-        super().check(spec)
+    def check(cls, spec: Spec) -> None:
         if not (spec.command and spec.command[0]):
             raise FieldError("command", 'is required: a list such as ["my-server", "--port", "{port}"]')
         if spec.memory_gib is None and spec.gpu_memory_utilization is None:
@@ -58,14 +58,14 @@ class AnyServer(Engine):
 
     @classmethod
     def takes(cls, field: str) -> bool:
-        return field != "args" and super().takes(field)
+        return field != "args"
 
     @classmethod
-    def control_paths(cls, spec: ModelSpec) -> tuple[str, ...]:
+    def control_paths(cls, spec: Spec) -> tuple[str, ...]:
         return tuple(unquote(call.path.partition("?")[0]) for call in (spec.sleep_call, spec.wake_call) if call)
 
     @classmethod
-    def sleeps(cls, spec: ModelSpec) -> bool:
+    def sleeps(cls, spec: Spec) -> bool:
         return spec.sleep_call is not None
 
     @classmethod
@@ -73,82 +73,62 @@ class AnyServer(Engine):
         return sglang.overflow_in(message)
 
     @classmethod
-    def needs_memory(cls, spec: ModelSpec) -> bool:
-        return False
+    def files(cls, spec: Spec) -> ModelSource:
+        return ModelSource(spec, spec.model_path is not None, rigour=Rigour.NONE)
 
-    @classmethod
-    def has_files(cls, spec: ModelSpec) -> bool:
-        return spec.model_path is not None
-
-    @classmethod
-    def is_installed(cls, spec: ModelSpec, installed: Sequence[str]) -> bool:
-        return True
-
-    def __init__(self, environ: Mapping[str, str]) -> None:
-        self._environ = environ
-
-    @classmethod
-    def from_config(cls, config: Config, environ: Mapping[str, str]) -> Self:
-        return cls(environ)
-
-    async def installed(self) -> bool:
-        return False
-
-    async def inspect(self, spec: ModelSpec) -> ModelFacts:
+    async def inspect(self, spec: Spec) -> ModelFacts:
         if spec.model_path and not await in_own_thread(Path(expand_home(spec.model_path)).exists):
             message = f"{spec.model_path} does not exist; the model starts once it is there."
             raise EngineFailure(message, Retry.WHEN_FILES_APPEAR)
         return ModelFacts()
 
-    async def fetch(self, spec: ModelSpec, progress: Progress) -> ModelFacts:
-        program, path = _argv(spec, spec.command, {})[0], {**self._environ, **spec.env}.get("PATH")
+    async def fetch(self, spec: Spec, progress: Progress) -> ModelFacts:
+        program, path = _argv(spec, spec.command, {})[0], {**self.environ, **spec.env}.get("PATH")
         if not spec.image and not await in_own_thread(shutil.which, program, os.X_OK, path):
             fix = "give its whole path, or add its folder to PATH in env"
             fix = "give each word of the command as an item of its own" if " " in program else fix
             raise EngineFailure(f"The program {program!r} was not found, or is not executable; {fix}.", Retry.NEVER)
         return await self.inspect(spec)
 
-    async def command(self, spec: ModelSpec, allocation: Allocation, port: int) -> Command:
+    async def command(self, spec: Spec, allocation: Allocation, port: int) -> Command:
         values = {"port": str(port)}
         env = {name: filled for name, text in spec.env.items() if (filled := _filled(spec, text, values)) != text}
         env = env if "PORT" in spec.env else env | {"PORT": str(port)}
         return Command(_argv(spec, spec.command, values), env, {"PYTHONUNBUFFERED": "1"})
 
-    def container(self, spec: ModelSpec) -> Container | None:
+    def container(self, spec: Spec) -> Container | None:
         if not spec.image:
             return None
         reads = (expand_home(spec.model_path),) if spec.model_path else ()
-        caches = {"HF_HUB_CACHE": str(hub_cache({**self._environ, **spec.env}))}
+        caches = {"HF_HUB_CACHE": str(self.files(spec).cache(self.environ))}
         uses_hub = bool(spec.model_name) or not spec.model_path
         return Container(image=spec.image, has_program=True, reads=reads, caches=caches, uses_hub=uses_hub)
 
-    def stop_command(self, spec: ModelSpec, port: int | None, pid: int | None) -> tuple[str, ...]:
+    def stop_command(self, spec: Spec, port: int | None, pid: int | None) -> tuple[str, ...]:
         if pid is None and any("{pid}" in word for word in spec.stop_command):
             # The pid may be another process's by now.
             return ()
         return _argv(spec, spec.stop_command, {"port": str(port), "pid": str(pid)}, on_host=True)
 
-    def control(self, spec: ModelSpec, url: str, session: aiohttp.ClientSession) -> Control:
+    def control(self, spec: Spec, url: str, session: aiohttp.ClientSession) -> Control:
         return _ServerControl(spec, url, session)
 
 
-def _argv(
-    spec: ModelSpec, words: Sequence[str], values: Mapping[str, str], *, on_host: bool = False
-) -> tuple[str, ...]:
+def _argv(spec: Spec, words: Sequence[str], values: Mapping[str, str], *, on_host: bool = False) -> tuple[str, ...]:
     argv = [_filled(spec, word, values) for word in words]
     if argv and argv[0].startswith("~") and (on_host or not spec.image):
         argv[0] = expand_home(argv[0])
     return tuple(argv)
 
 
-def _filled(spec: ModelSpec, text: str, values: Mapping[str, str]) -> str:
+def _filled(spec: Spec, text: str, values: Mapping[str, str]) -> str:
     """Other braces stay, since an argument may be JSON."""
     known = {"model": expand_home(spec.model_path) if spec.model_path else spec.source, **values}
     return re.sub(r"\{(\w+)\}", lambda found: known.get(found[1], found[0]), text)
 
 
 class _ServerControl(EngineClient):
-    def __init__(self, spec: ModelSpec, url: str, session: aiohttp.ClientSession) -> None:
+    def __init__(self, spec: Spec, url: str, session: aiohttp.ClientSession) -> None:
         super().__init__(url, session)
         self._spec = spec
 

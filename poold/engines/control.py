@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 from attrs import frozen
 
 from poold.domain.inference import Call
-from poold.domain.models.instance import Level
+from poold.domain.models.level import Level
 
 
 @frozen(kw_only=True)
@@ -79,7 +79,7 @@ class Control(Protocol):
 
 @runtime_checkable
 class SleepControl(Control, Protocol):
-    """The control of an engine that `can_sleep`."""
+    """The control of an engine that `sleeps`."""
 
     async def sleep(self, level: Level) -> None: ...
 

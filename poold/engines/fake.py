@@ -3,22 +3,24 @@
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import ClassVar
 
-from poold.config.schema import Config
-from poold.domain.checks import FieldError
+from attrs import evolve
+
+from poold.domain.models.allocation import Allocation
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.instance import Assignment
-from poold.domain.models.rules import Parallelism, rules_named
-from poold.domain.models.sizing import Allocation
-from poold.domain.models.spec import ModelSpec
-from poold.engines.base import Command, Progress
+from poold.domain.models.spec import Spec
+from poold.engines.base import Command
+from poold.engines.rules import EngineRules, Parallelism
 from poold.engines.vllm.command import vllm_command
 from poold.engines.vllm.compatible import VllmCompatible
 from poold.engines.vllm.flags import is_given
 from poold.engines.vllm.install import Package
 from poold.util.own_module import own_module
 from poold.util.units import GIB
+from poold.weights.files import read_files
+from poold.weights.folder import Rigour
+from poold.weights.source import ModelSource, Progress
 
 _WEIGHTS_FLAG = "--fake-weights-gib"
 
@@ -30,78 +32,66 @@ class Fake(VllmCompatible):
     """
 
     name = "fake"
+    needs_installing = needs_memory = False
+    real: ClassVar[type[EngineRules]]
+    config: tuple[Sequence[float], Path]
+    """The sizes of the host's simulated GPUs in GiB, and the folder that holds their state."""
 
     @classmethod
-    def check(cls, spec: ModelSpec) -> None:
-        if rules_named(spec.engine).is_foreign:
-            raise FieldError("fake", f'cannot stand in for engine = "{spec.engine}"')
-        rules_named(spec.engine).check(spec)
+    def files(cls, spec: Spec) -> ModelSource:
+        source = super().files(spec)
+        rigour = Rigour.PLACEHOLDERS if source.rigour is Rigour.FULL else source.rigour
+        return evolve(source, exists=spec.model_path is not None, rigour=rigour)
 
     @classmethod
-    def slots(cls, spec: ModelSpec) -> int:
+    def slots(cls, spec: Spec) -> int:
         return spec.fake_capacity or spec.capacity
 
     @classmethod
-    def parallelism(cls, spec: ModelSpec) -> Parallelism:
-        return rules_named(spec.engine).parallelism(spec)
+    def parallelism(cls, spec: Spec) -> Parallelism:
+        return cls.real.parallelism(spec)
 
     @classmethod
-    def tensor_parallel_on(cls, spec: ModelSpec, gpus: int) -> int:
-        return rules_named(spec.engine).tensor_parallel_on(spec, gpus)
+    def tensor_parallel_on(cls, spec: Spec, gpus: int) -> int:
+        return cls.real.tensor_parallel_on(spec, gpus)
 
     @classmethod
-    def tensor_split(cls, spec: ModelSpec, gpus: Sequence[int]) -> str | None:
-        return rules_named(spec.engine).tensor_split(spec, gpus)
+    def tensor_split(cls, spec: Spec, gpus: Sequence[int]) -> str | None:
+        return cls.real.tensor_split(spec, gpus)
 
     @classmethod
-    def reloads_all_weights(cls, spec: ModelSpec, version: str | None) -> bool:
-        return rules_named(spec.engine).reloads_all_weights(spec, version)
+    def reloads_all_weights(cls, spec: Spec, version: str | None) -> bool:
+        return cls.real.reloads_all_weights(spec, version)
 
-    @classmethod
-    def has_files(cls, spec: ModelSpec) -> bool:
-        return spec.model_path is not None
-
-    @classmethod
-    def needs_memory(cls, spec: ModelSpec) -> bool:
-        return False
-
-    @classmethod
-    def is_installed(cls, spec: ModelSpec, installed: Sequence[str]) -> bool:
-        return True
-
-    def __init__(self, simulated_gib: Sequence[float], folder: Path, environ: Mapping[str, str]) -> None:
-        self._gpus = {"dir": str(folder), "gib": list(simulated_gib)} if simulated_gib else None
-        self._environ = environ
-
-    @classmethod
-    def from_config(cls, config: Config, environ: Mapping[str, str]) -> Self:
-        return cls(config.worker.simulated_gpus, config.simulated_gpus_dir, environ)
-
-    async def inspect(self, spec: ModelSpec) -> ModelFacts:
+    async def inspect(self, spec: Spec) -> ModelFacts:
         return await self._read(spec, None)
 
-    async def fetch(self, spec: ModelSpec, progress: Progress) -> ModelFacts:
+    async def fetch(self, spec: Spec, progress: Progress) -> ModelFacts:
         return await self._read(spec, progress)
 
-    async def _read(self, spec: ModelSpec, progress: Progress | None) -> ModelFacts:
+    async def _read(self, spec: Spec, progress: Progress | None) -> ModelFacts:
         if not (spec.model_path or spec.loras):
             return ModelFacts()
-        return await self._facts(spec, await self._files(spec, progress), Package(), progress)
+        return await self._facts(spec, await read_files(self.files(spec), self.environ, progress), Package(), progress)
 
-    async def flags_for(self, assignment: Assignment, remedies: Mapping[str, str], seed: int) -> list[str]:
-        flags, gpus = await super().flags_for(assignment, remedies, seed), len(assignment.allocation.gpus)
-        if not (gpus and assignment.facts.weights_bytes) or is_given(assignment.spec.args, _WEIGHTS_FLAG):
+    async def flags_for(
+        self, spec: Spec, facts: ModelFacts, allocation: Allocation, remedies: Mapping[str, str], seed: int
+    ) -> list[str]:
+        flags, gpus = await super().flags_for(spec, facts, allocation, remedies, seed), len(allocation.gpus)
+        if not (gpus and facts.weights_bytes) or is_given(spec.args, _WEIGHTS_FLAG):
             return flags
-        spec, facts = assignment.spec, assignment.facts
-        parts = spec.tensor_parallel_on(gpus) * self.parallelism(spec).stages
-        weights = max((facts.weights_bytes or 0) / parts - facts.offloaded_bytes, 0)
+        parts = self.tensor_parallel_on(spec, gpus) * self.parallelism(spec).stages
+        weights = max(facts.weights_bytes / parts - facts.offloaded_bytes, 0)
         return [*flags, f"{_WEIGHTS_FLAG}={weights / GIB}"]
 
-    async def command(self, spec: ModelSpec, allocation: Allocation, port: int) -> Command:
+    async def command(self, spec: Spec, allocation: Allocation, port: int) -> Command:
         program = [*own_module("poold.engines.fake_server"), f"--fake-delay-ms={spec.fake_delay_ms}"]
         if spec.fake_response is not None:
             program.append(f"--fake-response={spec.fake_response}")
-        command = vllm_command((*program, "--model"), spec, allocation, port)
-        if self._gpus:
-            command.env["POOLD_SIMULATED_GPUS"] = json.dumps(self._gpus)
+        command = vllm_command(
+            (*program, "--model"), spec, allocation, port, self.tensor_parallel_on(spec, len(allocation.gpus))
+        )
+        sizes, folder = self.config
+        if sizes:
+            command.env["POOLD_SIMULATED_GPUS"] = json.dumps({"dir": str(folder), "gib": list(sizes)})
         return command

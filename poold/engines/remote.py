@@ -1,11 +1,10 @@
 """Someone else's OpenAI-compatible service as an `Engine`. Nothing is launched for it."""
 
-from collections.abc import Sequence
-
 from poold.domain.checks import FieldError
-from poold.domain.models.sizing import Allocation
-from poold.domain.models.spec import ModelSpec
-from poold.engines.base import Command, Engine, is_set
+from poold.domain.models.allocation import Allocation
+from poold.domain.models.spec import Spec
+from poold.engines.base import Command, Engine
+from poold.engines.rules import is_set
 
 _ABOUT_A_PROCESS = "model_path gpu_id tensor_parallel_size gpu_memory_utilization exclusive args env"
 
@@ -13,11 +12,12 @@ _ABOUT_A_PROCESS = "model_path gpu_id tensor_parallel_size gpu_memory_utilizatio
 class Remote(Engine):
     name = "remote"
     is_remote = is_foreign = True
+    needs_installing = needs_memory = False
+    telltale = "url"
     own_fields = ("url", "api_key", "served_name")
 
     @classmethod
-    def check(cls, spec: ModelSpec) -> None:
-        super().check(spec)
+    def check(cls, spec: Spec) -> None:
         if not spec.url:
             raise FieldError("url", "is required: the service's base, such as https://api.example.com/v1")
         if spec.url.rstrip("/").endswith("/chat/completions"):
@@ -30,18 +30,7 @@ class Remote(Engine):
 
     @classmethod
     def takes(cls, field: str) -> bool:
-        return field not in (*_ABOUT_A_PROCESS.split(), "model_name", "memory_gib") and super().takes(field)
+        return field not in (*_ABOUT_A_PROCESS.split(), "model_name", "memory_gib")
 
-    @classmethod
-    def needs_memory(cls, spec: ModelSpec) -> bool:
-        return False
-
-    @classmethod
-    def is_installed(cls, spec: ModelSpec, installed: Sequence[str]) -> bool:
-        return True
-
-    async def installed(self) -> bool:
-        return False
-
-    async def command(self, spec: ModelSpec, allocation: Allocation, port: int) -> Command:
+    async def command(self, spec: Spec, allocation: Allocation, port: int) -> Command:
         raise TypeError("A remote service is not launched.")

@@ -1,6 +1,6 @@
 """The words in which SGLang, which runs as a command, refuses a request that does not fit into the context."""
 
-from poold.domain.overflow import Overflow, number_in
+from poold.engines.overflow import Overflow, number_in
 
 
 def overflow_in(message: str) -> Overflow | None:

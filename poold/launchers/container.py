@@ -24,7 +24,7 @@ from attrs import evolve, frozen
 
 from poold.config.schema import ContainersConfig
 from poold.domain.failures import EngineFailure, Retry
-from poold.engines.base import Container, Progress
+from poold.engines.base import Container
 from poold.launchers import procfs
 from poold.launchers.base import CannotStop, Handle
 from poold.launchers.container_flags import env_flags, mount_flags, own_flags
@@ -33,6 +33,7 @@ from poold.launchers.programs import ProgramResult, run_program
 from poold.net.address import Address
 from poold.util.tasks import restart_on_error
 from poold.util.threads import in_own_thread
+from poold.weights.source import Progress
 
 log = logging.getLogger(__name__)
 

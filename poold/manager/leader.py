@@ -5,12 +5,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from poold.config.schema import Config
-from poold.domain.wire import messages as m
-from poold.domain.wire import operations as ops
-from poold.domain.wire.protocol import FEATURES_OF_0_1, PROTOCOL, ManagerProtocol
-from poold.domain.wire.routes import RouteQuery, RouteUpdate
-from poold.domain.wire.term import Term
-from poold.domain.wire.views import EventSearch
 from poold.manager.api.access import Access
 from poold.manager.api.fanout import Fanout
 from poold.manager.api.models import Models
@@ -29,6 +23,12 @@ from poold.store.archive import Archive
 from poold.store.base import Store
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import Tasks
+from poold.wire import messages as m
+from poold.wire import operations as ops
+from poold.wire.protocol import FEATURES_OF_0_1, PROTOCOL, ManagerProtocol
+from poold.wire.routes import RouteQuery, RouteUpdate
+from poold.wire.term import Term
+from poold.wire.views import EventSearch
 
 _TICK_S = 0.5
 

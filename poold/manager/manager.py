@@ -9,8 +9,6 @@ from aiohttp import web
 from poold.config.schema import Config, Role
 from poold.domain.errors import Code, PoolError
 from poold.domain.events import AuditSink, EventKind
-from poold.domain.wire import operations as ops
-from poold.domain.wire.operations import Operation, Peer, ReplyT, RequestT
 from poold.manager.leader import Leader
 from poold.net.client.peers import IN_DOUBT, Network
 from poold.net.server.api import Api, MoreRoutes
@@ -18,6 +16,8 @@ from poold.net.server.guard import cluster_guard
 from poold.store.archive import Archive
 from poold.store.base import Store
 from poold.telemetry.events import EventFeed
+from poold.wire import operations as ops
+from poold.wire.operations import Operation, Peer, ReplyT, RequestT
 
 log = logging.getLogger(__name__)
 

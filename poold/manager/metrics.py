@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import ModelStatus, Nothing, WorkerStatus, WorkerView
 from poold.manager.leader import Leader
 from poold.manager.manager import Manager
 from poold.telemetry.metrics import Family, Labels, gauge
+from poold.wire import operations as ops
+from poold.wire.messages import ModelStatus, Nothing, WorkerStatus, WorkerView
 
 
 async def pool_families(manager: Manager) -> list[Family]:

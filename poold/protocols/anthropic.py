@@ -7,7 +7,7 @@ from msgspec import Raw
 
 from poold.domain.endpoints import Endpoint
 from poold.domain.inference import Event, Usage
-from poold.domain.overflow import Overflow
+from poold.engines.overflow import Overflow
 from poold.protocols import sse
 from poold.protocols.base import ApiProtocol, Count, Envelope, Fields, Json, error_event, other_event
 from poold.protocols.decoding import decoder_for

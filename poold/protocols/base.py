@@ -10,7 +10,7 @@ import msgspec
 from poold.domain.endpoints import Endpoint
 from poold.domain.errors import crash_in, invalid
 from poold.domain.inference import Event, UpstreamFailed, Usage
-from poold.domain.overflow import Overflow
+from poold.engines.overflow import Overflow
 from poold.protocols import sse
 from poold.protocols.decoding import object_in
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from poold.domain.access import KeySpec, UsageRow
 from poold.domain.errors import Code, PoolError
 from poold.domain.quotas import QuotaState, Spent, Tally, owners_of, today
-from poold.domain.wire.routes import Policy
-from poold.domain.wire.spending import SpendingQuery, SpendingUpdate
+from poold.wire.routes import Policy
+from poold.wire.spending import SpendingQuery, SpendingUpdate
 
 
 class Budgets:

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from poold.domain.wire.views import History, Point
 from poold.router.dispatch.balancer import Loads
 from poold.router.table import RouteTable
 from poold.telemetry.metrics import Family, Histogram, Labels, counter, gauge, histogram
 from poold.util.tasks import restart_on_error
+from poold.wire.views import History, Point
 
 _STEP_S = 2
 _QUEUE_LOOK_S = 0.5

@@ -19,11 +19,6 @@ from poold.domain.errors import Code, PoolError
 from poold.domain.events import AuditSink
 from poold.domain.inference import Backend
 from poold.domain.quotas import first_counted_day, today
-from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import UsagePageQuery, UsageQuery
-from poold.domain.wire.operations import Operation, Peer, ReplyT, RequestT
-from poold.domain.wire.spending import OwnUsage
-from poold.domain.wire.views import PoolQuery, PoolUpdate
 from poold.net.client.peers import Network
 from poold.net.headers import QUEUE_TIMEOUT_HEADER
 from poold.net.server.api import Api, MoreRoutes, json_reply
@@ -49,6 +44,11 @@ from poold.router.table import RouteFollower, RouteTable
 from poold.router.usage import UsageMeter
 from poold.store.files import StateFiles
 from poold.util.tasks import Tasks, within
+from poold.wire import operations as ops
+from poold.wire.messages import UsagePageQuery, UsageQuery
+from poold.wire.operations import Operation, Peer, ReplyT, RequestT
+from poold.wire.spending import OwnUsage
+from poold.wire.views import PoolQuery, PoolUpdate
 
 _USAGE_FLUSH_EVERY_S = 2
 _BUDGETS_EVERY_S = 1

@@ -12,13 +12,13 @@ from pathlib import Path
 from attrs import evolve
 
 from poold.domain.errors import Code, PoolError, StartupError
-from poold.domain.wire import operations as ops
-from poold.domain.wire.operations import Peer
-from poold.domain.wire.protocol import PROTOCOL
-from poold.domain.wire.routes import Policy, Route, RouteQuery, RouteUpdate
 from poold.store.files import StateFiles
 from poold.util.tasks import ChangeSignal, restart_on_error, within
 from poold.util.warn_once import WarnOnce
+from poold.wire import operations as ops
+from poold.wire.operations import Peer
+from poold.wire.protocol import PROTOCOL
+from poold.wire.routes import Policy, Route, RouteQuery, RouteUpdate
 
 log = logging.getLogger(__name__)
 

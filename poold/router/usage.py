@@ -15,12 +15,12 @@ from attrs import frozen
 from poold.domain.access import BATCHES_REMEMBERED, UsageBatch, UsageRow
 from poold.domain.errors import PoolError, StartupError
 from poold.domain.quotas import Spent, rounded, today
-from poold.domain.wire import operations as ops
-from poold.domain.wire.operations import Peer
 from poold.router.budgets import Budgets
 from poold.store.files import StateFiles
 from poold.util.tasks import Tasks
 from poold.util.warn_once import WarnOnce
+from poold.wire import operations as ops
+from poold.wire.operations import Peer
 
 log = logging.getLogger(__name__)
 

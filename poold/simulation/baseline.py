@@ -8,7 +8,7 @@ from collections import Counter
 
 from attrs import define, field
 
-from poold.domain.models.spec import ModelSpec
+from poold.models.spec import ModelSpec
 from poold.simulation.outcome import REFUSED, Run
 from poold.simulation.scenario import Scenario
 

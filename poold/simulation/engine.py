@@ -7,14 +7,15 @@ from attrs import evolve
 
 from poold.domain.failures import EngineFailure
 from poold.domain.inference import Answer, Call, Sink
-from poold.domain.models.instance import Assignment, Level
-from poold.engines.base import Progress
+from poold.domain.models.level import Level
 from poold.engines.control import Probe
 from poold.launchers.base import Handle
+from poold.models.instance import Assignment
 from poold.net.address import Address
 from poold.simulation.loop import INSTANT_S
 from poold.simulation.outcome import Run
 from poold.simulation.scenario import Timings
+from poold.weights.source import Progress
 from poold.worker.instance.driver import Slept, Spawned, Started
 from poold.worker.instance.record import InstanceRecord
 

@@ -9,8 +9,8 @@ from attrs import define, evolve
 from poold.domain.errors import Code, PoolError
 from poold.domain.gpus import Device, DeviceKind
 from poold.domain.inference import Answer, Call, Sink
-from poold.domain.models.host import HostReport
-from poold.domain.models.instance import Assignment, Holdup, InstanceReport
+from poold.models.host import HostReport
+from poold.models.instance import Assignment, Holdup, InstanceReport
 from poold.simulation.engine import Moves, SimulatedEngine
 from poold.simulation.outcome import Run
 from poold.simulation.scenario import Scenario

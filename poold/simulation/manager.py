@@ -7,19 +7,19 @@ from itertools import count
 from attrs import define, field
 
 from poold.domain.errors import PoolError
-from poold.domain.models.instance import InstanceReport, Status
-from poold.domain.wire.messages import ByAlias, Done
-from poold.domain.wire.routes import Route, RouteUpdate
 from poold.manager.cluster.routing import route_of
 from poold.manager.scheduling import autoscaler
 from poold.manager.scheduling.placement import Site, Survey
 from poold.manager.scheduling.reconciler import ModelSnapshot, Plan, reconcile
 from poold.manager.state.records import API, ModelRecord
+from poold.models.instance import InstanceReport, Status
 from poold.router.table import RouteTable
 from poold.simulation.host import Replica, SimulatedHost, reports_of
 from poold.simulation.loop import INSTANT_S
 from poold.simulation.outcome import Run
 from poold.simulation.scenario import Scenario
+from poold.wire.messages import ByAlias, Done
+from poold.wire.routes import Route, RouteUpdate
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.lifecycle import Phase
 

@@ -8,7 +8,6 @@ from attrs import evolve
 from poold.domain.access import KeySpec
 from poold.domain.endpoints import CHAT
 from poold.domain.errors import Code
-from poold.domain.wire import operations as ops
 from poold.router.admission.body import Body
 from poold.router.budgets import Budgets
 from poold.router.dispatch.accounting import Accounting
@@ -21,6 +20,7 @@ from poold.simulation.manager import SimulatedManager
 from poold.simulation.outcome import REFUSED, Run
 from poold.simulation.scenario import Scenario
 from poold.util.tasks import Tasks
+from poold.wire import operations as ops
 
 _LONGEST_WARMING_S = 86_400
 

@@ -8,7 +8,7 @@ from attrs import evolve, field, frozen
 from poold.config.schema import Config
 from poold.domain.checks import is_name
 from poold.domain.errors import invalid
-from poold.domain.models.spec import ModelSpec
+from poold.models.spec import ModelSpec
 
 
 class Arrival(NamedTuple):

@@ -7,12 +7,12 @@ from attrs import evolve, frozen
 
 from poold.domain.gpus import Device
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.fitting import DeviceSpace, fit
 from poold.simulation.baseline import stop_and_start
 from poold.simulation.outcome import Goal, Run, RunSummary
 from poold.simulation.pool import simulate
 from poold.simulation.scenario import Scenario
 from poold.simulation.tables import TraceError
+from poold.sizing.fitting import DeviceSpace, fit
 from poold.util.units import GIB
 
 POOLD = "poold"

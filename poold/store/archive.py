@@ -18,11 +18,11 @@ from typing import Any, TypeVar
 from poold.domain import codec
 from poold.domain.errors import Code, PoolError
 from poold.domain.events import WORTH_A_LOOK, Event
-from poold.domain.wire.views import DAY_S, EventSearch, Period, TimelineQuery, TimelineView
 from poold.util.tasks import Tasks, restart_on_error, set_within, within
 from poold.util.threads import in_own_thread
 from poold.util.units import MIB
 from poold.util.warn_once import WarnOnce
+from poold.wire.views import DAY_S, EventSearch, Period, TimelineQuery, TimelineView
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Protocol
 
-from poold.domain.wire.term import Term
+from poold.wire.term import Term
 
 FORMAT_VERSION = 1
 

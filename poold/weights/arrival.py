@@ -4,31 +4,27 @@ import time
 from functools import lru_cache
 from pathlib import Path
 
-from poold.config.loading import expand_home
-from poold.domain.models.spec import ModelSpec, is_absolute
-from poold.engines.flags import value_of
+from poold.domain.models.spec import is_absolute
+from poold.util.home import expand_home
 from poold.weights import gguf
 from poold.weights.folder import ADAPTER_CONFIG, FilesError, Rigour, read_adapter, read_folder
+from poold.weights.source import ModelSource
 
-_USUAL_LOADERS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "mistral", "pt")
 _QUIET_S = 1
 
 _State = frozenset[tuple[str, int, float]]
 
 
-def rigour_for(spec: ModelSpec) -> Rigour:
-    if spec.rules.is_foreign or (value_of(spec.args, "--load-format") or "auto").lower() not in _USUAL_LOADERS:
-        return Rigour.NONE
-    return Rigour.PLACEHOLDERS if spec.fake else Rigour.FULL
-
-
-def has_local_files(spec: ModelSpec) -> bool:
+def has_local_files(source: ModelSource) -> bool:
     """Whether a start would get past the checks of the model's files. This is cheap while they stay as they are."""
+    if source.draft and is_absolute(source.draft) and not has_local_files(source.of_draft()):
+        return False
+    spec = source.spec
     adapters = [Path(expand_home(each)) for each in spec.loras.values() if is_absolute(each)]
     model = [Path(expand_home(spec.model_path))] if spec.model_path else []
     try:
         return all(
-            (state := _settled_state(path)) and _is_whole(path, path in adapters, rigour_for(spec), state)
+            (state := _settled_state(path)) and _is_whole(path, path in adapters, source.rigour, state)
             for path in (*model, *adapters)
         )
     except OSError:

@@ -5,23 +5,20 @@ import json
 import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 from attrs import field, frozen
 
-from poold.config.loading import expand_home
 from poold.domain import codec
 from poold.domain.failures import EngineFailure, Retry
-from poold.domain.models.spec import ModelSpec, is_absolute
-from poold.engines.base import Progress
-from poold.engines.flags import value_of
+from poold.domain.models.spec import Spec, is_absolute
+from poold.util.home import expand_home
 from poold.util.own_module import own_module
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
-from poold.weights.arrival import rigour_for
 from poold.weights.marks import repository_folder
 from poold.weights.partials import remove_abandoned
+from poold.weights.source import ModelSource, Progress, hub_cache
 
 _INSPECT_TIMEOUT_S = 30
 
@@ -98,62 +95,44 @@ class ModelFiles:
     """In the order of `loras`. None stands for one that could not be read."""
 
 
-async def inspect_files(
-    spec: ModelSpec, environ: Mapping[str, str], *, gguf: bool = False, projector: bool = False
-) -> ModelFiles:
+async def read_files(source: ModelSource, environ: Mapping[str, str], progress: Progress | None = None) -> ModelFiles:
+    """With `progress`, the weights are downloaded too."""
+    spec = source.spec
+    job = {
+        "name": spec.model_name if source.exists else None,
+        "path": spec.model_path and expand_home(spec.model_path),
+        "revision": source.revision,
+        "cache_dir": source.cache_dir,
+        "fetch": progress is not None,
+        "gguf": source.gguf,
+        "rigour": source.rigour,
+        "projector": source.projector,
+        "adapters": [expand_home(each) if source.exists or is_absolute(each) else "/" for each in spec.loras.values()],
+    }
+    if progress is None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_INSPECT_TIMEOUT_S):
+                return await _run_job(job, spec, environ, None)
+        raise EngineFailure(f"The files of {spec.source} could not be read in {_INSPECT_TIMEOUT_S} s.")
     try:
-        async with asyncio.timeout(_INSPECT_TIMEOUT_S):
-            return await _read_files(spec, environ, None, gguf, projector)
-    except TimeoutError:
-        raise EngineFailure(f"The files of {spec.source} could not be read in {_INSPECT_TIMEOUT_S} s.") from None
-
-
-async def fetch_files(
-    spec: ModelSpec, environ: Mapping[str, str], progress: Progress, *, gguf: bool = False, projector: bool = False
-) -> ModelFiles:
-    try:
-        return await _read_files(spec, environ, progress, gguf, projector)
+        return await _run_job(job, spec, environ, progress)
     except BaseException:
-        if spec.is_from_hub and spec.hub_id:
+        if source.is_from_hub and spec.hub_id:
             # A job that was killed has left its unfinished files.
             with suppress(TimeoutError):
-                await within(
-                    in_own_thread(remove_abandoned, repository_folder(cache_of(spec, environ), spec.hub_id)), 1
-                )
+                await within(in_own_thread(remove_abandoned, repository_folder(source.cache(environ), spec.hub_id)), 1)
         raise
 
 
-async def newest_commit(spec: ModelSpec, environ: Mapping[str, str]) -> str | None:
+async def newest_commit(source: ModelSource, environ: Mapping[str, str]) -> str | None:
     """The commit that the model's revision names on the Hub now, whatever the cache holds."""
-    if not spec.is_from_hub:
+    if not source.is_from_hub:
         return None
-    job = {"name": spec.hub_id, "revision": spec.rules.revision(spec), "cache_dir": None, "commit_only": True}
-    return (await _run_job(job, spec, environ, None)).commit
+    job = {"name": source.spec.hub_id, "revision": source.revision, "cache_dir": None, "commit_only": True}
+    return (await _run_job(job, source.spec, environ, None)).commit
 
 
-async def _read_files(
-    spec: ModelSpec, environ: Mapping[str, str], progress: Progress | None, gguf: bool, projector: bool
-) -> ModelFiles:
-    job = {
-        "name": spec.model_name,
-        "path": spec.model_path and expand_home(spec.model_path),
-        "revision": spec.rules.revision(spec),
-        "cache_dir": value_of(spec.args, "--download-dir"),
-        "fetch": progress is not None,
-        "gguf": gguf,
-        "rigour": rigour_for(spec),
-        "projector": projector,
-        "adapters": [expand_home(source) for source in spec.loras.values()],
-    }
-    if not spec.rules.has_files(spec):
-        job |= {
-            "name": None,
-            "adapters": [expand_home(each) if is_absolute(each) else "/" for each in spec.loras.values()],
-        }
-    return await _run_job(job, spec, environ, progress)
-
-
-async def _run_job(job: object, spec: ModelSpec, environ: Mapping[str, str], progress: Progress | None) -> ModelFiles:
+async def _run_job(job: object, spec: Spec, environ: Mapping[str, str], progress: Progress | None) -> ModelFiles:
     # The model's PYTHON* and LD_* variables are meant for the engine's Python, and could break this one.
     own_env = {name: value for name, value in spec.env.items() if not name.startswith(("PYTHON", "LD_"))}
     async with started_job("job", job, dict(environ) | own_env) as output:
@@ -190,7 +169,7 @@ async def started_job(module: str, job: object, environ: Mapping[str, str]) -> A
             await within(child.wait(), 1)
 
 
-async def _follow(output: asyncio.StreamReader, spec: ModelSpec, progress: Progress | None) -> ModelFiles:
+async def _follow(output: asyncio.StreamReader, spec: Spec, progress: Progress | None) -> ModelFiles:
     noise = "no output"
     async for line in output:
         if not line.startswith(b'{"'):
@@ -206,16 +185,6 @@ async def _follow(output: asyncio.StreamReader, spec: ModelSpec, progress: Progr
         if progress:
             progress(message["progress"])
     raise EngineFailure(f"Reading the files of {spec.source} failed: {spec.hide_secrets(noise)}")
-
-
-def hub_cache(environ: Mapping[str, str]) -> Path:
-    """Where a process with this environment keeps the Hub's models."""
-    home = environ.get("HF_HOME") or Path(environ.get("XDG_CACHE_HOME") or "~/.cache") / "huggingface"
-    return Path(expand_home(environ.get("HF_HUB_CACHE") or str(Path(home) / "hub")))
-
-
-def cache_of(spec: ModelSpec, environ: Mapping[str, str]) -> Path:
-    return Path(value_of(spec.args, "--download-dir") or hub_cache({**environ, **spec.env}))
 
 
 def cached_models(environ: Mapping[str, str]) -> tuple[str, ...]:

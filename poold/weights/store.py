@@ -4,31 +4,28 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from attrs import evolve, frozen
+from attrs import define, evolve, frozen
 
-from poold.config.loading import expand_home
-from poold.config.schema import Config
 from poold.domain import codec
 from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.events import EventKind
 from poold.domain.failures import EngineFailure, Retry
-from poold.domain.models.instance import Assignment
-from poold.domain.models.spec import ModelSpec, is_absolute
-from poold.domain.wire.fleet import HeldWeights, WeightsRemoval
-from poold.engines.catalog import Catalog
-from poold.store.files import StateFiles
-from poold.telemetry.events import EventFeed
+from poold.domain.models.facts import ModelFacts
+from poold.domain.models.spec import Spec, is_absolute
+from poold.domain.models.weights import HeldWeights, WeightsRemoval
+from poold.util.home import expand_home
 from poold.util.tasks import Tasks
 from poold.util.threads import in_own_thread
 from poold.util.units import GIB, gib
 from poold.util.warn_once import WarnOnce
-from poold.weights.files import cache_of, hub_cache, newest_commit, started_job
+from poold.weights.files import newest_commit, started_job
 from poold.weights.marks import Marks, repository_folder
+from poold.weights.source import ModelSource, Progress, hub_cache
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +35,26 @@ _MOST_PULLS = 20
 
 
 class WeightsUser(NamedTuple):
-    assignment: Assignment
+    source: ModelSource
+    commit: str | None
+    weights_bytes: int | None
     last_used: float
+
+
+class Downloader(Protocol):
+    """The engine of a model."""
+
+    def files(self, spec: Spec) -> ModelSource: ...
+
+    async def inspect(self, spec: Spec) -> ModelFacts: ...
+
+    async def download(self, spec: Spec, progress: Progress) -> None: ...
+
+
+class _StateFiles(Protocol):
+    async def read_or_set_aside(self, path: Path, cls: type["_Caches"]) -> "_Caches | None": ...
+
+    async def write(self, path: Path, value: object) -> None: ...
 
 
 @frozen
@@ -55,28 +70,24 @@ class _Scan:
     needed_bytes: int
 
 
+@define(kw_only=True, slots=False)
 class WeightsStore:
-    def __init__(
-        self,
-        config: Callable[[], Config],
-        catalog: Catalog,
-        files: StateFiles,
-        events: EventFeed,
-        users: Callable[[], Iterable[WeightsUser]],
-        tasks: Tasks,
-    ) -> None:
-        self._config = config
-        self._catalog = catalog
-        self._files = files
-        self._events = events
-        self._users = users
-        self._tasks = tasks
-        self._file = config().state_dir / "weights.json"
+    _node: str
+    _file: Path
+    _limit_gib: Callable[[], float | None]
+    _engine_for: Callable[[Spec], Downloader]
+    _environ: Mapping[str, str]
+    _files: _StateFiles
+    _emit: Callable[[EventKind, str], object]
+    _users: Callable[[], Iterable[WeightsUser]]
+    _tasks: Tasks
+
+    def __attrs_post_init__(self) -> None:
         self._caches: tuple[str, ...] = ()
         """Those that models have chosen in place of the host's."""
         self._lock = asyncio.Lock()
         """Held while weights may be removed, so that no download begins beside that."""
-        self._coming: dict[object, tuple[ModelSpec, int]] = {}
+        self._coming: dict[object, tuple[Spec, int]] = {}
         """The downloads under way, each with its size."""
         self._pulls: dict[str, HeldWeights] = {}
         self._marked: dict[tuple[Path, str], float] = {}
@@ -89,17 +100,17 @@ class WeightsStore:
 
     async def held(self) -> tuple[HeldWeights, ...]:
         folders: dict[str, HeldWeights] = {}
-        for assignment, last_used in self._users():
-            if (path := assignment.spec.model_path) and (size := assignment.facts.weights_bytes):
+        for source, _, size, last_used in self._users():
+            if (path := source.spec.model_path) and size:
                 row = folders.get(path) or HeldWeights(source=path, bytes=size, in_use=True)
-                models = tuple(sorted({*row.models, assignment.spec.alias}))
+                models = tuple(sorted({*row.models, source.spec.alias}))
                 folders[path] = evolve(row, models=models, last_used=max(row.last_used or 0, last_used))
         # A pull that ends during the scan must not go missing from both.
         pulls = tuple(self._pulls.values())
         await self._mark()
         return *(await self._scan()).held, *folders.values(), *pulls
 
-    def pull(self, spec: ModelSpec) -> HeldWeights:
+    def pull(self, spec: Spec) -> HeldWeights:
         key = f"{spec.source}@{spec.revision}"
         if (known := self._pulls.get(key)) and known.progress:
             return known
@@ -116,7 +127,7 @@ class WeightsStore:
         async def download() -> None:
             try:
                 async with self.room_for(spec):
-                    await self._catalog.engine_for(spec).download(spec, progress)
+                    await self._engine_for(spec).download(spec, progress)
             except (PoolError, OSError) as error:
                 self._pulls[key] = evolve(row, progress=None, error=str(error))
             else:
@@ -125,8 +136,8 @@ class WeightsStore:
         self._tasks.spawn(download())
         return row
 
-    async def newest_commit(self, spec: ModelSpec) -> str | None:
-        return await newest_commit(spec, self._catalog.environ)
+    async def newest_commit(self, spec: Spec) -> str | None:
+        return await newest_commit(self._engine_for(spec).files(spec), self._environ)
 
     async def remove(self, removal: WeightsRemoval) -> tuple[HeldWeights, ...]:
         self._pulls = {name: each for name, each in self._pulls.items() if each.progress}
@@ -134,14 +145,14 @@ class WeightsStore:
             return (await self._scan(removal=removal, why="on request")).removed
 
     @asynccontextmanager
-    async def room_for(self, spec: ModelSpec) -> AsyncIterator[None]:
+    async def room_for(self, spec: Spec) -> AsyncIterator[None]:
         """Make room under the limit for what the model still has to download, or refuse."""
-        if not spec.is_from_hub:
+        if not (source := self._engine_for(spec).files(spec)).is_from_hub:
             yield
             return
-        await self._note_cache(spec)
+        await self._note_cache(source)
         limit, token = self._limit, object()
-        size = 0 if limit is None else (await self._catalog.engine_for(spec).inspect(spec)).missing_bytes
+        size = 0 if limit is None else (await self._engine_for(spec).inspect(spec)).missing_bytes
         try:
             async with self._lock:
                 self._coming[token] = spec, size
@@ -171,10 +182,10 @@ class WeightsStore:
 
     @property
     def _limit(self) -> int | None:
-        limit = self._config().worker.weights_limit_gib
+        limit = self._limit_gib()
         return None if limit is None else int(limit * GIB)
 
-    async def _make_room(self, spec: ModelSpec, size: int, limit: int) -> None:
+    async def _make_room(self, spec: Spec, size: int, limit: int) -> None:
         await self._mark()
         coming = sum({each.source: size for each, size in self._coming.values()}.values())
         scan = await self._scan(down_to=limit - coming, for_download=True, why=f"to make room for {spec.source}")
@@ -189,11 +200,9 @@ class WeightsStore:
     def _needs(self) -> dict[str, list[str]]:
         """The models, by what they need: a path, a Hub id, or one commit of that."""
         needs: dict[str, list[str]] = {}
-        for assignment, _ in self._users():
-            spec = assignment.spec
-            for source in spec.rules.sources(spec):
-                commit = f"@{assignment.commit}" if assignment.commit and source == spec.hub_id else ""
-                needs.setdefault(expand_home(source) if is_absolute(source) else source + commit, []).append(spec.alias)
+        for source, commit, _, _ in self._users():
+            for name in source.at(commit):
+                needs.setdefault(expand_home(name) if is_absolute(name) else name, []).append(source.spec.alias)
         for spec, _ in self._coming.values():
             needs.setdefault(spec.hub_id or "", []).append(spec.alias)
         return needs
@@ -206,7 +215,7 @@ class WeightsStore:
         for_download: bool = False,
         why: str = "",
     ) -> _Scan:
-        environ, node = self._catalog.environ, self._config().node.id
+        environ, node = self._environ, self._node
         job = {
             "caches": [str(hub_cache(environ)), *self._caches],
             "node": node,
@@ -224,23 +233,22 @@ class WeightsStore:
         scan = codec.read(json.loads(last), _Scan)
         for each in scan.removed:
             message = f"removed the weights of {each.source} ({gib(each.bytes)}) from {node} {why}"
-            self._events.emit(EventKind.WEIGHTS_REMOVED, message)
+            self._emit(EventKind.WEIGHTS_REMOVED, message)
         return scan
 
-    async def _note_cache(self, spec: ModelSpec) -> None:
-        environ = self._catalog.environ
-        if (folder := str(cache_of(spec, environ))) not in (str(hub_cache(environ)), *self._caches):
+    async def _note_cache(self, source: ModelSource) -> None:
+        if (folder := str(source.cache(self._environ))) not in (str(hub_cache(self._environ)), *self._caches):
             self._caches = *self._caches, folder
             with suppress(OSError):
                 await self._files.write(self._file, _Caches(self._caches))
 
     async def _mark(self) -> None:
         used: dict[tuple[Path, str], float] = {}
-        for assignment, last_used in self._users():
-            if assignment.commit and (repository := assignment.spec.hub_id):
-                key = repository_folder(cache_of(assignment.spec, self._catalog.environ), repository), assignment.commit
+        for source, commit, _, last_used in self._users():
+            if commit and (repository := source.spec.hub_id):
+                key = repository_folder(source.cache(self._environ), repository), commit
                 used[key] = max(used.get(key, 0), last_used)
-        before, node = self._marked, self._config().node.id
+        before, node = self._marked, self._node
         renew = time.monotonic() - self._marked_at > _RENEW_MARKS_S
         changed = [key for key in before | used if renew or before.get(key) != used.get(key)]
         self._marked, self._marked_at = used, time.monotonic() if renew else self._marked_at

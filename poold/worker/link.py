@@ -8,12 +8,12 @@ from contextlib import suppress
 from attrs import evolve
 
 from poold.domain.errors import Code, PoolError
-from poold.domain.models.host import HostReport
-from poold.domain.wire import operations as ops
-from poold.domain.wire.operations import Peer
+from poold.models.host import HostReport
 from poold.util.tasks import restart_on_error, set_within, within
 from poold.util.units import GIB
 from poold.util.warn_once import WarnOnce
+from poold.wire import operations as ops
+from poold.wire.operations import Peer
 from poold.worker.worker import Worker
 
 log = logging.getLogger(__name__)

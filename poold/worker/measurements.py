@@ -8,9 +8,9 @@ import msgspec
 from attrs import evolve, field, frozen
 
 from poold.domain.models.facts import Measurement, ModelFacts
-from poold.domain.models.sizing import Sizer
-from poold.domain.models.spec import ModelSpec
 from poold.engines.base import MemoryUse
+from poold.models.spec import ModelSpec
+from poold.sizing.sizer import Sizer
 from poold.store.files import StateFiles
 from poold.util.units import GIB
 

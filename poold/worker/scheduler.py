@@ -8,8 +8,8 @@ from typing import Protocol
 from poold.config.schema import Config, SleepConfig
 from poold.domain.errors import PoolError
 from poold.domain.gpus import Device
-from poold.domain.models.fitting import too_little_room
-from poold.domain.models.instance import Level
+from poold.domain.models.level import Level
+from poold.sizing.fitting import too_little_room
 from poold.util.units import GIB, gib
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.lifecycle import Phase

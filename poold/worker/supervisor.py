@@ -10,13 +10,14 @@ from poold.config.schema import Config
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.inference import Answer, Backend, Call, NotDelivered, Sink, UpstreamFailed
-from poold.domain.models.instance import Assignment, Holdup, InstanceReport, Level
+from poold.domain.models.level import Level
 from poold.domain.paths import is_listed
-from poold.domain.wire.groups import MemberOrder, MemberState
-from poold.domain.wire.operations import Peer
 from poold.launchers.base import Handle
+from poold.models.instance import Assignment, Holdup, InstanceReport
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import Tasks, first_of, within
+from poold.wire.groups import MemberOrder, MemberState
+from poold.wire.operations import Peer
 from poold.worker.group.base import GroupSpan
 from poold.worker.group.follower import GroupFollower
 from poold.worker.group.leader import GroupLeader

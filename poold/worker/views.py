@@ -7,8 +7,9 @@ from attrs import evolve
 from poold.config.schema import SleepConfig
 from poold.domain.errors import PoolError
 from poold.domain.gpus import Device, DeviceKind
-from poold.domain.models.instance import Holdup, InstanceReport, Level, Status
-from poold.domain.models.sizing import ASSUMED_RESIDUE
+from poold.domain.models.level import Level
+from poold.models.instance import Holdup, InstanceReport, Status
+from poold.sizing.sizer import ASSUMED_RESIDUE
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.lifecycle import MOVING, Phase
 from poold.worker.instance.record import InstanceRecord

@@ -12,6 +12,7 @@ import aiohttp
 from attrs import evolve, frozen
 
 import poold
+from poold.config.catalog import Catalog
 from poold.config.schema import Config
 from poold.devices.faults import Faults
 from poold.devices.monitor import Claim, DeviceMonitor
@@ -19,19 +20,14 @@ from poold.domain.errors import Code, PoolError
 from poold.domain.events import EventKind
 from poold.domain.failures import EngineFailure
 from poold.domain.gpus import Device, DeviceKind, GpuSet, label
+from poold.domain.models.allocation import Allocation
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.fitting import fit, spaces_of
-from poold.domain.models.host import HostReport
-from poold.domain.models.instance import Assignment, new_instance_id
-from poold.domain.models.sizing import Allocation
-from poold.domain.models.spec import ModelSpec
-from poold.domain.wire.messages import Orders
-from poold.domain.wire.operations import Peer
-from poold.domain.wire.protocol import FEATURES_OF_0_1, PROTOCOL
-from poold.domain.wire.term import Term
-from poold.engines.catalog import Catalog
 from poold.launchers.base import RunningEngine
 from poold.launchers.ports import Ports
+from poold.models.host import HostReport
+from poold.models.instance import Assignment, new_instance_id
+from poold.models.spec import ModelSpec
+from poold.sizing.fitting import fit, spaces_of
 from poold.store.files import StateFiles
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import Tasks, within
@@ -39,6 +35,10 @@ from poold.util.threads import in_own_thread
 from poold.util.units import GIB, MIB
 from poold.weights.files import cached_models
 from poold.weights.store import WeightsStore, WeightsUser
+from poold.wire.messages import Orders
+from poold.wire.operations import Peer
+from poold.wire.protocol import FEATURES_OF_0_1, PROTOCOL
+from poold.wire.term import Term
 from poold.worker.drivers.adoption import adopt, on_present_devices
 from poold.worker.drivers.context import DriverContext
 from poold.worker.drivers.engine import EngineDriver
@@ -82,7 +82,17 @@ class Worker:
         self._environ = environ
         self._tasks = Tasks()
         catalog = Catalog(config, environ)
-        self.weights = WeightsStore(lambda: self.config, catalog, files, self.events, self._weights_users, self._tasks)
+        self.weights = WeightsStore(
+            node=config.node.id,
+            file=config.state_dir / "weights.json",
+            limit_gib=lambda: self.config.worker.weights_limit_gib,
+            engine_for=catalog.engine_for,
+            environ=catalog.environ,
+            files=files,
+            emit=self.events.emit,
+            users=self._weights_users,
+            tasks=self._tasks,
+        )
         self._context = DriverContext(
             config=lambda: self.config,
             catalog=catalog,
@@ -301,7 +311,8 @@ class Worker:
 
     def _weights_users(self) -> list[WeightsUser]:
         records = [each.record for each in self.supervisor.instances.values()]
-        return [WeightsUser(each.assignment, each.last_used or each.created_at) for each in records]
+        used = [(each.assignment, each.last_used or each.created_at) for each in records]
+        return [WeightsUser(each.spec.files, each.commit, each.facts.weights_bytes, at) for each, at in used]
 
     def _resize(self, assignment: Assignment) -> Allocation:
         allocation, spec = assignment.allocation, assignment.spec

@@ -3,7 +3,7 @@
 import threading
 
 from poold.batch import run
-from poold.domain.wire.routes import RouteUpdate
+from poold.wire.routes import RouteUpdate
 from tests.support.inprocess import running_here
 from tests.support.stand_ins.batch_files import Batch, lines
 from tests.support.waiting import until

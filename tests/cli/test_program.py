@@ -19,12 +19,12 @@ from tests.support.waiting import free_port
 
 def every_command():
     context = click.Context(main)
-    for entry in COMMANDS:
-        command = main.get_command(context, entry.name)
+    for word in COMMANDS:
+        command = main.get_command(context, word)
         if isinstance(command, click.Group):
-            yield from (((entry.name, name), each) for name, each in command.commands.items())
+            yield from (((word, name), each) for name, each in command.commands.items())
         else:
-            yield (entry.name,), command
+            yield (word,), command
 
 
 def test_help_imports_nothing_heavy():

@@ -10,7 +10,8 @@ from poold.config.schema import Settings
 from poold.domain import codec
 from poold.domain.errors import StartupError
 from poold.domain.gpus import GpuSet
-from poold.domain.models.spec import ModelSpec, SleepOverrides
+from poold.domain.models.spec import SleepOverrides
+from poold.models.spec import ModelSpec
 
 ROOT = Path(__file__).parents[2]
 SAMPLE = '[router]\nport = 8100\n\n[models."組織/名前:v1"]\nfake = true\nfake_response = """\nfirst\nsecond"""\n'

@@ -4,7 +4,7 @@ import pytest
 
 from poold.domain import codec
 from poold.domain.errors import PoolError
-from poold.domain.models.instance import InstanceReport
+from poold.models.instance import InstanceReport
 
 
 @pytest.mark.parametrize("read", [codec.read, codec.read_strictly])

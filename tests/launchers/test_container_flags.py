@@ -2,15 +2,15 @@
 
 import pytest
 
-from poold.config.schema import VllmConfig
 from poold.devices import nvidia
 from poold.domain import codec
-from poold.domain.models.spec import ModelSpec
 from poold.engines.base import Container
 from poold.engines.command import AnyServer
+from poold.engines.vllm.config import VllmConfig
 from poold.engines.vllm.engine import Vllm
 from poold.launchers.container import ContainerRuntime
 from poold.launchers.container_flags import own_flags
+from poold.models.spec import ModelSpec
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_the_hosts_own_flags_win():
 )
 async def test_only_a_container_that_may_download_gets_the_hosts_token(fields, gets_token, tmp_path):
     environ = {"HF_TOKEN": "hf_secret", "XDG_CACHE_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub")}
-    engine = AnyServer(environ) if "command" in fields else Vllm(VllmConfig(image="i"), environ)
+    engine = AnyServer(None, environ) if "command" in fields else Vllm(VllmConfig(image="i"), environ)
     container = engine.container(codec.read_strictly({"alias": "m", **fields}, ModelSpec))
     argv, _ = await ContainerRuntime(("podman",), (), environ).run_command(container, ["serve"], {}, [])
     assert ("HF_TOKEN" in argv) == gets_token

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from poold.domain.gpus import Device, DeviceKind
-from poold.domain.models.cache import Cache
 from poold.engines.vllm.sizing.facts import facts_of
+from poold.sizing.cache import Cache
 from poold.weights.files import ModelFiles
 from tests.support.programs import vllm_python
 from tests.support.real import NO_WORKER_PROCESS, ONE_THREAD

@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
-from poold.domain.wire.routes import Route
 from poold.manager.cluster.routing import RouteFeed
 from poold.router.table import RouteFollower, RouteTable
 from poold.store.files import StateFiles
 from poold.util.tasks import cancel
+from poold.wire.routes import Route
 from tests.support.waiting import until
 
 

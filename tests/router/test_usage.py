@@ -7,11 +7,11 @@ import pytest
 
 from poold.domain.access import BATCHES_REMEMBERED
 from poold.domain.errors import Code, PoolError
-from poold.domain.wire.routes import Policy
 from poold.router.budgets import Budgets
 from poold.router.usage import UsageMeter
 from poold.store.files import StateFiles
 from poold.util.tasks import Tasks
+from poold.wire.routes import Policy
 
 
 class Manager:

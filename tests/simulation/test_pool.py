@@ -8,7 +8,7 @@ import pytest
 from attrs import evolve
 
 from poold.config.schema import Config, RouterConfig, SleepConfig, WorkerConfig
-from poold.domain.models.spec import ModelSpec
+from poold.models.spec import ModelSpec
 from poold.simulation.baseline import stop_and_start
 from poold.simulation.loop import VirtualLoop
 from poold.simulation.outcome import REFUSED, Goal, RunSummary

@@ -6,9 +6,9 @@ import pytest
 
 from poold.domain.errors import PoolError
 from poold.domain.events import Event
-from poold.domain.wire.views import DAY_S, EventSearch, Period, TimelineQuery
 from poold.store.archive import Archive
 from poold.util.units import MIB
+from poold.wire.views import DAY_S, EventSearch, Period, TimelineQuery
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import pytest
 
-from poold.domain.wire.term import Term
 from poold.store.files import DamagedFile, StateFiles
+from poold.wire.term import Term
 
 
 @pytest.fixture

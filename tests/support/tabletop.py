@@ -6,14 +6,15 @@ from attrs import evolve
 from hypothesis import strategies as st
 
 from poold.domain.gpus import Device
-from poold.domain.models.host import HostReport
-from poold.domain.models.instance import InstanceReport, Level, Status
-from poold.domain.models.sizing import Allocation
-from poold.domain.models.spec import ModelSpec
+from poold.domain.models.allocation import Allocation
+from poold.domain.models.level import Level
 from poold.manager.scheduling.autoscaler import Scale
 from poold.manager.scheduling.placement import Site, Survey
 from poold.manager.scheduling.reconciler import ModelSnapshot, reconcile
 from poold.manager.state.records import API, ModelRecord
+from poold.models.host import HostReport
+from poold.models.instance import InstanceReport, Status
+from poold.models.spec import ModelSpec
 from poold.util.units import GIB
 
 STORE = "store"

@@ -10,13 +10,15 @@ from poold.domain.endpoints import CHAT
 from poold.domain.failures import EngineFailure
 from poold.domain.gpus import Device, GpuSet
 from poold.domain.inference import Answer, Call, NotDelivered, UpstreamFailed
-from poold.domain.models.instance import Assignment, Level
-from poold.domain.models.sizing import ASSUMED_RESIDUE, Allocation, ModelFacts
-from poold.domain.models.spec import ModelSpec
+from poold.domain.models.allocation import Allocation
+from poold.domain.models.level import Level
 from poold.engines.control import Probe
 from poold.launchers.base import Handle
+from poold.models.instance import Assignment
+from poold.models.spec import ModelSpec
 from poold.net.address import Address
 from poold.simulation.loop import VirtualLoop
+from poold.sizing.sizer import ASSUMED_RESIDUE, ModelFacts
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import ChangeSignal
 from poold.util.units import GIB

@@ -13,9 +13,6 @@ from poold.domain.access import KeySpec
 from poold.domain.admission import Admission
 from poold.domain.endpoints import CHAT, TOKENIZE
 from poold.domain.inference import NotDelivered, UpstreamFailed
-from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import Done, TokenEstimate
-from poold.domain.wire.routes import Policy, Readiness, Route, RouteUpdate, Target
 from poold.net.client.relay import relay
 from poold.router.admission.body import JsonBody
 from poold.router.budgets import Budgets
@@ -29,6 +26,9 @@ from poold.router.stages.resume import Transcribe
 from poold.router.stages.retry import Retry
 from poold.router.table import RouteTable
 from poold.util.tasks import Tasks
+from poold.wire import operations as ops
+from poold.wire.messages import Done, TokenEstimate
+from poold.wire.routes import Policy, Readiness, Route, RouteUpdate, Target
 from tests.support.virtual import START_S, VirtualHost
 
 TOKEN_S = 0.5

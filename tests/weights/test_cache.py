@@ -9,10 +9,11 @@ import pytest
 from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
 from poold.domain.failures import EngineFailure
-from poold.domain.models.spec import ModelSpec
-from poold.weights.files import fetch_files, started_job
+from poold.models.spec import ModelSpec
+from poold.weights.files import started_job
 from tests.support.stand_ins.hub import Hub
 from tests.support.waiting import until
+from tests.weights.reading import fetch_files
 
 SPEC = ModelSpec(alias="m", model_name="org/open")
 PRUNE = {"source": None, "revision": None, "keep": []}

@@ -10,14 +10,13 @@ import zipfile
 import pytest
 
 from poold.domain.failures import EngineFailure, Retry
-from poold.domain.models.spec import ModelSpec
 from poold.engines.vllm.adapters import bad_adapters
-from poold.weights.arrival import has_local_files
-from poold.weights.files import fetch_files, inspect_files
+from poold.models.spec import ModelSpec
 from poold.weights.folder import Rigour, read_folder
 from tests.support.stand_ins.hub import Hub
 from tests.support.stand_ins.model_folders import QWEN_SMALL
 from tests.support.stand_ins.tiny_gguf import write_model
+from tests.weights.reading import fetch_files, has_local_files, inspect_files
 
 FIRST, SECOND = (f"model-0000{n}-of-00002.safetensors" for n in "12")
 INDEX = {"model.safetensors.index.json": json.dumps({"weight_map": {"a": FIRST, "b": SECOND}}).encode()}

@@ -9,9 +9,9 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from poold.domain import codec
-from poold.domain.models.sizing import ModelFacts
-from poold.domain.models.spec import ModelSpec
 from poold.engines.llamacpp.facts import facts_of
+from poold.models.spec import ModelSpec
+from poold.sizing.sizer import ModelFacts
 from poold.weights.files import ModelFiles
 from poold.weights.gguf import _BLOCKS, BadGguf, read_metadata, read_model
 from tests.support.stand_ins.tiny_gguf import write_model

@@ -7,13 +7,14 @@ import sys
 import pytest
 
 from poold.domain.failures import EngineFailure, Retry
-from poold.domain.models.sizing import Allocation
-from poold.domain.models.spec import ModelSpec
+from poold.domain.models.allocation import Allocation
 from poold.engines.vllm.command import vllm_command
-from poold.weights.files import cached_models, fetch_files, inspect_files
+from poold.models.spec import ModelSpec
+from poold.weights.files import cached_models
 from poold.weights.folder import weight_files
 from tests.support.stand_ins.hub import Hub
 from tests.support.stand_ins.model_folders import QWEN_SMALL, model_folder
+from tests.weights.reading import fetch_files, inspect_files
 
 
 @pytest.fixture

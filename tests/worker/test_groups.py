@@ -14,16 +14,16 @@ from poold.domain.errors import Code, PoolError
 from poold.domain.failures import EngineFailure
 from poold.domain.inference import Call
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.host import HostReport
-from poold.domain.models.instance import Level
-from poold.domain.models.sizing import ASSUMED_RESIDUE
-from poold.domain.models.spec import ModelSpec
+from poold.domain.models.level import Level
 from poold.manager.scheduling.autoscaler import Scale
 from poold.manager.scheduling.groups import is_whole, joined
 from poold.manager.scheduling.placement import Site, Survey
 from poold.manager.scheduling.reconciler import ModelSnapshot, reconcile
 from poold.manager.state.records import ModelRecord
+from poold.models.host import HostReport
+from poold.models.spec import ModelSpec
 from poold.simulation.loop import VirtualLoop
+from poold.sizing.sizer import ASSUMED_RESIDUE
 from poold.util.units import GIB
 from poold.worker.instance.driver import Slept, Started
 from poold.worker.instance.lifecycle import Phase

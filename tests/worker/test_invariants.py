@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from poold.domain.errors import Code, PoolError
-from poold.domain.models.instance import Level
+from poold.domain.models.level import Level
 from poold.worker.instance.lifecycle import MOVING, TRANSITIONS, Phase
 from tests.support.virtual import SLEEP_S, START_S, STOP_S, VirtualHost
 

@@ -3,11 +3,11 @@ from types import SimpleNamespace
 
 from poold.config.schema import Config
 from poold.domain.events import EventKind
-from poold.domain.models.host import HostReport
-from poold.domain.wire.messages import HeartbeatReply
-from poold.domain.wire.term import Term
+from poold.models.host import HostReport
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import cancel
+from poold.wire.messages import HeartbeatReply
+from poold.wire.term import Term
 from poold.worker.link import ManagerLink
 from tests.support.waiting import until
 

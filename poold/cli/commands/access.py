@@ -20,9 +20,9 @@ from poold.domain.checks import shown
 from poold.domain.errors import invalid
 from poold.domain.quotas import Quota
 from poold.domain.splits import Split
-from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import ByName, Nothing
-from poold.domain.wire.spending import KeyChange
+from poold.wire import operations as ops
+from poold.wire.messages import ByName, Nothing
+from poold.wire.spending import KeyChange
 
 _UNSETTABLE = {name: name for name in ("models", "rpm", "tpm", "priority", "team", "budget")} | {
     "expires": "expires_at"

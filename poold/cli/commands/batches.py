@@ -20,7 +20,7 @@ from poold.cli.output.screen import Screen, ago, table
 from poold.domain import codec
 from poold.domain.endpoints import CHAT
 from poold.domain.errors import PoolError, invalid
-from poold.domain.wire.batches import BATCH_ENDPOINTS, CHUNK_BYTES, UNDER_WAY, BatchObject, FileObject, ObjectPage
+from poold.wire.batches import BATCH_ENDPOINTS, CHUNK_BYTES, UNDER_WAY, BatchObject, FileObject, ObjectPage
 
 _POLL_S = 0.5
 _BAR_WIDTH = 24

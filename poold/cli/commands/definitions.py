@@ -19,11 +19,12 @@ from poold.config.schema import Settings
 from poold.domain import codec
 from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.models.parts import SleepOverrides
-from poold.domain.models.spec import HIDDEN, ModelSpec
+from poold.domain.models.spec import HIDDEN
 from poold.domain.splits import Split
-from poold.domain.wire import messages as m
-from poold.domain.wire import operations as ops
-from poold.domain.wire.spending import TeamView
+from poold.models.spec import ModelSpec
+from poold.wire import messages as m
+from poold.wire import operations as ops
+from poold.wire.spending import TeamView
 
 _HEADING = "# A pool's definitions, for `poold apply` or a config file.\n"
 _ABOUT_SECRETS = f'# "{HIDDEN}" stands for a hidden value. `poold apply` keeps the one that the pool has.\n'

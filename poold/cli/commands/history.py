@@ -7,8 +7,8 @@ from poold.cli.client import Pool
 from poold.cli.command import alias_argument, follow, with_pool
 from poold.cli.output.screen import Screen, moment, text
 from poold.domain.events import Event, EventKind
-from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import ByAlias, EventQuery, LogQuery
+from poold.wire import operations as ops
+from poold.wire.messages import ByAlias, EventQuery, LogQuery
 
 _FOLLOW_EVERY_S = 0.3
 _MOST_EVENTS = 2000

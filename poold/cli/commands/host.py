@@ -21,11 +21,11 @@ from poold.daemon.orphans import stop_orphans
 from poold.daemon.state_lock import state_lock
 from poold.domain.checks import did_you_mean
 from poold.domain.errors import Code, StartupError
-from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import Done, Nothing
 from poold.net.client.peers import RemotePeer
 from poold.store.copy import copy_to_etcd
 from poold.store.sqlite.store import SqliteStore
+from poold.wire import operations as ops
+from poold.wire.messages import Done, Nothing
 
 role_option = click.option("--role", default="all", show_default=True, help="The roles that poold runs here.")
 state_option = click.option(

@@ -12,11 +12,11 @@ from poold.cli.output.screen import Screen
 from poold.cli.readiness import until_ready, wait_options
 from poold.domain import codec
 from poold.domain.errors import invalid
-from poold.domain.models.instance import Level
+from poold.domain.models.level import Level
 from poold.domain.presets import merged
-from poold.domain.wire import messages as m
-from poold.domain.wire import operations as ops
-from poold.domain.wire.fleet import RollbackRequest
+from poold.wire import messages as m
+from poold.wire import operations as ops
+from poold.wire.fleet import RollbackRequest
 
 
 @click.group(cls=ListingGroup)

@@ -10,8 +10,8 @@ from poold.cli.command import with_pool
 from poold.cli.exits import Exit
 from poold.cli.fields import FIELDS_HELP, spec_fields, spec_from, spec_options
 from poold.cli.output.screen import Screen, table, text
-from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import Nothing
+from poold.wire import operations as ops
+from poold.wire.messages import Nothing
 
 
 @click.command(epilog=FIELDS_HELP)

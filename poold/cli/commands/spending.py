@@ -11,9 +11,9 @@ from poold.cli.command import ListingGroup, completing, with_pool
 from poold.cli.output.screen import Screen, table, text
 from poold.domain import codec
 from poold.domain.quotas import Team, amount, rounded
-from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import ByName, Nothing, UsageQuery
 from poold.util.spreadsheet import csv_heading, csv_lines
+from poold.wire import operations as ops
+from poold.wire.messages import ByName, Nothing, UsageQuery
 
 _GROUPS = ("day", "key", "model", "team")
 _SUMS = {"requests": "REQUESTS>", "prompt_tokens": "TOKENS IN>", "completion_tokens": "TOKENS OUT>", "cost": "COST>"}

@@ -15,9 +15,10 @@ from poold.cli.output.model_views import drains_of, model_list
 from poold.cli.output.screen import Cell, Screen, state, table, text
 from poold.domain.errors import PoolError
 from poold.domain.gpus import Device, label
-from poold.domain.models.instance import InstanceReport, Level
-from poold.domain.wire.messages import ModelView, WorkerView
+from poold.domain.models.level import Level
+from poold.models.instance import InstanceReport
 from poold.util.units import GIB
+from poold.wire.messages import ModelView, WorkerView
 
 _BAR_WIDTH = 24
 _WATCH_EVERY_S = 1

@@ -7,9 +7,9 @@ from poold.cli.commands.host import call_local_daemon, state_folder, state_optio
 from poold.cli.exits import Exit
 from poold.cli.fields import fields_from, fields_of_source
 from poold.cli.output.screen import Screen, table, text
-from poold.domain.wire import operations as ops
-from poold.domain.wire.verification import CheckResult, Figure, VerifyRequest
 from poold.util.units import GIB
+from poold.wire import operations as ops
+from poold.wire.verification import CheckResult, Figure, VerifyRequest
 
 _STYLES = {CheckResult.OK: "green", CheckResult.FAILED: "bold red", CheckResult.NOT_CHECKED: "yellow"}
 

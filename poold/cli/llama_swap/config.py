@@ -11,8 +11,8 @@ from poold.config.schema import RouterConfig
 from poold.domain import codec
 from poold.domain.checks import MAX_NAME_LENGTH, is_name, shown
 from poold.domain.errors import PoolError, invalid
-from poold.domain.models.spec import ModelSpec
 from poold.domain.splits import Split
+from poold.models.spec import ModelSpec
 
 _BY_MEMORY = "poold keeps as many models awake as the memory holds. Give commands their real memory_gib to share a GPU"
 _WHY_NOT = {

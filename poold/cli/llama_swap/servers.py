@@ -9,10 +9,10 @@ from poold.cli.llama_swap.source import Macros, items, text
 from poold.domain import codec
 from poold.domain.checks import shown
 from poold.domain.errors import PoolError, invalid
-from poold.domain.models.sizing import UNKNOWN_MODEL_FRACTION
-from poold.domain.models.spec import ModelSpec
-from poold.engines.base import NativeCommand
 from poold.engines.registry import ENGINES
+from poold.engines.rules import NativeCommand
+from poold.models.spec import ModelSpec
+from poold.sizing.sizer import UNKNOWN_MODEL_FRACTION
 
 Note = Callable[[str], None]
 
@@ -71,7 +71,7 @@ class ServerImport:
 
     def _native(self, *, uses_gpus: bool) -> dict[str, Any] | None:
         found = ((name, engine.native_command(self._argv)) for name, engine in ENGINES.items())
-        name, native = next(((str(name), native) for name, native in found if native), ("", None))
+        name, native = next(((name, native) for name, native in found if native), ("", None))
         if native is None:
             return None
         if doubt := self._doubt(name, native, uses_gpus=uses_gpus):

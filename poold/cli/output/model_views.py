@@ -13,10 +13,11 @@ from poold.cli.fields import spec_fields
 from poold.cli.output.screen import ago, moment, state, table, text
 from poold.domain import codec
 from poold.domain.gpus import label
-from poold.domain.models.instance import InstanceReport, Level, Status
-from poold.domain.wire.fleet import SpecVersion
-from poold.domain.wire.messages import ModelStatus, ModelView, WorkerView
+from poold.domain.models.level import Level
+from poold.models.instance import InstanceReport, Status
 from poold.util.units import gib
+from poold.wire.fleet import SpecVersion
+from poold.wire.messages import ModelStatus, ModelView, WorkerView
 
 _LEVELS = {Level.ACTIVE: "awake", Level.SLEEP_1: "sleep 1", Level.SLEEP_2: "sleep 2", Level.UNLOADED: "unloaded"}
 

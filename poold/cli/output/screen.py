@@ -15,7 +15,7 @@ from rich.text import Text
 
 from poold.cli.output.plain import plain
 from poold.domain import codec
-from poold.domain.wire.messages import Done
+from poold.wire.messages import Done
 
 Cell = Text | str | int | None
 

@@ -12,13 +12,13 @@ from attrs import evolve
 
 from poold.daemon.control import SOCKET_FILE, control_address, control_session
 from poold.domain.errors import Code, PoolError
-from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import Nothing
-from poold.domain.wire.operations import Operation, ReplyT
-from poold.domain.wire.protocol import PROTOCOL
-from poold.domain.wire.routes import RouteQuery
 from poold.net.client.peers import ConnectionRefused, RemotePeer
 from poold.util.tasks import ChangeSignal, first_of, restart_on_error, set_within, within
+from poold.wire import operations as ops
+from poold.wire.messages import Nothing
+from poold.wire.operations import Operation, ReplyT
+from poold.wire.protocol import PROTOCOL
+from poold.wire.routes import RouteQuery
 
 _PATTERN = "draining-*.sock"
 # This is also the time that an engine gets to abort a request, before that request's lease ends here.

@@ -8,11 +8,11 @@ from poold.config.schema import Role
 from poold.daemon.control import control_address, control_session
 from poold.domain.errors import Code
 from poold.domain.inference import Answer, Call, Sink
-from poold.domain.wire.operations import Operation, Peer, ReplyT, RequestT
 from poold.net.client.peers import RemotePeer, relay_to_worker
 from poold.net.client.upstream import Upstream
 from poold.util.cancel_scope import CancelScope
 from poold.util.tasks import ChangeSignal
+from poold.wire.operations import Operation, Peer, ReplyT, RequestT
 
 
 class Successor:

@@ -1,1 +1,1 @@
-"""A model: its spec, its size, its instances, and the devices that they fit on."""
+"""The values that describe a model, whatever its engine."""

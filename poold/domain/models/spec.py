@@ -1,24 +1,21 @@
-"""A model as its owner describes it, in TOML or JSON."""
+"""The fields with which its owner describes a model, in TOML or JSON."""
 
 import hashlib
 import logging
-import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import Any, Self
 
 import msgspec
-from attrs import Factory, evolve, field, frozen
+from attrs import evolve, field, frozen
 
 from poold.domain import checks, codec
-from poold.domain.checks import FieldError, between, must_be, not_negative, positive
+from poold.domain.checks import between, must_be, not_negative, positive
 from poold.domain.gpus import GpuSet
-from poold.domain.models.facts import ModelFacts
 from poold.domain.models.hours import check_hours, is_timezone
 from poold.domain.models.parts import ServerCall, SleepOverrides, check_base_url, words_of
-from poold.domain.models.profile import Capability, Profile
-from poold.domain.models.rules import EngineChoice, EngineRules, default_engine, registered_name, rules_for
+from poold.domain.models.profile import Capability
 from poold.domain.paths import is_plain_path
 from poold.domain.presets import Preset, check_preset
 from poold.domain.quotas import Price
@@ -49,7 +46,9 @@ def is_hub_id(text: str) -> bool:
 
 
 @frozen(kw_only=True)
-class ModelSpec:
+class Spec:
+    """The values alone, as the engines see them. `ModelSpec` chooses the engine, and checks them against it."""
+
     alias: str = field(validator=checks.name)
     """The name that clients send as `model`."""
     model_name: str | None = field(
@@ -95,7 +94,7 @@ class ModelSpec:
     """Variables for the engine, such as `HF_TOKEN`. Their values are hidden once stored."""
     loras: dict[str, str] = field(factory=dict, validator=checks.names)
     """LoRA adapters by name, each with its path or Hugging Face id."""
-    engine: EngineChoice = field(default=Factory(default_engine, takes_self=True), converter=registered_name)
+    engine: str
     """The kind of server that runs the model."""
     runtime: str | None = field(default=None, validator=checks.name)
     """One of the engine's `runtimes` in a worker's config."""
@@ -194,46 +193,6 @@ class ModelSpec:
             return fields
         return fields | {"args": [word for item in args for word in words_of(item)]}
 
-    def __attrs_post_init__(self) -> None:
-        self.rules.check(self)
-        if self.kv_cache_tokens and (self.gpu_memory_utilization or self.memory_gib):
-            raise FieldError("kv_cache_tokens", "has no effect beside memory_gib or gpu_memory_utilization; keep one")
-        if self.kv_cache_tokens and self.kv_cache_tokens < (self.max_model_len or 0):
-            raise FieldError("kv_cache_tokens", f"must be at least max_model_len, which is {self.max_model_len}")
-        if self.gpu_memory_utilization and self.memory_gib is not None:
-            raise FieldError("memory_gib", "says the same as gpu_memory_utilization; keep one of them")
-        if self.min_replicas > self.most_replicas:
-            raise FieldError("max_replicas", f"must be at least min_replicas, which is {self.min_replicas}")
-        if self.gpu_id and len(self.gpu_id) * self.hosts % (self.tensor_parallel_size or 1):
-            raise FieldError("tensor_parallel_size", f"must divide the {len(self.gpu_id)} GPU(s) in gpu_id")
-        if self.alias in self.fallbacks or self.alias in self.loras:
-            where = "loras" if self.alias in self.loras else "fallbacks"
-            raise FieldError(where, "must not hold the model's own alias")
-        if self.aliases and (len(set(self.names)) < len(self.names) or set(self.aliases) & set(self.fallbacks)):
-            raise FieldError("aliases", "must differ from each other, and from the alias, the loras and the fallbacks")
-        if self.spill_after_s is not None and not self.fallbacks:
-            raise FieldError("spill_after_s", "has no effect without fallbacks")
-        if self.revision and self.model_path:
-            raise FieldError("revision", "is for a model from the Hub, and has no effect beside model_path")
-        # In a view of a model, `worker_id` says where it runs.
-        if self.hosts > 1 and self.worker_id and type(self) is ModelSpec:
-            raise FieldError("worker_id", "names one host, but the model spans several. Choose them with labels")
-        self._check_env_and_loras()
-
-    def _check_env_and_loras(self) -> None:
-        for variable in self.env:
-            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable):
-                raise FieldError("env", f"holds {checks.shown(variable)}, which is no variable's name")
-        if "CUDA_VISIBLE_DEVICES" in self.env:
-            raise FieldError("env", "must not set CUDA_VISIBLE_DEVICES: set gpu_id")
-        for adapter, source in self.loras.items():
-            if "=" in source or not (is_absolute(source) or is_hub_id(source)):
-                raise FieldError("loras", f"must give {adapter!r} an absolute path or a Hugging Face id")
-
-    @property
-    def rules(self) -> type[EngineRules]:
-        return rules_for(self)
-
     @property
     def source(self) -> str:
         """What the engine is told to load."""
@@ -250,43 +209,8 @@ class ModelSpec:
         return self.model_name and self.model_name.partition(":")[0]
 
     @property
-    def is_from_hub(self) -> bool:
-        return not self.model_path and self.rules.has_files(self)
-
-    @property
     def most_replicas(self) -> int:
         return self.max_replicas or max(self.min_replicas, 1)
-
-    @property
-    def slots(self) -> int:
-        """The number of requests that one instance runs at once."""
-        return self.rules.slots(self)
-
-    @property
-    def tensor_groups(self) -> int:
-        """How many times `tensor_parallel_size` GPUs the engine takes."""
-        stages, copies = self.rules.parallelism(self)
-        return stages * copies
-
-    @property
-    def fewest_gpus(self) -> int:
-        """On each host."""
-        in_all = (self.tensor_parallel_size or 1) * self.tensor_groups
-        return len(self.gpu_id) if self.gpu_id else math.lcm(in_all, self.hosts) // self.hosts
-
-    def tensor_parallel_on(self, gpus: int) -> int:
-        return self.rules.tensor_parallel_on(self, gpus)
-
-    def profile(
-        self,
-        facts: ModelFacts,
-        context: int | None,
-        answered: str | None = None,
-        remedies: Mapping[str, str] | None = None,
-    ) -> Profile:
-        """`context` is the engine's, if that is known, and `answered` the route that it took at its warm-up."""
-        capabilities = self.capabilities or self.rules.capabilities(self, facts, answered, remedies or {})
-        return Profile(max(context or 0, 0) or self.max_model_len or facts.context or None, capabilities)
 
     def launch_hash(self) -> str:
         fields = codec.write_briefly(self)
@@ -309,7 +233,7 @@ class ModelSpec:
     def without_secrets(self) -> Self:
         return self._with_secrets(lambda _: HIDDEN)
 
-    def with_secrets_of(self, known: "ModelSpec") -> Self:
+    def with_secrets_of(self, known: "Spec") -> Self:
         """Restores the values that a client read as hidden and has sent back unchanged."""
         own, real = self.secrets(), known.secrets()
         return self._with_secrets(lambda at: real.get(at, HIDDEN) if own[at] == HIDDEN else own[at])

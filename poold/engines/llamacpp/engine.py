@@ -7,34 +7,34 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import dropwhile
 from pathlib import Path
-from typing import Self
+from typing import ClassVar
 
 import aiohttp
 from attrs import evolve
 
-from poold.config.loading import expand_home
-from poold.config.schema import Config, LlamaCppConfig, LlamaCppRuntime
-from poold.domain.checks import FieldError
 from poold.domain.errors import Code
 from poold.domain.failures import EngineFailure, Retry
 from poold.domain.gpus import even_split
 from poold.domain.inference import Answer
+from poold.domain.models.allocation import Allocation
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.profile import of_task
-from poold.domain.models.sizing import Allocation
-from poold.domain.models.spec import ModelSpec
-from poold.domain.overflow import Overflow
-from poold.engines.base import Command, Container, Engine, NativeCommand, Progress
+from poold.domain.models.spec import Spec
+from poold.engines.base import IMAGE_ADVICE, Command, Container, Engine, runtime_of
 from poold.engines.control import Control, Gate
 from poold.engines.flags import check_args, paths_in
 from poold.engines.llamacpp import flags, overflow
+from poold.engines.llamacpp.config import LlamaCppConfig, LlamaCppRuntime
 from poold.engines.llamacpp.control import LlamaCppControl
 from poold.engines.llamacpp.facts import facts_of, gpu_layers, has_cache, takes_inputs_whole
 from poold.engines.llamacpp.gate import CacheGate
-from poold.engines.names import EngineName
+from poold.engines.overflow import Overflow
+from poold.engines.rules import NativeCommand
+from poold.util.home import expand_home
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
-from poold.weights.files import ModelFiles, fetch_files, inspect_files
+from poold.weights.files import ModelFiles, read_files
+from poold.weights.source import Progress
 
 _FIND_TIMEOUT_S = 30
 # llama-server rounds its context up to a multiple of this.
@@ -57,8 +57,15 @@ _CAUSES = (
 
 
 class LlamaCpp(Engine):
-    name = EngineName.LLAMACPP
+    name = "llamacpp"
     own_fields = ("gpu_layers", "runtime", "revision")
+    refusals: ClassVar = {
+        "loras": "is only for vLLM; for llama.cpp, put --lora in args",
+        "image": f'is not for engine = "llamacpp". {IMAGE_ADVICE}',
+    }
+    without_model = "model_path", "is required: a .gguf file. For one on the Hub, set model_name instead"
+    table = LlamaCppConfig
+    config: LlamaCppConfig
     # llama-server takes a host that ends in ".sock" for a Unix socket.
     socket_flag = "--host"
     closes_after_streams = True
@@ -68,24 +75,15 @@ class LlamaCpp(Engine):
         return overflow.overflow_in(message)
 
     @classmethod
-    def start_measures(cls, spec: ModelSpec) -> bool:
+    def start_measures(cls, spec: Spec) -> bool:
         return False
 
     @classmethod
-    def check(cls, spec: ModelSpec) -> None:
-        if not (spec.model_path or spec.model_name or spec.fake):
-            raise FieldError("model_path", "is required: a .gguf file. For one on the Hub, set model_name instead")
-        super().check(spec)
+    def check(cls, spec: Spec) -> None:
         check_args(spec.args, flags.RESERVED, abbreviated=False)
 
     @classmethod
-    def _why_not(cls, field: str) -> str:
-        if field == "loras":
-            return "is only for vLLM; for llama.cpp, put --lora in args"
-        return super()._why_not(field)
-
-    @classmethod
-    def is_default_for(cls, spec: ModelSpec) -> bool:
+    def is_default_for(cls, spec: Spec) -> bool:
         if spec.model_path:
             return spec.model_path.lower().endswith(".gguf")
         return re.fullmatch(r".+/(.+:.*|.+[-_.]gguf)", spec.model_name or "", re.IGNORECASE) is not None
@@ -96,7 +94,7 @@ class LlamaCpp(Engine):
 
     @classmethod
     def capabilities(
-        cls, spec: ModelSpec, facts: ModelFacts, answered: str | None, remedies: Mapping[str, str]
+        cls, spec: Spec, facts: ModelFacts, answered: str | None, remedies: Mapping[str, str]
     ) -> tuple[str, ...]:
         args = flags.settings(spec.env, spec.args)
         task = flags.task_path(args).removeprefix("/v1/").replace("completions", "chat")
@@ -104,56 +102,39 @@ class LlamaCpp(Engine):
         return of_task(task, tools=tools, reasoning=facts.thinks, vision=facts.sees_images)
 
     @classmethod
-    def slots(cls, spec: ModelSpec) -> int:
+    def slots(cls, spec: Spec) -> int:
         # More would wait inside llama-server, where priorities do not count and no other replica can take them.
         return min(spec.capacity, flags.slots(flags.settings(spec.env, spec.args)))
 
     @classmethod
-    def tensor_split(cls, spec: ModelSpec, gpus: Sequence[int]) -> str | None:
+    def tensor_split(cls, spec: Spec, gpus: Sequence[int]) -> str | None:
         return even_split(gpus) if gpus else None
 
     def __init__(self, config: LlamaCppConfig, environ: Mapping[str, str]) -> None:
-        self.config = config
-        self._environ = environ
+        super().__init__(config, environ)
         self._fetched: dict[str, ModelFiles] = {}
         """By launch hash."""
-
-    @classmethod
-    def from_config(cls, config: Config, environ: Mapping[str, str]) -> Self:
-        return cls(config.llamacpp, environ)
-
-    def reconfigure(self, config: Config) -> None:
-        self.config = config.llamacpp
-
-    def runtimes(self) -> tuple[str, ...]:
-        return tuple(self.config.runtimes)
 
     async def installed(self) -> bool:
         return await self._has_program(self.config)
 
-    async def inspect(self, spec: ModelSpec) -> ModelFacts:
-        files = await inspect_files(
-            spec, self._environ, gguf=True, projector=not flags.chooses_projector(self._args(spec))
-        )
-        return _with_commit(facts_of(files, spec, self._args(spec)), files)
+    async def inspect(self, spec: Spec) -> ModelFacts:
+        return self._facts(spec, await self._read(spec, None))
 
-    async def download(self, spec: ModelSpec, progress: Progress) -> None:
-        await fetch_files(
-            spec, self._environ, progress, gguf=True, projector=not flags.chooses_projector(self._args(spec))
-        )
+    async def download(self, spec: Spec, progress: Progress) -> None:
+        await self._read(spec, progress)
 
-    async def fetch(self, spec: ModelSpec, progress: Progress) -> ModelFacts:
+    async def fetch(self, spec: Spec, progress: Progress) -> ModelFacts:
         # The file is checked before the program, since a bad file fails on every host.
-        projector = not flags.chooses_projector(self._args(spec))
-        files = await fetch_files(spec, self._environ, progress, gguf=True, projector=projector)
+        files = await self._read(spec, progress)
         if not await self._has_program(runtime := self._runtime(spec)):
             fix = "install llama.cpp, or set command under [llamacpp] to its llama-server"
             raise EngineFailure(f"The program {runtime.command[0]!r} was not found; {fix}.", Retry.NEVER)
         for each in (spec, spec.at_commit(files.commit)):
             self._fetched[each.launch_hash()] = files
-        return _with_commit(facts_of(files, spec, self._args(spec)), files)
+        return self._facts(spec, files)
 
-    def container(self, spec: ModelSpec) -> Container | None:
+    def container(self, spec: Spec) -> Container | None:
         runtime = self._runtime(spec)
         if not runtime.image:
             return None
@@ -165,7 +146,7 @@ class LlamaCpp(Engine):
             uses_hub=flags.downloads(args),
         )
 
-    async def command(self, spec: ModelSpec, allocation: Allocation, port: int) -> Command:
+    async def command(self, spec: Spec, allocation: Allocation, port: int) -> Command:
         gpus, files, args = allocation.gpus, self._files(spec), self._args(spec)
         context, header = allocation.max_model_len or 0, files.configs.get("gguf", {})
         argv = [*_program_of(self._runtime(spec)), "--model", files.parts[0], "--alias", spec.alias]
@@ -185,10 +166,10 @@ class LlamaCpp(Engine):
             defaults["LLAMA_ARG_N_PARALLEL"] = "1"
         return Command((*argv, *spec.args), default_env=defaults)
 
-    def control(self, spec: ModelSpec, url: str, session: aiohttp.ClientSession) -> Control:
+    def control(self, spec: Spec, url: str, session: aiohttp.ClientSession) -> Control:
         return LlamaCppControl(flags.task_path(self._args(spec)), url, session)
 
-    def gate(self, spec: ModelSpec, facts: ModelFacts, allocation: Allocation, control: Control) -> Gate:
+    def gate(self, spec: Spec, facts: ModelFacts, allocation: Allocation, control: Control) -> Gate:
         assert isinstance(control, LlamaCppControl)
         args = self._args(spec)
         is_shared = facts.kv_bytes_per_token and flags.contexts(args) == 1
@@ -205,34 +186,34 @@ class LlamaCpp(Engine):
                     return EngineFailure(f"{meaning}: {line}", retry, code, "\n".join(lines[max(at - 3, 0) : at + 5]))
         return None
 
-    def _args(self, spec: ModelSpec) -> tuple[str, ...]:
+    async def _read(self, spec: Spec, progress: Progress | None) -> ModelFiles:
+        source = evolve(self.files(spec), gguf=True, projector=not flags.chooses_projector(self._args(spec)))
+        return await read_files(source, self.environ, progress)
+
+    def _facts(self, spec: Spec, files: ModelFiles) -> ModelFacts:
+        return evolve(facts_of(files, spec, self._args(spec)), commit=files.commit, missing_bytes=files.missing_bytes)
+
+    def _args(self, spec: Spec) -> tuple[str, ...]:
         """All the server's settings as flags. The host's environment and the runtime's command can hold some too."""
         runtime = self.config.runtimes.get(spec.runtime or "", self.config)
-        env = spec.env if runtime.image else {**self._environ, **spec.env}
+        env = spec.env if runtime.image else {**self.environ, **spec.env}
         # The words before the server's name are a wrapper's.
         words = dropwhile(lambda word: not Path(word).name.startswith("llama-server"), runtime.command)
         return flags.settings(env, (*words, *spec.args))
 
-    def _files(self, spec: ModelSpec) -> ModelFiles:
+    def _files(self, spec: Spec) -> ModelFiles:
         return self._fetched.get(spec.launch_hash()) or ModelFiles(parts=(expand_home(spec.source),))
 
-    def _runtime(self, spec: ModelSpec) -> LlamaCppRuntime:
-        if spec.runtime and spec.runtime not in self.config.runtimes:
-            message = f"This host has no runtime {spec.runtime!r}; add it under [llamacpp.runtimes]."
-            raise EngineFailure(message, Retry.NEVER)
-        return self.config.runtimes[spec.runtime] if spec.runtime else self.config
+    def _runtime(self, spec: Spec) -> LlamaCppRuntime:
+        return runtime_of(spec, self.config, self.config.runtimes)
 
     async def _has_program(self, runtime: LlamaCppRuntime) -> bool:
         if runtime.image:
             return True
-        search = in_own_thread(shutil.which, runtime.command[0], os.X_OK, self._environ.get("PATH"))
+        search = in_own_thread(shutil.which, runtime.command[0], os.X_OK, self.environ.get("PATH"))
         with suppress(TimeoutError):
             return bool(await within(search, _FIND_TIMEOUT_S))
         return False
-
-
-def _with_commit(facts: ModelFacts, files: ModelFiles) -> ModelFacts:
-    return evolve(facts, commit=files.commit, missing_bytes=files.missing_bytes)
 
 
 def _program_of(runtime: LlamaCppRuntime) -> tuple[str, ...]:

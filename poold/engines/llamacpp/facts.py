@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.spec import ModelSpec
+from poold.domain.models.spec import Spec
 from poold.engines.flags import count_of, flags_in, number_in, value_of
 from poold.engines.llamacpp.flags import ALL_LAYERS, contexts, embeds
 from poold.util.units import GIB
@@ -22,7 +22,7 @@ _ASSUMED_VOCABULARY = 152_000
 _LAST_TOKEN_POOLING = 3
 
 
-def facts_of(files: ModelFiles, spec: ModelSpec, args: Sequence[str]) -> ModelFacts:
+def facts_of(files: ModelFiles, spec: Spec, args: Sequence[str]) -> ModelFacts:
     """`args` holds all of the server's settings, wherever they are given."""
     header = files.configs["gguf"]
     # The output layer is offloaded as one more.
@@ -43,7 +43,7 @@ def facts_of(files: ModelFiles, spec: ModelSpec, args: Sequence[str]) -> ModelFa
     )
 
 
-def gpu_layers(spec: ModelSpec, args: Sequence[str]) -> int:
+def gpu_layers(spec: Spec, args: Sequence[str]) -> int:
     if spec.gpu_layers is not None:
         return spec.gpu_layers
     return given if isinstance(given := number_in(value_of(args, "--n-gpu-layers") or ""), int) else ALL_LAYERS
@@ -61,7 +61,7 @@ def takes_inputs_whole(header: dict[str, Any], args: Sequence[str]) -> bool:
     return embeds(args) and (is_reranker or not (by_last_token and has_cache(header)))
 
 
-def _context(header: dict[str, Any], spec: ModelSpec, args: Sequence[str]) -> int:
+def _context(header: dict[str, Any], spec: Spec, args: Sequence[str]) -> int:
     """The longest request that the server can be made to take."""
     context = _number(header, "context_length")
     for flag, value in flags_in(args):

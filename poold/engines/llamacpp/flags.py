@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from poold.engines.base import NativeCommand
 from poold.engines.flags import LISTENING_ADVICE, count_of, flags_in, number_in, take_flags, value_of
+from poold.engines.rules import NativeCommand
 
 _ADVICE = {
     "--model -m --model-url -mu --hf-repo -hf -hfr --hf-file -hff --docker-repo -dr": "set model_path or model_name",

@@ -1,6 +1,6 @@
 """The words in which llama.cpp refuses a prompt that does not fit. It shortens an output by itself."""
 
-from poold.domain.overflow import Overflow, number_in
+from poold.engines.overflow import Overflow, number_in
 
 
 def overflow_in(message: str) -> Overflow | None:

@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 
-from poold.domain.models.spec import ModelSpec, is_hub_id
+from poold.domain.models.spec import Spec, is_hub_id
 from poold.engines.flags import count_of
 from poold.engines.vllm.names import Flag
 from poold.engines.vllm.sizing.model_config import Table, count, hidden_size, language_model, layer_count, table
@@ -36,13 +36,13 @@ _REFUSED = {
 _PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "lora_ga")
 
 
-def rank_for(spec: ModelSpec, files: ModelFiles) -> int:
+def rank_for(spec: Spec, files: ModelFiles) -> int:
     highest = max((_rank_of(each) for each in files.adapters if each), default=0)
     fitting = next((rank for rank in _RANKS if rank >= highest), _RANKS[-1])
     return (count_of(spec.args, Flag.MAX_LORA_RANK) or fitting) if spec.loras else 0
 
 
-def bad_adapters(spec: ModelSpec, files: ModelFiles) -> dict[str, str]:
+def bad_adapters(spec: Spec, files: ModelFiles) -> dict[str, str]:
     return {
         name: f"The adapter {name!r} ({source}) {fault}."
         for (name, source), adapter in zip(spec.loras.items(), files.adapters, strict=False)
@@ -55,7 +55,7 @@ def _rank_of(adapter: AdapterFiles) -> int:
     return max([count(adapter.config, "r"), *(count(by_module, name) for name in by_module)])
 
 
-def _faults(adapter: AdapterFiles, spec: ModelSpec, files: ModelFiles) -> Iterator[str]:
+def _faults(adapter: AdapterFiles, spec: Spec, files: ModelFiles) -> Iterator[str]:
     config, rank, limit = adapter.config, _rank_of(adapter), count_of(spec.args, Flag.MAX_LORA_RANK)
     if adapter.damage:
         yield f"cannot be read: {adapter.damage}"

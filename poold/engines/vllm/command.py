@@ -6,15 +6,15 @@ from typing import Any
 
 from attrs import evolve
 
-from poold.config.loading import expand_home
-from poold.domain.models.instance import Assignment
-from poold.domain.models.sizing import Allocation
-from poold.domain.models.spec import ModelSpec, is_hub_id
-from poold.engines.base import Command, NativeCommand, Rendezvous
+from poold.domain.models.allocation import Allocation
+from poold.domain.models.spec import Spec, is_hub_id
+from poold.engines.base import Command, Rendezvous
 from poold.engines.flags import first_reserved, number_in, take_flags, value_of
+from poold.engines.rules import NativeCommand
 from poold.engines.vllm.flags import STAGES, has_one_server, is_given, size_of
 from poold.engines.vllm.install import as_serve
 from poold.engines.vllm.names import Flag, Module, Variable
+from poold.util.home import expand_home
 
 MOST_SEQUENCES = 1024
 """vLLM's own default on the largest GPUs."""
@@ -22,7 +22,8 @@ _POOLED_SEQUENCES = 256
 _POOLING_TASKS = ("embeddings", "rerank", "classification")
 
 
-def vllm_command(program: tuple[str, ...], spec: ModelSpec, allocation: Allocation, port: int) -> Command:
+def vllm_command(program: tuple[str, ...], spec: Spec, allocation: Allocation, port: int, ranks: int = 1) -> Command:
+    """`ranks` is the tensor parallel size."""
     gpus = allocation.gpus
     argv = [*program, expand_home(spec.source), Flag.SERVED_MODEL_NAME, spec.alias]
     if spec.loras:
@@ -38,7 +39,7 @@ def vllm_command(program: tuple[str, ...], spec: ModelSpec, allocation: Allocati
     ]
     if gpus:
         # On a CPU, vLLM refuses to start with sleep mode.
-        argv += [Flag.TENSOR_PARALLEL_SIZE, str(spec.tensor_parallel_on(len(gpus)))]
+        argv += [Flag.TENSOR_PARALLEL_SIZE, str(ranks)]
         argv += [Flag.ENABLE_SLEEP_MODE] if spec.sleep.enabled else []
     if allocation.max_model_len:
         argv += [Flag.MAX_MODEL_LEN, str(allocation.max_model_len)]
@@ -55,10 +56,9 @@ def vllm_command(program: tuple[str, ...], spec: ModelSpec, allocation: Allocati
     return Command((*argv, *spec.args, *revision), forced, defaults)
 
 
-def default_flags(args: Sequence[str], assignment: Assignment, seed: int) -> list[str]:
+def default_flags(args: Sequence[str], sequences: int, task: str, seed: int) -> list[str]:
     """poold's values for the flags that `args` leave to vLLM, whose own defaults do not suit a pool."""
-    sequences = assignment.allocation.max_requests or assignment.spec.slots
-    if assignment.facts.task in _POOLING_TASKS:
+    if task in _POOLING_TASKS:
         # One request holds many texts, and each is a sequence.
         sequences = max(sequences, _POOLED_SEQUENCES)
     # vLLM refuses more sequences than tokens in a step.
@@ -70,14 +70,12 @@ def default_flags(args: Sequence[str], assignment: Assignment, seed: int) -> lis
     ]
 
 
-def member_command(command: Command, spec: ModelSpec, allocation: Allocation, place: Rendezvous) -> Command:
+def member_command(command: Command, spec: Spec, allocation: Allocation, place: Rendezvous, stages: int) -> Command:
     argv = [*as_serve(command.argv), Flag.NNODES, str(spec.hosts), Flag.NODE_RANK, str(place.rank)]
     argv += [Flag.MASTER_ADDR, place.leader, Flag.MASTER_PORT, str(place.port), Flag.DISTRIBUTED_EXECUTOR_BACKEND, "mp"]
     if not is_given(spec.args, *STAGES):
         # On a CPU, vLLM's pipeline dies at its first request.
-        argv += (
-            [STAGES[0], str(spec.tensor_groups)] if allocation.gpus else [Flag.TENSOR_PARALLEL_SIZE, str(spec.hosts)]
-        )
+        argv += [STAGES[0], str(stages)] if allocation.gpus else [Flag.TENSOR_PARALLEL_SIZE, str(spec.hosts)]
     defaults: dict[str, str] = {Variable.HOST_IP: place.own_address}
     if place.interface:
         defaults |= {"GLOO_SOCKET_IFNAME": place.interface, "NCCL_SOCKET_IFNAME": place.interface}

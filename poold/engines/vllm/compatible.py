@@ -9,17 +9,16 @@ from attrs import evolve
 
 from poold.domain.endpoints import RESPONSES
 from poold.domain.errors import invalid
-from poold.domain.failures import EngineFailure, Remedy, Retry
+from poold.domain.failures import EngineFailure, Remedy
 from poold.domain.inference import Answer, Call
+from poold.domain.models.allocation import Allocation
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.instance import Assignment
 from poold.domain.models.profile import of_task
-from poold.domain.models.sizing import Allocation
-from poold.domain.models.spec import ModelSpec, is_absolute, is_hub_id
-from poold.domain.overflow import Overflow
-from poold.engines.base import Command, Engine, MemoryUse, Progress, Rendezvous
+from poold.domain.models.spec import Spec
+from poold.engines.base import Command, Engine, MemoryUse, Rendezvous
 from poold.engines.control import Control
 from poold.engines.flags import value_of
+from poold.engines.overflow import Overflow
 from poold.engines.vllm import flags, install, overflow
 from poold.engines.vllm.adapters import DEFAULT_RANK, bad_adapters, rank_for
 from poold.engines.vllm.command import MOST_SEQUENCES, default_flags, member_command
@@ -27,11 +26,14 @@ from poold.engines.vllm.control import TASKS, VllmControl
 from poold.engines.vllm.log import diagnose, memory_use
 from poold.engines.vllm.names import Flag
 from poold.engines.vllm.parsers import parser_flags, parses_tools, with_parsers
-from poold.engines.vllm.remedies import AS_LONG_AS_FITS, FIT_CONTEXT, remedy_for
 from poold.engines.vllm.sizing.facts import facts_of
+from poold.engines.vllm.sizing.remedies import AS_LONG_AS_FITS, FIT_CONTEXT, remedy_for
 from poold.util.threads import in_own_thread
-from poold.weights.files import ModelFiles, fetch_files, inspect_files
+from poold.weights.files import ModelFiles, read_files
+from poold.weights.folder import Rigour
+from poold.weights.source import ModelSource, Progress
 
+_USUAL_LOADERS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "mistral", "pt")
 _PINS_EXACTLY_FROM = (0, 35)
 # An older vLLM may ignore the mode of a sleep, and abort the requests.
 _PAUSES_FROM = (0, 32)
@@ -42,29 +44,42 @@ _CHANGES_ADAPTERS_FROM = (0, 32)
 class VllmCompatible(Engine):
     """A server with vLLM's routes, flags and log."""
 
-    can_sleep = True
     socket_flag = Flag.UDS
-    _environ: Mapping[str, str]
+
+    @classmethod
+    def files(cls, spec: Spec) -> ModelSource:
+        is_usual = (value_of(spec.args, "--load-format") or "auto").lower() in _USUAL_LOADERS
+        return evolve(
+            super().files(spec),
+            revision=spec.revision or value_of(spec.args, Flag.REVISION),
+            cache_dir=value_of(spec.args, Flag.DOWNLOAD_DIR),
+            rigour=Rigour.FULL if is_usual else Rigour.NONE,
+            draft=flags.draft_model(spec.args),
+        )
+
+    @classmethod
+    def sleeps(cls, spec: Spec) -> bool:
+        return True
 
     @classmethod
     def pins_exactly(cls, version: str | None) -> bool:
         return install.release_of(version) >= _PINS_EXACTLY_FROM
 
     @classmethod
-    def slots_at_start(cls, spec: ModelSpec) -> int | None:
-        return None if flags.is_given(spec.args, Flag.MAX_NUM_SEQS) else min(spec.slots, MOST_SEQUENCES)
+    def slots_at_start(cls, spec: Spec) -> int | None:
+        return None if flags.is_given(spec.args, Flag.MAX_NUM_SEQS) else min(cls.slots(spec), MOST_SEQUENCES)
 
     @classmethod
     def overflow_in(cls, message: str) -> Overflow | None:
         return overflow.overflow_in(message)
 
     @classmethod
-    def start_measures(cls, spec: ModelSpec) -> bool:
+    def start_measures(cls, spec: Spec) -> bool:
         return not flags.cache_bytes(spec.args)
 
     @classmethod
     def capabilities(
-        cls, spec: ModelSpec, facts: ModelFacts, answered: str | None, remedies: Mapping[str, str]
+        cls, spec: Spec, facts: ModelFacts, answered: str | None, remedies: Mapping[str, str]
     ) -> tuple[str, ...]:
         # Of a model whose files have not been read, only its flags tell.
         tools = parses_tools(
@@ -79,27 +94,24 @@ class VllmCompatible(Engine):
     def can_pause(self, version: str | None) -> bool:
         return install.release_of(version) >= _PAUSES_FROM
 
-    def local_models(self, spec: ModelSpec) -> tuple[ModelSpec, ...]:
-        source = flags.draft_model(spec.args)
-        return (spec, _draft_spec(spec, source)) if source and is_absolute(source) else (spec,)
-
-    async def flags_for(self, assignment: Assignment, remedies: Mapping[str, str], seed: int) -> list[str]:
-        spec, facts = assignment.spec, assignment.facts
+    async def flags_for(
+        self, spec: Spec, facts: ModelFacts, allocation: Allocation, remedies: Mapping[str, str], seed: int
+    ) -> list[str]:
         given = *await in_own_thread(flags.in_config_file, spec.args), *spec.args
         chosen = *parser_flags(spec, facts, remedies), *_rank_flag(spec, facts.adapter_rank)
-        return [*chosen, *default_flags(given, assignment, seed)]
+        return [*chosen, *default_flags(given, allocation.max_requests or self.slots(spec), facts.task, seed)]
 
     def lacks_route(self, answer: Answer) -> bool:
         # An unknown model gets 404 too, but with an error of vLLM's own.
         return answer.status == 404 and (answer.body or b"").startswith(b'{"detail"')
 
-    def member_command(self, command: Command, spec: ModelSpec, allocation: Allocation, place: Rendezvous) -> Command:
-        return member_command(command, spec, allocation, place)
+    def member_command(self, command: Command, spec: Spec, allocation: Allocation, place: Rendezvous) -> Command:
+        return member_command(command, spec, allocation, place, self.parallelism(spec).groups)
 
-    def can_change_adapters(self, spec: ModelSpec, version: str | None) -> bool:
+    def can_change_adapters(self, spec: Spec, version: str | None) -> bool:
         return install.release_of(version) >= _CHANGES_ADAPTERS_FROM and flags.has_one_server(spec.args)
 
-    def check_call(self, call: Call, spec: ModelSpec, facts: ModelFacts, remedies: Mapping[str, str]) -> None:
+    def check_call(self, call: Call, spec: Spec, facts: ModelFacts, remedies: Mapping[str, str]) -> None:
         # On its other routes, vLLM itself refuses such a request.
         if call.endpoint is RESPONSES and not parses_tools(spec, facts, remedies) and _forces_a_tool(call.body):
             message = f"{spec.alias!r} runs without a tool parser, so it cannot be made to call a tool."
@@ -108,13 +120,13 @@ class VllmCompatible(Engine):
     def memory_use(self, log: str, remedies: Mapping[str, str]) -> MemoryUse:
         return evolve(memory_use(log), fraction=float(remedies.get(Flag.GPU_MEMORY_UTILIZATION, 0)) or None)
 
-    def control(self, spec: ModelSpec, url: str, session: aiohttp.ClientSession) -> Control:
+    def control(self, spec: Spec, url: str, session: aiohttp.ClientSession) -> Control:
         return VllmControl(spec.alias, url, session)
 
     def diagnose(self, log: str) -> EngineFailure | None:
         return diagnose(log)
 
-    def remedy_for(self, spec: ModelSpec, failure: EngineFailure) -> Remedy | None:
+    def remedy_for(self, spec: Spec, failure: EngineFailure) -> Remedy | None:
         return remedy_for(spec, failure)
 
     def corrected_allocation(self, allocation: Allocation, remedies: Mapping[str, str]) -> Allocation:
@@ -128,12 +140,11 @@ class VllmCompatible(Engine):
         return super().corrected_command(command, missing)
 
     async def _facts(
-        self, spec: ModelSpec, files: ModelFiles, package: install.Package, progress: Progress | None
+        self, spec: Spec, files: ModelFiles, package: install.Package, progress: Progress | None
     ) -> ModelFacts:
         """With `progress`, a draft model is downloaded too."""
-        draft = None
-        if source := flags.draft_model(spec.args):
-            draft = await self._files(_draft_spec(spec, source), progress)
+        source = self.files(spec)
+        draft = await read_files(source.of_draft(), self.environ, progress) if source.draft else None
         rank = rank_for(spec, files)
         facts = facts_of(files, (*spec.args, *_rank_flag(spec, rank)), draft, has_adapters=bool(spec.loras))
         return evolve(
@@ -145,11 +156,8 @@ class VllmCompatible(Engine):
             bad_adapters=bad_adapters(spec, files),
         )
 
-    async def _files(self, spec: ModelSpec, progress: Progress | None) -> ModelFiles:
-        return await (fetch_files(spec, self._environ, progress) if progress else inspect_files(spec, self._environ))
 
-
-def _rank_flag(spec: ModelSpec, rank: int) -> list[str]:
+def _rank_flag(spec: Spec, rank: int) -> list[str]:
     return (
         [Flag.MAX_LORA_RANK, str(rank)]
         if spec.loras and rank > DEFAULT_RANK and not flags.is_given(spec.args, Flag.MAX_LORA_RANK)
@@ -167,11 +175,3 @@ def _forces_a_tool(body: bytes) -> bool:
     except (ValueError, RecursionError):
         return False
     return choice.get("mode") != "auto" if isinstance(choice, dict) else choice == "required"
-
-
-def _draft_spec(spec: ModelSpec, source: str) -> ModelSpec:
-    if not (is_absolute(source) or is_hub_id(source)):
-        raise EngineFailure(f"The draft model {source!r} is neither an absolute path nor a Hub id.", Retry.NEVER)
-    args = (Flag.DOWNLOAD_DIR, folder) if (folder := value_of(spec.args, Flag.DOWNLOAD_DIR)) else ()
-    name, path = (None, source) if is_absolute(source) else (source, None)
-    return ModelSpec(alias=spec.alias, model_name=name, model_path=path, args=args, env=spec.env)

@@ -12,7 +12,7 @@ import aiohttp
 from attrs import evolve
 
 from poold.domain.failures import EngineFailure
-from poold.domain.models.instance import Level
+from poold.domain.models.level import Level
 from poold.engines.client import EngineClient, RequestRejected, json_object
 from poold.engines.control import Probe
 from poold.engines.vllm.names import Metric, Url, WorkerMethod

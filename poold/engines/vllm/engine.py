@@ -5,29 +5,29 @@ import os
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Self
+from typing import ClassVar
 
-from poold.config.loading import expand_home
-from poold.config.schema import Config, Runtime, VllmConfig
 from poold.domain.checks import FieldError
-from poold.domain.failures import EngineFailure, NoStandby, Retry
+from poold.domain.failures import EngineFailure, NoStandby
+from poold.domain.models.allocation import Allocation
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.rules import Parallelism
-from poold.domain.models.sizing import Allocation
-from poold.domain.models.spec import ModelSpec, is_absolute, is_hub_id
-from poold.engines.base import Command, Container, Installation, NativeCommand, Preload, Progress
+from poold.domain.models.spec import Spec, is_absolute, is_hub_id
+from poold.engines.base import IMAGE_ADVICE, Command, Container, Installation, Preload, runtime_of
 from poold.engines.control import Control, Gate
-from poold.engines.flags import check_args, flags_in, paths_in, value_of
-from poold.engines.names import EngineName
+from poold.engines.flags import check_args, flags_in, paths_in
+from poold.engines.rules import NativeCommand, Parallelism
 from poold.engines.vllm import flags, install
 from poold.engines.vllm.command import native_command, vllm_command, vllm_environment
 from poold.engines.vllm.compatible import VllmCompatible
+from poold.engines.vllm.config import Runtime, VllmConfig
 from poold.engines.vllm.control import VllmControl
 from poold.engines.vllm.gate import AdapterGate
 from poold.engines.vllm.names import Flag, Url, Variable
+from poold.util.home import expand_home
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
-from poold.weights.files import hub_cache
+from poold.weights.files import read_files
+from poold.weights.source import Progress
 
 _FIND_TIMEOUT_S = 65
 _RELOADS_DRAFTS_FROM = (0, 36)
@@ -36,35 +36,29 @@ _MASKS_ADAPTERS_FROM = (0, 36)
 
 
 class Vllm(VllmCompatible):
-    name = EngineName.VLLM
+    name = "vllm"
     can_resume_streams = True
     own_fields = ("loras", "runtime", "kv_cache_tokens", "tool_parser", "reasoning_parser", "revision", "hosts")
+    refusals: ClassVar = {
+        "gpu_layers": 'is only for engine = "llamacpp"',
+        "image": f'is not for engine = "vllm". {IMAGE_ADVICE}',
+    }
+    table = VllmConfig
+    table_variables: ClassVar = {"POOLD_VLLM_PYTHON": "python"}
+    config: VllmConfig
 
     @classmethod
-    def check(cls, spec: ModelSpec) -> None:
-        super().check(spec)
+    def check(cls, spec: Spec) -> None:
         check_args(spec.args, flags.RESERVED, abbreviated=True)
         if spec.hosts > 1:
             check_args(spec.args, flags.FOR_SEVERAL_HOSTS, abbreviated=False)
             if flags.copies(spec.args) > 1:
                 raise FieldError("args", "must not ask for data parallelism beside hosts. Set min_replicas instead")
-            if spec.tensor_parallel_size and (gpus := spec.tensor_parallel_size * spec.tensor_groups) % spec.hosts:
+            if (gpus := (spec.tensor_parallel_size or 0) * cls.parallelism(spec).groups) % spec.hosts:
                 raise FieldError("hosts", f"must divide the {gpus} GPUs that the parallel sizes ask for")
 
     @classmethod
-    def revision(cls, spec: ModelSpec) -> str | None:
-        return spec.revision or value_of(spec.args, Flag.REVISION)
-
-    @classmethod
-    def sources(cls, spec: ModelSpec) -> tuple[str, ...]:
-        return *super().sources(spec), *filter(None, [flags.draft_model(spec.args)])
-
-    @classmethod
-    def _why_not(cls, field: str) -> str:
-        return 'is only for engine = "llamacpp"' if field == "gpu_layers" else super()._why_not(field)
-
-    @classmethod
-    def control_paths(cls, spec: ModelSpec) -> tuple[str, ...]:
+    def control_paths(cls, spec: Spec) -> tuple[str, ...]:
         moves = Url.SLEEP.path, Url.WAKE_UP, Url.PAUSE, Url.RESUME, Url.COLLECTIVE_RPC
         return *moves, Url.LOAD_ADAPTER, Url.UNLOAD_ADAPTER
 
@@ -73,7 +67,7 @@ class Vllm(VllmCompatible):
         return native_command(argv)
 
     @classmethod
-    def parallelism(cls, spec: ModelSpec) -> Parallelism:
+    def parallelism(cls, spec: Spec) -> Parallelism:
         # A pipeline needs far less of the network between hosts than tensor parallelism does.
         one_for_each_host = (
             not flags.is_given(spec.args, *flags.STAGES) and (spec.tensor_parallel_size or 1) % spec.hosts
@@ -81,34 +75,18 @@ class Vllm(VllmCompatible):
         return Parallelism(spec.hosts if one_for_each_host else flags.stages(spec.args), flags.copies(spec.args))
 
     @classmethod
-    def tensor_parallel_on(cls, spec: ModelSpec, gpus: int) -> int:
-        return spec.tensor_parallel_size or max(gpus * spec.hosts // spec.tensor_groups, 1)
+    def tensor_parallel_on(cls, spec: Spec, gpus: int) -> int:
+        return spec.tensor_parallel_size or max(gpus * spec.hosts // cls.parallelism(spec).groups, 1)
 
     @classmethod
-    def reloads_all_weights(cls, spec: ModelSpec, version: str | None) -> bool:
+    def reloads_all_weights(cls, spec: Spec, version: str | None) -> bool:
         reloads_draft = flags.drafts_from_own_weights(spec.args) and install.release_of(version) >= _RELOADS_DRAFTS_FROM
         return not _has_adapters(spec) and (reloads_draft or not flags.speculates(spec.args))
 
     def __init__(self, config: VllmConfig, environ: Mapping[str, str]) -> None:
-        self.config = config
-        self._environ = environ
+        super().__init__(config, environ)
         self._offline: set[str] = set()
-        self._required = True
         self._last_found: dict[tuple[str | None, tuple[str, ...]], install.Package] = {}
-
-    @classmethod
-    def from_config(cls, config: Config, environ: Mapping[str, str]) -> Self:
-        engine = cls(config.vllm, environ)
-        # A host needs no vLLM if its config has only other engines' models, or simulated GPUs for fake ones.
-        is_used = not config.models or any(spec.rules is cls and not spec.runtime for spec in config.models.values())
-        engine._required = is_used and not config.worker.simulated_gpus
-        return engine
-
-    def reconfigure(self, config: Config) -> None:
-        self.config = config.vllm
-
-    def runtimes(self) -> tuple[str, ...]:
-        return tuple(self.config.runtimes)
 
     async def installed(self) -> bool:
         try:
@@ -117,11 +95,11 @@ class Vllm(VllmCompatible):
             return False
         return True
 
-    async def installations(self) -> list[Installation]:
+    async def installations(self, is_needed: bool) -> list[Installation]:
         named = (self._describe(f"runtime {name}: ", each, True) for name, each in self.config.runtimes.items())
-        return list(chain(*await asyncio.gather(self._describe("", self.config, self._required), *named)))
+        return list(chain(*await asyncio.gather(self._describe("", self.config, is_needed), *named)))
 
-    async def inspect(self, spec: ModelSpec) -> ModelFacts:
+    async def inspect(self, spec: Spec) -> ModelFacts:
         try:
             package = await self._package(self._runtime(spec))
         except EngineFailure:
@@ -129,15 +107,15 @@ class Vllm(VllmCompatible):
             package = install.Package()
         return await self._read(spec, package, None)
 
-    async def fetch(self, spec: ModelSpec, progress: Progress) -> ModelFacts:
+    async def fetch(self, spec: Spec, progress: Progress) -> ModelFacts:
         return await self._read(spec, await self._package(self._runtime(spec)), progress)
 
-    async def download(self, spec: ModelSpec, progress: Progress) -> None:
-        await self._facts(spec, await self._files(spec, progress), install.Package(), progress)
+    async def download(self, spec: Spec, progress: Progress) -> None:
+        await self._facts(spec, await read_files(self.files(spec), self.environ, progress), install.Package(), progress)
 
-    async def _read(self, spec: ModelSpec, package: install.Package, progress: Progress | None) -> ModelFacts:
+    async def _read(self, spec: Spec, package: install.Package, progress: Progress | None) -> ModelFacts:
         try:
-            files = await self._files(spec, progress)
+            files = await read_files(self.files(spec), self.environ, progress)
         except EngineFailure as failure:
             if self._runtime(spec).command and not spec.model_path:
                 # A wrapper may have its own source of models.
@@ -147,40 +125,41 @@ class Vllm(VllmCompatible):
             (self._offline.add if files.offline else self._offline.discard)(spec.source)
         return await self._facts(spec, files, package, progress)
 
-    async def command(self, spec: ModelSpec, allocation: Allocation, port: int) -> Command:
+    async def command(self, spec: Spec, allocation: Allocation, port: int) -> Command:
         program = (await self._package(self._runtime(spec))).program
-        command = vllm_command(program, spec, allocation, port)
+        command = vllm_command(program, spec, allocation, port, self.tensor_parallel_on(spec, len(allocation.gpus)))
         if not (spec.env.get("PATH") or self._runtime(spec).image):
             command.env.update(self._search_path(program[0]))
         if spec.source in self._offline:
             command.default_env["HF_HUB_OFFLINE"] = "1"
         return command
 
-    def gate(self, spec: ModelSpec, facts: ModelFacts, allocation: Allocation, control: Control) -> Gate | None:
+    def gate(self, spec: Spec, facts: ModelFacts, allocation: Allocation, control: Control) -> Gate | None:
         is_safe = allocation.gpus or install.release_of(facts.engine_version) >= _MASKS_ADAPTERS_FROM
         assert isinstance(control, VllmControl)
         return AdapterGate(spec.alias, control) if _has_adapters(spec) and not is_safe else None
 
-    def container(self, spec: ModelSpec) -> Container | None:
-        runtime, environ = self._runtime(spec), {**self._environ, **spec.env}
+    def container(self, spec: Spec) -> Container | None:
+        runtime, environ = self._runtime(spec), {**self.environ, **spec.env}
         if not runtime.image:
             return None
+        source = self.files(spec)
         cache = Path(expand_home(environ.get("XDG_CACHE_HOME") or "~/.cache"))
         kept = {Variable.CACHE_ROOT: cache / "vllm", "FLASHINFER_WORKSPACE_BASE": cache / "flashinfer-containers"}
         return Container(
             image=runtime.image,
             has_program=bool(runtime.command),
             after_entrypoint=_after_entrypoint,
-            reads=(*(expand_home(each) for each in self.sources(spec) if is_absolute(each)), *paths_in(spec.args)),
+            reads=(*(expand_home(each) for each in source.names if is_absolute(each)), *paths_in(spec.args)),
             caches={
-                "HF_HUB_CACHE": value_of(spec.args, Flag.DOWNLOAD_DIR) or str(hub_cache(environ)),
+                "HF_HUB_CACHE": str(source.cache(self.environ)),
                 **{name: expand_home(environ.get(name) or str(folder)) for name, folder in kept.items()},
             },
             # An adapter from the Hub can be added while the engine runs.
-            uses_hub=bool(spec.loras) or not all(map(is_absolute, self.sources(spec))) or _names_repository(spec.args),
+            uses_hub=bool(spec.loras) or not all(map(is_absolute, source.names)) or _names_repository(spec.args),
         )
 
-    async def preload(self, spec: ModelSpec, *, on_gpus: bool) -> Preload | None:
+    async def preload(self, spec: Spec, *, on_gpus: bool) -> Preload | None:
         runtime = self._runtime(spec)
         if not self.config.standby or runtime.image or spec.hosts > 1:
             return None
@@ -202,24 +181,18 @@ class Vllm(VllmCompatible):
 
     def _search_path(self, program: str) -> dict[str, str]:
         """vLLM runs tools, such as ninja, that are installed beside its Python."""
-        search = str(Path(program).parent), self._environ.get("PATH", os.defpath)
+        search = str(Path(program).parent), self.environ.get("PATH", os.defpath)
         return {"PATH": os.pathsep.join(search)} if os.sep in program else {}
 
-    def _runtime(self, spec: ModelSpec) -> Runtime:
-        if spec.runtime is None:
-            return self.config
-        if spec.runtime not in self.config.runtimes:
-            raise EngineFailure(
-                f"This host has no runtime {spec.runtime!r}; add it under [vllm.runtimes].", Retry.NEVER
-            )
-        return self.config.runtimes[spec.runtime]
+    def _runtime(self, spec: Spec) -> Runtime:
+        return runtime_of(spec, self.config, self.config.runtimes)
 
     async def _package(self, runtime: Runtime) -> install.Package:
         """The program is looked up at each use, since vLLM may have been upgraded."""
         if runtime.image:
             return install.Package(install.up_to_the_model(runtime.command))
         try:
-            package = await within(in_own_thread(install.find_package, runtime, self._environ), _FIND_TIMEOUT_S)
+            package = await within(in_own_thread(install.find_package, runtime, self.environ), _FIND_TIMEOUT_S)
         except EngineFailure:
             self._last_found[runtime.python, runtime.command] = install.Package()
             raise
@@ -241,7 +214,7 @@ class Vllm(VllmCompatible):
         if runtime.command:
             return [Installation("vLLM", f"{prefix}run through {program}")]
         version = await in_own_thread(install.version_in, program)
-        missing = await in_own_thread(install.missing_build_tools, program, self._environ)
+        missing = await in_own_thread(install.missing_build_tools, program, self.environ)
         return [
             Installation("vLLM", f"{prefix}{version} in {program}", cuda=package.cuda),
             # On a CPU, --enforce-eager needs no compiler.
@@ -249,7 +222,7 @@ class Vllm(VllmCompatible):
         ]
 
 
-def _has_adapters(spec: ModelSpec) -> bool:
+def _has_adapters(spec: Spec) -> bool:
     return bool(spec.loras) or flags.is_given(spec.args, Flag.ENABLE_LORA)
 
 

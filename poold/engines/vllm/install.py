@@ -9,8 +9,8 @@ from pathlib import Path
 
 from attrs import frozen
 
-from poold.config.schema import Runtime
 from poold.domain.failures import EngineFailure, Retry
+from poold.engines.vllm.config import Runtime
 from poold.engines.vllm.names import Flag, Module
 from poold.util.errors import is_shortage
 

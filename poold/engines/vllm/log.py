@@ -107,7 +107,7 @@ _CACHE_SIZES = Message.CACHE_SETTLED, Message.CACHE_AFTER_WARM_UP, Message.CACHE
 
 def diagnose(log: str) -> EngineFailure | None:
     lines = [line for raw in log.splitlines() if (line := _PREFIX.sub("", raw).strip())]
-    # Source lines in tracebacks, and harmless warnings, contain the same words as real errors.
+    # ModelSource lines in tracebacks, and harmless warnings, contain the same words as real errors.
     messages = [line for line in lines if not re.match(r"(INFO|WARNING|DEBUG)\b|raise |f?[\"']|File ", line)]
     for pattern, meaning, retry, code in _CAUSES:
         if cause := next((line for line in messages if re.search(pattern, line)), None):

@@ -2,7 +2,7 @@
 
 import re
 
-from poold.domain.overflow import Overflow, number_in
+from poold.engines.overflow import Overflow, number_in
 
 _CONTEXT = r"(?:maximum (?:context|model) length(?: is| of)?|max_model_len(?:=max_total_tokens)?)[ =(]+#"
 _PROMPT = r"# (?:input tokens|in the messages)|(?:prompt length|Input length|prompt \(length)[ (]+#"

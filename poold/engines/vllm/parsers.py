@@ -10,7 +10,7 @@ from attrs import evolve
 from poold.domain.checks import did_you_mean
 from poold.domain.failures import WITHOUT, EngineFailure, Retry
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.spec import AUTO, NONE, ModelSpec
+from poold.domain.models.spec import AUTO, NONE, Spec
 from poold.engines.vllm.flags import is_given
 from poold.engines.vllm.install import Package
 from poold.engines.vllm.names import Flag
@@ -118,7 +118,7 @@ _OPENING = re.compile(r"<tool_call>|<\|tool_call_start\|>")
 _CALLS_TOOLS = re.compile(r"tool_call|function_call|\btools\b", re.IGNORECASE)
 
 
-def with_parsers(facts: ModelFacts, spec: ModelSpec, files: ModelFiles, package: Package) -> ModelFacts:
+def with_parsers(facts: ModelFacts, spec: Spec, files: ModelFiles, package: Package) -> ModelFacts:
     model_type = str(table(files.configs, "config.json").get("model_type"))
     found = _format_of(files, model_type)
     thinks = bool(THINKS.search(files.template)) or found.always_thinks
@@ -146,7 +146,7 @@ def with_parsers(facts: ModelFacts, spec: ModelSpec, files: ModelFiles, package:
     )
 
 
-def parser_flags(spec: ModelSpec, facts: ModelFacts, remedies: Mapping[str, str]) -> list[str]:
+def parser_flags(spec: Spec, facts: ModelFacts, remedies: Mapping[str, str]) -> list[str]:
     flags = []
     if tool := _in_use(spec.tool_parser, facts.tool_parser, Flag.TOOL_CALL_PARSER, spec, remedies):
         flags += [Flag.TOOL_CALL_PARSER, tool] + (
@@ -157,13 +157,13 @@ def parser_flags(spec: ModelSpec, facts: ModelFacts, remedies: Mapping[str, str]
     return flags
 
 
-def parses_tools(spec: ModelSpec, facts: ModelFacts, remedies: Mapping[str, str]) -> bool:
+def parses_tools(spec: Spec, facts: ModelFacts, remedies: Mapping[str, str]) -> bool:
     return not facts.needs_tool_parser or is_given(
         [*spec.args, *parser_flags(spec, facts, remedies)], Flag.TOOL_CALL_PARSER, Flag.CONFIG
     )
 
 
-def _in_use(setting: str, chosen: str | None, flag: str, spec: ModelSpec, remedies: Mapping[str, str]) -> str | None:
+def _in_use(setting: str, chosen: str | None, flag: str, spec: Spec, remedies: Mapping[str, str]) -> str | None:
     if is_given(spec.args, flag) or remedies.get(flag) == WITHOUT:
         return None
     return chosen if setting in (AUTO, NONE) else setting
@@ -179,7 +179,7 @@ def _format_of(files: ModelFiles, model_type: str) -> Format:
     return Format("mistral" if files.has_mistral_tokenizer and not files.template else "")
 
 
-def _choose(spec: ModelSpec, field: str, flag: str, suitable: str, installed: Collection[str]) -> str | None:
+def _choose(spec: Spec, field: str, flag: str, suitable: str, installed: Collection[str]) -> str | None:
     """With no `installed` names, as behind a wrapper, any name is taken on trust."""
     setting: str = getattr(spec, field)
     if setting == NONE or is_given(spec.args, flag):

@@ -24,15 +24,15 @@ from poold.domain.checks import did_you_mean, shown
 from poold.domain.errors import Code, PoolError, invalid, no_such
 from poold.domain.quotas import KEY
 from poold.domain.splits import Split
-from poold.domain.wire import messages as m
-from poold.domain.wire.routes import Policy
-from poold.domain.wire.spending import KeyChange
 from poold.manager.api.doubts import Doubts
 from poold.manager.api.spending import Spending
 from poold.manager.cluster.controller import Controller
 from poold.manager.state.definitions import check_not_from_a_file, holder_of, name_clash, put_by_api
 from poold.manager.state.records import AccessRecord
 from poold.manager.state.registry import Change, Registry
+from poold.wire import messages as m
+from poold.wire.routes import Policy
+from poold.wire.spending import KeyChange
 
 # A page holds up the event loop for about a millisecond.
 _USAGE_PAGE_ROWS = 250

@@ -6,12 +6,12 @@ from functools import cached_property
 
 from poold.domain.access import KeySpec
 from poold.domain.checks import did_you_mean
-from poold.domain.models.spec import ModelSpec
 from poold.domain.quotas import Team
 from poold.domain.splits import Split
 from poold.manager.cluster.controller import Controller
 from poold.manager.scheduling.timetable import Timetable
 from poold.manager.state.registry import Registry
+from poold.models.spec import ModelSpec
 
 _MOST_NAMED = 5
 

@@ -7,16 +7,16 @@ from typing import TypeVar
 from attrs import evolve
 
 from poold.domain.errors import PoolError, invalid, no_such
-from poold.domain.models.activity import STOPPING
-from poold.domain.models.instance import InstanceReport
-from poold.domain.wire import messages as m
-from poold.domain.wire import operations as ops
-from poold.domain.wire.fleet import ClearRequest
-from poold.domain.wire.views import OldLogQuery
 from poold.manager.api.models import Models
 from poold.manager.cluster.controller import Controller
 from poold.manager.state.records import ModelRecord
+from poold.models.activity import STOPPING
+from poold.models.instance import InstanceReport
 from poold.store.archive import Archive
+from poold.wire import messages as m
+from poold.wire import operations as ops
+from poold.wire.fleet import ClearRequest
+from poold.wire.views import OldLogQuery
 
 _RequestT = TypeVar("_RequestT", m.ByAlias, m.SleepRequest)
 _ReplyT = TypeVar("_ReplyT")

@@ -11,11 +11,7 @@ from poold.domain.access import CALLER
 from poold.domain.checks import did_you_mean, shown
 from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.events import EventKind
-from poold.domain.models.instance import InstanceReport, Status
-from poold.domain.models.spec import ModelSpec, is_absolute, is_hub_id
-from poold.domain.wire import messages as m
-from poold.domain.wire.fleet import ModelHistory, RollbackRequest
-from poold.domain.wire.views import ChangePlan
+from poold.domain.models.spec import is_absolute, is_hub_id
 from poold.manager.api.doubts import Doubts
 from poold.manager.api.plans import PLAN_SURVEY_S, Plans
 from poold.manager.cluster.controller import Controller
@@ -23,7 +19,12 @@ from poold.manager.scheduling.placement import Survey, place
 from poold.manager.state.definitions import check_not_from_a_file, merge, name_clash
 from poold.manager.state.records import API, ModelRecord, Pin, with_api
 from poold.manager.state.registry import Change, Registry
+from poold.models.instance import InstanceReport, Status
+from poold.models.spec import ModelSpec
 from poold.telemetry.events import EventFeed
+from poold.wire import messages as m
+from poold.wire.fleet import ModelHistory, RollbackRequest
+from poold.wire.views import ChangePlan
 
 # A registration waits this long for the model's size. If the Hub is slower, a model that is too large is accepted, and
 # fails later.

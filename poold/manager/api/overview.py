@@ -2,11 +2,11 @@
 
 import time
 
-from poold.domain.wire import messages as m
-from poold.domain.wire import operations as ops
 from poold.manager.cluster.controller import Controller
 from poold.manager.cluster.polls import Polls
 from poold.util.tasks import Tasks
+from poold.wire import messages as m
+from poold.wire import operations as ops
 
 
 class Overview:

@@ -7,16 +7,17 @@ from attrs import evolve
 
 from poold.domain import codec
 from poold.domain.errors import Code, PoolError
-from poold.domain.models.instance import Assignment, InstanceReport
-from poold.domain.models.spec import LAUNCH_FIELDS, ModelSpec
-from poold.domain.wire import messages as m
-from poold.domain.wire.views import ChangePlan, FieldChange
+from poold.domain.models.spec import LAUNCH_FIELDS
 from poold.manager.api.doubts import Doubts
 from poold.manager.cluster.controller import Controller
 from poold.manager.scheduling.placement import Survey, place
 from poold.manager.scheduling.trials import why_cannot_run
 from poold.manager.state.definitions import name_clash
 from poold.manager.state.registry import Registry
+from poold.models.instance import Assignment, InstanceReport
+from poold.models.spec import ModelSpec
+from poold.wire import messages as m
+from poold.wire.views import ChangePlan, FieldChange
 
 PLAN_SURVEY_S = 15
 
@@ -31,7 +32,7 @@ class Plans:
             spec = spec.with_secrets_of(record.spec)
         survey = await self._controller.surveyor.within(spec, PLAN_SURVEY_S, fresh=True)
         plan = await self._placed(spec, survey)
-        if plan.fits and spec.rules.has_files(spec) and not (survey.facts.weights_bytes or survey.warnings):
+        if plan.fits and spec.files.exists and not (survey.facts.weights_bytes or survey.warnings):
             doubt = f"The files of {spec.source} could not be read, so nothing shows that it exists or fits."
             plan = evolve(plan, warnings=(*plan.warnings, doubt))
         return evolve(plan, taken=self._why_taken(spec))

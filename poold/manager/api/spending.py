@@ -8,9 +8,9 @@ from itertools import takewhile
 from poold.domain.access import UsageRow
 from poold.domain.events import EventKind
 from poold.domain.quotas import Owner, Quota, QuotaState, Tally, first_counted_day, owners_of, today
-from poold.domain.wire.spending import SpendingQuery, SpendingUpdate
 from poold.manager.state.registry import Registry
 from poold.telemetry.events import EventFeed
+from poold.wire.spending import SpendingQuery, SpendingUpdate
 
 _PAGE_ROWS = 1000
 _THRESHOLDS = {0.8: EventKind.BUDGET_LOW, 1.0: EventKind.BUDGET_SPENT}

@@ -4,11 +4,11 @@ import time
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
-from poold.domain.wire.messages import DAEMON_GONE_AFTER_S, Submission, SubmissionReply
 from poold.manager.api.doubts import Doubts
 from poold.manager.cluster.controller import Controller
 from poold.manager.state.definitions import merge
 from poold.manager.state.registry import Change, Registry
+from poold.wire.messages import DAEMON_GONE_AFTER_S, Submission, SubmissionReply
 
 _MOST_WARNINGS = 20
 

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 
 from poold.domain.errors import invalid
 from poold.domain.quotas import TEAM, Team
-from poold.domain.wire import messages as m
-from poold.domain.wire.spending import TeamList, TeamView
 from poold.manager.api.doubts import Doubts
 from poold.manager.api.spending import Spending
 from poold.manager.cluster.controller import Controller
 from poold.manager.state.definitions import check_not_from_a_file, put_by_api
 from poold.manager.state.registry import Change, Registry
+from poold.wire import messages as m
+from poold.wire.spending import TeamList, TeamView
 
 
 class Teams:

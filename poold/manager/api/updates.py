@@ -8,15 +8,15 @@ from typing import Generic, TypeVar
 
 from attrs import evolve
 
-from poold.domain.models.activity import activity_of
-from poold.domain.wire import messages as m
-from poold.domain.wire.views import InstanceSummary, ModelSummary, PoolQuery, PoolUpdate
 from poold.manager.api.models import Models
 from poold.manager.cluster.controller import Controller
 from poold.manager.cluster.polls import Polls
 from poold.manager.state.registry import Registry
+from poold.models.activity import activity_of
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import Tasks
+from poold.wire import messages as m
+from poold.wire.views import InstanceSummary, ModelSummary, PoolQuery, PoolUpdate
 
 T = TypeVar("T")
 

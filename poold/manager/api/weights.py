@@ -9,14 +9,15 @@ from attrs import evolve
 from poold.domain import codec
 from poold.domain.checks import did_you_mean, shown
 from poold.domain.errors import Code, PoolError, invalid, no_such
-from poold.domain.models.spec import ModelSpec
-from poold.domain.wire import operations as ops
-from poold.domain.wire.fleet import HeldWeights, WeightsList, WeightsQuery, WeightsRemoval, WeightsReply, WeightsRequest
-from poold.domain.wire.messages import Nothing
+from poold.domain.models.weights import HeldWeights, WeightsRemoval
 from poold.manager.cluster.controller import Controller
 from poold.manager.scheduling.placement import Site
 from poold.manager.state.registry import Registry
+from poold.models.spec import ModelSpec
 from poold.util.units import gib
+from poold.wire import operations as ops
+from poold.wire.fleet import WeightsList, WeightsQuery, WeightsReply, WeightsRequest
+from poold.wire.messages import Nothing
 
 _RequestT = TypeVar("_RequestT")
 
@@ -85,8 +86,7 @@ class Weights:
     def _needs(self) -> Iterable[tuple[str, str]]:
         """Each Hub id or commit that a model names, with that model."""
         for alias, record in self._registry.models.items():
-            for source in record.spec.rules.sources(record.spec):
-                yield f"{source}@{record.commit}" if record.commit and source == record.spec.hub_id else source, alias
+            yield from ((name, alias) for name in record.spec.files.at(record.commit))
 
     def _sites(self, query: WeightsQuery) -> list[Site]:
         sites = self._controller.fleet.sites

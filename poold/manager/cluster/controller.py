@@ -13,9 +13,6 @@ from poold.config.schema import Config
 from poold.domain.errors import Code, PoolError
 from poold.domain.events import EventKind
 from poold.domain.models.hours import are_open
-from poold.domain.models.instance import InstanceReport, new_instance_id
-from poold.domain.wire.operations import Peer
-from poold.domain.wire.term import Term
 from poold.manager.cluster.fleet import Fleet
 from poold.manager.cluster.orders import Courier
 from poold.manager.cluster.profiles import Profiles
@@ -31,8 +28,11 @@ from poold.manager.scheduling.reconciler import ModelSnapshot, reconcile
 from poold.manager.scheduling.trials import with_findings
 from poold.manager.state.records import ModelRecord
 from poold.manager.state.registry import Registry
+from poold.models.instance import InstanceReport, new_instance_id
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import Tasks, restart_on_error
+from poold.wire.operations import Peer
+from poold.wire.term import Term
 
 log = logging.getLogger(__name__)
 

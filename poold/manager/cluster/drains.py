@@ -8,13 +8,13 @@ from attrs import evolve
 from poold.domain.errors import invalid
 from poold.domain.events import EventKind
 from poold.domain.gpus import GpuSet, label
-from poold.domain.wire import messages as m
-from poold.domain.wire.fleet import DrainRequest, UndrainRequest
 from poold.manager.cluster.controller import Controller
 from poold.manager.scheduling.placement import Site, place
 from poold.manager.state.records import ModelRecord, WorkerRecord
 from poold.manager.state.registry import Change, Registry
 from poold.telemetry.events import EventFeed
+from poold.wire import messages as m
+from poold.wire.fleet import DrainRequest, UndrainRequest
 
 
 class Drains:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable
 
 from attrs import define, evolve, field
 
-from poold.domain.models.host import HostReport
-from poold.domain.models.instance import InstanceReport, Status
 from poold.manager.cluster.timeline import Timeline
 from poold.manager.scheduling.groups import joined
 from poold.manager.scheduling.placement import Site
+from poold.models.host import HostReport
+from poold.models.instance import InstanceReport, Status
 from poold.util.units import MIB
 
 # The use of other programs changes a little with every reading.

@@ -12,10 +12,6 @@ from poold.config.loading import full_url
 from poold.config.schema import WorkerConfig
 from poold.domain.errors import Code, PoolError, invalid, no_such
 from poold.domain.events import EventKind
-from poold.domain.models.host import HostReport
-from poold.domain.wire import messages as m
-from poold.domain.wire import operations as ops
-from poold.domain.wire.operations import Peer
 from poold.manager.cluster.controller import Controller
 from poold.manager.cluster.drains import Drains, lent_in
 from poold.manager.cluster.fleet import Member
@@ -23,9 +19,13 @@ from poold.manager.cluster.polls import note_answer
 from poold.manager.state.definitions import merge
 from poold.manager.state.records import WorkerRecord
 from poold.manager.state.registry import Change, Registry
+from poold.models.host import HostReport
 from poold.telemetry.events import EventFeed
 from poold.util.errors import is_shortage
 from poold.util.tasks import Tasks
+from poold.wire import messages as m
+from poold.wire import operations as ops
+from poold.wire.operations import Peer
 
 # With a new store, placement waits this long for workers to join.
 _GATHER_S = 2.5

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable
 
 from poold.domain.errors import PoolError
 from poold.domain.events import EventKind
-from poold.domain.models.instance import Assignment, InstanceReport
-from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import Orders
-from poold.domain.wire.term import Term
 from poold.manager.cluster.fleet import Fleet
 from poold.manager.scheduling.reconciler import Plan
+from poold.models.instance import Assignment, InstanceReport
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import Tasks
+from poold.wire import operations as ops
+from poold.wire.messages import Orders
+from poold.wire.term import Term
 
 log = logging.getLogger(__name__)
 

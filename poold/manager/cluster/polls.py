@@ -10,13 +10,13 @@ import time
 from collections.abc import Collection
 
 from poold.domain.errors import PoolError
-from poold.domain.models.host import HostReport
-from poold.domain.wire import messages as m
-from poold.domain.wire import operations as ops
 from poold.manager.cluster.controller import Controller
 from poold.manager.cluster.fleet import Member
+from poold.models.host import HostReport
 from poold.util.errors import is_shortage
 from poold.util.tasks import Tasks
+from poold.wire import messages as m
+from poold.wire import operations as ops
 
 _REPLY_TIMEOUT_S = 0.3
 

@@ -3,12 +3,12 @@
 from attrs import evolve
 
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.instance import InstanceReport
 from poold.domain.models.profile import Profile, common
 from poold.manager.cluster.fleet import Fleet
 from poold.manager.cluster.surveyor import Surveyor
 from poold.manager.scheduling.placement import place
 from poold.manager.state.records import ModelRecord
+from poold.models.instance import InstanceReport
 
 
 class Profiles:

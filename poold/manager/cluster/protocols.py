@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from poold.domain.errors import PoolError, invalid
-from poold.domain.wire.messages import DAEMON_GONE_AFTER_S, Submission
-from poold.domain.wire.protocol import PROTOCOL
-from poold.domain.wire.routes import RouteQuery
 from poold.manager.cluster.fleet import Fleet
+from poold.wire.messages import DAEMON_GONE_AFTER_S, Submission
+from poold.wire.protocol import PROTOCOL
+from poold.wire.routes import RouteQuery
 
 _BETWEEN_POLLS_S = 1
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from attrs import evolve, fields_dict
 
 from poold.domain.events import EventKind
-from poold.domain.models.spec import ModelSpec
 from poold.manager.cluster.surveyor import Surveyor
 from poold.manager.scheduling.trials import without_failed_edit
 from poold.manager.state.definitions import holder_of
 from poold.manager.state.records import API, ModelRecord
 from poold.manager.state.registry import Change, Registry
+from poold.models.spec import ModelSpec
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import Tasks
 

@@ -5,12 +5,13 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from poold.domain.errors import Code, PoolError
-from poold.domain.models.instance import InstanceReport, Level, Status
+from poold.domain.models.level import Level
 from poold.domain.models.profile import Profile
-from poold.domain.models.rules import rules_named
-from poold.domain.wire.routes import Policy, Readiness, Route, RouteQuery, RouteUpdate, Target
+from poold.engines.registry import rules_named
 from poold.manager.state.records import ModelRecord
+from poold.models.instance import InstanceReport, Status
 from poold.util.tasks import ChangeSignal
+from poold.wire.routes import Policy, Readiness, Route, RouteQuery, RouteUpdate, Target
 
 _LONGEST_WAIT_S = 30
 _CHANGES_KEPT = 20_000

@@ -9,12 +9,12 @@ from attrs import evolve, frozen
 
 from poold.domain.errors import Code, PoolError
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.spec import ModelSpec
-from poold.domain.wire import operations as ops
-from poold.domain.wire.operations import Peer
 from poold.manager.cluster.fleet import Fleet
 from poold.manager.scheduling.placement import Site, Survey
+from poold.models.spec import ModelSpec
 from poold.util.tasks import Tasks
+from poold.wire import operations as ops
+from poold.wire.operations import Peer
 
 _GOOD_FOR_S = 600
 _FAILURE_GOOD_FOR_S = 10
@@ -34,7 +34,7 @@ def _key_of(spec: ModelSpec) -> str:
 
 
 def _has_files(spec: ModelSpec) -> bool:
-    return spec.rules.has_files(spec) or bool(spec.loras)
+    return spec.files.exists or bool(spec.loras)
 
 
 class Surveyor:

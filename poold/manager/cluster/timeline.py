@@ -8,9 +8,9 @@ from attrs import define, evolve
 
 from poold.domain.events import Event, EventKind
 from poold.domain.gpus import label
-from poold.domain.models import activity as a
-from poold.domain.models.instance import InstanceReport
-from poold.domain.wire.views import Period
+from poold.models import activity as a
+from poold.models.instance import InstanceReport
+from poold.wire.views import Period
 
 _DOWN = (a.SLEEP_1, a.SLEEP_2, a.PAUSED, a.UNLOADED)
 _EXPLAINS: dict[str, tuple[str, ...]] = {

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from attrs import evolve, frozen
 
 from poold.config.schema import ManagerConfig
-from poold.domain.models.instance import InstanceReport
-from poold.domain.models.spec import ModelSpec
+from poold.models.instance import InstanceReport
+from poold.models.spec import ModelSpec
 
 # Scale down only if the remaining replicas would be at most this full, so that the count does not flap.
 _SCALE_DOWN_BELOW = 0.7

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from attrs import evolve
 
-from poold.domain.models.instance import Assignment, GroupMember, InstanceReport, MemberReport, Status
 from poold.manager.scheduling.placement import Offer
+from poold.models.instance import Assignment, GroupMember, InstanceReport, MemberReport, Status
 
 
 def assignments_for(assignment: Assignment, offer: Offer) -> dict[str, Assignment]:

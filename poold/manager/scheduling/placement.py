@@ -12,13 +12,15 @@ from attrs import evolve, field, frozen
 from poold.domain.checks import FieldError
 from poold.domain.errors import Code, PoolError
 from poold.domain.gpus import DeviceKind, label
+from poold.domain.models.allocation import Allocation
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.fitting import DeviceSpace, Fit, Fitter, HostSummary, spaces_of
-from poold.domain.models.host import HostReport
-from poold.domain.models.instance import InstanceReport
-from poold.domain.models.sizing import Allocation, needs_device
-from poold.domain.models.spec import MAX_HOSTS, ModelSpec
-from poold.domain.wire.messages import Verdict
+from poold.domain.models.spec import MAX_HOSTS
+from poold.models.host import HostReport
+from poold.models.instance import InstanceReport
+from poold.models.spec import ModelSpec
+from poold.sizing.fitting import DeviceSpace, Fit, Fitter, HostSummary, spaces_of
+from poold.sizing.sizer import needs_device
+from poold.wire.messages import Verdict
 
 _TOO_FEW = "has room, but too few hosts like it have"
 
@@ -354,7 +356,7 @@ def _rank(site: Site, found: Fit, replicas: int, instances: int) -> Rank:
     report, spec, crowding = site.report, found.spec, found.crowding
     rules = spec.rules
     return Rank(
-        lacks_engine=not rules.is_installed(spec, report.engines),
+        lacks_engine=rules.needs_installing and spec.engine not in report.engines and spec.runtime is None,
         squeeze=found.squeeze.value,
         strands=crowding.strands,
         must_evict=crowding.must_evict,

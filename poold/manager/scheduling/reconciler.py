@@ -10,13 +10,14 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from attrs import define, evolve, field, frozen
 
 from poold.domain.errors import PoolError
-from poold.domain.models.instance import Assignment, InstanceReport, Level, Status
+from poold.domain.models.level import Level
 from poold.manager.scheduling.autoscaler import Scale
 from poold.manager.scheduling.groups import assignments_for, is_whole
 from poold.manager.scheduling.placement import Offer, Site, Survey, most_free, place
 from poold.manager.scheduling.spares import QUIET_HEAT, SpareFinder, heat_at
 from poold.manager.scheduling.trials import why_roll_back
 from poold.manager.state.records import ModelRecord
+from poold.models.instance import Assignment, InstanceReport, Status
 
 COLLISIONS_TO_PART = 3
 _COLLISIONS_FOR_A_SPARE = 2

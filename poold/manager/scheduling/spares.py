@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
-from poold.domain.models.fitting import DeviceSpace
-from poold.domain.models.instance import InstanceReport, Status
-from poold.domain.models.spec import ModelSpec
 from poold.manager.scheduling.placement import Offer, Site
+from poold.models.instance import InstanceReport, Status
+from poold.models.spec import ModelSpec
+from poold.sizing.fitting import DeviceSpace
 
 QUIET_HEAT = 0.01
 # A model's second replica is worth the model's heat, and each further one this share of the one before.

@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Iterable
 from attrs import evolve
 
 from poold.domain.models.hours import are_open, beginnings
-from poold.domain.models.instance import Assignment, InstanceReport
-from poold.domain.models.spec import ModelSpec
 from poold.manager.scheduling.groups import assignments_for
 from poold.manager.scheduling.placement import Site, Survey, place
+from poold.models.instance import Assignment, InstanceReport
+from poold.models.spec import ModelSpec
 
 _MOST_NAMED = 5
 

@@ -11,10 +11,11 @@ from attrs import evolve
 
 from poold.domain import codec
 from poold.domain.errors import PoolError, invalid
-from poold.domain.models.instance import InstanceReport, Status
-from poold.domain.models.spec import LAUNCH_FIELDS, ModelSpec
+from poold.domain.models.spec import LAUNCH_FIELDS
 from poold.manager.scheduling.placement import Site, Survey, never_fits
 from poold.manager.state.records import ModelRecord, needs_new_engine
+from poold.models.instance import InstanceReport, Status
+from poold.models.spec import ModelSpec
 
 _ABSENT: Any = object()
 # Beside a change of the engine, these may be part of it: the new path is on the new host.

@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 from attrs import evolve
 
 from poold.domain.errors import Code, PoolError
-from poold.domain.models.spec import ModelSpec
 from poold.domain.quotas import Team
 from poold.domain.splits import Split
-from poold.domain.wire.messages import Submission
 from poold.manager.state.records import API, ModelRecord, SplitRecord, TeamRecord, with_api
 from poold.manager.state.registry import Change, Registry, Table
+from poold.models.spec import ModelSpec
+from poold.wire.messages import Submission
 
 Definition = ModelSpec | Split
 Sources = tuple[str, ...]

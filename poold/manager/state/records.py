@@ -7,12 +7,12 @@ from attrs import evolve, field, frozen
 
 from poold.domain import codec
 from poold.domain.gpus import GpuSet
-from poold.domain.models.instance import InstanceReport
-from poold.domain.models.spec import ModelSpec
 from poold.domain.quotas import Team
 from poold.domain.splits import Split
-from poold.domain.wire.fleet import SpecVersion
-from poold.domain.wire.messages import API_SOURCE
+from poold.models.instance import InstanceReport
+from poold.models.spec import ModelSpec
+from poold.wire.fleet import SpecVersion
+from poold.wire.messages import API_SOURCE
 
 API = API_SOURCE
 VERSIONS_KEPT = 10
@@ -141,7 +141,7 @@ class ModelRecord:
             # A rollback needs the last version that ran, and the edit that failed.
             del earlier[2 if earlier[0] == self.fallback else 0]
         same_launch = old.launch_hash() == spec.launch_hash()
-        same_files = (old.source, old.rules.revision(old)) == (spec.source, spec.rules.revision(spec))
+        same_files = (old.source, old.files.revision) == (spec.source, spec.files.revision)
         return evolve(
             self,
             defined=spec,

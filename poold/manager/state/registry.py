@@ -13,8 +13,6 @@ from poold.domain import codec
 from poold.domain.access import BATCHES_REMEMBERED, KeyView, UsageBatch, UsageRow
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError, StartupError, invalid, no_such
-from poold.domain.wire.batches import StoredBatch, StoredFile
-from poold.domain.wire.messages import Submission
 from poold.manager.state.records import (
     API,
     AccessRecord,
@@ -26,6 +24,8 @@ from poold.manager.state.records import (
 )
 from poold.store.base import Store
 from poold.util.tasks import Tasks
+from poold.wire.batches import StoredBatch, StoredFile
+from poold.wire.messages import Submission
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

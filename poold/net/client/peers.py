@@ -15,7 +15,6 @@ from poold.domain import codec
 from poold.domain.access import CALLER
 from poold.domain.errors import Code, PoolError, shortage
 from poold.domain.inference import Answer, Call, Sink
-from poold.domain.wire.operations import Operation, ReplyT, RequestT
 from poold.net.client.relay import relay
 from poold.net.client.upstream import CONNECT_TIMEOUT_S, Upstream
 from poold.net.headers import (
@@ -28,6 +27,7 @@ from poold.net.headers import (
     PRIORITY_HEADER,
 )
 from poold.util.errors import is_shortage
+from poold.wire.operations import Operation, ReplyT, RequestT
 
 IN_DOUBT = "The change may have been made."
 """Ends the message of an error that is `in_doubt`."""

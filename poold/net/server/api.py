@@ -16,12 +16,12 @@ from poold.domain.access import CALLER, without_keys
 from poold.domain.checks import did_you_mean, shown
 from poold.domain.errors import CLIENT_LEFT, Code, PoolError, as_pool_error, invalid
 from poold.domain.events import AuditSink
-from poold.domain.wire.operations import Operation, Peer
 from poold.net.headers import CALLER_HEADER
 from poold.net.server.reply import error_headers
 from poold.net.server.requests import discard_body, given_request_id, read_body
 from poold.net.server.route_cache import ROUTE_CACHE, Handler, HandlerFactory, RouteCache
 from poold.util.spreadsheet import csv_heading, csv_lines
+from poold.wire.operations import Operation, Peer
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from aiohttp import web
 from poold.config.schema import Config, Role
 from poold.domain.access import ADMIN, ANONYMOUS, FROM_CONFIG, KEY_PREFIX, KeySpec, KeyView, hash_key
 from poold.domain.errors import Code, PoolError
-from poold.domain.wire.batches import Caller
 from poold.net.server.guard import other_key, presented_key, refuse_foreign_pages
 from poold.router.table import RouteTable
+from poold.wire.batches import Caller
 
 
 class Keyring:

@@ -3,8 +3,8 @@
 from typing import Any
 
 from poold.domain.models.profile import common
-from poold.domain.wire.routes import Readiness, Route
 from poold.router.table import RouteTable
+from poold.wire.routes import Readiness, Route
 
 _STATES = {
     Readiness.AWAKE: "awake",

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
-from poold.domain.wire import operations as ops
-from poold.domain.wire import views as v
-from poold.domain.wire.messages import Nothing
 from poold.router.api.form import model_form
 from poold.router.metrics import RouterMetrics
+from poold.wire import operations as ops
+from poold.wire import views as v
+from poold.wire.messages import Nothing
 
 _AT_ONCE_S = 0.002
 

@@ -4,10 +4,11 @@ from functools import cache
 
 import attrs
 
-from poold.domain.models.rules import engine_names, rules_named
-from poold.domain.models.spec import LAUNCH_FIELDS, ModelSpec
-from poold.domain.wire.views import FormField, ModelForm
+from poold.domain.models.spec import LAUNCH_FIELDS
+from poold.engines.registry import engines_taking
+from poold.models.spec import ModelSpec
 from poold.router.api.schemas import Json, not_null, record_schema
+from poold.wire.views import FormField, ModelForm
 
 # A field without a title here is called by its name.
 _TITLES = {
@@ -44,7 +45,7 @@ def model_form() -> ModelForm:
                 name=each.name,
                 title=_TITLES.get(each.name) or each.name.replace("_", " ").capitalize(),
                 schema=_resolved(schemas[each.name], named),
-                engines=tuple(name for name in engine_names() if rules_named(name).takes(each.name)),
+                engines=engines_taking(each.name),
                 restarts=each.name in LAUNCH_FIELDS,
                 is_secret=not each.repr,
             )

@@ -10,7 +10,6 @@ from aiohttp import web
 from poold.config.schema import RouterConfig
 from poold.domain.endpoints import UPSTREAM, Endpoint
 from poold.domain.errors import as_pool_error
-from poold.domain.wire.routes import Target
 from poold.net.server.reply import OpenReplies, Reply, header_lines
 from poold.net.server.requests import engine_headers, request_id
 from poold.net.server.route_cache import Handler
@@ -25,6 +24,7 @@ from poold.router.dispatch.accounting import Accounting
 from poold.router.dispatch.request import Outcome, ReplyWriter, Request, RequestHead
 from poold.router.pipeline import Pipeline
 from poold.router.table import RouteTable
+from poold.wire.routes import Target
 
 # poold's own and opencode's, then those of Claude Code, Codex in two spellings, and Open WebUI.
 _SESSION_HEADERS = (

@@ -6,7 +6,7 @@ from typing import Any
 from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 
-from poold.domain.wire.views import MarkdownBlock, MarkdownTree
+from poold.wire.views import MarkdownBlock, MarkdownTree
 
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
 _FOLLOWABLE = re.compile(r"https?://|mailto:", re.IGNORECASE)

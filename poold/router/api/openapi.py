@@ -9,11 +9,11 @@ import poold
 from poold.config.schema import Config, Role
 from poold.domain.access import KeySpec
 from poold.domain.endpoints import Endpoint
-from poold.domain.models.spec import ModelSpec
-from poold.domain.wire import operations as ops
-from poold.domain.wire.operations import Operation
+from poold.models.spec import ModelSpec
 from poold.protocols.registry import ENDPOINTS
 from poold.router.api.schemas import Json, not_null, record_schema, schema_of
+from poold.wire import operations as ops
+from poold.wire.operations import Operation
 
 _SECRETS = {"client": "apiKey", "admin": "adminKey", "manager": "clusterToken", "worker": "clusterToken"}
 

@@ -9,8 +9,8 @@ from bisect import bisect_left
 from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate, islice, pairwise, takewhile
 
-from poold.domain.wire.routes import Target
 from poold.protocols.base import Fields
+from poold.wire.routes import Target
 
 _FIRST_MARK = 64
 # Hashing more would hold up the event loop.

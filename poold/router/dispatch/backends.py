@@ -9,10 +9,6 @@ from typing import NamedTuple
 
 from poold.domain.errors import PoolError
 from poold.domain.inference import Answer, Backend, Call, NotDelivered, Sink
-from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import CrashPardon, Nothing, TokenQuery
-from poold.domain.wire.operations import Operation, Peer, ReplyT, RequestT
-from poold.domain.wire.routes import Target
 from poold.net.client.peers import ConnectionRefused, Network, RemoteBackend
 from poold.router.dispatch.balancer import Loads
 from poold.router.dispatch.request import Crash
@@ -20,6 +16,10 @@ from poold.router.table import RouteTable
 from poold.util.cancel_scope import CancelScope
 from poold.util.errors import is_shortage
 from poold.util.tasks import Tasks, restart_on_error
+from poold.wire import operations as ops
+from poold.wire.messages import CrashPardon, Nothing, TokenQuery
+from poold.wire.operations import Operation, Peer, ReplyT, RequestT
+from poold.wire.routes import Target
 
 log = logging.getLogger(__name__)
 

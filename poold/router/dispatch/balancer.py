@@ -6,8 +6,8 @@ from enum import IntEnum
 
 from attrs import define, field
 
-from poold.domain.models.instance import Holdup
-from poold.domain.wire.routes import Readiness, Target
+from poold.models.instance import Holdup
+from poold.wire.routes import Readiness, Target
 
 WITHDRAWALS_AT_MOST = 3
 """How often one request may be moved from a queue to another instance."""

@@ -1,10 +1,10 @@
 """What the router asks of the engine behind a route."""
 
 from poold.domain.inference import Answer
-from poold.domain.models.rules import engine_names, rules_named
-from poold.domain.overflow import Overflow
-from poold.domain.wire.routes import Route
+from poold.engines.overflow import Overflow
+from poold.engines.registry import engine_names, rules_named
 from poold.protocols.base import message_in
+from poold.wire.routes import Route
 
 _LONGEST_REFUSAL = 8192
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 
 from poold.domain.inference import Event, SinkWrapper, Source, Usage
 from poold.domain.quotas import Price
-from poold.domain.wire.routes import Target
 from poold.protocols.base import Continuation
 from poold.protocols.passing import PassingReply
 from poold.router.dispatch.request import Failures, ReplyWriter, Request
+from poold.wire.routes import Target
 
 
 class StageSink(SinkWrapper):

@@ -15,12 +15,12 @@ from poold.domain.endpoints import Endpoint
 from poold.domain.errors import CLIENT_LEFT, PoolError
 from poold.domain.inference import Answer, RequestLine, Sink
 from poold.domain.splits import Split
-from poold.domain.wire.routes import Route, Target
 from poold.protocols.base import ApiProtocol, Continuation
 from poold.protocols.decoding import count_in
 from poold.protocols.registry import protocol_at
 from poold.router.admission.body import Body, Edits
 from poold.util.cancel_scope import CancelScope
+from poold.wire.routes import Route, Target
 
 BATCH_CLIENT = "batch"
 """The `client` of a batch line."""

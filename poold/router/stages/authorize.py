@@ -6,12 +6,12 @@ from poold.domain.access import KeySpec
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError
 from poold.domain.inference import Answer
-from poold.domain.wire.routes import Route
 from poold.router.dispatch.engines import is_remote
 from poold.router.dispatch.progress import StageSink
 from poold.router.dispatch.request import Request
 from poold.router.stages.base import Stage
 from poold.router.table import RouteTable
+from poold.wire.routes import Route
 
 
 class Authorize(Stage):

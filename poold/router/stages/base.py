@@ -8,13 +8,13 @@ from attrs import field, frozen
 
 from poold.config.schema import RouterConfig
 from poold.domain.inference import Answer
-from poold.domain.wire.operations import Peer
 from poold.router.budgets import Budgets
 from poold.router.dispatch.backends import Backends
 from poold.router.dispatch.progress import StageSink
 from poold.router.dispatch.request import Request
 from poold.router.table import RouteTable
 from poold.util.tasks import Tasks
+from poold.wire.operations import Peer
 
 Handler = Callable[[Request, StageSink], Awaitable[Answer]]
 

@@ -10,9 +10,6 @@ from msgspec.structs import replace
 
 from poold.domain.errors import Code, PoolError
 from poold.domain.inference import Answer, NotDelivered, UpstreamFailed
-from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import ByAlias
-from poold.domain.wire.routes import Readiness, Route, Target
 from poold.router.dispatch.affinity import Affinity, marks_of
 from poold.router.dispatch.balancer import WITHDRAWALS_AT_MOST, Wait, in_turn, worth_leaving
 from poold.router.dispatch.progress import StageSink
@@ -21,6 +18,9 @@ from poold.router.stages.authorize import may_reach
 from poold.router.stages.base import Context, Handler, Stage
 from poold.router.stages.resolve import no_such_model
 from poold.util.cancel_scope import CancelScope
+from poold.wire import operations as ops
+from poold.wire.messages import ByAlias
+from poold.wire.routes import Readiness, Route, Target
 
 _RECHECK_S = 0.25
 # The event loop's clock does not move for a shorter wait.

@@ -10,12 +10,12 @@ from poold.domain.checks import did_you_mean, shown
 from poold.domain.errors import Code, PoolError
 from poold.domain.inference import Answer
 from poold.domain.splits import Split
-from poold.domain.wire.routes import Route
 from poold.router.dispatch.progress import StageSink
 from poold.router.dispatch.request import Request
 from poold.router.stages.authorize import names_for
 from poold.router.stages.base import Stage
 from poold.router.table import RouteTable
+from poold.wire.routes import Route
 
 
 class Resolve(Stage):

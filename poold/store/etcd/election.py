@@ -2,11 +2,11 @@
 
 from attrs import frozen
 
-from poold.domain.wire.term import Term
 from poold.store.etcd.client import EtcdClient, decode, revision_of
 from poold.store.etcd.layout import Identity, Layout, created_at, found_by, get, put, unchanged_since
 from poold.store.etcd.lease import EtcdLease
 from poold.store.etcd.tenure import REREAD_S, Tenure
+from poold.wire.term import Term
 
 
 @frozen

@@ -8,12 +8,12 @@ from contextlib import suppress
 from ssl import SSLContext
 
 from poold.domain.errors import PoolError, StartupError
-from poold.domain.wire.term import Term
 from poold.store.errors import not_leading
 from poold.store.etcd.client import EtcdClient, EtcdError, EtcdRefusal
 from poold.store.etcd.election import Election
 from poold.store.etcd.layout import Identity, Layout
 from poold.store.etcd.tenure import Tenure
+from poold.wire.term import Term
 
 log = logging.getLogger(__name__)
 

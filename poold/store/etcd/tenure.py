@@ -7,7 +7,6 @@ import uuid
 from collections.abc import Collection, Iterator, Mapping
 
 from poold.domain.errors import PoolError
-from poold.domain.wire.term import Term
 from poold.store.errors import not_leading, unavailable
 from poold.store.etcd.client import (
     OUT_OF_RANGE,
@@ -23,6 +22,7 @@ from poold.store.etcd.client import (
 )
 from poold.store.etcd.layout import Layout, created_at, delete, first, found_by, get, put, unchanged_since
 from poold.store.etcd.lease import EtcdLease
+from poold.wire.term import Term
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from poold.domain.errors import PoolError, StartupError
-from poold.domain.wire.term import Term
 from poold.store.errors import not_leading, unavailable
 from poold.store.reserve import DiskReserve
 from poold.store.sqlite.file import SqliteFile
+from poold.wire.term import Term
 
 T = TypeVar("T")
 

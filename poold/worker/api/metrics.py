@@ -10,7 +10,8 @@ from attrs import define, field
 from poold.domain.errors import Code, PoolError
 from poold.domain.events import Event, EventKind
 from poold.domain.gpus import HOST_RAM
-from poold.domain.models.instance import InstanceReport, Level, Status
+from poold.domain.models.level import Level
+from poold.models.instance import InstanceReport, Status
 from poold.telemetry.metrics import Family, Histogram, Labels, counter, gauge, histogram, merge
 from poold.util.tasks import within
 from poold.worker.instance.instance import Instance

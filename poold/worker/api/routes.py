@@ -12,8 +12,6 @@ from poold.domain.endpoints import UPSTREAM, Endpoint
 from poold.domain.errors import Code, PoolError, as_pool_error, invalid
 from poold.domain.events import AuditSink
 from poold.domain.inference import Backend, Call, RequestLine, Source
-from poold.domain.wire import operations as ops
-from poold.domain.wire.operations import Peer
 from poold.net.headers import (
     BACKGROUND_HEADER,
     KEY_HEADER,
@@ -29,6 +27,8 @@ from poold.net.server.reply import OpenReplies, Reply
 from poold.net.server.requests import engine_headers, given_request_id, request_id
 from poold.net.server.route_cache import Handler
 from poold.protocols.registry import ENDPOINTS, protocol_at
+from poold.wire import operations as ops
+from poold.wire.operations import Peer
 from poold.worker.api.service import WorkerService
 from poold.worker.worker import Worker
 

@@ -7,13 +7,14 @@ from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.failures import EngineFailure, Retry
 from poold.domain.gpus import label
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.host import HostReport
-from poold.domain.models.instance import InstanceReport
-from poold.domain.models.spec import ModelSpec
-from poold.domain.wire import messages as m
-from poold.domain.wire import operations as ops
-from poold.domain.wire.fleet import ClearRequest, NewestCommit, WeightsList, WeightsRemoval
-from poold.domain.wire.views import OldLogQuery
+from poold.domain.models.weights import WeightsRemoval
+from poold.models.host import HostReport
+from poold.models.instance import InstanceReport
+from poold.models.spec import ModelSpec
+from poold.wire import messages as m
+from poold.wire import operations as ops
+from poold.wire.fleet import ClearRequest, NewestCommit, WeightsList
+from poold.wire.views import OldLogQuery
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.logs import EngineLog
 from poold.worker.views import why_not_reached

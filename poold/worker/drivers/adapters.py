@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from poold.config.loading import expand_home
 from poold.domain.errors import Code, PoolError
 from poold.domain.inference import Call, NotDelivered
 from poold.domain.models.spec import is_absolute
 from poold.engines.client import model_in
 from poold.engines.control import AdapterControl
 from poold.launchers.base import RunningEngine
+from poold.util.home import expand_home
 from poold.util.tasks import ChangeSignal, within
 from poold.worker.instance.record import InstanceRecord
 

@@ -7,15 +7,15 @@ from pathlib import Path
 import aiohttp
 from attrs import field, frozen
 
+from poold.config.catalog import Catalog
 from poold.config.schema import Config
 from poold.devices.monitor import DeviceMonitor
-from poold.domain.models.instance import Assignment
-from poold.domain.models.sizing import Allocation
-from poold.domain.models.spec import ModelSpec
-from poold.engines.catalog import Catalog
+from poold.domain.models.allocation import Allocation
 from poold.engines.control import Control
 from poold.launchers.ports import Ports
 from poold.launchers.standbys import Standbys
+from poold.models.instance import Assignment
+from poold.models.spec import ModelSpec
 from poold.net.address import Address
 from poold.store.files import StateFiles
 from poold.telemetry.events import EventFeed

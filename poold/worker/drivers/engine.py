@@ -14,19 +14,20 @@ from poold.domain.errors import PoolError, invalid
 from poold.domain.failures import EngineFailure, Retry
 from poold.domain.inference import Answer, Call, NotDelivered, Sink
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.instance import Assignment, Level
-from poold.engines.base import Progress
+from poold.domain.models.level import Level
 from poold.engines.client import ErrorStatus
 from poold.engines.control import AdapterControl, Control, Gate, PauseControl, Probe, SleepControl
 from poold.launchers.base import RunningEngine
 from poold.launchers.sockets import remove_socket
 from poold.launchers.standby import Standby
+from poold.models.instance import Assignment
 from poold.net.address import Address
 from poold.net.client.relay import relay
 from poold.net.client.upstream import Upstream
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
 from poold.weights.arrival import has_local_files
+from poold.weights.source import Progress
 from poold.worker.drivers.adapters import AdapterSwitch
 from poold.worker.drivers.context import DriverContext
 from poold.worker.drivers.diagnosis import Diagnosis
@@ -136,10 +137,9 @@ class EngineDriver:
         return evolve(sized, allocation=evolve(allocation, cache_bytes=None) if record.failures.last else allocation)
 
     async def files_appeared(self) -> None:
-        models = self._engine.local_models(self._record.assignment.spec)
         while True:
             await asyncio.sleep(_PATH_CHECK_EVERY_S)
-            if await in_own_thread(lambda: all(map(has_local_files, models))):
+            if await in_own_thread(has_local_files, self._record.assignment.spec.files):
                 return
 
     async def launch(self, spawned: Spawned, is_waited_for: Callable[[], bool]) -> Started:

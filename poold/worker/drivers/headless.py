@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from poold.domain.models.instance import Level
+from poold.domain.models.level import Level
 from poold.engines.control import Probe
 from poold.worker.drivers.engine import EngineDriver
 from poold.worker.instance.driver import Slept, Spawned, Started

@@ -7,8 +7,8 @@ from attrs import evolve
 from poold.domain.errors import PoolError
 from poold.domain.events import EventKind
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.sizing import Sizer, Squeeze
 from poold.engines.base import MemoryUse
+from poold.sizing.sizer import Sizer, Squeeze
 from poold.worker.drivers.context import DriverContext
 from poold.worker.instance.record import InstanceRecord
 from poold.worker.measurements import measure

@@ -13,21 +13,22 @@ import psutil
 from attrs import evolve
 from yarl import URL
 
+from poold.config.catalog import Catalog
 from poold.devices import nvidia
 from poold.domain.failures import EngineFailure, NoStandby
 from poold.domain.gpus import DeviceKind
-from poold.domain.models.instance import Assignment, GroupMember
-from poold.engines.base import Command, Container, Engine, Preload, Progress, Rendezvous
-from poold.engines.catalog import Catalog
+from poold.engines.base import Command, Container, Engine, Preload, Rendezvous
 from poold.launchers.base import RunningEngine
 from poold.launchers.container import ContainerLauncher, ContainerRuntime
 from poold.launchers.programs import run_program
 from poold.launchers.registry import LAUNCHERS
 from poold.launchers.sockets import new_socket_path
 from poold.launchers.standby import Standby
+from poold.models.instance import Assignment, GroupMember
 from poold.net.address import LOOPBACK, Address
 from poold.util.errors import is_disk_full, is_shortage
 from poold.util.threads import in_own_thread
+from poold.weights.source import Progress
 from poold.worker.drivers.context import DriverContext
 from poold.worker.instance.driver import NotRecorded
 from poold.worker.instance.logs import EngineLog
@@ -89,7 +90,8 @@ class Spawner:
         spec, allocation = record.assignment.pinned_spec, record.assignment.allocation
         port = 0 if on_socket else context.ports.take(record.assignment.id, allocation.gpus)
         command = await self._engine.command(spec, allocation, port)
-        flags = await self._engine.flags_for(record.assignment, record.failures.remedies, _seed_for(record))
+        given, seed = record.assignment, _seed_for(record)
+        flags = await self._engine.flags_for(given.spec, given.facts, given.allocation, record.failures.remedies, seed)
         command = self._engine.corrected_command(
             evolve(command, argv=(*command.argv, *flags)), record.failures.remedies
         )

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from poold.config.schema import Config
-from poold.domain.models.instance import Level
+from poold.domain.models.level import Level
 from poold.util.tasks import ChangeSignal
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.lifecycle import Phase

@@ -10,9 +10,9 @@ from attrs import evolve
 from poold.config.schema import Config
 from poold.domain.errors import PoolError
 from poold.domain.failures import EngineFailure, Retry
-from poold.domain.models.instance import Level
-from poold.domain.wire.groups import MemberOrder, MemberState, Stage
+from poold.domain.models.level import Level
 from poold.util.tasks import Tasks, restart_on_error, within
+from poold.wire.groups import MemberOrder, MemberState, Stage
 from poold.worker.group.base import EXCHANGE_EVERY_S, RISING, GroupSpan
 from poold.worker.instance.driver import MemberLeft
 from poold.worker.instance.instance import Instance

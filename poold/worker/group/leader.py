@@ -13,10 +13,10 @@ from attrs import evolve
 from poold.config.schema import Config
 from poold.domain.errors import Code, PoolError
 from poold.domain.failures import EngineFailure, Retry
-from poold.domain.models.instance import Level
-from poold.domain.wire import operations as ops
-from poold.domain.wire.groups import MemberOrder, MemberState, Stage
+from poold.domain.models.level import Level
 from poold.util.tasks import first_of, restart_on_error
+from poold.wire import operations as ops
+from poold.wire.groups import MemberOrder, MemberState, Stage
 from poold.worker.group.base import RISING, GroupSpan
 from poold.worker.instance.driver import MemberLeft
 from poold.worker.instance.instance import Instance

@@ -8,11 +8,12 @@ from attrs import frozen
 from poold.domain.errors import Code
 from poold.domain.failures import EngineFailure
 from poold.domain.inference import Answer, Call, Sink
-from poold.domain.models.instance import Assignment, Level
-from poold.engines.base import Progress
+from poold.domain.models.level import Level
 from poold.engines.control import Probe
 from poold.launchers.base import Handle
+from poold.models.instance import Assignment
 from poold.net.address import Address
+from poold.weights.source import Progress
 
 
 class EngineExited(EngineFailure):

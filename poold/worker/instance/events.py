@@ -2,7 +2,7 @@
 
 from poold.domain.events import EventKind
 from poold.domain.gpus import label
-from poold.domain.models.instance import Level
+from poold.domain.models.level import Level
 from poold.telemetry.events import EventFeed
 from poold.worker.instance.record import InstanceRecord
 from poold.worker.scheduling.decision import Step

@@ -8,9 +8,10 @@ from contextlib import suppress
 from attrs import evolve
 
 from poold.domain.errors import Code, PoolError, invalid
-from poold.domain.models.instance import Assignment, Level
-from poold.domain.models.spec import ModelSpec
+from poold.domain.models.level import Level
 from poold.launchers.base import Handle
+from poold.models.instance import Assignment
+from poold.models.spec import ModelSpec
 from poold.util.tasks import ChangeSignal, within
 from poold.worker.instance import sleep
 from poold.worker.instance.context import InstanceContext

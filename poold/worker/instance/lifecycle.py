@@ -12,7 +12,7 @@ The rules:
 from enum import Enum, StrEnum, auto
 from typing import NamedTuple
 
-from poold.domain.models.instance import Level
+from poold.domain.models.level import Level
 
 
 class Phase(StrEnum):

@@ -6,10 +6,11 @@ from attrs import define, evolve, field, frozen
 
 from poold.domain.errors import Code
 from poold.domain.failures import WITHOUT, Retry
-from poold.domain.models.instance import Assignment, Level
+from poold.domain.models.level import Level
 from poold.domain.models.profile import Profile
 from poold.engines.control import Probe
 from poold.launchers.base import Handle
+from poold.models.instance import Assignment
 from poold.net.address import LOOPBACK, Address
 from poold.worker.instance.lifecycle import Phase
 

@@ -9,11 +9,11 @@ from typing import Any
 from attrs import AttrsInstance, define, evolve, fields_dict, frozen
 
 from poold.domain import codec
-from poold.domain.wire.messages import ByAlias
 from poold.engines.registry import FORMAT_1_CONTEXT_REMEDY
 from poold.launchers.registry import can_adopt
 from poold.store.files import DamagedFile, StateFiles
 from poold.util.warn_once import WarnOnce
+from poold.wire.messages import ByAlias
 from poold.worker.instance.lifecycle import Phase
 from poold.worker.instance.record import AdapterRecord, EngineRecord, FailureRecord, InstanceRecord, SleepRecord
 

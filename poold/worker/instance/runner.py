@@ -9,7 +9,7 @@ from attrs import evolve
 
 from poold.domain.events import EventKind
 from poold.domain.failures import EngineFailure, Retry
-from poold.domain.models.instance import Level
+from poold.domain.models.level import Level
 from poold.engines.client import ErrorStatus
 from poold.launchers.base import CannotStop, Handle
 from poold.net.address import Address

@@ -3,7 +3,7 @@
 from attrs import evolve
 
 from poold.domain.failures import EngineFailure
-from poold.domain.models.instance import Level
+from poold.domain.models.level import Level
 from poold.worker.instance.driver import ReloadFailed, Slept, WrongAnswer
 from poold.worker.instance.record import InstanceRecord, SleepRecord
 

@@ -3,7 +3,7 @@
 from contextlib import AbstractAsyncContextManager, nullcontext
 
 from poold.domain.failures import EngineFailure
-from poold.domain.models.instance import Level
+from poold.domain.models.level import Level
 from poold.worker.scheduling.ledger import Occupant
 
 

@@ -4,7 +4,7 @@ import math
 
 from attrs import define, field, frozen
 
-from poold.domain.models.instance import Level
+from poold.domain.models.level import Level
 
 
 @frozen

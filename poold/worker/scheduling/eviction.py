@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from attrs import frozen
 
-from poold.domain.models.instance import Level
+from poold.domain.models.level import Level
 from poold.worker.scheduling.ledger import Bytes, Ledger, Occupant
 
 

@@ -1,6 +1,6 @@
 """The idle ladder: the longer an instance goes unused, the deeper it sleeps."""
 
-from poold.domain.models.instance import Level
+from poold.domain.models.level import Level
 from poold.worker.scheduling.ledger import Ledger, Occupant
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from attrs import define, evolve, field, frozen
 
 from poold.domain.gpus import HOST_RAM
-from poold.domain.models.instance import Holdup, Level
+from poold.domain.models.level import Level
+from poold.models.instance import Holdup
 
 Bytes = Mapping[int, int]
 """By device."""

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from attrs import evolve
 
 from poold.domain.gpus import label
-from poold.domain.models.instance import Level
+from poold.domain.models.level import Level
 from poold.worker.scheduling import ladder
 from poold.worker.scheduling.decision import Decision, Step
 from poold.worker.scheduling.eviction import Eviction, choose_victims, gives_way, held_until, outranks

@@ -2,7 +2,7 @@
 
 import math
 
-from poold.domain.models.instance import Level
+from poold.domain.models.level import Level
 from poold.worker.scheduling.decision import Decision
 from poold.worker.scheduling.eviction import Eviction, outranks, protected_until
 from poold.worker.scheduling.ledger import Occupant

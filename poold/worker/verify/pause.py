@@ -9,7 +9,7 @@ from attrs import frozen
 from poold.domain.endpoints import COMPLETIONS
 from poold.domain.errors import Code, PoolError
 from poold.domain.inference import Call, Event, Sink
-from poold.domain.wire.verification import CheckResult
+from poold.wire.verification import CheckResult
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.lifecycle import Phase
 from poold.worker.supervisor import Supervisor

@@ -10,12 +10,12 @@ from poold.devices.simulated import simulated_use
 from poold.domain.endpoints import COMPLETIONS
 from poold.domain.errors import PoolError
 from poold.domain.gpus import DeviceKind
-from poold.domain.models.instance import Level
-from poold.domain.models.sizing import ASSUMED_RESIDUE
-from poold.domain.wire.verification import Check, CheckResult, Figure, VerifyReport
+from poold.domain.models.level import Level
 from poold.launchers.standby import Standby
+from poold.sizing.sizer import ASSUMED_RESIDUE
 from poold.util.tasks import within
 from poold.util.units import GIB, gib
+from poold.wire.verification import Check, CheckResult, Figure, VerifyReport
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.lifecycle import Phase
 from poold.worker.verify.pause import try_pause

@@ -9,14 +9,14 @@ from attrs import evolve
 from poold.domain import codec
 from poold.domain.checks import did_you_mean, shown
 from poold.domain.errors import Code, PoolError, invalid
+from poold.domain.models.allocation import Allocation
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.fitting import emptied, fit, spaces_of
-from poold.domain.models.instance import Assignment, new_instance_id
 from poold.domain.models.parts import SleepOverrides
-from poold.domain.models.sizing import Allocation
-from poold.domain.models.spec import ModelSpec
-from poold.domain.wire.verification import VerifyReport, VerifyRequest
+from poold.models.instance import Assignment, new_instance_id
+from poold.models.spec import ModelSpec
+from poold.sizing.fitting import emptied, fit, spaces_of
 from poold.util.tasks import within
+from poold.wire.verification import VerifyReport, VerifyRequest
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.lifecycle import Phase
 from poold.worker.verify.steps import Steps

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from poold.domain import codec
 from poold.domain.errors import PoolError
 from poold.domain.models.hours import are_open, minutes_in
-from poold.domain.models.spec import ModelSpec
+from poold.models.spec import ModelSpec
 
 
 def at(text, zone="UTC"):

@@ -2,7 +2,7 @@ import pytest
 
 from poold.domain import codec
 from poold.domain.errors import PoolError
-from poold.domain.models.spec import ModelSpec
+from poold.models.spec import ModelSpec
 
 
 def typed(*args):

@@ -10,7 +10,7 @@ import trustme
 from poold.config.schema import ClusterConfig, Config, NodeConfig, Role, RouterConfig
 from poold.daemon.topology import check_closed
 from poold.domain.errors import StartupError
-from poold.domain.wire import operations as ops
+from poold.wire import operations as ops
 from tests.support.cluster import workers_when
 from tests.support.pool import Nodes
 from tests.support.waiting import until

@@ -17,7 +17,7 @@ from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance
 
-from poold.domain.wire import operations as ops
+from poold.wire import operations as ops
 
 ROLES = {"admin": "router", "client": "router", "manager": "manager", "worker": "worker"}
 EXAMPLES = 8

@@ -4,7 +4,7 @@ import sys
 
 from attrs import evolve
 
-from poold.domain.models.instance import Level
+from poold.domain.models.level import Level
 from poold.worker.scheduling.ledger import Ledger, Occupant
 from poold.worker.scheduling.planner import decide
 from tests.support.inprocess import running_here

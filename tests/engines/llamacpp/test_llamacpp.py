@@ -2,16 +2,17 @@ import os
 
 import pytest
 
-from poold.config.schema import LlamaCppConfig
 from poold.domain import codec
 from poold.domain.errors import Code, PoolError
 from poold.domain.failures import Retry
 from poold.domain.gpus import Device, DeviceKind, even_split
-from poold.domain.models.fitting import DeviceSpace, fit
-from poold.domain.models.sizing import Allocation, ModelFacts
-from poold.domain.models.spec import ModelSpec
+from poold.domain.models.allocation import Allocation
 from poold.engines.flags import value_of
+from poold.engines.llamacpp.config import LlamaCppConfig
 from poold.engines.llamacpp.engine import LlamaCpp
+from poold.models.spec import ModelSpec
+from poold.sizing.fitting import DeviceSpace, fit
+from poold.sizing.sizer import ModelFacts
 from poold.util.units import GIB
 from tests.support.stand_ins.tiny_gguf import KV_BYTES_PER_TOKEN, write_model
 

@@ -8,7 +8,7 @@ from poold.engines.vllm.install import Package
 from poold.engines.vllm.log import diagnose
 from poold.engines.vllm.parsers import parser_flags, with_parsers
 from poold.weights.files import ModelFiles
-from tests.domain.models.test_fitting import spec_of
+from tests.sizing.test_fitting import spec_of
 
 QWEN_3 = '<think></think><tool_call>{"name": ..., "arguments": ...}</tool_call>'
 PAIRS = "<think><tool_call>name<arg_key>{{ arguments | tojson }}<arg_value>"

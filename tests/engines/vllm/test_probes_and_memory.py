@@ -3,11 +3,12 @@
 import pytest
 
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.instance import Assignment, Level
-from poold.domain.models.spec import ModelSpec
+from poold.domain.models.level import Level
 from poold.engines.control import Probe
 from poold.engines.vllm.control import _near_ties
 from poold.engines.vllm.log import memory_use
+from poold.models.instance import Assignment
+from poold.models.spec import ModelSpec
 from poold.util.units import GIB
 from poold.worker.instance.driver import Slept
 from poold.worker.instance.health import answers_as_before

@@ -1,5 +1,6 @@
 """Plans for real models, from their published configs."""
 
+import asyncio
 import json
 
 import pytest
@@ -8,15 +9,15 @@ from attrs import evolve
 from poold.domain import codec
 from poold.domain.errors import PoolError
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.instance import Assignment
-from poold.domain.models.spec import ModelSpec
 from poold.engines.flags import value_of
 from poold.engines.llamacpp.facts import facts_of as gguf_facts
-from poold.engines.vllm.command import default_flags
+from poold.engines.vllm.config import VllmConfig
+from poold.engines.vllm.engine import Vllm
 from poold.engines.vllm.sizing.facts import facts_of
+from poold.models.spec import ModelSpec
 from poold.util.units import GIB
 from poold.weights.files import ModelFiles
-from tests.domain.models.test_fitting import KIB, LLAMA_8B, LLAMA_70B, allocate, facts, spec_of
+from tests.sizing.test_fitting import KIB, LLAMA_8B, LLAMA_70B, allocate, facts, spec_of
 from tests.support.stand_ins import model_folders as known
 from tests.support.stand_ins.model_folders import PUBLISHED, published
 
@@ -143,8 +144,8 @@ def test_a_draft_model_and_adapter_slots_are_counted():
 def sequences_for(model, **fields):
     """What poold gives as --max-num-seqs."""
     spec = spec_of(**fields)
-    assignment = Assignment(id="1", spec=spec, facts=model, allocation=allocate(model, [H100], **fields))
-    return value_of(default_flags(spec.args, assignment, 0), "--max-num-seqs")
+    flags = Vllm(VllmConfig(), {}).flags_for(spec, model, allocate(model, [H100], **fields), {}, 0)
+    return value_of(asyncio.run(flags), "--max-num-seqs")
 
 
 def test_a_hybrid_model_is_told_how_many_requests_its_cache_holds():

@@ -6,10 +6,10 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from poold.domain.wire import operations as ops
-from poold.domain.wire.routes import Readiness, Route, Target
 from poold.manager.cluster.routing import RouteFeed
 from poold.router.table import RouteFollower, RouteTable
+from poold.wire import operations as ops
+from poold.wire.routes import Readiness, Route, Target
 
 
 def route(alias, *workers):

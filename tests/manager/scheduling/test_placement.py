@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from poold.domain.errors import Code
 from poold.domain.gpus import HOST_RAM, Device, DeviceKind
-from poold.domain.models.instance import Level
-from poold.domain.models.sizing import ModelFacts
+from poold.domain.models.level import Level
 from poold.manager.scheduling.placement import Survey, never_fits, place
+from poold.sizing.sizer import ModelFacts
 from poold.util.units import GIB
 from tests.support.tabletop import Tabletop, spec, specs, tabletops
 

@@ -2,9 +2,10 @@ from attrs import evolve
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from poold.domain.models.instance import Level, Status
+from poold.domain.models.level import Level
 from poold.manager.scheduling.placement import Survey, place
 from poold.manager.scheduling.reconciler import Plan
+from poold.models.instance import Status
 from tests.support.tabletop import Tabletop, gpu_sizes, spec, specs, tabletops
 
 

@@ -4,10 +4,10 @@ import pytest
 from attrs import evolve
 
 from poold.domain import codec
-from poold.domain.models.instance import Status
-from poold.domain.models.spec import ModelSpec
 from poold.manager.scheduling.trials import without_failed_edit
 from poold.manager.state.records import API, VERSIONS_KEPT, ModelRecord
+from poold.models.instance import Status
+from poold.models.spec import ModelSpec
 from tests.support.tabletop import Tabletop, spec
 
 GOOD = {"alias": "m", "model_name": "org/m", "fallbacks": ["other"], "defaults": {"top_k": 1}}

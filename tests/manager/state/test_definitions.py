@@ -2,12 +2,12 @@
 
 import pytest
 
-from poold.domain.models.spec import ModelSpec
 from poold.domain.splits import Split
-from poold.domain.wire.messages import Submission
 from poold.manager.state.definitions import merge
 from poold.manager.state.records import API, ModelRecord
 from poold.manager.state.registry import Registry
+from poold.models.spec import ModelSpec
+from poold.wire.messages import Submission
 
 
 def model(alias, *adapters):

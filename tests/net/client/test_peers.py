@@ -4,10 +4,10 @@ import pytest
 from aiohttp import web
 
 from poold.domain.errors import Code, PoolError
-from poold.domain.wire import operations as ops
-from poold.domain.wire.messages import ByAlias
 from poold.net.client.peers import IN_DOUBT, Network
 from poold.net.server.api import error_reply, json_reply
+from poold.wire import operations as ops
+from poold.wire.messages import ByAlias
 from tests.support.waiting import free_port
 
 

@@ -5,10 +5,10 @@ import random
 from collections import Counter
 
 from poold.domain.endpoints import CHAT
-from poold.domain.wire.routes import Readiness, Target
 from poold.router.admission.body import JsonBody
 from poold.router.dispatch import affinity
 from poold.router.dispatch.affinity import Affinity, marks_of
+from poold.wire.routes import Readiness, Target
 
 TARGETS = [Target(id=name, worker_id="w", readiness=Readiness.AWAKE, capacity=256) for name in "abcd"]
 

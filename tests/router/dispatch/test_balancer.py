@@ -3,9 +3,9 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from poold.domain.models.instance import Holdup
-from poold.domain.wire.routes import Readiness, Target
+from poold.models.instance import Holdup
 from poold.router.dispatch.balancer import Loads, Wait, in_turn, soonest, wait_at, worth_leaving
+from poold.wire.routes import Readiness, Target
 
 
 def target(name, readiness=Readiness.AWAKE, capacity=4, **fields):

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from poold.domain.inference import Answer
-from poold.domain.wire.routes import Route
 from poold.router.dispatch.engines import overflow_in
+from poold.wire.routes import Route
 
 IS = "This model's maximum context length is 8192 tokens. However, "
 SGLANG = "Requested token count exceeds the model's maximum context length of 8192 tokens. You requested "

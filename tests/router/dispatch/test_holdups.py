@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
-from poold.domain.models.instance import Holdup
-from poold.domain.wire.routes import Readiness, Target
+from poold.models.instance import Holdup
 from poold.router.dispatch.balancer import Loads, in_turn, worth_leaving
+from poold.wire.routes import Readiness, Target
 
 
 def target(name, readiness=Readiness.ASLEEP, **fields):

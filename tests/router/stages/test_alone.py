@@ -8,7 +8,6 @@ from poold.config.schema import RouterConfig
 from poold.domain.endpoints import CHAT
 from poold.domain.errors import PoolError
 from poold.domain.inference import Answer, Event
-from poold.domain.wire.routes import Route
 from poold.protocols import sse
 from poold.router.admission.body import JsonBody
 from poold.router.dispatch.progress import Progress
@@ -18,6 +17,7 @@ from poold.router.stages.deadline import Deadline
 from poold.router.stages.resume import Transcribe
 from poold.router.stages.rewrite import Rewrite
 from poold.router.table import RouteTable
+from poold.wire.routes import Route
 from tests.support.virtual_pool import ANYONE, body_of
 
 

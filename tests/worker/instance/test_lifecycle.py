@@ -2,7 +2,8 @@ import asyncio
 from contextlib import closing
 from pathlib import Path
 
-from poold.domain.models.instance import Level, Status
+from poold.domain.models.level import Level
+from poold.models.instance import Status
 from poold.worker.instance.lifecycle import TRANSITIONS, Inputs, Phase, Trigger, diagram, pending_trigger
 from poold.worker.views import status_of
 from tests.support.virtual import START_S, VirtualHost

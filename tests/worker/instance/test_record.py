@@ -4,9 +4,9 @@ import pytest
 from attrs import evolve
 
 from poold.domain import codec
-from poold.domain.models.instance import Assignment
-from poold.domain.models.sizing import Allocation
-from poold.domain.models.spec import ModelSpec
+from poold.domain.models.allocation import Allocation
+from poold.models.instance import Assignment
+from poold.models.spec import ModelSpec
 from poold.store.files import StateFiles
 from poold.worker.instance.record import InstanceRecord
 from poold.worker.instance.record_file import RecordFile, read_records

@@ -2,7 +2,8 @@
 
 import pytest
 
-from poold.domain.models.instance import Holdup, Level
+from poold.domain.models.level import Level
+from poold.models.instance import Holdup
 from poold.worker.scheduling.ledger import Ledger, Occupant
 
 ASLEEP = {"level": Level.SLEEP_1, "can_rise": True}

@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 
 from poold.domain.errors import Code
-from poold.domain.models.instance import Level
+from poold.domain.models.level import Level
 from poold.domain.models.spec import SleepOverrides
 from poold.util.units import GIB
 from tests.support.virtual import SLEEP_S, START_S, WAKE_S, VirtualHost

@@ -7,7 +7,7 @@ import pytest
 from attrs import evolve
 
 from poold.domain.errors import Code
-from poold.domain.models.instance import Level
+from poold.domain.models.level import Level
 from tests.support.virtual import SLEEP_S, START_S, STOP_S, WAKE_S, VirtualHost
 
 SWAP_S = SLEEP_S + WAKE_S

@@ -1,7 +1,7 @@
 from contextlib import closing
 
 from poold.domain.errors import Code, PoolError
-from poold.domain.models.instance import Level
+from poold.domain.models.level import Level
 from tests.support.virtual import VirtualHost
 
 

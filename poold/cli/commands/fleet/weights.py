@@ -9,9 +9,10 @@ from poold.cli.command import ListingGroup, with_pool
 from poold.cli.exits import Failed
 from poold.cli.output.screen import Screen, ago, table, text
 from poold.domain import codec
-from poold.domain.wire import operations as ops
-from poold.domain.wire.fleet import HeldWeights, WeightsList, WeightsQuery, WeightsReply, WeightsRequest
+from poold.domain.models.weights import HeldWeights
 from poold.util.units import gib
+from poold.wire import operations as ops
+from poold.wire.fleet import WeightsList, WeightsQuery, WeightsReply, WeightsRequest
 
 _POLL_S = 1
 

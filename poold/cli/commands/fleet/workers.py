@@ -17,10 +17,10 @@ from poold.domain import codec
 from poold.domain.checks import shown
 from poold.domain.errors import invalid
 from poold.domain.gpus import label
-from poold.domain.models.instance import InstanceReport
-from poold.domain.wire import operations as ops
-from poold.domain.wire.fleet import ClearRequest, DrainRequest, UndrainRequest
-from poold.domain.wire.messages import ByWorker, DrainReply, ModelView, Nothing, WorkerStatus
+from poold.models.instance import InstanceReport
+from poold.wire import operations as ops
+from poold.wire.fleet import ClearRequest, DrainRequest, UndrainRequest
+from poold.wire.messages import ByWorker, DrainReply, ModelView, Nothing, WorkerStatus
 
 _POLL_S = 0.3
 

@@ -5,8 +5,7 @@ from math import gcd
 
 from attrs import evolve
 
-from poold.domain.models.cache import CacheShape, Layers
-from poold.domain.models.facts import ModelFacts
+from poold.domain.models.facts import CacheShape, Layers, ModelFacts
 from poold.engines.flags import count_of, value_of
 from poold.engines.vllm import flags
 from poold.engines.vllm.names import OLD_TASK_FLAG, Flag

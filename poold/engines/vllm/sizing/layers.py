@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from attrs import define, evolve, field
 
-from poold.domain.models.cache import Layers
+from poold.domain.models.facts import Layers
 from poold.engines.vllm.sizing.model_config import (
     Table,
     attention_heads,

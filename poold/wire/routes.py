@@ -7,11 +7,11 @@ from attrs import field, frozen
 
 from poold.domain.access import KeyView
 from poold.domain.errors import Code
-from poold.domain.models.instance import Holdup
 from poold.domain.models.profile import Profile
 from poold.domain.presets import Preset
 from poold.domain.quotas import KEY, TEAM, Owner, Price, Quota, Team
 from poold.domain.splits import Split
+from poold.models.instance import Holdup
 
 
 class Readiness(IntEnum):

@@ -7,41 +7,8 @@ from math import ceil
 from attrs import frozen
 
 from poold.domain.gpus import Device, DeviceKind
+from poold.domain.models.facts import CacheShape, Layers
 from poold.util.units import GIB
-
-
-@frozen(kw_only=True)
-class Layers:
-    """A number of equal layers. Sizes are those of one layer, over all GPUs."""
-
-    count: int = 1
-    token_bytes: int = 0
-    kv_heads: int = 0
-    """With more GPUs than KV heads, the cache is copied instead of divided. 0 divides among any number."""
-    window: int | None = None
-    """A sliding-window layer keeps only this many tokens."""
-    fixed_tokens: int | None = None
-    """A cross-attention layer keeps the encoder's tokens, whatever the context."""
-    state_bytes: int = 0
-    """A Mamba or linear layer keeps one state for a request, and nothing for a token."""
-    checkpoints: int = 0
-    """The further states that such a layer keeps for the prefix cache."""
-
-    @property
-    def grows(self) -> bool:
-        return not (self.window or self.fixed_tokens or self.state_bytes)
-
-
-@frozen(kw_only=True)
-class CacheShape:
-    layers: tuple[Layers, ...] = ()
-    block_tokens: int | None = None
-    batch_tokens: int | None = None
-    """The most tokens in one step. This and `block_tokens` default by the device."""
-    caches_prefixes: bool = True
-    speculative_tokens: int = 0
-    packed: bool = False
-    """The engine gives each kind of layer pages of its own size, so nothing is padded."""
 
 
 @frozen(slots=False)

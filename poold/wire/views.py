@@ -6,7 +6,7 @@ from attrs import field, frozen
 
 from poold.domain import checks
 from poold.domain.events import Event
-from poold.domain.wire.messages import ModelStatus, PlanView, WorkerView
+from poold.wire.messages import ModelStatus, PlanView, WorkerView
 
 DAY_S = 86_400
 MAX_MARKDOWN_CHARS = 100_000
@@ -21,7 +21,7 @@ class InstanceSummary:
     devices: tuple[int, ...]
     fraction: float
     activity: str
-    """One of the words in `domain/models/activity.py`."""
+    """One of the words in `models/activity.py`."""
     detail: str | None
     held_bytes: int
     running: int

@@ -5,7 +5,7 @@ from enum import StrEnum, auto
 from attrs import field, frozen
 
 from poold.domain.errors import Code
-from poold.domain.models.instance import Level
+from poold.domain.models.level import Level
 
 
 class Stage(StrEnum):

@@ -11,28 +11,21 @@ from attrs import field, frozen
 
 from poold.domain.access import KeyReply, KeySpec, NewKey, UsageBatch
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.host import HostReport
-from poold.domain.models.instance import InstanceReport
-from poold.domain.models.spec import ModelSpec
+from poold.domain.models.weights import WeightsRemoval
 from poold.domain.quotas import Team
 from poold.domain.splits import Split
-from poold.domain.wire import batches as b
-from poold.domain.wire import fleet as f
-from poold.domain.wire import messages as m
-from poold.domain.wire import views as v
-from poold.domain.wire.groups import MemberOrder, MemberState
-from poold.domain.wire.protocol import ManagerProtocol
-from poold.domain.wire.routes import RouteQuery, RouteUpdate
-from poold.domain.wire.spending import (
-    KeyChange,
-    OwnUsage,
-    OwnUsageQuery,
-    SpendingQuery,
-    SpendingUpdate,
-    TeamList,
-    TeamView,
-)
-from poold.domain.wire.verification import VerifyReport, VerifyRequest
+from poold.models.host import HostReport
+from poold.models.instance import InstanceReport
+from poold.models.spec import ModelSpec
+from poold.wire import batches as b
+from poold.wire import fleet as f
+from poold.wire import messages as m
+from poold.wire import views as v
+from poold.wire.groups import MemberOrder, MemberState
+from poold.wire.protocol import ManagerProtocol
+from poold.wire.routes import RouteQuery, RouteUpdate
+from poold.wire.spending import KeyChange, OwnUsage, OwnUsageQuery, SpendingQuery, SpendingUpdate, TeamList, TeamView
+from poold.wire.verification import VerifyReport, VerifyRequest
 
 RequestT = TypeVar("RequestT")
 ReplyT = TypeVar("ReplyT")
@@ -384,7 +377,7 @@ NEWEST_COMMIT = Operation(
     "POST", "/weights/commit", ModelSpec, f.NewestCommit, "Ask the Hub for a commit", internal=True, timeout_s=15
 )
 DROP_WEIGHTS = Operation(
-    "POST", "/weights/remove", f.WeightsRemoval, f.WeightsList, "Remove weights", internal=True, timeout_s=310
+    "POST", "/weights/remove", WeightsRemoval, f.WeightsList, "Remove weights", internal=True, timeout_s=310
 )
 
 WORKER: tuple[Operation[Any, Any], ...] = (

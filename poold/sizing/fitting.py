@@ -9,11 +9,12 @@ from attrs import evolve, frozen
 
 from poold.domain.errors import Code, PoolError
 from poold.domain.gpus import Device, DeviceKind, label
+from poold.domain.models.allocation import Allocation
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.host import HostReport
-from poold.domain.models.instance import InstanceReport, Status
-from poold.domain.models.sizing import ASSUMED_RESIDUE, Allocation, Sizer, Squeeze, device_counts, needs_device
-from poold.domain.models.spec import ModelSpec
+from poold.models.host import HostReport
+from poold.models.instance import InstanceReport, Status
+from poold.models.spec import ModelSpec
+from poold.sizing.sizer import ASSUMED_RESIDUE, Sizer, Squeeze, device_counts, needs_device
 from poold.util.units import gib
 
 

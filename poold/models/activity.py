@@ -1,6 +1,7 @@
 """What an instance is doing, in the one word that the dashboard and the timeline show."""
 
-from poold.domain.models.instance import InstanceReport, Level, Status
+from poold.domain.models.level import Level
+from poold.models.instance import InstanceReport, Status
 
 AWAKE, WAKING, STARTING, PAUSED = "awake", "waking", "starting", "paused"
 SLEEP_1, SLEEP_2, UNLOADED = "sleep1", "sleep2", "unloaded"

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from poold.domain import codec
 from poold.domain.errors import Code, PoolError
 from poold.domain.gpus import GpuSet
-from poold.domain.models.spec import ModelSpec
+from poold.models.spec import ModelSpec
 
 
 def spec(**fields):

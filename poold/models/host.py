@@ -7,7 +7,7 @@ from attrs import field, frozen
 from poold.domain import checks
 from poold.domain.events import Event
 from poold.domain.gpus import Device, DeviceKind
-from poold.domain.models.instance import InstanceReport
+from poold.models.instance import InstanceReport
 
 
 def _of_named_models(report: object, attribute: Any, instances: dict[str, InstanceReport]) -> None:

@@ -12,14 +12,15 @@ from poold.domain.codec import OMIT_IF_EMPTY
 from poold.domain.errors import Code
 from poold.domain.events import Event
 from poold.domain.gpus import Device, GpuSet
+from poold.domain.models.allocation import Allocation
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.instance import Assignment, InstanceReport, Level
-from poold.domain.models.sizing import Allocation
-from poold.domain.models.spec import ModelSpec
+from poold.domain.models.level import Level
 from poold.domain.quotas import QuotaState, Team
 from poold.domain.splits import Split
-from poold.domain.wire.spending import day
-from poold.domain.wire.term import Term
+from poold.models.instance import Assignment, InstanceReport
+from poold.models.spec import ModelSpec
+from poold.wire.spending import day
+from poold.wire.term import Term
 
 
 @frozen

@@ -6,10 +6,11 @@ from functools import cached_property
 
 from attrs import frozen
 
-from poold.domain.gpus import Device, DeviceKind, GpuSet
-from poold.domain.models.cache import Cache, CacheShape, Layers
-from poold.domain.models.facts import Measurement, ModelFacts
-from poold.domain.models.spec import ModelSpec
+from poold.domain.gpus import Device, DeviceKind
+from poold.domain.models.allocation import Allocation
+from poold.domain.models.facts import CacheShape, Layers, Measurement, ModelFacts
+from poold.models.spec import ModelSpec
+from poold.sizing.cache import Cache
 from poold.util.units import GIB, gib
 
 ASSUMED_RESIDUE = 3 * GIB // 2
@@ -29,25 +30,6 @@ _MARGIN = 0.02
 # An engine with a growing cache wants its whole fraction free after its CUDA context and NCCL's buffers are allocated.
 _BEFORE_THE_FRACTION = GIB // 2
 _BEFORE_THE_FRACTION_WITH_NCCL = 2 * GIB
-
-
-@frozen(kw_only=True)
-class Allocation:
-    """An instance's devices, and its share of each. An instance that needs no memory has no devices."""
-
-    devices: tuple[int, ...] = ()
-    fraction: float = 0
-    max_model_len: int | None = None
-    """Set if the user chose the context, if it was lowered to fit, or if it fixes the size of the cache."""
-    max_requests: int | None = None
-    """Set if each running request needs a state of its own in the cache."""
-    cache_bytes: int | None = None
-    """The size of the cache on each device, if poold knows it. The engine then need not measure the free memory."""
-    sums: str = "needs no GPU"
-
-    @property
-    def gpus(self) -> GpuSet:
-        return GpuSet(index for index in self.devices if index >= 0)
 
 
 class Squeeze(Enum):
@@ -309,7 +291,7 @@ def device_counts(spec: ModelSpec, facts: ModelFacts, available: int, *, on_cpu:
 
 
 def needs_memory(spec: ModelSpec, facts: ModelFacts) -> bool:
-    return bool(spec.memory_gib or spec.gpu_memory_utilization or facts.weights_bytes or spec.rules.needs_memory(spec))
+    return bool(spec.memory_gib or spec.gpu_memory_utilization or facts.weights_bytes or spec.rules.needs_memory)
 
 
 def needs_device(spec: ModelSpec, facts: ModelFacts) -> bool:

@@ -8,11 +8,12 @@ from attrs import evolve, field, frozen
 from poold.domain import checks
 from poold.domain.errors import Code
 from poold.domain.gpus import GpuSet
+from poold.domain.models.allocation import Allocation
 from poold.domain.models.facts import ModelFacts
+from poold.domain.models.level import Level
 from poold.domain.models.profile import Profile
-from poold.domain.models.rules import default_engine, registered_name
-from poold.domain.models.sizing import Allocation
-from poold.domain.models.spec import ModelSpec
+from poold.engines.registry import DEFAULT_ENGINE
+from poold.models.spec import ModelSpec
 
 
 class Status(StrEnum):
@@ -21,13 +22,6 @@ class Status(StrEnum):
     STOPPING = "STOPPING"
     STOPPED = "STOPPED"
     ERROR = "ERROR"
-
-
-class Level(IntEnum):
-    ACTIVE = 0
-    SLEEP_1 = 1
-    SLEEP_2 = 2
-    UNLOADED = 3
 
 
 class Holdup(IntEnum):
@@ -124,7 +118,7 @@ class InstanceReport:
     model: str = ""
     model_name: str | None = None
     worker_id: str = ""
-    engine: str = field(factory=default_engine, converter=registered_name)
+    engine: str = DEFAULT_ENGINE
     engine_version: str | None = None
     is_fake: bool = False
     warm_up_path: str | None = None

@@ -4,8 +4,9 @@ from attrs import field, frozen
 
 from poold.domain import checks
 from poold.domain.gpus import GpuSet
-from poold.domain.models.spec import ModelSpec
-from poold.domain.wire.messages import ByAlias, ByWorker, Done
+from poold.domain.models.weights import HeldWeights
+from poold.models.spec import ModelSpec
+from poold.wire.messages import ByAlias, ByWorker, Done
 
 _LONGEST_DRAIN_S = 366 * 86400
 
@@ -53,27 +54,6 @@ class RollbackRequest(ByAlias):
     """By default, the one before."""
 
 
-@frozen(kw_only=True)
-class HeldWeights:
-    worker_id: str = ""
-    source: str
-    """A Hub id or a path."""
-    revision: str | None = None
-    bytes: int = 0
-    last_used: float | None = None
-    models: tuple[str, ...] = ()
-    in_use: bool = False
-    """An instance needs these weights, on this host or on another that shares its cache."""
-    downloaded: bool = False
-    """poold has downloaded them, so it may remove them."""
-    incomplete: bool = False
-    """A download of them has begun, and has not finished."""
-    progress: str | None = None
-    """Set while they are being pulled."""
-    error: str | None = None
-    """Why the last pull failed."""
-
-
 @frozen
 class NewestCommit:
     commit: str | None = None
@@ -103,13 +83,3 @@ class WeightsReply(Done):
     weights: tuple[HeldWeights, ...] = ()
     """Those that are being pulled, or have been removed."""
     warnings: tuple[str, ...] = ()
-
-
-@frozen(kw_only=True)
-class WeightsRemoval:
-    """With no source, all that is neither needed nor in `keep`."""
-
-    source: str | None = None
-    revision: str | None = None
-    keep: tuple[str, ...] = ()
-    """Each is a Hub id, or one commit of it as in `org/name@commit`."""

@@ -1,5 +1,7 @@
 """From config.json to GPUs and a fraction."""
 
+import asyncio
+
 import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
@@ -7,12 +9,13 @@ from hypothesis import strategies as st
 from poold.domain import codec
 from poold.domain.errors import Code, PoolError
 from poold.domain.gpus import Device, DeviceKind
-from poold.domain.models.fitting import DeviceSpace, fit
-from poold.domain.models.sizing import ModelFacts
-from poold.domain.models.spec import ModelSpec
 from poold.engines.flags import value_of
-from poold.engines.vllm.command import vllm_command
+from poold.engines.vllm.config import VllmConfig
+from poold.engines.vllm.engine import Vllm
 from poold.engines.vllm.sizing.facts import facts_of
+from poold.models.spec import ModelSpec
+from poold.sizing.fitting import DeviceSpace, fit
+from poold.sizing.sizer import ModelFacts
 from poold.util.units import GIB
 from poold.weights.files import ModelFiles
 from tests.support.stand_ins import model_folders as known
@@ -145,7 +148,7 @@ def test_the_fewest_equal_gpus_that_divide_the_heads_are_taken(model, gpus, devi
 )
 def test_the_gpus_and_the_flags_agree_on_vllms_world(model, fields, gpus, tensor_parallel, weights):
     allocation = allocate(model, [80] * 8, **fields)
-    argv = vllm_command((), spec_of(**fields), allocation, port=1).argv
+    argv = asyncio.run(Vllm(VllmConfig(image="i"), {}).command(spec_of(**fields), allocation, port=1)).argv
 
     assert (len(allocation.devices), value_of(argv, "--tensor-parallel-size")) == (gpus, str(tensor_parallel))
     assert f": {weights} of weights" in allocation.sums
