@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from attrs import evolve, frozen
 
+from poold import __version__
 from poold.devices.monitor import DeviceMonitor
 from poold.domain.failures import EngineFailure, Retry
 from poold.engines.control import SleepControl
@@ -55,9 +56,9 @@ async def adopt(record: InstanceRecord, context: DriverContext) -> Adoption:
 def _without_engine(record: InstanceRecord) -> InstanceRecord:
     wanted = record.wanted or record.engine.process is not None or record.engine.serving
     record, last = evolve(record, wanted=wanted).forget_process(), record.failures.last
-    if record.phase is Phase.FAILED and last and last.retry is Retry.SOON:
+    if record.phase is Phase.FAILED and last and last.retry is Retry.SOON and last.version == __version__:
         return record
-    # Any cause of a failed start but a crash loop may have been fixed while poold was down.
+    # Any cause of a failed start but a crash loop may have been fixed while poold was down, and any by an upgrade.
     return evolve(record, phase=Phase.UNLOADED, failures=evolve(record.failures, last=None))
 
 

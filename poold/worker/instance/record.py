@@ -4,6 +4,7 @@ from typing import Self
 
 from attrs import define, evolve, field, frozen
 
+from poold import __version__
 from poold.domain.errors import Code
 from poold.domain.failures import WITHOUT, Retry
 from poold.domain.models.level import Level
@@ -103,6 +104,12 @@ class LastFailure:
     retry: Retry
     excerpt: str | None = None
     at: float = 0
+    version: str = __version__
+    """That of the poold which saw the failure."""
+
+    @staticmethod
+    def respell(fields: dict[str, object]) -> dict[str, object]:
+        return {"version": "0.1.0"} | fields
 
 
 @frozen(kw_only=True)

@@ -166,3 +166,27 @@ async def test_a_restart_from_the_previous_release_replaces_no_engine_and_cuts_n
     assert (await node.get("/admin/workers"))["workers"][0]["version"] != "0.1.0"
     # The load's first six requests fetch the texts to expect.
     assert await requests_counted(node) == load.finished + 6 + 2
+
+
+async def test_starts_that_fail_between_the_upgrade_and_the_restart_are_made_again(nodes, release, tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    (folder / "model.safetensors").write_bytes(b"weights")
+    model = {"fake": True, "model_path": str(folder), "memory_gib": 4}
+    worker = {"simulated_gpus": [24], "crash_limit": 1}
+    node = await start_from(release(PREVIOUS), nodes, worker=worker, models={"running": model, "cold": model})
+    await asyncio.gather(node.running("running"), node.running("cold"))
+    await node.admin("cold", "sleep", {"level": 3})
+    pid = (await node.instance("running"))["pid"]
+
+    # The old daemon reads a model's files with a module that the new files lack.
+    install(ROOT, node)
+    await node.register("late", model_path=str(folder), memory_gib=4, wait=False)
+    assert (await node.chat("cold")).status != 200
+    await node.model_when("late", lambda late: "No module named" in str(late))
+    assert (await node.chat("running")).text
+
+    await poold(node, "restart")
+
+    await asyncio.gather(node.running("late"), node.running("cold"))
+    assert all([(await node.chat(name)).text for name in ("late", "cold", "running")])
+    assert (await node.instance("running"))["pid"] == pid
