@@ -37,7 +37,8 @@ def write_header(path, architecture="llama", **values):
 
 
 def facts(header, **fields):
-    return facts_of(ModelFiles(1000, {"gguf": header}), ModelSpec(alias="m", model_path="/m.gguf", **fields))
+    spec = ModelSpec(alias="m", model_path="/m.gguf", **fields)
+    return facts_of(ModelFiles(1000, {"gguf": header}), spec, spec.args)
 
 
 @pytest.fixture(scope="module")
