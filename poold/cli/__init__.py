@@ -8,7 +8,6 @@ import click
 import poold
 from poold.cli.catalog import LazyGroup
 from poold.cli.exits import EXIT_CODES, Exit, Failed
-from poold.domain.errors import StartupError
 
 _EPILOG = f"""Commands find the pool through --url and --admin-key, $POOLD_URL and $POOLD_ADMIN_KEY, or the config file.
 `poold COMMAND --help` says more.
@@ -51,6 +50,7 @@ def main(
         sys.stdout.reconfigure(errors="backslashreplace")
     if context.invoked_subcommand is None:
         from poold.daemon.main import serve
+        from poold.domain.errors import StartupError
 
         try:
             serve(role, config_path, models, managers)

@@ -62,7 +62,9 @@ class LazyGroup(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return next((each for each in _commands_beside(cmd_name) if each.name == cmd_name), None)
+        if cmd_name not in COMMANDS:
+            return None
+        return next(each for each in _commands_beside(cmd_name) if each.name == cmd_name)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
