@@ -15,7 +15,7 @@ from poold.launchers.sockets import remove_socket
 from poold.store.files import StateFiles
 from poold.worker.drivers.spawner import run_stop_command
 from poold.worker.instance.logs import EngineLog
-from poold.worker.instance.record import InstanceRecord
+from poold.worker.instance.record_file import StoredRecord
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ async def stop_orphans(config: Config) -> list[str]:
 
     async def stop(path: Path) -> str | None:
         try:
-            record = await files.read(path, InstanceRecord)
+            record = await files.read(path, StoredRecord)
         except StartupError as error:
             log.warning("%s Its engine, if it has one, is left running.", error)
             return None

@@ -38,7 +38,7 @@ _STORED_AS = {
 
 
 @define(kw_only=True)
-class _StoredRecord(InstanceRecord):
+class StoredRecord(InstanceRecord):
     @staticmethod
     def respell(flat: dict[str, Any]) -> dict[str, Any]:
         if flat.get("engine_fits_context"):
@@ -113,7 +113,7 @@ class _Outline:
 async def _read_if_usable(path: Path, files: StateFiles) -> InstanceRecord | None:
     """A newer poold may have written it, with an engine, a state or a launcher that this one lacks."""
     with suppress(DamagedFile):
-        record = await files.read(path, _StoredRecord)
+        record = await files.read(path, StoredRecord)
         if record is None or record.engine.process is None or can_adopt(record.engine.process):
             return record
     if outline := await files.read(path, _Outline):
