@@ -53,7 +53,7 @@ async def fill_as_in_every_release(node, tmp_path):
         node.running("filed"),
         node.register("asleep", memory_gib=4, gpu_id="0,1", args=["--seed", "1"]),
         node.register("gguf", engine="llamacpp", memory_gib=1, gpu_layers=3),
-        node.register("cold", model_path=str(folder), memory_gib=2),
+        node.register("cold", model_path=str(folder), memory_gib=1),
         node.register("stopped", min_replicas=0, wait=False),
     )
     await node.admin("stopped", "stop")
