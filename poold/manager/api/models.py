@@ -4,13 +4,14 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from attrs import asdict, evolve
+from attrs import asdict, evolve, fields_dict
 
 from poold.domain import codec
 from poold.domain.access import CALLER
 from poold.domain.checks import did_you_mean, shown
 from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.events import EventKind
+from poold.domain.models.parts import SleepOverrides
 from poold.domain.models.spec import is_absolute, is_hub_id
 from poold.manager.api.doubts import Doubts
 from poold.manager.api.plans import PLAN_SURVEY_S, Plans
@@ -322,8 +323,10 @@ def _patched(spec: ModelSpec, changes: dict[str, Any]) -> ModelSpec:
         if changes.get(given) is not None and other not in changes:
             fields.pop(other, None)
     if isinstance(sleep := changes.get("sleep"), dict):
-        fields["sleep"] = old.get("sleep", {}) | sleep
-    known = codec.write(spec)
-    return codec.read_strictly(
-        {name: value for name, value in fields.items() if value is not None or name not in known}, ModelSpec
-    ).with_secrets_of(spec)
+        fields["sleep"] = _without_nulls(old.get("sleep", {}) | sleep, SleepOverrides)
+    return codec.read_strictly(_without_nulls(fields, ModelSpec), ModelSpec).with_secrets_of(spec)
+
+
+def _without_nulls(fields: dict[str, Any], cls: type[Any]) -> dict[str, Any]:
+    """A null restores a field's default. An unknown field stays, to be refused."""
+    return {name: value for name, value in fields.items() if value is not None or name not in fields_dict(cls)}
