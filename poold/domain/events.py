@@ -56,7 +56,7 @@ WORTH_A_LOOK = TROUBLE | {EventKind.PENDING, EventKind.CACHE_FULL, EventKind.DEV
 
 
 @frozen(kw_only=True)
-class Event:
+class PoolEvent:
     number: int = 0
     """Increases with each event of a feed."""
     time: float

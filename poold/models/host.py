@@ -5,7 +5,7 @@ from typing import Any
 from attrs import field, frozen
 
 from poold.domain import checks
-from poold.domain.events import Event
+from poold.domain.events import PoolEvent
 from poold.domain.gpus import Device, DeviceKind
 from poold.models.instance import InstanceReport
 
@@ -44,7 +44,7 @@ class HostReport:
     """Increases within a run, so that the manager can ignore a report that arrives out of order."""
     leaving: bool = False
     """The daemon is stopping its engines, and will exit."""
-    events: tuple[Event, ...] = ()
+    events: tuple[PoolEvent, ...] = ()
 
     @staticmethod
     def respell(fields: dict[str, Any]) -> dict[str, Any]:

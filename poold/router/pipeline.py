@@ -12,12 +12,12 @@ from poold.router.dispatch.request import Outcome, ReplyWriter, Request
 from poold.router.stages.authorize import Authorize
 from poold.router.stages.base import Context, Handler, Stage
 from poold.router.stages.deadline import Deadline
+from poold.router.stages.failover import Failover
 from poold.router.stages.fallback import Fallback
 from poold.router.stages.limit import Limit
 from poold.router.stages.place import Place
 from poold.router.stages.resolve import Resolve
 from poold.router.stages.resume import Resume, Transcribe
-from poold.router.stages.retry import Retry
 from poold.router.stages.rewrite import Rewrite
 from poold.router.stages.send import Send
 
@@ -31,7 +31,7 @@ STAGES: Sequence[type[Stage]] = (
     # Once for each model:
     Rewrite,  # Applies presets, fits the output limit, and asks for usage.
     Transcribe,  # Keeps a stream's text, in case the stream breaks.
-    Retry,  # Tries again after an engine has failed, and finds the request that crashes it.
+    Failover,  # Tries again after an engine has failed, and finds the request that crashes it.
     Place,  # Chooses an instance, and moves on if that declines or another can answer sooner.
     # Once for each attempt:
     Resume,  # Asks only for the rest of a stream that has broken.

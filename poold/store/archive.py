@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from poold.domain import codec
 from poold.domain.errors import Code, PoolError
-from poold.domain.events import WORTH_A_LOOK, Event
+from poold.domain.events import WORTH_A_LOOK, PoolEvent
 from poold.util.tasks import Tasks, restart_on_error, set_within, within
 from poold.util.threads import in_own_thread
 from poold.util.units import MIB
@@ -56,14 +56,14 @@ class Archive:
         self._path = path
         self._max_bytes = max_bytes
         self._db: sqlite3.Connection | None = None
-        self._pending: deque[Event | Period] = deque(maxlen=_MOST_PENDING)
+        self._pending: deque[PoolEvent | Period] = deque(maxlen=_MOST_PENDING)
         self._has_pending = asyncio.Event()
         self._is_closed = False
         self._lock = asyncio.Lock()
         self._tasks = Tasks()
         self._trouble = WarnOnce(log, "Events and the timeline are stored again.")
 
-    async def open(self) -> tuple[Event, ...]:
+    async def open(self) -> tuple[PoolEvent, ...]:
         """Returns the newest events, oldest first."""
         self._tasks.spawn(self._keep_written())
         with suppress(PoolError):
@@ -77,18 +77,18 @@ class Archive:
             self._is_closed = True
             await self._tasks.close()
 
-    def add(self, entry: Event | Period) -> None:
+    def add(self, entry: PoolEvent | Period) -> None:
         """A period replaces the one with its id."""
         self._pending.append(entry)
         self._has_pending.set()
 
-    async def events(self, search: EventSearch) -> tuple[Event, ...]:
+    async def events(self, search: EventSearch) -> tuple[PoolEvent, ...]:
         """The newest that match, oldest first."""
         where: list[tuple[str, Any]] = [("instr(words, ?)", word) for word in _storable(search.text).casefold().split()]
         where += [("model = ?", _storable(search.model))] if search.model else []
         where += [("instr(?, ' ' || kind || ' ')", f" {' '.join(WORTH_A_LOOK)} ")] if search.only_trouble else []
         rows = await self._select("event FROM events", [("number > ?", search.after), *where], "number", search.limit)
-        return tuple(codec.from_json(event, Event) for (event,) in reversed(rows))
+        return tuple(codec.from_json(event, PoolEvent) for (event,) in reversed(rows))
 
     async def timeline(self, query: TimelineQuery) -> TimelineView:
         now, names = time.time(), {"worker_id": query.worker_id, "model": query.model}
@@ -135,7 +135,9 @@ class Archive:
         except TimeoutError:
             raise PoolError(Code.MANAGER_UNAVAILABLE, f"{self._path} does not answer. Check its disk.") from None
 
-    def _write_and_call(self, entries: list[Event | Period], marks: bool, then: Callable[[sqlite3.Connection], T]) -> T:
+    def _write_and_call(
+        self, entries: list[PoolEvent | Period], marks: bool, then: Callable[[sqlite3.Connection], T]
+    ) -> T:
         try:
             db = self._db = self._db or self._connect()
             try:
@@ -175,11 +177,13 @@ class Archive:
         with suppress(OSError):
             self._path.replace(self._path.with_suffix(".damaged"))
 
-    def _write(self, db: sqlite3.Connection, entries: list[Event | Period]) -> None:
+    def _write(self, db: sqlite3.Connection, entries: list[PoolEvent | Period]) -> None:
         now = time.time()
         with db:
             for each in entries:
-                table, row = ("events", _event_row(each)) if isinstance(each, Event) else ("periods", _period_row(each))
+                table, row = (
+                    ("events", _event_row(each)) if isinstance(each, PoolEvent) else ("periods", _period_row(each))
+                )
                 db.execute(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", row)
                 self._make_room(db)
             if entries or db.execute("SELECT 1 FROM periods WHERE ended = ?", [math.inf]).fetchone():
@@ -199,7 +203,7 @@ def _storable(text: str) -> str:
     return text[:_LONGEST_TEXT].encode(errors="replace").decode()
 
 
-def _event_row(event: Event) -> tuple[Any, ...]:
+def _event_row(event: PoolEvent) -> tuple[Any, ...]:
     message = _storable(event.message)
     stored = codec.to_json(codec.write(event) | {"message": message})
     return event.number, event.kind, event.model, f"{event.kind} {message}".casefold(), stored

@@ -12,7 +12,7 @@ import aiohttp
 
 from poold.config.schema import WebhookConfig
 from poold.domain import codec
-from poold.domain.events import Event
+from poold.domain.events import PoolEvent
 from poold.telemetry.metrics import Family, Labels, counter
 from poold.util.tasks import restart_on_error
 from poold.util.warn_once import WarnOnce
@@ -30,11 +30,11 @@ class Webhook:
 
     def __init__(self, config: Callable[[], WebhookConfig]) -> None:
         self._config = config
-        self._waiting: asyncio.Queue[Event] = asyncio.Queue(_MAX_WAITING)
+        self._waiting: asyncio.Queue[PoolEvent] = asyncio.Queue(_MAX_WAITING)
         self._outcomes = Counter(delivered=0, lost=0)
         self._warning = WarnOnce(log, "The webhook takes events again.")
 
-    def offer(self, event: Event) -> None:
+    def offer(self, event: PoolEvent) -> None:
         config = self._config()
         if config.url and event.kind in config.events:
             if self._waiting.full():
@@ -52,7 +52,7 @@ class Webhook:
         outcomes: dict[Labels, float] = {(outcome,): count for outcome, count in self._outcomes.items()}
         yield counter("poold_webhook_events_total", "Events meant for the webhook.", ("outcome",), outcomes)
 
-    async def _deliver(self, event: Event) -> bool:
+    async def _deliver(self, event: PoolEvent) -> bool:
         # Chat services show `text`, and would take <!channel> in an engine's error for a command.
         text = html.escape(f"poold: {event.message}", quote=False)
         body = {"id": secrets.token_hex(8), "text": text, **codec.write(event)}

@@ -14,7 +14,7 @@ _NO_BRACKETS = bytes(byte for byte in range(256) if byte not in _STEPS)
 _NAME = re.compile(rb'\s*+("(?:[^"\\]|\\.)*")\s*+:\s*+(?=.)', re.DOTALL)
 
 
-class Member(NamedTuple):
+class JsonMember(NamedTuple):
     name: str
     span: slice
     """Where its value is in the whole text."""
@@ -33,7 +33,7 @@ class MemberScanner:
         """Where the present member begins, and how much of it has come."""
         self._head = b""
 
-    def feed(self, piece: bytes) -> Iterator[Member]:
+    def feed(self, piece: bytes) -> Iterator[JsonMember]:
         """The members that end in this piece. Raises `ValueError` if the text is no object."""
         plain = b"\\" + piece if self._is_in_escape else piece
         plain = plain.replace(b"\\\\", b"__").replace(b'\\"', b"__")
@@ -58,11 +58,13 @@ class MemberScanner:
         self._size += len(text)
         self._head += text[: LONGEST_KEPT - len(self._head)]
 
-    def _member(self) -> Member:
+    def _member(self) -> JsonMember:
         if not (found := _NAME.match(self._head)):
             raise ValueError(f"no name and value at byte {self._begin}")
         value = self._head[found.end() :].rstrip() if self._size <= LONGEST_KEPT else None
-        return Member(msgspec.json.decode(found[1]), slice(self._begin + found.end(), self._begin + self._size), value)
+        return JsonMember(
+            msgspec.json.decode(found[1]), slice(self._begin + found.end(), self._begin + self._size), value
+        )
 
     def _outer_marks(self, text: bytes, offset: int) -> Iterator[int]:
         """The brackets and commas of the outermost level. A stretch that has none is skipped with no Python loop."""

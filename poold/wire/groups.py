@@ -8,7 +8,7 @@ from poold.domain.errors import Code
 from poold.domain.models.level import Level
 
 
-class Stage(StrEnum):
+class GroupStage(StrEnum):
     DOWN = auto()
     """End the engine."""
     FETCH = auto()
@@ -33,7 +33,7 @@ class MemberOrder:
     """The member's id."""
     epoch: int
     """Rises with each start of the group. A process of another epoch is ended."""
-    stage: Stage
+    stage: GroupStage
     starts: bool = False
     """The room is for a start, and not for a wake."""
     level: Level = Level.SLEEP_1

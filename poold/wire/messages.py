@@ -10,7 +10,7 @@ from poold.domain.access import KeyView, UsageRow
 from poold.domain.checks import FieldError
 from poold.domain.codec import OMIT_IF_EMPTY
 from poold.domain.errors import Code
-from poold.domain.events import Event
+from poold.domain.events import PoolEvent
 from poold.domain.gpus import Device, GpuSet
 from poold.domain.models.allocation import Allocation
 from poold.domain.models.facts import ModelFacts
@@ -259,7 +259,7 @@ class EventQuery:
 
 @frozen
 class EventList:
-    events: tuple[Event, ...]
+    events: tuple[PoolEvent, ...]
 
 
 @frozen(kw_only=True)
@@ -267,7 +267,7 @@ class PoolView:
     now: float
     workers: tuple[WorkerView, ...]
     models: tuple[ModelView, ...]
-    events: tuple[Event, ...]
+    events: tuple[PoolEvent, ...]
 
 
 @frozen(kw_only=True)

@@ -5,7 +5,7 @@ from typing import Any
 from attrs import field, frozen
 
 from poold.domain import checks
-from poold.domain.events import Event
+from poold.domain.events import PoolEvent
 from poold.wire.messages import ModelStatus, PlanView, WorkerView
 
 DAY_S = 86_400
@@ -73,7 +73,7 @@ class PoolUpdate:
     workers: dict[str, WorkerView | None]
     models: dict[str, ModelSummary | None]
     """Null stands for one that is gone."""
-    events: tuple[Event, ...]
+    events: tuple[PoolEvent, ...]
     unreachable: dict[str, str] = field(factory=dict)
     """The workers that do not answer, each with the cause."""
 

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from poold.domain.errors import PoolError
-from poold.domain.events import Event
+from poold.domain.events import PoolEvent
 from poold.store.archive import Archive
 from poold.util.units import MIB
 from poold.wire.views import DAY_S, EventSearch, Period, TimelineQuery
@@ -19,7 +19,7 @@ async def archive(tmp_path):
 
 
 def event(number, message="woke coder"):
-    return Event(number=number, time=time.time(), kind="woke", message=message, model="coder")
+    return PoolEvent(number=number, time=time.time(), kind="woke", message=message, model="coder")
 
 
 def period(number, began, ended=None):

@@ -21,9 +21,9 @@ from poold.router.dispatch.backends import Backends, LocalWorker
 from poold.router.dispatch.request import ReplyWriter, Request
 from poold.router.pipeline import STAGES, Pipeline
 from poold.router.stages.base import Context
+from poold.router.stages.failover import Failover
 from poold.router.stages.limit import Limit
 from poold.router.stages.resume import Transcribe
-from poold.router.stages.retry import Retry
 from poold.router.table import RouteTable
 from poold.util.tasks import Tasks
 from poold.wire import operations as ops
@@ -172,7 +172,7 @@ class VirtualRouter:
             "loads": loads.sent.total() + loads.waiting.total(),
             "transcripts": stages[Transcribe].room.limit - stages[Transcribe].room.left,
             "tokens": sum(bucket.reserved for bucket in stages[Limit].limits._buckets.values()),
-            "suspects": len(stages[Retry].blame.on_trial) + len(stages[Retry].isolation.instances),
+            "suspects": len(stages[Failover].blame.on_trial) + len(stages[Failover].isolation.instances),
             "tickets": len(self.admission) + self.admission.used,
         }
 

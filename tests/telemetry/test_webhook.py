@@ -6,7 +6,7 @@ from aiohttp import web
 from poold.config.schema import WebhookConfig
 from poold.domain import codec
 from poold.domain.errors import PoolError
-from poold.domain.events import Event
+from poold.domain.events import PoolEvent
 from poold.telemetry import webhook
 from poold.util.tasks import cancel
 from tests.support.waiting import free_port, until
@@ -20,9 +20,9 @@ def no_pauses(monkeypatch):
 async def send(config, *messages):
     """Returns the counts of outcomes, once each event has one."""
     hook = webhook.Webhook(lambda: config)
-    hook.offer(Event(time=0, kind="slept", message="of no concern"))
+    hook.offer(PoolEvent(time=0, kind="slept", message="of no concern"))
     for message in messages:
-        hook.offer(Event(time=0, kind="worker_lost", message=message))
+        hook.offer(PoolEvent(time=0, kind="worker_lost", message=message))
     running = asyncio.create_task(hook.run())
     await until(lambda: sum(next(hook.families()).series.values()) == len(messages))
     await cancel(running)

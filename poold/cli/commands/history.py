@@ -6,7 +6,7 @@ from rich.text import Text
 from poold.cli.client import Pool
 from poold.cli.command import alias_argument, follow, with_pool
 from poold.cli.output.screen import Screen, moment, text
-from poold.domain.events import Event, EventKind
+from poold.domain.events import EventKind, PoolEvent
 from poold.wire import operations as ops
 from poold.wire.messages import ByAlias, EventQuery, LogQuery
 
@@ -78,6 +78,6 @@ async def events(
         await follow(screen, print_new, _FOLLOW_EVERY_S)
 
 
-def _line(event: Event) -> Text:
+def _line(event: PoolEvent) -> Text:
     style = "red" if event.kind in _TROUBLE else "yellow" if event.kind in _WAITING else ""
     return Text.assemble((moment(event.time), "dim"), "  ", text(event.message, style))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from attrs import define, evolve
 
-from poold.domain.events import Event, EventKind
+from poold.domain.events import EventKind, PoolEvent
 from poold.domain.gpus import label
 from poold.models import activity as a
 from poold.models.instance import InstanceReport
@@ -42,7 +42,7 @@ class Timeline:
     def __init__(self, save: Callable[[Period], None]) -> None:
         self._save = save
         self._tracks: dict[str, dict[str, _Track]] = {}
-        self._early: dict[str, list[tuple[float, Event]]] = {}
+        self._early: dict[str, list[tuple[float, PoolEvent]]] = {}
         """By worker: the events whose change has not been reported yet."""
         # Starting from the clock keeps the ids rising over a restart.
         self._ids = itertools.count(int(time.time() * 1_000_000))
@@ -58,7 +58,7 @@ class Timeline:
             if now - arrived < _TOGETHER_S:
                 self.explain(event, arrived)
 
-    def explain(self, event: Event, arrived: float | None = None) -> None:
+    def explain(self, event: PoolEvent, arrived: float | None = None) -> None:
         if event.kind not in _EXPLAINS or not event.worker_id:
             return
         arrived = arrived or time.time()
@@ -108,7 +108,7 @@ class Timeline:
         return _Track(period, goes_on and was_explained, rise=ended if has_risen and not was_explained else None)
 
 
-def _fits(track: _Track, event: Event, arrived: float) -> bool:
+def _fits(track: _Track, event: PoolEvent, arrived: float) -> bool:
     period = track.period
     is_about = period.model == event.model and period.activity in _EXPLAINS[event.kind]
     return is_about and not track.is_explained and period.began > arrived - _TOGETHER_S

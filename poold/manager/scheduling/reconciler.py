@@ -26,7 +26,7 @@ _IDLE_HEAT = 0.1
 
 
 @frozen
-class Place:
+class NewInstance:
     worker_id: str
     assignment: Assignment
     why: str
@@ -42,7 +42,7 @@ class Stop:
 
 @define
 class Plan:
-    place: Place | None = None
+    place: NewInstance | None = None
     stop: list[Stop] = field(factory=list)
     update: list[tuple[InstanceReport, Assignment]] = field(factory=list)
     wake: list[InstanceReport] = field(factory=list)
@@ -374,7 +374,7 @@ class _Reconciler:
         )
         members = assignments_for(assignment, offer)
         why = f"placed {self._spec.alias} on {offer}: {why}"
-        self._plan.place = Place(offer.site.id, members.pop(offer.site.id), why, members)
+        self._plan.place = NewInstance(offer.site.id, members.pop(offer.site.id), why, members)
 
     def _wake_for_load(self) -> None:
         up = sum(each.awake or each.status is Status.STARTING or each.load > 0 for each in self._current)

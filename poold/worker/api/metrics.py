@@ -8,7 +8,7 @@ from contextlib import suppress
 from attrs import define, field
 
 from poold.domain.errors import Code, PoolError
-from poold.domain.events import Event, EventKind
+from poold.domain.events import EventKind, PoolEvent
 from poold.domain.gpus import HOST_RAM
 from poold.domain.models.level import Level
 from poold.models.instance import InstanceReport, Status
@@ -60,7 +60,7 @@ class WorkerMetrics:
         ]
         return await asyncio.to_thread(merge, labelled)
 
-    def _count(self, event: Event) -> None:
+    def _count(self, event: PoolEvent) -> None:
         counted = self._present().get(event.model or "")
         if counted is None:
             return

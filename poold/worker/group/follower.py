@@ -12,7 +12,7 @@ from poold.domain.errors import PoolError
 from poold.domain.failures import EngineFailure, Retry
 from poold.domain.models.level import Level
 from poold.util.tasks import Tasks, restart_on_error, within
-from poold.wire.groups import MemberOrder, MemberState, Stage
+from poold.wire.groups import GroupStage, MemberOrder, MemberState
 from poold.worker.group.base import EXCHANGE_EVERY_S, RISING, GroupSpan
 from poold.worker.instance.driver import MemberLeft
 from poold.worker.instance.instance import Instance
@@ -21,7 +21,7 @@ from poold.worker.scheduler import Scheduler
 from poold.worker.scheduling.ledger import Occupant
 
 _HOLDING = (*RISING, Phase.ACTIVE, Phase.FALLING_ASLEEP, Phase.ASLEEP)
-_HAS_RISEN = (Stage.AWAKE, Stage.YIELD, Stage.ASLEEP)
+_HAS_RISEN = (GroupStage.AWAKE, GroupStage.YIELD, GroupStage.ASLEEP)
 # A host that is stopping gives up on a silent rank 0 sooner, since that may have stopped too.
 _SILENCE_WHILE_STOPPING_S = 5
 
@@ -31,7 +31,7 @@ class GroupFollower(GroupSpan):
         self, instance: Instance, scheduler: Scheduler, config: Callable[[], Config], now: Callable[[], float]
     ) -> None:
         super().__init__(instance, scheduler, config, now)
-        self._order = MemberOrder(alias=instance.id, epoch=instance.record.epoch, stage=Stage.HOLD)
+        self._order = MemberOrder(alias=instance.id, epoch=instance.record.epoch, stage=GroupStage.HOLD)
         self._heard_at = self._summoned_at = now()
         self._told: tuple[MemberOrder, MemberState] | None = None
         self._yield_to: Level | None = None
@@ -47,10 +47,10 @@ class GroupFollower(GroupSpan):
         """Without rank 0, nobody knows what the engine holds. So a reservation expires by ending the engine."""
         try:
             while True:
-                await self._changes.until(lambda: self._order.stage is not Stage.DOWN)
+                await self._changes.until(lambda: self._order.stage is not GroupStage.DOWN)
                 await asyncio.sleep(EXCHANGE_EVERY_S)
                 if self._now() - self._heard_at > self._timeout_s:
-                    self._order = evolve(self._order, stage=Stage.DOWN)
+                    self._order = evolve(self._order, stage=GroupStage.DOWN)
                     self._instance.reconsider()
         finally:
             await self._tasks.close()
@@ -59,7 +59,7 @@ class GroupFollower(GroupSpan):
         """Return once rank 0 needs this engine no more. Only rank 0 knows of the group's requests."""
         self._is_stopping = True
         self._changes.announce()
-        while self._order.stage is not Stage.DOWN and self._now() - self._heard_at < _SILENCE_WHILE_STOPPING_S:
+        while self._order.stage is not GroupStage.DOWN and self._now() - self._heard_at < _SILENCE_WHILE_STOPPING_S:
             if self._instance.phase in (Phase.FAILED, Phase.STOPPED):
                 return
             await self._changes.next(EXCHANGE_EVERY_S)
@@ -77,7 +77,7 @@ class GroupFollower(GroupSpan):
         if self._order is not order:
             return MemberState()
         self._told = order, self._state()
-        if order.stage is Stage.FETCH and self._told[1].error:
+        if order.stage is GroupStage.FETCH and self._told[1].error:
             self._fetching = None
         return self._told[1]
 
@@ -86,13 +86,13 @@ class GroupFollower(GroupSpan):
         phase = self._instance.phase
         self._has_begun = False
         if phase in RISING:
-            await self._changes.until(lambda: self._order.stage in (Stage.SPAWN, *_HAS_RISEN))
+            await self._changes.until(lambda: self._order.stage in (GroupStage.SPAWN, *_HAS_RISEN))
             await self._begin()
         if phase is Phase.WAKING:
             await self._changes.until(lambda: self._order.stage in _HAS_RISEN)
         elif phase is Phase.FALLING_ASLEEP:
             # Until rank 0 has been heard from after a restart, the sleep may not have happened.
-            await self._changes.until(lambda: self._order.stage is not Stage.YIELD and self._order.run)
+            await self._changes.until(lambda: self._order.stage is not GroupStage.YIELD and self._order.run)
         yield
         if phase is Phase.LAUNCHING:
             await self._changes.until(lambda: self._order.stage in _HAS_RISEN)
@@ -115,7 +115,7 @@ class GroupFollower(GroupSpan):
             last_used=used_at,
             idle_since=max(used_at, instance.turn.awake_since),
             is_led=instance.record.epoch == order.epoch
-            and order.stage not in (Stage.DOWN, Stage.FETCH, *_HAS_RISEN[1:]),
+            and order.stage not in (GroupStage.DOWN, GroupStage.FETCH, *_HAS_RISEN[1:]),
             gathering=self._is_gathering,
             holds_ram=occupant.holds_ram or instance.asked is Level.SLEEP_1,
             policy=evolve(
@@ -143,7 +143,7 @@ class GroupFollower(GroupSpan):
     @property
     def _error(self) -> PoolError | None:
         order, task = self._order, self._fetching
-        if order.stage is Stage.FETCH:
+        if order.stage is GroupStage.FETCH:
             error = task.exception() if task and task.done() and not task.cancelled() else None
             return error if isinstance(error, PoolError | None) else EngineFailure(f"poold failed: {error!r}.")
         if self._failure and self._failure[0] == order.epoch:
@@ -155,20 +155,20 @@ class GroupFollower(GroupSpan):
         phase, is_current = instance.phase, instance.record.epoch == order.epoch
         has_failed = self._failure is not None and self._failure[0] == order.epoch
         may_rise = not is_current and phase not in _HOLDING if order.starts else is_current and phase is Phase.ASLEEP
-        summoned = order.epoch if order.stage is Stage.RESERVE and may_rise and not has_failed else 0
+        summoned = order.epoch if order.stage is GroupStage.RESERVE and may_rise and not has_failed else 0
         if order.run:
             instance.join(order.commit, order.port)
         if summoned != self.summoned:
             self.summoned, self._summoned_at = summoned, self._now() if summoned else self._summoned_at
             instance.reconsider()
-        if phase in _HOLDING and (order.stage in (Stage.DOWN, Stage.FETCH) or not is_current):
+        if phase in _HOLDING and (order.stage in (GroupStage.DOWN, GroupStage.FETCH) or not is_current):
             self._end_engine()
-        elif phase is Phase.ACTIVE and order.stage is Stage.YIELD and instance.asked is None:
+        elif phase is Phase.ACTIVE and order.stage is GroupStage.YIELD and instance.asked is None:
             instance.ask(order.level, "with rank 0")
-        if order.stage is not Stage.FETCH and self._fetching:
+        if order.stage is not GroupStage.FETCH and self._fetching:
             self._fetching.cancel()
             self._fetching = None
-        elif order.stage is Stage.FETCH and not self._fetching:
+        elif order.stage is GroupStage.FETCH and not self._fetching:
             self._fetching = self._tasks.spawn(instance.driver.prepare(self._note_fetch))
             self._fetching.add_done_callback(lambda _: self._changes.announce())
         self._changes.announce()
@@ -188,14 +188,14 @@ class GroupFollower(GroupSpan):
     def _state(self) -> MemberState:
         instance, order, error = self._instance, self._order, self._error
         has_engine = instance.record.epoch == order.epoch and instance.phase in _HOLDING and not self.lost
-        if order.stage is Stage.FETCH:
+        if order.stage is GroupStage.FETCH:
             ready = self._fetching is not None and self._fetching.done()
-        elif order.stage is Stage.YIELD:
+        elif order.stage is GroupStage.YIELD:
             ready = has_engine and instance.phase in (Phase.FALLING_ASLEEP, Phase.ASLEEP)
         else:
             ready = has_engine and instance.phase in (*RISING, Phase.ACTIVE) and instance.asked is None
-            ready &= not (order.stage is Stage.SPAWN and self._is_gathering)
-        is_due = order.stage not in (Stage.DOWN, Stage.FETCH) and (
+            ready &= not (order.stage is GroupStage.SPAWN and self._is_gathering)
+        is_due = order.stage not in (GroupStage.DOWN, GroupStage.FETCH) and (
             not order.starts or instance.record.epoch == order.epoch
         )
         ledger = self._scheduler.ledger()
@@ -204,7 +204,7 @@ class GroupFollower(GroupSpan):
         waits = self._scheduler.decision.waits.get(instance.id) or instance.detail
         return MemberState(
             ready=ready and not error,
-            detail=self._fetch_detail if order.stage is Stage.FETCH else waits,
+            detail=self._fetch_detail if order.stage is GroupStage.FETCH else waits,
             # While it exits, the cause is not known yet.
             gone=is_due and not has_engine and instance.phase is not Phase.EXITING and not self.lost,
             error=instance.spec.hide_secrets(error.message) if error else None,

@@ -16,7 +16,7 @@ from poold.domain.failures import EngineFailure, Retry
 from poold.domain.models.level import Level
 from poold.util.tasks import first_of, restart_on_error
 from poold.wire import operations as ops
-from poold.wire.groups import MemberOrder, MemberState, Stage
+from poold.wire.groups import GroupStage, MemberOrder, MemberState
 from poold.worker.group.base import RISING, GroupSpan
 from poold.worker.instance.driver import MemberLeft
 from poold.worker.instance.instance import Instance
@@ -26,11 +26,11 @@ from poold.worker.scheduling.ledger import Occupant
 
 _RETRY_S = 0.25
 _STAGES = {
-    Phase.PREPARING: Stage.FETCH,
-    Phase.PREPARED: Stage.FETCH,
-    Phase.ACTIVE: Stage.AWAKE,
-    Phase.FALLING_ASLEEP: Stage.YIELD,
-    Phase.ASLEEP: Stage.ASLEEP,
+    Phase.PREPARING: GroupStage.FETCH,
+    Phase.PREPARED: GroupStage.FETCH,
+    Phase.ACTIVE: GroupStage.AWAKE,
+    Phase.FALLING_ASLEEP: GroupStage.YIELD,
+    Phase.ASLEEP: GroupStage.ASLEEP,
 }
 
 
@@ -116,11 +116,17 @@ class GroupLeader(GroupSpan):
 
     def _order_for(self, rank: int) -> MemberOrder:
         instance, record = self._instance, self._instance.record
-        stage, starts = _STAGES.get(instance.phase, Stage.DOWN), instance.phase is Phase.LAUNCHING
+        stage, starts = _STAGES.get(instance.phase, GroupStage.DOWN), instance.phase is Phase.LAUNCHING
         if instance.phase in RISING:
-            stage = Stage.SPAWN if rank <= self._begun else Stage.RESERVE if rank <= self._turn else Stage.HOLD
-        elif stage is Stage.YIELD and rank > self._turn:
-            stage = Stage.AWAKE
+            stage = (
+                GroupStage.SPAWN
+                if rank <= self._begun
+                else GroupStage.RESERVE
+                if rank <= self._turn
+                else GroupStage.HOLD
+            )
+        elif stage is GroupStage.YIELD and rank > self._turn:
+            stage = GroupStage.AWAKE
         is_busy = instance.slots.inflight or instance.slots.queued
         assert record.assignment.member
         return MemberOrder(
@@ -140,7 +146,7 @@ class GroupLeader(GroupSpan):
         while True:
             order = self._order_for(rank)
             is_outdated = partial(self._is_outdated, rank, order)
-            if order.stage is Stage.DOWN and (self._state_of(rank) or self._now() - heard_at > self._timeout_s):
+            if order.stage is GroupStage.DOWN and (self._state_of(rank) or self._now() - heard_at > self._timeout_s):
                 await self._changes.until(is_outdated)
                 heard_at = self._now()
                 continue
@@ -148,7 +154,7 @@ class GroupLeader(GroupSpan):
             try:
                 state = await first_of(call, self._changes.until(is_outdated))
             except PoolError as error:
-                if not is_outdated() and order.stage is not Stage.DOWN:
+                if not is_outdated() and order.stage is not GroupStage.DOWN:
                     self._note_silence(rank, order, error, self._now() - heard_at)
                 await asyncio.sleep(_RETRY_S)
                 continue
@@ -161,14 +167,14 @@ class GroupLeader(GroupSpan):
 
     def _note_silence(self, rank: int, order: MemberOrder, error: PoolError, silent_s: float) -> None:
         # Before the start, the manager's order may not have reached that worker yet.
-        is_removed = error.code is Code.MODEL_NOT_FOUND and order.stage is not Stage.FETCH
+        is_removed = error.code is Code.MODEL_NOT_FOUND and order.stage is not GroupStage.FETCH
         if is_removed or silent_s > self._timeout_s:
             self._lose(EngineFailure(f"Its member on {self._member.worker_of(rank)} is lost. {error.message}"))
 
     def _take(self, rank: int, order: MemberOrder, state: MemberState) -> None:
         instance, host = self._instance, self._member.worker_of(rank)
         before, self._replies[rank] = self._state_of(rank), (order, state, self._now())
-        if order.stage is Stage.DOWN:
+        if order.stage is GroupStage.DOWN:
             return
         if state.is_stopping:
             self._wind_down(host)

@@ -18,7 +18,7 @@ _MOST_BACKGROUND_FAILURES = 5
 _FIRST_PAUSE_S = 0.5
 
 
-class Retry(Stage):
+class Failover(Stage):
     def __init__(self, context: Context, below: Handler) -> None:
         super().__init__(context, below)
         self.blame = Blame(context.tasks, context.backends.pardon, context.now)
