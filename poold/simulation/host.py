@@ -27,7 +27,7 @@ _STATS_VALID_S = 120
 _NEVER_S = 1e9
 
 
-class Listener(Protocol):
+class HostObserver(Protocol):
     def planned(self, replicas: Iterable["Replica"]) -> None:
         """Their reports may have changed."""
 
@@ -108,7 +108,7 @@ class GpuGroup:
 class SimulatedHost:
     """It is also its routers' `Backend`."""
 
-    def __init__(self, name: str, gpus: int, scenario: Scenario, run: Run, listener: Listener) -> None:
+    def __init__(self, name: str, gpus: int, scenario: Scenario, run: Run, listener: HostObserver) -> None:
         config, size = scenario.config, int(scenario.gpu_gib * GIB)
         # No engine hangs here, and looking for one would fill the quiet hours of a trace with work.
         worker = evolve(config.worker, hang_timeout_s=_NEVER_S)
