@@ -51,9 +51,7 @@ def vllm_command(program: tuple[str, ...], spec: Spec, allocation: Allocation, p
         forced["HF_HUB_CACHE"] = folder
     if spec.loras and has_one_server(spec.args):
         forced[Variable.ALLOW_RUNTIME_LORA_UPDATING] = "1"
-    # This comes last, so that it wins over a branch in args. vLLM also reloads its weights from this commit.
-    revision = (Flag.REVISION, spec.revision) if spec.revision else ()
-    return Command((*argv, *spec.args, *revision), forced, defaults)
+    return Command((*argv, *spec.args), forced, defaults)
 
 
 def default_flags(args: Sequence[str], sequences: int, task: str, seed: int) -> list[str]:

@@ -99,7 +99,10 @@ class VllmCompatible(Engine):
     ) -> list[str]:
         given = *await in_own_thread(flags.in_config_file, spec.args), *spec.args
         chosen = *parser_flags(spec, facts, remedies), *_rank_flag(spec, facts.adapter_rank)
-        return [*chosen, *default_flags(given, allocation.max_requests or self.slots(spec), facts.task, seed)]
+        defaults = default_flags(given, allocation.max_requests or self.slots(spec), facts.task, seed)
+        # It wins over a branch in args. vLLM also reloads its weights from this commit.
+        revision = (Flag.REVISION, spec.revision) if spec.revision else ()
+        return [*chosen, *defaults, *revision]
 
     def lacks_route(self, answer: Answer) -> bool:
         # An unknown model gets 404 too, but with an error of vLLM's own.
