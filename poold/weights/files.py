@@ -129,7 +129,7 @@ async def newest_commit(source: ModelSource, environ: Mapping[str, str]) -> str 
     if not source.is_from_hub:
         return None
     job = {"name": source.spec.hub_id, "revision": source.revision, "cache_dir": None, "commit_only": True}
-    return (await _run_job(job, source.spec, environ, None)).commit
+    return (await _run_job(job | {"rigour": source.rigour}, source.spec, environ, None)).commit
 
 
 async def _run_job(job: object, spec: Spec, environ: Mapping[str, str], progress: Progress | None) -> ModelFiles:

@@ -91,7 +91,7 @@ class Spawner:
         port = 0 if on_socket else context.ports.take(record.assignment.id, allocation.gpus)
         command = await self._engine.command(spec, allocation, port)
         given, seed = record.assignment, _seed_for(record)
-        flags = await self._engine.flags_for(given.spec, given.facts, given.allocation, record.failures.remedies, seed)
+        flags = await self._engine.flags_for(spec, given.facts, allocation, record.failures.remedies, seed)
         command = self._engine.corrected_command(
             evolve(command, argv=(*command.argv, *flags)), record.failures.remedies
         )
