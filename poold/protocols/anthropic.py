@@ -9,7 +9,7 @@ from poold.domain.endpoints import Endpoint
 from poold.domain.inference import Event, Usage
 from poold.engines.overflow import Overflow
 from poold.protocols import sse
-from poold.protocols.base import ApiProtocol, Count, Envelope, Fields, Json, error_event, other_event
+from poold.protocols.base import ApiProtocol, Count, Counts, Envelope, Fields, Json, error_event, other_event
 from poold.protocols.decoding import decoder_for
 
 
@@ -25,16 +25,17 @@ class _Fields(Fields, gc=False):
         return {"max_tokens": self.max_tokens}
 
 
-class _Counts(msgspec.Struct, gc=False):
-    input_tokens: Count = None
-    """Without the cached ones."""
+class _Counts(Counts, gc=False):
+    # input_tokens leaves these out.
     cache_read_input_tokens: Count = None
     cache_creation_input_tokens: Count = None
-    output_tokens: Count = None
 
-    def read(self) -> Usage:
+    def read(self) -> Usage | None:
+        if self.input_tokens is None:
+            # A stream may count its prompt only in its first event.
+            return super().read() if self.output_tokens is None else Usage(0, self.output_tokens)
         cached = (self.cache_read_input_tokens or 0) + (self.cache_creation_input_tokens or 0)
-        return Usage(0 if self.input_tokens is None else self.input_tokens + cached, self.output_tokens or 0)
+        return Usage(self.input_tokens + cached, self.output_tokens or 0)
 
 
 class _Message(msgspec.Struct, gc=False):

@@ -44,6 +44,19 @@ class Fields(msgspec.Struct, gc=False):
         return 1
 
 
+class Counts(msgspec.Struct, gc=False):
+    """A `usage` member. Servers use either pair of names, whatever the API."""
+
+    prompt_tokens: Count = None
+    completion_tokens: Count = None
+    input_tokens: Count = None
+    output_tokens: Count = None
+
+    def read(self) -> Usage | None:
+        prompt = self.input_tokens if self.prompt_tokens is None else self.prompt_tokens
+        return None if prompt is None else Usage(prompt, self.completion_tokens or self.output_tokens or 0)
+
+
 class Envelope(msgspec.Struct, gc=False):
     """The members by which an event of any API reports an error."""
 

@@ -20,7 +20,7 @@ def decoder_for(shape: type[ShapeT]) -> Callable[[bytes], ShapeT]:
         except (ValueError, RecursionError):
             members, fitting = object_in(data), {}
         for name in types.keys() & members.keys():
-            with suppress(msgspec.ValidationError):
+            with suppress(msgspec.ValidationError, UnicodeError):
                 fitting[name] = msgspec.convert(members[name], types[name], strict=False)
         return shape(**fitting)
 

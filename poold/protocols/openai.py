@@ -11,7 +11,7 @@ from poold.protocols import sse
 from poold.protocols.base import (
     ApiProtocol,
     Continuation,
-    Count,
+    Counts,
     Envelope,
     Fields,
     Json,
@@ -42,24 +42,12 @@ class _Fields(Fields, gc=False):
         return count_in(self.n) or 1
 
 
-class _Counts(msgspec.Struct, gc=False):
-    prompt_tokens: Count = None
-    completion_tokens: Count = None
-    # The routes for images, audio and ranking use these names.
-    input_tokens: Count = None
-    output_tokens: Count = None
-
-    def read(self) -> Usage | None:
-        prompt = self.input_tokens if self.prompt_tokens is None else self.prompt_tokens
-        return None if prompt is None else Usage(prompt, self.completion_tokens or self.output_tokens or 0)
-
-
 class _Meta(msgspec.Struct, gc=False):
-    billed_units: _Counts | None = None
+    billed_units: Counts | None = None
 
 
 class _Reply(msgspec.Struct, gc=False):
-    usage: _Counts | None = None
+    usage: Counts | None = None
     meta: _Meta | None = None
 
 
@@ -78,7 +66,7 @@ class _Choice(msgspec.Struct, gc=False):
 
 class _Chunk(Envelope, gc=False):
     choices: list[_Choice] | None = None
-    usage: _Counts | None = None
+    usage: Counts | None = None
 
 
 _decode_reply, _decode_chunk = decoder_for(_Reply), decoder_for(_Chunk)

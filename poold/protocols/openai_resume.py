@@ -45,10 +45,13 @@ def continuation_of(body: bytes, sent: Sent, *, is_chat: bool) -> Continuation |
     except (ValueError, RecursionError):
         # Engines accept more than strict JSON.
         return None
+    if not (first := object_in(sse.data_of(sent.first.data))):
+        # The stream began with a comment, so the id that its events must keep is not known.
+        return None
     match request.get("prompt"):
         case [str(only)]:
             request["prompt"] = only
-    return _PlainText(request, sent, is_chat) if _is_plain(request, is_chat) else None
+    return _PlainText(request, sent, first, is_chat) if _is_plain(request, is_chat) else None
 
 
 def _is_plain(request: Json, is_chat: bool) -> bool:
@@ -64,11 +67,10 @@ def _is_plain(request: Json, is_chat: bool) -> bool:
 
 
 class _PlainText(Continuation):
-    def __init__(self, request: Json, sent: Sent, is_chat: bool) -> None:
+    def __init__(self, request: Json, sent: Sent, first: Json, is_chat: bool) -> None:
         self._request = request
         self._sent = sent
         self._is_chat = is_chat
-        first = object_in(sse.data_of(sent.first.data))
         self._same = {key: first[key] for key in ("id", "object", "created", "model") if key in first}
         # Trailing whitespace is tokenised differently, and some templates drop it. So the prompt ends before that
         # whitespace, and it is skipped when the engine generates it again.

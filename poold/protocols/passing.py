@@ -1,5 +1,7 @@
 """Reads the usage of a reply that passes through in pieces, and is never held whole."""
 
+from collections.abc import Iterator
+
 import msgspec
 
 from poold.domain.inference import Usage
@@ -13,15 +15,20 @@ class PassingReply:
         self._protocol = protocol
         self._framer = sse.Framer() if content_type.startswith(sse.CONTENT_TYPE) else None
         self._scanner = MemberScanner() if b"json" in content_type else None
+        self._is_by_line = b"ndjson" in content_type or b"jsonl" in content_type
 
     def usages_in(self, piece: bytes) -> list[Usage]:
-        found: list[Usage | None] = []
         if self._framer:
-            found = [self._protocol.read_event(event).usage for event in self._framer.feed(piece)]
+            return [usage for event in self._framer.feed(piece) if (usage := self._protocol.read_event(event).usage)]
+        return list(filter(None, self._in_members(piece)))
+
+    def _in_members(self, piece: bytes) -> Iterator[Usage | None]:
         try:
-            for name, _, value in self._scanner.feed(piece) if self._scanner else ():
-                if value and name in self._protocol.usage_members:
-                    found.append(self._protocol.usage_of(msgspec.json.encode({name: msgspec.Raw(value)})))
+            for part in piece.split(b"\n") if self._is_by_line else (piece,):
+                if self._scanner and self._scanner.is_whole and self._is_by_line:
+                    self._scanner = MemberScanner()
+                for name, _, value in self._scanner.feed(part) if self._scanner else ():
+                    if value and name in self._protocol.usage_members:
+                        yield self._protocol.usage_of(msgspec.json.encode({name: msgspec.Raw(value)}))
         except ValueError:
             self._scanner = None
-        return list(filter(None, found))

@@ -9,7 +9,7 @@ from poold.domain.endpoints import RESPONSES
 from poold.domain.errors import invalid
 from poold.domain.inference import Event, Usage
 from poold.protocols import sse
-from poold.protocols.base import ApiProtocol, Count, Envelope, Fields, Json, error_event, other_event
+from poold.protocols.base import ApiProtocol, Counts, Envelope, Fields, Json, error_event, other_event
 from poold.protocols.decoding import decoder_for
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
@@ -34,16 +34,11 @@ class _Fields(Fields, gc=False):
         return {"max_output_tokens": self.max_output_tokens}
 
 
-class _Counts(msgspec.Struct, gc=False):
-    input_tokens: Count = None
-    output_tokens: Count = None
-
-
 class _Response(msgspec.Struct, gc=False):
-    usage: _Counts | None = None
+    usage: Counts | None = None
 
     def read(self) -> Usage | None:
-        return Usage(self.usage.input_tokens or 0, self.usage.output_tokens or 0) if self.usage else None
+        return self.usage.read() if self.usage else None
 
 
 class _Event(Envelope, gc=False):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from poold.domain.errors import Code, PoolError
 from poold.domain.inference import Usage
 from poold.protocols import sse
+from poold.protocols.base import Sent
 from poold.protocols.passing import PassingReply
 from poold.protocols.registry import PROTOCOLS, protocol_at
 
@@ -38,6 +39,9 @@ IN_AND_OUT = b'"usage": {"input_tokens": 31, "output_tokens": 2}'
             Usage(4104, 2),
         ),
         (MESSAGES, b'{"input_tokens":31}', None),
+        *[(each, b"{%b}" % COUNTS, Usage(31, 2)) for each in (RESPONSES, MESSAGES)],
+        *[(each, b'{"usage":{"input_tokens":null}}', None) for each in PROTOCOLS],
+        *[(each, rb'{"usage":{"input_tokens":"\ud83d"}}', None) for each in PROTOCOLS],
     ],
 )
 def test_usage_is_the_replys_own_member_whether_that_is_held_or_passes_through(protocol, reply, usage):
@@ -45,6 +49,22 @@ def test_usage_is_the_replys_own_member_whether_that_is_held_or_passes_through(p
     passing = PassingReply(protocol, b"application/json")
     found = [each for at in range(0, len(reply), 7) for each in passing.usages_in(reply[at : at + 7])]
     assert found == ([usage] if usage else [])
+
+
+@pytest.mark.parametrize("size", [1, 7, 1000])
+def test_the_usage_of_a_reply_with_one_object_on_each_line_is_read(size):
+    reply, passing = b'{"text":"a"}\n{"text":"b"}\r\n{%b}' % COUNTS, PassingReply(CHAT, b"application/x-ndjson")
+    found = [each for at in range(0, len(reply), size) for each in passing.usages_in(reply[at : at + size])]
+    assert found == [Usage(31, 2)]
+
+
+def test_a_stream_is_continued_only_if_its_first_event_tells_what_the_others_must_repeat():
+    def continuation(first):
+        sent = Sent(CHAT.read_event(first), "Hello", is_finished=False, is_counted=False)
+        return CHAT.continuation(CHAT.endpoints[0], b'{"model":"m","messages":[]}', sent)
+
+    assert continuation(sse.event_of({"id": "a", "choices": [{"delta": {"role": "assistant"}}]}))
+    assert continuation(CHAT.keep_alive) is None
 
 
 @pytest.mark.parametrize("ending", ["completed", "incomplete", "failed"])
