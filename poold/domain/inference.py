@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import msgspec
-from attrs import define
+from attrs import define, field
 
 from poold.domain.admission import Ticket
 from poold.domain.endpoints import Endpoint
 from poold.domain.errors import Code, PoolError
+from poold.util.json_members import HUGE, members_of
 
 
 class RequestLine(NamedTuple):
@@ -38,9 +39,22 @@ class Call:
     """Set for a batch line, which may evict only the models that have been unused for this long."""
     make_way: Callable[[], None] = lambda: None
     """Sends the instance's batch lines back. It is for a client's call that has a slot, and must still wait."""
+    _options: bytes | None = field(default=None, init=False)
 
     def drop_body(self) -> None:
-        self.body = b""
+        self.body, self._options = b"", None
+
+    async def options(self) -> bytes:
+        """The body, without the long members of a huge one, so that decoding it does not hold up the event loop."""
+        if len(self.body) <= HUGE:
+            return self.body
+        if self._options is None:
+            try:
+                members = await members_of(self.body)
+            except ValueError:
+                members = []
+            self._options = msgspec.json.encode({name: msgspec.Raw(value) for name, _, value in members if value})
+        return self._options
 
 
 @define
@@ -118,6 +132,9 @@ class SinkWrapper(Sink):
     def __init__(self, inner: Sink) -> None:
         self._inner = inner
         self.takes_body = inner.takes_body
+        if type(self).write is SinkWrapper.write:
+            # This saves every token a call.
+            self.write = inner.write  # type: ignore[method-assign]
 
     def queued(self) -> None:
         self._inner.queued()

@@ -188,7 +188,7 @@ class Engine(EngineRules, ABC):
         """Whether the engine has refused a request because its model is for another task."""
         return False
 
-    def check_call(self, call: Call, spec: Spec, facts: ModelFacts, remedies: Mapping[str, str]) -> None:
+    async def check_call(self, call: Call, spec: Spec, facts: ModelFacts, remedies: Mapping[str, str]) -> None:
         """Raise `PoolError` for a request that the engine would answer wrongly instead of refusing."""
         return
 

@@ -22,8 +22,12 @@ class Framer:
     def feed(self, data: bytes) -> list[bytes]:
         """The events that are now whole."""
         partial = self._partial
-        if not partial and data[-2:] == b"\n\n":
-            return [data] if data.find(b"\n") == len(data) - 2 else _split(data)
+        if not partial:
+            # Most pieces are one event of one line.
+            if data.partition(b"\n")[2] == b"\n":
+                return [data]
+            if data.endswith(b"\n\n"):
+                return _split(data)
         # Only new bytes are searched, so that a huge event costs no more than its size.
         searched = max(len(partial) - 2, 0)
         partial += data

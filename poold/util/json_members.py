@@ -1,5 +1,6 @@
 """Finds the members of a JSON object that is too large to decode in one go, or to hold at all."""
 
+import asyncio
 import re
 from collections.abc import Iterator
 from itertools import accumulate
@@ -7,7 +8,12 @@ from typing import NamedTuple
 
 import msgspec
 
+from poold.util.units import MIB
+
 LONGEST_KEPT = 64 * 1024
+HUGE = 2 * MIB
+"""Work on a text that is longer is done in steps, between which the event loop serves others."""
+STEP = 128 * 1024
 _MOST_MARKS = 6000
 _STEPS = {ord("{"): 1, ord("["): 1, ord("}"): -1, ord("]"): -1}
 _NO_BRACKETS = bytes(byte for byte in range(256) if byte not in _STEPS)
@@ -20,6 +26,17 @@ class JsonMember(NamedTuple):
     """Where its value is in the whole text."""
     value: bytes | None
     """None if the member is longer than `LONGEST_KEPT`."""
+
+
+async def members_of(text: bytes) -> list[JsonMember]:
+    """Raises `ValueError` if the text is no object."""
+    scanner, members = MemberScanner(), list[JsonMember]()
+    for at in range(0, len(text), STEP):
+        members += scanner.feed(text[at : at + STEP])
+        await asyncio.sleep(0)
+    if not scanner.is_whole:
+        raise ValueError("the object has no end")
+    return members
 
 
 class MemberScanner:

@@ -114,9 +114,10 @@ class VllmCompatible(Engine):
     def can_change_adapters(self, spec: Spec, version: str | None) -> bool:
         return install.release_of(version) >= _CHANGES_ADAPTERS_FROM and flags.has_one_server(spec.args)
 
-    def check_call(self, call: Call, spec: Spec, facts: ModelFacts, remedies: Mapping[str, str]) -> None:
+    async def check_call(self, call: Call, spec: Spec, facts: ModelFacts, remedies: Mapping[str, str]) -> None:
         # On its other routes, vLLM itself refuses such a request.
-        if call.endpoint is RESPONSES and not parses_tools(spec, facts, remedies) and _forces_a_tool(call.body):
+        is_at_risk = call.endpoint is RESPONSES and not parses_tools(spec, facts, remedies)
+        if is_at_risk and _forces_a_tool(await call.options()):
             message = f"{spec.alias!r} runs without a tool parser, so it cannot be made to call a tool."
             raise invalid(f"{message} Set its tool_parser, or leave out tool_choice.", "tool_choice")
 

@@ -27,7 +27,7 @@ class AdapterGate:
 
     @asynccontextmanager
     async def admit(self, call: Call) -> AsyncIterator[None]:
-        is_base = model_in(call.body) in ("", self._base)
+        is_base = model_in(await call.options()) in ("", self._base)
         if self._line.locked() or is_base != self._runs_base:
             call.make_way()
         async with self._line:

@@ -23,14 +23,11 @@ from poold.domain.presets import Preset
 from poold.protocols.base import Fields
 from poold.protocols.registry import protocol_at
 from poold.router.admission.tokens import guess_tokens
-from poold.util.json_members import MemberScanner
-from poold.util.units import MIB
+from poold.util.json_members import HUGE, STEP, members_of
 
 _BOM = b"\xef\xbb\xbf"
 _PARAMETER = re.compile(rb""";\s*+([^\s;=]++)\s*+=\s*+(?:"((?:[^"\\]|\\.)*+)"|([^;]*+))""")
 _LARGE = 64 * 1024
-_HUGE = 2 * MIB
-_STEP = 128 * 1024
 _MAX_PARTS = 200
 _MAX_PART_HEAD = 4 * 1024
 _NO_FIELDS = Fields()
@@ -68,12 +65,12 @@ class Body:
 
     async def edited(self, edits: Edits) -> bytes:
         pieces = self._pieces(edits)
-        if len(self.data) <= _HUGE or len(pieces) == 1:
+        if len(self.data) <= HUGE or len(pieces) == 1:
             return b"".join(pieces)
         with io.BytesIO() as buffer:
             for piece in pieces:
-                for at in range(0, len(piece), _STEP):
-                    buffer.write(piece[at : at + _STEP])
+                for at in range(0, len(piece), STEP):
+                    buffer.write(piece[at : at + STEP])
                     await asyncio.sleep(0)
             return buffer.getvalue()
 
@@ -82,7 +79,7 @@ class Body:
         if not self._fingerprint:
             digest, pieces = hashlib.sha256(), self._lasting_pieces()
             for piece in pieces:
-                await asyncio.to_thread(digest.update, piece) if len(piece) > _HUGE else digest.update(piece)
+                await asyncio.to_thread(digest.update, piece) if len(piece) > HUGE else digest.update(piece)
             self._fingerprint = digest.digest()
         return self._fingerprint
 
@@ -121,15 +118,11 @@ class JsonBody(Body):
 
     @classmethod
     async def read(cls, data: bytes, endpoint: Endpoint) -> "JsonBody":
-        if len(data) <= _HUGE:
+        if len(data) <= HUGE:
             return cls(data, endpoint)
-        data, scanner, spans = data.removeprefix(_BOM), MemberScanner(), dict[str, slice]()
+        data = data.removeprefix(_BOM)
         try:
-            for at in range(0, len(data), _STEP):
-                spans.update(member[:2] for member in scanner.feed(data[at : at + _STEP]))
-                await asyncio.sleep(0)
-            if not scanner.is_whole:
-                raise ValueError("the object has no end")
+            spans = {member.name: member.span for member in await members_of(data)}
         except ValueError as error:
             raise not_json(error) from None
         return cls(data, endpoint, spans)

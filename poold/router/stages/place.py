@@ -56,8 +56,6 @@ class _Attempt(StageSink):
 
     def __init__(self, inner: StageSink, place: "Place", request: Request, target: Target, withdrawals: int) -> None:
         super().__init__(inner)
-        # Every token passes here, and this saves it a call.
-        self.write = inner.write  # type: ignore[method-assign]
         self.request = request
         self.target = target
         self.withdrawals = withdrawals

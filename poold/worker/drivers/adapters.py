@@ -28,8 +28,8 @@ class AdapterSwitch:
 
     async def admit(self, call: Call) -> str:
         """Wait until the engine has the present form of the adapter that the call names. Return that name."""
-        record, name = self._record, model_in(call.body)
-        process = record.engine.process
+        record = self._record
+        process, name = record.engine.process, model_in(await call.options())
         while name in record.stale_adapters:
             await asyncio.sleep(_RECHECK_S)
         if record.engine.process != process:

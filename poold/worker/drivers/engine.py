@@ -285,15 +285,15 @@ class EngineDriver:
             return await self._relay(call, sink)
 
     async def _relay(self, call: Call, sink: Sink) -> Answer:
-        if self._upstream is None or (rate := self._rate) is None:
+        record, upstream = self._record, self._upstream
+        await self._engine.check_call(call, record.assignment.spec, record.assignment.facts, record.failures.remedies)
+        if upstream is None or upstream is not self._upstream or (rate := self._rate) is None:
             raise NotDelivered("The engine has exited.")
-        record = self._record
-        self._engine.check_call(call, record.assignment.spec, record.assignment.facts, record.failures.remedies)
         call.trusts_end = self._engine.is_foreign
         closes = self._engine.closes_after_streams and call.endpoint.generates
         rate.begin(metered=call.metered)
         try:
-            answer = await relay(self._upstream, call, sink, headers=b"Connection: close\r\n" if closes else b"")
+            answer = await relay(upstream, call, sink, headers=b"Connection: close\r\n" if closes else b"")
         except asyncio.CancelledError:
             self._aborted_at = time.monotonic()
             raise
