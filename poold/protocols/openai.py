@@ -62,11 +62,14 @@ class _Choice(msgspec.Struct, gc=False):
     delta: _Delta | None = None
     text: str | None = None
     finish_reason: str | None = None
+    usage: Counts | None = None
+    """Some services count here, or under a name of their own, in the event that finishes a stream."""
 
 
 class _Chunk(Envelope, gc=False):
     choices: list[_Choice] | None = None
     usage: Counts | None = None
+    x_groq: _Reply | None = None
 
 
 _decode_reply, _decode_chunk = decoder_for(_Reply), decoder_for(_Chunk)
@@ -124,6 +127,8 @@ class OpenAi(ApiProtocol):
                 if choice.finish_reason == "abort":
                     return Event(event, failure=UpstreamFailed("The engine aborted the request."))
                 finishes = True
+                if not usage and (counts := choice.usage or (chunk.x_groq.usage if chunk.x_groq else None)):
+                    usage = counts.read()
         return Event(event, text if is_plain else None, finishes, usage)
 
     def usage_of(self, reply: bytes) -> Usage | None:

@@ -118,3 +118,10 @@ def test_nothing_that_an_engine_sends_makes_a_protocol_fail(protocol, data):
     assert protocol.read_event(event := b"data: %b\n\n" % data).data == event
     assert isinstance(protocol.usage_of(data), Usage | None)
     assert protocol.refusal_events(400, data).endswith(b"\n\n")
+
+
+@pytest.mark.parametrize(
+    "shape", [b'"choices":[{"finish_reason":"stop",%b}]', b'"choices":[{"finish_reason":"stop"}],"x_groq":{%b}']
+)
+def test_usage_is_read_where_some_services_put_it_in_a_streams_last_event(shape):
+    assert CHAT.read_event(b"data: {%b}\n\n" % (shape % COUNTS)).usage == Usage(31, 2)

@@ -38,7 +38,12 @@ class Fanout:
     async def clear(self, request: ClearRequest) -> m.Done:
         if request.worker_id not in (members := self._controller.fleet.members):
             raise no_such("worker", request.worker_id, members)
-        return await self._controller.worker(request.worker_id).call(ops.CLEAR_GPUS, request)
+        try:
+            return await self._controller.worker(request.worker_id).call(ops.CLEAR_GPUS, request)
+        except PoolError as error:
+            if error.code is not Code.WORKER_UNAVAILABLE:
+                raise
+            raise invalid(f"{error.message} Only a running poold can clear its GPUs.", "worker_id") from None
 
     async def logs(self, query: m.LogQuery) -> m.LogPage:
         """A model without instances gets the logs of its last ones."""

@@ -55,6 +55,8 @@ class Accounting:
             usage, first_byte_at = request.protocol.usage_of(answer.body), self._now()
         if answer is None or (usage is None and progress.events):
             usage = _estimate(request, progress)
+        elif usage and progress.events and not usage.prompt_tokens:
+            usage = Usage(request.body.guessed_tokens, usage.completion_tokens)
         outcome = Outcome(
             answer,
             error,
