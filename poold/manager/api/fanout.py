@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from attrs import evolve
 
-from poold.domain.errors import PoolError, invalid, no_such
+from poold.domain.errors import Code, PoolError, invalid, no_such
 from poold.manager.api.models import Models
 from poold.manager.cluster.controller import Controller
 from poold.manager.state.records import ModelRecord
