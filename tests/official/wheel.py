@@ -17,7 +17,12 @@ WRITTEN_IN = {
     "v1/worker/extensible_kv_cache.py": [Message.CACHE_AFTER_WARM_UP, Message.CACHE_SETTLED],
     "v1/worker/utils.py": [Message.TOO_LITTLE_FREE],
     "v1/core/kv_cache_utils.py": [Message.CACHE_TOKENS, Message.CONTEXT],
-    "v1/core/kv_cache_planning.py": [Message.CACHE_TOO_SMALL, Message.NO_CACHE, Message.NO_CONTEXT_FITS],
+    "v1/core/kv_cache_planning.py": [
+        Message.CACHE_TOO_SMALL,
+        Message.CONTEXT_EXCEEDS_CACHE,
+        Message.NO_CACHE,
+        Message.NO_CONTEXT_FITS,
+    ],
     "v1/engine/utils.py": [Message.SEE_ROOT_CAUSE, Message.CORE_DID_NOT_START],
     "v1/engine/exceptions.py": [Message.SEE_STACK_TRACE],
     "config/compilation.py": [Message.TOO_FEW_STATES],

@@ -15,7 +15,6 @@ from attrs import evolve
 from poold.domain.errors import Code
 from poold.domain.failures import EngineFailure, Retry
 from poold.domain.gpus import even_split
-from poold.domain.inference import Answer
 from poold.domain.models.allocation import Allocation
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.profile import of_task
@@ -174,9 +173,6 @@ class LlamaCpp(Engine):
         args = self._args(spec)
         is_shared = facts.kv_bytes_per_token and flags.contexts(args) == 1
         return CacheGate(control, (allocation.max_model_len or 0) if is_shared else None, flags.output_limit(args))
-
-    def lacks_route(self, answer: Answer) -> bool:
-        return answer.status == 501
 
     def diagnose(self, log: str) -> EngineFailure | None:
         lines = [line.strip()[:400] for line in _LOG_PREFIX.sub("", log).splitlines()]

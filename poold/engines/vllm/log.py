@@ -65,7 +65,7 @@ _CAUSES = (
     (r": error: ", "The engine refused its args", Retry.NEVER, Code.ENGINE_FAILED),
     (Message.CONTEXT_TOO_LONG, "Lower max_model_len", Retry.WITH_LESS_CONTEXT, Code.ENGINE_FAILED),
     (
-        Message.CACHE_TOO_SMALL,
+        Message.CONTEXT_EXCEEDS_CACHE,
         f"{_MEMORY}; give it more, or lower max_model_len",
         Retry.WITH_LESS_CONTEXT,
         Code.RESOURCE_INSUFFICIENT,

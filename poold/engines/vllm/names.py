@@ -148,6 +148,7 @@ class Message(StrEnum):
     CACHE_TOKENS = rf"KV cache size: {_N} tokens"
     CONTEXT = rf"Maximum concurrency for {_N} tokens"
     CACHE_TOO_SMALL = rf"max seq len \({_N}\), \({_N} GiB KV cache is needed, which is larger than .*?\({_N} GiB\)"
+    CONTEXT_EXCEEDS_CACHE = "larger than the available KV cache"
     NO_CACHE = "No available memory for the cache"
     NO_RAM_FOR_CACHE = "less than requested memory for kv"
     NO_CONTEXT_FITS = "Cannot auto-fit"

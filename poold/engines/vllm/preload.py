@@ -40,9 +40,9 @@ def load(module: str) -> None:
         except ModuleNotFoundError as error:
             if not f"{name}.".startswith(f"{error.name}."):
                 raise
-    import_module(module)
     for name, member in MEMBERS:
         getattr(import_module(name), member)
+    import_module(module)
     # This library finds the room for a title only while the environment is the original one.
     import_module("setproctitle").getproctitle()
     if import_module("torch").cuda.is_initialized() or _driver_is_initialized():
