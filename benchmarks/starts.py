@@ -30,7 +30,7 @@ from tests.support.real import START_TIMEOUT_S, real_spec
 from tests.support.waiting import free_port, until
 
 STANDBY, PLAIN = "poold, from its standby", "a plain launch"
-ROUNDS = 8
+ROUNDS = 16
 # No variable of the tests' is set, so that the engine has its usual three processes.
 SPEC = real_spec(MODEL, max_model_len=1024, env={})
 
@@ -77,16 +77,19 @@ async def measure(options, folder, report):
             for turn in range(1 + ROUNDS):
                 for name in (STANDBY, PLAIN)[:: 1 if turn % 2 else -1]:
                     rate = await tokens_a_second(node.session, f"http://127.0.0.1:{ports[name]}")
-                    # poold records its probe during the first round.
+                    # The first round warms both up.
                     rates[name] += [rate] if turn else []
+                    progress(f"{name}: {rate:.1f} tokens a second")
 
         await node.running(MODEL, timeout=START_TIMEOUT_S)
         for _ in range(options.repeats):
             await node.admin(MODEL, "sleep", {"level": 3})
             with plain_launch(port := free_port(), folder / "plain.log"):
                 await time_start(PLAIN, f"http://127.0.0.1:{port}")
-                await time_start(STANDBY, node.url())
-                await compare_rates({PLAIN: port, STANDBY: (await node.instance(MODEL))["port"]})
+            await time_start(STANDBY, node.url())
+        with plain_launch(port := free_port(), folder / "plain.log"):
+            await until(lambda: first_token(node.session, f"http://127.0.0.1:{port}"), START_TIMEOUT_S)
+            await compare_rates({PLAIN: port, STANDBY: (await node.instance(MODEL))["port"]})
         standby_mb = (await node.get("/info", role="worker"))["standby_bytes"] / 1e6
     columns = {"Seconds to the first token": seconds, "Tokens a second after that": rates}
     medians = {title: {name: statistics.median(runs) for name, runs in by.items()} for title, by in columns.items()}

@@ -130,7 +130,7 @@ class ApiProtocol(ABC):
         """An engine's refusal, with the words or the code at which this API's agents shorten their history."""
         reply = object_in(refusal)
         error = self._error_for_overflow(reply.get("error", reply), overflow)
-        return json.dumps(self.error_body(reply | {"error": error})).encode()
+        return json.dumps(self.error_body(reply | {"error": error}), separators=(",", ":")).encode()
 
     def _error_for_overflow(self, error: Json, overflow: Overflow) -> Json:
         return error | {"code": "context_length_exceeded"}

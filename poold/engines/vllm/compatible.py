@@ -48,7 +48,7 @@ class VllmCompatible(Engine):
 
     @classmethod
     def files(cls, spec: Spec) -> ModelSource:
-        is_usual = (value_of(spec.args, "--load-format") or "auto").lower() in _USUAL_LOADERS
+        is_usual = (value_of(spec.args, Flag.LOAD_FORMAT) or "auto").lower() in _USUAL_LOADERS
         return evolve(
             super().files(spec),
             revision=spec.revision or value_of(spec.args, Flag.REVISION),

@@ -25,6 +25,7 @@ class Flag(StrEnum):
     CONFIG = "--config"
     REVISION = "--revision"
     DOWNLOAD_DIR = "--download-dir"
+    LOAD_FORMAT = "--load-format"
     TRUST_REMOTE_CODE = "--trust-remote-code"
     SEED = "--seed"
     GPU_MEMORY_UTILIZATION = "--gpu-memory-utilization"
