@@ -20,7 +20,7 @@ from poold.engines.registry import rules_named
 from poold.models.spec import ModelSpec
 from poold.wire.messages import ModelView
 
-_TEXT_TABLES = ("env", "labels", "loras")
+_TEXT_TABLES = ("env", "headers", "labels", "loras")
 TABLES = (*_TEXT_TABLES, "sleep", "price", "defaults", "overrides", "sleep_call", "wake_call")
 _COMMAND_LINES = ("args", "command", "stop_command")
 

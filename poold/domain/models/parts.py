@@ -28,13 +28,29 @@ class SleepOverrides:
 
 def check_base_url(_: object, attribute: Any, value: str | None) -> None:
     """The value is not shown, since it may hold a secret."""
+    if value is not None and not _is_base_url(value):
+        problem = "must be a base such as https://api.example.com/v1, with no user or fragment. A key goes in api_key"
+        raise FieldError(attribute.name, problem)
+    if value and with_query(value, query_of(value)) != value:
+        raise FieldError(attribute.name, "must write its query as in ?a=1&b=2, with each name once")
+
+
+def _is_base_url(text: str) -> bool:
     with suppress(ValueError):
-        url = urlsplit(value or "")
-        is_bare = re.fullmatch(r"https?://[!-~]+", value or "") and not re.search(r"[@?#]", value or "")
-        if value is None or (is_bare and url.hostname and url.port != 0):
-            return
-    problem = "must be a base such as https://api.example.com/v1, with no user or query. A key goes in api_key"
-    raise FieldError(attribute.name, problem)
+        url = urlsplit(text)
+        is_plain = re.fullmatch(r"https?://[!-~]+", text) and "@" not in url.netloc and "#" not in text
+        return bool(is_plain and url.hostname and url.port != 0)
+    return False
+
+
+def query_of(url: str | None) -> dict[str, str]:
+    """The names and values stay encoded."""
+    pairs = (each.partition("=") for each in (url or "").partition("?")[2].split("&"))
+    return {name: value for name, _, value in pairs if name}
+
+
+def with_query(url: str, query: dict[str, str]) -> str:
+    return url.partition("?")[0] + ("?" if query else "") + "&".join(map("=".join, query.items()))
 
 
 _request_path = must_be("a path that begins with /", lambda path: re.fullmatch(r"/[!-~]*", path))

@@ -14,7 +14,7 @@ from poold.domain import checks, codec
 from poold.domain.checks import between, must_be, not_negative, positive
 from poold.domain.gpus import GpuSet
 from poold.domain.models.hours import check_hours, is_timezone
-from poold.domain.models.parts import ServerCall, SleepOverrides, check_base_url, words_of
+from poold.domain.models.parts import ServerCall, SleepOverrides, check_base_url, query_of, with_query, words_of
 from poold.domain.models.profile import Capability
 from poold.domain.paths import is_plain_path
 from poold.domain.presets import Preset, check_preset
@@ -32,7 +32,8 @@ AUTO, NONE = "auto", "none"
 _LAUNCH_FIELD_NAMES = """
     alias model_name model_path revision hosts gpu_id tensor_parallel_size gpu_memory_utilization memory_gib exclusive
     max_model_len kv_cache_tokens tool_parser reasoning_parser gpu_layers args env loras engine runtime
-    command image health_path sleep_call wake_call url api_key fake fake_response fake_delay_ms
+    command image health_path sleep_call wake_call url api_key api_key_env headers drop_params
+    fake fake_response fake_delay_ms
 """
 LAUNCH_FIELDS = frozenset(_LAUNCH_FIELD_NAMES.split())
 
@@ -114,10 +115,16 @@ class Spec:
     """The POST that frees the server's memory."""
     wake_call: ServerCall | None = None
     """The POST that undoes `sleep_call`."""
-    url: str | None = field(default=None, validator=check_base_url)
-    """The base of a remote service."""
+    url: str | None = field(default=None, repr=lambda url: repr(url and url.split("?")[0]), validator=check_base_url)
+    """The base of a remote service. The values of its query are hidden once stored."""
     api_key: str | None = field(default=None, repr=False, validator=checks.secrets)
     """The key that poold sends to the service."""
+    api_key_env: str | None = None
+    """The worker's environment variable that holds the key, in place of `api_key`."""
+    headers: dict[str, str] = field(factory=dict, repr=False, validator=checks.http_headers)
+    """Further headers for the service, in which {key} is filled in. Their values are hidden once stored."""
+    drop_params: tuple[str, ...] = ()
+    """Members of the request's body that the service does not get."""
     served_name: str | None = field(
         default=None, validator=must_be("1 to 1,000 characters", lambda name: 0 < len(name) <= 1000)
     )
@@ -241,6 +248,8 @@ class Spec:
     def secrets(self) -> dict[str, str]:
         """By their paths, such as `env.HF_TOKEN`."""
         found = {f"env.{name}": value for name, value in self.env.items()}
+        found |= {f"headers.{name}": value for name, value in self.headers.items()}
+        found |= {f"url.{name}": value for name, value in query_of(self.url).items()}
         for at, call in (("sleep_call", self.sleep_call), ("wake_call", self.wake_call)):
             found |= {f"{at}.headers.{name}": value for name, value in call.headers.items()} if call else {}
         return found | {"api_key": self.api_key} if self.api_key else found
@@ -252,6 +261,8 @@ class Spec:
         return evolve(
             self,
             env={name: value_at(f"env.{name}") for name in self.env},
+            headers={name: value_at(f"headers.{name}") for name in self.headers},
+            url=self.url and with_query(self.url, {name: value_at(f"url.{name}") for name in query_of(self.url)}),
             api_key=self.api_key and value_at("api_key"),
             sleep_call=changed("sleep_call", self.sleep_call),
             wake_call=changed("wake_call", self.wake_call),

@@ -1,59 +1,69 @@
 """Relays calls to someone else's OpenAI-compatible service, with poold's key for it."""
 
+import re
 import ssl
-from collections.abc import Sequence
-from urllib.parse import urlsplit
-
-from msgspec.structs import replace
+from urllib.parse import unquote, urlsplit
 
 import poold
 from poold.domain.errors import Code, PoolError
-from poold.domain.inference import Answer, Call, Event, NotDelivered, Sink, SinkWrapper, Source, UpstreamFailed
+from poold.domain.inference import Answer, Call, NotDelivered, Sink, UpstreamFailed
+from poold.domain.models.spec import Spec
+from poold.net.client.masking import Masked, Secrets
+from poold.net.client.outbound import body_for_service
+from poold.net.client.proxy import way_to
 from poold.net.client.relay import relay
-from poold.net.client.upstream import Upstream
 from poold.protocols.base import message_in
 from poold.protocols.registry import protocol_at
 
-# Shorter keys, such as "EMPTY", are no secrets, and masking them would garble answers.
-_SHORTEST_SECRET = 8
+_CREDENTIAL = re.compile(r"key|token|auth|secret|sig|passw|code|cookie", re.IGNORECASE)
 
 
 class RemoteService:
-    def __init__(self, model: str, url: str, key: str | None, tls: ssl.SSLContext | None) -> None:
-        """`tls` is needed for an https URL."""
-        base = urlsplit(url)
-        self._name = f"The remote service of {model!r}"
-        self._upstream = Upstream(base.netloc, base.hostname or "", base.port or (443 if tls else 80), tls)
-        self._upstream.host_header = base.netloc.encode()
-        self._upstream.is_peer = False
-        self._base = base.path.rstrip("/") or "/v1"
-        self._key = (key or "").encode()
+    def __init__(self, spec: Spec, key: str, tls: ssl.SSLContext | None) -> None:
+        """`tls` is needed for an https URL. Raises `EngineFailure` if the host's proxy cannot be used."""
+        url = urlsplit(spec.url or "")
+        self._name = f"The remote service of {spec.alias!r}"
+        self._way = way_to(url, tls)
+        self._base, self._query = url.path.rstrip("/") or "/v1", url.query
+        self._dropped = spec.drop_params
+        self._bearer = b"" if any("{key}" in value for value in spec.headers.values()) else key.encode()
+        own = {"User-Agent": f"poold/{poold.__version__}"} | self._way.headers | spec.headers
+        self._headers = {name.lower().encode(): f"{name}: {value}".replace("{key}", key) for name, value in own.items()}
+        hidden = [(at, form) for at, value in spec.secrets().items() for form in (value, unquote(value))]
+        self._all_secrets = Secrets([key, *(value for _, value in hidden)])
+        # A value such as the date of an API's version may be part of a right answer.
+        self._credentials = Secrets([key, *(value for at, value in hidden if _CREDENTIAL.search(at))])
 
     def close(self) -> None:
-        self._upstream.close()
+        self._way.upstream.close()
 
     async def relay(self, call: Call, sink: Sink) -> Answer:
         """Raises `PoolError` for every failure that is not the request's own."""
-        method, path = call.line or ("POST", call.endpoint.path)
-        target = self._base + path[3:] if path.startswith("/v1/") else self._base.removesuffix("/v1") + path
-        masked = _Masked(sink, self._key if len(self._key) >= _SHORTEST_SECRET else b"")
-        call.trusts_end = True
+        call.body = await body_for_service(call, self._dropped)
+        call.headers, call.trusts_end = self._headers_for(call), True
+        masked = Masked(sink, self._credentials)
         try:
-            answer = await relay(
-                self._upstream, call, masked, headers=self._headers(call), line=f"{method} {target}".encode()
-            )
+            answer = await relay(self._way.upstream, call, masked, line=self._line_for(call))
         except (NotDelivered, UpstreamFailed) as error:
-            cause = masked.mask(error.message.replace("The engine", "It", 1).encode()).decode()
+            cause = self._all_secrets.mask(error.message.replace("The engine", "It", 1).encode()).decode()
             raise PoolError(Code.ENGINE_FAILED, f"{self._name} failed. {cause}") from None
         masked.flush()
-        answer.body = answer.body and masked.mask(answer.body)
         if answer.body is not None:
+            answer.body = (self._credentials if answer.status < 300 else self._all_secrets).mask(answer.body)
             self._check(answer.status, answer.body, answer.retry_after_s)
         return answer
 
-    def _headers(self, call: Call) -> bytes:
-        headers = b"User-Agent: poold/%b\r\n" % poold.__version__.encode()
-        return headers + protocol_at(call.endpoint.path).key_headers(self._key) if self._key else headers
+    def _line_for(self, call: Call) -> bytes:
+        method, path = call.line or ("POST", call.endpoint.path)
+        target = self._base + path[3:] if path.startswith("/v1/") else self._base.removesuffix("/v1") + path
+        query = self._query and ("&" if "?" in target else "?") + self._query
+        return f"{method} {self._way.origin}{target}{query}".encode()
+
+    def _headers_for(self, call: Call) -> bytes:
+        """The model's own headers replace the client's, and those that present the key."""
+        usual = call.headers + (self._bearer and protocol_at(call.endpoint.path).key_headers(self._bearer))
+        kept = [line for line in usual.splitlines() if line.partition(b":")[0].lower() not in self._headers]
+        return b"".join(line + b"\r\n" for line in (*kept, *map(str.encode, self._headers.values())))
 
     def _check(self, status: int, body: bytes, retry_after_s: float) -> None:
         """Passed on, these statuses would make a client doubt its own key and its own limits."""
@@ -68,35 +78,3 @@ class RemoteService:
             raise PoolError(
                 Code.ENGINE_FAILED, f"{self._name} answered with a redirect ({status}). Correct that model's url."
             )
-
-
-class _Masked(SinkWrapper):
-    """Keeps the key out of a reply, since a service may repeat what it was sent."""
-
-    def __init__(self, sink: Sink, secret: bytes) -> None:
-        super().__init__(sink)
-        self._secret = secret
-        self._held = b""
-
-    def mask(self, data: bytes) -> bytes:
-        """The length stays, since it may have been announced."""
-        return data.replace(self._secret, b"*" * len(self._secret)) if self._secret else data
-
-    def write(self, events: Sequence[Event]) -> None:
-        self._inner.write([replace(each, data=self.mask(each.data)) for each in events])
-
-    def begin_body(self, status: int, content_type: bytes, length: int | None, source: Source, headers: bytes) -> None:
-        self._inner.begin_body(status, self.mask(content_type), length, source, self.mask(headers))
-
-    def write_body(self, data: bytes) -> None:
-        """An end that could be the key's beginning is held back until the next piece."""
-        data = self.mask(self._held + data)
-        ends = range(max(len(data) - len(self._secret) + 1, 0), len(data))
-        cut = next((at for at in ends if self._secret.startswith(data[at:])), len(data))
-        self._held = data[cut:]
-        if cut:
-            self._inner.write_body(data[:cut])
-
-    def flush(self) -> None:
-        if self._held:
-            self._inner.write_body(self._held)

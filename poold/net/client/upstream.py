@@ -3,7 +3,6 @@
 import asyncio
 import ssl
 from collections import deque
-from functools import partial
 from typing import ClassVar, Protocol, cast
 
 import httptools
@@ -81,19 +80,22 @@ class Upstream:
         self._idle.clear()
 
     async def _connect(self) -> "_Connection":
-        factory = partial(_Connection, self)
+        connection = _Connection(self)
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
-                if self._socket:
-                    _, connection = await self._loop.create_unix_connection(factory, self._socket)
-                else:
-                    _, connection = await self._loop.create_connection(factory, *self._address, ssl=self._tls)
+                await self._open(connection)
         except OSError as error:
             if is_shortage(error):
                 raise shortage(error) from None
             cause = str(error) or "timed out"
             raise NotDelivered(f"Cannot connect to {self.name}: {cause}.") from None
         return connection
+
+    async def _open(self, connection: asyncio.Protocol) -> None:
+        if self._socket:
+            await self._loop.create_unix_connection(lambda: connection, self._socket)
+        else:
+            await self._loop.create_connection(lambda: connection, *self._address, ssl=self._tls)
 
     async def _use(self, connection: "_Connection", exchange: Exchange) -> None:
         self._busy.add(connection)

@@ -26,6 +26,8 @@ _TITLES = {
     "loras": "Adapters",
     "url": "URL",
     "api_key": "API key",
+    "api_key_env": "Variable with the key",
+    "drop_params": "Members to leave out",
     "aliases": "Other names",
     "min_replicas": "Fewest replicas",
     "max_replicas": "Most replicas",

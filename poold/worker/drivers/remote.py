@@ -1,11 +1,14 @@
 """The `Driver` of a remote service, which is ready at once, and is sent nothing but clients' requests."""
 
 import asyncio
+import os
+import re
 import ssl
 from collections.abc import Callable
 
-from poold.domain.failures import EngineFailure
+from poold.domain.failures import EngineFailure, Retry
 from poold.domain.inference import Answer, Call, NotDelivered, Sink
+from poold.domain.models.spec import Spec
 from poold.net.client.service import RemoteService
 from poold.worker.drivers.engine import EngineDriver
 from poold.worker.instance.driver import Spawned, Started
@@ -18,8 +21,8 @@ class RemoteDriver(EngineDriver):
         spec = self._record.assignment.spec
         assert spec.url
         tls = await asyncio.to_thread(ssl.create_default_context) if spec.url.startswith("https:") else None
-        self._service = RemoteService(spec.alias, spec.url, spec.api_key, tls)
-        await asyncio.to_thread(self.log.mark_launch, f"none, since requests go to {spec.url}")
+        self._service = RemoteService(spec, _key_of(spec), tls)
+        await asyncio.to_thread(self.log.mark_launch, f"none, since requests go to {spec.without_secrets().url}")
         return Started(None, None)
 
     async def check_health(self) -> None:
@@ -41,3 +44,14 @@ class RemoteDriver(EngineDriver):
         if self._service is None:
             raise NotDelivered("The model has been stopped.")
         return await self._service.relay(call, sink)
+
+
+def _key_of(spec: Spec) -> str:
+    if not spec.api_key_env:
+        return spec.api_key or ""
+    key = os.environ.get(spec.api_key_env, "").strip()
+    if not re.fullmatch(r"[!-~]+", key):
+        problem = "is not ASCII text without spaces" if key else "is not set"
+        message = f"{spec.api_key_env}, which api_key_env names, {problem} in the environment of this host's poold."
+        raise EngineFailure(message, Retry.NEVER)
+    return key

@@ -2,13 +2,18 @@
 
 import asyncio
 import json
+import re
 import ssl
+import subprocess
+import tomllib
 
 import pytest
 import trustme
 from aiohttp import web
 
 from tests.support.commands import poold
+from tests.support.pool import ROOT
+from tests.support.programs import program
 from tests.support.waiting import free_port, until
 
 KEY = "sk-the-pools-own-key"
@@ -23,9 +28,14 @@ class Service:
         self.app.router.add_route("*", "/{path:.*}", self._answer)
 
     async def _answer(self, request):
-        self.calls.append((request.path, dict(request.headers), body := await request.json()))
+        self.calls.append((request.path_qs, dict(request.headers), body := await request.json()))
         if self.status != 200:
-            error = {"error": {"message": f"No, {request.headers['Authorization']}", "code": "invalid_api_key"}}
+            error = {
+                "error": {
+                    "message": f"No, {request.headers.get('Authorization')} at {request.path_qs}",
+                    "code": "invalid_api_key",
+                }
+            }
             return web.json_response(error, status=self.status, headers={"Retry-After": "17"})
         if not body.get("stream"):
             return web.json_response({"choices": [{"message": {"content": "paid"}}], "usage": USAGE})
@@ -105,15 +115,108 @@ async def test_its_failures_are_clear_and_never_look_like_the_clients_own(nodes,
     assert (await node.model("paid"))["instances"][0]["crashes"] == 0
 
 
-async def test_https_is_verified(nodes, aiohttp_server, tmp_path):
+@pytest.fixture
+async def secure_port(aiohttp_server, tmp_path):
     authority, service, tls = trustme.CA(), Service(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("localhost").configure_cert(tls)
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    port = (await aiohttp_server(service.app, ssl=tls)).port
-    models = {host: {"engine": "remote", "url": f"https://{host}:{port}"} for host in ("localhost", "127.0.0.1")}
+    return (await aiohttp_server(service.app, ssl=tls)).port
+
+
+async def test_https_is_verified(nodes, secure_port, tmp_path):
+    hosts = ("localhost", "127.0.0.1")
+    models = {host: {"engine": "remote", "url": f"https://{host}:{secure_port}"} for host in hosts}
     node = await nodes(env={"SSL_CERT_FILE": str(tmp_path / "ca.pem")}, models=models)
     assert (await node.chat("localhost")).text == "paid"
     assert "certificate verify failed" in (await node.chat("127.0.0.1")).message
+
+
+@pytest.fixture
+async def proxy(tmp_path):
+    """Its address, and its log."""
+    port, log = free_port(), tmp_path / "proxy.log"
+    (config := tmp_path / "proxy.conf").write_text(f"Port {port}\nListen 127.0.0.1\nBasicAuth me pass-word\n")
+    command = [program("tinyproxy", "apt-get install tinyproxy-bin"), "-d", "-c", config]
+    with log.open("w") as out, subprocess.Popen(command, stdout=out, stderr=out) as process:
+        try:
+            await until(lambda: "Accepting connections" in log.read_text())
+            yield f"127.0.0.1:{port}", log
+        finally:
+            process.kill()
+
+
+async def test_only_remote_services_go_through_the_hosts_proxy(nodes, service, secure_port, proxy, tmp_path):
+    address, log = proxy
+    env = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), f"http://me:pass%2Dword@{address}")
+    env |= {"SSL_CERT_FILE": str(tmp_path / "ca.pem"), "NO_PROXY": "example.com, 127.0.0.2/31"}
+    urls = {
+        "plain": service.spec["url"],
+        "secure": f"https://localhost:{secure_port}",
+        "forged": f"https://127.0.0.1:{secure_port}",
+        "closed": f"https://127.0.0.1:{free_port()}",
+        "listed": f"http://127.0.0.2:{free_port()}",
+    }
+    models = {name: service.spec | {"url": url} for name, url in urls.items()}
+    node = await nodes(env=env, models=models | {"local": {"fake": True}})
+    assert (await node.chat("local")).status == 200
+    assert "Cannot connect to 127.0.0.2" in (await node.chat("listed")).message
+    assert "Request" not in log.read_text()
+    for name in ("plain", "secure"):
+        assert (await node.chat(name)).text == (await (await node.stream(name)).rest()).text == "paid"
+    assert f"POST {urls['plain']}chat/completions" in log.read_text()
+    assert f"CONNECT localhost:{secure_port}" in log.read_text()
+    assert "certificate verify failed" in (await node.chat("forged")).message
+    assert "the proxy answered" in (await node.chat("closed")).message
+
+
+async def test_the_recipes_reach_the_paths_and_send_the_headers_that_their_services_expect(nodes, service):
+    recipes = tomllib.loads((ROOT / "docs/models/remote.md").read_text().split("```")[-2].removeprefix("toml"))[
+        "models"
+    ]
+    for spec in recipes.values():
+        spec["url"] = re.sub(r"https?://[^/]+", f"http://127.0.0.1:{service.server.port}", spec["url"])
+    env = {spec["api_key_env"]: f"{KEY}\r" for spec in recipes.values() if "api_key_env" in spec}
+    node = await nodes(env=env, models=recipes | {"unset": recipes["azure"] | {"api_key_env": "NO_SUCH_KEY"}})
+    bearer = {"Authorization": f"Bearer {KEY}"}
+    expected = {
+        "azure": ("/openai/v1/chat/completions", bearer),
+        "azure-dated": ("/openai/deployments/DEPLOYMENT/chat/completions?api-version=2024-10-21", {"api-key": KEY}),
+        "anthropic": ("/v1/chat/completions", bearer | {"anthropic-version": "2023-06-01"}),
+        "gemini": ("/v1beta/openai/chat/completions", bearer),
+        "bedrock": ("/openai/v1/chat/completions", bearer),
+        "openrouter": ("/api/v1/chat/completions", bearer | {"X-Title": "Our pool"}),
+        "ollama": ("/v1/chat/completions", {}),
+    }
+    usual = ("Host", "Content-Length", "Content-Type", "User-Agent", "X-Request-ID")
+    for name in recipes:
+        assert (await node.chat(name, store=False)).text == "paid"
+        path, headers, body = service.calls[-1]
+        assert (path, {each: value for each, value in headers.items() if each not in usual}) == expected[name]
+        assert ("store" in body) == (name != "gemini")
+    await node.post("/v1/messages", {"model": "anthropic"}, headers={"Anthropic-Version": "2020-01-01"})
+    path, headers, _ = service.calls[-1]
+    assert (path, headers["x-api-key"], headers["anthropic-version"]) == ("/v1/messages", KEY, "2023-06-01")
+    assert "NO_SUCH_KEY, which api_key_env names, is not set" in (await node.chat("unset")).message
+
+
+async def test_the_values_of_headers_and_of_the_query_are_hidden_and_kept(nodes, service):
+    node = await nodes()
+    url = service.spec["url"] + "?code=hush%2Bquery&v=1"
+    await poold(node, "models", "add", "paid", "engine=remote", f"url={url}", "headers.X-Org=hush-header")
+    (file := node.folder / "models.toml").write_text((await poold(node, "export")).out)
+    assert "?code=***&v=***" in file.read_text() and "Nothing to change" in (await poold(node, "apply", file)).out
+    file.write_text(file.read_text().replace("v=***", "v=2"))
+    await poold(node, "apply", file)
+
+    async def has_changed():
+        return (await node.chat("paid")).text and service.calls[-1][0].endswith("?code=hush%2Bquery&v=2")
+
+    await until(has_changed)
+    assert service.calls[-1][1]["X-Org"] == "hush-header"
+    service.status = 400
+    paths = ("models", "events", "models/paid/logs", "models/paid/history")
+    shown = [await node.chat("paid"), *[await node.get(f"/admin/{path}") for path in paths]]
+    assert "hush" not in "".join([*(each.body.decode() for each in shown), file.read_text(), node.log])
 
 
 async def test_a_busy_or_cold_model_spills_and_takes_over_once_it_can(nodes, service):

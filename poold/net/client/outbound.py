@@ -1,0 +1,115 @@
+"""The body that a remote service gets. All callers share the pool's one account there, so none may use its state."""
+
+import asyncio
+import io
+import string
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from poold.domain.codec import not_json
+from poold.domain.endpoints import RESPONSES
+from poold.domain.errors import invalid
+from poold.domain.inference import Call
+from poold.protocols.registry import ENDPOINTS
+from poold.util.json_members import HUGE, STEP, members_of
+
+_STORED = {"previous_response_id", "conversation", "background", "cached_content", "cachedContent"}
+_STORED |= {"file_id", "file_ids", "vector_store_ids", "container", "container_id"}
+"""Members that name what a service has stored, or make it store something."""
+_STORED_AS_TABLE = ("prompt", "audio", "voice")
+"""Members that do so if they are a table with an `id`."""
+_FREE_FORM = {"metadata", "parameters", "arguments", "chat_template_kwargs"}
+_FREE_FORM |= {"schema", "input_schema", "output_schema", "json_schema", "guided_json"}
+"""Members whose names the caller chooses."""
+_BASE64 = (string.ascii_letters + string.digits + "+/").encode()
+_MOST_VALUES = 1_000_000
+_JSON_PATHS = {each.path for each in ENDPOINTS if not each.multipart}
+_FALSE = Raw(b"false")
+
+_decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
+async def body_for_service(call: Call, dropped: Collection[str]) -> bytes:
+    """Raises `PoolError` for a request that needs state."""
+    body, path = call.body, call.line.target.partition("?")[0] if call.line else call.endpoint.path
+    if path not in _JSON_PATHS or not body:
+        return body
+    try:
+        if len(body) <= HUGE:
+            members, outline = _decode_members(body), body
+        else:
+            members = {each.name: Raw(memoryview(body)[each.span]) for each in await members_of(body)}
+            outline = await _without_attachments(body)
+        request = {name: value for name, value in msgspec.json.decode(outline).items() if name not in dropped}
+        stored = next(_state_in(request), None)
+    except (ValueError, RecursionError) as error:
+        raise not_json(error) from None
+    if stored:
+        cause = "All callers share the pool's account at this remote service, so poold keeps no state there"
+        raise invalid(f"{stored} cannot be used with this model. {cause}. Send the content itself.", stored)
+    kept = {name: value for name, value in members.items() if name not in dropped}
+    if path == RESPONSES.path:
+        # Only here is storing the default.
+        kept["store"] = _FALSE
+    elif request.get("store"):
+        # OpenAI refuses metadata for a chat that it is not to store.
+        kept = {name: value for name, value in kept.items() if name != "metadata"} | {"store": _FALSE}
+    elif len(kept) == len(members):
+        return body
+    return await _encoded(kept)
+
+
+def _state_in(value: Any, within: str = "") -> Iterator[str]:
+    if isinstance(value, list):
+        for item in value:
+            if isinstance(item, dict | list):
+                yield from _state_in(item, within)
+    if not isinstance(value, dict):
+        return
+    is_reference = value.get("type") == "item_reference" or (within == "input" and value.keys() <= {"id", "type"})
+    if value.get("id") and (is_reference or within in _STORED_AS_TABLE):
+        yield "item_reference" if is_reference else within
+    for name, member in value.items():
+        if name in _STORED and member and not _is_new(name, member):
+            yield name
+        elif name not in _FREE_FORM and not (name == "input" and within):
+            yield from _state_in(member, name)
+
+
+def _is_new(name: str, value: Any) -> bool:
+    """A container that is made for this request, or the background of an image."""
+    if name == "background":
+        return value in ("auto", "opaque", "transparent")
+    return name == "container" and isinstance(value, dict) and not value.get("id")
+
+
+async def _without_attachments(body: bytes) -> bytes:
+    """Leaves out the middle of long runs of base64, so that decoding does not hold up the event loop."""
+    pieces, was_plain, values = [], False, 0
+    for at in range(0, len(body), STEP):
+        piece = body[at : at + STEP]
+        is_plain = not piece.translate(None, _BASE64)
+        if not (is_plain and was_plain):
+            pieces.append(piece)
+        was_plain = is_plain
+        values += sum(map(piece.count, b",[{"))
+        if values > _MOST_VALUES:
+            raise invalid(f"A request to a remote service may hold at most {_MOST_VALUES:,} commas and brackets.")
+        await asyncio.sleep(0)
+    return b"".join(pieces)
+
+
+async def _encoded(members: dict[str, Raw]) -> bytes:
+    if sum(map(len, members.values())) <= HUGE:
+        return msgspec.json.encode(members)
+    with io.BytesIO() as buffer:
+        for place, (name, value) in enumerate(members.items()):
+            buffer.write(b"%b%b:" % (b"," if place else b"{", msgspec.json.encode(name)))
+            for at in range(0, len(value), STEP):
+                buffer.write(memoryview(value)[at : at + STEP])
+                await asyncio.sleep(0)
+        buffer.write(b"}")
+        return buffer.getvalue()
