@@ -12,7 +12,7 @@ from attrs import evolve
 
 from poold.batch.files import disk_errors
 from poold.batch.folder import BatchFolder
-from poold.domain.access import UsageRow
+from poold.domain.access import Charge
 from poold.manager.state.registry import Change, Registry
 from poold.util.threads import in_own_thread
 from poold.wire.batches import BatchUsage, RequestCounts, Segment, StoredBatch
@@ -24,7 +24,7 @@ _MOST_USAGE_ROWS = 90
 class LineResult(NamedTuple):
     line: bytes
     is_success: bool
-    usage: UsageRow | None = None
+    usage: Charge | None = None
 
 
 class Results:
@@ -50,8 +50,8 @@ class Results:
             self.unsaved_bytes -= sum(len(each.line) for each in group)
             left -= len(group)
 
-    def _next_group(self) -> tuple[list[LineResult], list[UsageRow]]:
-        rows: dict[object, UsageRow] = {}
+    def _next_group(self) -> tuple[list[LineResult], list[Charge]]:
+        rows: dict[object, Charge] = {}
         for place, (_, _, row) in enumerate(self.unsaved):
             if len(rows) == _MOST_USAGE_ROWS:
                 return self.unsaved[:place], list(rows.values())
@@ -60,7 +60,7 @@ class Results:
                 rows[key] = before.plus(row) if before else row
         return list(self.unsaved), list(rows.values())
 
-    async def _save(self, group: list[LineResult], rows: list[UsageRow]) -> None:
+    async def _save(self, group: list[LineResult], rows: list[Charge]) -> None:
         jobs = self._registry.jobs
         good, bad = ([each.line for each in group if each.is_success is wanted] for wanted in (True, False))
         with disk_errors(self._folder):
@@ -82,7 +82,7 @@ class Results:
         return *(each for each in segments if each.name != name), Segment(name, size + len(data))
 
 
-def _counted(batch: StoredBatch, completed: int, failed: int, rows: list[UsageRow]) -> StoredBatch:
+def _counted(batch: StoredBatch, completed: int, failed: int, rows: list[Charge]) -> StoredBatch:
     counts, usage = batch.view.request_counts, batch.view.usage
     prompt = usage.input_tokens + sum(row.prompt_tokens for row in rows)
     completion = usage.output_tokens + sum(row.completion_tokens for row in rows)

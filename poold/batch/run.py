@@ -16,7 +16,7 @@ from poold.batch.folder import new_id
 from poold.batch.lines import ByteRange, LineIndex, id_of_result, index_lines, numbered_lines, parse_line, result_line
 from poold.batch.results import LineResult, Results
 from poold.config.schema import BatchConfig
-from poold.domain.access import KeySpec, is_reserved
+from poold.domain.access import KeySpec, KeyView, is_reserved
 from poold.domain.errors import PoolError
 from poold.domain.events import EventKind
 from poold.manager.state.registry import Change, Registry
@@ -59,7 +59,8 @@ class BatchRun:
         self._folder = context.files.folder
         self._results = Results(batch_id, context.registry, self._folder)
         self._endpoint = b.BATCH_ENDPOINTS[self._stored.view.endpoint]
-        self.key: KeySpec = KeySpec(name=self._stored.owner.key)
+        owner = self._stored.owner
+        self.key: KeySpec = KeyView(name=owner.key, id=owner.since or owner.key)
         self.news = asyncio.Event()
         """Set when the batch may be able to take its next step."""
         self._trouble: str | None = None
@@ -200,7 +201,7 @@ class BatchRun:
         owner, policy = self._stored.owner, self._context.routes.table.policy
         if not is_reserved(owner.key) and policy is not self._keys_seen:
             keys = self._context.registry.keys.values()
-            found = next((key for key in keys if (key.name, str(key.created_at)) == (owner.key, owner.since)), None)
+            found = next((key for key in keys if b.Caller.of(key) == owner), None)
             self._keys_seen, self.key, self._is_revoked = policy, found or self.key, found is None
         return not self._is_revoked and (self.key.expires_at is None or self.key.expires_at > time.time())
 

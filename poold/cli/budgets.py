@@ -1,27 +1,48 @@
-"""A budget on the command line: its options, and its columns."""
+"""The limits of a key or a team on the command line: their options, and their columns."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import click
 
 from poold.domain import codec
+from poold.domain.access import KeySpec
 from poold.domain.errors import invalid
-from poold.domain.quotas import PERIODS, Quota, QuotaState, amount
+from poold.domain.quotas import PERIODS, Quota, QuotaState, Team, amount
 
 BUDGET_HEADINGS = ("BUDGET", "LEFT")
+LIMITS = ("models", "rpm", "tpm", "budget")
+"""The fields that `--unset` takes."""
 
 
-def budget_options(command: Callable[..., None]) -> Callable[..., None]:
-    """The last arguments of `budget_from`."""
-    click.option("--period", type=click.Choice(PERIODS), help="Of the budget, in UTC.")(command)
-    click.option("--cost", type=float, metavar="AMOUNT", help="A budget in the currency of the models' prices.")(
-        command
-    )
-    return click.option("--tokens", type=int, help="A budget in tokens.")(command)
+def limit_options(command: Callable[..., None]) -> Callable[..., None]:
+    options = [
+        click.option("--model", "models", metavar="ALIAS", multiple=True, help="Allow only this one. Repeatable."),
+        click.option("--local-only/--no-local-only", default=None, help="Never send its requests to a remote service."),
+        click.option("--rpm", type=int, help="Requests per minute."),
+        click.option("--tpm", type=int, help="Tokens per minute."),
+        click.option("--tokens", type=int, help="A budget in tokens."),
+        click.option("--cost", type=float, metavar="AMOUNT", help="A budget in the currency of the models' prices."),
+        click.option("--period", type=click.Choice(PERIODS), help="Of the budget, in UTC."),
+    ]
+    return reduce(lambda wrapped, option: option(wrapped), reversed(options), command)
 
 
-def budget_from(
+def given_fields(held: Quota | None, models: tuple[str, ...], **options: Any) -> dict[str, Any]:
+    """The options that were given, as fields. `held` is the budget so far."""
+    budget = _budget_from(held, *map(options.pop, ("tokens", "cost", "period")))
+    allowed = [name.strip() for each in models for name in each.split(",")]
+    fields = options | {"models": allowed or None, "budget": budget}
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def models_cell(holder: KeySpec | Team) -> str:
+    models = "all" if holder.models is None else ", ".join(holder.models) or "none"
+    return f"{models} (local only)" if holder.local_only else models
+
+
+def _budget_from(
     held: Quota | None, tokens: int | None, cost: float | None, period: str | None
 ) -> dict[str, Any] | None:
     """What is not given stays as it is in `held`. The result is None if nothing is given."""

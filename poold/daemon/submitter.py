@@ -5,6 +5,7 @@ import logging
 from contextlib import suppress
 
 from poold.config.schema import Config
+from poold.domain.access import id_of_secret
 from poold.domain.errors import PoolError
 from poold.util.tasks import restart_on_error, set_within, within
 from poold.util.warn_once import WarnOnce
@@ -101,5 +102,6 @@ class Submitter:
             models=tuple(config.models.values()),
             splits=tuple(config.splits.values()),
             teams=tuple(config.teams.values()),
+            key_ids=tuple(map(id_of_secret, config.router.api_keys)),
         )
         return await self._manager.call(ops.SUBMIT, submission)

@@ -4,9 +4,9 @@ import hashlib
 import re
 from contextvars import ContextVar
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Self
 
-from attrs import evolve, field, frozen
+from attrs import Factory, evolve, field, fields_dict, frozen
 
 from poold.domain import checks
 from poold.domain.checks import FieldError, positive
@@ -30,6 +30,11 @@ def hash_key(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="surrogateescape")).hexdigest()
 
 
+def id_of_secret(secret: str) -> str:
+    """The id of a key that a config file holds."""
+    return hash_key(secret)[:16]
+
+
 def without_keys(text: str) -> str:
     """Masks API keys in a client's text, since a client may send its key where a name belongs."""
     return re.sub(KEY_PREFIX + r"[\w-]+", KEY_PREFIX + "***", text) if KEY_PREFIX in text else text
@@ -41,16 +46,22 @@ class KeySpec:
     models: tuple[str, ...] | None = field(default=None, validator=checks.names)
     """The model names that the key may use. None allows all."""
     rpm: int | None = field(default=None, validator=positive)
-    """Requests per minute, at each router."""
+    """Requests per minute."""
     tpm: int | None = field(default=None, validator=positive)
-    """Prompt and completion tokens per minute, at each router."""
+    """Prompt and completion tokens per minute."""
     priority: int = 0
     """Queues serve keys of higher priority first."""
     expires_at: float | None = None
     """Unix time. An ISO 8601 date or time is accepted too, in UTC unless it says otherwise."""
     team: str | None = field(default=None, validator=team_name)
     budget: Quota | None = None
-    """For the whole pool. The team's budget holds beside it."""
+    local_only: bool = False
+    """Its requests never reach a remote service."""
+
+    @property
+    def id(self) -> str:
+        """What owns the key's usage, limits and files. No other key ever has it, and a new secret leaves it alone."""
+        return self.name
 
     @staticmethod
     def respell(fields: dict[str, Any]) -> dict[str, Any]:
@@ -69,6 +80,8 @@ class KeySpec:
 
 @frozen(kw_only=True)
 class KeyView(KeySpec):
+    id: str = Factory(lambda key: key.name, takes_self=True)
+    """A key that was made before keys had ids has its usage under its name, which is therefore its id."""
     created_at: float = 0
     hint: str = ""
     """The key's last characters, so that its holder can recognise it."""
@@ -98,7 +111,7 @@ class UsageRow:
     cost: float = 0
     """At the model's price of the time."""
 
-    def plus(self, other: "UsageRow") -> "UsageRow":
+    def plus(self, other: "UsageRow") -> Self:
         return evolve(
             self,
             requests=self.requests + other.requests,
@@ -107,8 +120,26 @@ class UsageRow:
             cost=rounded(self.cost + other.cost),
         )
 
+
+_SHOWN = tuple(fields_dict(UsageRow))
+
+
+@frozen(kw_only=True)
+class Charge(UsageRow):
+    """Usage as it is counted and stored. The API shows it without the id, which for some keys follows the secret."""
+
+    key_id: str = ""
+    """Empty in usage from before keys had ids."""
+
+    @property
+    def payer(self) -> str:
+        return self.key_id or self.key
+
+    def shown(self) -> UsageRow:
+        return UsageRow(**{name: getattr(self, name) for name in _SHOWN})
+
     def count_in(self, tally: Tally) -> None:
-        tally.add(self.day, self.key, self.team, self.prompt_tokens + self.completion_tokens, self.cost)
+        tally.add(self.day, self.payer, self.team, self.prompt_tokens + self.completion_tokens, self.cost)
 
 
 @frozen(kw_only=True)
@@ -117,7 +148,7 @@ class UsageBatch:
 
     router: str = field(validator=checks.name)
     id: str
-    rows: tuple[UsageRow, ...]
+    rows: tuple[Charge, ...]
 
 
 CALLER: ContextVar[str] = ContextVar("caller", default="")

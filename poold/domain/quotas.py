@@ -8,13 +8,13 @@ from typing import Annotated
 
 from attrs import field, frozen
 
-from poold.domain.checks import MAX_NAME_LENGTH, FieldError, OneOf, must_be, not_negative
+from poold.domain.checks import MAX_NAME_LENGTH, FieldError, OneOf, must_be, names, not_negative, positive
 
 PERIODS = ("day", "week", "month")
 Period = Annotated[str, OneOf(lambda: PERIODS)]
 KEY, TEAM = "key", "team"
 Owner = tuple[str, str]
-"""`KEY` or `TEAM`, and a name."""
+"""`KEY` and a key's id, or `TEAM` and a team's name."""
 
 _SECONDS_A_DAY = 86_400
 _COST_DIGITS = 12
@@ -64,8 +64,27 @@ class Quota:
 
 @frozen(kw_only=True)
 class Team:
+    """What it sets holds for all of its keys together, beside each key's own settings."""
+
     name: str = field(validator=team_name)
+    models: tuple[str, ...] | None = field(default=None, validator=names)
+    """The model names that its keys may use. None allows all."""
+    rpm: int | None = field(default=None, validator=positive)
+    tpm: int | None = field(default=None, validator=positive)
     budget: Quota | None = None
+    local_only: bool = False
+    """Its keys' requests never reach a remote service."""
+
+
+@frozen
+class Allowance:
+    """The limits of one key or team, for the whole pool."""
+
+    scope: str
+    name: str
+    rpm: int | None
+    tpm: int | None
+    budget: Quota | None
 
 
 @frozen(kw_only=True)
@@ -139,11 +158,11 @@ class Tally:
     def spent(self, owner: Owner, period: str, day: str) -> tuple[int, float]:
         return self._sums.get(owner, {}).get((period, _starts(day).get(period, day)), (0, 0))
 
-    def state(self, owner: Owner, quota: Quota, day: str) -> QuotaState:
+    def state(self, owner: Owner, name: str, quota: Quota, day: str) -> QuotaState:
         tokens, cost = self.spent(owner, quota.period, day)
         return QuotaState(
             scope=owner[0],
-            name=owner[1],
+            name=name,
             budget=quota,
             spent_tokens=tokens,
             spent_cost=rounded(cost),

@@ -68,7 +68,7 @@ class Leader(ops.Service):
         self._spending = Spending(registry, events)
         self._access = Access(registry, controller, self._spending)
         self._updates = Updates(registry, controller, self.models, membership.list_workers, events, tasks)
-        await self._spending.load(self._access.policy().quotas)
+        await self._spending.load(self._access.policy().allowances)
         self._serve()
         self._publish_policy()
         # A large submission is stored in several steps, and the last leader may have died between them.
@@ -113,7 +113,7 @@ class Leader(ops.Service):
 
     def _publish_policy(self) -> None:
         self.controller.feed.set_policy(policy := self._access.policy())
-        self._spending.set_quotas(policy.quotas)
+        self._spending.set_quotas(policy.allowances)
 
     def _serve(self) -> None:
         membership, models, gateway = self._membership, self.models, self._access

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable
 
-from poold.domain.access import KeySpec, UsageRow
+from poold.domain.access import Charge, KeySpec
 from poold.domain.errors import Code, PoolError
 from poold.domain.quotas import QuotaState, Spent, Tally, owners_of, today
 from poold.wire.routes import Policy
@@ -24,7 +24,7 @@ class Budgets:
     def check(self, key: KeySpec) -> bool:
         """Raise if a budget of the key is spent. Return whether it has any."""
         quotas, day, has_any = self._policy().quotas, today(), False
-        for owner in owners_of(key.name, key.team):
+        for owner in owners_of(key.id, key.team):
             if quota := quotas.get(owner):
                 has_any = True
                 if quota.share(*self.tally.spent(owner, quota.period, day)) >= 1:
@@ -34,12 +34,14 @@ class Budgets:
         return has_any
 
     def states(self, key: KeySpec) -> tuple[QuotaState, ...]:
-        quotas = self._policy().quotas
+        policy = self._policy()
         return tuple(
-            self.tally.state(each, quotas[each], today()) for each in owners_of(key.name, key.team) if each in quotas
+            self.tally.state(each, policy.allowances[each].name, policy.quotas[each], today())
+            for each in owners_of(key.id, key.team)
+            if each in policy.quotas
         )
 
-    def apply(self, update: SpendingUpdate, unsent: Iterable[UsageRow]) -> None:
+    def apply(self, update: SpendingUpdate, unsent: Iterable[Charge]) -> None:
         """`unsent` is all of this router's usage that the manager's sums lack."""
         own = Tally()
         for row in unsent:

@@ -13,7 +13,7 @@ from attrs import evolve
 
 from poold.config.schema import Config, Role
 from poold.domain import codec
-from poold.domain.access import KeyView
+from poold.domain.access import KeyView, UsageRow
 from poold.domain.endpoints import UPSTREAM
 from poold.domain.errors import Code, PoolError
 from poold.domain.events import AuditSink
@@ -197,14 +197,20 @@ class Router:
     async def _own_usage(self, request: web.Request) -> web.Response:
         key, rows = self.keyring.identify(request), None
         asked = codec.read_strictly(dict(request.query), ops.OWN_USAGE.request)
-        # A revoked key may have had the same name.
+        # Before keys had ids, a revoked key may have had the same name.
         made = time.strftime("%F", time.gmtime(key.created_at if isinstance(key, KeyView) else 0))
-        query = UsageQuery(key=key.name, since=max(asked.since or first_counted_day(today()), made), until=asked.until)
+        since = max(asked.since or first_counted_day(today()), made)
         # Any key may ask, so the manager reads for one at a time.
         async with self._own_usage_lock:
             with suppress(PoolError):
-                rows = (await self.call(ops.GET_USAGE, query)).usage
+                rows = await self._usage(UsagePageQuery(key=key.name, key_id=key.id, since=since, until=asked.until))
         return json_reply(OwnUsage(key=key.name, team=key.team, budgets=self._meter.budgets.states(key), usage=rows))
+
+    async def _usage(self, query: UsagePageQuery) -> tuple[UsageRow, ...]:
+        pages = [await self.call(ops.USAGE_PAGE, query)]
+        while cursor := pages[-1].next:
+            pages.append(await self.call(ops.USAGE_PAGE, evolve(query, cursor=cursor)))
+        return tuple(row for page in pages for row in page.usage)
 
     async def _flush_usage(self) -> None:
         with suppress(TimeoutError):

@@ -12,7 +12,7 @@ from typing import Any
 
 from attrs import frozen
 
-from poold.domain.access import BATCHES_REMEMBERED, UsageBatch, UsageRow
+from poold.domain.access import BATCHES_REMEMBERED, Charge, KeySpec, UsageBatch
 from poold.domain.errors import PoolError, StartupError
 from poold.domain.quotas import Spent, rounded, today
 from poold.router.budgets import Budgets
@@ -32,7 +32,7 @@ _ROWS_IN_A_BATCH = 90
 class _Outbox:
     batches: tuple[UsageBatch, ...] = ()
     """These have their ids and must not change, since the manager may have them already."""
-    rows: tuple[UsageRow, ...] = ()
+    rows: tuple[Charge, ...] = ()
     spent: tuple[Spent, ...] = ()
     """So that budgets hold after a restart without the manager."""
 
@@ -47,8 +47,8 @@ class UsageMeter:
         self._manager = manager
         self._files = files
         self._path = path
-        self._counts: dict[tuple[str, str, str, str | None], list[Any]] = {}
-        """Requests, both kinds of token and cost, by day, key, model and team."""
+        self._counts: dict[tuple[str, str, str, str, str | None], list[Any]] = {}
+        """Requests, both kinds of token and cost, by day, the key's name and id, model and team."""
         self._batches: list[UsageBatch] = []
         self._saved = _Outbox()
         self._lock = asyncio.Lock()
@@ -66,17 +66,15 @@ class UsageMeter:
         self._add(self._saved.rows)
         self.budgets.tally.put(self._saved.spent)
 
-    def count(
-        self, key: str, model: str, prompt_tokens: int, completion_tokens: int, team: str | None, cost: float
-    ) -> None:
+    def count(self, key: KeySpec, model: str, prompt_tokens: int, completion_tokens: int, cost: float) -> None:
         day = today()
-        counts = self._counts.setdefault((day, key, model, team), [0, 0, 0, 0])
+        counts = self._counts.setdefault((day, key.name, key.id, model, key.team), [0, 0, 0, 0])
         counts[0] += 1
         counts[1] += prompt_tokens
         counts[2] += completion_tokens
         counts[3] += cost
         if self.budgets.exist:
-            self.budgets.tally.add(day, key, team, prompt_tokens + completion_tokens, cost)
+            self.budgets.tally.add(day, key.id, key.team, prompt_tokens + completion_tokens, cost)
         if self._released:
             self._tasks.spawn(self.flush())
 
@@ -161,9 +159,9 @@ class UsageMeter:
                 await self._files.remove(path)
                 self._sent_from_spool.remove(path.name)
 
-    def _add(self, rows: Iterable[UsageRow]) -> None:
+    def _add(self, rows: Iterable[Charge]) -> None:
         for row in rows:
-            counts = self._counts.setdefault((row.day, row.key, row.model, row.team), [0, 0, 0, 0])
+            counts = self._counts.setdefault((row.day, row.key, row.payer, row.model, row.team), [0, 0, 0, 0])
             for at, count in enumerate((row.requests, row.prompt_tokens, row.completion_tokens, row.cost)):
                 counts[at] += count
 
@@ -192,11 +190,12 @@ class UsageMeter:
             raise
         self._refusal.clear()
 
-    def _rows(self) -> tuple[UsageRow, ...]:
+    def _rows(self) -> tuple[Charge, ...]:
         return tuple(
-            UsageRow(
+            Charge(
                 day=day,
                 key=key,
+                key_id=key_id,
                 model=model,
                 requests=requests,
                 prompt_tokens=prompt,
@@ -204,7 +203,7 @@ class UsageMeter:
                 team=team,
                 cost=rounded(cost),
             )
-            for (day, key, model, team), (requests, prompt, completion, cost) in self._counts.items()
+            for (day, key, key_id, model, team), (requests, prompt, completion, cost) in self._counts.items()
         )
 
 

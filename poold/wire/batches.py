@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from attrs import field, frozen
 
-from poold.domain.access import ADMIN
+from poold.domain.access import ADMIN, KeySpec, KeyView
 from poold.domain.checks import OneOf, between, must_be, not_negative
 from poold.domain.endpoints import CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES
 
@@ -23,10 +23,18 @@ _metadata = must_be(
 
 @frozen(kw_only=True)
 class Caller:
-    key: str
-    """The name of an API key."""
+    """The owner of a file or a batch, as it is stored."""
+
+    key: str = field(eq=False)
+    """The name that the key had at the time."""
     since: str = ""
-    """Tells it from an earlier or later key of that name."""
+    """The key's id, or for a key that has only its name as its id, the time when it was made."""
+
+    @staticmethod
+    def of(key: KeySpec) -> "Caller":
+        if not isinstance(key, KeyView):
+            return Caller(key=key.name)
+        return Caller(key=key.name, since=str(key.created_at) if key.id == key.name else key.id)
 
     def may_see(self, owner: "Caller") -> bool:
         return self == owner or self.key == ADMIN

@@ -243,6 +243,7 @@ class UsageList:
 @frozen(kw_only=True)
 class UsagePageQuery(UsageQuery):
     cursor: str = ""
+    key_id: str | None = None
 
 
 @frozen
@@ -304,6 +305,8 @@ class Submission:
     models: tuple[ModelSpec, ...] = ()
     splits: tuple[Split, ...] = ()
     teams: tuple[Team, ...] = ()
+    key_ids: tuple[str, ...] = ()
+    """Of its `api_keys`."""
 
     @property
     def definitions(self) -> tuple[ModelSpec | Split | Team, ...]:

@@ -9,7 +9,7 @@ from poold.domain.access import KeyView
 from poold.domain.errors import Code
 from poold.domain.models.profile import Profile
 from poold.domain.presets import Preset
-from poold.domain.quotas import KEY, TEAM, Owner, Price, Quota, Team
+from poold.domain.quotas import KEY, TEAM, Allowance, Owner, Price, Quota, Team
 from poold.domain.splits import Split
 from poold.models.instance import Holdup
 
@@ -78,9 +78,19 @@ class Policy:
     teams: dict[str, Team] = field(factory=dict)
 
     @cached_property
+    def allowances(self) -> dict[Owner, Allowance]:
+        """Of the keys and teams that have any limit."""
+        holders: dict[Owner, KeyView | Team] = {(KEY, key.id): key for key in self.keys.values()}
+        holders |= {(TEAM, team.name): team for team in self.teams.values()}
+        return {
+            owner: Allowance(owner[0], each.name, each.rpm, each.tpm, each.budget)
+            for owner, each in holders.items()
+            if each.rpm or each.tpm or each.budget
+        }
+
+    @cached_property
     def quotas(self) -> dict[Owner, Quota]:
-        of_keys = {(KEY, key.name): key.budget for key in self.keys.values() if key.budget}
-        return of_keys | {(TEAM, team.name): team.budget for team in self.teams.values() if team.budget}
+        return {owner: each.budget for owner, each in self.allowances.items() if each.budget}
 
 
 @frozen(kw_only=True)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from attrs import field, frozen
+from attrs import field, fields_dict, frozen
 
 from poold.domain.access import UsageRow
 from poold.domain.checks import is_day, must_be
@@ -24,6 +24,9 @@ class TeamView(Team):
     sources: tuple[str, ...] = ()
     spending: QuotaState | None = None
     warnings: tuple[str, ...] = ()
+
+    def defined(self) -> Team:
+        return Team(**{name: getattr(self, name) for name in fields_dict(Team)})
 
 
 @frozen

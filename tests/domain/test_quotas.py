@@ -15,7 +15,7 @@ def test_a_period_counts_only_its_own_days(period, tokens, renews):
     for day, used in (("2030-12-29", 1), ("2030-12-30", 10), ("2031-01-01", 100)):
         tally.add(day, "a", None, used, 0)
     tally.forget_before("2031-01-01")
-    state = tally.state((KEY, "a"), Quota(tokens=105, period=period), "2031-01-01")
+    state = tally.state((KEY, "a"), "a", Quota(tokens=105, period=period), "2031-01-01")
     assert (state.spent_tokens, state.tokens_left, state.share >= 1) == (tokens, max(105 - tokens, 0), tokens > 105)
     assert state.renews_at == datetime.fromisoformat(renews).replace(tzinfo=UTC).timestamp()
 

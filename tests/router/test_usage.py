@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from poold.domain.access import BATCHES_REMEMBERED
+from poold.domain.access import BATCHES_REMEMBERED, KeySpec
 from poold.domain.errors import Code, PoolError
 from poold.router.budgets import Budgets
 from poold.router.usage import UsageMeter
@@ -41,7 +41,7 @@ async def test_counts_arrive_once_though_the_router_dies_in_the_middle_of_sendin
     manager.call, meter = call_and_copy, UsageMeter("r", manager, files, path, Budgets(Policy), Tasks())
     keys = [f"key-{number}" for number in range(3000)]
     for key in keys:
-        meter.count(key, "m", 1, 1, None, 0)
+        meter.count(KeySpec(name=key), "m", 1, 1, 0)
     await meter.flush()
     assert len(manager.requests) < len(keys)
 
@@ -60,7 +60,7 @@ async def test_usage_that_the_manager_refuses_is_logged_once_and_offered_again(t
 
     manager.call, meter = refuse, UsageMeter("r", manager, files, tmp_path / "usage.json", Budgets(Policy), Tasks())
     for _ in range(3):
-        meter.count("k", "m", 1, 1, None, 0)
+        meter.count(KeySpec(name="k"), "m", 1, 1, 0)
         await meter.flush()
     assert caplog.text.count("is kept until it does. The store is full.") == 1
 

@@ -163,7 +163,7 @@ class VirtualRouter:
         accounting = Accounting(self.count, self.audited.append, budgets, self.backends, tasks, context.now)
         self.pipeline = Pipeline(context, accounting, stages)
 
-    def count(self, key, model, prompt_tokens, completion_tokens, team, cost):
+    def count(self, key, model, prompt_tokens, completion_tokens, cost):
         self.counted.update(requests=1, prompt_tokens=prompt_tokens, completion_tokens=completion_tokens)
 
     def holds(self):

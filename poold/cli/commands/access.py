@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from poold.cli.budgets import BUDGET_HEADINGS, budget_cells, budget_from, budget_options
+from poold.cli.budgets import BUDGET_HEADINGS, LIMITS, budget_cells, given_fields, limit_options, models_cell
 from poold.cli.client import Pool
 from poold.cli.command import ListingGroup, completing, with_pool
 from poold.cli.durations import seconds_in
@@ -24,9 +24,7 @@ from poold.wire import operations as ops
 from poold.wire.messages import ByName, Nothing
 from poold.wire.spending import KeyChange
 
-_UNSETTABLE = {name: name for name in ("models", "rpm", "tpm", "priority", "team", "budget")} | {
-    "expires": "expires_at"
-}
+_UNSETTABLE = {name: name for name in (*LIMITS, "priority", "team")} | {"expires": "expires_at"}
 
 
 @click.group(cls=ListingGroup)
@@ -42,7 +40,7 @@ async def list_keys(pool: Pool, screen: Screen) -> None:
     left = {each.name: each for each in listed.spending}
     has_teams = bool(left) or any(key.team for key in listed.keys)
     rows = [
-        (key.name, f"...{key.hint}", _models_of(key), key.rpm, key.tpm, key.priority, _expiry_of(key))
+        (key.name, f"...{key.hint}", models_cell(key), key.rpm, key.tpm, key.priority, _expiry_of(key))
         + ((key.team, *budget_cells(left.get(key.name))) if has_teams else ())
         for key in listed.keys
     ]
@@ -56,27 +54,19 @@ async def list_keys(pool: Pool, screen: Screen) -> None:
 
 def _key_options(command: Callable[..., None]) -> Callable[..., None]:
     options = [
-        click.option("--model", "models", metavar="ALIAS", multiple=True, help="Allow only this one. Repeatable."),
-        click.option("--rpm", type=int, help="Requests per minute."),
-        click.option("--tpm", type=int, help="Tokens per minute."),
         click.option("--priority", type=int, help="A higher one is served first. Default: 0."),
         click.option("--expires", metavar="WHEN", help="A date such as 2030-01-31 (UTC), or 12h or 30d from now."),
-        click.option("--team", metavar="NAME", help="Count it under this team, and hold it to that team's budget."),
+        click.option("--team", metavar="NAME", help="Count it under this team, and hold it to that team's limits."),
     ]
-    return reduce(lambda wrapped, option: option(wrapped), reversed(options), budget_options(command))
+    return reduce(lambda wrapped, option: option(wrapped), reversed(options), limit_options(command))
 
 
-def _key_fields(
-    models: tuple[str, ...], expires: str | None, held: Quota | None = None, **options: Any
-) -> dict[str, Any]:
-    """Only those that were given."""
-    budget = budget_from(held, *map(options.pop, ("tokens", "cost", "period")))
-    allowed = [name.strip() for each in models for name in each.split(",")]
-    fields = options | {"models": allowed or None, "expires_at": _expiry_from(expires), "budget": budget}
-    expires_at = codec.read_strictly({"name": "any", "expires_at": fields["expires_at"]}, KeySpec).expires_at
+def _key_fields(expires: str | None, held: Quota | None = None, **options: Any) -> dict[str, Any]:
+    fields = given_fields(held, expires_at=_expiry_from(expires), **options)
+    expires_at = codec.read_strictly({"name": "any", "expires_at": fields.get("expires_at")}, KeySpec).expires_at
     if expires_at is not None and expires_at <= time.time():
         raise invalid(f"--expires {shown(expires)} lies in the past.")
-    return {name: value for name, value in fields.items() if value is not None}
+    return fields
 
 
 @keys.command("add")
@@ -199,10 +189,6 @@ def _expiry_of(key: KeyView) -> str:
     if key.expires_at is None:
         return "never"
     return "expired" if key.expires_at <= time.time() else moment(key.expires_at)
-
-
-def _models_of(key: KeyView) -> str:
-    return "all" if key.models is None else ", ".join(key.models) or "none"
 
 
 def _shares(split: Split) -> str:

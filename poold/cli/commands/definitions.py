@@ -50,7 +50,8 @@ async def export(pool: Pool, screen: Screen) -> None:
     }
     if teams := await _teams(pool):
         tables["teams"] = {
-            name: {"budget": codec.write_briefly(team.budget)} if team.budget else {} for name, team in teams.items()
+            name: {field: value for field, value in codec.write_briefly(team.defined()).items() if field != "name"}
+            for name, team in teams.items()
         }
     if screen.as_json:
         screen.result(tables)
@@ -94,7 +95,7 @@ async def apply(pool: Pool, screen: Screen, file: Path, prune: bool, dry_run: bo
     steps += [
         ApplyStep("change" if name in teams else "add", f"team {name}", ops.PUT_TEAM, team)
         for name, team in wanted.teams.items()
-        if name not in teams or teams[name].budget != team.budget
+        if name not in teams or teams[name].defined() != team
     ]
     if prune:
         unwanted = [

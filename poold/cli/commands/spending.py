@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from poold.cli.budgets import BUDGET_HEADINGS, budget_cells, budget_from, budget_options
+from poold.cli.budgets import BUDGET_HEADINGS, LIMITS, budget_cells, given_fields, limit_options, models_cell
 from poold.cli.client import Pool
 from poold.cli.command import ListingGroup, completing, with_pool
 from poold.cli.output.screen import Screen, table, text
@@ -23,7 +23,7 @@ _team_argument = click.argument("name", shell_complete=completing(ops.LIST_TEAMS
 
 @click.group(cls=ListingGroup)
 def teams() -> None:
-    """Group keys into teams, with budgets."""
+    """Group keys into teams, with limits."""
 
 
 @teams.command("list")
@@ -31,27 +31,30 @@ def teams() -> None:
 async def list_teams(pool: Pool, screen: Screen) -> None:
     """List the teams. This is the default."""
     listed = await pool.call(ops.LIST_TEAMS, Nothing())
-    rows = [(team.name, *budget_cells(team.spending), ", ".join(team.keys)) for team in listed.teams]
-    screen.result(
-        listed, table(("NAME", *BUDGET_HEADINGS, "KEYS"), rows) if rows else "No teams. Make one: poold teams set NAME"
-    )
+    rows = [
+        (team.name, models_cell(team), team.rpm, team.tpm, *budget_cells(team.spending), ", ".join(team.keys))
+        for team in listed.teams
+    ]
+    headings = ("NAME", "MODELS", "RPM>", "TPM>", *BUDGET_HEADINGS, "KEYS")
+    screen.result(listed, table(headings, rows) if rows else "No teams. Make one: poold teams set NAME")
     screen.warn(warning for team in listed.teams for warning in team.warnings)
 
 
 @teams.command("set")
 @_team_argument
-@budget_options
-@click.option("--unset", type=click.Choice(["budget"]), help="Remove the budget that it has.")
+@limit_options
+@click.option("--unset", type=click.Choice(LIMITS), multiple=True, help="Remove this setting. Repeatable.")
 @with_pool
-async def set_team(pool: Pool, screen: Screen, name: str, unset: str | None, **budget: Any) -> None:
-    """Make a team, or change its budget.
+async def set_team(pool: Pool, screen: Screen, name: str, unset: tuple[str, ...], **options: Any) -> None:
+    """Make a team, or change its limits. They hold for all of its keys together.
 
     \b
-      poold teams set research --cost 500 --period month
+      poold teams set research --cost 500 --period month --rpm 600
     """
     listed = await pool.call(ops.LIST_TEAMS, Nothing())
-    held = next((team.budget for team in listed.teams if team.name == name and not unset), None)
-    fields = {"name": name, "budget": budget_from(held, **budget) or codec.write(held)}
+    held = next((team.defined() for team in listed.teams if team.name == name), None)
+    kept = {field: value for field, value in codec.write_briefly(held).items() if field not in unset} if held else {}
+    fields = kept | given_fields(held.budget if held and "budget" in kept else None, name=name, **options)
     team = await pool.call(ops.PUT_TEAM, codec.read_strictly(fields, Team))
     screen.result(team, f"{team.name} has {f'a budget of {team.budget}' if team.budget else 'no budget'}.")
     screen.warn(team.warnings)

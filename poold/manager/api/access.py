@@ -63,7 +63,7 @@ class Access:
     async def create_key(self, spec: KeySpec) -> NewKey:
         keys = self._registry.keys
         secret = KEY_PREFIX + secrets.token_urlsafe(32)
-        view = KeyView(**asdict(spec, recurse=False), created_at=time.time(), hint=secret[-4:])
+        view = KeyView(**asdict(spec, recurse=False), id=secrets.token_hex(8), created_at=time.time(), hint=secret[-4:])
 
         def plan() -> Iterable[Change]:
             if is_reserved(spec.name) or any(key.name == spec.name for key in keys.values()):
@@ -99,7 +99,7 @@ class Access:
 
     async def list_keys(self, _: m.Nothing) -> m.KeyList:
         keys, doubts = sorted(self._registry.keys.values(), key=lambda key: key.name), self._doubts()
-        spending = (self._spending.state((KEY, key.name)) for key in keys)
+        spending = (self._spending.state((KEY, key.id)) for key in keys)
         warnings = islice((each for key in keys for each in doubts.about_key_models(key)), _MOST_WARNINGS)
         return m.KeyList(tuple(keys), tuple(filter(None, spending)), tuple(warnings))
 
@@ -168,8 +168,10 @@ class Access:
         start, end = max(query.since or "", query.cursor), f"{query.until}!" if query.until else "\x7f"
         found = await self._registry.usage_page(start, end, _USAGE_PAGE_ROWS)
         rows = (row for row in found.values() if query.key in (None, row.key) and query.model in (None, row.model))
-        rows = (row for row in rows if query.team in (None, row.team))
-        return m.UsagePage(tuple(rows), f"{max(found)}\x01" if len(found) == _USAGE_PAGE_ROWS else None)
+        rows = (row for row in rows if query.team in (None, row.team) and query.key_id in (None, row.payer))
+        return m.UsagePage(
+            tuple(row.shown() for row in rows), f"{max(found)}\x01" if len(found) == _USAGE_PAGE_ROWS else None
+        )
 
     async def usage(self, query: m.UsageQuery) -> m.UsageList:
         rows: list[UsageRow] = []

@@ -16,6 +16,11 @@ from poold.models.spec import ModelSpec
 _MOST_NAMED = 5
 
 
+def _payer_of(key: KeySpec) -> str:
+    """For a key to which a cost budget applies: whose that is."""
+    return f"the key {key.name!r}" if key.budget and key.budget.cost is not None else f"the team {key.team!r}"
+
+
 class Doubts:
     """Make one for each reply, since it keeps the names that it has looked up."""
 
@@ -31,7 +36,7 @@ class Doubts:
         yield from self.about_fallbacks(spec)
         keys = () if spec.price else self._keys_that_count_cost
         if key := next((key for key in keys if key.models is None or spec.alias in self._reached_by(key)), None):
-            yield f"{spec.alias!r} has no price, so it counts nothing against the cost budget of the key {key.name!r}."
+            yield f"{spec.alias!r} has no price, so it counts nothing against the cost budget of {_payer_of(key)}."
         if spec.awake_hours and spec.always_on:
             yield f"{spec.alias!r} is always_on, so its awake_hours have no effect."
         if (spec.awake_hours or spec.always_on) and (clash := self._timetable.clash(spec, time.time())):
@@ -56,7 +61,7 @@ class Doubts:
         if key.expires_at is not None and key.expires_at <= time.time():
             yield f"The expiry of the key {key.name!r} lies in the past, so the key is refused."
         if self._counts_cost(key):
-            yield from self._about_unpriced(f"the key {key.name!r}", [key])
+            yield from self._about_unpriced(_payer_of(key), [key])
 
     def about_key_models(self, key: KeySpec) -> Iterator[str]:
         for name in key.models or ():

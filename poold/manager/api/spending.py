@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import date
 from itertools import takewhile
 
-from poold.domain.access import UsageRow
+from poold.domain.access import Charge
 from poold.domain.events import EventKind
-from poold.domain.quotas import Owner, Quota, QuotaState, Tally, first_counted_day, owners_of, today
+from poold.domain.quotas import Allowance, Owner, QuotaState, Tally, first_counted_day, owners_of, today
 from poold.manager.state.registry import Registry
 from poold.telemetry.events import EventFeed
 from poold.wire.spending import SpendingQuery, SpendingUpdate
@@ -24,33 +24,33 @@ class Spending:
         self._events = events
         self._tally = Tally()
         self._day = today()
-        self._quotas: Mapping[Owner, Quota] = {}
+        self._quotas: Mapping[Owner, Allowance] = {}
         self._epoch = secrets.token_hex(6)
         self._version = 0
         self._changed_at: dict[Owner, int] = {}
         """In the order of the changes."""
 
-    async def load(self, quotas: Mapping[Owner, Quota]) -> None:
+    async def load(self, quotas: Mapping[Owner, Allowance]) -> None:
         start = first_counted_day(self._day)
         while rows := await self._registry.usage_page(start, "\x7f", _PAGE_ROWS):
             self._count(rows.values())
             start = f"{max(rows)}\x01"
         self._quotas = quotas
 
-    def add(self, rows: Sequence[UsageRow]) -> None:
-        owners = {owner for row in rows for owner in owners_of(row.key, row.team)} & self._quotas.keys()
+    def add(self, rows: Sequence[Charge]) -> None:
+        owners = {owner for row in rows for owner in owners_of(row.payer, row.team)} & self._quotas.keys()
         before = {owner: self.state(owner) for owner in owners}
         self._count(rows)
         self._announce(before)
 
-    def set_quotas(self, quotas: Mapping[Owner, Quota]) -> None:
+    def set_quotas(self, quotas: Mapping[Owner, Allowance]) -> None:
         before = {owner: self.state(owner) for owner, quota in quotas.items() if quota != self._quotas.get(owner)}
         self._quotas = quotas
         self._announce(before)
 
     def state(self, owner: Owner) -> QuotaState | None:
-        quota = self._quotas.get(owner)
-        return self._tally.state(owner, quota, today()) if quota else None
+        held = self._quotas.get(owner)
+        return self._tally.state(owner, held.name, held.budget, today()) if held and held.budget else None
 
     async def since(self, query: SpendingQuery) -> SpendingUpdate:
         whole = query.epoch != self._epoch
@@ -59,14 +59,14 @@ class Spending:
             epoch=self._epoch, version=self._version, whole=whole, spent=tuple(self._tally.entries(changed))
         )
 
-    def _count(self, rows: Iterable[UsageRow]) -> None:
+    def _count(self, rows: Iterable[Charge]) -> None:
         if self._day != today():
             self._day = today()
             self._tally.forget_before(self._day)
         self._version += 1
         for row in (row for row in rows if _is_date(row.day)):
             row.count_in(self._tally)
-            for owner in owners_of(row.key, row.team):
+            for owner in owners_of(row.payer, row.team):
                 self._changed_at.pop(owner, None)
                 self._changed_at[owner] = self._version
 

@@ -4,9 +4,12 @@ import time
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
+from attrs import evolve
+
 from poold.manager.api.doubts import Doubts
 from poold.manager.cluster.controller import Controller
 from poold.manager.state.definitions import merge
+from poold.manager.state.records import ConfigKeys
 from poold.manager.state.registry import Change, Registry
 from poold.wire.messages import DAEMON_GONE_AFTER_S, Submission, SubmissionReply
 
@@ -42,9 +45,22 @@ class Submissions:
             refused.extend(refusals.get(node, ()))
             return [registry.submissions.change(node, submission if submission.definitions else None), *changes]
 
+        await registry.edit(lambda: self._follow_keys(submission), essential=True)
         await registry.edit(plan)
         self._controller.reconcile_due()
         return SubmissionReply(tuple(refused), tuple(islice(self._warnings(submission), _MOST_WARNINGS)))
+
+    def _follow_keys(self, submission: Submission) -> Iterator[Change]:
+        """A key that has left the last file that held it is revoked, so its batches end."""
+        table, jobs, ids = self._registry.config_keys, self._registry.jobs, submission.key_ids
+        daemon = f"{submission.node_id} {submission.state_dir}"
+        yield table.change(daemon, ConfigKeys(ids) if ids else None)
+        if removed := set(table.get(daemon, ConfigKeys(())).ids).difference(ids):
+            removed.difference_update(*(each.ids for other, each in table.items() if other != daemon))
+            for batch_id, batch in jobs.items():
+                if batch.owner.since in removed and batch.view.status in ("validating", "in_progress"):
+                    view = evolve(batch.view, status="cancelling", cancelling_at=int(time.time()))
+                    yield jobs.change(batch_id, evolve(batch, view=view))
 
     def _warnings(self, submission: Submission) -> Iterator[str]:
         doubts = Doubts(self._registry, self._controller)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from attrs import asdict
+
 from poold.domain.errors import invalid
 from poold.domain.quotas import TEAM, Team
 from poold.manager.api.doubts import Doubts
@@ -45,8 +47,7 @@ class Teams:
             members.get(key.team or "", []).append(key.name)
         return tuple(
             TeamView(
-                name=name,
-                budget=self._table[name].defined.budget,
+                **asdict(self._table[name].defined, recurse=False),
                 keys=tuple(sorted(members[name])),
                 sources=self._registry.describe(self._table[name].sources),
                 spending=self._spending.state((TEAM, name)),

@@ -198,5 +198,10 @@ class AccessRecord:
 
 
 @frozen
+class ConfigKeys:
+    ids: tuple[str, ...]
+
+
+@frozen
 class SeenBatches:
     ids: tuple[str, ...] = ()

@@ -10,12 +10,13 @@ import msgspec
 from attrs import frozen
 
 from poold.domain import codec
-from poold.domain.access import BATCHES_REMEMBERED, KeyView, UsageBatch, UsageRow
+from poold.domain.access import BATCHES_REMEMBERED, Charge, KeyView, UsageBatch
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError, StartupError, invalid, no_such
 from poold.manager.state.records import (
     API,
     AccessRecord,
+    ConfigKeys,
     ModelRecord,
     SeenBatches,
     SplitRecord,
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # This is ten times as fast as `codec`, which counts for a year of rows.
-_decode_usage = msgspec.json.Decoder(UsageRow).decode
+_decode_usage = msgspec.json.Decoder(Charge).decode
 
 
 class Table(dict[str, T], Generic[T]):
@@ -76,13 +77,17 @@ class Change:
         return self.table.get(self.key) != self.row or self.key in self.table.set_aside
 
 
+def _payer_in(row: Charge) -> str:
+    return row.key if row.payer == row.key else f"{row.key}#{row.payer}"
+
+
 class Registry:
     def __init__(
         self,
         store: Store,
         tasks: Tasks,
         changed: Callable[[Change], None],
-        counted: Callable[[Sequence[UsageRow]], None],
+        counted: Callable[[Sequence[Charge]], None],
     ) -> None:
         """`changed` and `counted` are told of each change, and of each batch of usage, once it is stored."""
         self.models = Table("models", ModelRecord, 20_000)
@@ -92,8 +97,10 @@ class Registry:
         self.workers = Table("workers", WorkerRecord)
         self.keys = Table("keys", KeyView, 10_000)
         """By the hash of the secret."""
+        self.config_keys = Table("config-keys", ConfigKeys)
+        """By the daemon whose file holds them."""
         self.access = Table("access", AccessRecord)
-        self.usage = Table("usage", UsageRow)
+        self.usage = Table("usage", Charge)
         """History stays in the store, so this table is always empty. Use `add_usage` and `usage_page`."""
         self.batches = Table("batches", SeenBatches)
         self.files = Table("batch-files", StoredFile)
@@ -138,7 +145,7 @@ class Registry:
         """This is idempotent."""
         await self._tasks.run_shielded(self._add_usage(batch))
 
-    async def edit_with_usage(self, plan: Callable[[], Iterable[Change]], rows: Sequence[UsageRow]) -> None:
+    async def edit_with_usage(self, plan: Callable[[], Iterable[Change]], rows: Sequence[Charge]) -> None:
         """Like an essential `edit` that also adds these rows, all or nothing."""
 
         async def edit() -> None:
@@ -147,7 +154,7 @@ class Registry:
 
         await self._tasks.run_shielded(edit())
 
-    async def usage_page(self, start: str, end: str, limit: int) -> dict[str, UsageRow]:
+    async def usage_page(self, start: str, end: str, limit: int) -> dict[str, Charge]:
         """Rows by their keys, which begin with the day."""
         prefix = f"{self.usage.name}/"
         found = await self._usage_rows(self._store.read_range(prefix + start, prefix + end, limit))
@@ -174,8 +181,8 @@ class Registry:
                 ids = SeenBatches((*seen, batch.id)[-BATCHES_REMEMBERED:])
                 await self._commit_with_usage([self.batches.change(batch.router, ids)], batch.rows)
 
-    async def _commit_with_usage(self, changes: list[Change], rows: Sequence[UsageRow]) -> None:
-        keys = [" ".join(filter(None, (row.day, row.key, row.model, row.team))) for row in rows]
+    async def _commit_with_usage(self, changes: list[Change], rows: Sequence[Charge]) -> None:
+        keys = [" ".join(filter(None, (row.day, _payer_in(row), row.model, row.team))) for row in rows]
         stored = await self._usage_rows(self._store.read_keys([f"{self.usage.name}/{key}" for key in keys]))
         for key, row in zip(keys, rows, strict=True):
             before = stored.get(f"{self.usage.name}/{key}")
@@ -183,7 +190,7 @@ class Registry:
         await self._commit(changes, essential=True)
         self._counted(rows)
 
-    async def _usage_rows(self, reading: Awaitable[dict[str, bytes]]) -> dict[str, UsageRow]:
+    async def _usage_rows(self, reading: Awaitable[dict[str, bytes]]) -> dict[str, Charge]:
         try:
             return {path: _decode_usage(data) for path, data in (await reading).items()}
         except (StartupError, ValueError) as error:

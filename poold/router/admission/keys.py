@@ -5,7 +5,7 @@ import time
 from aiohttp import web
 
 from poold.config.schema import Config, Role
-from poold.domain.access import ADMIN, ANONYMOUS, FROM_CONFIG, KEY_PREFIX, KeySpec, KeyView, hash_key
+from poold.domain.access import ADMIN, ANONYMOUS, FROM_CONFIG, KEY_PREFIX, KeySpec, KeyView, hash_key, id_of_secret
 from poold.domain.errors import Code, PoolError
 from poold.net.server.guard import other_key, presented_key, refuse_foreign_pages
 from poold.router.table import RouteTable
@@ -22,12 +22,10 @@ class Keyring:
 
     def reconfigure(self, config: Config) -> None:
         self._config = config
-        self._fixed = {
-            hash_key(secret): KeySpec(name=f"{FROM_CONFIG}:{place}")
-            for place, secret in enumerate(config.router.api_keys, 1)
-        }
+        names = {secret: f"{FROM_CONFIG}:{id_of_secret(secret)[:8]}" for secret in config.router.api_keys}
         if config.router.admin_key:
-            self._fixed.setdefault(hash_key(config.router.admin_key), KeySpec(name=ADMIN))
+            names.setdefault(config.router.admin_key, ADMIN)
+        self._fixed = {hash_key(secret): KeyView(name=name, id=id_of_secret(secret)) for secret, name in names.items()}
 
     def identify(self, request: web.BaseRequest) -> KeySpec:
         secret, made = presented_key(request), self._table.policy.keys
@@ -47,13 +45,7 @@ class Keyring:
         return self._anonymous
 
     def caller(self, request: web.BaseRequest) -> Caller:
-        """A key from the config is named by its place in a list, which another key may get later."""
-        key = self.identify(request)
-        if isinstance(key, KeyView):
-            return Caller(key=key.name, since=str(key.created_at))
-        return Caller(
-            key=key.name, since=next((digest[:16] for digest, each in self._fixed.items() if each is key), "")
-        )
+        return Caller.of(self.identify(request))
 
     def _find(self, secret: str) -> KeySpec | None:
         digest = hash_key(secret)

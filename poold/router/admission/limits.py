@@ -100,7 +100,7 @@ class Limits:
         """A request has ended. `more_tokens` is what it used beyond the tokens that `admit` took."""
         if key.tpm:
             # The key's limit may have been changed since this request began.
-            bucket = self._buckets.get((key.name, b"tokens")) or self._bucket(key, b"tokens", key.tpm, now)
+            bucket = self._buckets.get((key.id, b"tokens")) or self._bucket(key, b"tokens", key.tpm, now)
             bucket.refill(now)
             reserved = min(reserved, bucket.reserved)
             bucket.free = min(bucket.free + reserved - more_tokens, bucket.limit)
@@ -113,9 +113,9 @@ class Limits:
         self._buckets = {held: bucket for held, bucket in self._buckets.items() if held[0] in names}
 
     def _bucket(self, key: KeySpec, unit: bytes, limit: int, now: float) -> _Bucket:
-        bucket = self._buckets.get((key.name, unit))
+        bucket = self._buckets.get((key.id, unit))
         if bucket is None:
-            bucket = self._buckets[key.name, unit] = _Bucket(limit, now)
+            bucket = self._buckets[key.id, unit] = _Bucket(limit, now)
         bucket.refill(now)
         if bucket.limit != limit:
             # A higher limit gives its difference at once, and a lower one takes only what lies above it.

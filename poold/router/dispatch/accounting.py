@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from poold.domain.access import UsageRow, without_keys
+from poold.domain.access import Charge, KeySpec, without_keys
 from poold.domain.checks import MAX_NAME_LENGTH
 from poold.domain.errors import Code, PoolError
 from poold.domain.events import AuditSink
@@ -28,8 +28,8 @@ _PASSING = (
     Code.WORKER_UNAVAILABLE,
 )
 
-Count = Callable[[str, str, int, int, str | None, float], None]
-"""Takes a request's key, model, prompt and completion tokens, team and cost."""
+Count = Callable[[KeySpec, str, int, int, float], None]
+"""Takes a request's key, model, prompt and completion tokens, and cost."""
 
 
 class Accounting:
@@ -110,11 +110,12 @@ class Accounting:
             return outcome
         cost = progress.price.of(prompt, completion) if progress.price else 0
         if not request.background:
-            self._count(key.name, outcome.model, prompt, completion, key.team, cost)
+            self._count(key, outcome.model, prompt, completion, cost)
             return outcome
-        charge = UsageRow(
+        charge = Charge(
             day=today(),
             key=key.name,
+            key_id=key.id,
             model=outcome.model,
             requests=1,
             prompt_tokens=prompt,

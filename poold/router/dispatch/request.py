@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import msgspec
 from attrs import define
 
-from poold.domain.access import KeySpec, UsageRow
+from poold.domain.access import Charge, KeySpec
 from poold.domain.admission import Ticket
 from poold.domain.endpoints import Endpoint
 from poold.domain.errors import CLIENT_LEFT, PoolError
@@ -152,7 +152,7 @@ class Outcome(msgspec.Struct, frozen=True):
     failures: Failures = Failures()
     is_postponed: bool = False
     """Background work is to be sent again, and has not been counted."""
-    charge: UsageRow | None = None
+    charge: Charge | None = None
     """For background work, whose caller stores it together with the result, so that a kill cannot count it twice."""
 
     @property

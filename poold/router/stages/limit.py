@@ -46,4 +46,4 @@ class Limit(Stage):
     def _drop_revoked(self, _: object) -> None:
         if (policy := self._context.table.policy) is not self._policy:
             self._policy = policy
-            self.limits.keep_only({key.name for key in policy.keys.values()})
+            self.limits.keep_only({key.id for key in policy.keys.values()})
