@@ -11,12 +11,14 @@ class Endpoint:
     """Its replies have completion tokens."""
     open_ended: bool = False
     """Its streams have no one last event, and a reply that is neither JSON nor events is passed on as it comes."""
+    is_free: bool = False
+    """Only the tokenizer works on it."""
 
 
 CHAT = Endpoint("/v1/chat/completions", generates=True)
 COMPLETIONS = Endpoint("/v1/completions", generates=True)
 RESPONSES = Endpoint("/v1/responses", generates=True)
 EMBEDDINGS = Endpoint("/v1/embeddings")
-TOKENIZE = Endpoint("/tokenize")
+TOKENIZE = Endpoint("/tokenize", is_free=True)
 UPSTREAM = Endpoint("/upstream", open_ended=True)
 """It stands for the paths that a model lists. The reply is passed on whatever it is."""

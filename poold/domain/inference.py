@@ -1,7 +1,7 @@
 """One inference request on its way from a router, through a worker, to an engine."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import msgspec
 from attrs import define, field
@@ -80,6 +80,13 @@ class Usage(msgspec.Struct, frozen=True, gc=False):
     prompt_tokens: int
     """0 in an event that counts only the output."""
     completion_tokens: int
+    cached_tokens: int = 0
+    """Those of the prompt's tokens that came from a cache."""
+    is_of_one_choice: bool = False
+    """llama.cpp counts each choice of a stream apart."""
+
+
+Part = Literal["", "text", "reasoning", "call"]
 
 
 class Event(msgspec.Struct, frozen=True, gc=False):
@@ -87,8 +94,10 @@ class Event(msgspec.Struct, frozen=True, gc=False):
 
     data: bytes
     """As the client gets it. It is empty if the event is hidden from the client."""
-    text: str | None = None
-    """What it adds to the reply. None unless that is known to be plain text, or nothing."""
+    text: str = ""
+    """What the model has generated in it."""
+    part: Part = ""
+    """"text" or "reasoning" if it does nothing but add `text` to that, and "call" if it has any of a tool call."""
     finishes: bool = False
     """It has the reason why a choice ends."""
     usage: Usage | None = None

@@ -9,7 +9,8 @@ from poold.domain.endpoints import Endpoint
 from poold.domain.inference import Event, Usage
 from poold.engines.overflow import Overflow
 from poold.protocols import sse
-from poold.protocols.base import ApiProtocol, Count, Counts, Envelope, Fields, Json, error_event, other_event
+from poold.protocols.base import ApiProtocol, Envelope, Fields, Json, error_event, other_event
+from poold.protocols.counting import Counts
 from poold.protocols.decoding import decoder_for
 
 
@@ -25,34 +26,34 @@ class _Fields(Fields, gc=False):
         return {"max_tokens": self.max_tokens}
 
 
-class _Counts(Counts, gc=False):
-    # input_tokens leaves these out.
-    cache_read_input_tokens: Count = None
-    cache_creation_input_tokens: Count = None
-
-    def read(self) -> Usage | None:
-        if self.input_tokens is None:
-            # A stream may count its prompt only in its first event.
-            return super().read() if self.output_tokens is None else Usage(0, self.output_tokens)
-        cached = (self.cache_read_input_tokens or 0) + (self.cache_creation_input_tokens or 0)
-        return Usage(self.input_tokens + cached, self.output_tokens or 0)
-
-
 class _Message(msgspec.Struct, gc=False):
-    usage: _Counts | None = None
+    usage: Counts | None = None
+
+
+class _Delta(msgspec.Struct, gc=False):
+    text: str = ""
+    thinking: str = ""
+    partial_json: str | None = None
+
+
+class _Block(msgspec.Struct, gc=False):
+    type: str = ""
 
 
 class _Event(Envelope, gc=False):
+    delta: _Delta | None = None
+    content_block: _Block | None = None
     message: _Message | None = None
-    usage: _Counts | None = None
+    usage: Counts | None = None
 
 
 _decode_message, _decode_event = decoder_for(_Message), decoder_for(_Event)
 
 
 class Anthropic(ApiProtocol):
-    endpoints = (Endpoint("/v1/messages", generates=True), Endpoint("/v1/messages/count_tokens"))
+    endpoints = (Endpoint("/v1/messages", generates=True), Endpoint("/v1/messages/count_tokens", is_free=True))
     fields = _Fields
+    output_member = "content"
     keep_alive = b'event: ping\ndata: {"type": "ping"}\n\n'
     # The API requires a limit, so its clients send a high one.
     fits_by_default = rewords_by_default = True
@@ -61,10 +62,19 @@ class Anthropic(ApiProtocol):
         read = _decode_event(sse.data_of(event))
         if read.error or read.type == "error":
             return error_event(event)
+        if read.type == "content_block_delta" and (delta := read.delta):
+            if delta.text:
+                return Event(event, delta.text, "text")
+            if delta.thinking:
+                return Event(event, delta.thinking, "reasoning")
+            return Event(event) if delta.partial_json is None else Event(event, delta.partial_json, "call")
+        if read.content_block and read.content_block.type == "tool_use":
+            return Event(event, part="call")
         counts = read.message.usage if read.message else read.usage
         if read.type is None and counts is None:
             return other_event(event)
-        return Event(event, usage=counts.read() if counts else None, is_last=read.type == "message_stop")
+        usage = counts.read() if counts else None
+        return Event(event, finishes=read.type == "message_delta", usage=usage, is_last=read.type == "message_stop")
 
     def usage_of(self, reply: bytes) -> Usage | None:
         counts = _decode_message(reply).usage

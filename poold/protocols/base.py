@@ -3,7 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
@@ -12,10 +12,10 @@ from poold.domain.errors import crash_in, invalid
 from poold.domain.inference import Event, UpstreamFailed, Usage
 from poold.engines.overflow import Overflow
 from poold.protocols import sse
+from poold.protocols.counting import generated_in, tokens_in
 from poold.protocols.decoding import object_in
 
 Json = dict[str, Any]
-Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)] | None
 
 
 class Fields(msgspec.Struct, gc=False):
@@ -41,20 +41,8 @@ class Fields(msgspec.Struct, gc=False):
         return {}
 
     def choices(self) -> int:
+        """For each prompt."""
         return 1
-
-
-class Counts(msgspec.Struct, gc=False):
-    """A `usage` member. Servers use either pair of names, whatever the API."""
-
-    prompt_tokens: Count = None
-    completion_tokens: Count = None
-    input_tokens: Count = None
-    output_tokens: Count = None
-
-    def read(self) -> Usage | None:
-        prompt = self.input_tokens if self.prompt_tokens is None else self.prompt_tokens
-        return None if prompt is None else Usage(prompt, self.completion_tokens or self.output_tokens or 0)
 
 
 class Envelope(msgspec.Struct, gc=False):
@@ -97,6 +85,8 @@ class ApiProtocol(ABC):
     """An event that every client skips."""
     usage_members: ClassVar[tuple[str, ...]] = ("usage",)
     """The only members of a reply that `usage_of` needs."""
+    output_member: ClassVar[str] = "choices"
+    """The member of a reply that holds what was generated."""
     fits_by_default: ClassVar[bool] = False
     """The value of `fit_max_tokens` for a model that does not set it."""
     rewords_by_default: ClassVar[bool] = False
@@ -109,6 +99,14 @@ class ApiProtocol(ABC):
     @abstractmethod
     def usage_of(self, reply: bytes) -> Usage | None:
         """For a reply that is not streamed."""
+
+    def whole_usage(self, reply: bytes, fields: Fields) -> Usage | None:
+        """The same, with an estimate for what its server is known to leave out."""
+        return self.usage_of(reply)
+
+    def estimate_output(self, reply: bytes) -> int:
+        """For such a reply that reports no usage."""
+        return tokens_in(generated_in(object_in(reply).get(self.output_member)))
 
     @abstractmethod
     def error_events(self, reply: Json) -> bytes:
@@ -170,8 +168,7 @@ def error_event(event: bytes) -> Event:
 
 def other_event(event: bytes) -> Event:
     """For an event of no known shape. Servers end streams of every API with `[DONE]`."""
-    data = sse.data_of(event).strip()
-    return Event(event, "" if data in (b"", b"[DONE]") else None, is_last=data == b"[DONE]")
+    return Event(event, is_last=sse.data_of(event).strip() == b"[DONE]")
 
 
 def message_in(reply: bytes) -> str:

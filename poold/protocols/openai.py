@@ -1,9 +1,11 @@
 """OpenAI's chat and completions, and the routes that engines have modelled on them."""
 
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from poold.domain.endpoints import CHAT, COMPLETIONS, EMBEDDINGS, TOKENIZE, Endpoint
 from poold.domain.inference import Event, UpstreamFailed, Usage
@@ -11,7 +13,6 @@ from poold.protocols import sse
 from poold.protocols.base import (
     ApiProtocol,
     Continuation,
-    Counts,
     Envelope,
     Fields,
     Json,
@@ -19,6 +20,7 @@ from poold.protocols.base import (
     error_event,
     other_event,
 )
+from poold.protocols.counting import Counts, generated_in
 from poold.protocols.decoding import count_in, decoder_for, object_in
 from poold.protocols.openai_resume import continuation_of
 
@@ -31,6 +33,7 @@ class _Fields(Fields, gc=False):
     max_tokens: Any = None
     max_completion_tokens: Any = None
     n: Any = None
+    n_cmpl: Any = None
 
     def prompt_parts(self) -> tuple[Raw, ...]:
         return self.messages, self.prompt, self.input
@@ -39,22 +42,29 @@ class _Fields(Fields, gc=False):
         return {"max_completion_tokens": self.max_completion_tokens, "max_tokens": self.max_tokens}
 
     def choices(self) -> int:
-        return count_in(self.n) or 1
+        return count_in(self.n_cmpl or self.n) or 1
 
 
 class _Meta(msgspec.Struct, gc=False):
     billed_units: Counts | None = None
 
 
+class _Timings(msgspec.Struct, gc=False):
+    """Only llama.cpp sends these."""
+
+    predicted_n: int | None = None
+
+
 class _Reply(msgspec.Struct, gc=False):
     usage: Counts | None = None
+    timings: _Timings | None = None
     meta: _Meta | None = None
 
 
 class _Delta(msgspec.Struct, gc=False):
     content: str | None = None
-    reasoning: Any = None
-    reasoning_content: Any = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
     tool_calls: Any = None
 
 
@@ -69,10 +79,12 @@ class _Choice(msgspec.Struct, gc=False):
 class _Chunk(Envelope, gc=False):
     choices: list[_Choice] | None = None
     usage: Counts | None = None
+    timings: _Timings | None = None
     x_groq: _Reply | None = None
 
 
 _decode_reply, _decode_chunk = decoder_for(_Reply), decoder_for(_Chunk)
+_decode_prompts = msgspec.json.Decoder(list[str | list[Any]]).decode
 _decode_line = msgspec.json.Decoder(_Chunk).decode
 
 
@@ -81,7 +93,7 @@ class OpenAi(ApiProtocol):
         CHAT,
         COMPLETIONS,
         TOKENIZE,
-        Endpoint("/detokenize"),
+        Endpoint("/detokenize", is_free=True),
         EMBEDDINGS,
         Endpoint("/v2/embed"),
         Endpoint("/pooling"),
@@ -110,31 +122,37 @@ class OpenAi(ApiProtocol):
         if chunk.error or chunk.type == "error":
             return error_event(event)
         usage = chunk.usage.read() if chunk.usage else None
-        if not chunk.choices:
-            # Choices of an unknown shape are not decoded, but must still reach the client.
-            if chunk.choices is None and (not usage or object_in(sse.data_of(event)).get("choices")):
-                return Event(event, usage=usage) if usage else other_event(event)
-            return Event(event, "", usage=usage, is_only_usage=usage is not None)
-        text, is_plain, finishes = "", True, False
-        for choice in chunk.choices:
-            if delta := choice.delta:
-                text += delta.content or ""
-                if delta.reasoning or delta.reasoning_content or delta.tool_calls:
-                    is_plain = False
-            else:
-                text += choice.text or ""
-            if choice.finish_reason:
-                if choice.finish_reason == "abort":
-                    return Event(event, failure=UpstreamFailed("The engine aborted the request."))
-                finishes = True
-                if not usage and (counts := choice.usage or (chunk.x_groq.usage if chunk.x_groq else None)):
-                    usage = counts.read()
-        return Event(event, text if is_plain else None, finishes, usage)
+        if usage and chunk.timings and chunk.timings.predicted_n == usage.completion_tokens:
+            usage = replace(usage, is_of_one_choice=True)
+        if chunk.choices:
+            return _of_choices(event, chunk, usage)
+        # Choices of an unknown shape are not decoded, but must still reach the client.
+        if chunk.choices is None and event != sse.DONE and (choices := object_in(sse.data_of(event)).get("choices")):
+            return Event(event, generated_in(choices), usage=usage)
+        return Event(event, usage=usage, is_only_usage=True) if chunk.usage else other_event(event)
 
     def usage_of(self, reply: bytes) -> Usage | None:
         read = _decode_reply(reply)
         counts = read.usage or (read.meta.billed_units if read.meta else None)
-        return counts.read() if counts else None
+        usage = counts.read() if counts else None
+        is_of_one_choice = usage and read.timings and read.timings.predicted_n == usage.completion_tokens
+        return replace(usage, is_of_one_choice=True) if usage and is_of_one_choice else usage
+
+    def whole_usage(self, reply: bytes, fields: Fields) -> Usage | None:
+        usage = self.usage_of(reply)
+        if not (usage and usage.is_of_one_choice and isinstance(fields, _Fields)):
+            return usage
+        choices = object_in(reply).get("choices")
+        if not (isinstance(choices, list) and len(choices) > 1 and all(isinstance(each, dict) for each in choices)):
+            return usage
+        prompts: list[str | list[Any]] = []
+        with suppress(ValueError, RecursionError):
+            prompts = _decode_prompts(fields.prompt)
+        return Usage(
+            _scaled(usage.prompt_tokens, [len(each) for each in prompts]) if prompts else usage.prompt_tokens,
+            _output_of_all(choices, usage.completion_tokens),
+            usage.cached_tokens,
+        )
 
     def error_events(self, reply: Json) -> bytes:
         return sse.event_of(reply) + sse.DONE
@@ -160,3 +178,38 @@ class OpenAi(ApiProtocol):
 
     def continuation(self, endpoint: Endpoint, request: bytes, sent: Sent) -> Continuation | None:
         return continuation_of(request, sent, is_chat=endpoint is CHAT)
+
+
+def _of_choices(event: bytes, chunk: _Chunk, usage: Usage | None) -> Event:
+    text = reasoning = calls = ""
+    finishes = False
+    for choice in chunk.choices or ():
+        if delta := choice.delta:
+            text += delta.content or ""
+            reasoning += delta.reasoning or delta.reasoning_content or ""
+            if delta.tool_calls:
+                calls += generated_in(delta.tool_calls) or " "
+        else:
+            text += choice.text or ""
+        if choice.finish_reason:
+            if choice.finish_reason == "abort":
+                return Event(event, failure=UpstreamFailed("The engine aborted the request."))
+            finishes = True
+            if not usage and (counts := choice.usage or (chunk.x_groq.usage if chunk.x_groq else None)):
+                usage = counts.read()
+    if calls or finishes or bool(text) == bool(reasoning):
+        return Event(event, reasoning + text + calls, "call" if calls else "", finishes, usage)
+    return Event(event, text or reasoning, "text" if text else "reasoning", False, usage)
+
+
+def _output_of_all(choices: list[Json], of_first: int) -> int:
+    """Choices that reached the limit are equally long. The others are measured by their text."""
+    is_at_limit = choices[0].get("finish_reason") == "length"
+    equal = [each for each in choices[1:] if is_at_limit and each.get("finish_reason") == "length"]
+    others = [each for each in choices[1:] if not is_at_limit or each.get("finish_reason") != "length"]
+    return of_first * len(equal) + _scaled(of_first, [len(generated_in(each)) for each in (choices[0], *others)])
+
+
+def _scaled(of_first: int, sizes: list[int]) -> int:
+    """The tokens of several texts, from those of the first. A short one has a few more than its size suggests."""
+    return round(of_first * sum(size + 2 for size in sizes) / (sizes[0] + 2))

@@ -7,12 +7,18 @@ from msgspec import Raw
 
 from poold.domain.endpoints import RESPONSES
 from poold.domain.errors import invalid
-from poold.domain.inference import Event, Usage
+from poold.domain.inference import Event, Part, Usage
 from poold.protocols import sse
-from poold.protocols.base import ApiProtocol, Counts, Envelope, Fields, Json, error_event, other_event
+from poold.protocols.base import ApiProtocol, Fields, Json, error_event, other_event
+from poold.protocols.counting import Counts
 from poold.protocols.decoding import decoder_for
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+_DELTAS: dict[str, Part] = {
+    "response.output_text.delta": "text",
+    "response.reasoning_text.delta": "reasoning",
+    "response.function_call_arguments.delta": "call",
+}
 
 
 class _Fields(Fields, gc=False):
@@ -41,7 +47,15 @@ class _Response(msgspec.Struct, gc=False):
         return self.usage.read() if self.usage else None
 
 
-class _Event(Envelope, gc=False):
+class _Item(msgspec.Struct, gc=False):
+    type: str = ""
+
+
+class _Event(msgspec.Struct, gc=False):
+    type: str | None = None
+    error: Any = None
+    delta: str = ""
+    item: _Item | None = None
     response: _Response | None = None
 
 
@@ -51,6 +65,7 @@ _decode_response, _decode_event = decoder_for(_Response), decoder_for(_Event)
 class Responses(ApiProtocol):
     endpoints = (RESPONSES,)
     fields = _Fields
+    output_member = "output"
     # Codex sends no output limit, but it too must recognise a prompt that is too long.
     rewords_by_default = True
 
@@ -60,7 +75,12 @@ class Responses(ApiProtocol):
             return error_event(event)
         if read.type is None:
             return other_event(event)
-        return Event(event, usage=read.response.read() if read.response else None, is_last=read.type in _LAST_EVENTS)
+        if read.delta:
+            return Event(event, read.delta, _DELTAS.get(read.type, ""))
+        if read.item and read.item.type.endswith("_call"):
+            return Event(event, part="call")
+        is_last, usage = read.type in _LAST_EVENTS, read.response.read() if read.response else None
+        return Event(event, finishes=is_last, usage=usage, is_last=is_last)
 
     def usage_of(self, reply: bytes) -> Usage | None:
         return _decode_response(reply).read()

@@ -27,7 +27,7 @@ IN_AND_OUT = b'"usage": {"input_tokens": 31, "output_tokens": 2}'
         (CHAT, b'{"logprob":-Infinity,"text":"\\ud83d \xff",%b}' % COUNTS, Usage(31, 2)),
         (CHAT, b'{"meta":"text","usage":{"prompt_tokens":31.0,"completion_tokens":null}}', Usage(31, 0)),
         (CHAT, rb'{"usage":{"prompt_tokens":6},"results":[{"text":"\"usage\":{\"prompt_tokens\":0}"}]}', Usage(6, 0)),
-        (CHAT, b'{"usage":{"prompt_tokens":1000,"cache_read_input_tokens":990}}', Usage(1000, 0)),
+        (CHAT, b'{"usage":{"prompt_tokens":1000,"cache_read_input_tokens":990}}', Usage(1000, 0, 990)),
         (CHAT, b'{"meta":{"billed_units":{"input_tokens":3,"image_tokens":0}}}', Usage(3, 0)),
         (CHAT, b"{%b}" % IN_AND_OUT, Usage(31, 2)),
         (CHAT, b'{"text":"Hello","usage":{"type":"duration","seconds":2}}', None),
@@ -36,7 +36,7 @@ IN_AND_OUT = b'"usage": {"input_tokens": 31, "output_tokens": 2}'
         (
             MESSAGES,
             b'{"usage":{"input_tokens":8,"output_tokens":2,"cache_creation_input_tokens":96,"cache_read_input_tokens":4000}}',
-            Usage(4104, 2),
+            Usage(4104, 2, 4000),
         ),
         (MESSAGES, b'{"input_tokens":31}', None),
         *[(each, b"{%b}" % COUNTS, Usage(31, 2)) for each in (RESPONSES, MESSAGES)],
@@ -102,7 +102,7 @@ def test_a_refusal_after_keep_alives_keeps_the_engines_type(kind):
 
 def test_choices_of_an_unknown_shape_are_neither_plain_text_nor_hidden_with_the_usage():
     event = CHAT.read_event(b'data: {"choices":[{"delta":{"content":[{"text":"a"}]}}],%b}\r\n\r\n' % COUNTS)
-    assert (event.text, event.usage, event.is_only_usage) == (None, Usage(31, 2), False)
+    assert (event.part, event.usage, event.is_only_usage) == ("", Usage(31, 2), False)
 
 
 names = st.sampled_from(["type", "error", "usage", "choices", "delta", "message", "response", "code", "input_tokens"])

@@ -2,12 +2,19 @@
 
 from collections.abc import Callable, Sequence
 
-from poold.domain.inference import Event, SinkWrapper, Source, Usage
+from msgspec.structs import replace
+
+from poold.domain.endpoints import Endpoint
+from poold.domain.inference import Answer, Event, SinkWrapper, Source, Usage
 from poold.domain.quotas import Price
 from poold.protocols.base import Continuation
+from poold.protocols.counting import BYTES_PER_TOKEN, tokens_in
 from poold.protocols.passing import PassingReply
 from poold.router.dispatch.request import Failures, ReplyWriter, Request
 from poold.wire.routes import Target
+
+# An event with more text than this holds several tokens.
+_LONGEST_TOKEN = 16
 
 
 class StageSink(SinkWrapper):
@@ -37,13 +44,17 @@ class Progress(StageSink):
     queue_s = wake_s = 0.0
     first_byte_at: float | None = None
     """Set once the client has a part of the reply."""
-    usage: Usage | None = None
     failures = Failures()
     is_metered = False
     """The key has a limit on tokens, so it is charged also for those that it does not wait for."""
     settle: Callable[[int], None] | None = None
     """To be called once, with the tokens that the request has used."""
     _passing: PassingReply
+    usage: Usage | None = None
+    """As far as the engine has reported it. See `used`."""
+    _choices_reported = 0
+    _further_tokens = 0
+    """With one for each event, this estimates the output so far."""
 
     def __init__(self, request: Request, writer: ReplyWriter, now: Callable[[], float]) -> None:
         SinkWrapper.__init__(self, writer)
@@ -64,6 +75,29 @@ class Progress(StageSink):
 
     async def continuation(self) -> Continuation | None:
         return None
+
+    def used(self, answer: Answer | None = None) -> Usage | None:
+        """What the request has used so far, or with this answer. What its engine has not reported is estimated."""
+        request, usage = self._request, self.usage
+        output = self.events + self._further_tokens
+        if answer is None:
+            if not self.has_begun and self.slot_since is None:
+                return None
+            # A client must not get around its limit by hanging up. A stream's first event may count one token already.
+            if usage and (usage.completion_tokens <= 1 or usage.is_of_one_choice):
+                usage = replace(usage, completion_tokens=max(output, usage.completion_tokens))
+        elif answer.body is not None:
+            usage = request.protocol.whole_usage(answer.body, request.body.fields)
+            if usage is None and answer.status == 200 and request.endpoint.generates:
+                output = request.protocol.estimate_output(answer.body)
+        if usage is None:
+            is_free = answer and not self.events and (answer.status != 200 or not _reads_text(request.endpoint))
+            return None if is_free else Usage(request.body.guessed_tokens, output)
+        if self._choices_reported > 1:
+            # Each choice has counted its prompt, which several may share.
+            shared = min(request.body.fields.choices(), self._choices_reported)
+            return Usage(usage.prompt_tokens // shared, usage.completion_tokens, usage.cached_tokens // shared)
+        return usage if usage.prompt_tokens else Usage(request.body.guessed_tokens, usage.completion_tokens)
 
     def metered(self) -> None:
         self.is_metered = True
@@ -102,6 +136,8 @@ class Progress(StageSink):
         for event in events:
             if event.usage:
                 self._count(event.usage)
+            if len(event.text) > _LONGEST_TOKEN:
+                self._further_tokens += tokens_in(event.text) - 1
         self.writer.write(events)
 
     def begin_body(self, status: int, content_type: bytes, length: int | None, source: Source, headers: bytes) -> None:
@@ -111,8 +147,25 @@ class Progress(StageSink):
     def write_body(self, data: bytes) -> None:
         for usage in self._passing.usages_in(data):
             self._count(usage)
+        if self._request.endpoint.generates:
+            self._further_tokens += len(data) // BYTES_PER_TOKEN
         self.writer.write_body(data)
 
     def _count(self, usage: Usage) -> None:
-        earlier = self.usage.prompt_tokens if self.usage else 0
-        self.usage = Usage(usage.prompt_tokens or earlier, usage.completion_tokens)
+        earlier = self.usage or Usage(0, 0)
+        if usage.is_of_one_choice:
+            self._choices_reported += 1
+            self.usage = Usage(
+                earlier.prompt_tokens + usage.prompt_tokens,
+                earlier.completion_tokens + usage.completion_tokens,
+                earlier.cached_tokens + usage.cached_tokens,
+                is_of_one_choice=True,
+            )
+        else:
+            # A stream may count its prompt only in its first event.
+            prompt, cached = max(usage.prompt_tokens, earlier.prompt_tokens), usage.cached_tokens
+            self.usage = Usage(prompt, usage.completion_tokens, cached or earlier.cached_tokens)
+
+
+def _reads_text(endpoint: Endpoint) -> bool:
+    return endpoint.generates or not (endpoint.is_free or endpoint.multipart or endpoint.open_ended)

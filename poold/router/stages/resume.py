@@ -73,6 +73,10 @@ class Resume(Stage):
         return answer
 
 
+def _only_finishes(event: Event) -> bool:
+    return event.finishes and not event.part
+
+
 def _cannot_continue(answer: Answer) -> PoolError:
     said = (answer.body or b"")[:300].decode(errors="replace")
     return PoolError(Code.INTERNAL_ERROR, f"The engine failed, and the next one would not continue the reply: {said}")
@@ -96,7 +100,7 @@ class _Transcript(StageSink):
         for event in events:
             if not self._is_intact:
                 break
-            if (text := event.text) is None:
+            if (text := event.text) and event.part != "text" and not _only_finishes(event):
                 self.close()
                 break
             self._loose.append(text)

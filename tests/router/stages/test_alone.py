@@ -63,7 +63,7 @@ async def test_many_long_streams_are_all_kept_in_little_more_room_than_their_tex
 
     async def engine(_, sink):
         for number in range(1500):
-            sink.write([Event(sse.event_of({"id": "x" * 150}), f" {number}")])
+            sink.write([Event(sse.event_of({"id": "x" * 150}), f" {number}", "text")])
         await all_written.wait()
         resumable.append(await sink.continuation() is not None)
 
