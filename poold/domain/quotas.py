@@ -31,9 +31,12 @@ class Price:
 
     input: float = field(default=0, validator=not_negative)
     output: float = field(default=0, validator=not_negative)
+    cached_input: float | None = field(default=None, validator=not_negative)
+    """For the prompt tokens that came from a cache. None stands for `input`."""
 
-    def of(self, prompt_tokens: int, completion_tokens: int) -> float:
-        return (prompt_tokens * self.input + completion_tokens * self.output) / 1e6
+    def of(self, prompt_tokens: int, completion_tokens: int, cached_tokens: int = 0) -> float:
+        cached = cached_tokens * (self.input if self.cached_input is None else self.cached_input)
+        return ((prompt_tokens - cached_tokens) * self.input + cached + completion_tokens * self.output) / 1e6
 
 
 @frozen(kw_only=True)

@@ -94,6 +94,37 @@ async def test_speaks_each_api_and_keeps_its_other_routes_closed(pool, model):
     assert (await node.chat("tiny", max_tokens=1)).status == 200
 
 
+async def test_every_choice_and_every_prompt_is_charged(pool, model):
+    node = await pool()
+    await serve(node, "tiny", model, max_model_len=512)
+
+    async def charged(path, **fields):
+        async def totals():
+            [row] = (await node.get("/admin/usage"))["usage"] or [{}]
+            return row.get("prompt_tokens", 0), row.get("completion_tokens", 0)
+
+        before, body = await totals(), {"model": "tiny", "max_tokens": 8, **fields}
+        async with node.session.post(node.url() + path, json=body) as reply:
+            assert reply.status == 200 and await reply.read()
+        return tuple(after - earlier for after, earlier in zip(await totals(), before, strict=True))
+
+    chat, text, prompts = "/v1/chat/completions", "/v1/completions", ["a" * 30, "b" * 70]
+    of_chat, _ = await charged(chat, messages=say("hi"))
+    of_both = sum([(await charged(text, prompt=each))[0] for each in prompts])
+    for stream in (False, True):
+        assert await charged(chat, messages=say("hi"), n=3, stream=stream) == (of_chat, 24)
+        assert await charged(text, prompt=prompts, stream=stream) == (of_both, 16)
+
+
+async def test_cached_tokens_have_their_own_price(pool, model):
+    node = await pool()
+    await serve(node, "tiny", model, max_model_len=512, price={"input": 1e6, "cached_input": 1e3})
+    usages = [(await node.chat("tiny", max_tokens=1))["usage"] for _ in range(2)]
+    cached = sum(each["prompt_tokens_details"]["cached_tokens"] for each in usages)
+    [row] = (await node.get("/admin/usage"))["usage"]
+    assert cached and row["cost"] == pytest.approx(row["prompt_tokens"] - cached + cached / 1000)
+
+
 async def test_shares_gpus_with_other_engines_and_is_adopted(pool, model):
     node = await pool(worker={"simulated_gpus": [24] * 4}, sleep={"min_awake_s": 0})
     report = await serve(node, "tiny", model, gpu_id="0,2,3", gpu_memory_utilization=0.6)

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from poold.domain.inference import Answer, Usage
+from poold.domain.quotas import Price
 from poold.protocols import sse
 from poold.protocols.registry import ENDPOINTS
 from poold.router.admission.body import JsonBody
@@ -120,6 +121,12 @@ def test_routes_that_generate_nothing():
 def test_the_prompt_and_its_cached_part_may_be_only_in_a_streams_first_event():
     first = {"type": "message_start", "message": {"usage": {"input_tokens": 10, "cache_read_input_tokens": 990}}}
     assert used(MESSAGES, [first, {"type": "message_delta", "usage": {"output_tokens": 7}}]) == Usage(1000, 7, 990)
+
+
+def test_cached_tokens_cost_as_much_as_others_unless_they_have_a_price():
+    assert [Price(input=2, output=8, cached_input=each).of(1000, 10, 900) * 1e6 for each in (None, 0, 1)] == [
+        pytest.approx(each) for each in (2080, 280, 1180)
+    ]
 
 
 def test_choices_that_llama_cpp_leaves_out_of_a_reply_are_measured_against_the_first():

@@ -8,7 +8,7 @@ from poold.domain.access import Charge, KeySpec, without_keys
 from poold.domain.checks import MAX_NAME_LENGTH
 from poold.domain.errors import Code, PoolError
 from poold.domain.events import AuditSink
-from poold.domain.inference import Answer, Usage
+from poold.domain.inference import Answer
 from poold.domain.quotas import today
 from poold.router.budgets import Budgets
 from poold.router.dispatch.backends import Backends
@@ -50,13 +50,8 @@ class Accounting:
         self._now = now
 
     def close(self, request: Request, progress: Progress, answer: Answer | None, error: PoolError | None) -> Outcome:
-        usage, first_byte_at = progress.usage, progress.first_byte_at
-        if answer and answer.body is not None:
-            usage, first_byte_at = request.protocol.usage_of(answer.body), self._now()
-        if answer is None or (usage is None and progress.events):
-            usage = _estimate(request, progress)
-        elif usage and progress.events and not usage.prompt_tokens:
-            usage = Usage(request.body.guessed_tokens, usage.completion_tokens)
+        usage = progress.used(answer)
+        first_byte_at = self._now() if answer and answer.body is not None else progress.first_byte_at
         outcome = Outcome(
             answer,
             error,
@@ -68,6 +63,7 @@ class Accounting:
             progress.wake_s,
             first_byte_at,
             progress.failures,
+            cached_tokens=usage.cached_tokens if usage else 0,
         )
         if answer is None and progress.is_metered and _has_unseen_tokens(request, progress):
             self._tasks.spawn(self._record_with_unseen(request, progress, outcome))
@@ -108,7 +104,7 @@ class Accounting:
         self.audit(request, outcome)
         if outcome.model is None:
             return outcome
-        cost = progress.price.of(prompt, completion) if progress.price else 0
+        cost = progress.price.of(prompt, completion, outcome.cached_tokens) if progress.price else 0
         if not request.background:
             self._count(key, outcome.model, prompt, completion, cost)
             return outcome
@@ -137,15 +133,6 @@ class Accounting:
             tokens = round(ran_s * _ASSUMED_TOKENS_PER_S) if measured is None else measured
             tokens = max(min(tokens, request.most_completion_tokens or tokens), outcome.completion_tokens)
             self._record(request, progress, replace(outcome, completion_tokens=tokens))
-
-
-def _estimate(request: Request, progress: Progress) -> Usage | None:
-    """For a reply that was cut short or reported no usage. A client must not get around its limit by hanging up."""
-    if not progress.has_begun and progress.slot_since is None:
-        return None
-    usage = progress.usage or Usage(request.body.guessed_tokens, 0)
-    # The first event of a stream may already count one token.
-    return usage if usage.completion_tokens > 1 else Usage(usage.prompt_tokens, progress.events)
 
 
 def _has_unseen_tokens(request: Request, progress: Progress) -> bool:

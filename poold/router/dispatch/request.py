@@ -154,6 +154,8 @@ class Outcome(msgspec.Struct, frozen=True):
     """Background work is to be sent again, and has not been counted."""
     charge: Charge | None = None
     """For background work, whose caller stores it together with the result, so that a kill cannot count it twice."""
+    cached_tokens: int = 0
+    """A part of `prompt_tokens`."""
 
     @property
     def status(self) -> int:

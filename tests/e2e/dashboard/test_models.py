@@ -167,7 +167,7 @@ async def test_the_form_has_every_field_of_every_engine(nodes, visit):
     await fill(page, Alias="server", Command="\n".join(argv), GiB_on_each_GPU=0, Environment="A=b=c", Output=2.5)
     await button(page, "Add").click()
     model = await node.running("server")
-    assert (model["command"], model["env"], model["price"]) == (argv, {"A": "***"}, {"input": 0, "output": 2.5})
+    assert (model["command"], model["env"], model["price"]["output"]) == (argv, {"A": "***"}, 2.5)
 
 
 async def test_a_plan_warns_and_a_slow_add_does_what_its_buttons_say(nodes, visit, hub, hub_host):
