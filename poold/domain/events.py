@@ -21,6 +21,10 @@ class EventKind(StrEnum):
     CRASHED = "crashed"
     CRASH_LOOP = "crash_loop"
     START_FAILED = "start_failed"
+    SERVICE_FAILING = "service_failing"
+    SERVICE_RECOVERED = "service_recovered"
+    TARGET_SKIPPED = "target_skipped"
+    TARGET_RESTORED = "target_restored"
     CACHE_FULL = "cache_full"
     DEVICE_CHANGED = "device_changed"
     ADOPTED = "adopted"
@@ -46,6 +50,7 @@ TROUBLE = frozenset(
         EventKind.CRASHED,
         EventKind.CRASH_LOOP,
         EventKind.START_FAILED,
+        EventKind.SERVICE_FAILING,
         EventKind.ROLLED_BACK,
         EventKind.WORKER_LOST,
         EventKind.STILL_PENDING,

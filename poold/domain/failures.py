@@ -41,3 +41,12 @@ class EngineFailure(PoolError):
         self.retry = retry
         self.excerpt = excerpt
         self.remedy = remedy
+
+
+class ServiceFailed(PoolError):
+    """A remote service has failed a call, and not by refusing what was asked."""
+
+    def __init__(self, code: Code, message: str, *, is_down: bool) -> None:
+        super().__init__(code, message)
+        self.is_down = is_down
+        """Any other call would have failed too."""

@@ -5,7 +5,7 @@ from poold.models.instance import InstanceReport, Status
 
 AWAKE, WAKING, STARTING, PAUSED = "awake", "waking", "starting", "paused"
 SLEEP_1, SLEEP_2, UNLOADED = "sleep1", "sleep2", "unloaded"
-STOPPING, FAILED = "stopping", "failed"
+STOPPING, FAILING, FAILED = "stopping", "failing", "failed"
 
 _BY_LEVEL = {Level.ACTIVE: AWAKE, Level.SLEEP_1: SLEEP_1, Level.SLEEP_2: SLEEP_2}
 
@@ -18,6 +18,8 @@ def activity_of(instance: InstanceReport) -> str:
         return UNLOADED
     if instance.status is not Status.RUNNING:
         return FAILED if instance.status is Status.ERROR else STARTING
+    if instance.is_failing:
+        return FAILING
     if instance.detail == WAKING:
         return WAKING
     return PAUSED if instance.paused_requests else _BY_LEVEL.get(instance.sleep_level, UNLOADED)

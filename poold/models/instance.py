@@ -135,6 +135,8 @@ class InstanceReport:
     log_excerpt: str | None = None
     crashes: int = 0
     level2_failed: bool = False
+    is_failing: bool = False
+    """Its remote service has failed its last calls. It still takes requests, since only they can show a recovery."""
 
     gpu_id: GpuSet | None = None
     tensor_split: str | None = None

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 from poold.config.schema import Config
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError, invalid
+from poold.domain.failures import ServiceFailed
 from poold.domain.inference import Answer, Backend, Call, NotDelivered, Sink, UpstreamFailed
 from poold.domain.models.level import Level
 from poold.domain.paths import is_listed
@@ -178,7 +179,7 @@ class Supervisor:
         self._takes_batch_lines = False
         for instance in self.instances.values():
             instance.slots.batch.refuse_waiting(self._stopping())
-            instance.slots.batch.keep_at_most(0)
+            instance.slots.batch.give_way()
 
     def _stopping(self) -> PoolError:
         return PoolError(Code.WORKER_UNAVAILABLE, f"{self.config.node.id} is stopping.")
@@ -228,7 +229,12 @@ class Supervisor:
             except UpstreamFailed as error:
                 await self._look_for_crash(target, process, error)
                 raise
+            except ServiceFailed as error:
+                target.outage.failed(error)
+                raise
             else:
+                if target.outage.failures:
+                    target.outage.answered()
                 if answer.status == 200:
                     target.stats.ttft.add(answer.first_byte_at - began)
                     target.stats.e2e.add(time.monotonic() - began)
@@ -251,13 +257,19 @@ class Supervisor:
         try:
             with lease:
                 sink.admitted(self.now() - began, 0)
-                return await target.driver.relay(call, sink)
+                answer = await target.driver.relay(call, sink)
+        except ServiceFailed as error:
+            target.outage.failed(error)
+            raise
         except NotDelivered:
             target.suspect()
             raise PoolError(Code.MODEL_NOT_READY, f"The engine of {target.spec.alias!r} has just exited.") from None
         except UpstreamFailed as error:
             await self._look_for_crash(target, process, error)
             raise
+        else:
+            target.outage.answered()
+            return answer
         finally:
             # This delays the idle sleep, but is no use that would protect the model from another.
             target.idle_since = self.now()

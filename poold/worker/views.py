@@ -113,7 +113,7 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
         can_rise=instance.phase in (Phase.PREPARED, Phase.ASLEEP)
         and instance.step is None
         and not (instance.driver.exited or instance.resizing),
-        inflight=slots.inflight + len(slots.background) + owes_probe,
+        inflight=slots.taken + len(slots.background) + owes_probe,
         paused=paused,
         stragglers=len(slots.stragglers if instance.turn.yielding else slots.held),
         waiting_since=_waiting_since(instance, bool(paused)),
@@ -217,7 +217,8 @@ def report_of(
         sleep_level=level,
         level_name=level.name,
         detail=waiting_for or instance.detail or _doing(instance.phase),
-        error=trouble.message if trouble else None,
+        error=trouble.message if trouble else instance.outage.cause,
+        is_failing=instance.outage.cause is not None,
         error_code=trouble.code if trouble else None,
         log_excerpt=record.failures.last.excerpt if record.failures.last else None,
         crashes=record.failures.crashes,

@@ -38,7 +38,7 @@ def drains_of(workers: Sequence[WorkerView]) -> Iterator[Text]:
 
 
 def level_of(instance: InstanceReport) -> str:
-    level = _LEVELS[instance.sleep_level]
+    level = "failing" if instance.is_failing else _LEVELS[instance.sleep_level]
     return level if instance.status is Status.RUNNING else instance.status.lower()
 
 

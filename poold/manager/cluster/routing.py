@@ -93,7 +93,7 @@ def route_of(
 
 
 def _readiness(instance: InstanceReport) -> Readiness:
-    if instance.status is Status.ERROR or instance.stranded:
+    if instance.status is Status.ERROR or instance.stranded or instance.is_failing:
         return Readiness.FAILED
     if instance.status is Status.STARTING:
         return Readiness.STARTING

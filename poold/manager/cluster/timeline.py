@@ -24,6 +24,7 @@ _EXPLAINS: dict[str, tuple[str, ...]] = {
     EventKind.CRASHED: (a.STARTING,),
     EventKind.CRASH_LOOP: (a.FAILED,),
     EventKind.START_FAILED: (a.FAILED,),
+    EventKind.SERVICE_FAILING: (a.FAILING,),
     EventKind.REMOVED: (a.STOPPING,),
 }
 # An event and the report of its change arrive this close together, in either order.

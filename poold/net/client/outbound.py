@@ -4,16 +4,17 @@ import asyncio
 import io
 import string
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
 
 from poold.domain.codec import not_json
-from poold.domain.endpoints import RESPONSES
+from poold.domain.endpoints import RESPONSES, Endpoint
 from poold.domain.errors import invalid
 from poold.domain.inference import Call
-from poold.protocols.registry import ENDPOINTS
+from poold.protocols.decoding import count_in
+from poold.protocols.registry import ENDPOINTS, protocol_at
 from poold.util.json_members import HUGE, STEP, members_of
 
 _STORED = {"previous_response_id", "conversation", "background", "cached_content", "cachedContent"}
@@ -26,17 +27,23 @@ _FREE_FORM |= {"schema", "input_schema", "output_schema", "json_schema", "guided
 """Members whose names the caller chooses."""
 _BASE64 = (string.ascii_letters + string.digits + "+/").encode()
 _MOST_VALUES = 1_000_000
-_JSON_PATHS = {each.path for each in ENDPOINTS if not each.multipart}
+_JSON_PATHS = {each.path: each for each in ENDPOINTS if not each.multipart}
 _FALSE = Raw(b"false")
 
 _decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
-async def body_for_service(call: Call, dropped: Collection[str]) -> bytes:
+class Outbound(NamedTuple):
+    body: bytes
+    unheard_tokens: int | None = None
+    """The most that the service generates before it must send something. None if that is not known."""
+
+
+async def for_service(call: Call, dropped: Collection[str]) -> Outbound:
     """Raises `PoolError` for a request that needs state."""
     body, path = call.body, call.line.target.partition("?")[0] if call.line else call.endpoint.path
     if path not in _JSON_PATHS or not body:
-        return body
+        return Outbound(body)
     try:
         if len(body) <= HUGE:
             members, outline = _decode_members(body), body
@@ -51,6 +58,7 @@ async def body_for_service(call: Call, dropped: Collection[str]) -> bytes:
         cause = "All callers share the pool's account at this remote service, so poold keeps no state there"
         raise invalid(f"{stored} cannot be used with this model. {cause}. Send the content itself.", stored)
     kept = {name: value for name, value in members.items() if name not in dropped}
+    unheard = _unheard_tokens(_JSON_PATHS[path], request)
     if path == RESPONSES.path:
         # Only here is storing the default.
         kept["store"] = _FALSE
@@ -58,8 +66,15 @@ async def body_for_service(call: Call, dropped: Collection[str]) -> bytes:
         # OpenAI refuses metadata for a chat that it is not to store.
         kept = {name: value for name, value in kept.items() if name != "metadata"} | {"store": _FALSE}
     elif len(kept) == len(members):
-        return body
-    return await _encoded(kept)
+        return Outbound(body, unheard)
+    return Outbound(await _encoded(kept), unheard)
+
+
+def _unheard_tokens(endpoint: Endpoint, request: dict[str, Any]) -> int | None:
+    if request.get("stream") is True or not (endpoint.generates or endpoint.open_ended):
+        return 0
+    limits = map(request.get, protocol_at(endpoint.path).fields().output_limits())
+    return next(filter(None, map(count_in, limits)), None)
 
 
 def _state_in(value: Any, within: str = "") -> Iterator[str]:

@@ -5,13 +5,16 @@ the caller can continue the reply on another instance.
 """
 
 import asyncio
+import math
 import re
 import time
+from contextlib import suppress
+from email.utils import mktime_tz, parsedate_tz
 
 from poold.domain.admission import out_of_memory
 from poold.domain.errors import Code, PoolError
 from poold.domain.inference import Answer, Call, Event, Sink, Source, UpstreamFailed
-from poold.net.client.upstream import Upstream
+from poold.net.client.upstream import Destination
 from poold.net.headers import OWN_ERROR_HEADER, SLOT_HEADER
 from poold.protocols import sse
 from poold.protocols.base import message_in
@@ -28,10 +31,11 @@ _PASSED_BACK = re.compile(
 _ABOUT_THE_KEY = (401, 402, 403, 407, 429)
 _JOIN_BELOW = 64 * 1024
 _LARGEST_HELD = MIB
+_LONGEST_RETRY_S = 86_400
 
 
 async def relay(
-    upstream: Upstream, call: Call, sink: Sink, prefix: bytes = b"", headers: bytes = b"", line: bytes = b""
+    upstream: Destination, call: Call, sink: Sink, prefix: bytes = b"", headers: bytes = b"", line: bytes = b""
 ) -> Answer:
     """`line` is the method and the target, if they are not the call's own."""
     if not line:
@@ -223,5 +227,8 @@ class _Attempt:
 
     @property
     def _retry_after_s(self) -> int:
-        seconds = self._headers.get(b"retry-after", b"")
-        return int(seconds) if seconds.isdigit() and len(seconds) < 7 else 1
+        text = self._headers.get(b"retry-after", b"").decode(errors="replace")
+        with suppress(ValueError, OverflowError):
+            seconds = mktime_tz(date) - time.time() if (date := parsedate_tz(text)) else float(text)
+            return min(max(math.ceil(seconds), 0), _LONGEST_RETRY_S)
+        return 1

@@ -29,6 +29,16 @@ class Exchange(Protocol):
         """May raise `UpstreamFailed` to end the exchange."""
 
 
+class Destination(Protocol):
+    """What the relay needs of an `Upstream`."""
+
+    name: str
+    host_header: bytes
+    is_peer: bool
+
+    async def send(self, exchange: Exchange) -> None: ...
+
+
 class _NotTaken(NotDelivered):
     """The peer closed the connection before it had read the whole request."""
 

@@ -43,7 +43,7 @@ class RemoteDriver(EngineDriver):
     async def relay(self, call: Call, sink: Sink) -> Answer:
         if self._service is None:
             raise NotDelivered("The model has been stopped.")
-        return await self._service.relay(call, sink)
+        return await self._service.relay(call, sink, self._context.config().worker.hang_timeout_s)
 
 
 def _key_of(spec: Spec) -> str:

@@ -23,6 +23,7 @@ from poold.worker.instance.record import InstanceRecord
 from poold.worker.instance.span import Span
 from poold.worker.instance.turn import Turn
 from poold.worker.scheduling.decision import Step
+from poold.worker.serving.outage import Outage
 from poold.worker.serving.slots import Slots
 from poold.worker.serving.stats import Stats
 
@@ -40,10 +41,17 @@ class Instance:
         self.stats = Stats()
         self.changes = ChangeSignal()
         self.failures = FailureCount(record, context)
+        self.outage = Outage(self.spec.alias, context.events, context.changed)
         self.turn = Turn(awake_since=now, lost_gpu_at=now, urgent=record.assignment.urgent and not record.has_run)
         max_queue = context.config().worker.max_queue
         self.slots = Slots(
-            self.spec.alias, self.spec.slots, max_queue, self._load_changed, self.reconsider, context.now
+            self.spec.alias,
+            self.spec.slots,
+            max_queue,
+            self._load_changed,
+            self.reconsider,
+            context.now,
+            is_paid=self.spec.rules.is_remote,
         )
         self.step: Step | None = None
         """The scheduler's grant, until the runner acts on it."""
@@ -300,7 +308,7 @@ class Instance:
         winding_down = (self.turn.yielding or self.asked is not None or self.record.leaving) and not self.turn.overtime
         closed = self.step or winding_down or self.halting or self.suspicion.is_set() or self.driver.exited
         if self.step or winding_down or self.halting:
-            self.slots.batch.keep_at_most(0)
+            self.slots.batch.give_way()
         can_serve = self.phase is Phase.ACTIVE and not (self.span.lost or self.record.assignment.follows)
         self.slots.set(is_open=can_serve and not closed, capacity=self.record.slots)
 

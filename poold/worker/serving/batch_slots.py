@@ -1,4 +1,7 @@
-"""The slots that batch lines borrow from an instance. Each is taken back as soon as anyone else needs it."""
+"""The slots that batch lines borrow from an instance. Each is taken back as soon as anyone else needs it.
+
+A line at a paid service keeps its slot, since to send it again would be to pay twice.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -9,7 +12,9 @@ from poold.worker.serving.lease import Lease
 
 
 class BatchSlots:
-    def __init__(self, limit: Callable[[], int], changed: Callable[[], None]) -> None:
+    def __init__(
+        self, limit: Callable[[], int], changed: Callable[[], None], freed: Callable[[], None], *, is_paid: bool
+    ) -> None:
         """`limit` gives the number of lines that may run now.
 
         `changed` is called when lines begin to wait with none running, and when the last line is gone.
@@ -18,7 +23,10 @@ class BatchSlots:
         self.queue: dict[Lease, None] = {}
         self.quiet_s = 0.0
         """For how long a model must have been unused before these lines may evict it."""
+        self.kept = self.running if is_paid else {}
+        """The running lines that never give way."""
         self._changed = changed
+        self._freed = freed
         self._limit = limit
         self._revoked: set[Lease] = set()
         self._released = ChangeSignal()
@@ -50,7 +58,7 @@ class BatchSlots:
 
     def keep_at_most(self, count: int) -> None:
         """The newest lines give way first, since they lose the least work."""
-        while len(self.running) > max(count, 0):
+        while not self.kept and len(self.running) > max(count, 0):
             next(reversed(self.running)).revoke(PoolError(Code.MODEL_NOT_READY, "The line gave way to other work."))
 
     def give_way(self) -> None:
@@ -79,6 +87,6 @@ class BatchSlots:
         if lease in self._revoked:
             self._revoked.remove(lease)
             self._released.announce()
-        self.admit()
+        self._freed()
         if not self.has_work:
             self._changed()

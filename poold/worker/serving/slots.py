@@ -73,13 +73,15 @@ class Slots:
         changed: Callable[[], None],
         batch_changed: Callable[[], None],
         now: Callable[[], float],
+        *,
+        is_paid: bool = False,
     ) -> None:
         self.held: set[Lease] = set()
         """The leases that have a slot."""
         self.stragglers: set[Lease] = set()
         """Those that had it already when the instance last had to yield."""
         self.background: set[Lease] = set()
-        self.batch = BatchSlots(self._batch_limit, batch_changed)
+        self.batch = BatchSlots(self._batch_limit, batch_changed, self._admit_all, is_paid=is_paid)
         self._last_asked_at = -math.inf
         self._name = name
         self._capacity = capacity
@@ -94,6 +96,11 @@ class Slots:
         return len(self.held)
 
     @property
+    def taken(self) -> int:
+        """The slots that a new request cannot have."""
+        return len(self.held) + len(self.batch.kept)
+
+    @property
     def queued(self) -> int:
         return len(self._queue)
 
@@ -103,15 +110,14 @@ class Slots:
 
     def set(self, *, is_open: bool, capacity: int) -> None:
         self._open, self._capacity = is_open, capacity
-        self._admit()
-        self.batch.admit()
+        self._admit_all()
 
     def new_lease(self, key: str = "", priority: int = 0) -> Lease:
         """An interactive lease, which holds nothing until it is acquired."""
         return Lease(self, key, priority, self._now())
 
     def try_acquire(self, lease: Lease) -> bool:
-        if self._open and len(self.held) < self._capacity:
+        if self._open and self.taken < self._capacity:
             self._hold(lease)
             return True
         return False
@@ -181,8 +187,12 @@ class Slots:
             if lease.ticket:
                 lease.ticket.read_ahead()
 
+    def _admit_all(self) -> None:
+        self._admit()
+        self.batch.admit()
+
     def _admit(self) -> None:
-        while self._queue and self._open and len(self.held) < self._capacity:
+        while self._queue and self._open and self.taken < self._capacity:
             lease = self._queue.pop()
             if not lease.waiter.cancelled():
                 self._hold(lease)

@@ -56,7 +56,7 @@ async def service(aiohttp_server):
 async def test_it_serves_under_the_gateways_rules_and_keeps_both_keys_apart(nodes, service):
     idle = {"level1_after_s": 0.01, "level2_after_s": 0.02, "unload_after_s": 0.03}
     keys = {"api_keys": ["client-key"], "admin_key": "admin-key"}
-    node = await nodes(router=keys, sleep=idle, worker={"simulated_gpus": [24], "hang_timeout_s": 0.05})
+    node = await nodes(router=keys, sleep=idle, worker={"simulated_gpus": [24], "hang_timeout_s": 1})
     (file := node.folder / "models.toml").write_text(
         "[models.paid]\n" + "".join(f'{name} = "{value}"\n' for name, value in service.spec.items())
     )

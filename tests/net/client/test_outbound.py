@@ -7,7 +7,7 @@ import pytest
 from poold.domain.endpoints import CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, UPSTREAM, Endpoint
 from poold.domain.errors import PoolError
 from poold.domain.inference import Call, RequestLine
-from poold.net.client.outbound import body_for_service
+from poold.net.client.outbound import for_service
 
 MESSAGES = Endpoint("/v1/messages")
 PHOTO = {"image": "data:image/png;base64," + "QUJD" * 800_000}
@@ -18,7 +18,7 @@ def said(*parts):
 
 
 async def sent(endpoint, body, dropped=(), line=None):
-    return json.loads(await body_for_service(Call(endpoint, json.dumps(body).encode(), b"", line=line), dropped))
+    return json.loads((await for_service(Call(endpoint, json.dumps(body).encode(), b"", line=line), dropped)).body)
 
 
 @pytest.mark.parametrize("more", [{}, PHOTO], ids=["small", "huge"])

@@ -12,6 +12,7 @@ const HEIGHTS = {
   awake: 18,
   waking: 18,
   starting: 18,
+  failing: 5,
   failed: 5,
   paused: 11,
   sleep1: 8,

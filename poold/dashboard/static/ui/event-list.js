@@ -7,10 +7,10 @@ import { empty } from "./widgets.js";
 
 const TONES = new Map(
   Object.entries({
-    awake: ["started", "woke", "worker_joined"],
+    awake: ["started", "woke", "worker_joined", "service_recovered", "target_restored"],
     asleep: ["slept", "evicted"],
-    warn: ["pending", "still_pending", "cache_full", "device_changed", "budget_low"],
-    bad: ["crashed", "crash_loop", "start_failed", "worker_lost", "rolled_back", "budget_spent"],
+    warn: ["pending", "still_pending", "cache_full", "device_changed", "budget_low", "target_skipped"],
+    bad: ["crashed", "crash_loop", "start_failed", "service_failing", "worker_lost", "rolled_back", "budget_spent"],
   }).flatMap(([tone, kinds]) => kinds.map((kind) => [kind, tone])),
 );
 

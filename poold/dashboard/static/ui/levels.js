@@ -12,6 +12,7 @@ export const STATES = {
   starting: { word: "Starting", tone: "rising", group: "starting" },
   unloaded: { word: "Unloaded", tone: "off", group: "unloaded", height: 1, meaning: "A request starts it" },
   stopping: { word: "Stopping", tone: "off", group: "stopping" },
+  failing: { word: "Failing", tone: "bad", group: "failed", meaning: "The remote service failed its last calls" },
   failed: { word: "Failed", tone: "bad", group: "failed" },
   unreachable: { word: "Unreachable", tone: "bad", group: "unreachable", meaning: "Its host does not answer" },
 };
