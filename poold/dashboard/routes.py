@@ -50,6 +50,8 @@ def add_dashboard(api: Api) -> None:
         return web.Response(body=file.body, content_type=file.content_type, charset="utf-8", headers=headers)
 
     api.add("GET", "/", serve, routine=True)
+    # The ollama program begins with this.
+    api.add("HEAD", "/", serve, routine=True)
     api.add("GET", "/dashboard/{name:.+}", serve, routine=True)
 
 

@@ -47,6 +47,13 @@ class RouteTable:
     def route_for(self, name: str) -> Route | None:
         return self.routes.get(name) or self.routes.get(self.adapters.get(name) or self.aliases.get(name, ""))
 
+    def has(self, name: str) -> bool:
+        return self.route_for(name) is not None or name in self.policy.splits
+
+    def untagged(self, name: str) -> str:
+        """`NAME:latest` is `NAME`. Clients that list the models as Ollama's send it to the other APIs too."""
+        return name.removesuffix(":latest") if name.endswith(":latest") and not self.has(name) else name
+
     def check_known(self) -> None:
         if not self.known:
             raise PoolError(Code.MANAGER_UNAVAILABLE, "This router has not reached a manager yet. Try again.")

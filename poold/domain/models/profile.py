@@ -1,4 +1,4 @@
-"""What clients are told about a model: its context, and what it can do."""
+"""What clients are told about a model: its context, its size, and what it can do."""
 
 from collections.abc import Iterable, Sequence
 from typing import Annotated
@@ -15,6 +15,9 @@ Capability = Annotated[str, OneOf(lambda: CAPABILITIES)]
 class Profile:
     max_model_len: int | None = None
     capabilities: tuple[str, ...] = ()
+    weights_bytes: int = 0
+    gpu_bytes: int = 0
+    """The part of the weights that an awake instance has on GPUs."""
 
 
 def of_task(task: str, *, tools: bool, reasoning: bool, vision: bool) -> tuple[str, ...]:
@@ -27,4 +30,5 @@ def common(profiles: Sequence[Profile]) -> Profile:
     """What holds whichever of these serves a request."""
     contexts: Iterable[int] = (each.max_model_len for each in profiles if each.max_model_len)
     shared = [name for name in CAPABILITIES if profiles and all(name in each.capabilities for each in profiles)]
-    return Profile(min(contexts, default=None), tuple(shared))
+    sizes = max(((each.weights_bytes, each.gpu_bytes) for each in profiles), default=(0, 0))
+    return Profile(min(contexts, default=None), tuple(shared), *sizes)

@@ -58,9 +58,9 @@ class LlamaCppControl(EngineClient):
     async def apply_template(self, chat: dict[str, Any]) -> str:
         return str(json_object(await self._call("POST", "/apply-template", json=chat))["prompt"])
 
-    async def count_tokens(self, prompt: object) -> int:
+    async def tokenize(self, prompt: object) -> list[int]:
         reply = await self._call("POST", "/tokenize", json={"content": prompt, "add_special": True})
-        return len(json_object(reply)["tokens"])
+        return list(json_object(reply)["tokens"])
 
     async def count_message_tokens(self, request: dict[str, Any]) -> int:
         return int(json_object(await self._call("POST", "/v1/messages/count_tokens", json=request))["input_tokens"])

@@ -17,6 +17,7 @@ from poold.domain.errors import invalid
 from poold.domain.failures import EngineFailure
 from poold.domain.inference import Call, UpstreamFailed
 from poold.engines.llamacpp.control import LlamaCppControl, Properties
+from poold.engines.llamacpp.truncation import truncate_inputs
 from poold.util.tasks import ChangeSignal
 
 _NEED_NO_CACHE = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
@@ -52,6 +53,7 @@ class CacheGate:
 
     @asynccontextmanager
     async def admit(self, call: Call) -> AsyncIterator[None]:
+        await truncate_inputs(call, self._control)
         claim = await self._wait(call)
         try:
             yield
@@ -126,9 +128,9 @@ class CacheGate:
 
     async def _prompt_tokens(self, call: Call, fields: dict[str, Any], prompt: object, server: Properties) -> int:
         if call.endpoint.path == COMPLETIONS.path:
-            return await self._control.count_tokens(prompt)
+            return len(await self._control.tokenize(prompt))
         if call.endpoint.path == CHAT.path:
-            return await self._control.count_tokens(await self._control.apply_template(fields))
+            return len(await self._control.tokenize(await self._control.apply_template(fields)))
         if call.endpoint.path == "/v1/messages":
             return await self._control.count_message_tokens(fields)
         # The server cannot count these. A token has at least a byte, and a template adds at most its own text.

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from http import HTTPStatus
+from typing import Any, Protocol
 
 import msgspec
 from aiohttp import HttpVersion11, web
@@ -17,15 +18,12 @@ from poold.domain.errors import Code, PoolError
 from poold.domain.inference import Answer, Event, Sink, Source
 from poold.net.headers import OWN_ERROR_HEADER
 from poold.net.server.requests import arrived_body, discard_body, read_body
-from poold.protocols.base import ApiProtocol
 from poold.util.cancel_scope import CancelScope
 from poold.util.sockets import unacknowledged_bytes
 from poold.util.tasks import ChangeSignal, first_of, set_within, within
 
 _REASONS = {status.value: status.phrase.encode() for status in HTTPStatus}
-_STREAM_HEADERS = (
-    b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\nX-Accel-Buffering: no\r\n"
-)
+_STREAM_HEADERS = b"Content-Type: %b\r\nCache-Control: no-cache\r\nX-Accel-Buffering: no\r\n%b"
 _JOIN_BELOW = 64 * 1024
 _QUIET_S = 0.1
 _QUIET_WITH_CLIENTS_S = 1
@@ -44,6 +42,19 @@ def error_headers(error: PoolError) -> dict[str, str]:
 
 def header_lines(headers: dict[str, str]) -> bytes:
     return "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode()
+
+
+class Wording(Protocol):
+    """How an API writes keep-alives and errors. See `ApiProtocol`."""
+
+    @property
+    def keep_alive(self) -> bytes: ...
+
+    def error_body(self, reply: dict[str, Any]) -> dict[str, Any]: ...
+
+    def error_events(self, reply: dict[str, Any]) -> bytes: ...
+
+    def refusal_events(self, status: int, body: bytes) -> bytes: ...
 
 
 class OpenReplies:
@@ -108,12 +119,13 @@ class Reply(Sink):
     """Use it as a context manager, and end it with `send` or `fail`."""
 
     takes_body = True
+    stream_type = b"text/event-stream; charset=utf-8"
     ticket: Ticket | None = None
     fell_behind = False
     """The client has read more slowly than the engine wrote."""
     _is_stream = True
 
-    def __init__(self, request: web.BaseRequest, api: ApiProtocol, traffic: OpenReplies) -> None:
+    def __init__(self, request: web.BaseRequest, api: Wording, traffic: OpenReplies) -> None:
         self.scope: CancelScope[PoolError] = CancelScope()
         """The work on the request runs in it, so that a shutdown or an eviction can end that."""
         self.headers = b""
@@ -184,7 +196,7 @@ class Reply(Sink):
         if self._chunked:
             data = b"%x\r\n%b\r\n" % (len(data), data)
         if not self.begun:
-            data = self._head(200, _STREAM_HEADERS + self._framing()) + data
+            data = self._head(200, _STREAM_HEADERS % (self.stream_type, self._framing())) + data
         protocol, self.wrote = self._protocol, True
         transport = protocol.transport
         if transport is not None and not transport.is_closing():

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from poold.domain.models.profile import common
+from poold.domain.models.profile import Profile, common
 from poold.router.table import RouteTable
 from poold.wire.routes import Readiness, Route
 
@@ -15,11 +15,8 @@ _STATES = {
 
 
 def card_of(name: str, table: RouteTable) -> dict[str, Any]:
-    """A split is told by what holds for all of its targets that can serve."""
-    route, split = table.route_for(name), table.policy.splits.get(name)
-    names = [each for each, weight in split.targets.items() if weight] if split and not route else [name]
-    routes = {each: found for each in names if (found := table.route_for(each))}
-    profile = common([each.profile for each in routes.values()])
+    route, routes = table.route_for(name), routes_behind(name, table)
+    profile = profile_of(routes)
     descriptions = {each.description for each in routes.values()}
     card = {
         "id": name,
@@ -28,10 +25,25 @@ def card_of(name: str, table: RouteTable) -> dict[str, Any]:
         "owned_by": "poold",
         "max_model_len": profile.max_model_len,
         "capabilities": profile.capabilities,
-        "state": _STATES.get(max(map(_readiness, routes, routes.values()), default=Readiness.FAILED), "unavailable"),
+        "state": _STATES.get(readiness_of(routes), "unavailable"),
         "description": descriptions.pop() if len(descriptions) == 1 else None,
     }
     return card | {"parent": route.alias} if route and name in route.loras else card
+
+
+def routes_behind(name: str, table: RouteTable) -> dict[str, Route]:
+    """A split is told by what holds for all of its targets that can serve."""
+    split = None if table.route_for(name) else table.policy.splits.get(name)
+    names = [each for each, weight in split.targets.items() if weight] if split else [name]
+    return {each: found for each in names if (found := table.route_for(each))}
+
+
+def profile_of(routes: dict[str, Route]) -> Profile:
+    return common([each.profile for each in routes.values()])
+
+
+def readiness_of(routes: dict[str, Route]) -> Readiness:
+    return max(map(_readiness, routes, routes.values()), default=Readiness.FAILED)
 
 
 def _readiness(name: str, route: Route) -> Readiness:

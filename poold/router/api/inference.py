@@ -1,15 +1,19 @@
 """The inference routes: they turn an HTTP request into a `Request` for the pipeline, and its outcome into a reply."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import lru_cache, partial
+from typing import NamedTuple
 from urllib.parse import quote
 
 from aiohttp import web
 
 from poold.config.schema import RouterConfig
+from poold.domain.access import KeySpec
 from poold.domain.endpoints import UPSTREAM, Endpoint
 from poold.domain.errors import as_pool_error
+from poold.domain.inference import Answer
+from poold.domain.presets import Preset
 from poold.net.server.reply import OpenReplies, Reply, header_lines
 from poold.net.server.requests import engine_headers, request_id
 from poold.net.server.route_cache import Handler
@@ -37,6 +41,18 @@ _SESSION_HEADERS = (
 )
 
 
+class Translation(NamedTuple):
+    """A request of an API that no engine speaks, as the engines are to get it."""
+
+    endpoint: Endpoint
+    data: bytes
+    extras: Preset
+
+
+Translate = Callable[[bytes, KeySpec], Awaitable[Translation | None]]
+"""Takes a client's body and key. It gives None if no engine need be asked."""
+
+
 class HttpReplyWriter(Reply, ReplyWriter):
     own_headers = b""
     """The header lines that do not depend on the instance."""
@@ -46,6 +62,13 @@ class HttpReplyWriter(Reply, ReplyWriter):
 
     def set_target(self, target: Target) -> None:
         self.headers = self.own_headers + _instance_headers(target.worker_id, target.id)
+
+    def end(self, outcome: Outcome) -> Awaitable[web.StreamResponse]:
+        if outcome.answer:
+            return self.send(outcome.answer)
+        assert outcome.error
+        self.headers = self.own_headers
+        return self.fail(outcome.error)
 
 
 class InferenceRoutes:
@@ -71,13 +94,17 @@ class InferenceRoutes:
         return partial(self.handle, endpoint)
 
     async def handle(self, endpoint: Endpoint, request: web.Request) -> web.StreamResponse:
+        return await self.serve(endpoint, request, HttpReplyWriter(request, protocol_at(endpoint.path), self._replies))
+
+    async def serve(
+        self, endpoint: Endpoint, request: web.Request, writer: HttpReplyWriter, translate: Translate | None = None
+    ) -> web.StreamResponse:
         identifier = request_id(request)
-        writer = HttpReplyWriter(request, protocol_at(endpoint.path), self._replies)
         writer.own_headers = b"X-Request-Id: %b\r\n" % identifier.encode()
         if origins := self._config().cors_origins:
             writer.own_headers += header_lines(cors_headers(request, origins))
         with writer:
-            parsed = await self._read(request, endpoint, identifier, writer)
+            parsed = await self._read(request, endpoint, identifier, writer, translate)
             if isinstance(parsed, Outcome):
                 outcome = parsed
             elif parsed.body.fields.stream is True and (
@@ -86,11 +113,7 @@ class InferenceRoutes:
                 outcome = await self._dispatch_stream(parsed, writer)
             else:
                 outcome = await self._pipeline.dispatch(parsed, writer)
-            if outcome.answer:
-                return await writer.send(outcome.answer)
-            assert outcome.error
-            writer.headers = writer.own_headers
-            return await writer.fail(outcome.error)
+            return await writer.end(outcome)
 
     async def _dispatch_stream(self, request: Request, writer: HttpReplyWriter) -> Outcome:
         writer.headers = writer.own_headers
@@ -101,7 +124,7 @@ class InferenceRoutes:
             self._keep_alives.unwatch(writer)
 
     async def _read(
-        self, request: web.Request, endpoint: Endpoint, identifier: str, writer: Reply
+        self, request: web.Request, endpoint: Endpoint, identifier: str, writer: Reply, translate: Translate | None
     ) -> Request | Outcome:
         """A request that is refused or abandoned here never reaches dispatch, so it is accounted for here."""
         config, began, key, line = self._config(), self._now(), None, None
@@ -115,6 +138,12 @@ class InferenceRoutes:
             headers = request.headers
             if line:
                 body = Body(data, model)
+            elif translate:
+                if (translation := await translate(data, key)) is None:
+                    return Outcome(Answer(200, b"", b"", began))
+                endpoint, data, extras = translation
+                body = await JsonBody.read(data, endpoint)
+                body.extras = extras
             elif endpoint.multipart:
                 body = FormBody(data, headers.get("Content-Type", ""))
             else:

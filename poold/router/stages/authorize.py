@@ -21,7 +21,7 @@ class Authorize(Stage):
 
 
 def authorize(table: RouteTable, key: KeySpec, name: str) -> None:
-    if key.models is not None and not _allows(table, key, name):
+    if key.models is not None and not _allows(table, key, table.untagged(name)):
         message = f"The key {key.name!r} may not use {shown(name)}. GET /v1/models lists what it may."
         raise PoolError(Code.FORBIDDEN, message, param="model")
 

@@ -26,6 +26,7 @@ class Resolve(Stage):
 
 def resolve(table: RouteTable, key: KeySpec, name: str, session: str | None) -> tuple[str, Route, Split | None]:
     """The name that is to be served, its route, and the split that chose it. Raises `PoolError`."""
+    name = table.untagged(name)
     if route := table.route_for(name):
         return route.alias if name in route.aliases else name, route, None
     table.check_known()

@@ -10,7 +10,7 @@ from poold.domain.presets import Preset, merged
 from poold.protocols.base import ApiProtocol
 from poold.protocols.decoding import count_in
 from poold.router.admission.body import Edits
-from poold.router.dispatch.engines import overflow_in
+from poold.router.dispatch.engines import is_remote, overflow_in
 from poold.router.dispatch.progress import StageSink
 from poold.router.dispatch.request import Request
 from poold.router.stages.base import Stage
@@ -23,6 +23,8 @@ class Rewrite(Stage):
         defaults, overrides = route.defaults, route.overrides
         if split and (split.defaults or split.overrides):
             defaults, overrides = merged(defaults, split.defaults), merged(overrides, split.overrides)
+        if body.extras and not is_remote(route):
+            defaults = merged(defaults, body.extras)
         model = route.served_name or request.model
         # A stream may report its usage only when asked. So poold asks, and hides the answer if the client did not.
         asks = request.protocol.ask_for_usage(request.endpoint, body.fields) if body.fields.stream is True else None
@@ -39,6 +41,9 @@ class Rewrite(Stage):
 
     def _fitted(self, request: Request, sink: StageSink) -> Awaitable[Answer]:
         fit, protocol = request.route.fit_max_tokens, request.protocol
+        if fit is None and request.body.extras is not None:
+            # Ollama takes any limit, so its clients send high ones.
+            fit = True
         if request.endpoint.generates and (fit or (fit is None and protocol.rewords_by_default)):
             return self._within_context(request, sink, may_lower=fit or protocol.fits_by_default)
         return self._below(request, sink)

@@ -155,7 +155,9 @@ class InstanceRecord:
     def profile(self) -> Profile:
         assignment = self.assignment
         context = self.engine.context or assignment.allocation.max_model_len
-        return assignment.spec.profile(assignment.facts, context, self.engine.warm_up_path, self.failures.remedies)
+        profile = assignment.spec.profile(assignment.facts, context, self.engine.warm_up_path, self.failures.remedies)
+        share = assignment.facts.share_on_gpus if assignment.allocation.gpus else 0
+        return evolve(profile, gpu_bytes=round(profile.weights_bytes * share))
 
     @property
     def slots(self) -> int:

@@ -1,0 +1,1 @@
+"""Ollama's API. No engine speaks it, so a router translates its requests into OpenAI's, and the replies back."""
