@@ -10,19 +10,20 @@ from urllib.parse import quote
 from aiohttp import BodyPartReader, web
 from aiohttp.http_exceptions import HttpProcessingError
 
+from poold.auth.keyring import Keyring
 from poold.batch.folder import new_id
 from poold.config.schema import RouterConfig
 from poold.domain import codec
 from poold.domain.access import ADMIN
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError, invalid
-from poold.net.server.api import MAX_ADMIN_BODY_MB, Admit, Api, json_reply
+from poold.net.server.api import MAX_ADMIN_BODY_MB, Api, json_reply
 from poold.net.server.requests import read_body
-from poold.router.admission.keys import Keyring
 from poold.util.tasks import within
 from poold.wire import batches as b
 from poold.wire import operations as ops
 from poold.wire.operations import Operation, Peer
+from poold.wire.roles import Permission
 
 T = TypeVar("T")
 
@@ -42,22 +43,21 @@ class BatchRoutes:
         self._transfers: Counter[str] = Counter()
 
     def add_to(self, api: Api) -> None:
-        api.add("POST", "/v1/files", self._upload)
-        api.add("GET", "/v1/files", partial(self._list, ops.LIST_FILES))
-        api.add("GET", "/v1/files/{id}", partial(self._by_id, ops.GET_FILE))
-        api.add("DELETE", "/v1/files/{id}", partial(self._by_id, ops.DELETE_FILE))
-        api.add("GET", "/v1/files/{id}/content", self._download)
-        api.add("POST", "/v1/batches", self._create)
-        api.add("GET", "/v1/batches", partial(self._list, ops.LIST_BATCHES))
-        api.add("GET", "/v1/batches/{id}", partial(self._by_id, ops.GET_BATCH), routine=True)
-        api.add("POST", "/v1/batches/{id}/cancel", partial(self._by_id, ops.CANCEL_BATCH))
-
-    def add_for_admins(self, api: Api, admit: Admit) -> None:
-        """Whoever may use the admin routes sees every key's batches, even in a pool that has no admin key."""
-        admin = b.Caller(key=ADMIN)
-        api.add("GET", "/admin/batches", partial(self._list, ops.LIST_BATCHES, caller=admin), admit, routine=True)
-        api.add("POST", "/admin/batches/{id}/cancel", partial(self._by_id, ops.CANCEL_BATCH, caller=admin), admit)
-        api.add("GET", "/admin/files/{id}/content", partial(self._download, caller=admin), admit)
+        api.add("POST", "/v1/files", self._upload, Permission.USE)
+        api.add("GET", "/v1/files", partial(self._list, ops.LIST_FILES), Permission.USE)
+        api.add("GET", "/v1/files/{id}", partial(self._by_id, ops.GET_FILE), Permission.USE)
+        api.add("DELETE", "/v1/files/{id}", partial(self._by_id, ops.DELETE_FILE), Permission.USE)
+        api.add("GET", "/v1/files/{id}/content", self._download, Permission.USE)
+        api.add("POST", "/v1/batches", self._create, Permission.USE)
+        api.add("GET", "/v1/batches", partial(self._list, ops.LIST_BATCHES), Permission.USE)
+        api.add("GET", "/v1/batches/{id}", partial(self._by_id, ops.GET_BATCH), Permission.USE, routine=True)
+        api.add("POST", "/v1/batches/{id}/cancel", partial(self._by_id, ops.CANCEL_BATCH), Permission.USE)
+        # The admin routes show every key's batches, even in a pool that has no admin key.
+        admin, administer = b.Caller(key=ADMIN), Permission.ADMINISTER
+        every_batch = partial(self._list, ops.LIST_BATCHES, caller=admin)
+        api.add("GET", "/admin/batches", every_batch, Permission.READ, routine=True)
+        api.add("POST", "/admin/batches/{id}/cancel", partial(self._by_id, ops.CANCEL_BATCH, caller=admin), administer)
+        api.add("GET", "/admin/files/{id}/content", partial(self._download, caller=admin), administer)
 
     async def _by_id(
         self, operation: Operation[b.OwnedId, Any], request: web.Request, caller: b.Caller | None = None

@@ -23,6 +23,9 @@ _KEYS = {
         "prefix_affinity",
         "probe_timeout_s",
         "cors_origins",
+        "open_metrics",
+        "trusted_proxies",
+        "public_url",
     },
     "manager": {"scale_up_after_s", "scale_down_after_s"},
     "worker": {

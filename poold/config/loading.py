@@ -128,7 +128,7 @@ def _complete(
 
 
 def _name_entries(tables: dict[str, Any]) -> None:
-    for kind, key in (("models", "alias"), ("splits", "name"), ("teams", "name")):
+    for kind, key in (("models", "alias"), ("splits", "name"), ("teams", "name"), ("keys", "name")):
         for name, entry in _table(tables, kind).items():
             if not isinstance(entry, dict):
                 continue

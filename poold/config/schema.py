@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from attrs import field, frozen
 
 from poold.domain import checks
+from poold.domain.access import ImportedKey
 from poold.domain.checks import FieldError, must_be, not_negative, positive
 from poold.domain.events import EventKind
 from poold.domain.gpus import GpuSet
@@ -39,6 +40,14 @@ def _is_host(text: str) -> bool:
         return bool(ipaddress.ip_address(text))
     except ValueError:
         return not re.search(r"[\s:/@?#\[\]]", text)
+
+
+def _http_url(_: object, attribute: Any, value: str | None) -> None:
+    """The value is not shown, since a URL can hold a secret."""
+    with suppress(ValueError):
+        if value is None or ((url := urlsplit(value)).scheme in ("http", "https") and url.hostname and url.port != 0):
+            return
+    raise FieldError(attribute.name, "must be a URL that begins with http:// or https://")
 
 
 _host = must_be("a name or an address alone, with no scheme, port or brackets", _is_host)
@@ -73,6 +82,11 @@ class RouterConfig:
     prefix_affinity: bool = True
     probe_timeout_s: float = field(default=5, validator=positive)
     """If a worker with requests does not answer probes for this long, its requests are sent elsewhere."""
+    open_metrics: bool = False
+    trusted_proxies: tuple[str, ...] = field(default=(), validator=checks.networks)
+    """Only these may name the client in X-Forwarded-For."""
+    public_url: str | None = field(default=None, validator=_http_url)
+    """Where browsers and clients reach the pool."""
     cors_origins: tuple[str, ...] = field(
         default=(),
         validator=must_be(
@@ -253,14 +267,6 @@ class LogConfig:
     requests: LoggedRequests = LoggedRequests.FAILED
 
 
-def _http_url(_: object, attribute: Any, value: str | None) -> None:
-    """The value is not shown, since a URL can hold a secret."""
-    with suppress(ValueError):
-        if value is None or ((url := urlsplit(value)).scheme in ("http", "https") and url.hostname and url.port != 0):
-            return
-    raise FieldError(attribute.name, "must be a URL that begins with http:// or https://")
-
-
 @frozen(kw_only=True)
 class WebhookConfig:
     url: str | None = field(default=None, repr=False, validator=_http_url)
@@ -322,8 +328,15 @@ class Settings:
     models: dict[str, ModelSpec] = field(factory=dict)
     splits: dict[str, Split] = field(factory=dict)
     teams: dict[str, Team] = field(factory=dict)
+    keys: dict[str, ImportedKey] = field(factory=dict)
 
     def __attrs_post_init__(self) -> None:
+        holders: dict[str, str] = {}
+        for name, key in self.keys.items():
+            if key.sha256 is None:
+                raise FieldError("keys", f"gives {name!r} no sha256. Make it with: printf %s SECRET | sha256sum")
+            if holders.setdefault(key.sha256, name) != name:
+                raise FieldError("keys", f"gives {holders[key.sha256]!r} and {name!r} the same sha256")
         taken = {*self.models, *self.splits}
         for alias, spec in self.models.items():
             for name in taken.intersection(spec.names[1:]):
@@ -348,7 +361,7 @@ class Config(Settings):
 
     @property
     def has_definitions(self) -> bool:
-        return bool(self.models or self.splits or self.teams)
+        return bool(self.models or self.splits or self.teams or self.keys)
 
     @property
     def simulated_gpus_dir(self) -> Path:

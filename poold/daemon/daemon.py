@@ -25,6 +25,7 @@ from poold.daemon.systemd import Notifier, at_addresses
 from poold.domain.errors import PoolError, StartupError, invalid
 from poold.manager.manager import Manager
 from poold.net.server.api import Api
+from poold.net.server.guard import ClusterGate
 from poold.net.tls import Certificate, server_tls
 from poold.router.router import Router
 from poold.telemetry.audit import AuditLog
@@ -231,13 +232,14 @@ class Daemon:
         except OSError as error:
             log.warning("No socket can be made in %s (%s), so reload with SIGHUP.", self.config.state_dir, error)
             return
-        api, control = Api("daemon", self._audit.record), ops.Service()
+        # The socket's file mode keeps others out, so it needs no token.
+        api, control = Api("daemon", self._audit.record, ClusterGate(None, "")), ops.Service()
         control.on(ops.RESTART_DAEMON, self._restart)
         control.on(ops.HELD_LEASES, self._held_leases)
         control.on(ops.STOP_DRAINING, self._end_requests)
         control.on(ops.VERIFY, self._verify)
-        api.mount([ops.RESTART_DAEMON, ops.HELD_LEASES, ops.STOP_DRAINING, ops.VERIFY], control, None)
-        api.mount(ops.DAEMON, own, None)
+        api.mount([ops.RESTART_DAEMON, ops.HELD_LEASES, ops.STOP_DRAINING, ops.VERIFY], control)
+        api.mount(ops.DAEMON, own)
         self._running.serve_predecessors(api)
         await self._listeners.serve_control(stack, sock, api.finish())
 

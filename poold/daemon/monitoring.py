@@ -15,12 +15,13 @@ from poold.domain.events import AuditSink
 from poold.domain.inference import Backend
 from poold.manager.manager import Manager
 from poold.manager.metrics import pool_families
-from poold.net.server.api import Admit, Api
+from poold.net.server.api import Api
 from poold.router.metrics import RouterMetrics
 from poold.telemetry import metrics
 from poold.telemetry.logs import log_request
 from poold.telemetry.webhook import Webhook
 from poold.util.tasks import Tasks
+from poold.wire.roles import Permission
 from poold.worker.api.metrics import WorkerMetrics
 from poold.worker.worker import Worker
 
@@ -66,26 +67,26 @@ class Monitoring:
         manager.events.listeners.append(self._webhook.offer)
         self._tasks.spawn(self._webhook.run())
 
-    def add_routes(self, api: Api, admit: Admit | None) -> None:
+    def add_routes(self, api: Api) -> None:
         """Every listener gives the metrics of all roles in the process, so that a host needs one scrape."""
-        api.add("GET", "/metrics", _page(lambda _: self._scrape()), admit, routine=True)
+        api.add("GET", "/metrics", _page(lambda _: self._scrape()), Permission.READ_METRICS, routine=True)
         if self._tracing:
             self._tracing.watch(api.app)
 
-    def add_router_routes(self, api: Api, admit: Admit | None) -> None:
-        self.add_routes(api, admit)
+    def add_router_routes(self, api: Api) -> None:
+        self.add_routes(api)
         add_dashboard(api)
 
-    def add_worker_routes(self, api: Api, admit: Admit | None) -> None:
+    def add_worker_routes(self, api: Api) -> None:
         worker = self._worker
         assert worker
 
         async def of_engine(request: web.Request) -> bytes:
             return (await worker.of_engine(request.match_info["alias"])).encode()
 
-        self.add_routes(api, admit)
-        api.add("GET", "/metrics/engines", _page(lambda _: worker.of_engines()), admit, routine=True)
-        api.add("GET", "/instances/{alias:.+}/metrics", _page(of_engine), admit, routine=True)
+        self.add_routes(api)
+        api.add("GET", "/metrics/engines", _page(lambda _: worker.of_engines()), Permission.READ_METRICS, routine=True)
+        api.add("GET", "/instances/{alias:.+}/metrics", _page(of_engine), Permission.READ_METRICS, routine=True)
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -93,7 +94,7 @@ class Monitoring:
             await self._tracing.close()
 
     async def _scrape(self) -> bytes:
-        # One scrape at a time, so that clients of this open route cannot use up the shared threads.
+        # One scrape at a time, so that its clients cannot use up the shared threads.
         async with self._scraping:
             about = self._config().node.id, poold.__version__
             families = [metrics.gauge("poold_info", "This daemon.", ("node", "version"), {about: 1})]

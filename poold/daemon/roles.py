@@ -21,7 +21,7 @@ from poold.domain.inference import Backend
 from poold.manager.leader import Leader
 from poold.manager.manager import Manager
 from poold.net.client.peers import Network
-from poold.net.server.api import Admit, Api
+from poold.net.server.api import Api
 from poold.net.tls import client_tls, load_certificate
 from poold.router.router import Router
 from poold.store.archive import Archive
@@ -122,13 +122,11 @@ class Roles:
 
     def serve_predecessors(self, api: Api) -> None:
         """Add the routes through which a draining daemon reaches these roles."""
-        api.mount(
-            ops.MANAGER, ForPredecessors(self.switch.wrap(Role.MANAGER, self._manager_peer)), None, f"/{Role.MANAGER}"
-        )
+        api.mount(ops.MANAGER, ForPredecessors(self.switch.wrap(Role.MANAGER, self._manager_peer)), f"/{Role.MANAGER}")
         if self.worker and self._worker_service:
-            api.mount(ops.WORKER, self.switch.wrap(Role.WORKER, self._worker_service), None, f"/{Role.WORKER}")
+            api.mount(ops.WORKER, self.switch.wrap(Role.WORKER, self._worker_service), f"/{Role.WORKER}")
             traffic = self._listeners.traffic[Role.WORKER]
-            add_proxy_routes(api, self.worker, self.worker.supervisor, traffic, None, routine=True)
+            add_proxy_routes(api, self.worker, self.worker.supervisor, traffic, routine=True)
 
     def reconfigure(self, config: Config) -> None:
         self._config = self.submitter.config = config
@@ -233,11 +231,9 @@ class Roles:
         self.router = router = await self._new_router(manager)
         self._monitoring.watch_router(router.metrics)
 
-        def add_routes(api: Api, admit: Admit | None) -> None:
-            batches = BatchRoutes(router.keyring, manager, lambda: self._config.router)
-            batches.add_to(api)
-            batches.add_for_admins(api, router.admit_admin)
-            self._monitoring.add_router_routes(api, admit)
+        def add_routes(api: Api) -> None:
+            BatchRoutes(router.keyring, manager, lambda: self._config.router).add_to(api)
+            self._monitoring.add_router_routes(api)
 
         await self._listen(stack, Role.ROUTER, router.api(own, add_routes))
 

@@ -102,6 +102,7 @@ class Submitter:
             models=tuple(config.models.values()),
             splits=tuple(config.splits.values()),
             teams=tuple(config.teams.values()),
+            keys=tuple(config.keys.values()),
             key_ids=tuple(map(id_of_secret, config.router.api_keys)),
         )
         return await self._manager.call(ops.SUBMIT, submission)

@@ -82,7 +82,7 @@ def url_of(role: Role, config: Config) -> str:
 def check_closed(config: Config, roles: Collection[Role]) -> None:
     needs: dict[Role, dict[str, object]] = {
         Role.ROUTER: {
-            "router.api_keys": config.router.api_keys,
+            "router.api_keys": config.router.api_keys or config.keys,
             "router.admin_key (or POOLD_ADMIN_KEY)": config.router.admin_key,
         },
         Role.MANAGER: {"cluster.token (or POOLD_CLUSTER_TOKEN)": config.token},

@@ -2,14 +2,13 @@
 
 import hashlib
 import re
-from contextvars import ContextVar
-from datetime import UTC, datetime
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from attrs import Factory, evolve, field, fields_dict, frozen
 
 from poold.domain import checks
-from poold.domain.checks import FieldError, positive
+from poold.domain.checks import FieldError, OneOf, not_negative, positive
+from poold.domain.codec import OMIT_IF_EMPTY
 from poold.domain.quotas import Quota, Tally, rounded, team_name
 
 KEY_PREFIX = "sk-poold-"
@@ -18,6 +17,10 @@ BATCHES_REMEMBERED = 20
 
 # Usage is counted under these names for requests with no key, a key from the config, or the admin key.
 ANONYMOUS, FROM_CONFIG, ADMIN = "anonymous", "config", "admin"
+IMPORTED = "(imported)"
+"""In place of a model, for what a key had spent before it came to poold."""
+KEY_ROLES = ("client", "viewer", "operator", "admin")
+"""Only people can have the other roles."""
 
 
 def is_reserved(name: str) -> bool:
@@ -57,6 +60,13 @@ class KeySpec:
     budget: Quota | None = None
     local_only: bool = False
     """Its requests never reach a remote service."""
+    role: Annotated[str, OneOf(lambda: KEY_ROLES)] = "client"
+    networks: tuple[str, ...] = field(default=(), validator=checks.networks)
+    """A request from one of these that has no known key counts as this key."""
+
+    def __attrs_post_init__(self) -> None:
+        if self.networks and self.role != "client":
+            raise FieldError("networks", "is only for the role client")
 
     @property
     def id(self) -> str:
@@ -65,17 +75,54 @@ class KeySpec:
 
     @staticmethod
     def respell(fields: dict[str, Any]) -> dict[str, Any]:
-        if not isinstance(text := fields.get("expires_at"), str):
-            return fields
-        try:
-            moment = datetime.fromisoformat(text)
-        except ValueError:
-            problem = f"must be Unix time or a date such as '2030-01-31', not {checks.shown(text)}"
-            raise FieldError("expires_at", problem) from None
-        return fields | {"expires_at": moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()}
+        return checks.with_unix_times(fields, "expires_at")
+
+    def settings(self) -> dict[str, Any]:
+        """The fields that whoever makes a key may choose."""
+        return {name: getattr(self, name) for name in fields_dict(KeySpec)}
 
     def allows(self, model: str) -> bool:
         return self.models is None or model in self.models
+
+
+@frozen(kw_only=True)
+class SpentBefore:
+    tokens: int = field(default=0, validator=not_negative)
+    cost: float = field(default=0, validator=not_negative)
+
+
+@frozen(kw_only=True)
+class ImportedKey(KeySpec):
+    """A key whose secret exists already, as in a config file."""
+
+    sha256: str | None = field(default=None, repr=False)
+    """The hash of the secret, in hex."""
+    spent: SpentBefore | None = None
+    """What it has used of its budget in this period. It is counted once. A number is in the budget's unit."""
+
+    def __attrs_post_init__(self) -> None:
+        KeySpec.__attrs_post_init__(self)
+        # The value is not shown, since it may be the secret itself.
+        if self.sha256 is not None and (not re.fullmatch("[0-9a-f]{64}", self.sha256) or self.sha256 == hash_key("")):
+            raise FieldError("sha256", "must be the SHA-256 of a secret, as 64 hex digits")
+
+    @staticmethod
+    def respell_input(fields: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(spent := fields.get("spent"), int | float):
+            counts_tokens = isinstance(budget := fields.get("budget"), dict) and budget.get("cost") is None
+            fields = fields | {"spent": {"tokens" if counts_tokens else "cost": spent}}
+        return fields | {"sha256": digest.lower()} if isinstance(digest := fields.get("sha256"), str) else fields
+
+
+@frozen(kw_only=True)
+class KeyRequest(ImportedKey):
+    secret: str | None = field(default=None, repr=False, validator=checks.secrets)
+    """An existing secret, in place of a new one."""
+
+    def __attrs_post_init__(self) -> None:
+        ImportedKey.__attrs_post_init__(self)
+        if self.secret and self.sha256:
+            raise FieldError("secret", "says the same as sha256; keep one of them")
 
 
 @frozen(kw_only=True)
@@ -85,6 +132,21 @@ class KeyView(KeySpec):
     created_at: float = 0
     hint: str = ""
     """The key's last characters, so that its holder can recognise it."""
+    rotated_at: float | None = field(default=None, metadata=OMIT_IF_EMPTY)
+    is_imported: bool = field(default=False, metadata=OMIT_IF_EMPTY)
+    """poold has not made its secret."""
+    sources: tuple[str, ...] = field(default=(), metadata=OMIT_IF_EMPTY)
+    """The config files that define it."""
+
+
+@frozen
+class RetiredSecret:
+    """One that has been revoked or rotated."""
+
+    key_id: str
+    until: float = 0
+    """It still counts as that key until this Unix time."""
+    is_imported: bool = False
 
 
 @frozen(kw_only=True)
@@ -94,7 +156,8 @@ class KeyReply(KeyView):
 
 @frozen(kw_only=True)
 class NewKey(KeyReply):
-    key: str = field(repr=False)
+    key: str | None = field(repr=False)
+    """Null if only its hash was given."""
 
 
 @frozen(kw_only=True)
@@ -149,7 +212,3 @@ class UsageBatch:
     router: str = field(validator=checks.name)
     id: str
     rows: tuple[Charge, ...]
-
-
-CALLER: ContextVar[str] = ContextVar("caller", default="")
-"""In words, who has made the admin call that is being served."""

@@ -1,9 +1,11 @@
 """Validators for attrs fields, whose messages are written for the person who typed the value."""
 
 import difflib
+import ipaddress
 import re
 from bisect import bisect
 from collections.abc import Callable, Iterable, Sequence
+from datetime import UTC, datetime
 from typing import Any
 
 from attrs import Attribute, frozen
@@ -66,6 +68,28 @@ def is_name(text: str) -> bool:
 
 def is_day(text: str) -> bool:
     return re.fullmatch(r"[0-9]{4}-[0-9]{2}-[0-9]{2}", text) is not None
+
+
+def with_unix_times(fields: dict[str, Any], *times: str) -> dict[str, Any]:
+    """Such a field may also be an ISO 8601 date or time, which is in UTC unless it says otherwise."""
+    for field in times:
+        if isinstance(text := fields.get(field), str):
+            try:
+                moment = datetime.fromisoformat(text)
+            except ValueError:
+                problem = f"must be Unix time or a date such as '2030-01-31', not {shown(text)}"
+                raise FieldError(field, problem) from None
+            fields = fields | {field: moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()}
+    return fields
+
+
+def networks(_: object, attribute: Any, values: Iterable[str]) -> None:
+    for each in values:
+        try:
+            ipaddress.ip_network(each)
+        except ValueError as error:
+            problem = f"must be addresses or networks such as '10.1.0.0/16', but {str(error)[:200]}"
+            raise FieldError(attribute.name, problem) from None
 
 
 def secrets(_: object, attribute: Any, value: str | tuple[str, ...] | None) -> None:

@@ -1,5 +1,6 @@
 """What the rest of poold may ask an engine about a spec. A manager and the command line ask too, so there is no I/O."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -7,6 +8,7 @@ from attrs import fields_dict, frozen
 
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.spec import Spec
+from poold.engines.flags import flags_in
 from poold.engines.overflow import Overflow
 from poold.weights.source import ModelSource
 
@@ -80,6 +82,15 @@ class EngineRules:
     def control_paths(cls, spec: Spec) -> tuple[str, ...]:
         """The routes that change what the server holds, which no client may reach."""
         return ()
+
+    @classmethod
+    def logs_prompts(cls, spec: Spec) -> bool:
+        """Whether its log may hold prompts or replies, so that only an admin may read it."""
+        settings = [*(flag for flag, _ in flags_in(spec.args)), *spec.env]
+        is_asked_to = any(
+            re.search("log-(requests|outputs|prompts)|verbos|debug|^-l?v$|LOG", each) for each in settings
+        )
+        return is_asked_to or (cls.is_foreign and not cls.is_remote)
 
     @classmethod
     def native_command(cls, argv: Sequence[str]) -> NativeCommand | None:

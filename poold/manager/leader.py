@@ -7,7 +7,9 @@ from contextlib import ExitStack
 from poold.config.schema import Config
 from poold.manager.api.access import Access
 from poold.manager.api.fanout import Fanout
+from poold.manager.api.keys import Keys
 from poold.manager.api.models import Models
+from poold.manager.api.oversight import Oversight
 from poold.manager.api.overview import Overview
 from poold.manager.api.spending import Spending
 from poold.manager.api.submissions import Submissions
@@ -17,6 +19,7 @@ from poold.manager.api.weights import Weights
 from poold.manager.cluster.controller import Controller
 from poold.manager.cluster.membership import Membership
 from poold.manager.cluster.timeline import Timeline
+from poold.manager.state.audit import Cause
 from poold.manager.state.definitions import merge
 from poold.manager.state.registry import Change, Registry
 from poold.store.archive import Archive
@@ -54,6 +57,8 @@ class Leader(ops.Service):
         self.tasks = Tasks()
         """These end with the term."""
         self.registry = Registry(store, self.tasks, self._follow, lambda rows: self._spending.add(rows))
+        self._oversight = Oversight(self.registry)
+        self._policy_of_commit = -1
         events.listeners.append(self._timeline.explain)
 
     async def start(self) -> None:
@@ -66,7 +71,7 @@ class Leader(ops.Service):
         self._membership = membership = Membership(registry, controller, events, self._connect, tasks)
         self.models = Models(registry, controller, events)
         self._spending = Spending(registry, events)
-        self._access = Access(registry, controller, self._spending)
+        self._access = Access(registry, controller)
         self._updates = Updates(registry, controller, self.models, membership.list_workers, events, tasks)
         await self._spending.load(self._access.policy().allowances)
         self._serve()
@@ -85,6 +90,14 @@ class Leader(ops.Service):
         self.tasks.every(_TICK_S, tick)
 
     async def call(self, operation: ops.Operation[ops.RequestT, ops.ReplyT], request: ops.RequestT) -> ops.ReplyT:
+        if operation in ops.PERMISSIONS:
+            return await self._oversight.run(operation, request, self._call)
+        if isinstance(request, m.Submission):
+            with self.registry.audit.caused_by(Cause(f"{request.origin} on {request.node_id}", "a config file")):
+                return await self._call(operation, request)
+        return await self._call(operation, request)
+
+    async def _call(self, operation: ops.Operation[ops.RequestT, ops.ReplyT], request: ops.RequestT) -> ops.ReplyT:
         if operation in ops.CHANGES_OF_DEFINITIONS and (refusal := self.controller.older.refusal()):
             raise refusal
         return await super().call(operation, request)
@@ -112,6 +125,10 @@ class Leader(ops.Service):
         self._updates.note_change(alias)
 
     def _publish_policy(self) -> None:
+        """Once for a commit, which may change thousands of keys."""
+        if self._policy_of_commit == self.registry.commits:
+            return
+        self._policy_of_commit = self.registry.commits
         self.controller.feed.set_policy(policy := self._access.policy())
         self._spending.set_quotas(policy.allowances)
 
@@ -147,16 +164,18 @@ class Leader(ops.Service):
         self.on(ops.SLEEP_MODEL, fanout.sleep)
         self.on(ops.WAKE_MODEL, fanout.wake)
         self.on(ops.MODEL_LOGS, fanout.logs)
-        self.on(ops.CREATE_KEY, gateway.create_key)
-        self.on(ops.LIST_KEYS, gateway.list_keys)
-        self.on(ops.CHANGE_KEY, gateway.change_key)
+        keys = Keys(self.registry, self.controller, self._spending)
+        self.on(ops.CREATE_KEY, keys.create)
+        self.on(ops.ROTATE_KEY, keys.rotate)
+        self.on(ops.DELETE_KEY, keys.delete)
+        self.on(ops.OPEN_ACCESS, keys.open_access)
+        self.on(ops.LIST_KEYS, keys.list_keys)
+        self.on(ops.CHANGE_KEY, keys.change)
         teams = Teams(self.registry, self.controller, self._spending)
         self.on(ops.PUT_TEAM, teams.put)
         self.on(ops.LIST_TEAMS, teams.list_teams)
         self.on(ops.DELETE_TEAM, teams.delete)
         self.on(ops.GET_SPENDING, self._spending.since)
-        self.on(ops.DELETE_KEY, gateway.delete_key)
-        self.on(ops.OPEN_ACCESS, gateway.open_access)
         self.on(ops.PUT_SPLIT, gateway.put_split)
         self.on(ops.LIST_SPLITS, gateway.list_splits)
         self.on(ops.DELETE_SPLIT, gateway.delete_split)
@@ -171,6 +190,7 @@ class Leader(ops.Service):
         self.on(ops.PLAN_CHANGE, models.plan_change)
         self.on(ops.PLAN_DRAIN, membership.drains.plan)
         self.on(ops.SEARCH_EVENTS, self._search_events)
+        self.on(ops.LIST_AUDIT, self.registry.audit.search)
         self.on(ops.GET_TIMELINE, self._archive.timeline)
 
     async def _watch_routes(self, query: RouteQuery) -> RouteUpdate:

@@ -12,7 +12,7 @@ from poold.domain.events import AuditSink, EventKind
 from poold.manager.leader import Leader
 from poold.net.client.peers import IN_DOUBT, Network
 from poold.net.server.api import Api, MoreRoutes
-from poold.net.server.guard import cluster_guard
+from poold.net.server.guard import ClusterGate
 from poold.store.archive import Archive
 from poold.store.base import Store
 from poold.telemetry.events import EventFeed
@@ -98,12 +98,11 @@ class Manager:
             raise _no_leader(in_doubt=True) from None
 
     def api(self, record: AuditSink, more: MoreRoutes, wrap: Callable[[Peer], Peer]) -> web.Application:
-        guard = cluster_guard(self._config.token, self._config.address_of(Role.MANAGER)[0])
-        api = Api(Role.MANAGER, record)
+        api = Api(Role.MANAGER, record, ClusterGate(self._config.token, self._config.address_of(Role.MANAGER)[0]))
         api.add_health()
-        api.mount(ops.MANAGER, wrap(self), guard)
-        api.mount(ops.MANAGER, wrap(_LocalPeer(self)), guard, _FORWARDED)
-        more(api, guard)
+        api.mount(ops.MANAGER, wrap(self))
+        api.mount(ops.MANAGER, wrap(_LocalPeer(self)), _FORWARDED)
+        more(api)
         return api.finish()
 
     def _leader_peer(self) -> Peer | None:

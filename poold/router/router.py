@@ -11,6 +11,7 @@ from typing import Any, cast
 from aiohttp import web
 from attrs import evolve
 
+from poold.auth.keyring import Keyring
 from poold.config.schema import Config, Role
 from poold.domain import codec
 from poold.domain.access import KeyView, UsageRow
@@ -22,10 +23,8 @@ from poold.domain.quotas import first_counted_day, today
 from poold.net.client.peers import Network
 from poold.net.headers import QUEUE_TIMEOUT_HEADER
 from poold.net.server.api import Api, MoreRoutes, json_reply
-from poold.net.server.guard import Guard
 from poold.net.server.reply import OpenReplies
 from poold.protocols.registry import ENDPOINTS
-from poold.router.admission.keys import Keyring
 from poold.router.api.cards import card_of
 from poold.router.api.cors import cors_headers, preflight_headers
 from poold.router.api.dashboard import DashboardService
@@ -45,8 +44,9 @@ from poold.router.usage import UsageMeter
 from poold.store.files import StateFiles
 from poold.util.tasks import Tasks, within
 from poold.wire import operations as ops
-from poold.wire.messages import UsagePageQuery, UsageQuery
+from poold.wire.messages import Nothing, UsagePageQuery, UsageQuery
 from poold.wire.operations import Operation, Peer, ReplyT, RequestT
+from poold.wire.roles import CALLER, Identity, Permission
 from poold.wire.spending import OwnUsage
 from poold.wire.views import PoolQuery, PoolUpdate
 
@@ -146,25 +146,26 @@ class Router:
         self.keyring.reconfigure(config)
 
     def api(self, daemon: Peer, more: MoreRoutes | None = None) -> web.Application:
-        api = Api(Role.ROUTER, self._record)
+        api = Api(Role.ROUTER, self._record, self.keyring.admit)
         for endpoint in ENDPOINTS:
             api.add_relayed(endpoint.path, partial(self._inference.handler_for, endpoint))
-        api.app.router.add_route("*", UPSTREAM.path + r"/{rest:[\s\S]*}", self._upstream)
-        api.add("GET", "/v1/models", self._list_models)
-        api.add("GET", "/v1/models/{alias:.+}", self._get_model)
-        api.add("GET", "/v1" + ops.OWN_USAGE.path, self._own_usage)
+        api.add_unguarded("*", UPSTREAM.path + r"/{rest:[\s\S]*}", self._upstream)
+        api.add("GET", "/v1/models", self._list_models, Permission.USE)
+        api.add("GET", "/v1/models/{alias:.+}", self._get_model, Permission.USE)
+        api.add("GET", "/v1" + ops.OWN_USAGE.path, self._own_usage, Permission.USE)
+        (own := ops.Service()).on(ops.GET_ME, _me)
+        api.mount([ops.GET_ME], own, "/v1")
         for path in ("/v1/usage", "/v1/models", "/v1/models/{alias:.+}", *(endpoint.path for endpoint in ENDPOINTS)):
-            api.add("OPTIONS", path, self._preflight, routine=True)
-        api.add("*", "/v1/responses/{id:.+}", _no_stored_responses)
-        api.add("GET", "/openapi.json", self._describe)
+            api.add("OPTIONS", path, self._preflight, Permission.NONE, routine=True)
+        api.add("*", "/v1/responses/{id:.+}", _no_stored_responses, Permission.NONE)
+        api.add("GET", "/openapi.json", self._describe, Permission.NONE)
         api.add_health()
-        admin = self.admit_admin
-        api.mount(ops.ADMIN, self, admin, "/admin")
-        api.mount(ops.DAEMON, daemon, admin, "/admin")
-        api.mount(ops.ROUTER, DashboardService(self.metrics), admin, "/admin")
-        api.add("GET", "/admin/history", self._history, admin, routine=True)
+        api.mount(ops.ADMIN, self, "/admin")
+        api.mount(ops.DAEMON, daemon, "/admin")
+        api.mount(ops.ROUTER, DashboardService(self.metrics), "/admin")
+        api.add("GET", "/admin/history", self._history, Permission.READ, routine=True)
         if more:
-            more(api, None)
+            more(api)
         api.app.on_response_prepare.append(self._add_cors)
         return api.finish()
 
@@ -182,9 +183,6 @@ class Router:
 
     async def _history(self, _: web.Request) -> web.Response:
         return json_reply(self.metrics.history())
-
-    def admit_admin(self, request: web.BaseRequest) -> str:
-        return Guard(self.config.router.admin_key, "the admin key", self.config.address_of(Role.ROUTER)[0])(request)
 
     async def _report_usage(self) -> None:
         if (
@@ -250,6 +248,11 @@ class Router:
             request.path == endpoint.path for endpoint in ENDPOINTS
         ):
             response.headers.update(cors_headers(request, self.config.router.cors_origins))
+
+
+async def _me(_: Nothing) -> Identity:
+    caller = CALLER.get()
+    return Identity(name=caller.name, role=caller.role, team=caller.team)
 
 
 async def _no_stored_responses(_: web.Request) -> web.Response:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from attrs import field, frozen
 
 from poold.domain import checks
-from poold.domain.access import KeyView, UsageRow
+from poold.domain.access import ImportedKey, KeyView, UsageRow
 from poold.domain.checks import FieldError
 from poold.domain.codec import OMIT_IF_EMPTY
 from poold.domain.errors import Code
@@ -305,12 +305,13 @@ class Submission:
     models: tuple[ModelSpec, ...] = ()
     splits: tuple[Split, ...] = ()
     teams: tuple[Team, ...] = ()
+    keys: tuple[ImportedKey, ...] = ()
     key_ids: tuple[str, ...] = ()
     """Of its `api_keys`."""
 
     @property
-    def definitions(self) -> tuple[ModelSpec | Split | Team, ...]:
-        return *self.models, *self.splits, *self.teams
+    def definitions(self) -> tuple[ModelSpec | Split | Team | ImportedKey, ...]:
+        return *self.models, *self.splits, *self.teams, *self.keys
 
 
 @frozen

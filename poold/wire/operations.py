@@ -9,7 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from attrs import field, frozen
 
-from poold.domain.access import KeyReply, KeySpec, NewKey, UsageBatch
+from poold.domain.access import KeyReply, KeyRequest, NewKey, UsageBatch
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.weights import WeightsRemoval
 from poold.domain.quotas import Team
@@ -21,10 +21,21 @@ from poold.wire import batches as b
 from poold.wire import fleet as f
 from poold.wire import messages as m
 from poold.wire import views as v
+from poold.wire.audit import AuditList, AuditQuery
 from poold.wire.groups import MemberOrder, MemberState
 from poold.wire.protocol import ManagerProtocol
+from poold.wire.roles import Identity, Permission
 from poold.wire.routes import RouteQuery, RouteUpdate
-from poold.wire.spending import KeyChange, OwnUsage, OwnUsageQuery, SpendingQuery, SpendingUpdate, TeamList, TeamView
+from poold.wire.spending import (
+    KeyChange,
+    KeyRotation,
+    OwnUsage,
+    OwnUsageQuery,
+    SpendingQuery,
+    SpendingUpdate,
+    TeamList,
+    TeamView,
+)
 from poold.wire.verification import VerifyReport, VerifyRequest
 
 RequestT = TypeVar("RequestT")
@@ -51,6 +62,9 @@ class Operation(Generic[RequestT, ReplyT]):
     """None where the call waits for requests to finish or for an engine to start."""
     pages: "Operation[Any, Any] | None" = field(default=None, kw_only=True)
     """For a list of any length: the operation that gives it in parts, with `cursor` and `next`."""
+
+
+Needs = dict[Operation[Any, Any], Permission]
 
 
 class Peer(Protocol):
@@ -110,9 +124,10 @@ FORGET_WORKER = Operation("DELETE", "/workers/{worker_id}", m.ByWorker, m.Done, 
 LIST_SPLITS = Operation("GET", "/splits", m.Nothing, m.SplitList, "List the splits")
 PUT_SPLIT = Operation("PUT", "/splits/{name}", Split, Split, "Give weighted models one name")
 DELETE_SPLIT = Operation("DELETE", "/splits/{name}", m.ByName, m.Done, "Remove a split")
-CREATE_KEY = Operation("POST", "/keys", KeySpec, NewKey, "Make an API key, which is shown once")
+CREATE_KEY = Operation("POST", "/keys", KeyRequest, NewKey, "Make an API key, which is shown once")
 LIST_KEYS = Operation("GET", "/keys", m.Nothing, m.KeyList, "List the API keys")
 CHANGE_KEY = Operation("PATCH", "/keys/{name}", KeyChange, KeyReply, "Change a key, but not its secret", body="changes")
+ROTATE_KEY = Operation("POST", "/keys/{name}/rotate", KeyRotation, NewKey, "Give a key a new secret")
 LIST_TEAMS = Operation("GET", "/teams", m.Nothing, TeamList, "List the teams")
 PUT_TEAM = Operation("PUT", "/teams/{name}", Team, TeamView, "Make a team, or set its budget")
 DELETE_TEAM = Operation("DELETE", "/teams/{name}", m.ByName, m.Done, "Remove a team that has no keys")
@@ -137,54 +152,58 @@ GET_OVERVIEW = Operation(
 GET_POOL = Operation("GET", "/pool", v.PoolQuery, v.PoolUpdate, "The pool in brief, or its changes", routine=True)
 SEARCH_EVENTS = Operation("GET", "/events/search", v.EventSearch, m.EventList, "Search stored events", routine=True)
 GET_TIMELINE = Operation("GET", "/timeline", v.TimelineQuery, v.TimelineView, "What each instance did", routine=True)
+LIST_AUDIT = Operation("GET", "/audit", AuditQuery, AuditList, "Who has changed what", routine=True, timeout_s=60)
 PLAN_CHANGE = Operation("POST", "/models/{alias}/plan", m.ModelChange, v.ChangePlan, "Try a change", body="changes")
 PLAN_DRAIN = Operation("POST", "/workers/{worker_id}/plan", f.UndrainRequest, m.DrainReply, "Say what a drain would do")
 
-ADMIN: tuple[Operation[Any, Any], ...] = (
-    REGISTER_MODEL,
-    PLAN_MODEL,
-    LOAD_MODEL,
-    LIST_MODELS,
-    MODEL_HISTORY,
-    GET_MODEL,
-    CHANGE_MODEL,
-    DELETE_MODEL,
-    STOP_MODEL,
-    RESTART_MODEL,
-    SLEEP_MODEL,
-    WAKE_MODEL,
-    MODEL_LOGS,
-    ROLL_BACK,
-    UPDATE_MODEL,
-    LIST_WEIGHTS,
-    PULL_WEIGHTS,
-    REMOVE_WEIGHTS,
-    PRUNE_WEIGHTS,
-    LIST_WORKERS,
-    DRAIN_WORKER,
-    UNDRAIN_WORKER,
-    CLEAR_WORKER,
-    FORGET_WORKER,
-    LIST_SPLITS,
-    PUT_SPLIT,
-    DELETE_SPLIT,
-    CREATE_KEY,
-    LIST_KEYS,
-    CHANGE_KEY,
-    DELETE_KEY,
-    LIST_TEAMS,
-    PUT_TEAM,
-    DELETE_TEAM,
-    OPEN_ACCESS,
-    GET_USAGE,
-    LIST_EVENTS,
-    GET_OVERVIEW,
-    GET_POOL,
-    SEARCH_EVENTS,
-    GET_TIMELINE,
-    PLAN_CHANGE,
-    PLAN_DRAIN,
-)
+# Each with the permission that it needs. Of two paths that both match, the first is taken.
+ADMIN: Needs = {
+    REGISTER_MODEL: Permission.ADMINISTER,
+    PLAN_MODEL: Permission.ADMINISTER,
+    LOAD_MODEL: Permission.OPERATE,
+    LIST_MODELS: Permission.READ,
+    MODEL_HISTORY: Permission.READ,
+    GET_MODEL: Permission.READ,
+    CHANGE_MODEL: Permission.ADMINISTER,
+    DELETE_MODEL: Permission.ADMINISTER,
+    STOP_MODEL: Permission.OPERATE,
+    RESTART_MODEL: Permission.OPERATE,
+    SLEEP_MODEL: Permission.OPERATE,
+    WAKE_MODEL: Permission.OPERATE,
+    MODEL_LOGS: Permission.READ,
+    ROLL_BACK: Permission.ADMINISTER,
+    UPDATE_MODEL: Permission.ADMINISTER,
+    LIST_WEIGHTS: Permission.READ,
+    PULL_WEIGHTS: Permission.ADMINISTER,
+    REMOVE_WEIGHTS: Permission.ADMINISTER,
+    PRUNE_WEIGHTS: Permission.ADMINISTER,
+    LIST_WORKERS: Permission.READ,
+    DRAIN_WORKER: Permission.OPERATE,
+    UNDRAIN_WORKER: Permission.OPERATE,
+    CLEAR_WORKER: Permission.OPERATE,
+    FORGET_WORKER: Permission.ADMINISTER,
+    LIST_SPLITS: Permission.READ,
+    PUT_SPLIT: Permission.ADMINISTER,
+    DELETE_SPLIT: Permission.ADMINISTER,
+    CREATE_KEY: Permission.MANAGE_KEYS,
+    LIST_KEYS: Permission.READ_KEYS,
+    ROTATE_KEY: Permission.ADMINISTER,
+    CHANGE_KEY: Permission.MANAGE_KEYS,
+    DELETE_KEY: Permission.MANAGE_KEYS,
+    LIST_TEAMS: Permission.READ_KEYS,
+    PUT_TEAM: Permission.ADMINISTER,
+    DELETE_TEAM: Permission.ADMINISTER,
+    OPEN_ACCESS: Permission.ADMINISTER,
+    GET_USAGE: Permission.READ_KEYS,
+    LIST_EVENTS: Permission.READ,
+    GET_OVERVIEW: Permission.READ,
+    GET_POOL: Permission.READ,
+    SEARCH_EVENTS: Permission.READ,
+    GET_TIMELINE: Permission.READ,
+    PLAN_CHANGE: Permission.ADMINISTER,
+    PLAN_DRAIN: Permission.OPERATE,
+    LIST_AUDIT: Permission.READ,
+}
 
 # These are refused while an older daemon is live. A revocation is not among them, since it cannot wait.
 CHANGES_OF_DEFINITIONS: tuple[Operation[Any, Any], ...] = (
@@ -199,6 +218,7 @@ CHANGES_OF_DEFINITIONS: tuple[Operation[Any, Any], ...] = (
     DELETE_TEAM,
     CREATE_KEY,
     CHANGE_KEY,
+    ROTATE_KEY,
     OPEN_ACCESS,
 )
 
@@ -208,17 +228,26 @@ LIST_REQUESTS = Operation("GET", "/requests", v.RequestsQuery, v.RecentRequests,
 GET_FORM = Operation("GET", "/form", m.Nothing, v.ModelForm, "The fields of a model, for a form", routine=True)
 READ_MARKDOWN = Operation("POST", "/markdown", v.MarkdownText, v.MarkdownTree, "Parse Markdown", routine=True)
 
-ROUTER: tuple[Operation[Any, Any], ...] = (GET_TRAFFIC, LIST_REQUESTS, GET_FORM, READ_MARKDOWN)
+ROUTER: Needs = {
+    GET_TRAFFIC: Permission.READ,
+    LIST_REQUESTS: Permission.READ,
+    GET_FORM: Permission.READ,
+    READ_MARKDOWN: Permission.READ,
+}
 
 # A router's own, under /v1 and for any key.
 OWN_USAGE = Operation(
     "GET", "/usage", OwnUsageQuery, OwnUsage, "The calling key's usage, and what is left of its budgets"
 )
+GET_ME = Operation("GET", "/me", m.Nothing, Identity, "The caller's name, role and team", routine=True)
 
 # The operations of every daemon, on its control socket. A router serves them too, under /admin.
 RELOAD = Operation("POST", "/reload", m.Nothing, m.ReloadReply, "Read this host's config file again", timeout_s=60)
 
-DAEMON: tuple[Operation[Any, Any], ...] = (RELOAD,)
+DAEMON: Needs = {RELOAD: Permission.ADMINISTER}
+
+PERMISSIONS: Needs = ADMIN | ROUTER | DAEMON | {USAGE_PAGE: ADMIN[GET_USAGE], GET_ME: Permission.USE}
+"""A router serves no operation that is not here."""
 
 # Only on the control socket.
 RESTART_DAEMON = Operation("POST", "/restart", m.Nothing, m.Done, "Hand over to a new poold", timeout_s=None)

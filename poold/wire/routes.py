@@ -5,7 +5,7 @@ from functools import cached_property
 
 from attrs import field, frozen
 
-from poold.domain.access import KeyView
+from poold.domain.access import KeyView, RetiredSecret
 from poold.domain.errors import Code
 from poold.domain.models.profile import Profile
 from poold.domain.presets import Preset
@@ -76,6 +76,12 @@ class Policy:
     """By the hash of the secret."""
     splits: dict[str, Split] = field(factory=dict)
     teams: dict[str, Team] = field(factory=dict)
+    retired: dict[str, RetiredSecret] = field(factory=dict)
+    """By the hash of the secret."""
+
+    @cached_property
+    def keys_by_id(self) -> dict[str, KeyView]:
+        return {key.id: key for key in self.keys.values()}
 
     @cached_property
     def allowances(self) -> dict[Owner, Allowance]:

@@ -5,7 +5,7 @@ from typing import Any
 from attrs import field, fields_dict, frozen
 
 from poold.domain.access import UsageRow
-from poold.domain.checks import is_day, must_be
+from poold.domain.checks import between, is_day, must_be
 from poold.domain.quotas import QuotaState, Spent, Team
 
 day = must_be("a day such as '2030-01-31'", is_day)
@@ -16,6 +16,13 @@ class KeyChange:
     name: str
     changes: dict[str, Any]
     """Fields of the key. Null restores a field's default."""
+
+
+@frozen(kw_only=True)
+class KeyRotation:
+    name: str
+    overlap_s: float = field(default=0, validator=between(0, 366 * 86_400))
+    """How long the old secret goes on working."""
 
 
 @frozen(kw_only=True)

@@ -21,7 +21,7 @@ class Page:
 
 
 async def scrape(node, path="/metrics", role="router"):
-    reply = await node.get(path, role=role, headers={} if role == "router" else None)
+    reply = await node.get(path, role=role)
     assert reply.status == 200, reply
     return Page(reply.body.decode())
 

@@ -4,9 +4,10 @@ import re
 import time
 from collections.abc import Callable
 from functools import reduce
-from typing import Any
+from typing import Any, TextIO
 
 import click
+from attrs import evolve
 
 from poold.cli.budgets import BUDGET_HEADINGS, LIMITS, budget_cells, given_fields, limit_options, models_cell
 from poold.cli.client import Pool
@@ -15,16 +16,16 @@ from poold.cli.durations import seconds_in
 from poold.cli.fields import fields_from
 from poold.cli.output.screen import Screen, moment, table
 from poold.domain import codec
-from poold.domain.access import KeySpec, KeyView
+from poold.domain.access import KEY_ROLES, KeyRequest, KeySpec, KeyView
 from poold.domain.checks import shown
 from poold.domain.errors import invalid
 from poold.domain.quotas import Quota
 from poold.domain.splits import Split
 from poold.wire import operations as ops
 from poold.wire.messages import ByName, Nothing
-from poold.wire.spending import KeyChange
+from poold.wire.spending import KeyChange, KeyRotation
 
-_UNSETTABLE = {name: name for name in (*LIMITS, "priority", "team")} | {"expires": "expires_at"}
+_UNSETTABLE = {name: name for name in (*LIMITS, "priority", "team", "networks")} | {"expires": "expires_at"}
 
 
 @click.group(cls=ListingGroup)
@@ -35,19 +36,22 @@ def keys() -> None:
 @keys.command("list")
 @with_pool
 async def list_keys(pool: Pool, screen: Screen) -> None:
-    """List the keys, but for those in the config. This is the default."""
+    """List the keys, but for a config's api_keys. This is the default."""
     listed = await pool.call(ops.LIST_KEYS, Nothing())
     left = {each.name: each for each in listed.spending}
+    has_roles = any(key.role != "client" or key.networks for key in listed.keys)
     has_teams = bool(left) or any(key.team for key in listed.keys)
     rows = [
-        (key.name, f"...{key.hint}", models_cell(key), key.rpm, key.tpm, key.priority, _expiry_of(key))
+        (key.name, key.hint and f"...{key.hint}", models_cell(key), key.rpm, key.tpm, key.priority, _expiry_of(key))
         + ((key.team, *budget_cells(left.get(key.name))) if has_teams else ())
+        + (key.role, ", ".join(key.networks)) * has_roles
         for key in listed.keys
     ]
     headings = ("NAME", "KEY", "MODELS", "RPM>", "TPM>", "PRIORITY>", "EXPIRES") + (
         "TEAM",
         *BUDGET_HEADINGS,
     ) * has_teams
+    headings += ("ROLE", "NETWORKS") * has_roles
     screen.result(listed, table(headings, rows) if rows else "No keys. Make one: poold keys add NAME")
     screen.warn(listed.warnings)
 
@@ -57,12 +61,16 @@ def _key_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--priority", type=int, help="A higher one is served first. Default: 0."),
         click.option("--expires", metavar="WHEN", help="A date such as 2030-01-31 (UTC), or 12h or 30d from now."),
         click.option("--team", metavar="NAME", help="Count it under this team, and hold it to that team's limits."),
+        click.option("--role", type=click.Choice(KEY_ROLES), help="What it may see and do. Default: client."),
+        click.option("--network", "networks", metavar="CIDR", multiple=True, help="Requests from here need no key."),
     ]
     return reduce(lambda wrapped, option: option(wrapped), reversed(options), limit_options(command))
 
 
-def _key_fields(expires: str | None, held: Quota | None = None, **options: Any) -> dict[str, Any]:
-    fields = given_fields(held, expires_at=_expiry_from(expires), **options)
+def _key_fields(
+    expires: str | None, networks: tuple[str, ...], held: Quota | None = None, **options: Any
+) -> dict[str, Any]:
+    fields = given_fields(held, expires_at=_expiry_from(expires), networks=networks or None, **options)
     expires_at = codec.read_strictly({"name": "any", "expires_at": fields.get("expires_at")}, KeySpec).expires_at
     if expires_at is not None and expires_at <= time.time():
         raise invalid(f"--expires {shown(expires)} lies in the past.")
@@ -72,8 +80,10 @@ def _key_fields(expires: str | None, held: Quota | None = None, **options: Any) 
 @keys.command("add")
 @click.argument("name")
 @_key_options
+@click.option("--secret", type=click.File(), metavar="FILE", help="Keep the existing secret in FILE, or - for stdin.")
+@click.option("--sha256", metavar="HEX", help="Keep the existing secret that has this hash.")
 @with_pool
-async def add_key(pool: Pool, screen: Screen, **options: Any) -> None:
+async def add_key(pool: Pool, screen: Screen, secret: TextIO | None, **options: Any) -> None:
     """Make a key, and print it this once.
 
     Once the pool has any key, it refuses requests that have none.
@@ -81,12 +91,17 @@ async def add_key(pool: Pool, screen: Screen, **options: Any) -> None:
     \b
       poold keys add intern --model qwen --rpm 60 --expires 30d
       poold keys add agent --team research --tokens 5000000 --period week
+      poold keys add prometheus --role viewer
     """
-    spec = codec.read_strictly(_key_fields(**options), KeySpec)
+    given = secret and secret.read().removeprefix("\ufeff").strip()
+    spec = codec.read_strictly(_key_fields(secret=given, **options), KeyRequest)
     is_first = not (await pool.call(ops.LIST_KEYS, Nothing())).keys
     made = await pool.call(ops.CREATE_KEY, spec)
-    screen.result(made, made.key)
-    screen.note(f"The key is not shown again. Its holder sends it as the API key to {pool.url}/v1.")
+    if made.is_imported:
+        screen.result(evolve(made, key=None), f"{made.name} is made, with the secret that it had.")
+    else:
+        screen.result(made, made.key or "")
+        screen.note(f"The key is not shown again. Its holder sends it as the API key to {pool.url}/v1.")
     screen.warn(made.warnings)
     if is_first:
         screen.note("Clients without a key are refused, since the pool has one.")
@@ -112,6 +127,21 @@ async def set_key(pool: Pool, screen: Screen, name: str, unset: tuple[str, ...],
     key = await pool.call(ops.CHANGE_KEY, KeyChange(name=name, changes=changes))
     screen.result(key, f"{key.name} is changed.")
     screen.warn(key.warnings)
+
+
+@keys.command("rotate")
+@click.argument("name", shell_complete=completing(ops.LIST_KEYS, "keys", "name"))
+@click.option("--overlap", metavar="TIME", help="How long the old secret goes on working, such as 12h. Default: 0.")
+@with_pool
+async def rotate_key(pool: Pool, screen: Screen, name: str, overlap: str | None) -> None:
+    """Give a key a new secret, and print it this once. Its usage, files and budget stay."""
+    overlap_s = float(overlap or 0) if (overlap or "0").isdecimal() else seconds_in(overlap or "")
+    if overlap_s is None:
+        raise invalid(f"--overlap must be a time such as 30m, 12h or 7d, not {shown(overlap)}.")
+    made = await pool.call(ops.ROTATE_KEY, KeyRotation(name=name, overlap_s=overlap_s))
+    screen.result(made, made.key or "")
+    ends = f"works until {moment(time.time() + overlap_s)}" if overlap_s else "is refused from now on"
+    screen.note(f"The key is not shown again. The old one {ends}.")
 
 
 @keys.command("rm")

@@ -16,6 +16,7 @@ from poold.store.archive import Archive
 from poold.wire import messages as m
 from poold.wire import operations as ops
 from poold.wire.fleet import ClearRequest
+from poold.wire.roles import CALLER
 from poold.wire.views import OldLogQuery
 
 _RequestT = TypeVar("_RequestT", m.ByAlias, m.SleepRequest)
@@ -48,6 +49,9 @@ class Fanout:
     async def logs(self, query: m.LogQuery) -> m.LogPage:
         """A model without instances gets the logs of its last ones."""
         record = self._models.shown_record(query.alias)
+        may_hold_prompts = not record.sources or any(each.spec.rules.logs_prompts(each.spec) for each in record.history)
+        if may_hold_prompts and not CALLER.get().is_admin:
+            raise CALLER.get().refusal("read a log that may hold prompts")
         present = {
             part.id: part.worker_id for each in self._controller.instances_of(query.alias) for part in each.parts
         }

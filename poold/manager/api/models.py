@@ -7,7 +7,6 @@ from typing import Any
 from attrs import asdict, evolve, fields_dict
 
 from poold.domain import codec
-from poold.domain.access import CALLER
 from poold.domain.checks import did_you_mean, shown
 from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.events import EventKind
@@ -25,6 +24,7 @@ from poold.models.spec import ModelSpec
 from poold.telemetry.events import EventFeed
 from poold.wire import messages as m
 from poold.wire.fleet import ModelHistory, RollbackRequest
+from poold.wire.roles import CALLER
 from poold.wire.views import ChangePlan
 
 # A registration waits this long for the model's size. If the Hub is slower, a model that is too large is accepted, and
@@ -45,7 +45,7 @@ class Models:
             record = self._table.get(spec.alias)
             if record is None:
                 self._check_new(spec)
-                return ModelRecord(defined=spec, sources=(API,), created_at=time.time(), changed_by=CALLER.get())
+                return ModelRecord(defined=spec, sources=(API,), created_at=time.time(), changed_by=str(CALLER.get()))
             if not record.is_defined_as(spec):
                 sources = " and ".join(self._registry.describe(record.sources))
                 message = f"{spec.alias!r} is already defined by {sources}, and this request to the API differs."
@@ -78,9 +78,7 @@ class Models:
                 raise invalid(f"{alias!r} has never been changed, so there is nothing to go back to.")
             if (old := known.get(max(known) if request.version is None else request.version)) is None:
                 raise invalid(f"The earlier versions of {alias!r} are {', '.join(map(str, known))}.", "version")
-            return record.rolled_back_to(
-                old, f"{CALLER.get() or API}, back to version {old.version}", time.time(), None
-            )
+            return record.rolled_back_to(old, f"{CALLER.get()}, back to version {old.version}", time.time(), None)
 
         return await self._define("rolled back", restored)
 
@@ -91,7 +89,7 @@ class Models:
         newest = await self._controller.surveyor.newest_commit(spec)
         if newest and newest == self.record(alias).commit:
             return evolve(self.view(alias), warnings=(f"{alias} already has the newest commit, {newest[:10]}.",))
-        await self._amend(alias, "updated", lambda record: record.updated(CALLER.get(), time.time()))
+        await self._amend(alias, "updated", lambda record: record.updated(str(CALLER.get()), time.time()))
         return self.view(alias)
 
     async def delete(self, request: m.ByAlias) -> m.DoneWithWarnings:
@@ -124,6 +122,8 @@ class Models:
 
     async def load(self, request: m.LoadRequest) -> m.ModelView:
         alias = request.model_id
+        if request != m.LoadRequest(model_id=alias) and not CALLER.get().is_admin:
+            raise CALLER.get().refusal("choose a model's GPUs")
 
         def loaded(record: ModelRecord) -> ModelRecord:
             record = evolve(record, pin=None) if request.unpin else record
@@ -243,7 +243,7 @@ class Models:
             # The caller sees the pinned GPUs as part of the spec, so they become part of it.
             record = evolve(record, defined=record.spec, pin=None)
         changes = {name: value for name, value in request.changes.items() if name != "version"}
-        return record.redefined(_patched(record.defined, changes), CALLER.get(), time.time())
+        return record.redefined(_patched(record.defined, changes), str(CALLER.get()), time.time())
 
     async def _define(self, verb: str, defined: Callable[[], ModelRecord]) -> m.ModelView:
         """Every spec from the API comes this way. `defined` is called again once no other edit can come between."""

@@ -12,6 +12,7 @@ from poold.manager.cluster.controller import Controller
 from poold.manager.state.definitions import check_not_from_a_file, put_by_api
 from poold.manager.state.registry import Change, Registry
 from poold.wire import messages as m
+from poold.wire.roles import CALLER
 from poold.wire.spending import TeamList, TeamView
 
 
@@ -27,7 +28,7 @@ class Teams:
         return self._views([team.name])[0]
 
     async def list_teams(self, _: m.Nothing) -> TeamList:
-        return TeamList(self._views(sorted(self._table)))
+        return TeamList(self._views(sorted(filter(CALLER.get().sees, self._table))))
 
     async def delete(self, request: m.ByName) -> m.Done:
         def plan() -> Iterable[Change]:

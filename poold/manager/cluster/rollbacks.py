@@ -8,6 +8,7 @@ from attrs import evolve, fields_dict
 from poold.domain.events import EventKind
 from poold.manager.cluster.surveyor import Surveyor
 from poold.manager.scheduling.trials import without_failed_edit
+from poold.manager.state.audit import Cause
 from poold.manager.state.definitions import holder_of
 from poold.manager.state.records import API, ModelRecord
 from poold.manager.state.registry import Change, Registry
@@ -44,7 +45,8 @@ class Rollbacks:
                     alias, record.rolled_back_to(restored, "poold", time.time(), message)
                 )
 
-        await self._registry.edit(plan, essential=True)
+        with self._registry.audit.caused_by(Cause(verb="rollback")):
+            await self._registry.edit(plan, essential=True)
         if message:
             # The files may be mended before the next try.
             self._surveyor.forget_files_of(failed.spec)

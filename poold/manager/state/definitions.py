@@ -10,9 +10,11 @@ from typing import Any, TypeVar
 
 from attrs import evolve
 
+from poold.domain.access import KeyView
 from poold.domain.errors import Code, PoolError
 from poold.domain.quotas import Team
 from poold.domain.splits import Split
+from poold.manager.state.keys import merge_keys
 from poold.manager.state.records import API, ModelRecord, SplitRecord, TeamRecord, with_api
 from poold.manager.state.registry import Change, Registry, Table
 from poold.models.spec import ModelSpec
@@ -28,7 +30,9 @@ def merge(
 ) -> tuple[list[Change], dict[str, list[str]]]:
     """The changes that bring the definitions into line with `submissions`, and the refusals by node."""
     merger = _Merger(registry, submissions, now)
-    return [*merger.models_and_splits(), *merger.teams()], merger.refusals
+    teams = {*registry.teams, *(team.name for each in submissions.values() for team in each.teams)}
+    keys, merger.refusals = merge_keys(registry, submissions, teams, now)
+    return [*merger.models_and_splits(), *merger.teams(keys), *keys], merger.refusals
 
 
 class _Merger:
@@ -70,11 +74,12 @@ class _Merger:
             yield registry.models.change(name, record if isinstance(record, ModelRecord) else None)
             yield registry.splits.change(name, record if isinstance(record, SplitRecord) else None)
 
-    def teams(self) -> Iterator[Change]:
+    def teams(self, changes: list[Change]) -> Iterator[Change]:
         """Teams have names of their own. One that no file has any more is the API's for as long as it has keys."""
         table = self._registry.teams
         claims = self._claims(Team, table)
-        in_use = {key.team for key in self._registry.keys.values()} if claims else set()
+        keys = self._registry.keys | {each.key: each.row for each in changes if each.table is self._registry.keys}
+        in_use = {key.team for key in keys.values() if isinstance(key, KeyView)} if claims else set()
         for name, offers in claims.items():
             held = table.get(name)
             from_api = held is not None and (API in held.sources or (not offers and name in in_use))

@@ -15,6 +15,8 @@ from poold.wire.fleet import SpecVersion
 from poold.wire.messages import API_SOURCE
 
 API = API_SOURCE
+ROUTERS = "routers"
+"""The key of the `AccessRecord`."""
 VERSIONS_KEPT = 10
 
 

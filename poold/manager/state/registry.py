@@ -10,9 +10,10 @@ import msgspec
 from attrs import frozen
 
 from poold.domain import codec
-from poold.domain.access import BATCHES_REMEMBERED, Charge, KeyView, UsageBatch
+from poold.domain.access import BATCHES_REMEMBERED, Charge, KeyView, RetiredSecret, UsageBatch
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError, StartupError, invalid, no_such
+from poold.manager.state import audit
 from poold.manager.state.records import (
     API,
     AccessRecord,
@@ -97,6 +98,7 @@ class Registry:
         self.workers = Table("workers", WorkerRecord)
         self.keys = Table("keys", KeyView, 10_000)
         """By the hash of the secret."""
+        self.retired = Table("retired-secrets", RetiredSecret)
         self.config_keys = Table("config-keys", ConfigKeys)
         """By the daemon whose file holds them."""
         self.access = Table("access", AccessRecord)
@@ -106,6 +108,8 @@ class Registry:
         self.files = Table("batch-files", StoredFile)
         self.jobs = Table("batch-jobs", StoredBatch)
         """The batches of the Batch API. `batches` is about routers' usage."""
+        self.audit = audit.ChangeAudit(store)
+        self.commits = 0
         self._changed = changed
         self._counted = counted
         self._store = store
@@ -126,20 +130,34 @@ class Registry:
                 if (table := tables.get(name)) is not None:
                     table.load(key, data)
 
-        before, after = f"{self.usage.name}/", f"{self.usage.name}0"  # "0" follows "/".
-        for start, end in (("", before), (after, None)):
+        # The audit and the usage stay in the store. "0" follows "/".
+        for start, end in (("", f"{audit.TABLE}/"), (f"{audit.TABLE}0", "usage/"), ("usage0", None)):
             await asyncio.to_thread(decode, await self._store.read_range(start, end))
+        await self.audit.load()
 
     async def edit(self, plan: Callable[[], Iterable[Change]], *, essential: bool = False) -> None:
         """Store the changes that `plan` returns. Nothing else changes between its checks and the write.
 
-        Essential changes are stored on a full disk too.
+        Essential changes are stored on a full disk too. A change of `usage` adds its row.
         """
-        await self._tasks.run_shielded(self._edit(plan, essential))
+        await self._tasks.run_shielded(self._edit(plan, self.audit.cause, essential))
 
     def edit_later(self, plan: Callable[[], Iterable[Change]]) -> None:
         """Like `edit`, without waiting. Use it for changes that no client was promised."""
-        self._tasks.spawn(self._edit(plan))
+        self._tasks.spawn(self._edit(plan, self.audit.cause))
+
+    async def note(self, action: str, subject: str, after: dict[str, Any] | None) -> None:
+        """Audit an action that has changed no row. It has happened, so a failure here is only logged."""
+        entry = audit.entry_for(self.audit.cause, action, subject, after)
+
+        async def store() -> None:
+            async with self._lock:
+                await self.audit.commit({}, [entry], essential=True)
+
+        try:
+            await self._tasks.run_shielded(store())
+        except PoolError as error:
+            log.warning("%s of %s by %s is missing from the audit. %s", action, subject, entry.actor, error)
 
     async def add_usage(self, batch: UsageBatch) -> None:
         """This is idempotent."""
@@ -169,10 +187,13 @@ class Registry:
     def files_among(self, sources: Iterable[str]) -> tuple[str, ...]:
         return self.describe(source for source in sources if source != API)
 
-    async def _edit(self, plan: Callable[[], Iterable[Change]], essential: bool = False) -> None:
+    async def _edit(self, plan: Callable[[], Iterable[Change]], cause: audit.Cause, essential: bool = False) -> None:
         async with self._lock:
-            if changes := [change for change in plan() if change.is_needed]:
-                await self._commit(changes, essential)
+            changes = [change for change in plan() if change.is_needed]
+            if rows := [change.row for change in changes if isinstance(change.row, Charge)]:
+                await self._commit_with_usage([each for each in changes if each.table is not self.usage], rows, cause)
+            elif changes:
+                await self._commit(changes, essential, cause)
 
     async def _add_usage(self, batch: UsageBatch) -> None:
         async with self._lock:
@@ -181,13 +202,15 @@ class Registry:
                 ids = SeenBatches((*seen, batch.id)[-BATCHES_REMEMBERED:])
                 await self._commit_with_usage([self.batches.change(batch.router, ids)], batch.rows)
 
-    async def _commit_with_usage(self, changes: list[Change], rows: Sequence[Charge]) -> None:
+    async def _commit_with_usage(
+        self, changes: list[Change], rows: Sequence[Charge], cause: audit.Cause = audit.BY_POOLD
+    ) -> None:
         keys = [" ".join(filter(None, (row.day, _payer_in(row), row.model, row.team))) for row in rows]
         stored = await self._usage_rows(self._store.read_keys([f"{self.usage.name}/{key}" for key in keys]))
         for key, row in zip(keys, rows, strict=True):
             before = stored.get(f"{self.usage.name}/{key}")
             changes.append(self.usage.change(key, row.plus(before) if before else row))
-        await self._commit(changes, essential=True)
+        await self._commit(changes, True, cause)
         self._counted(rows)
 
     async def _usage_rows(self, reading: Awaitable[dict[str, bytes]]) -> dict[str, Charge]:
@@ -196,11 +219,13 @@ class Registry:
         except (StartupError, ValueError) as error:
             raise PoolError(Code.MANAGER_UNAVAILABLE, f"The stored usage cannot be read: {error}") from None
 
-    async def _commit(self, changes: list[Change], essential: bool) -> None:
+    async def _commit(self, changes: list[Change], essential: bool, cause: audit.Cause) -> None:
         entries = {
             f"{each.table.name}/{each.key}": None if each.row is None else codec.to_json(each.row) for each in changes
         }
-        await self._store.commit(entries, essential=essential)
+        audited = audit.entries_for(cause, ((each.key, each.table.get(each.key), each.row) for each in changes))
+        await self.audit.commit(entries, audited, essential=essential)
+        self.commits += 1
         for change in changes:
             change.table.set_aside.pop(change.key, None)
             if change.row is None:

@@ -12,7 +12,6 @@ import msgspec
 from yarl import URL
 
 from poold.domain import codec
-from poold.domain.access import CALLER
 from poold.domain.errors import Code, PoolError, shortage
 from poold.domain.inference import Answer, Call, Sink
 from poold.net.client.relay import relay
@@ -27,7 +26,8 @@ from poold.net.headers import (
     PRIORITY_HEADER,
 )
 from poold.util.errors import is_shortage
-from poold.wire.operations import Operation, ReplyT, RequestT
+from poold.wire.operations import PERMISSIONS, Operation, ReplyT, RequestT
+from poold.wire.roles import CALLER, POOLD
 
 IN_DOUBT = "The change may have been made."
 """Ends the message of an error that is `in_doubt`."""
@@ -97,11 +97,14 @@ class RemotePeer:
         path, fields = _split(operation, request)
         target = URL(url + self._prefix + path, encoded=True)
         as_query = operation.method == "GET"
+        headers = {} if as_query else {"Content-Type": "application/json"}
+        if (caller := CALLER.get()) is not POOLD and operation in PERMISSIONS:
+            headers[CALLER_HEADER] = quote(codec.to_json(caller))
         async with self._session.request(
             operation.method,
             target.with_query(fields) if as_query else target,
             data=None if as_query else msgspec.json.encode(fields),
-            headers=None if as_query else {"Content-Type": "application/json", CALLER_HEADER: quote(CALLER.get())},
+            headers=headers,
             timeout=aiohttp.ClientTimeout(total=operation.timeout_s, sock_connect=CONNECT_TIMEOUT_S),
             allow_redirects=False,
         ) as response:

@@ -5,33 +5,34 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, get_args
-from urllib.parse import unquote
 
 import attrs
 import msgspec
 from aiohttp import web
 
 from poold.domain import codec
-from poold.domain.access import CALLER, without_keys
+from poold.domain.access import without_keys
 from poold.domain.checks import did_you_mean, shown
-from poold.domain.errors import CLIENT_LEFT, Code, PoolError, as_pool_error, invalid
+from poold.domain.errors import CLIENT_LEFT, Code, PoolError, StartupError, as_pool_error, invalid
 from poold.domain.events import AuditSink
-from poold.net.headers import CALLER_HEADER
 from poold.net.server.reply import error_headers
 from poold.net.server.requests import discard_body, given_request_id, read_body
 from poold.net.server.route_cache import ROUTE_CACHE, Handler, HandlerFactory, RouteCache
 from poold.util.spreadsheet import csv_heading, csv_lines
-from poold.wire.operations import Operation, Peer
+from poold.wire.operations import PERMISSIONS, Operation, Peer
+from poold.wire.roles import POOLD, Permission, Principal, acting_as
 
 log = logging.getLogger(__name__)
 
-Admit = Callable[[web.BaseRequest], object]
-MoreRoutes = Callable[["Api", Admit | None], None]
-"""Adds routes that belong to no role, such as /metrics. The second argument checks who may use them."""
+Doorkeeper = Callable[[web.BaseRequest, Permission], Principal]
+"""Finds the caller, and raises `PoolError` unless that has the permission."""
+MoreRoutes = Callable[["Api"], None]
+"""Adds routes that belong to no role, such as /metrics."""
 
 MAX_ADMIN_BODY_MB = 1
 _MAX_INTERNAL_BODY_MB = 32
 _BODY_STALL_S = 30
+_PRINCIPAL = "poold.principal"
 
 
 def json_reply(value: object, status: int = 200) -> web.Response:
@@ -45,35 +46,42 @@ def error_reply(error: PoolError) -> web.Response:
 
 
 class Api:
-    """The routes of one role's listener."""
+    """The routes of one role's listener. Each states the permission that it needs."""
 
-    def __init__(self, role: str, record: AuditSink) -> None:
+    def __init__(self, role: str, record: AuditSink, admit: Doorkeeper) -> None:
         self.app = web.Application()
         self.app[ROUTE_CACHE] = RouteCache()
         self._role = role
         self._record = record
+        self._admit = admit
+        self._stated = 0
 
     def add(
-        self, method: str, path: str, handler: Handler, admit: Admit | None = None, *, routine: bool = False
+        self, method: str, path: str, handler: Handler, needs: Permission | None = None, *, routine: bool = False
     ) -> None:
-        self.app.router.add_route(method, path, self.guard(handler, admit, routine=routine))
+        if needs is None and path not in ("/", "/dashboard/{name:.+}"):
+            raise StartupError(f"{method} {path} states no permission.")
+        needs = needs or Permission.NONE
+        self.add_unguarded(method, path, self.guard(handler, needs, routine=routine))
+
+    def add_unguarded(self, method: str, path: str, handler: Handler) -> None:
+        """For inference, whose handler checks the key and answers its own errors."""
+        self.app.router.add_route(method, path, handler)
+        self._stated += 1
 
     def add_relayed(self, path: str, factory: HandlerFactory) -> None:
-        """Add a POST route for inference. Its handler answers its own errors, or is wrapped in `guard`."""
+        """Like `add_unguarded`, for a POST that is to be found quickly."""
         self.app[ROUTE_CACHE].add_post(self.app.router, path, factory)
+        self._stated += 1
 
-    def guard(self, handler: Handler, admit: Admit | None, *, routine: bool) -> Handler:
+    def guard(self, handler: Handler, needs: Permission, *, routine: bool) -> Handler:
         """The handler with the check of its caller, error replies and an audit entry."""
-        # A worker stores no change under its caller's name.
-        names_caller = not routine and self._role != "worker"
 
         async def guarded(request: web.Request) -> web.StreamResponse:
             began = time.monotonic()
             try:
-                if admit and (key := admit(request)) and names_caller and request.method != "GET":
-                    # Only daemons, which call a manager, may say for whom they call.
-                    passed_on = request.headers.get(CALLER_HEADER, "")[:200] if self._role == "manager" else ""
-                    CALLER.set(unquote(passed_on) or f"{key}, from {request.remote}")
+                if needs is not Permission.NONE:
+                    request[_PRINCIPAL] = self._admit(request, needs)
                 response = await handler(request)
             except asyncio.CancelledError:
                 # A change continues after its caller has left, so the call is still audited.
@@ -90,23 +98,24 @@ class Api:
 
         return guarded
 
-    def mount(
-        self, operations: Iterable[Operation[Any, Any]], peer: Peer, admit: Admit | None, prefix: str = ""
-    ) -> None:
+    def mount(self, operations: Iterable[Operation[Any, Any]], peer: Peer, prefix: str = "") -> None:
         for operation in operations:
+            needs = PERMISSIONS[operation] if self._role == "router" else PERMISSIONS.get(operation, Permission.CLUSTER)
             # Names may hold slashes, which are also accepted unencoded.
             path = prefix + operation.path.replace("}", ":.+}")
-            self.add(operation.method, path, _serving(operation, peer), admit, routine=operation.routine)
+            self.add(operation.method, path, serving(operation, peer), needs, routine=operation.routine)
 
     def add_health(self) -> None:
         async def health(_: web.Request) -> web.Response:
             return json_reply({"status": "ok", "role": self._role})
 
         for method in ("GET", "HEAD"):
-            self.add(method, "/health", health, routine=True)
+            self.add(method, "/health", health, Permission.NONE, routine=True)
 
     def finish(self) -> web.Application:
         routes = [(route.method, route.resource) for route in self.app.router.routes() if route.resource]
+        if len(routes) != self._stated:
+            raise StartupError(f"The {self._role} has a route that states no permission. Add routes through `Api`.")
 
         async def unknown(request: web.Request) -> web.StreamResponse:
             allowed = {method for method, resource in routes if (await resource.resolve(request))[1]}
@@ -118,7 +127,7 @@ class Api:
             response.headers["Allow"] = ", ".join(sorted(allowed))
             return response
 
-        self.add("*", r"/{path:[\s\S]*}", unknown)
+        self.add("*", r"/{path:[\s\S]*}", unknown, Permission.NONE)
         return self.app
 
     def _audit(self, request: web.Request, status: int, began: float) -> None:
@@ -135,14 +144,15 @@ class Api:
         )
 
 
-def _serving(operation: Operation[Any, Any], peer: Peer) -> Handler:
+def serving(operation: Operation[Any, Any], peer: Peer) -> Handler:
     async def serve(request: web.Request) -> web.StreamResponse:
         fields = _query(request, operation) if operation.method == "GET" else await _body(request, operation)
         read = codec.read if operation.internal else codec.read_strictly
         asked = read(fields | request.match_info, operation.request)
-        if operation.pages:
-            return await _send_in_pages(request, operation, asked, peer)
-        return json_reply(await peer.call(operation, asked), operation.status)
+        with acting_as(request.get(_PRINCIPAL, POOLD)):
+            if operation.pages:
+                return await _send_in_pages(request, operation, asked, peer)
+            return json_reply(await peer.call(operation, asked), operation.status)
 
     return serve
 

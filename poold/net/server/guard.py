@@ -5,11 +5,16 @@ import ipaddress
 import socket
 from collections.abc import Collection
 from functools import lru_cache
+from urllib.parse import unquote_to_bytes
 
 from aiohttp import web
 
+from poold.domain import codec
+from poold.domain.access import ANONYMOUS
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError
+from poold.net.headers import CALLER_HEADER
+from poold.wire.roles import POOLD, AccessRole, Permission, Principal
 
 
 def presented_key(request: web.BaseRequest) -> str:
@@ -62,23 +67,23 @@ def _is_same(key: str, secret: bytes) -> bool:
     return hmac.compare_digest(key.encode(errors="surrogateescape"), secret)
 
 
-class Guard:
-    """Admits requests that present the secret. If no secret is set, it admits all but those of foreign web pages."""
+class ClusterGate:
+    """The gate of a manager or a worker. With no token set, it admits all but foreign web pages."""
 
-    def __init__(self, secret: str | None, called: str, host: str) -> None:
-        self._secret = secret.encode() if secret else None
-        self._called = called
+    def __init__(self, token: str | None, host: str) -> None:
+        self._token = token.encode() if token else None
         self._host = host
 
-    def __call__(self, request: web.BaseRequest) -> str:
-        """Returns the name of the secret."""
-        if self._secret is None:
+    def __call__(self, request: web.BaseRequest, needs: Permission) -> Principal:
+        if self._token is None:
             refuse_foreign_pages(request, self._host)
-        elif not (_is_same(presented_key(request), self._secret) or _is_same(other_key(request), self._secret)):
-            message = f"This route needs {self._called}. Send it as 'Authorization: Bearer ...'."
+        elif not (_is_same(presented_key(request), self._token) or _is_same(other_key(request), self._token)):
+            message = "This route needs the cluster token. Send it as 'Authorization: Bearer ...'."
             raise PoolError(Code.INVALID_API_KEY, message)
-        return self._called if self._secret else "no key"
-
-
-def cluster_guard(token: str | None, host: str) -> Guard:
-    return Guard(token, "the cluster token", host)
+        if needs is Permission.CLUSTER:
+            return POOLD
+        # Whoever has the token may do anything, so it is safe to believe for whom it calls.
+        if passed_on := request.headers.get(CALLER_HEADER):
+            return codec.from_json(unquote_to_bytes(passed_on), Principal)
+        name, credential = ("cluster", "the cluster token") if self._token else (ANONYMOUS, "no key")
+        return Principal(name=name, role=AccessRole.ADMIN, credential=credential, address=request.remote)

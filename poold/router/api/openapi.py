@@ -14,6 +14,7 @@ from poold.protocols.registry import ENDPOINTS
 from poold.router.api.schemas import Json, not_null, record_schema, schema_of
 from poold.wire import operations as ops
 from poold.wire.operations import Operation
+from poold.wire.roles import Permission, roles_that_may
 
 _SECRETS = {"client": "apiKey", "admin": "adminKey", "manager": "clusterToken", "worker": "clusterToken"}
 
@@ -55,7 +56,8 @@ def describe(config: Config) -> Json:
         for operation in operations:
             prefix = "/admin" if group == "admin" else ""
             add(group, operation.method, prefix + operation.path, _operation(operation, schemas))
-    for each in (ops.OWN_USAGE, *ops.BATCH_FOR_CLIENTS):
+    for_clients: list[Operation[Any, Any]] = [ops.OWN_USAGE, ops.GET_ME, *ops.BATCH_FOR_CLIENTS]
+    for each in for_clients:
         add("client", each.method, f"/v1{each.path}", _operation(each, schemas))
     upload = {
         "type": "object",
@@ -104,6 +106,8 @@ def _operation(operation: Operation[Any, Any], schemas: dict[str, Json]) -> Json
     }
     if operation.pages:
         entry["responses"]["200"]["content"]["text/csv"] = {"schema": {"type": "string"}}
+    if (needs := ops.PERMISSIONS.get(operation)) and needs is not Permission.USE:
+        entry["description"] = f"On a router, it needs the role {roles_that_may(needs)}."
     if operation.internal:
         entry["description"] = "Daemons call this among themselves."
     if operation.method == "GET":

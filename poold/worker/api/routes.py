@@ -21,14 +21,15 @@ from poold.net.headers import (
     PRIORITY_HEADER,
     SLOT_HEADER,
 )
-from poold.net.server.api import Admit, Api, MoreRoutes
-from poold.net.server.guard import cluster_guard
+from poold.net.server.api import Api, MoreRoutes, serving
+from poold.net.server.guard import ClusterGate
 from poold.net.server.reply import OpenReplies, Reply
 from poold.net.server.requests import engine_headers, given_request_id, request_id
 from poold.net.server.route_cache import Handler
 from poold.protocols.registry import ENDPOINTS, protocol_at
 from poold.wire import operations as ops
 from poold.wire.operations import Peer
+from poold.wire.roles import Permission
 from poold.worker.api.service import WorkerService
 from poold.worker.worker import Worker
 
@@ -37,22 +38,21 @@ def worker_api(
     worker: Worker, service: Peer, traffic: OpenReplies, record: AuditSink, backend: Backend, more: MoreRoutes
 ) -> web.Application:
     config = worker.config
-    guard = cluster_guard(config.token, config.address_of(Role.WORKER)[0])
-    api = Api(Role.WORKER, record)
+    api = Api(Role.WORKER, record, ClusterGate(config.token, config.address_of(Role.WORKER)[0]))
     # Routers take a late answer to this for a frozen host, so it never waits for a restart as `service` may.
-    api.mount([ops.WORKER_HEALTH], WorkerService(worker), None)
-    api.mount([operation for operation in ops.WORKER if operation is not ops.WORKER_HEALTH], service, guard)
-    add_proxy_routes(api, worker, backend, traffic, guard)
-    more(api, guard)
+    api.add("GET", "/health", serving(ops.WORKER_HEALTH, WorkerService(worker)), Permission.NONE, routine=True)
+    api.mount([operation for operation in ops.WORKER if operation is not ops.WORKER_HEALTH], service)
+    add_proxy_routes(api, worker, backend, traffic)
+    more(api)
     return api.finish()
 
 
 def add_proxy_routes(
-    api: Api, worker: Worker, backend: Backend, traffic: OpenReplies, admit: Admit | None, *, routine: bool = False
+    api: Api, worker: Worker, backend: Backend, traffic: OpenReplies, *, routine: bool = False
 ) -> None:
     def handler_for(endpoint: Endpoint, variables: Mapping[str, str]) -> Handler:
         handler = partial(_proxy, worker, backend, traffic, endpoint, variables["alias"])
-        return api.guard(handler, admit, routine=routine)
+        return api.guard(handler, Permission.CLUSTER, routine=routine)
 
     for endpoint in (*ENDPOINTS, UPSTREAM):
         api.add_relayed("/proxy/{alias}" + endpoint.path, partial(handler_for, endpoint))

@@ -18,7 +18,7 @@ def middlewares():
 
 @pytest.fixture
 async def served(middlewares):
-    api, resolved = Api("worker", lambda entry: None), []
+    api, resolved = Api("worker", lambda entry: None, None), []
     api.app.middlewares.extend(middlewares)
 
     def handler_for(variables):

@@ -1,0 +1,1 @@
+"""Who is calling, and what they may see and do. The roles themselves are values, in `wire/roles.py`."""

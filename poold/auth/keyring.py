@@ -1,0 +1,137 @@
+"""Finds out who has sent a request to a router."""
+
+import base64
+import time
+from contextlib import suppress
+from typing import Protocol
+
+from aiohttp import web
+
+from poold.auth.networks import NetworkKeys, Proxies
+from poold.config.schema import Config, Role
+from poold.domain.access import ADMIN, ANONYMOUS, FROM_CONFIG, KEY_PREFIX, KeySpec, KeyView, hash_key, id_of_secret
+from poold.domain.errors import Code, PoolError
+from poold.net.server.guard import other_key, presented_key, refuse_foreign_pages
+from poold.wire.batches import Caller
+from poold.wire.roles import AccessRole, Permission, Principal
+from poold.wire.routes import Policy
+
+_HOW = "as 'Authorization: Bearer ...'"
+_NEED_A_ROLE = "This route needs the admin key, or a key with a role that allows it."
+
+
+class PolicySource(Protocol):
+    policy: Policy
+
+    def check_known(self) -> None: ...
+
+
+class Keyring:
+    """Keys are looked up by their hash, so the lookup's timing reveals nothing about a key."""
+
+    def __init__(self, config: Config, table: PolicySource) -> None:
+        self._table = table
+        self._anonymous = KeySpec(name=ANONYMOUS)
+        self._networks = table.policy, NetworkKeys(table.policy.keys.values())
+        self.reconfigure(config)
+
+    def reconfigure(self, config: Config) -> None:
+        self._config = config
+        self.proxies = Proxies(config.router.trusted_proxies)
+        self._fixed = {
+            hash_key(secret): KeyView(name=f"{FROM_CONFIG}:{id_of_secret(secret)[:8]}", id=id_of_secret(secret))
+            for secret in config.router.api_keys
+        }
+        if secret := config.router.admin_key:
+            self._fixed[hash_key(secret)] = KeyView(name=ADMIN, id=id_of_secret(secret), role=AccessRole.ADMIN)
+
+    def identify(self, request: web.BaseRequest) -> KeySpec:
+        """The key that a request to a model counts as."""
+        secret = presented_key(request)
+        if key := self._find(secret):
+            return key
+        secrets = [each for each in (secret, other_key(request), _basic_password(request)) if each]
+        if key := next(filter(None, map(self._find, secrets)), None):
+            return key
+        self._table.check_known()
+        # Clients must send some key, so unknown text counts as none. A key that has been revoked does not.
+        if not any(each.startswith(KEY_PREFIX) or hash_key(each) in self._table.policy.retired for each in secrets):
+            if not self._asks_clients_for_keys:
+                refuse_foreign_pages(request, self._host, self._config.router.cors_origins)
+                return self._anonymous
+            if key := self._network_keys().key_for(request, self.proxies, self._config):
+                return _unexpired(key)
+        message = "This API key is not known." if secrets else "An API key is needed."
+        raise PoolError(Code.INVALID_API_KEY, f"{message} Send a valid one {_HOW}.")
+
+    def caller(self, request: web.BaseRequest) -> Caller:
+        return Caller.of(self.identify(request))
+
+    def admit(self, request: web.BaseRequest, needs: Permission) -> Principal:
+        """The gate of a router's listener."""
+        if needs is Permission.USE:
+            return self._principal(self.identify(request), request)
+        # A browser may send a Basic password by itself, and any page in it has its address. So neither counts here.
+        key = self._find(presented_key(request)) or self._find(other_key(request))
+        if key is None or key.role == AccessRole.CLIENT:
+            return self._without_a_role(request, needs, key)
+        (caller := self._principal(key, request)).require(needs)
+        return caller
+
+    def _without_a_role(self, request: web.BaseRequest, needs: Permission, key: KeySpec | None) -> Principal:
+        router = self._config.router
+        if needs is Permission.READ_METRICS:
+            if router.open_metrics or not (router.admin_key or self._asks_clients_for_keys):
+                return self._principal(self._anonymous, request)
+            problem = "The metrics need a viewer's key, unless open_metrics is set under [router]."
+        elif router.admin_key:
+            problem = f"{key.name!r} has the role client. {_NEED_A_ROLE}" if key else _NEED_A_ROLE
+        else:
+            refuse_foreign_pages(request, self._host)
+            return Principal(name=ANONYMOUS, role=AccessRole.ADMIN, credential="no key", address=request.remote)
+        raise PoolError(Code.INVALID_API_KEY, f"{problem} Send it {_HOW}.")
+
+    def _principal(self, key: KeySpec, request: web.BaseRequest) -> Principal:
+        return Principal(
+            name=key.name,
+            role=AccessRole(key.role),
+            team=key.team,
+            id=key.id,
+            credential="the admin key" if key.name == ADMIN else f"the key {key.name}",
+            address=self.proxies.client_of(request),
+        )
+
+    def _find(self, secret: str) -> KeySpec | None:
+        digest, policy = hash_key(secret), self._table.policy
+        key = self._fixed.get(digest) or policy.keys.get(digest)
+        if key is None and (old := policy.retired.get(digest)) and old.until > time.time():
+            key = policy.keys_by_id.get(old.key_id)
+        return key and _unexpired(key)
+
+    def _network_keys(self) -> NetworkKeys:
+        if self._networks[0] is not (policy := self._table.policy):
+            self._networks = policy, NetworkKeys(policy.keys.values())
+        return self._networks[1]
+
+    @property
+    def _asks_clients_for_keys(self) -> bool:
+        return bool(self._config.router.api_keys or self._config.keys or self._table.policy.keys)
+
+    @property
+    def _host(self) -> str:
+        return self._config.address_of(Role.ROUTER)[0]
+
+
+def _unexpired(key: KeySpec) -> KeySpec:
+    if key.expires_at is not None and key.expires_at <= time.time():
+        raise PoolError(Code.INVALID_API_KEY, "This API key has expired. Ask for a new one.")
+    return key
+
+
+def _basic_password(request: web.BaseRequest) -> str:
+    """For clients that take only a URL, as in http://any:KEY@host."""
+    scheme, _, encoded = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() == "basic":
+        with suppress(ValueError):
+            return base64.b64decode(encoded).decode().partition(":")[2]
+    return ""

@@ -1,0 +1,59 @@
+"""Hides a model's command line from all but admins, since poold cannot tell which of its words are secrets."""
+
+import re
+from functools import lru_cache
+from typing import TypeVar
+
+from attrs import evolve
+
+from poold.domain.models.parts import ServerCall
+from poold.domain.models.spec import HIDDEN, Spec
+
+SpecT = TypeVar("SpecT", bound=Spec)
+
+_FLAG = re.compile(r"--[a-z][a-z0-9_.-]*|-[a-zA-Z]{1,3}")
+# A word may be a script, JSON or a URL, of which a program quotes only a part.
+_PART = re.compile(r"""[^\s"'`=,:;&?@()\[\]{}<>\\]{4,}""")
+_LONG = 8
+
+
+def without_arguments(spec: SpecT) -> SpecT:
+    """Only the names of the flags are left. The result is for showing, so it is not checked as a spec again."""
+    shown = evolve(spec)
+    for name in ("args", "command", "stop_command"):
+        object.__setattr__(shown, name, tuple(map(_flag_alone, getattr(spec, name))))
+    for name in ("sleep_call", "wake_call"):
+        if call := getattr(spec, name):
+            object.__setattr__(shown, name, evolve(call, path=_path_alone(call.path), body=None))
+    object.__setattr__(shown, "health_path", _path_alone(spec.health_path))
+    return shown
+
+
+def hide_arguments(spec: Spec, text: str) -> str:
+    """For text that may quote the model's engine."""
+    calls: list[ServerCall] = list(filter(None, (spec.sleep_call, spec.wake_call)))
+    queries = (path.partition("?")[2] for path in (spec.health_path, *(call.path for call in calls)))
+    words = (*spec.args, *spec.command, *spec.stop_command, *queries, *(str(call.body or "") for call in calls))
+    pattern = _pattern_for((*words, *spec.secrets().values()), (*spec.names, spec.source))
+    return pattern.sub(HIDDEN, text) if pattern else text
+
+
+def _flag_alone(word: str) -> str:
+    flag, equals, _ = word.partition("=")
+    return flag + (equals and f"={HIDDEN}") if _FLAG.fullmatch(flag) else HIDDEN
+
+
+def _path_alone(target: str) -> str:
+    path, mark, _ = target.partition("?")
+    return path + (mark and f"?{HIDDEN}")
+
+
+@lru_cache(maxsize=1024)
+def _pattern_for(words: tuple[str, ...], public: tuple[str, ...]) -> re.Pattern[str] | None:
+    parts = {part for word in words for part in _PART.findall(word) if not _FLAG.fullmatch(part)} - set(public)
+    # A short part may well be a piece of an ordinary word.
+    choices = (
+        re.escape(part) if len(part) >= _LONG else rf"(?<!\w){re.escape(part)}(?!\w)"
+        for part in sorted(parts, key=len, reverse=True)
+    )
+    return re.compile("|".join(choices)) if parts else None

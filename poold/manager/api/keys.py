@@ -1,0 +1,173 @@
+"""The operations on API keys. A lead reaches only those of their own team."""
+
+import secrets
+import time
+from collections.abc import Iterable
+from itertools import islice
+
+from attrs import asdict, evolve, fields_dict
+
+from poold.domain import codec
+from poold.domain.access import (
+    KEY_PREFIX,
+    KeyReply,
+    KeyRequest,
+    KeySpec,
+    KeyView,
+    NewKey,
+    hash_key,
+    without_keys,
+)
+from poold.domain.errors import Code, PoolError, invalid, no_such
+from poold.domain.quotas import KEY
+from poold.manager.api.doubts import Doubts
+from poold.manager.api.spending import Spending
+from poold.manager.cluster.controller import Controller
+from poold.manager.state.definitions import check_not_from_a_file
+from poold.manager.state.keys import KeyClaims, adding, closing, new_key, retiring
+from poold.manager.state.records import ROUTERS
+from poold.manager.state.registry import Change, Registry
+from poold.wire import messages as m
+from poold.wire.roles import CALLER
+from poold.wire.spending import KeyChange, KeyRotation
+
+_MOST_WARNINGS = 20
+_YEAR_10000_S = 253_402_300_800
+# These reach beyond a team's own allowance.
+_ONLY_BY_ADMINS = ("role", "priority", "networks", "secret", "sha256", "spent")
+
+
+class Keys:
+    def __init__(self, registry: Registry, controller: Controller, spending: Spending) -> None:
+        self._registry = registry
+        self._table = registry.keys
+        self._controller = controller
+        self._spending = spending
+
+    async def create(self, request: KeyRequest) -> NewKey:
+        if not CALLER.get().is_admin:
+            request = evolve(request, team=request.team or CALLER.get().team)
+        _check_may_manage(request)
+        secret = None if request.sha256 else request.secret or _new_secret()
+        digest = hash_key(secret) if secret else request.sha256 or ""
+
+        def plan() -> Iterable[Change]:
+            if held := self._table.get(digest):
+                raise PoolError(Code.ALIAS_EXISTS, f"The key {held.name!r} already has this secret.")
+            self._table.check_room()
+            key = new_key(self._registry, digest, request, {each.id for each in self._table.values()}, time.time())
+            self._check(key)
+            key = evolve(key, hint=_hint_of(secret), is_imported=bool(request.secret or request.sha256))
+            return adding(self._registry, digest, key, request)
+
+        await self._registry.edit(plan)
+        return NewKey(**asdict(self._reply(request.name), recurse=False), key=secret)
+
+    async def change(self, request: KeyChange) -> KeyReply:
+        changes = request.changes
+        if changes.get("name", request.name) != request.name:
+            raise invalid("name cannot change, since usage is counted under it. Make a new key.", "name")
+
+        def plan() -> Iterable[Change]:
+            held = self._table[digest := self._digest_to_edit(request.name)]
+            known = codec.write(KeySpec(**held.settings()))
+            fields = {
+                name: value for name, value in (known | changes).items() if value is not None or name not in known
+            }
+            key = evolve(held, **codec.read_strictly(fields, KeySpec).settings())
+            _check_may_manage(key)
+            self._check(key)
+            yield self._table.change(digest, key)
+
+        await self._registry.edit(plan)
+        return self._reply(request.name)
+
+    async def rotate(self, request: KeyRotation) -> NewKey:
+        secret, now, retired = _new_secret(), time.time(), self._registry.retired
+
+        def plan() -> Iterable[Change]:
+            held = self._table[digest := self._digest_to_edit(request.name)]
+            # At most two secrets work at a time, so that a rotation without overlap shuts out whoever had any.
+            for at, old in retired.items():
+                if old.key_id == held.id or old.until < now:
+                    yield retired.change(at, evolve(old, until=0) if old.is_imported else None)
+            yield from retiring(self._registry, digest, request.overlap_s and now + request.overlap_s)
+            key = evolve(held, hint=_hint_of(secret), is_imported=False, rotated_at=now)
+            yield self._table.change(hash_key(secret), key)
+
+        await self._registry.edit(plan, essential=True)
+        return NewKey(**asdict(self._reply(request.name), recurse=False), key=secret)
+
+    async def list_keys(self, _: m.Nothing) -> m.KeyList:
+        keys, doubts = sorted(self._visible().values(), key=lambda key: key.name), self._doubts()
+        spending = (self._spending.state((KEY, key.id)) for key in keys)
+        warnings = islice((each for key in keys for each in doubts.about_key_models(key)), _MOST_WARNINGS)
+        described = (evolve(key, sources=self._registry.describe(key.sources)) if key.sources else key for key in keys)
+        return m.KeyList(tuple(described), tuple(filter(None, spending)), tuple(warnings))
+
+    async def delete(self, request: m.ByName) -> m.Done:
+        def plan() -> Iterable[Change]:
+            yield from retiring(self._registry, self._digest_to_edit(request.name))
+            if len(self._table) == 1:
+                yield closing(self._registry)
+
+        await self._registry.edit(plan, essential=True)
+        note = "" if self._table else " It was the last key. Clients still need one, until you run `poold keys open`."
+        return m.Done(message=f"{request.name} is revoked.{note}")
+
+    async def open_access(self, _: m.Nothing) -> m.Done:
+        def plan() -> Iterable[Change]:
+            if count := len(self._table):
+                raise invalid(f"The pool has {count} key(s), so clients need one. Revoke them first.")
+            yield self._registry.access.change(ROUTERS, None)
+
+        await self._registry.edit(plan)
+        return m.Done(message="Routers without api_keys now serve clients that have no key.")
+
+    def _check(self, key: KeyView) -> None:
+        if (key.expires_at or 0) > _YEAR_10000_S:
+            raise invalid("expires_at must be in seconds, and not in milliseconds.", "expires_at")
+        KeyClaims(self._table.values(), self._registry.teams).add(key)
+
+    def _visible(self) -> dict[str, KeyView]:
+        caller = CALLER.get()
+        return {digest: key for digest, key in self._table.items() if caller.sees(key.team)}
+
+    def _digest_of(self, name: str) -> str:
+        digests = {key.name: digest for digest, key in self._visible().items()}
+        if name not in digests:
+            raise no_such("key named", without_keys(name), digests)
+        return digests[name]
+
+    def _digest_to_edit(self, name: str) -> str:
+        key = self._table[digest := self._digest_of(name)]
+        _check_may_manage(key)
+        check_not_from_a_file(self._registry, name, key.sources)
+        return digest
+
+    def _reply(self, name: str) -> KeyReply:
+        key = self._table[self._digest_of(name)]
+        return KeyReply(**asdict(key, recurse=False), warnings=tuple(self._doubts().about_key(key)))
+
+    def _doubts(self) -> Doubts:
+        return Doubts(self._registry, self._controller)
+
+
+def _check_may_manage(key: KeySpec) -> None:
+    caller, fields = CALLER.get(), fields_dict(type(key))
+    if caller.is_admin:
+        return
+    if key.team is None or key.team != caller.team:
+        raise caller.refusal("manage keys outside its own team")
+    for name in _ONLY_BY_ADMINS:
+        if name in fields and getattr(key, name) != fields[name].default:
+            raise caller.refusal(f"manage a key that sets {name}")
+
+
+def _new_secret() -> str:
+    return KEY_PREFIX + secrets.token_urlsafe(32)
+
+
+def _hint_of(secret: str | None) -> str:
+    """The end of a short secret would give away too much of it."""
+    return secret[-4:] if secret and len(secret) >= 20 else ""

@@ -1,0 +1,53 @@
+"""What every admin operation passes: the check of its caller, the audit, and the hiding of secrets."""
+
+from collections.abc import Awaitable, Callable, Sequence
+
+from poold.auth.censor import Censor
+from poold.domain import codec
+from poold.domain.errors import PoolError
+from poold.manager.state.audit import Cause
+from poold.manager.state.registry import Registry
+from poold.wire import operations as ops
+from poold.wire.fleet import SpecVersion
+from poold.wire.operations import Operation, ReplyT, RequestT
+from poold.wire.roles import CALLER
+
+# These change no stored row, from which the audit would learn of them.
+_UNSTORED = {
+    ops.SLEEP_MODEL: ("model", "alias"),
+    ops.WAKE_MODEL: ("model", "alias"),
+    ops.CLEAR_WORKER: ("worker", "worker_id"),
+    ops.PULL_WEIGHTS: ("weights", "source"),
+    ops.REMOVE_WEIGHTS: ("weights", "source"),
+    ops.PRUNE_WEIGHTS: ("weights", "worker_id"),
+}
+
+
+class Oversight:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._censor = Censor(self._history_of)
+
+    async def run(
+        self,
+        operation: Operation[RequestT, ReplyT],
+        request: RequestT,
+        serve: Callable[[Operation[RequestT, ReplyT], RequestT], Awaitable[ReplyT]],
+    ) -> ReplyT:
+        caller, model = CALLER.get(), getattr(request, "alias", None) or getattr(request, "model_id", None)
+        caller.require(ops.PERMISSIONS[operation])
+        verb = operation.path.rpartition("/")[2] if operation.method == "POST" else None
+        with self._registry.audit.caused_by(Cause(caller.name, str(caller), verb)):
+            try:
+                reply = await serve(operation, request)
+            except PoolError as error:
+                if not caller.is_admin:
+                    raise PoolError(error.code, self._censor.text(error.message, model), param=error.param) from None
+                raise
+            if operation in _UNSTORED:
+                (kind, subject), fields = _UNSTORED[operation], codec.write_briefly(request)
+                await self._registry.note(f"{kind}.{verb}", fields.pop(subject, "all"), fields or None)
+        return reply if caller.is_admin else await self._censor.reply(reply, model)
+
+    def _history_of(self, alias: str) -> Sequence[SpecVersion]:
+        return record.history if (record := self._registry.models.get(alias)) else ()
