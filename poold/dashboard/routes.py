@@ -12,6 +12,7 @@ from attrs import frozen
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError
 from poold.net.server.api import Api
+from poold.wire.roles import Permission
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
@@ -49,10 +50,10 @@ def add_dashboard(api: Api) -> None:
             return web.Response(status=304, headers=headers)
         return web.Response(body=file.body, content_type=file.content_type, charset="utf-8", headers=headers)
 
-    api.add("GET", "/", serve, routine=True)
+    api.add("GET", "/", serve, Permission.NONE, routine=True)
     # The ollama program begins with this.
-    api.add("HEAD", "/", serve, routine=True)
-    api.add("GET", "/dashboard/{name:.+}", serve, routine=True)
+    api.add("HEAD", "/", serve, Permission.NONE, routine=True)
+    api.add("GET", "/dashboard/{name:.+}", serve, Permission.NONE, routine=True)
 
 
 def _read_files(folder: Traversable, prefix: str = "") -> dict[str, _File]:

@@ -56,12 +56,7 @@ class Api:
         self._admit = admit
         self._stated = 0
 
-    def add(
-        self, method: str, path: str, handler: Handler, needs: Permission | None = None, *, routine: bool = False
-    ) -> None:
-        if needs is None and path not in ("/", "/dashboard/{name:.+}"):
-            raise StartupError(f"{method} {path} states no permission.")
-        needs = needs or Permission.NONE
+    def add(self, method: str, path: str, handler: Handler, needs: Permission, *, routine: bool = False) -> None:
         self.add_unguarded(method, path, self.guard(handler, needs, routine=routine))
 
     def add_unguarded(self, method: str, path: str, handler: Handler) -> None:

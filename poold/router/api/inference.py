@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 from aiohttp import web
 
+from poold.auth.keyring import Keyring
 from poold.config.schema import RouterConfig
 from poold.domain.access import KeySpec
 from poold.domain.endpoints import UPSTREAM, Endpoint
@@ -20,7 +21,6 @@ from poold.net.server.route_cache import Handler
 from poold.protocols.base import Fields
 from poold.protocols.registry import protocol_at
 from poold.router.admission.body import Body, FormBody, JsonBody
-from poold.router.admission.keys import Keyring
 from poold.router.api.cors import cors_headers
 from poold.router.api.keep_alives import KeepAlives
 from poold.router.api.upstream import resolve_upstream
@@ -150,7 +150,9 @@ class InferenceRoutes:
                 body = await JsonBody.read(data, endpoint)
         except BaseException as failure:
             outcome = Outcome(error=as_pool_error(failure, identifier) if isinstance(failure, Exception) else None)
-            head = RequestHead(id=identifier, endpoint=endpoint, key=key, client=request.remote, began=began)
+            head = RequestHead(
+                id=identifier, endpoint=endpoint, key=key, client=self._keyring.proxies.client_of(request), began=began
+            )
             self._accounting.audit(head, outcome)
             if outcome.error is None:
                 raise
@@ -160,7 +162,7 @@ class InferenceRoutes:
             id=identifier,
             endpoint=endpoint,
             key=key,
-            client=request.remote,
+            client=self._keyring.proxies.client_of(request),
             began=began,
             body=body,
             headers=engine_headers(request, endpoint, identifier),

@@ -26,6 +26,7 @@ from poold.router.api.inference import HttpReplyWriter, InferenceRoutes, Transla
 from poold.router.dispatch.request import Outcome
 from poold.router.stages.authorize import authorize, names_for
 from poold.router.table import RouteTable
+from poold.wire.roles import Permission
 from poold.wire.routes import Readiness
 
 _JSON = b"application/json; charset=utf-8"
@@ -58,9 +59,9 @@ class OllamaRoutes:
 
     def add_to(self, api: Api, preflight: Handler) -> None:
         for path in (*REPLIES, "/api/version", "/api/tags", "/api/ps", "/api/show", "/api/pull"):
-            api.add("OPTIONS", path, preflight, routine=True)
+            api.add("OPTIONS", path, preflight, Permission.NONE, routine=True)
         for path, kind in REPLIES.items():
-            api.app.router.add_post(path, partial(self._infer, kind))
+            api.add_unguarded("POST", path, partial(self._infer, kind))
         others: list[tuple[str, str, Handler]] = [
             ("GET", "/api/version", _version),
             ("HEAD", "/api/version", _version),
@@ -72,7 +73,8 @@ class OllamaRoutes:
             *((method, path, partial(_refuse, advice)) for (method, path), advice in _CHANGES.items()),
         ]
         for method, path, handler in others:
-            api.add(method, path, partial(_with_plain_errors, handler))
+            # These check the key themselves, so that a refusal has Ollama's shape.
+            api.add(method, path, partial(_with_plain_errors, handler), Permission.NONE)
 
     async def _infer(self, kind: type[OllamaReply], request: web.Request) -> web.StreamResponse:
         writer = _TranslatingWriter(request, reply := kind(), self._replies)

@@ -1,3 +1,0 @@
-from poold.auth.keyring import Keyring
-
-__all__ = ["Keyring"]
