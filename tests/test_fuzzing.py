@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from yarl import URL
 
 from poold.batch.lines import index_lines, parse_line
-from poold.cli.llama_swap.config import LlamaSwapImport
+from poold.cli.importers.llama_swap.config import import_llama_swap
 from poold.config.loading import config_from
 from poold.domain.access import KeySpec
 from poold.domain.errors import PoolError
@@ -146,11 +146,11 @@ llama_swap_configs = st.fixed_dictionaries(
 def test_an_import_is_refused_or_gives_a_config_that_loads(folder, source):
     (file := folder / "config.yaml").write_text(yaml.safe_dump(source))
     try:
-        (imported := LlamaSwapImport(file, {"A": "1"})).run()
+        imported = import_llama_swap(file, {"A": "1"})
     except PoolError as error:
         assert error.status == 400
         return
-    config = config_from(tomllib.loads(tomli_w.dumps(imported.tables)), folder / "poold.toml", {})
+    config = config_from(tomllib.loads(tomli_w.dumps(imported.config)), folder / "poold.toml", {})
     assert config.models.keys() == imported.tables["models"].keys()
     assert len(config.models) >= len(source["models"]) or imported.notes
 

@@ -12,7 +12,7 @@ import pytest
 from poold.cli import main
 from poold.cli.exits import Exit
 from poold.cli.fields import fields_from
-from poold.cli.llama_swap.config import LlamaSwapImport
+from poold.cli.importers.llama_swap.config import import_llama_swap
 from poold.config import changes
 from poold.config.loading import config_from
 from poold.config.schema import Settings
@@ -231,7 +231,4 @@ def test_the_llama_swap_guide_shows_what_the_import_writes(tmp_path):
     [original], [shown] = blocks(guide, "yaml"), blocks(guide, "toml")
     (file := tmp_path / "config.yaml").write_text(original)
 
-    imported = LlamaSwapImport(file, {})
-    imported.run()
-
-    assert imported.tables["models"] == tomllib.loads(shown)["models"]
+    assert import_llama_swap(file, {}).config["models"] == tomllib.loads(shown)["models"]

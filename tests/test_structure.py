@@ -62,7 +62,7 @@ def test_only_engines_know_their_names_and_flags():
     assert [path for path, node in flags if getattr(node, "value", None) in long_flags] == []
     # "command" is also a field's name, and an import writes specs as a user would.
     named = [path for path, node in names if getattr(node, "value", None) in tuple(ENGINES.keys() - {"command"})]
-    assert [path for path in named if "llama_swap" not in path.parts] == []
+    assert [path for path in named if "importers" not in path.parts] == []
 
 
 def test_only_an_instance_changes_its_record():

@@ -34,6 +34,8 @@ class NativeCommand:
     """The keys of a runtime that has the same program."""
     dropped: tuple[str, ...] = ()
     """The flags whose effect is lost."""
+    unsized: tuple[str, ...] = ()
+    """The flags with which the server takes less of a GPU than poold works out."""
 
 
 def is_set(spec: Spec, name: str) -> bool:

@@ -8,6 +8,8 @@ from pathlib import PurePosixPath
 from poold.weights.folder import FilesError
 from poold.weights.gguf import PART
 
+USUAL = "latest"
+"""In place of a quantisation: the one that llama-server takes where none is named."""
 _LABEL = re.compile(
     r"(?<![a-z0-9])(?:ud-)?(?:[it]?q\d(?:_[a-z0-9]+)*|(?:bf|fp|f)(?:16|32)|mxfp4(?:_moe)?)(?![a-z0-9])", re.I
 )
@@ -56,7 +58,8 @@ def _named(stems: Collection[str], wanted: str) -> list[str]:
 
 
 def _matching(stems: Collection[str], wanted: str) -> list[str]:
-    label = wanted.upper()
+    if (label := wanted.upper()) == USUAL.upper():
+        return [*_matching(stems, "Q4_K_M"), *_matching(stems, "Q8_0"), *stems][:1]
     return (
         _named(stems, wanted)
         or [stem for stem in stems if _label(stem) == label]

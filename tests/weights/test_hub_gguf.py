@@ -95,6 +95,14 @@ def test_a_draft_head_is_never_taken_for_the_model(head):
         model_files(["tiny-Q4_0.gguf", f"{head}.gguf"], "Q8_0")
 
 
+@pytest.mark.parametrize(
+    "labels", [["Q4_K_M", "Q8_0", "F16"], ["Q8_0", "F16", "Q2_K"], ["MXFP4"], ["BF16", "Q5_K_M"], ["UD-Q4_K_M", "F16"]]
+)
+def test_latest_is_the_quantisation_that_llama_server_takes(labels):
+    names = ["mmproj-Q8_0.gguf", *(f"m-{each}.gguf" for each in labels)]
+    assert model_files(names, "latest") == [names[1]]
+
+
 def test_a_model_that_includes_its_head_is_a_model():
     assert model_files(["tiny-MTP-Q8_0.gguf", "mtp-tiny-Q8_0.gguf"], "Q8_0") == ["tiny-MTP-Q8_0.gguf"]
     assert model_files(["tiny-MTP-Q8_0.gguf", "tiny-Q8_0.gguf"], "tiny-MTP-Q8_0") == ["tiny-MTP-Q8_0.gguf"]

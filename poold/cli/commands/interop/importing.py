@@ -6,12 +6,11 @@ from pathlib import Path
 import click
 
 from poold.cli.command import on_this_host
-from poold.cli.llama_swap.config import LlamaSwapImport
+from poold.cli.importers.draft import ConfigDraft
+from poold.cli.importers.llama_swap.config import import_llama_swap
 from poold.cli.output.screen import Screen
 
-_HEADING = (
-    "# Made by `poold import llama-swap`. It holds any keys that the original had or took from the environment.\n"
-)
+_ABOUT_KEYS = "# It holds any keys that the original had or took from the environment.\n"
 _ABOUT_COMMANDS = (
     "# A command takes a whole GPU. To share one, replace its gpu_memory_utilization by its real memory_gib.\n"
 )
@@ -31,13 +30,15 @@ async def llama_swap(config_path: str | None, screen: Screen, file: Path) -> Non
     \b
       poold import llama-swap config.yaml > poold.toml
     """
-    imported = LlamaSwapImport(file, os.environ)
-    imported.run()
-    tables = {name: table for name, table in imported.tables.items() if table}
+    draft = import_llama_swap(file, os.environ)
+    has_commands = any("command" in model for model in draft.tables["models"].values())
+    _print(screen, "llama-swap", draft, _ABOUT_KEYS + _ABOUT_COMMANDS * has_commands)
+
+
+def _print(screen: Screen, program: str, draft: ConfigDraft, comments: str = "") -> None:
     if screen.as_json:
-        screen.result({"config": tables, "notes": imported.notes})
+        screen.result({"config": draft.config, "notes": draft.notes})
         return
-    has_commands = any("command" in model for model in imported.tables["models"].values())
-    screen.toml(_HEADING + _ABOUT_COMMANDS * has_commands, tables)
-    for note in dict.fromkeys(imported.notes):
+    screen.toml(f"# Made by `poold import {program}`.\n{comments}", draft.config)
+    for note in draft.notes:
         screen.note(note)
