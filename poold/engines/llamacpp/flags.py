@@ -7,6 +7,7 @@ from typing import Any
 
 from poold.engines.flags import LISTENING_ADVICE, count_of, flags_in, number_in, take_flags, value_of
 from poold.engines.rules import NativeCommand
+from poold.weights.quantisations import USUAL
 
 _ADVICE = {
     "--model -m --model-url -mu --hf-repo -hf -hfr --hf-file -hff --docker-repo -dr": "set model_path or model_name",
@@ -128,6 +129,7 @@ _AS_FIELDS = {
     }.items()
     for flag in spellings.split()
 }
+_KEEP_IN_RAM = ("--cpu-moe", "-cmoe", "--n-cpu-moe", "-ncmoe", "--override-tensor", "-ot", "--no-kv-offload", "-nkvo")
 
 
 def native_command(argv: Sequence[str]) -> NativeCommand | None:
@@ -137,9 +139,8 @@ def native_command(argv: Sequence[str]) -> NativeCommand | None:
     given = {name: " ".join(values) for name, values in taken.items()}
     fields: dict[str, Any] = {"args": args}
     if repository := given.get("model_name"):
-        # llama-server takes Q4_K_M where no quantisation is named.
         repository, _, quantisation = repository.partition(":")
-        fields["model_name"] = f"{repository}:{Path(given.get('file', '')).name or quantisation or 'Q4_K_M'}"
+        fields["model_name"] = f"{repository}:{Path(given.get('file', '')).name or quantisation or USUAL}"
     elif "model_path" in given:
         fields["model_path"] = given["model_path"]
     if context := number_in(given.get("context", "0")):
@@ -147,4 +148,5 @@ def native_command(argv: Sequence[str]) -> NativeCommand | None:
     if isinstance(layers := number_in(given.get("layers", "all")), int) and layers < ALL_LAYERS:
         fields["gpu_layers"] = layers
     runtime = {} if argv[0] == "llama-server" else {"command": [argv[0]]}
-    return NativeCommand(fields, runtime, ("--api-key",) * ("--api-key" in taken))
+    unsized = tuple(flag for flag, _ in flags_in(args) if flag in _KEEP_IN_RAM)
+    return NativeCommand(fields, runtime, ("--api-key",) * ("--api-key" in taken), unsized)

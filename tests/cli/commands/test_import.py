@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 import sys
 import tomllib
 
@@ -81,7 +82,7 @@ async def test_each_feature_is_carried_over_or_named(tmp_path):
         "min_replicas": 0,
         "sleep": {"unload_after_s": 600},
     }
-    assert (models["from-hub"]["model_name"], models["uneven"]["engine"]) == ("org/model-GGUF:Q4_K_M", "command")
+    assert (models["from-hub"]["model_name"], models["uneven"]["engine"]) == ("org/model-GGUF:latest", "command")
     assert (models["images"]["health_path"], models["images"]["min_replicas"]) == ("", 1)
     assert " ".join(models["boxed"]["command"]).endswith("--name boxed -p {port}:8080 org/image --port 8080")
     assert models["cloud/qwen"] == {
@@ -122,6 +123,55 @@ models:
     assert [words for words in named if words not in notes] == []
 
 
+FIXED = "http://localhost:22401"
+SERVER = "llama-server --port ${PORT} -m /m.gguf"
+CASES = {
+    "shell": (
+        {"cmd": 'bash -c "run --seed 22401 --port 22401 --quiet"', "proxy": FIXED, "cmdStop": "curl h:22401/quit"},
+        {
+            "command": ["bash", "-c", "run --seed 22401 --port {port} --quiet"],
+            "stop_command": ["curl", "h:{port}/quit"],
+        },
+        "",
+    ),
+    "variable": ({"cmd": "sh -c 'PORT=22401; run'", "proxy": FIXED}, {"command": ["sh", "-c", "PORT={port}; run"]}, ""),
+    "boxed": (
+        {"cmd": "sh -c 'docker run -p 22401:22401 i --port 22401'", "proxy": FIXED},
+        {"command": ["sh", "-c", "docker run -p {port}:22401 i --port 22401"]},
+        "",
+    ),
+    "host": ({"cmd": "run ${PORT}", "proxy": "http://127.0.0.2:${PORT}"}, {"engine": "command"}, "127.0.0.2"),
+    "fixed-host": ({"cmd": "run 81", "proxy": "http://[::1]:81"}, {"command": ["run", "{port}"]}, "[::1]"),
+    "moe": ({"cmd": f"{SERVER} --cpu-moe"}, {"args": ["--cpu-moe"]}, "Set memory_gib"),
+    "tensors": ({"cmd": SERVER + r" -ot '\.ffn_.*=CPU'"}, {"args": ["-ot", r"\.ffn_.*=CPU"]}, "Set memory_gib"),
+    "nice": ({"cmd": f"nice -n 5 env CUDA_VISIBLE_DEVICES=1 {SERVER}"}, {"engine": "llamacpp", "gpu_id": "1"}, ""),
+    "nice-vllm": ({"cmd": "nice vllm serve org/m --port ${PORT}"}, {"engine": "command"}, "started through 'nice'"),
+    "windows": ({"cmd": r"run ${PORT} C:\m\a.bin"}, {"command": ["run", "{port}", r"C:\m\a.bin"]}, "Windows"),
+    "escaped": ({"cmd": r"run ${PORT} a\.b"}, {"command": ["run", "{port}", "a.b"]}, "backslash"),
+    "quoted": ({"cmd": r"""run ${PORT} "\$A \d" 'a \ b'"""}, {"command": ["run", "{port}", r"$A \d", r"a \ b"]}, ""),
+    "numbers": ({"cmd": SERVER, "ttl": "30", "concurrencyLimit": "2"}, {"sleep": {"unload_after_s": 30}}, ""),
+    "sees": (
+        {"cmd": "run ${PORT}", "capabilities": {"in": ["text", "image"], "out": ["text"], "tools": True}},
+        {"capabilities": ["chat", "tools", "vision"]},
+        "",
+    ),
+    "speaks": (
+        {"cmd": "run ${PORT}", "capabilities": {"in": ["text"], "out": ["audio"], "context": 9}},
+        {"capabilities": ["speech"]},
+        "capabilities.context",
+    ),
+}
+
+
+async def test_commands_as_people_write_them_are_carried_over_or_get_a_true_note(tmp_path):
+    config, notes = await imported(tmp_path, json.dumps({"models": {name: case[0] for name, case in CASES.items()}}))
+    for name, (_, fields, said) in CASES.items():
+        assert config["models"][name].items() >= fields.items(), name
+        own = " ".join(line for line in notes.splitlines() if re.search(rf"models\.{name}[,:]", line))
+        assert said in own if said else not own, name
+    assert config["llamacpp"]["runtimes"]["llamacpp-2"] == {"command": ["nice", "-n", "5", "llama-server"]}
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
@@ -134,6 +184,11 @@ models:
         ('models: {a: {cmd: "x ${env.NOT_SET}"}}', "Set NOT_SET in the environment"),
         ('macros: {y: "${y} ${y}"}\nmodels: {a: {cmd: "${y}"}}', "refers to itself"),
         ('models: {a: {cmd: "x \'y"}}', "cannot be split into words"),
+        ("models: {a: {cmd: x, ttl: !!int x}}", "line 1: a value is no !!int"),
+        ("models: {a: {cmd: x, ttl: !!timestamp x}}", "a value is no !!timestamp"),
+        ("models: {a: {cmd: x, ttl: !!bool x}}", "a value is no !!bool"),
+        ("models: &a {a: {cmd: x, metadata: *a}}", "an anchor refers to itself"),
+        ("0: &0 [1]\n" + "".join(f"{n + 1}: &{n + 1} [*{n}, *{n}]\n" for n in range(40)), "far too many values"),
         ("models: {a: {cmd: !!python/name:os.system }}", "not valid YAML"),
         ('apiKeys: [""]\nmodels: {a: {cmd: x}}', "Each of apiKeys"),
     ],
