@@ -108,8 +108,8 @@ class Listeners:
             self._listeners[role].close_idle(_QUIET_AT_HANDOVER_S)
 
     async def drain_after_handover(self, hurry: asyncio.Event) -> None:
-        """Wait until the last client has gone, however long that takes."""
-        while any(each.has_clients() for each in self._listeners.values()):
+        """Wait until the last client and the last background response have gone, however long that takes."""
+        while len(self.admission) or any(each.has_clients() for each in self._listeners.values()):
             if await set_within(hurry, _DRAIN_POLL_S):
                 await asyncio.gather(*(traffic.drain(0, hurry) for traffic in self.traffic.values()))
                 return

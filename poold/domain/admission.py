@@ -58,6 +58,8 @@ class Ticket:
 
     # The defaults are class attributes, so that a request pays only for those that it changes.
     body_bytes = 0
+    kept_bytes = 0
+    """What is needed until the request ends, even if its body is dropped."""
     unread_bytes = 0
     """The part of the reply that waits for a slow client."""
     relaying: Relaying | None = None
@@ -79,7 +81,7 @@ class Ticket:
 
     @property
     def size(self) -> int:
-        return self.body_bytes + self.unread_bytes
+        return self.body_bytes + self.kept_bytes + self.unread_bytes
 
     @property
     def can_be_evicted(self) -> bool:
@@ -89,6 +91,11 @@ class Ticket:
     def take(self, size: int) -> None:
         """Count more bytes of the body, before they are read. Raises `PoolError` if they do not fit."""
         self._admission.take(self, size)
+
+    def keep(self, size: int) -> None:
+        self.take(size)
+        self.body_bytes -= size
+        self.kept_bytes += size
 
     def set_unread(self, size: int) -> None:
         """These bytes exist already, so they are counted even beyond the limit."""

@@ -6,12 +6,12 @@ import msgspec
 from msgspec import Raw
 
 from poold.domain.endpoints import RESPONSES
-from poold.domain.errors import invalid
 from poold.domain.inference import Event, Part, Usage
 from poold.protocols import sse
-from poold.protocols.base import ApiProtocol, Fields, Json, error_event, other_event
+from poold.protocols.base import ApiProtocol, Json, error_event, other_event
 from poold.protocols.counting import Counts
 from poold.protocols.decoding import decoder_for
+from poold.protocols.stateful import StatefulFields
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 _DELTAS: dict[str, Part] = {
@@ -21,17 +21,9 @@ _DELTAS: dict[str, Part] = {
 }
 
 
-class _Fields(Fields, gc=False):
+class _Fields(StatefulFields, gc=False):
     instructions: Raw = Raw()
-    input: Raw = Raw()
     max_output_tokens: Any = None
-    previous_response_id: Any = None
-    background: Any = None
-
-    def check(self) -> None:
-        if self.previous_response_id or self.background:
-            param = "background" if self.background else "previous_response_id"
-            raise invalid(f"{param} needs stored responses, and poold keeps none. Send the whole input.", param)
 
     def prompt_parts(self) -> tuple[Raw, ...]:
         return self.instructions, self.input

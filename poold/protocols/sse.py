@@ -55,8 +55,12 @@ def data_of(event: bytes) -> bytes:
 
 
 def event_of(value: object) -> bytes:
+    return b"data: %b\n\n" % json_of(value)
+
+
+def json_of(value: object) -> bytes:
     try:
-        return b"data: %b\n\n" % msgspec.json.encode(value)
+        return msgspec.json.encode(value)
     except UnicodeError:
         # An engine has sent half of a character, which only an escape can hold.
-        return b"data: %b\n\n" % json.dumps(value).encode()
+        return json.dumps(value).encode()

@@ -57,6 +57,12 @@ class Wording(Protocol):
     def refusal_events(self, status: int, body: bytes) -> bytes: ...
 
 
+class OpenWork(Protocol):
+    """A reply, or a background response that has taken its place."""
+
+    scope: CancelScope[PoolError]
+
+
 class OpenReplies:
     """The open replies of one listener, so that a shutdown can wait for them and then end them."""
 
@@ -67,13 +73,13 @@ class OpenReplies:
         """Every reply closes its connection."""
         self.refusing = False
         """New requests are turned away."""
-        self._replies: set[Reply] = set()
+        self._replies: set[OpenWork] = set()
         self._changes = ChangeSignal()
 
-    def add(self, reply: "Reply") -> None:
+    def add(self, reply: OpenWork) -> None:
         self._replies.add(reply)
 
-    def remove(self, reply: "Reply") -> None:
+    def remove(self, reply: OpenWork) -> None:
         self._replies.discard(reply)
         if self.closing:
             self._changes.announce()

@@ -45,6 +45,7 @@ class Edits(msgspec.Struct, frozen=True):
     overrides: Preset = {}
     replaced: Preset = {}
     """Unlike an override, such a table is not merged with the client's."""
+    dropped: tuple[str, ...] = ()
 
 
 class Body:
@@ -136,11 +137,13 @@ class JsonBody(Body):
         """The values that are not edited stay byte for byte as they were."""
         data = self.data
         only_adds = edits.replaced and not (
-            edits.defaults or edits.overrides or self._spans or edits.model != self.model
+            edits.defaults or edits.overrides or edits.dropped or self._spans or edits.model != self.model
         )
         if only_adds and data.endswith(b"}") and not any(b'"%b"' % name.encode() in data for name in edits.replaced):
             return [memoryview(data)[:-1], b",", msgspec.json.encode(edits.replaced)[1:]]
         fields: dict[str, Any] = _members(data, self._spans)
+        for name in edits.dropped:
+            fields.pop(name, None)
         _apply(fields, edits.defaults, always=False)
         _apply(fields, edits.overrides, always=True)
         fields |= {"model": edits.model} | edits.replaced

@@ -30,7 +30,7 @@ def cors_headers(request: web.BaseRequest, origins: Collection[str]) -> dict[str
 def preflight_headers(request: web.BaseRequest) -> dict[str, str]:
     asked = request.headers.get("Access-Control-Request-Headers", "")
     return {
-        "Access-Control-Allow-Methods": "GET, POST",
+        "Access-Control-Allow-Methods": "GET, POST, DELETE",
         "Access-Control-Allow-Headers": asked if asked.isascii() else "",
         "Access-Control-Max-Age": "600",
     }

@@ -92,6 +92,23 @@ class Backends:
             self._tasks.spawn(self._watch(worker_id, link))
         return link
 
+    def local_ids(self) -> list[str]:
+        return list(self._local)
+
+    def worker_ids(self) -> list[str]:
+        """Those of this process come first."""
+        return list(dict.fromkeys([*self._local, *self._table.workers]))
+
+    def service_of(self, worker_id: str) -> Peer:
+        if local := self._local.get(worker_id):
+            return local.service
+        url, link = self._table.workers.get(worker_id), self._remote.get(worker_id)
+        if url is None or self._network is None:
+            raise NotDelivered(f"The worker {worker_id} has left the pool.")
+        if link and link.silent:
+            raise _silent(worker_id, link)
+        return self._network.worker(url)
+
     def eject(self, name: str) -> None:
         """For a few seconds, an instance or a worker gets only the requests that have nowhere else to go."""
         if name not in self.ejected:
@@ -112,10 +129,8 @@ class Backends:
 
     async def _ask(self, target: Target, operation: Operation[RequestT, ReplyT], request: RequestT) -> ReplyT | None:
         """None if the worker is gone."""
-        local, url = self._local.get(target.worker_id), self._table.workers.get(target.worker_id)
-        worker = local.service if local else self._network.worker(url) if url and self._network else None
         with suppress(PoolError):
-            return await worker.call(operation, request) if worker else None
+            return await self.service_of(target.worker_id).call(operation, request)
         return None
 
     def close(self) -> None:

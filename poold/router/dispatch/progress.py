@@ -106,6 +106,8 @@ class Progress(StageSink):
         self.settle = settle
 
     def serving(self, request: Request) -> None:
+        """Estimates count this request's prompt, which may have got a history since the client sent it."""
+        self._request = request
         self.model, self.price = request.model, request.route.price
 
     def waited(self, seconds: float) -> None:

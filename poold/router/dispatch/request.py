@@ -83,6 +83,8 @@ class Request(RequestHead, frozen=True, kw_only=True):
     """Counts the request against the daemon's limits, and may make it drop its body."""
 
     # The stages set the rest, in this order, each in a copy for the stages below it.
+    last_instance: str = ""
+    """It has served the previous turn. It is chosen again, unless another can answer sooner."""
     model: str = ""
     """The name to serve: that of a model or of an adapter."""
     route: Route = Route(alias="")

@@ -29,6 +29,7 @@ class Context:
     backends: Backends
     manager: Peer
     tasks: Tasks
+    stores_responses: Callable[[], bool] = lambda: False
     now: Callable[[], float] = field(factory=lambda: asyncio.get_running_loop().time)
 
 

@@ -154,6 +154,8 @@ class Place(Stage):
     def _choose(self, request: Request, targets: Sequence[Target]) -> Target:
         self._turn += 1
         wait, best = in_turn(targets, self._loads, self._turn)
+        if request.last_instance and (last := [each for each in best if each.id == request.last_instance]):
+            return last[0]
         if wait > Wait.NOTHING_BUT_SPARE or not self._context.config().prefix_affinity:
             return best[0]
         marks = marks_of(request.model, request.body.fields)
