@@ -29,6 +29,7 @@ from poold.router.api.cards import card_of
 from poold.router.api.cors import cors_headers, preflight_headers
 from poold.router.api.dashboard import DashboardService
 from poold.router.api.inference import InferenceRoutes
+from poold.router.api.ollama import OllamaRoutes
 from poold.router.api.openapi import describe
 from poold.router.budgets import Budgets
 from poold.router.dispatch.accounting import Accounting
@@ -53,6 +54,9 @@ from poold.wire.views import PoolQuery, PoolUpdate
 _USAGE_FLUSH_EVERY_S = 2
 _BUDGETS_EVERY_S = 1
 _USAGE_FLUSH_TIMEOUT_S = 2
+# Clients of other gateways have base URLs without /v1.
+_WITHOUT_V1 = ("/chat/completions", "/completions", "/embeddings", "/responses", "/models", "/models/{alias:.+}")
+_FOR_PAGES = ("/v1/", "/upstream/", "/api/", *_WITHOUT_V1, *(endpoint.path for endpoint in ENDPOINTS))
 
 
 class Router:
@@ -98,6 +102,7 @@ class Router:
         accounting = Accounting(self._meter.count, self._record_inference, budgets, backends, self._tasks, context.now)
         self.pipeline = Pipeline(context, accounting)
         self._inference = InferenceRoutes(context.config, self.keyring, self.pipeline, accounting, traffic, self.table)
+        self._ollama = OllamaRoutes(self._inference, self.keyring.identify, self.table, traffic)
 
     async def start(self) -> None:
         await self.follower.load()
@@ -148,15 +153,21 @@ class Router:
     def api(self, daemon: Peer, more: MoreRoutes | None = None) -> web.Application:
         api = Api(Role.ROUTER, self._record, self.keyring.admit)
         for endpoint in ENDPOINTS:
-            api.add_relayed(endpoint.path, partial(self._inference.handler_for, endpoint))
+            for path in _spellings(endpoint.path):
+                api.add_relayed(path, partial(self._inference.handler_for, endpoint))
+                api.add("OPTIONS", path, self._preflight, Permission.NONE, routine=True)
+        self._ollama.add_to(api, self._preflight)
         api.add_unguarded("*", UPSTREAM.path + r"/{rest:[\s\S]*}", self._upstream)
-        api.add("GET", "/v1/models", self._list_models, Permission.USE)
-        api.add("GET", "/v1/models/{alias:.+}", self._get_model, Permission.USE)
-        api.add("GET", "/v1" + ops.OWN_USAGE.path, self._own_usage, Permission.USE)
+        for listed, handler in (
+            ("/v1/models", self._list_models),
+            ("/v1/models/{alias:.+}", self._get_model),
+            ("/v1" + ops.OWN_USAGE.path, self._own_usage),
+        ):
+            for path in _spellings(listed):
+                api.add("GET", path, handler, Permission.USE)
+                api.add("OPTIONS", path, self._preflight, Permission.NONE, routine=True)
         (own := ops.Service()).on(ops.GET_ME, _me)
         api.mount([ops.GET_ME], own, "/v1")
-        for path in ("/v1/usage", "/v1/models", "/v1/models/{alias:.+}", *(endpoint.path for endpoint in ENDPOINTS)):
-            api.add("OPTIONS", path, self._preflight, Permission.NONE, routine=True)
         api.add("*", "/v1/responses/{id:.+}", _no_stored_responses, Permission.NONE)
         api.add("GET", "/openapi.json", self._describe, Permission.NONE)
         api.add_health()
@@ -221,7 +232,8 @@ class Router:
         return reply
 
     async def _get_model(self, request: web.Request) -> web.Response:
-        name, names = request.match_info["alias"], names_for(self.table, self.keyring.identify(request))
+        names = names_for(self.table, self.keyring.identify(request))
+        name = self.table.untagged(request.match_info["alias"])
         if name not in names:
             raise no_such_model(name, names)
         return json_reply(card_of(name, self.table))
@@ -244,9 +256,7 @@ class Router:
         return web.Response(status=204, headers=preflight_headers(request))
 
     async def _add_cors(self, request: web.Request, response: web.StreamResponse) -> None:
-        if request.path.startswith(("/v1/", "/upstream/")) or any(
-            request.path == endpoint.path for endpoint in ENDPOINTS
-        ):
+        if request.path.startswith(_FOR_PAGES):
             response.headers.update(cors_headers(request, self.config.router.cors_origins))
 
 
@@ -257,3 +267,7 @@ async def _me(_: Nothing) -> Identity:
 
 async def _no_stored_responses(_: web.Request) -> web.Response:
     raise PoolError(Code.NOT_FOUND, "poold keeps no responses. Keep the reply, and send the whole input each time.")
+
+
+def _spellings(path: str) -> tuple[str, ...]:
+    return (path, short) if (short := path.removeprefix("/v1")) in _WITHOUT_V1 else (path,)

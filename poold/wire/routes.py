@@ -55,6 +55,7 @@ class Route:
     served_name: str | None = None
     defaults: Preset = field(factory=dict)
     overrides: Preset = field(factory=dict)
+    system_prompt: str | None = None
     paths: tuple[str, ...] = ()
     spill_after_s: float | None = None
     profile: Profile = Profile()

@@ -145,6 +145,10 @@ class Spec:
     """Members of the request's body that are set where the client has left them out."""
     overrides: Preset = field(factory=dict, validator=check_preset)
     """Members of the request's body that are always set."""
+    system_prompt: str | None = field(
+        default=None, validator=must_be("1 to 100,000 characters", lambda text: 0 < len(text) <= 100_000)
+    )
+    """The system prompt of a chat that brings none."""
     capabilities: tuple[Capability, ...] = ()
     """For `/v1/models`, in place of what poold finds out. Of a command or a remote service it finds out nothing."""
     fit_max_tokens: bool | None = None

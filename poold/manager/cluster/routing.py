@@ -79,6 +79,7 @@ def route_of(
         served_name=record.spec.served_name,
         defaults=record.spec.defaults,
         overrides=record.spec.overrides,
+        system_prompt=record.spec.system_prompt,
         profile=profile,
         fit_max_tokens=record.spec.fit_max_tokens,
         price=record.spec.price,

@@ -28,6 +28,7 @@ Doorkeeper = Callable[[web.BaseRequest, Permission], Principal]
 """Finds the caller, and raises `PoolError` unless that has the permission."""
 MoreRoutes = Callable[["Api"], None]
 """Adds routes that belong to no role, such as /metrics."""
+ErrorBody = Callable[[PoolError], object]
 
 MAX_ADMIN_BODY_MB = 1
 _MAX_INTERNAL_BODY_MB = 32
@@ -39,8 +40,8 @@ def json_reply(value: object, status: int = 200) -> web.Response:
     return web.Response(body=codec.to_json(value), status=status, content_type="application/json")
 
 
-def error_reply(error: PoolError) -> web.Response:
-    body = msgspec.json.encode(error.as_json())
+def error_reply(error: PoolError, error_body: ErrorBody = PoolError.as_json) -> web.Response:
+    body = msgspec.json.encode(error_body(error))
     headers = error_headers(error)
     return web.Response(body=body, status=error.status, headers=headers, content_type="application/json")
 
@@ -56,8 +57,17 @@ class Api:
         self._admit = admit
         self._stated = 0
 
-    def add(self, method: str, path: str, handler: Handler, needs: Permission, *, routine: bool = False) -> None:
-        self.add_unguarded(method, path, self.guard(handler, needs, routine=routine))
+    def add(
+        self,
+        method: str,
+        path: str,
+        handler: Handler,
+        needs: Permission,
+        *,
+        routine: bool = False,
+        error_body: ErrorBody = PoolError.as_json,
+    ) -> None:
+        self.add_unguarded(method, path, self.guard(handler, needs, routine=routine, error_body=error_body))
 
     def add_unguarded(self, method: str, path: str, handler: Handler) -> None:
         """For inference, whose handler checks the key and answers its own errors."""
@@ -69,7 +79,9 @@ class Api:
         self.app[ROUTE_CACHE].add_post(self.app.router, path, factory)
         self._stated += 1
 
-    def guard(self, handler: Handler, needs: Permission, *, routine: bool) -> Handler:
+    def guard(
+        self, handler: Handler, needs: Permission, *, routine: bool, error_body: ErrorBody = PoolError.as_json
+    ) -> Handler:
         """The handler with the check of its caller, error replies and an audit entry."""
 
         async def guarded(request: web.Request) -> web.StreamResponse:
@@ -84,7 +96,7 @@ class Api:
                     self._audit(request, CLIENT_LEFT, began)
                 raise
             except Exception as error:
-                response = error_reply(as_pool_error(error, given_request_id(request)))
+                response = error_reply(as_pool_error(error, given_request_id(request)), error_body)
                 if discard_body(request):
                     response.force_close()
             if not routine or response.status in (401, 403):

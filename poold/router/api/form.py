@@ -35,6 +35,7 @@ _TITLES = {
     "labels": "Only on hosts with labels",
     "fake": "Fake engine",
 }
+_HINTS = {"system_prompt": {"contentMediaType": "text/plain"}}
 
 
 @cache
@@ -46,7 +47,7 @@ def model_form() -> ModelForm:
             FormField(
                 name=each.name,
                 title=_TITLES.get(each.name) or each.name.replace("_", " ").capitalize(),
-                schema=_resolved(schemas[each.name], named),
+                schema=_resolved(schemas[each.name], named) | _HINTS.get(each.name, {}),
                 engines=engines_taking(each.name),
                 restarts=each.name in LAUNCH_FIELDS,
                 is_secret=not each.repr,

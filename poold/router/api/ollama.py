@@ -15,7 +15,7 @@ from poold.domain.errors import Code, PoolError, as_pool_error
 from poold.domain.inference import Answer, Event
 from poold.engines.registry import rules_named
 from poold.net.server.api import MAX_ADMIN_BODY_MB, Api, json_reply
-from poold.net.server.reply import OpenReplies, error_headers
+from poold.net.server.reply import OpenReplies
 from poold.net.server.requests import read_body
 from poold.net.server.route_cache import Handler
 from poold.protocols.ollama.catalog import API_VERSION, OllamaModel, name_among
@@ -35,7 +35,7 @@ _LARGE = 256 * 1024
 _CREATE = "`poold models add`, or `poold import ollama` for a model that Ollama has made"
 _CHANGES = {
     ("POST", "/api/create"): _CREATE,
-    ("*", "/api/blobs/{digest}"): _CREATE,
+    ("POST", "/api/blobs/{digest}"): _CREATE,
     ("POST", "/api/copy"): "`poold models set MODEL aliases=NAME`",
     ("POST", "/api/push"): "`poold export`, which prints the models' definitions",
     ("DELETE", "/api/delete"): "`poold models rm MODEL`",
@@ -58,23 +58,21 @@ class OllamaRoutes:
         self._replies = replies
 
     def add_to(self, api: Api, preflight: Handler) -> None:
-        for path in (*REPLIES, "/api/version", "/api/tags", "/api/ps", "/api/show", "/api/pull"):
-            api.add("OPTIONS", path, preflight, Permission.NONE, routine=True)
         for path, kind in REPLIES.items():
             api.add_unguarded("POST", path, partial(self._infer, kind))
-        others: list[tuple[str, str, Handler]] = [
-            ("GET", "/api/version", _version),
-            ("HEAD", "/api/version", _version),
-            ("GET", "/api/tags", self._tags),
-            ("HEAD", "/api/tags", self._tags),
-            ("GET", "/api/ps", self._running),
-            ("POST", "/api/show", self._show),
-            ("POST", "/api/pull", self._pull),
-            *((method, path, partial(_refuse, advice)) for (method, path), advice in _CHANGES.items()),
+        others: list[tuple[str, str, Handler, Permission]] = [
+            ("GET", "/api/version", _version, Permission.NONE),
+            ("GET", "/api/tags", self._tags, Permission.USE),
+            ("HEAD", "/api/tags", self._tags, Permission.USE),
+            ("GET", "/api/ps", self._running, Permission.USE),
+            ("POST", "/api/show", self._show, Permission.USE),
+            ("POST", "/api/pull", self._pull, Permission.USE),
+            *((method, path, partial(_refuse, advice), Permission.NONE) for (method, path), advice in _CHANGES.items()),
         ]
-        for method, path, handler in others:
-            # These check the key themselves, so that a refusal has Ollama's shape.
-            api.add(method, path, partial(_with_plain_errors, handler), Permission.NONE)
+        for method, path, handler, needs in others:
+            api.add(method, path, handler, needs, error_body=_error_body)
+        for path in {*REPLIES, *(path for _, path, _, _ in others)}:
+            api.add("OPTIONS", path, preflight, Permission.NONE, routine=True)
 
     async def _infer(self, kind: type[OllamaReply], request: web.Request) -> web.StreamResponse:
         writer = _TranslatingWriter(request, reply := kind(), self._replies)
@@ -130,7 +128,9 @@ class OllamaRoutes:
             is_foreign=all(rules_named(each.engine).is_foreign for each in routes.values()),
         )
         if route := routes.get(name):
-            return evolve(model, created_at=route.created_at, defaults=route.defaults)
+            return evolve(
+                model, created_at=route.created_at, defaults=route.defaults, system_prompt=route.system_prompt
+            )
         return model
 
 
@@ -176,13 +176,8 @@ async def _off_loop_if_large(size: int, function: Callable[..., T], *arguments: 
     return await asyncio.to_thread(function, *arguments) if size > _LARGE else function(*arguments)
 
 
-async def _with_plain_errors(handler: Handler, request: web.Request) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except PoolError as error:
-        reply = json_reply({"error": error.message}, error.status)
-        reply.headers.update(error_headers(error))
-        return reply
+def _error_body(error: PoolError) -> dict[str, str]:
+    return {"error": error.message}
 
 
 async def _version(_: web.Request) -> web.Response:

@@ -1,4 +1,4 @@
-"""What poold changes in a request's body: the model's name, presets, the output limit, and the wish for usage."""
+"""What poold changes in a request's body: the model's name, presets, system prompt, output limit and wish for usage."""
 
 from collections.abc import Awaitable, Sequence
 
@@ -9,6 +9,7 @@ from poold.domain.inference import Answer, Event
 from poold.domain.presets import Preset, merged
 from poold.protocols.base import ApiProtocol
 from poold.protocols.decoding import count_in
+from poold.protocols.system_prompt import with_system_prompt
 from poold.router.admission.body import Edits
 from poold.router.dispatch.engines import is_remote, overflow_in
 from poold.router.dispatch.progress import StageSink
@@ -28,8 +29,11 @@ class Rewrite(Stage):
         model = route.served_name or request.model
         # A stream may report its usage only when asked. So poold asks, and hides the answer if the client did not.
         asks = request.protocol.ask_for_usage(request.endpoint, body.fields) if body.fields.stream is True else None
-        if defaults or overrides or asks or model != body.model:
-            request = replace(request, edits=Edits(model, defaults, overrides, asks or {}))
+        replaced = asks
+        if route.system_prompt:
+            replaced = with_system_prompt(request.endpoint, body.fields, route.system_prompt) | (asks or {})
+        if defaults or overrides or replaced or model != body.model:
+            request = replace(request, edits=Edits(model, defaults, overrides, replaced or {}))
         return self._hiding_usage(request, sink) if asks else self._fitted(request, sink)
 
     async def _hiding_usage(self, request: Request, sink: StageSink) -> Answer:

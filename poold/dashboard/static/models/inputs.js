@@ -14,6 +14,7 @@ export function inputFor(schema, { isSecret = false } = {}) {
   if (type === "array") return list(schema.items.enum);
   if (properties && Object.values(properties).every((each) => SCALARS.includes(each.type))) return group(properties);
   if (type === "object") return values?.type === "string" ? pairs() : json();
+  if (schema.contentMediaType) return textual(area(), String, String);
   return line(schema, isSecret);
 }
 
