@@ -125,7 +125,7 @@ async def compare(options, folder):
     runs = {}
     try:
         await node.start()
-        args = [f"--fake-{name}={value}" for name, value in flags.items()]
+        args = ["--fake-open", *(f"--fake-{name}={value}" for name, value in flags.items())]
         model = await node.register(MODEL, min_replicas=REPLICAS, args=args)
         engines = [f"http://127.0.0.1:{instance['port']}" for instance in model["instances"]]
 

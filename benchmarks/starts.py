@@ -76,7 +76,8 @@ async def measure(options, folder, report):
         async def compare_rates(ports):
             for turn in range(1 + ROUNDS):
                 for name in (STANDBY, PLAIN)[:: 1 if turn % 2 else -1]:
-                    rate = await tokens_a_second(node.session, f"http://127.0.0.1:{ports[name]}")
+                    url, key = f"http://127.0.0.1:{ports[name]}", node.engine_key(ports[name])
+                    rate = await tokens_a_second(node.session, url, key)
                     # The first round warms both up.
                     rates[name] += [rate] if turn else []
                     progress(f"{name}: {rate:.1f} tokens a second")

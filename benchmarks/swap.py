@@ -44,7 +44,7 @@ async def swap(nodes, level, rounds):
     async def directly(awake, asleep):
         waking = [*WAKE_CALLS[level], ("/v1/chat/completions", question(asleep))]
         for alias, (path, body) in [(awake, (f"/sleep?level={level}", None)), *((asleep, call) for call in waking)]:
-            async with node.session.post(f"http://127.0.0.1:{ports[alias]}{path}", json=body) as reply:
+            async with node.direct("POST", ports[alias], path, json=body) as reply:
                 reply.raise_for_status()
                 await reply.read()
 

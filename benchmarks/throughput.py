@@ -16,11 +16,11 @@ STREAMS, TOKENS = 8, 32
 DIRECT, THROUGH = "direct", "through poold"
 
 
-async def tokens_a_second(session, url):
+async def tokens_a_second(session, url, key):
     async def stream(number):
         request = {"model": MODEL, "messages": say(f"Tell story number {number}."), "temperature": 0}
         request |= {"max_tokens": TOKENS, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
-        async with session.post(url + "/v1/chat/completions", json=request, headers=AUTHORIZATION) as reply:
+        async with session.post(url + "/v1/chat/completions", json=request, headers=key) as reply:
             reply.raise_for_status()
             return (await Stream(reply).rest()).events[-1]["usage"]["completion_tokens"]
 
@@ -33,12 +33,12 @@ async def measure(options, folder, report):
     models = {MODEL: real_spec(MODEL, max_model_len=1024)}
     async with poold(folder, "real", vllm={"python": vllm_python()}, models=models) as node:
         port = (await node.running(MODEL, timeout=START_TIMEOUT_S))["vllm_port"]
-        urls = [(THROUGH, node.url()), (DIRECT, f"http://127.0.0.1:{port}")]
-        for _, url in urls:
-            await tokens_a_second(node.session, url)
+        urls = [(THROUGH, node.url(), AUTHORIZATION), (DIRECT, f"http://127.0.0.1:{port}", node.engine_key(port))]
+        for _, url, key in urls:
+            await tokens_a_second(node.session, url, key)
         for repeat in range(options.repeats):
-            for name, url in urls[:: -1 if repeat % 2 else 1]:
-                runs[name].append(await tokens_a_second(node.session, url))
+            for name, url, key in urls[:: -1 if repeat % 2 else 1]:
+                runs[name].append(await tokens_a_second(node.session, url, key))
     kinds = {"Tokens a second": statistics.median, "Slowest repeat": min, "Fastest repeat": max}
     columns = {title: {name: of(rates) for name, rates in runs.items()} for title, of in kinds.items()}
     report.table(f"{MODEL}, {STREAMS} streams", columns, plot=False)

@@ -291,6 +291,9 @@ async def _worker(worker: WorkerView, network: Network) -> Finding:
         return problem("peers", error.message, f"Open that port, or set advertise_host under [node] for {name}.")
     if trouble := report.trouble:
         return problem("peers", f"{name}: {trouble}", "Run `poold doctor` there.")
+    if models := ", ".join(sorted({each.model for each in report.instances.values() if each.is_open})):
+        found = f"{name} has engines from an older poold that are open to every user of its host: {models}."
+        return warning("peers", found, "Close each with `poold models restart`.")
     if report.version != poold.__version__:
         found = f"{name} runs poold {report.version}, and this is {poold.__version__}."
         return warning("peers", found, "Versions may mix during an upgrade. Finish it, and restart that poold.")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from attrs import field, frozen
+from attrs import Factory, field, frozen
 
 from poold.domain import checks
 from poold.domain.access import ImportedKey
@@ -139,20 +139,27 @@ class GpuPorts:
         return self.by_gpu.get(str(gpus)) or self.by_gpu.get(str(gpus[0])) or by_rule
 
 
+_ENGINE_PORTS = 8001, 8999
+
+
+def _has_no_ports_of_its_own(worker: "WorkerConfig") -> bool:
+    return worker.engine_ports == _ENGINE_PORTS and worker.gpu_ports == GpuPorts()
+
+
 @frozen(kw_only=True)
 class WorkerConfig:
     host: str | None = field(default=None, validator=_host)
     port: int = field(default=7000, validator=checks.port)
     engine_ports: tuple[int, ...] = field(
-        default=(8001, 8999),
+        default=_ENGINE_PORTS,
         validator=must_be(
             "the first and the last port, such as [8001, 8999]",
             lambda ports: len(ports) == 2 and 0 < ports[0] <= ports[1] < 65536,
         ),
     )
     gpu_ports: GpuPorts = GpuPorts()
-    engine_sockets: bool = False
-    """Engines listen on Unix sockets in a private folder, so that other local users cannot reach them."""
+    engine_sockets: bool = Factory(_has_no_ports_of_its_own, takes_self=True)
+    """Engines listen on Unix sockets in a private folder. Otherwise each gets a port and a key."""
     start_timeout_s: float = field(default=1800, validator=positive)
     stop_timeout_s: float = field(default=10, validator=not_negative)
     """The time between SIGTERM and SIGKILL."""

@@ -39,6 +39,10 @@ class Container:
     """Folders that it may write to, by the variables that name them."""
     uses_hub: bool = False
     """It may download from the Hub by itself, and so gets the host's token."""
+    writes: tuple[str, ...] = ()
+    """Further folders that it may write to."""
+    python_path: str | None = None
+    """A folder that is mounted, and added to the image's own PYTHONPATH."""
 
 
 @frozen
@@ -166,7 +170,7 @@ class Engine(EngineRules, ABC):
         """None if the engine runs on the host itself."""
         return None
 
-    def stop_command(self, spec: Spec, port: int | None, pid: int | None) -> tuple[str, ...]:
+    def stop_command(self, spec: Spec, port: int | None, socket: str | None, pid: int | None) -> tuple[str, ...]:
         """What stops a server that signals to its command may not reach. `pid` is None if that command has ended."""
         return ()
 
@@ -195,12 +199,27 @@ class Engine(EngineRules, ABC):
     def memory_use(self, log: str, remedies: Mapping[str, str]) -> MemoryUse:
         return MemoryUse()
 
+    def takes_socket(self, spec: Spec, *, preferred: bool) -> bool:
+        """A container gets a port, since its user may make a socket that poold's cannot open."""
+        return preferred and self.socket_flag is not None and not self.container(spec)
+
     def on_socket(self, command: Command, path: str) -> Command:
-        """The command, changed to listen on a Unix socket. This is called only if there is a `socket_flag`."""
+        """The command, changed to listen on a Unix socket. This is called only if the engine `takes_socket`."""
         assert self.socket_flag
         argv = command.argv
         at = next(at for at in reversed(range(len(argv))) if argv[at : at + 3] == ("--host", "127.0.0.1", "--port"))
         return evolve(command, argv=(*argv[:at], self.socket_flag, path, *argv[at + 4 :]))
+
+    def takes_key(self, spec: Spec, *, on_socket: bool) -> bool:
+        return False
+
+    def with_key(self, command: Command, key: str) -> Command:
+        """The command, changed to refuse all who lack this bearer key. Every user can read its `argv`."""
+        return command
+
+    def path_prefix(self, key: str | None) -> str:
+        """What comes before each route of an engine that was started with this key."""
+        return ""
 
     def control(self, spec: Spec, url: str, session: aiohttp.ClientSession) -> Control:
         return EngineClient(url, session)

@@ -66,6 +66,8 @@ class EngineClient:
         return None
 
     async def _call(self, method: str, path: str, **options: Any) -> bytes:
+        if self._session.closed:
+            raise EngineFailure("The engine has exited.")
         try:
             async with self._session.request(method, self._url + path, allow_redirects=False, **options) as response:
                 body = await response.read()

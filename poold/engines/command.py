@@ -9,6 +9,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import aiohttp
+from attrs import evolve
 
 from poold.domain.checks import FieldError
 from poold.domain.errors import shortage
@@ -30,6 +31,8 @@ from poold.weights.folder import Rigour
 from poold.weights.source import ModelSource, Progress
 
 _HEALTH_RETRY_S = 0.1
+# In a shell's script, ${key} is a variable.
+_PLACEHOLDER = re.compile(r"(?!(?<=\$)\{(?:key|socket)\})\{(\w+)\}")
 
 
 class AnyServer(Engine):
@@ -55,6 +58,10 @@ class AnyServer(Engine):
         for name in ("command", "stop_command"):
             if any("\0" in word for word in getattr(spec, name)):
                 raise FieldError(name, "must not hold a NUL character")
+            if "key" in _placeholders(*getattr(spec, name)):
+                raise FieldError(name, "must not hold {key}, since every user of the host can read it. Put it in env")
+        if {"port", "socket"} <= _placeholders(*spec.command, *spec.env.values()):
+            raise FieldError("command", "must use {port} or {socket}, but not both")
 
     @classmethod
     def takes(cls, field: str) -> bool:
@@ -91,10 +98,23 @@ class AnyServer(Engine):
         return await self.inspect(spec)
 
     async def command(self, spec: Spec, allocation: Allocation, port: int) -> Command:
-        values = {"port": str(port)}
-        env = {name: filled for name, text in spec.env.items() if (filled := _filled(spec, text, values)) != text}
-        env = env if "PORT" in spec.env else env | {"PORT": str(port)}
+        values = {"port": str(port), "model": _model_of(spec)}
+        env = {name: _filled(text, values) for name, text in spec.env.items() if _placeholders(text)}
+        env |= {"PORT": str(port)} if port and "PORT" not in spec.env else {}
         return Command(_argv(spec, spec.command, values), env, {"PYTHONUNBUFFERED": "1"})
+
+    def takes_socket(self, spec: Spec, *, preferred: bool) -> bool:
+        return "socket" in _placeholders(*spec.command, *spec.env.values())
+
+    def on_socket(self, command: Command, path: str) -> Command:
+        argv = tuple(_filled(word, {"socket": path}) for word in command.argv)
+        return evolve(command, argv=argv, env=_filled_env(command, {"socket": path}))
+
+    def takes_key(self, spec: Spec, *, on_socket: bool) -> bool:
+        return "key" in _placeholders(*spec.env.values())
+
+    def with_key(self, command: Command, key: str) -> Command:
+        return evolve(command, env=_filled_env(command, {"key": key}))
 
     def container(self, spec: Spec) -> Container | None:
         if not spec.image:
@@ -104,27 +124,38 @@ class AnyServer(Engine):
         uses_hub = bool(spec.model_name) or not spec.model_path
         return Container(image=spec.image, has_program=True, reads=reads, caches=caches, uses_hub=uses_hub)
 
-    def stop_command(self, spec: Spec, port: int | None, pid: int | None) -> tuple[str, ...]:
+    def stop_command(self, spec: Spec, port: int | None, socket: str | None, pid: int | None) -> tuple[str, ...]:
         if pid is None and any("{pid}" in word for word in spec.stop_command):
             # The pid may be another process's by now.
             return ()
-        return _argv(spec, spec.stop_command, {"port": str(port), "pid": str(pid)}, on_host=True)
+        return _argv(spec, spec.stop_command, {"port": str(port), "socket": str(socket), "pid": str(pid)}, on_host=True)
 
     def control(self, spec: Spec, url: str, session: aiohttp.ClientSession) -> Control:
         return _ServerControl(spec, url, session)
 
 
 def _argv(spec: Spec, words: Sequence[str], values: Mapping[str, str], *, on_host: bool = False) -> tuple[str, ...]:
-    argv = [_filled(spec, word, values) for word in words]
+    argv = [_filled(word, {"model": _model_of(spec), **values}) for word in words]
     if argv and argv[0].startswith("~") and (on_host or not spec.image):
         argv[0] = expand_home(argv[0])
     return tuple(argv)
 
 
-def _filled(spec: Spec, text: str, values: Mapping[str, str]) -> str:
+def _model_of(spec: Spec) -> str:
+    return expand_home(spec.model_path) if spec.model_path else spec.source
+
+
+def _placeholders(*texts: str) -> set[str]:
+    return {name for text in texts for name in _PLACEHOLDER.findall(text)}
+
+
+def _filled(text: str, values: Mapping[str, str]) -> str:
     """Other braces stay, since an argument may be JSON."""
-    known = {"model": expand_home(spec.model_path) if spec.model_path else spec.source, **values}
-    return re.sub(r"\{(\w+)\}", lambda found: known.get(found[1], found[0]), text)
+    return _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), text)
+
+
+def _filled_env(command: Command, values: Mapping[str, str]) -> dict[str, str]:
+    return {name: _filled(text, values) for name, text in command.env.items()}
 
 
 class _ServerControl(EngineClient):
@@ -151,11 +182,13 @@ class _ServerControl(EngineClient):
         if self._spec.health_path:
             await self._call("GET", self._spec.health_path)
             return
-        url = urlsplit(self._url)
+        url, connector = urlsplit(self._url), self._session.connector
+        path = connector.path if isinstance(connector, aiohttp.UnixConnector) else None
+        opening = asyncio.open_unix_connection(path) if path else asyncio.open_connection(url.hostname, url.port)
         try:
-            _, writer = await asyncio.open_connection(url.hostname, url.port)
+            _, writer = await opening
         except OSError as error:
-            raise (
-                shortage(error) if is_shortage(error) else EngineFailure(f"Nothing listens on {url.netloc}.")
-            ) from None
+            if is_shortage(error):
+                raise shortage(error) from None
+            raise EngineFailure(f"Nothing listens on {path or url.netloc}.") from None
         writer.close()

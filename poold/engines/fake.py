@@ -12,7 +12,7 @@ from poold.domain.models.facts import ModelFacts
 from poold.domain.models.spec import Spec
 from poold.engines.base import Command
 from poold.engines.rules import EngineRules, Parallelism
-from poold.engines.vllm.command import vllm_command
+from poold.engines.vllm.command import path_to_guard, vllm_command
 from poold.engines.vllm.compatible import VllmCompatible
 from poold.engines.vllm.flags import is_given
 from poold.engines.vllm.install import Package
@@ -91,6 +91,7 @@ class Fake(VllmCompatible):
         command = vllm_command(
             (*program, "--model"), spec, allocation, port, self.tensor_parallel_on(spec, len(allocation.gpus))
         )
+        command.env.update(path_to_guard({**self.environ, **spec.env}))
         sizes, folder = self.config
         if sizes:
             command.env["POOLD_SIMULATED_GPUS"] = json.dumps({"dir": str(folder), "gib": list(sizes)})

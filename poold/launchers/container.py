@@ -136,21 +136,29 @@ class ContainerRuntime:
         passed = (*_INHERITED, "HF_TOKEN") if container.uses_hub else _INHERITED
         inherited = {name: value for name, value in self.environ.items() if name.startswith(passed)}
         env = {**inherited, **env, **container.caches}
+        if container.python_path:
+            before = env.get("PYTHONPATH") or await self._variable_of(container.image, "PYTHONPATH")
+            env["PYTHONPATH"] = ":".join(filter(None, (before, container.python_path)))
         flags, client_env = env_flags(env)
         flags += device_flags
         flags += await in_own_thread(mount_flags, container)
         if container.has_program:
             flags, argv = [*flags, "--entrypoint", argv[0]], argv[1:]
         elif container.after_entrypoint:
-            argv = container.after_entrypoint(await self._entrypoint(container.image), argv)
+            argv = container.after_entrypoint(await self._listed_in(container.image, "Entrypoint"), argv)
         words = [*self.command, "run", *own_flags(self.flags), *flags, *self.flags, container.image, *argv]
         return words, {**self.environ, **client_env}
 
-    async def _entrypoint(self, image: str) -> Sequence[str]:
-        each_word = "{{range .Config.Entrypoint}}{{println .}}{{end}}"
+    async def _variable_of(self, image: str, name: str) -> str:
+        return next(iter(await self._listed_in(image, "Env", name + "=")), "").partition("=")[2]
+
+    async def _listed_in(self, image: str, field: str, beginning: str = "") -> Sequence[str]:
+        """The items of a list in the image's config."""
+        each_word = "{{range .Config." + field + "}}{{println .}}{{end}}"
         inspect = [*self.command, "image", "inspect", "--format", each_word, image]
-        answer = await run_program(inspect, self.environ, _CALL_TIMEOUT_S)
-        return answer.lines if answer.ok else ()
+        found: list[str] = []
+        answer = await run_program(inspect, self.environ, _CALL_TIMEOUT_S, found.append)
+        return [each for each in found if each.startswith(beginning)] if answer.ok else ()
 
     async def is_podman(self) -> bool:
         """Some hosts have podman under the name docker."""

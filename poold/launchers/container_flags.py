@@ -37,10 +37,10 @@ def env_flags(env: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
 
 def mount_flags(container: Container) -> list[str]:
     """This makes the folders of the caches, and blocks."""
-    caches = [Path(each) for each in container.caches.values()]
+    caches = [Path(each) for each in (*container.caches.values(), *container.writes)]
     for folder in caches:
         folder.mkdir(parents=True, exist_ok=True)
-    mounts = Mounts(caches, map(Path, container.reads))
+    mounts = Mounts(caches, map(Path, filter(None, (*container.reads, container.python_path))))
     fields = [["type=bind", f"dst={at}", f"src={source}"] for at, source in mounts.writable.items()]
     fields += [["type=bind", f"dst={at}", f"src={source}", "ro=true"] for at, source in mounts.readable.items()]
     # Mounted at the folder itself, this would hide what the image has there.

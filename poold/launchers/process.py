@@ -1,6 +1,7 @@
 """Runs an engine as a process session that outlives poold, and that the next poold can adopt."""
 
 import asyncio
+import errno
 import os
 import signal
 import socket
@@ -12,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, ClassVar, Protocol, Self
 
-from poold.domain.failures import EngineFailure
+from poold.domain.failures import EngineFailure, Retry
 from poold.launchers import procfs
 from poold.launchers.base import Handle
 from poold.net.address import Address
@@ -235,7 +236,11 @@ def _socket_at(path: str) -> set[str]:
     """No other program can be in an engine's private folder, so connecting is safe."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
-        return set() if probe.connect_ex(path) else {path}
+        refusal = probe.connect_ex(path)
+    if refusal == errno.EACCES:
+        message = f"poold's user may not open the socket {path}. Run the server as that user, or give it a port."
+        raise EngineFailure(message, Retry.NEVER)
+    return set() if refusal else {path}
 
 
 async def _best_effort(read_maps: Callable[[], None]) -> None:

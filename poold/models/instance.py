@@ -152,6 +152,8 @@ class InstanceReport:
     contested: bool = False
     """It is busy, and a neighbour waits for its GPUs."""
     port: int | None = None
+    is_open: bool = False
+    """Any user of its host can call the engine, until that is restarted."""
     pid: int | None = None
 
     created_at: float = 0

@@ -229,6 +229,7 @@ def report_of(
         contested=contested,
         holdup=Holdup.NOTHING if instance.turn.overtime else holdup,
         port=record.engine.port,
+        is_open=record.is_open,
         pid=record.engine.process.pid if record.engine.process else None,
         created_at=record.created_at,
         last_used=record.last_used,

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import cast
 
-import aiohttp
 from attrs import evolve, frozen
 
 import poold
@@ -101,10 +100,6 @@ class Worker:
             events=self.events,
             ports=Ports(config.worker),
             files=files,
-            # A kept connection could be closed by the engine just as a sleep or wake is sent on it.
-            session=aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0, force_close=True), timeout=aiohttp.ClientTimeout()
-            ),
             resize=self._resize,
         )
         self._base = HostReport(worker_id=config.node.id)
@@ -192,8 +187,7 @@ class Worker:
         await self.release()
         for instance in self.supervisor.instances.values():
             self.driver_of(instance).detach()
-        for session in (self._context.session, *self._context.socket_sessions.values()):
-            await session.close()
+        await self._context.sessions.close()
 
     def report(self) -> HostReport:
         self._sequence += 1

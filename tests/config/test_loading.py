@@ -213,9 +213,23 @@ def test_the_shipped_configs_load(path):
     assert load_config(str(path), {}).models
 
 
-def test_the_example_shows_the_true_defaults_and_turns_on_engine_sockets(load):
+def test_the_example_shows_the_true_defaults(load):
     example = load((ROOT / "poold.toml.example").read_text())
-    assert attrs.evolve(example, models={}) == load("[worker]\nengine_sockets = true")
+    assert attrs.evolve(example, models={}) == load("")
+
+
+@pytest.mark.parametrize(
+    ("table", "on_sockets"),
+    [
+        ("", True),
+        ("engine_sockets = false", False),
+        ("engine_ports = [9000, 9100]", False),
+        ("gpu_ports = { base_port = 8081 }", False),
+        ("engine_ports = [9000, 9100]\nengine_sockets = true", True),
+    ],
+)
+def test_engines_get_sockets_unless_the_config_chooses_their_ports(load, table, on_sockets):
+    assert load(f"[worker]\n{table}").worker.engine_sockets is on_sockets
 
 
 def test_the_examples_commented_keys_are_valid_too(load):

@@ -86,7 +86,7 @@ async def test_speaks_each_api_and_keeps_its_other_routes_closed(pool, model):
         assert (await node.post(path, {"model": "tiny"})).status == 404
         assert (await node.post(f"/proxy/tiny{path}", {}, role="worker")).status == 404
     for path, status in (("/", 404), ("/slots", 501)):
-        async with node.session.get(f"http://127.0.0.1:{report['port']}{path}") as direct:
+        async with node.direct("GET", report["port"], path) as direct:
             assert direct.status == status
     assert {each.laddr.ip for each in psutil.Process(report["pid"]).net_connections()} == {"127.0.0.1"}
 

@@ -39,8 +39,9 @@ class Podman:
     def run(self, *words, **options):
         return subprocess.run([*self.command, *words], check=True, capture_output=True, **options).stdout.decode()
 
-    def add_image(self, name, *entrypoint):
+    def add_image(self, name, *entrypoint, env=None):
         change = ["--change", f"ENTRYPOINT {json.dumps(entrypoint)}"] if entrypoint else []
+        change += ["--change", f"ENV {env}"] if env else []
         self.run("import", *change, "-", name, input=_root_folder())
 
     def containers(self):

@@ -15,6 +15,7 @@ import openai
 import tomli_w
 
 from poold.daemon.control import running_pid
+from poold.engines.llamacpp.engine import LlamaCpp
 from tests.support.waiting import alive, free_ports, until
 
 ROOT = Path(__file__).parents[2]
@@ -357,6 +358,21 @@ class Node:
     async def events(self, *kinds):
         events = (await self.get("/admin/events?limit=2000"))["events"]
         return [event for event in events if not kinds or event["kind"] in kinds]
+
+    def engine_key(self, port):
+        """The header for a direct call to one of this node's engines, or none if another server has that port."""
+        keys = [record["key"] for record in self.records() if record["port"] == port and record.get("key")]
+        return {"Authorization": f"Bearer {keys[0]}"} if keys else {}
+
+    def direct(self, method, port, path, headers=None, **options):
+        """A request to an engine, as poold would send it."""
+        headers = self.engine_key(port) | (headers or {})
+        if any(
+            record["port"] == port and record["assignment"]["spec"].get("engine") == "llamacpp"
+            for record in self.records()
+        ):
+            path = LlamaCpp(None, {}).path_prefix(headers["Authorization"].removeprefix("Bearer ")) + path
+        return self.session.request(method, f"http://127.0.0.1:{port}{path}", headers=headers, **options)
 
     # The fake engine behind an instance, given as its report or its name on this node.
 

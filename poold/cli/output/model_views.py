@@ -115,6 +115,10 @@ def _remarks(model: ModelView) -> Iterator[Text]:
     name = text(f"{model.alias}: ", "bold")
     if model.rolled_back:
         yield Text.assemble(name, text(model.rolled_back, "yellow"))
+    if hosts := sorted({each.worker_id for each in model.instances if each.is_open}):
+        found = f"Its engine from an older poold is open to every user of {', '.join(hosts)}. "
+        advice = f"`poold models restart {shlex.quote(model.alias)}` closes it."
+        yield Text.assemble(name, text(found, "yellow"), text(advice, "dim"))
     if model.error:
         has_trouble = model.status is ModelStatus.ERROR or (model.min_replicas and not model.instances)
         yield Text.assemble(name, text(model.error), text(f" {next_step(model)}" if has_trouble else "", "dim"))

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from importlib.util import find_spec
 
 GIB = 1 << 30
 UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": GIB}
@@ -13,6 +14,7 @@ class Options(argparse.Namespace):
     host: str
     port: int
     uds: str | None
+    middleware: list[str]
     gpu_memory_utilization: float
     tensor_parallel_size: int
     max_model_len: int
@@ -43,6 +45,7 @@ class Options(argparse.Namespace):
     fake_broken_reload: bool
     fake_fail_wake: bool
     fake_crash_on: str | None
+    fake_open: bool
     fake_reasoning: bool
     fake_small_cache: bool
     fake_task: str | None
@@ -62,6 +65,7 @@ def parse(argv: Sequence[str]) -> Options:
     add("--host", default="")
     add("--port", type=int, default=8000)
     add("--uds")
+    add("--middleware", type=importable, action="append", default=[])
     add("--gpu-memory-utilization", type=fraction, default=1.0)
     add("--tensor-parallel-size", type=positive, default=1)
     add("--max-model-len", type=lambda text: 131_072 if text == "-1" else positive(text), default=131_072)
@@ -83,7 +87,7 @@ def parse(argv: Sequence[str]) -> Options:
         add(f"--fake-{delay}-ms", type=float, default=0.0)
     for step in ("start", "sleep", "wake", "reload", "stop", "health"):
         add(f"--fake-{step}-s", type=float, default=0.0)
-    for switch in ("broken-reload", "fail-wake", "reasoning", "small-cache"):
+    for switch in ("broken-reload", "fail-wake", "open", "reasoning", "small-cache"):
         add(f"--fake-{switch}", action="store_true")
     add("--fake-tokens-per-event", type=positive, default=1)
     add("--fake-task", choices=["generate", "embed", "transcribe"])
@@ -119,6 +123,12 @@ def positive(text: str) -> int:
 
 def size(text: str) -> int:
     return int(float(text[:-1]) * UNITS[text[-1]]) if text[-1:] in UNITS else int(text)
+
+
+def importable(text: str) -> str:
+    if not find_spec(text.rpartition(".")[0]):
+        raise ValueError(text)
+    return text
 
 
 def lora_module(text: str) -> tuple[str, str]:

@@ -27,7 +27,8 @@ def serve(
     followers: Followers | None = None,
 ) -> None:
     async def run() -> None:
-        app = web.Application(middlewares=[_errors], client_max_size=2**31)
+        is_guarded = options.middleware and not options.fake_open
+        app = web.Application(middlewares=[_require_key, _errors] if is_guarded else [_errors], client_max_size=2**31)
         app[ENGINE] = EngineState(options, core, gpus, followers)
         app[control.ARGV] = list(argv)
         app.add_routes(_routes(options.fake_task))
@@ -86,6 +87,15 @@ def _routes(task: str | None) -> list[web.RouteDef]:
         posts["/v1/load_lora_adapter"] = control.load_adapter
         posts["/v1/unload_lora_adapter"] = control.unload_adapter
     return [web.get(*route) for route in gets.items()] + [web.post(*route) for route in posts.items()]
+
+
+@web.middleware
+async def _require_key(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """What poold's middleware does in vLLM."""
+    has_key = request.headers.get("Authorization") == f"Bearer {os.environ['POOLD_ENGINE_KEY']}"
+    if has_key or request.path.startswith("/fake/"):
+        return await handler(request)
+    return reply({"error": "Unauthorized"}, 401)
 
 
 @web.middleware

@@ -1,5 +1,6 @@
 """llama.cpp as an `Engine`."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -164,6 +165,16 @@ class LlamaCpp(Engine):
             # Even the inputs of one request would overfill a cache that several slots share.
             defaults["LLAMA_ARG_N_PARALLEL"] = "1"
         return Command((*argv, *spec.args), default_env=defaults)
+
+    def takes_key(self, spec: Spec, *, on_socket: bool) -> bool:
+        return not on_socket
+
+    def with_key(self, command: Command, key: str) -> Command:
+        return evolve(command, env=command.env | {"LLAMA_API_KEY": key, "LLAMA_ARG_API_PREFIX": self.path_prefix(key)})
+
+    def path_prefix(self, key: str | None) -> str:
+        # llama-server asks for no key on /health and /v1/models, so its routes are moved to where nobody finds them.
+        return f"/{hashlib.sha256(key.encode()).hexdigest()[:24]}" if key else ""
 
     def control(self, spec: Spec, url: str, session: aiohttp.ClientSession) -> Control:
         return LlamaCppControl(flags.task_path(self._args(spec)), url, session)

@@ -1,6 +1,7 @@
 """vLLM's command line and environment."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ from poold.engines.base import Command, Rendezvous
 from poold.engines.flags import first_reserved, number_in, take_flags, value_of
 from poold.engines.rules import NativeCommand
 from poold.engines.vllm.flags import STAGES, has_one_server, is_given, size_of
+from poold.engines.vllm.guard import poold_guard
 from poold.engines.vllm.install import as_serve
 from poold.engines.vllm.names import Flag, Module, Variable
 from poold.util.home import expand_home
 
+GUARD_FOLDER = str(Path(poold_guard.__file__).parent)
 MOST_SEQUENCES = 1024
 """vLLM's own default on the largest GPUs."""
 _POOLED_SEQUENCES = 256
@@ -79,6 +82,17 @@ def member_command(command: Command, spec: Spec, allocation: Allocation, place: 
         defaults |= {"GLOO_SOCKET_IFNAME": place.interface, "NCCL_SOCKET_IFNAME": place.interface}
     argv += [Flag.HEADLESS] if place.rank else []
     return evolve(command, argv=tuple(argv), default_env=command.default_env | defaults)
+
+
+def guarded_command(command: Command, key: str) -> Command:
+    """The last middleware is the first to see a request."""
+    argv = *command.argv, Flag.MIDDLEWARE, "poold_guard.RequireKey"
+    return evolve(command, argv=argv, env=command.env | {poold_guard.KEY_VARIABLE: key})
+
+
+def path_to_guard(environ: Mapping[str, str]) -> dict[str, str]:
+    """An engine on a socket gets it too, so that one standby serves both kinds."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, (environ.get("PYTHONPATH"), GUARD_FOLDER)))}
 
 
 def vllm_environment(*, on_gpus: bool) -> tuple[dict[str, str], dict[str, str]]:

@@ -21,7 +21,7 @@ from poold.engines.flags import value_of
 from poold.engines.overflow import Overflow
 from poold.engines.vllm import flags, install, overflow
 from poold.engines.vllm.adapters import DEFAULT_RANK, bad_adapters, rank_for
-from poold.engines.vllm.command import MOST_SEQUENCES, default_flags, member_command
+from poold.engines.vllm.command import MOST_SEQUENCES, default_flags, guarded_command, member_command
 from poold.engines.vllm.control import TASKS, VllmControl
 from poold.engines.vllm.log import diagnose, memory_use
 from poold.engines.vllm.names import Flag
@@ -110,6 +110,12 @@ class VllmCompatible(Engine):
 
     def member_command(self, command: Command, spec: Spec, allocation: Allocation, place: Rendezvous) -> Command:
         return member_command(command, spec, allocation, place, self.parallelism(spec).groups)
+
+    def takes_key(self, spec: Spec, *, on_socket: bool) -> bool:
+        return not on_socket
+
+    def with_key(self, command: Command, key: str) -> Command:
+        return guarded_command(command, key)
 
     def can_change_adapters(self, spec: Spec, version: str | None) -> bool:
         return install.release_of(version) >= _CHANGES_ADAPTERS_FROM and flags.has_one_server(spec.args)

@@ -17,7 +17,7 @@ from poold.engines.control import Control, Gate
 from poold.engines.flags import check_args, flags_in, paths_in
 from poold.engines.rules import NativeCommand, Parallelism
 from poold.engines.vllm import flags, install
-from poold.engines.vllm.command import native_command, vllm_command, vllm_environment
+from poold.engines.vllm.command import GUARD_FOLDER, native_command, path_to_guard, vllm_command, vllm_environment
 from poold.engines.vllm.compatible import VllmCompatible
 from poold.engines.vllm.config import Runtime, VllmConfig
 from poold.engines.vllm.control import VllmControl
@@ -128,8 +128,9 @@ class Vllm(VllmCompatible):
     async def command(self, spec: Spec, allocation: Allocation, port: int) -> Command:
         program = (await self._package(self._runtime(spec))).program
         command = vllm_command(program, spec, allocation, port, self.tensor_parallel_on(spec, len(allocation.gpus)))
-        if not (spec.env.get("PATH") or self._runtime(spec).image):
-            command.env.update(self._search_path(program[0]))
+        if not self._runtime(spec).image:
+            command.env.update(path_to_guard({**self.environ, **spec.env}))
+            command.env.update({} if spec.env.get("PATH") else self._search_path(program[0]))
         if spec.source in self._offline:
             command.default_env["HF_HUB_OFFLINE"] = "1"
         return command
@@ -157,6 +158,7 @@ class Vllm(VllmCompatible):
             },
             # An adapter from the Hub can be added while the engine runs.
             uses_hub=bool(spec.loras) or not all(map(is_absolute, source.names)) or _names_repository(spec.args),
+            python_path=GUARD_FOLDER,
         )
 
     async def preload(self, spec: Spec, *, on_gpus: bool) -> Preload | None:
@@ -175,7 +177,7 @@ class Vllm(VllmCompatible):
             python=python,
             module=module,
             script=Path(__file__).with_name("preload.py"),
-            env=forced | self._search_path(python),
+            env=forced | self._search_path(python) | path_to_guard(self.environ),
             default_env=defaults,
         )
 

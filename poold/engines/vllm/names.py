@@ -20,6 +20,7 @@ class Flag(StrEnum):
     PORT = "--port"
     UDS = "--uds"
     API_KEY = "--api-key"
+    MIDDLEWARE = "--middleware"
     SSL_CERTFILE = "--ssl-certfile"
     SSL_KEYFILE = "--ssl-keyfile"
     CONFIG = "--config"

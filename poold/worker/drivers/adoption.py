@@ -65,7 +65,8 @@ def _without_engine(record: InstanceRecord) -> InstanceRecord:
 async def _is_as_recorded(record: InstanceRecord, context: DriverContext) -> bool:
     """A record can be stale if the disk was full. If the engine does not answer in time, the record is trusted."""
     can_be_asked = record.phase in (Phase.ACTIVE, Phase.ASLEEP) and not record.assignment.follows
-    if can_be_asked and isinstance(control := context.control_of(record), SleepControl):
+    control = context.control_of(record.assignment.spec, record.engine.address) if can_be_asked else None
+    if isinstance(control, SleepControl):
         with suppress(TimeoutError, EngineFailure):
             return await within(control.is_sleeping(), HEALTH_TIMEOUT_S) == (record.phase is Phase.ASLEEP)
     return record.phase in _CAN_CONTINUE

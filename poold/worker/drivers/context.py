@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
-import aiohttp
 from attrs import field, frozen
 
 from poold.config.catalog import Catalog
@@ -19,8 +18,8 @@ from poold.models.spec import ModelSpec
 from poold.net.address import Address
 from poold.store.files import StateFiles
 from poold.telemetry.events import EventFeed
+from poold.worker.drivers.sessions import ControlSessions
 from poold.worker.instance.logs import EngineLog
-from poold.worker.instance.record import InstanceRecord
 from poold.worker.measurements import Measurements
 
 
@@ -31,7 +30,6 @@ class DriverContext:
     monitor: DeviceMonitor
     ports: Ports
     files: StateFiles
-    session: aiohttp.ClientSession
     resize: Callable[[Assignment], Allocation]
     """The share that an instance should have on its devices, as they are now. Raises `PoolError`."""
     room_for: Callable[[ModelSpec], AbstractAsyncContextManager[object]]
@@ -39,8 +37,7 @@ class DriverContext:
     events: EventFeed
     measurements: Measurements = field(factory=Measurements)
     standbys: Standbys = field(factory=Standbys)
-    socket_sessions: dict[str, aiohttp.ClientSession] = field(factory=dict)
-    """By path, since a session for Unix sockets reaches only one."""
+    sessions: ControlSessions = field(factory=ControlSessions)
 
     @property
     def records(self) -> Path:
@@ -53,16 +50,6 @@ class DriverContext:
     def log_of(self, assignment: Assignment) -> EngineLog:
         return EngineLog(self.logs, assignment.spec.alias, assignment.id)
 
-    def control_of(self, record: InstanceRecord) -> Control:
-        spec = record.assignment.spec
-        return self.catalog.engine_for(spec).control(
-            spec, record.engine.address.url, self.session_for(record.engine.address)
-        )
-
-    def session_for(self, address: Address) -> aiohttp.ClientSession:
-        if address.socket and address.socket not in self.socket_sessions:
-            connector = aiohttp.UnixConnector(address.socket, limit=0, force_close=True)
-            self.socket_sessions[address.socket] = aiohttp.ClientSession(
-                connector=connector, timeout=aiohttp.ClientTimeout()
-            )
-        return self.socket_sessions[address.socket] if address.socket else self.session
+    def control_of(self, spec: ModelSpec, address: Address) -> Control:
+        engine = self.catalog.engine_for(spec)
+        return engine.control(spec, address.url + engine.path_prefix(address.key), self.sessions.to(address))

@@ -32,7 +32,7 @@ from poold.worker.drivers.adapters import AdapterSwitch
 from poold.worker.drivers.context import DriverContext
 from poold.worker.drivers.diagnosis import Diagnosis
 from poold.worker.drivers.memory import MemoryWatch
-from poold.worker.drivers.spawner import Spawner, run_stop_command
+from poold.worker.drivers.spawner import Spawner, check_meeting_place, run_stop_command
 from poold.worker.instance import health
 from poold.worker.instance.driver import (
     EngineExited,
@@ -71,7 +71,8 @@ class EngineDriver:
         self._adapters = AdapterSwitch(record)
         self._running: RunningEngine | None = None
         self._upstream: Upstream | None = None
-        self._socket: str | None = None
+        self._address = Address()
+        self._prefix = self._key_header = b""
         self._rate: TokenRate | None = None
         self._gate: Gate | None = None
         self._aborted_at = 0.0
@@ -98,12 +99,6 @@ class EngineDriver:
     def measured(self) -> dict[int, int]:
         return self._context.monitor.usage_of(self._running.session) if self._running else {}
 
-    @property
-    def uses_socket(self) -> bool:
-        """Whether the next launch will listen on a Unix socket."""
-        can = self._engine.socket_flag is not None and not self._engine.container(self._record.assignment.spec)
-        return self._context.config().worker.engine_sockets and can
-
     def watch(self, on_exit: Callable[[], None]) -> None:
         self._on_exit = on_exit
 
@@ -113,6 +108,8 @@ class EngineDriver:
     async def prepare(self, progress: Progress) -> Assignment:
         record = self._record
         self._check_recorded()
+        if record.assignment.member and not self._context.config().node.insecure:
+            await in_own_thread(check_meeting_place, record.assignment.member)
         # The standby's imports then run beside the download.
         await self.spawner.standby()
         known = record.assignment.facts
@@ -233,10 +230,9 @@ class EngineDriver:
         await run_stop_command(self._record, self._context.catalog, self.log, timeout_s, running)
         await running.terminate(timeout_s if graceful else 0)
         self._running = self._upstream = self._rate = self._gate = None
-        if self._socket:
-            await asyncio.to_thread(remove_socket, self._socket)
-            if session := self._context.socket_sessions.pop(self._socket, None):
-                await session.close()
+        if self._address.socket:
+            await asyncio.to_thread(remove_socket, self._address.socket)
+        await self._context.sessions.close(self._address)
         await self._context.monitor.refresh(running.session)
         if isinstance(failure, EngineExited) or (failure and by_itself):
             failure = await self._diagnosis.of_exit(
@@ -291,9 +287,11 @@ class EngineDriver:
             raise NotDelivered("The engine has exited.")
         call.trusts_end = self._engine.is_foreign
         closes = self._engine.closes_after_streams and call.endpoint.generates
+        headers = self._key_header + b"Connection: close\r\n" if closes else self._key_header
+        line = b"%b %b%b" % (call.line.method.encode(), self._prefix, call.line.target.encode()) if call.line else b""
         rate.begin(metered=call.metered)
         try:
-            answer = await relay(upstream, call, sink, headers=b"Connection: close\r\n" if closes else b"")
+            answer = await relay(upstream, call, sink, self._prefix, headers, line)
         except asyncio.CancelledError:
             self._aborted_at = time.monotonic()
             raise
@@ -310,9 +308,9 @@ class EngineDriver:
     async def metrics_page(self) -> str | None:
         if not (self._running and self._record.engine.serving) or self._engine.is_foreign:
             return None
-        address = self._record.engine.address
+        url = f"{self._address.url}{self._prefix.decode()}/metrics"
         with suppress(aiohttp.ClientError):
-            async with self._context.session_for(address).get(f"{address.url}/metrics") as reply:
+            async with self._context.sessions.to(self._address).get(url) as reply:
                 return await reply.text(errors="replace") if reply.status == 200 else None
         return None
 
@@ -331,9 +329,7 @@ class EngineDriver:
             return await self._engine.fetch(spec, progressed)
 
     async def _spawn(self, spawned: Spawned) -> RunningEngine:
-        if on_socket := self.uses_socket:
-            self._context.ports.release(self._record.assignment.id)
-        running, address = await self.spawner.spawn(on_socket=on_socket)
+        running, address = await self.spawner.spawn()
         self._attach(running, address)
         await spawned(running.handle, address)
         self._check_recorded()
@@ -346,20 +342,21 @@ class EngineDriver:
 
     def _attach(self, running: RunningEngine, address: Address) -> None:
         name = f"the engine of {self._record.assignment.spec.alias!r}"
-        self._running, self._socket = running, address.socket
+        self._running, self._address = running, address
+        self._prefix = self._engine.path_prefix(address.key).encode()
+        self._key_header = "".join(f"{name}: {value}\r\n" for name, value in address.headers.items()).encode()
         self._upstream = Upstream(name, address.host, address.port, socket=address.socket)
         self._upstream.is_peer = not self._engine.is_foreign
         self._rate = TokenRate(self._tokens_generated)
         assignment = self._record.assignment
-        control = self._engine.control(assignment.spec, address.url, self._context.session_for(address))
-        self._gate = self._engine.gate(assignment.spec, assignment.facts, assignment.allocation, control)
+        self._gate = self._engine.gate(assignment.spec, assignment.facts, assignment.allocation, self._control())
         running.watch(lambda: self._on_exit())
 
     async def _tokens_generated(self) -> float | None:
         return await self._control().tokens_generated() if self._running else None
 
     def _control(self) -> Control:
-        return self._context.control_of(self._record)
+        return self._context.control_of(self._record.assignment.spec, self._address)
 
     def _sleep_control(self) -> SleepControl:
         control = self._control()

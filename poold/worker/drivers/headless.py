@@ -9,10 +9,6 @@ from poold.worker.instance.driver import Slept, Spawned, Started
 
 
 class HeadlessDriver(EngineDriver):
-    @property
-    def uses_socket(self) -> bool:
-        return False
-
     async def launch(self, spawned: Spawned, is_waited_for: Callable[[], bool]) -> Started:
         if self._running is None:
             await self._spawn(spawned)

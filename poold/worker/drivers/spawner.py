@@ -7,6 +7,8 @@ import time
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
+from ipaddress import ip_address
+from pathlib import Path
 from socket import getaddrinfo
 
 import psutil
@@ -15,11 +17,12 @@ from yarl import URL
 
 from poold.config.catalog import Catalog
 from poold.devices import nvidia
-from poold.domain.failures import EngineFailure, NoStandby
+from poold.domain.failures import EngineFailure, NoStandby, Retry
 from poold.domain.gpus import DeviceKind
 from poold.engines.base import Command, Container, Engine, Preload, Rendezvous
 from poold.launchers.base import RunningEngine
 from poold.launchers.container import ContainerLauncher, ContainerRuntime
+from poold.launchers.keys import new_engine_key
 from poold.launchers.programs import run_program
 from poold.launchers.registry import LAUNCHERS
 from poold.launchers.sockets import new_socket_path
@@ -84,26 +87,17 @@ class Spawner:
         for holder in (self._record.assignment.id, meeting_of(self._record.assignment)):
             self._context.ports.release(holder)
 
-    async def spawn(self, *, on_socket: bool) -> tuple[RunningEngine, Address]:
+    async def spawn(self) -> tuple[RunningEngine, Address]:
         """The engine runs only after its `release`."""
-        record, context = self._record, self._context
-        spec, allocation = record.assignment.pinned_spec, record.assignment.allocation
-        port = 0 if on_socket else context.ports.take(record.assignment.id, allocation.gpus)
-        command = await self._engine.command(spec, allocation, port)
-        given, seed = record.assignment, _seed_for(record)
-        flags = await self._engine.flags_for(spec, given.facts, allocation, record.failures.remedies, seed)
-        command = self._engine.corrected_command(
-            evolve(command, argv=(*command.argv, *flags)), record.failures.remedies
-        )
+        spec, allocation = self._record.assignment.pinned_spec, self._record.assignment.allocation
+        container = self._engine.container(spec)
         try:
-            if member := record.assignment.member:
-                place = await in_own_thread(_rendezvous, member)
-                command = self._engine.member_command(command, spec, allocation, place)
-            socket = None if port else await asyncio.to_thread(new_socket_path, context.config().state_dir)
-            command = self._engine.on_socket(command, socket) if socket else command
+            address = await self._new_address(in_container=container is not None)
+            command = await self._command(address)
             await asyncio.to_thread(self._log.mark_launch, spec.hide_secrets(shlex.join(command.argv)))
-            if container := self._engine.container(spec):
-                running = await self._start_in(container, command)
+            if container:
+                writes = (str(Path(address.socket).parent),) if address.socket else ()
+                running = await self._start_in(evolve(container, writes=writes), command)
             else:
                 running = await self._start(command, self._environment(command, spec.env, str(allocation.gpus)))
         except OSError as error:
@@ -112,7 +106,28 @@ class Spawner:
             if is_disk_full(error):
                 raise NotRecorded(f"{error.filename} cannot be made: {error.strerror}.") from None
             raise EngineFailure(f"The engine cannot be launched: {error}.") from None
-        return running, Address(socket=socket) if socket else Address(LOOPBACK, port)
+        return running, address
+
+    async def _new_address(self, *, in_container: bool) -> Address:
+        """A private socket or a key keeps the host's other users out."""
+        given, config, ports = self._record.assignment, self._context.config(), self._context.ports
+        on_socket = self._engine.takes_socket(given.spec, preferred=config.worker.engine_sockets and not given.follows)
+        key = new_engine_key() if self._engine.takes_key(given.spec, on_socket=on_socket) else None
+        if not on_socket:
+            return Address(LOOPBACK, ports.take(given.id, given.allocation.gpus), key=key)
+        ports.release(given.id)
+        return Address(socket=await asyncio.to_thread(new_socket_path, config.state_dir, alone=in_container), key=key)
+
+    async def _command(self, address: Address) -> Command:
+        engine, given, remedies = self._engine, self._record.assignment, self._record.failures.remedies
+        spec, allocation = given.pinned_spec, given.allocation
+        command = await engine.command(spec, allocation, 0 if address.socket else address.port)
+        flags = await engine.flags_for(spec, given.facts, allocation, remedies, _seed_for(self._record))
+        command = engine.with_key(command, address.key) if address.key else command
+        command = engine.corrected_command(evolve(command, argv=(*command.argv, *flags)), remedies)
+        if given.member:
+            command = engine.member_command(command, spec, allocation, await in_own_thread(_rendezvous, given.member))
+        return engine.on_socket(command, address.socket) if address.socket else command
 
     async def _start(self, command: Command, env: Mapping[str, str]) -> RunningEngine:
         self.how = ""
@@ -171,12 +186,28 @@ def _seed_for(record: InstanceRecord) -> int:
     return zlib.crc32(f"{member.group if member else record.assignment.id}/{record.epoch}".encode()) >> 1
 
 
-def _rendezvous(member: GroupMember) -> Rendezvous:
+def check_meeting_place(member: GroupMember) -> None:
+    """The members talk on further ports, which take no key and can be made to run code. This blocks."""
+    host = member.worker_of(member.rank)
+    try:
+        address = _address_of(member, member.rank)
+    except OSError as error:
+        raise EngineFailure(f"The address of {host} cannot be found: {error}.") from None
+    if ip_address(address).is_global:
+        problem = f"{host} has the public address {address}, where anyone could reach the parts of a model with hosts"
+        fix = "Under [node], set advertise_host to a private address, or insecure = true if a firewall keeps others out"
+        raise EngineFailure(f"{problem}. {fix}.", Retry.NEVER)
+
+
+def _address_of(member: GroupMember, rank: int) -> str:
     """The members use the addresses of their workers. This blocks."""
-    leader, own = (
-        min((family, str(address[0])) for family, *_, address in getaddrinfo(URL(member.url_of(rank)).host, None))[1]
-        for rank in (0, member.rank)
-    )
+    found = getaddrinfo(URL(member.url_of(rank)).host, None)
+    return min((family, str(address[0])) for family, *_, address in found)[1]
+
+
+def _rendezvous(member: GroupMember) -> Rendezvous:
+    """This blocks."""
+    leader, own = _address_of(member, 0), _address_of(member, member.rank)
     interfaces = [name for name, found in psutil.net_if_addrs().items() if any(each.address == own for each in found)]
     interface = next(iter(interfaces), "lo" if own.startswith("127.") else None)
     return Rendezvous(rank=member.rank, leader=leader, port=member.port, own_address=own, interface=interface)
@@ -190,7 +221,7 @@ async def run_stop_command(
     if not spec.stop_command:
         return
     pid = running.handle.pid if running and await running.is_running() else None
-    if argv := catalog.engine_for(spec).stop_command(spec, record.engine.port, pid):
+    if argv := catalog.engine_for(spec).stop_command(spec, record.engine.port, record.engine.socket, pid):
         result = await run_program(argv, {**catalog.environ, **spec.env}, timeout_s + _STOP_COMMAND_EXTRA_S)
         await asyncio.to_thread(engine_log.note, "\n".join(["poold has run the stop_command.", *result.lines]))
         if pid and not result.ok:

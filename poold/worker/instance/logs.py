@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
+from poold.launchers.keys import without_engine_keys
+
 _LAUNCH_MARK = "==> poold launches this engine"
 _DIAGNOSIS_BYTES = 256 * 1024
 _PAGE_BYTES = 1024 * 1024
@@ -56,7 +58,7 @@ class EngineLog:
             with self.path.open("rb") as file:
                 size = file.seek(0, os.SEEK_END)
                 start = file.seek(max(offset if offset <= size else 0, size - most))
-                data = file.read(most)
+                data = without_engine_keys(file.read(most))
                 return data, start + len(data)
         except OSError:
             return b"", 0

@@ -29,6 +29,7 @@ class EngineRecord:
     port: int | None = None
     socket: str | None = None
     """The Unix socket on which the engine listens, in place of a port."""
+    key: str | None = field(default=None, repr=False)
     version: str | None = None
     context: int | None = None
     probe: Probe | None = None
@@ -40,9 +41,9 @@ class EngineRecord:
     @property
     def address(self) -> Address:
         if self.socket:
-            return Address(socket=self.socket)
+            return Address(socket=self.socket, key=self.key)
         assert self.port
-        return Address(LOOPBACK, self.port)
+        return Address(LOOPBACK, self.port, key=self.key)
 
     @property
     def lacks_probe(self) -> bool:
@@ -165,6 +166,12 @@ class InstanceRecord:
         return min(spec.capacity, self.engine.slots) if self.engine.slots else spec.slots
 
     @property
+    def is_open(self) -> bool:
+        """An older poold started the engine, on a port without a key."""
+        has_routes = not (self.assignment.spec.rules.is_foreign or self.assignment.follows)
+        return has_routes and self.engine.process is not None and not (self.engine.socket or self.engine.key)
+
+    @property
     def stale_adapters(self) -> list[str]:
         """The names of the adapters that the running engine does not have as its spec says."""
         wanted, given = self.assignment.spec.loras, self.adapters.given
@@ -179,7 +186,7 @@ class InstanceRecord:
 
     def forget_process(self) -> Self:
         """Drop what held only for the engine that has ended."""
-        self.engine = evolve(self.engine, process=None, socket=None, serving=False)
+        self.engine = evolve(self.engine, process=None, socket=None, key=None, serving=False)
         self.sleep = evolve(self.sleep, holds_ram=False, paused=False, woke_from_level2=False)
         self.adapters = AdapterRecord()
         return self

@@ -144,6 +144,7 @@ class Runner:
             process=handle,
             port=None if address.socket else address.port,
             socket=address.socket,
+            key=address.key,
             slots_at_start=spec.rules.slots_at_start(spec),
         )
         await self._driver.save()

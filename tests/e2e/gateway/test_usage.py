@@ -44,8 +44,8 @@ async def test_a_stream_counts_as_the_same_reply_does_whole(pool, make_key, path
 )
 async def test_counting_changes_no_byte_of_a_stream(pool, make_key, path, fields):
     key, body, same_id = await make_key(pool), body_for(path, stream=True, **fields), {"X-Request-Id": "same"}
-    engine = f"http://127.0.0.1:{(await pool.instance('a'))['port']}"
-    async with pool.session.post(engine + path, json=body, headers=same_id) as reply:
+    port = (await pool.instance("a"))["port"]
+    async with pool.direct("POST", port, path, json=body, headers=same_id) as reply:
         direct = await reply.read()
     routed = await pool.post(path, body, headers=key.headers | same_id)
     assert re.sub(rb'"created":\d+', b"", routed.body) == re.sub(rb'"created":\d+', b"", direct)

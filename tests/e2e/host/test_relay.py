@@ -75,7 +75,7 @@ async def test_large_requests_replies_and_events_arrive_whole(host):
     port = (await node.instance("m"))["port"]
 
     async def direct(body):
-        async with node.session.post(f"http://127.0.0.1:{port}/v1/chat/completions", json=body) as reply:
+        async with node.direct("POST", port, "/v1/chat/completions", json=body) as reply:
             return await reply.json()
 
     large = {"model": "m", "messages": say("Hi"), "max_tokens": 20, "fake": {"token_bytes": MB}}

@@ -72,7 +72,7 @@ async def test_death_between_the_wake_and_the_reload_leaves_no_garbage(host):
     # The first step of a wake, as poold takes it: the record, then the call.
     [path] = (node.state_dir / "instances").glob("*.json")
     path.write_text(path.read_text().replace('"asleep"', '"waking"'))
-    async with node.session.post(f"http://127.0.0.1:{before['port']}/wake_up?tags=weights") as reply:
+    async with node.direct("POST", before["port"], "/wake_up?tags=weights") as reply:
         assert reply.status == 200
     await node.start()
 
@@ -84,7 +84,7 @@ async def test_an_engine_that_is_not_as_recorded_or_has_died_is_replaced_with_no
     node = await host()
     slept, died = [(await node.register(alias, memory_gib=8))["instances"][0] for alias in ("slept", "died")]
     await node.exit(signal.SIGUSR2)
-    async with node.session.post(f"http://127.0.0.1:{slept['port']}/sleep?level=2") as reply:
+    async with node.direct("POST", slept["port"], "/sleep?level=2") as reply:
         assert reply.status == 200
     os.kill(died["pid"], signal.SIGKILL)
     await node.start()

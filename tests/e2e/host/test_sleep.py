@@ -64,7 +64,7 @@ async def test_the_fake_answers_garbage_after_a_plain_wake_from_level_2(host):
     port = (await node.register("m", memory_gib=20))["vllm_port"]
     expected = (await node.chat("m")).text
     for path in ("/sleep?level=2", "/wake_up"):
-        (await node.session.post(f"http://127.0.0.1:{port}{path}")).close()
+        (await node.direct("POST", port, path)).close()
     assert (await node.chat("m")).text != expected
 
 

@@ -18,7 +18,9 @@ from tests.support.podman import registry
 from tests.support.pool import ROOT, processes_in
 from tests.support.programs import program
 from tests.support.real import write_adapter
+from tests.support.stand_ins import any_server
 from tests.support.stand_ins.model_folders import QWEN_SMALL, model_folder
+from tests.support.stand_ins.stranger import as_stranger
 from tests.support.stand_ins.tiny_gguf import write_model
 from tests.support.waiting import alive, until
 
@@ -104,9 +106,9 @@ async def test_a_container_gets_its_files_and_secrets_and_goes_with_its_client(n
 
 
 async def test_vllm_in_an_image_sleeps_and_wakes(nodes, podman):
-    podman.add_image("localhost/vllm", sys.executable, "-m", "poold.engines.fake_server")
-    folder = model_folder(nodes.folder / "model", QWEN_SMALL, 1000)
-    spec = {"model_path": str(folder), "runtime": "boxed", "env": {"PYTHONPATH": str(ROOT)}}
+    # The image's own path must stay, beside that of poold's middleware.
+    podman.add_image("localhost/vllm", sys.executable, "-m", "poold.engines.fake_server", env=f"PYTHONPATH={ROOT}")
+    spec = {"model_path": str(model_folder(nodes.folder / "model", QWEN_SMALL, 1000)), "runtime": "boxed"}
     node = await nodes(
         env={"XDG_CACHE_HOME": str(nodes.folder / "cache")},
         worker={"simulated_gpus": [24], "engine_sockets": True},
@@ -115,6 +117,7 @@ async def test_vllm_in_an_image_sleeps_and_wakes(nodes, podman):
         models={"llm": spec},
     )
     before = (await node.chat("llm")).text
+    assert await as_stranger(node, "llm", ["POST /sleep", "GET /health"]) == {"POST /sleep": 401, "GET /health": 401}
     assert (await node.admin("llm", "sleep", {"level": 1})).status == 200
     containers = podman.containers()
     assert (await node.chat("llm")).text == before
@@ -141,7 +144,7 @@ async def test_a_running_container_takes_another_adapter(nodes, podman, tmp_path
     assert (await node.chat("b")).status == 200
     assert podman.containers() == [container]
 
-    async with node.session.get(f"http://127.0.0.1:{(await node.instance('llm'))['port']}/v1/models") as listing:
+    async with node.direct("GET", (await node.instance("llm"))["port"], "/v1/models") as listing:
         (loaded,) = [each["root"] for each in (await listing.json())["data"] if each["id"] == "b"]
     server = psutil.Process(podman.pid_of(container))
     assert Path(f"/proc/{server.pid}/root{loaded}/adapter_model.safetensors").read_bytes() == blob.read_bytes()
@@ -168,6 +171,17 @@ async def test_a_pull_shows_its_progress_and_holds_no_gpu(nodes, podman, aiohttp
     assert f"The image {host}/absent cannot be pulled" in absent and "manifest unknown" in absent
     assert "/no/server" in (await node.chat("wrong")).message
     assert len(podman.containers()) == 1
+
+
+async def test_a_command_in_a_container_sees_only_its_own_socket(nodes, podman):
+    argv = [sys.executable, any_server.__file__, "{socket}"]
+    models = {"boxed": command(command=argv, image=IMAGE), "plain": command(command=argv)}
+    node = await nodes(containers=podman.config, models=models)
+    assert [(await node.chat(alias)).text for alias in models] == ["from any server"] * 2
+    root = f"/proc/{podman.pid_of(podman.containers()[0])}/root"
+    seen = {each["assignment"]["spec"]["alias"]: Path(root + each["socket"]).exists() for each in node.records()}
+    assert seen == {"boxed": True, "plain": False}
+    assert await node.exit(signal.SIGTERM) == 0
 
 
 async def test_a_host_without_a_runtime_says_so(nodes, tmp_path):

@@ -135,7 +135,7 @@ async def test_the_room_of_an_abandoned_request_is_reused_only_once_the_server_h
     port = (await node.instance("m"))["port"]
 
     async def is_generating():
-        async with node.session.get(f"http://127.0.0.1:{port}/metrics") as page:
+        async with node.direct("GET", port, "/metrics") as page:
             return "llamacpp:requests_processing 1" in await page.text()
 
     abandoned = asyncio.create_task(node.chat("m", "a" * 2500))

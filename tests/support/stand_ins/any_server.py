@@ -1,4 +1,4 @@
-"""A server that is no engine of poold's: `python any_server.py PORT [WORD]...`.
+"""A server that is no engine of poold's: `python any_server.py PORT_OR_SOCKET [WORD]...`.
 
 It uses only the standard library, so that it runs in a container too, and prints each request that it gets.
 """
@@ -9,6 +9,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from socketserver import ThreadingUnixStreamServer
 
 SOUND = bytes(range(256)) * 64
 may_finish = threading.Event()
@@ -22,7 +23,9 @@ class Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         seen.append(f"{self.command} {self.path}")
         path = self.path.partition("?")[0]
-        if path == "/health" and os.environ.get("HEALTH"):
+        if "KEY" in os.environ and self.headers["Authorization"] != f"Bearer {os.environ['KEY']}":
+            self.send(401, "text/plain", b"no key")
+        elif path == "/health" and os.environ.get("HEALTH"):
             self.send(int(os.environ["HEALTH"]), "text/plain", b"still loading")
         elif path == "/v1/audio/speech":
             self.send(200, "audio/wav", SOUND[:100], length=False)
@@ -58,9 +61,16 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(b"" if self.command == "HEAD" else data)
 
+    def address_string(self):
+        return "a client"
+
     do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = answer
 
 
 if __name__ == "__main__":
     print("any server starts", flush=True)
-    ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()
+    if "KEY" in os.environ:
+        print("its key is", os.environ["KEY"], flush=True)
+    if sys.argv[1].isdecimal():
+        ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()
+    ThreadingUnixStreamServer(sys.argv[1], Handler).serve_forever()

@@ -138,7 +138,12 @@ function trouble(model, view) {
   const excerpt = view?.instances.map((each) => each.log_excerpt).find(Boolean);
   return [
     model.error && model.status !== "STOPPED" && note(model.error, model.status === "ERROR" ? "bad" : "warn"),
-    warnings([...(view?.warnings ?? []), view?.rolled_back].filter(Boolean)),
+    warnings([...(view?.warnings ?? []), view?.rolled_back, openEngines(view)].filter(Boolean)),
     excerpt && h("pre.log", { key: "excerpt", tabindex: 0 }, excerpt),
   ];
+}
+
+function openEngines(view) {
+  const isOpen = view?.instances.some((each) => each.is_open);
+  return isOpen && "An engine from an older poold is open to every user of its host. Restart the model to close it.";
 }

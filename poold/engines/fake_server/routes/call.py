@@ -184,9 +184,10 @@ class ApiCall:
 def record(request: web.Request, raw: bytes, body: object) -> None:
     """Keep the last request for /fake/state. Probes would hide the one that a test is looking for."""
     if not request.headers.get("X-Request-Id", "").startswith("poold-probe"):
+        own_key = f"Bearer {os.environ.get('POOLD_ENGINE_KEY')}"
         request.app[ENGINE].last = {
             "path": request.raw_path,
-            "headers": {name.lower(): value for name, value in request.headers.items()},
+            "headers": {name.lower(): value for name, value in request.headers.items() if value != own_key},
             "body_sha256": hashlib.sha256(raw).hexdigest(),
             "body": body if len(raw) < RECORDED_BODY_BYTES else None,
         }
