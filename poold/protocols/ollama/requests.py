@@ -272,7 +272,7 @@ class OldEmbedRequest(ModelRequest, kw_only=True):
         return not self.prompt
 
     def _translate(self, model: OllamaModel) -> Translated:
-        # This route's vectors are not normalised, and must match those that a client has stored.
+        # Ollama does not normalise here, and the vectors must match those that a client has stored.
         extras = {"truncate_prompt_tokens": -1, "embd_normalize": -1}
         return Translated(EMBEDDINGS, {"model": model.name, "input": self.prompt}, extras)
 

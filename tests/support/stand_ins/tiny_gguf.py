@@ -76,6 +76,8 @@ def write_encoder(path, *, context):
     writer.add_tokenizer_model("bert")
     writer.add_token_list(vocabulary)
     writer.add_token_type_count(2)
+    writer.add_bos_token_id(101)
+    writer.add_eos_token_id(102)
 
     normal = np.random.default_rng(0).normal
     rows = {"token_embd": len(vocabulary), "token_types": 2, "position_embd": context}

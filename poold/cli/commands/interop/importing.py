@@ -8,6 +8,8 @@ import click
 from poold.cli.command import on_this_host
 from poold.cli.importers.draft import ConfigDraft
 from poold.cli.importers.llama_swap.config import import_llama_swap
+from poold.cli.importers.ollama.config import import_ollama
+from poold.cli.importers.ollama.store import find_store
 from poold.cli.output.screen import Screen
 
 _ABOUT_KEYS = "# It holds any keys that the original had or took from the environment.\n"
@@ -33,6 +35,22 @@ async def llama_swap(config_path: str | None, screen: Screen, file: Path) -> Non
     draft = import_llama_swap(file, os.environ)
     has_commands = any("command" in model for model in draft.tables["models"].values())
     _print(screen, "llama-swap", draft, _ABOUT_KEYS + _ABOUT_COMMANDS * has_commands)
+
+
+@import_.command("ollama")
+@click.argument("folder", required=False, type=click.Path(readable=False, path_type=Path))
+@on_this_host
+async def ollama(config_path: str | None, screen: Screen, folder: Path | None) -> None:
+    """Print a poold config for the models in Ollama's store, whose weights stay where they are.
+
+    FOLDER is by default $OLLAMA_MODELS, ~/.ollama/models or that of Ollama's service. What cannot be carried over is
+    named on stderr.
+
+    \b
+      poold import ollama > poold.toml
+    """
+    draft = import_ollama(find_store(folder, os.environ))
+    _print(screen, "ollama", draft, "# The weights are in Ollama's store, so do not remove them there.\n")
 
 
 def _print(screen: Screen, program: str, draft: ConfigDraft, comments: str = "") -> None:

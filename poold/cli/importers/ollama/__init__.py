@@ -1,0 +1,1 @@
+"""Imports the models in Ollama's store."""
