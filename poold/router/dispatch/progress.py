@@ -123,6 +123,10 @@ class Progress(StageSink):
     def failed(self, failures: Failures) -> None:
         self.failures = failures
 
+    def withheld(self, events: int) -> None:
+        """A stage holds events back, which count as output meanwhile. The number is negative before it writes them."""
+        self.events += events
+
     def queued(self) -> None:
         self.is_queued, self.slot_since = True, None
 
@@ -132,7 +136,7 @@ class Progress(StageSink):
         self.wake_s += wake_s
 
     def write(self, events: Sequence[Event]) -> None:
-        if not self.events:
+        if self.first_byte_at is None:
             self.first_byte_at = self._now()
         self.events += len(events)
         for event in events:
