@@ -45,6 +45,7 @@ _KEYS = {
         "labels",
     },
     "batch": {"max_file_mb", "max_lines", "max_total_gb", "keep_days", "quiet_s"},
+    "responses": {"keep_days", "max_total_gb"},
     "cluster": {"heartbeat_interval_s", "heartbeat_timeout_s"},
 }
 

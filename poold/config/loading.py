@@ -169,6 +169,7 @@ def _resolve_paths(tables: dict[str, Any], folder: Path) -> None:
 
     resolve(_table(tables, "node"), "state_dir")
     resolve(_table(tables, "batch"), "dir")
+    resolve(_table(tables, "responses"), "dir")
     resolve(_table(tables, "tls"), "cert", "key", "ca")
     engines = [_table(tables, name) for name in ENGINE_TABLES]
     named = [runtime for engine in engines for runtime in _table(engine, "runtimes").values()]

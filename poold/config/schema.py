@@ -242,6 +242,15 @@ class BatchConfig:
 
 
 @frozen(kw_only=True)
+class ResponsesConfig:
+    keep_days: float = field(default=7, validator=checks.between(0, 36_500))
+    dir: str | None = None
+    """By default it is in `state_dir`. Hosts may share one."""
+    max_total_gb: float = field(default=10, validator=positive)
+    """For each host."""
+
+
+@frozen(kw_only=True)
 class AuditConfig:
     enabled: bool = True
     max_mb: float = field(default=100, validator=positive)
@@ -328,6 +337,7 @@ class Settings:
     sleep: SleepConfig = SleepConfig()
     containers: ContainersConfig = ContainersConfig()
     batch: BatchConfig = BatchConfig()
+    responses: ResponsesConfig = ResponsesConfig()
     audit: AuditConfig = AuditConfig()
     log: LogConfig = LogConfig()
     webhook: WebhookConfig = WebhookConfig()

@@ -29,6 +29,7 @@ from poold.store.base import Store
 from poold.store.etcd.store import EtcdStore
 from poold.store.files import StateFiles
 from poold.store.reserve import DiskReserve
+from poold.store.responses.shelf import ResponseShelf
 from poold.store.sqlite.store import SqliteStore
 from poold.util.tasks import Tasks, cancel, within
 from poold.util.threads import in_own_thread
@@ -195,6 +196,9 @@ class Roles:
             worker.supervisor.scheduler.stop()
         await worker.start()
         self._worker_service = service = WorkerService(worker)
+        (responses := ResponseShelf(lambda: self._config)).serve(service)
+        for each in (stack, self._lead):
+            each.push_async_callback(responses.close)
         monitoring, traffic = self._monitoring, self._listeners.traffic[Role.WORKER]
         self._local[self._config.node.id] = backend = monitoring.watch_worker(worker)
         switched = self.switch.wrap(Role.WORKER, service)

@@ -20,6 +20,7 @@ from poold.models.spec import ModelSpec
 from poold.wire import batches as b
 from poold.wire import fleet as f
 from poold.wire import messages as m
+from poold.wire import responses as r
 from poold.wire import views as v
 from poold.wire.audit import AuditList, AuditQuery
 from poold.wire.groups import MemberOrder, MemberState
@@ -409,6 +410,21 @@ DROP_WEIGHTS = Operation(
     "POST", "/weights/remove", WeightsRemoval, f.WeightsList, "Remove weights", internal=True, timeout_s=310
 )
 
+
+def _on_responses(path: str, request: type[RequestT], reply: type[ReplyT], summary: str) -> Operation[RequestT, ReplyT]:
+    return Operation("POST", f"/responses/{path}", request, reply, summary, internal=True, routine=True, timeout_s=12)
+
+
+ADD_RESPONSE = _on_responses("add", r.NewResponse, m.Done, "Store a response")
+EXTEND_RESPONSE = _on_responses("extend", r.ResponseState, m.Done, "Report on a background response")
+READ_RESPONSE = _on_responses("read", r.OwnedResponse, r.ResponseJson, "Read a response")
+READ_RESPONSE_EVENTS = _on_responses("events", r.ResponseEventQuery, r.ResponseEvents, "Wait for its events")
+READ_CONVERSATION = _on_responses("conversation", r.OwnedResponse, r.Conversation, "Read all items of its chain")
+READ_INPUT_ITEMS = _on_responses("input-items", r.InputItemQuery, r.StoredItems, "Read a page of its input")
+READ_ITEMS = _on_responses("items", r.ItemReferences, r.StoredItems, "Find items by their ids")
+STOP_RESPONSE = _on_responses("cancel", r.OwnedResponse, r.ResponseJson, "Cancel a background response")
+DROP_RESPONSE = _on_responses("delete", r.OwnedResponse, m.Done, "Delete a response")
+
 WORKER: tuple[Operation[Any, Any], ...] = (
     WORKER_HEALTH,
     WORKER_INFO,
@@ -429,4 +445,13 @@ WORKER: tuple[Operation[Any, Any], ...] = (
     FETCH_WEIGHTS,
     NEWEST_COMMIT,
     DROP_WEIGHTS,
+    ADD_RESPONSE,
+    EXTEND_RESPONSE,
+    READ_RESPONSE,
+    READ_RESPONSE_EVENTS,
+    READ_CONVERSATION,
+    READ_INPUT_ITEMS,
+    READ_ITEMS,
+    STOP_RESPONSE,
+    DROP_RESPONSE,
 )

@@ -1,0 +1,1 @@
+"""The stored responses that a worker holds for the pool's routers."""
