@@ -9,6 +9,7 @@ COMMANDS = {
     "plan": "Say where a model would go, or why it is pending.",
     "logs": "Print the logs of a model's engines.",
     "events": "Print what the pool did lately, and why.",
+    "audit": "Print who has changed what.",
     "workers": "List, drain and forget hosts, and lend GPUs.",
     "weights": "List, download and remove the weights on the hosts.",
     "keys": "Make, change and revoke API keys, with limits.",
@@ -53,7 +54,7 @@ def _commands_beside(name: str) -> tuple[click.Command, ...]:
     return (
         *(status.status, models.models, plan.plan, history.logs, history.events, workers.workers, weights.weights),
         *(access.keys, access.splits, spending.teams, spending.usage, batches.batches, connect.connect),
-        *(definitions.export, definitions.apply, importing.import_, completion.completion),
+        *(history.audit, definitions.export, definitions.apply, importing.import_, completion.completion),
     )
 
 

@@ -21,6 +21,7 @@ from poold.wire import operations as ops
 from poold.wire.messages import EventQuery, PoolView
 from poold.wire.operations import Operation, Peer, ReplyT, RequestT
 
+_WHY_DENIED = ("has expired", "has the role client")
 _CONNECTION_KEYS = {
     "node": ("state_dir", "host", "advertise_host"),
     "router": ("host", "port", "admin_key", "api_keys"),
@@ -89,7 +90,8 @@ class Pool:
 @asynccontextmanager
 async def connect(target: PoolAddress) -> AsyncIterator[Pool]:
     config = _config_for(target)
-    key = target.admin_key or config.router.admin_key
+    own_key = os.environ.get("POOLD_API_KEY", "").strip()
+    key = target.admin_key or config.router.admin_key or (own_key if own_key.isascii() else None)
     for secret in filter(None, [key, config.token]):
         if not (secret.isascii() and secret.isprintable()):
             raise Failed("The admin key must be ASCII text on one line.", Exit.BAD_INPUT)
@@ -111,7 +113,9 @@ async def connect(target: PoolAddress) -> AsyncIterator[Pool]:
             )
             return await stack.enter_async_context(made)
 
-        as_admin = await session(key, "its admin key: --admin-key, POOLD_ADMIN_KEY, or --config with its file")
+        as_admin = await session(
+            key, "its admin key, or a key with a role: --admin-key, POOLD_ADMIN_KEY, or --config with its file"
+        )
         managers = None
         if not target.url:
             as_peer = await session(config.cluster.token or key, "the cluster token in POOLD_CLUSTER_TOKEN")
@@ -132,8 +136,9 @@ def _config_for(target: PoolAddress) -> Config:
 def _explaining_denial(had_key: bool, needed: str) -> Callable[[aiohttp.ClientResponse], Awaitable[None]]:
     async def check(response: aiohttp.ClientResponse) -> None:
         if response.status == HTTPStatus.UNAUTHORIZED:
-            response.release()
-            problem = "refused the key" if had_key else "needs a key"
+            said = await response.read()
+            why = next((f", which {each}" for each in _WHY_DENIED if each.encode() in said), "")
+            problem = f"refused the key{why}" if had_key else "needs a key"
             raise Failed(f"The poold at {response.url.origin()} {problem}. Give {needed}.", Exit.DENIED)
 
     return check

@@ -47,7 +47,8 @@ def with_target(command: CommandFunction) -> Callable[..., None]:
     ) -> None:
         await command(_target(config_path, url, admin_key), screen, **rest)
 
-    click.option("--admin-key", metavar="KEY", help="Default: that of --config, $POOLD_ADMIN_KEY, the config's.")(aimed)
+    key = "A key of any role. Default: that of --config, $POOLD_ADMIN_KEY, the config's, $POOLD_API_KEY."
+    click.option("--admin-key", metavar="KEY", help=key)(aimed)
     click.option("--url", metavar="URL", help="The router. Default: that of --config, $POOLD_URL, the config's.")(aimed)
     return on_this_host(aimed)
 
@@ -134,4 +135,5 @@ def _reporting(as_json: bool) -> Iterator[None]:
         if as_json:
             click.echo(json.dumps(error.as_json(), indent=2))
         codes = {Code.INVALID_REQUEST: Exit.BAD_INPUT, Code.MANAGER_UNAVAILABLE: Exit.UNREACHABLE}
-        raise Failed(error.message, codes.get(error.code, Exit.FAILED)) from None
+        is_denied = error.code is Code.FORBIDDEN and error.param == "role"
+        raise Failed(error.message, Exit.DENIED if is_denied else codes.get(error.code, Exit.FAILED)) from None

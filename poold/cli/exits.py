@@ -22,7 +22,7 @@ class Exit(IntEnum):
 
 EXIT_CODES = (
     "Exit codes: 0 done, 1 refused or failed, 2 bad arguments or config, 3 poold cannot be reached, "
-    "4 wrong admin key, 5 accepted but not finished."
+    "4 wrong key or role, 5 accepted but not finished."
 )
 
 

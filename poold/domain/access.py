@@ -33,6 +33,11 @@ def hash_key(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="surrogateescape")).hexdigest()
 
 
+def hint_of_hash(digest: str) -> str:
+    """For a key of which poold has seen only the hash."""
+    return f"#{digest[:4]}"
+
+
 def id_of_secret(secret: str) -> str:
     """The id of a key that a config file holds."""
     return hash_key(secret)[:16]

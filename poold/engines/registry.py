@@ -3,6 +3,7 @@
 from functools import cache
 
 from poold.domain.checks import FieldError
+from poold.domain.models.arguments import has_hidden_arguments
 from poold.domain.models.spec import Spec
 from poold.domain.paths import is_listed
 from poold.engines.base import Engine
@@ -70,7 +71,8 @@ def check_for_engine(spec: Spec) -> None:
     for path in engine.control_paths(spec):
         if is_listed(path, spec.paths):
             raise FieldError("paths", f"must not cover {path}, through which poold controls the server")
-    engine.check(spec)
+    if not has_hidden_arguments(spec):
+        engine.check(spec)
 
 
 register(Vllm)

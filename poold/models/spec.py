@@ -9,6 +9,7 @@ from attrs import Attribute, Factory, field, fields_dict, frozen
 
 from poold.domain import checks
 from poold.domain.checks import FieldError, OneOf
+from poold.domain.models.arguments import COMMAND_LINES, is_hidden
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.profile import Profile
 from poold.domain.models.spec import Spec, is_absolute, is_hub_id
@@ -52,6 +53,13 @@ class ModelSpec(Spec):
         if self.hosts > 1 and self.worker_id and type(self) is ModelSpec:
             raise FieldError("worker_id", "names one host, but the model spans several. Choose them with labels")
         self._check_env_and_loras()
+
+    @staticmethod
+    def respell_input(fields: dict[str, Any]) -> dict[str, Any]:
+        for name in COMMAND_LINES:
+            if isinstance(words := fields.get(name), list) and any(map(is_hidden, words)):
+                raise FieldError(name, "holds a hidden value. Only an admin's export has the values of arguments")
+        return Spec.respell_input(fields)
 
     def _check_env_and_loras(self) -> None:
         for variable in self.env:

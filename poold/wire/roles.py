@@ -83,7 +83,7 @@ class Principal(Identity):
 
     def refusal(self, action: str, roles: str = AccessRole.ADMIN) -> PoolError:
         message = f"{self.name!r} has the role {self.role}, which may not {action}. That needs the role {roles}."
-        return PoolError(Code.FORBIDDEN, message)
+        return PoolError(Code.FORBIDDEN, message, param="role")
 
     def sees(self, team: str | None) -> bool:
         """Whether the keys and the usage of this team are shown to the caller."""

@@ -7,10 +7,12 @@ from collections.abc import Callable, Mapping
 from urllib.parse import unquote
 
 from poold.config.schema import Config
+from poold.domain.access import ADMIN, ANONYMOUS
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.failures import ServiceFailed
 from poold.domain.inference import Answer, Backend, Call, NotDelivered, Sink, UpstreamFailed
+from poold.domain.models.arguments import hide_arguments
 from poold.domain.models.level import Level
 from poold.domain.paths import is_listed
 from poold.launchers.base import Handle
@@ -152,6 +154,15 @@ class Supervisor:
         )
 
     async def infer(self, instance: str, call: Call, sink: Sink) -> Answer:
+        try:
+            return await self._infer(instance, call, sink)
+        except PoolError as error:
+            # An error may quote the engine, and that its command line.
+            if call.key not in (ADMIN, ANONYMOUS) and (failed := self.instances.get(instance)):
+                error.message = hide_arguments(failed.spec, error.message)
+            raise
+
+    async def _infer(self, instance: str, call: Call, sink: Sink) -> Answer:
         began = time.monotonic()
         if call.quiet_s is not None:
             return await self._serve_batch_line(self.find(instance), call, sink, call.quiet_s)

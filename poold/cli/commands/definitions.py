@@ -17,6 +17,7 @@ from poold.cli.output.screen import Screen
 from poold.config.loading import config_from, read_toml
 from poold.config.schema import Settings
 from poold.domain import codec
+from poold.domain.access import ImportedKey, KeyRequest, KeySpec, KeyView, hint_of_hash
 from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.models.parts import SleepOverrides
 from poold.domain.models.spec import HIDDEN
@@ -24,7 +25,7 @@ from poold.domain.splits import Split
 from poold.models.spec import ModelSpec
 from poold.wire import messages as m
 from poold.wire import operations as ops
-from poold.wire.spending import TeamView
+from poold.wire.spending import KeyChange, TeamView
 
 _HEADING = "# A pool's definitions, for `poold apply` or a config file.\n"
 _ABOUT_SECRETS = f'# "{HIDDEN}" stands for a hidden value. `poold apply` keeps the one that the pool has.\n'
@@ -74,13 +75,13 @@ class ApplyStep:
 @click.option("--dry-run", is_flag=True, help="Only say what would change.")
 @with_pool
 async def apply(pool: Pool, screen: Screen, file: Path, prune: bool, dry_run: bool) -> None:
-    """Make the pool's models, splits and teams those of FILE.
+    """Make the pool's models, splits and teams those of FILE, and add or change its keys.
 
     FILE is what `poold export` prints, or a config, whose other tables are ignored. What is already so is left
     alone, so that it can be applied twice.
     """
     # A mistyped table is still refused, or --prune would remove what it holds.
-    ignored = attrs.fields_dict(Settings).keys() - {"models", "splits", "teams"}
+    ignored = attrs.fields_dict(Settings).keys() - {"models", "splits", "teams", "keys"}
     wanted = config_from({name: table for name, table in read_toml(file).items() if name not in ignored}, file, {})
     models, splits = await _defined(pool)
     steps = [
@@ -97,6 +98,8 @@ async def apply(pool: Pool, screen: Screen, file: Path, prune: bool, dry_run: bo
         for name, team in wanted.teams.items()
         if name not in teams or teams[name].defined() != team
     ]
+    if wanted.keys:
+        steps += _key_steps(wanted.keys, {key.name: key for key in (await pool.call(ops.LIST_KEYS, m.Nothing())).keys})
     if prune:
         unwanted = [
             name for name, team in teams.items() if name not in wanted.teams and team.sources == (m.API_SOURCE,)
@@ -152,6 +155,19 @@ def _model_steps(wanted: Mapping[str, ModelSpec], models: Mapping[str, m.ModelVi
         elif changes := _differences(spec, model):
             request = m.ModelChange(alias=alias, changes=changes)
             yield ApplyStep("change", f"model {alias} ({', '.join(changes)})", ops.CHANGE_MODEL, request)
+
+
+def _key_steps(wanted: Mapping[str, ImportedKey], keys: Mapping[str, KeyView]) -> Iterator[ApplyStep]:
+    for name, key in wanted.items():
+        if (held := keys.get(name)) is None:
+            yield ApplyStep("add", f"key {name}", ops.CREATE_KEY, KeyRequest(**attrs.asdict(key, recurse=False)))
+        elif not held.rotated_at and held.hint != hint_of_hash(key.sha256 or ""):
+            raise invalid(
+                f"The pool's key {name!r} was not made from this sha256. Revoke it first. Nothing was changed."
+            )
+        elif held.settings() != key.settings():
+            changes = codec.write(KeySpec(**key.settings()))
+            yield ApplyStep("change", f"key {name}", ops.CHANGE_KEY, KeyChange(name=name, changes=changes))
 
 
 def _differences(spec: ModelSpec, model: m.ModelView) -> dict[str, Any]:

@@ -1,13 +1,20 @@
-"""`poold logs` and `poold events`."""
+"""`poold logs`, `poold events` and `poold audit`."""
+
+import json
+import re
+import time
 
 import click
 from rich.text import Text
 
 from poold.cli.client import Pool
 from poold.cli.command import alias_argument, follow, with_pool
+from poold.cli.durations import seconds_in
 from poold.cli.output.screen import Screen, moment, text
+from poold.domain import codec
 from poold.domain.events import EventKind, PoolEvent
 from poold.wire import operations as ops
+from poold.wire.audit import AuditedChange, AuditQuery
 from poold.wire.messages import ByAlias, EventQuery, LogQuery
 
 _FOLLOW_EVERY_S = 0.3
@@ -81,3 +88,34 @@ async def events(
 def _line(event: PoolEvent) -> Text:
     style = "red" if event.kind in _TROUBLE else "yellow" if event.kind in _WAITING else ""
     return Text.assemble((moment(event.time), "dim"), "  ", text(event.message, style))
+
+
+@click.command()
+@click.option("--since", metavar="WHEN", help="A date or a time such as 2030-01-31T12:00 (UTC), or 12h or 30d ago.")
+@click.option("--until", metavar="WHEN")
+@click.option("--actor", metavar="NAME", help="Only by this key or person.")
+@click.option("--subject", metavar="NAME", help="Only to this model, key, team, split or host.")
+@click.option("--lines", "-n", "limit", type=click.IntRange(1, 10_000), default=100, help="How many. Default: 100.")
+@with_pool
+async def audit(pool: Pool, screen: Screen, since: str | None, until: str | None, **filters: object) -> None:
+    """Print who has changed what, with the values before and after."""
+    query = codec.read_strictly(filters | {"since": _time_from(since), "until": _time_from(until)}, AuditQuery)
+    found = await pool.call(ops.LIST_AUDIT, query)
+    screen.result(found, *[*map(_change_line, found.changes)] or [text("No change matches.")])
+
+
+def _time_from(when: str | None) -> float | str | None:
+    if when and re.fullmatch(r"[0-9]{10}(\.[0-9]+)?", when):
+        return float(when)
+    span_s = seconds_in(when or "")
+    return when if span_s is None else time.time() - span_s
+
+
+def _change_line(change: AuditedChange) -> Text:
+    sides = [side for side in (change.before, change.after) if side is not None]
+    fields = (
+        f"{name}: {' -> '.join(json.dumps(side.get(name), ensure_ascii=False) for side in sides)}"
+        for name in (change.before or {}) | (change.after or {})
+    )
+    head = text(f"{change.actor}  {change.action} {change.subject}", "bold")
+    return Text.assemble((moment(change.time), "dim"), "  ", head, "  ", text(", ".join(fields)))

@@ -1,5 +1,6 @@
 // The frame around the pages. A page is a function that returns { element, update?, leave? }.
 
+import { auditPage } from "./access/audit.js";
 import { keysPage } from "./access/keys.js";
 import { usagePage } from "./access/usage.js";
 import { chatPage } from "./chat/page.js";
@@ -9,6 +10,7 @@ import { dropFeeds, pollFeeds } from "./core/feed.js";
 import { capitalised } from "./core/format.js";
 import { whyNotLive } from "./core/liveness.js";
 import { pool, refresh, watch } from "./core/pool.js";
+import { me } from "./core/roles.js";
 import { offerThemes } from "./core/theme.js";
 import { modelPage } from "./models/page.js";
 import { batchesPage } from "./pages/batches.js";
@@ -33,6 +35,7 @@ const TABS = new Map(
     splits: splitsPage,
     batches: batchesPage,
     weights: weightsPage,
+    audit: auditPage,
   }),
 );
 
@@ -84,13 +87,14 @@ function draw() {
   );
   patch(byId("trouble"), trouble);
   byId("trouble").hidden = !trouble;
+  byId("sign-out").title = me.name ? `Signed in as ${me.name}, with the role ${me.role}` : "";
   byId("sign-out").hidden = isLocked || !adminKey.get();
 }
 
 function onKey(event) {
   const isBusy = event.target.closest("input, textarea, select, form") || document.querySelector("dialog");
   if (isBusy || event.ctrlKey || event.metaKey || event.altKey) return;
-  const page = /^\d$/.test(event.key) && [...TABS.keys()].at(event.key - 1);
+  const page = /^\d$/.test(event.key) && [...TABS.keys()][(Number(event.key) + 9) % 10];
   if (page) location.hash = page;
   if (event.key === "/") {
     event.preventDefault();

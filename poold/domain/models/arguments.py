@@ -2,7 +2,7 @@
 
 import re
 from functools import lru_cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from attrs import evolve
 
@@ -11,6 +11,7 @@ from poold.domain.models.spec import HIDDEN, Spec
 
 SpecT = TypeVar("SpecT", bound=Spec)
 
+COMMAND_LINES = ("args", "command", "stop_command")
 _FLAG = re.compile(r"--[a-z][a-z0-9_.-]*|-[a-zA-Z]{1,3}")
 # A word may be a script, JSON or a URL, of which a program quotes only a part.
 _PART = re.compile(r"""[^\s"'`=,:;&?@()\[\]{}<>\\]{4,}""")
@@ -18,15 +19,23 @@ _LONG = 8
 
 
 def without_arguments(spec: SpecT) -> SpecT:
-    """Only the names of the flags are left. The result is for showing, so it is not checked as a spec again."""
-    shown = evolve(spec)
-    for name in ("args", "command", "stop_command"):
-        object.__setattr__(shown, name, tuple(map(_flag_alone, getattr(spec, name))))
-    for name in ("sleep_call", "wake_call"):
-        if call := getattr(spec, name):
-            object.__setattr__(shown, name, evolve(call, path=_path_alone(call.path), body=None))
-    object.__setattr__(shown, "health_path", _path_alone(spec.health_path))
-    return shown
+    """Only the names of the flags are left."""
+    lines: dict[str, Any] = {name: tuple(map(_flag_alone, getattr(spec, name))) for name in COMMAND_LINES}
+    calls = {
+        name: evolve(call, path=_path_alone(call.path), body=None)
+        for name in ("sleep_call", "wake_call")
+        if (call := getattr(spec, name))
+    }
+    return evolve(spec, health_path=_path_alone(spec.health_path), **lines | calls)
+
+
+def is_hidden(word: object) -> bool:
+    return str(word).rpartition("=")[2] == HIDDEN
+
+
+def has_hidden_arguments(spec: Spec) -> bool:
+    """Such a spec can be shown, but neither checked nor run."""
+    return any(is_hidden(word) for name in COMMAND_LINES for word in getattr(spec, name))
 
 
 def hide_arguments(spec: Spec, text: str) -> str:

@@ -57,7 +57,9 @@ class Keys:
             self._table.check_room()
             key = new_key(self._registry, digest, request, {each.id for each in self._table.values()}, time.time())
             self._check(key)
-            key = evolve(key, hint=_hint_of(secret), is_imported=bool(request.secret or request.sha256))
+            key = evolve(
+                key, hint=_hint_of(secret) if secret else key.hint, is_imported=bool(request.secret or request.sha256)
+            )
             return adding(self._registry, digest, key, request)
 
         await self._registry.edit(plan)
@@ -168,6 +170,6 @@ def _new_secret() -> str:
     return KEY_PREFIX + secrets.token_urlsafe(32)
 
 
-def _hint_of(secret: str | None) -> str:
+def _hint_of(secret: str) -> str:
     """The end of a short secret would give away too much of it."""
-    return secret[-4:] if secret and len(secret) >= 20 else ""
+    return secret[-4:] if len(secret) >= 20 else ""

@@ -109,9 +109,9 @@ def entries_for(cause: Cause, rows: Iterable[tuple[str, object, object]]) -> lis
     for (kind, name), (old, new) in sides.items():
         before, after = old.fields if old else {}, new.fields if new else {}
         changed = [each for each in before | after if before.get(each) != after.get(each)]
-        # A host that joins is not a change that anybody has made.
-        if changed or (not (old and new) and (old or kind not in ("worker", "access"))):
-            verb = (cause.verb or "change") if old and new else "add" if new else "remove"
+        # Nobody has asked for a host to join, or for the pool to stay closed after its last key.
+        if (changed or not new) if old else kind not in ("worker", "access"):
+            verb = "add" if not old else (cause.verb or "change") if new or kind == "access" else "remove"
             entry = entry_for(cause, f"{kind}.{verb}", name, _shown(new, changed))
             entries.append(evolve(entry, before=_shown(old, changed)))
     return entries

@@ -6,7 +6,16 @@ from secrets import token_hex
 
 from attrs import evolve
 
-from poold.domain.access import IMPORTED, Charge, ImportedKey, KeySpec, KeyView, RetiredSecret, is_reserved
+from poold.domain.access import (
+    IMPORTED,
+    Charge,
+    ImportedKey,
+    KeySpec,
+    KeyView,
+    RetiredSecret,
+    hint_of_hash,
+    is_reserved,
+)
 from poold.domain.checks import did_you_mean, shown
 from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.quotas import today
@@ -44,7 +53,7 @@ def new_key(registry: Registry, digest: str, given: ImportedKey, ids: Collection
     """A secret that comes back is the key that it was, with the usage that it had. `ids` are those of present keys."""
     old = registry.retired.get(digest)
     key_id = old.key_id if old and old.key_id not in ids else token_hex(8)
-    return KeyView(**given.settings(), id=key_id, created_at=now)
+    return KeyView(**given.settings(), id=key_id, created_at=now, hint=hint_of_hash(digest))
 
 
 def adding(registry: Registry, digest: str, key: KeyView, given: ImportedKey) -> Iterator[Change]:

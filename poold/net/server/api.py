@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, get_args
 
 import attrs
@@ -20,7 +21,7 @@ from poold.net.server.requests import discard_body, given_request_id, read_body
 from poold.net.server.route_cache import ROUTE_CACHE, Handler, HandlerFactory, RouteCache
 from poold.util.spreadsheet import csv_heading, csv_lines
 from poold.wire.operations import PERMISSIONS, Operation, Peer
-from poold.wire.roles import POOLD, Permission, Principal, acting_as
+from poold.wire.roles import Permission, Principal, acting_as
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,6 @@ ErrorBody = Callable[[PoolError], object]
 MAX_ADMIN_BODY_MB = 1
 _MAX_INTERNAL_BODY_MB = 32
 _BODY_STALL_S = 30
-_PRINCIPAL = "poold.principal"
 
 
 def json_reply(value: object, status: int = 200) -> web.Response:
@@ -88,7 +88,7 @@ class Api:
             began = time.monotonic()
             try:
                 if needs is not Permission.NONE:
-                    request[_PRINCIPAL] = self._admit(request, needs)
+                    self._admit(request, needs)
                 response = await handler(request)
             except asyncio.CancelledError:
                 # A change continues after its caller has left, so the call is still audited.
@@ -110,7 +110,12 @@ class Api:
             needs = PERMISSIONS[operation] if self._role == "router" else PERMISSIONS.get(operation, Permission.CLUSTER)
             # Names may hold slashes, which are also accepted unencoded.
             path = prefix + operation.path.replace("}", ":.+}")
-            self.add(operation.method, path, serving(operation, peer), needs, routine=operation.routine)
+            handler = partial(self._for_its_caller, serving(operation, peer), needs)
+            self.add_unguarded(operation.method, path, self.guard(handler, Permission.NONE, routine=operation.routine))
+
+    async def _for_its_caller(self, handler: Handler, needs: Permission, request: web.Request) -> web.StreamResponse:
+        with acting_as(self._admit(request, needs)):
+            return await handler(request)
 
     def add_health(self) -> None:
         async def health(_: web.Request) -> web.Response:
@@ -156,10 +161,9 @@ def serving(operation: Operation[Any, Any], peer: Peer) -> Handler:
         fields = _query(request, operation) if operation.method == "GET" else await _body(request, operation)
         read = codec.read if operation.internal else codec.read_strictly
         asked = read(fields | request.match_info, operation.request)
-        with acting_as(request.get(_PRINCIPAL, POOLD)):
-            if operation.pages:
-                return await _send_in_pages(request, operation, asked, peer)
-            return json_reply(await peer.call(operation, asked), operation.status)
+        if operation.pages:
+            return await _send_in_pages(request, operation, asked, peer)
+        return json_reply(await peer.call(operation, asked), operation.status)
 
     return serve
 

@@ -66,3 +66,47 @@ async def test_keys_and_teams_are_edited_and_their_usage_leaves_as_csv(nodes, vi
     assert (await node.chat("coder", headers=headers)).status == 401
     await confirm(page, "Delete team =R&D")
     await expect(page.get_by_text("There are no teams.")).to_be_visible()
+
+
+async def test_each_role_sees_only_what_it_can_do_and_the_audit_names_it(nodes, visit):
+    node = await nodes(router={"admin_key": "adm"})
+    await node.register("coder")
+
+    async def sign_in(secret):
+        page = await visit(node, "#keys")
+        await page.get_by_label("Admin key").fill(secret)
+        await button(page, "Sign in").click()
+        return page
+
+    async def revealed():
+        secret = await admin.get_by_label("The new key").input_value()
+        await button(admin, "Done").click()
+        return secret
+
+    admin = await sign_in("adm")
+    await button(admin, "New key").click()
+    await fill(admin, Name="on-call", Networks="10.0.0.0/8")
+    await admin.get_by_role("combobox", name="Role").select_option("viewer")
+    await button(admin, "Create").click()
+    await expect(admin.get_by_role("dialog")).to_contain_text("networks is only for the role client")
+    await fill(admin, Networks="")
+    await button(admin, "Create").click()
+    await revealed()
+    await button(admin, "Rotate on-call").click()
+    await button(admin.get_by_role("dialog"), "Rotate").click()
+
+    page = await sign_in(await revealed())
+    await expect(row(page, "on-call")).to_contain_text("viewer")
+    await expect(page.locator("main button")).to_have_count(0)
+    await open_tab(page, "Overview")
+    await expect(page.get_by_role("link", name="coder").first).to_be_visible()
+    await expect(page.locator("main button")).to_have_count(0)
+
+    await node.call("PATCH", "/admin/keys/on-call", {"role": "operator"})
+    await page.goto(f"{node.url()}/#models/coder")
+    await page.reload()
+    await confirm(page, "Stop coder")
+    await expect(page.get_by_role("button", name=re.compile("Edit|Delete|Update|Roll back"))).to_have_count(0)
+    await open_tab(page, "Audit")
+    await expect(row(page, "model.stop")).to_contain_text("on-call")
+    await expect(row(page, "key.change")).to_contain_text("operator")

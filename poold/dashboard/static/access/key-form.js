@@ -1,4 +1,4 @@
-// The dialogs that make a key, change one, and show a new key's secret once.
+// The dialogs that make, change and rotate a key, and show a new secret once.
 
 import { admin, named } from "../core/api.js";
 import { h } from "../core/dom.js";
@@ -17,12 +17,18 @@ export function keyDialog(teams, key) {
   const priority = amountInput(key?.priority || null, "0", { min: null });
   const [team, budget] = [h("select"), budgetFields(key?.budget)];
   setOptions(team, [...new Set(["", ...teams, key?.team ?? ""])], key?.team ?? "", "none");
+  const role = h("select");
+  setOptions(role, ["client", "viewer", "operator", "admin"], key?.role ?? "client");
+  const networks = h("input", { placeholder: "none", spellcheck: "false", value: key?.networks.join(", ") });
+  const listIn = (input) => input.value.split(/[\s,]+/).filter(Boolean);
 
   function values() {
-    const allowed = models.value.split(/[\s,]+/).filter(Boolean);
+    const allowed = listIn(models);
     return {
       models: allowed.length ? allowed : null,
       team: team.value || null,
+      role: role.value,
+      networks: listIn(networks),
       rpm: amountIn(rpm),
       tpm: amountIn(tpm),
       priority: amountIn(priority) ?? 0,
@@ -57,6 +63,8 @@ export function keyDialog(teams, key) {
       !key && field("Name", name, "Usage is counted under it."),
       field("Models", models, "Separate them by commas."),
       field("Team", team, "Its budget holds beside the key's own."),
+      field("Role", role, "A viewer sees the pool, and an operator also wakes, stops and drains."),
+      field("Networks", networks, "Requests from these, such as 10.1.0.0/16, need no key."),
     ),
     h(
       "div.fields.short",
@@ -68,6 +76,18 @@ export function keyDialog(teams, key) {
     ),
     budget.element,
   );
+}
+
+export function rotationDialog({ name }) {
+  const hours = amountInput(null, "0", { step: "any" });
+
+  async function send() {
+    const made = await admin("POST", named`keys/${name}/rotate`, { overlap_s: 3600 * (amountIn(hours) ?? 0) });
+    return () => reveal(made);
+  }
+
+  const hint = "The old secret works for this long. The key's usage, files and budget stay.";
+  formDialog({ title: `Rotate key ${name}`, verb: "Rotate", send }, field("Overlap in hours", hours, hint));
 }
 
 function reveal(made) {

@@ -5,11 +5,11 @@ import { h, patch } from "../core/dom.js";
 import { Feed } from "../core/feed.js";
 import { day, facts, matcher, number, some } from "../core/format.js";
 import { pool } from "../core/pool.js";
-import { action } from "../ui/action.js";
+import { action, whyFixed } from "../ui/action.js";
 import { report } from "../ui/dialogs.js";
 import { badge, button, card, empty, loaded, Pager, searchBox, table, warnings } from "../ui/widgets.js";
 import { budgetLeft } from "./budgets.js";
-import { keyDialog } from "./key-form.js";
+import { keyDialog, rotationDialog } from "./key-form.js";
 import { teamDialog, teamTable } from "./teams.js";
 
 const HEADINGS = ["Name", "Team", "Models", "Limits", "Budget", "Expires", "#Actions"];
@@ -25,14 +25,16 @@ export function keysPage() {
   function row(key, spending) {
     const { name, expires_at: expiry } = key;
     const revoke = async () => report((await admin("DELETE", named`keys/${name}`)).message);
+    const blocked = whyFixed(name, key.sources ?? []);
     const limits = facts(
       key.rpm && `${number(key.rpm)} requests a minute`,
       key.tpm && `${number(key.tpm)} tokens a minute`,
       key.priority && `priority ${key.priority}`,
+      key.networks.length > 0 && `needs no key from ${some(key.networks)}`,
     );
     return [
       name,
-      [h("b", {}, name), h("small.code", {}, `…${key.hint}`)],
+      [h("b", {}, name), h("small.code", {}, facts(key.hint && `…${key.hint}`, key.role !== "client" && key.role))],
       key.team ?? "none",
       key.models ? some(key.models) || "none" : "all",
       limits || "none",
@@ -41,8 +43,9 @@ export function keysPage() {
       h(
         "div.row.tight",
         {},
-        action("Edit", name, () => keyDialog(teamNames(), key)),
-        action("Revoke", name, revoke, { warning: "Clients that use it are refused from now on." }),
+        action("Edit", name, () => keyDialog(teamNames(), key), { blocked }),
+        action("Rotate", name, () => rotationDialog(key), { blocked }),
+        action("Revoke", name, revoke, { blocked, warning: "Clients that use it are refused from now on." }),
       ),
     ];
   }
@@ -64,8 +67,8 @@ export function keysPage() {
     patch(teamList, loaded(teams, teamTable));
   }
 
-  const newKey = button("New key", () => keyDialog(teamNames()), { class: "primary" });
-  const newTeam = button("New team", () => teamDialog(teamNames()));
+  const newKey = button("New key", () => keyDialog(teamNames()), { class: "primary", needs: "admin" });
+  const newTeam = button("New team", () => teamDialog(teamNames()), { needs: "admin" });
   return {
     element: h("div.stack", {}, card("API keys", [search, newKey], keyList), card("Teams", newTeam, teamList)),
     update,

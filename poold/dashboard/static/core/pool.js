@@ -1,6 +1,7 @@
 // The pool as last seen. Its changes are polled while the tab is visible, and every poll tells the watchers.
 
 import { read } from "./api.js";
+import { forgetRole, learnRole } from "./roles.js";
 
 // A large pool has more changes for each poll to gather, so it is asked less often.
 const pollMs = () => 1000 * Math.min(1 + Math.floor(pool.models.length / 200), 3);
@@ -76,9 +77,12 @@ export async function until(outcome) {
 async function poll() {
   clearTimeout(timer);
   try {
-    apply(await read("pool", { cursor, watched: pool.watched }, TIMEOUT_S));
+    const update = await read("pool", { cursor, watched: pool.watched }, TIMEOUT_S);
+    await learnRole();
+    apply(update);
   } catch (error) {
     if (error.status === 404) error.message = "The manager runs an older poold than this router. Upgrade it.";
+    if (error.status === 401) forgetRole();
     pool.error = error;
   }
   if (pool.error?.status !== 401 && !document.hidden) timer = setTimeout(refresh, pollMs());

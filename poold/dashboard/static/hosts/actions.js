@@ -27,6 +27,7 @@ export function hostActions(worker) {
   const forget = async () => report((await admin("DELETE", named`workers/${id}`)).message);
   return [
     action("Drain", id, () => drainDialog(worker), {
+      needs: "operator",
       blocked: status !== "ACTIVE" && `${id} is ${status === "DRAINING" ? "draining already" : "lost"}.`,
     }),
     action(
@@ -34,6 +35,7 @@ export function hostActions(worker) {
       id,
       Object.keys(lent).length > 1 && status !== "DRAINING" ? () => takeBackDialog(worker) : undrain,
       {
+        needs: "operator",
         blocked: status !== "DRAINING" && !hasLent && `${id} is not drained, and has lent no GPU.`,
       },
     ),

@@ -42,6 +42,7 @@ export async function reportChange({ alias, version }) {
 export function modelActions(model) {
   const { alias, status } = model;
   const post = (verb, body) => admin("POST", named`models/${alias}/${verb}`, body);
+  const operate = (label, run, props) => action(label, alias, run, { needs: "operator", ...props });
   const depths = replicasOf(model).flatMap((each) => DEPTHS[each.activity] ?? []);
   const unmanaged = !model.is_managed && `${alias} was started on a worker directly. Use that worker's routes.`;
   const idle =
@@ -59,7 +60,7 @@ export function modelActions(model) {
       (model.always_on && `${alias} is always on. Edit it to let it sleep.`) ||
       idle ||
       (lightest >= level && `${alias} is ${LEVELS[lightest]} already.`);
-    return action(label, alias, run, { blocked });
+    return operate(label, run, { blocked });
   }
 
   async function load() {
@@ -87,18 +88,18 @@ export function modelActions(model) {
   const isFine = status === "STARTING" || (status === "RUNNING" && !model.error);
   const stopped = status === "STOPPED" && `${alias} is stopped.`;
   return {
-    load: action("Load", alias, load, { blocked: unmanaged || (isFine && `${alias} is loaded already.`) }),
-    wake: action("Wake", alias, async () => report((await post("wake")).message), {
+    load: operate("Load", load, { blocked: unmanaged || (isFine && `${alias} is loaded already.`) }),
+    wake: operate("Wake", async () => report((await post("wake")).message), {
       blocked: idle || (Math.max(...depths) === 0 && `${alias} is awake already.`),
     }),
     sleep: sleep("Sleep", 1),
     level2: sleep("Sleep 2", 2),
     unload: sleep("Unload", 3),
-    restart: action("Restart", alias, restart, {
+    restart: operate("Restart", restart, {
       blocked: unmanaged || stopped || (!model.instances.length && `${alias} has no engine to restart.`),
       warning: "Its engines are replaced one at a time.",
     }),
-    stop: action("Stop", alias, stop, { blocked: unmanaged || stopped, warning: "It refuses requests until loaded." }),
+    stop: operate("Stop", stop, { blocked: unmanaged || stopped, warning: "It refuses requests until loaded." }),
     remove: action("Delete", alias, remove, {
       class: "danger",
       blocked: unmanaged || whyFixed(alias, model.files),

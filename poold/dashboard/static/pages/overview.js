@@ -42,7 +42,7 @@ export function overviewPage() {
     patch(events, eventList(pool.events));
   }
 
-  const add = button("Add model", addModel, { class: "primary" });
+  const add = button("Add model", addModel, { class: "primary", needs: "admin" });
   const element = h(
     "div.overview",
     {},

@@ -1,4 +1,4 @@
-// Asks for the admin key.
+// Asks for the admin key, or a key with a role.
 
 import { adminKey } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
@@ -17,11 +17,16 @@ export function signInPage() {
   function update() {
     if (!adminKey.get() || pool.error?.status !== 401) return;
     adminKey.forget();
-    patch(trouble, note("That is not the admin key."));
+    patch(trouble, note("That is not the admin key. Nor is it a viewer's, an operator's or an admin's."));
     key.select();
   }
 
-  const hint = "admin_key under [router], or $POOLD_ADMIN_KEY. It is kept until this tab closes.";
-  const fields = form(submit, field("Admin key", key, hint), trouble, h("button.primary", {}, "Sign in"));
+  const hint = "The admin key is admin_key under [router], or $POOLD_ADMIN_KEY. A key is kept until this tab closes.";
+  const fields = form(
+    submit,
+    field("Admin key, or a key with a role", key, hint),
+    trouble,
+    h("button.primary", {}, "Sign in"),
+  );
   return { element: h("div.sign-in", {}, card("Sign in", [], fields)), update };
 }

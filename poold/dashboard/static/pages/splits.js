@@ -25,6 +25,7 @@ export function splitsPage() {
 
   const add = button("New split", () => splitDialog(feed.data?.splits.map((each) => each.name) ?? []), {
     class: "primary",
+    needs: "admin",
   });
   return { element: card("Splits", add, body), update: () => patch(body, loaded(feed, draw)) };
 }

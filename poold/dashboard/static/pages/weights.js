@@ -57,7 +57,11 @@ export function weightsPage() {
   }
 
   return {
-    element: card("Weights", [search, pruner, button("Download", pullDialog, { class: "primary" })], body),
+    element: card(
+      "Weights",
+      [search, pruner, button("Download", pullDialog, { class: "primary", needs: "admin" })],
+      body,
+    ),
     update,
   };
 }

@@ -31,7 +31,7 @@ export function action(label, subject, run, { blocked, warning, ...props } = {})
   }
 
   const state = { "aria-busy": String(underWay.has(id)), "aria-disabled": String(Boolean(why)), title: why || null };
-  return button(label, onclick, { key: label, "aria-label": id, ...state, ...props });
+  return button(label, onclick, { key: label, "aria-label": id, needs: "admin", ...state, ...props });
 }
 
 /** For what only a config file can change. */

@@ -3,8 +3,11 @@
 import { h, patch } from "../core/dom.js";
 import { number } from "../core/format.js";
 import { redraw } from "../core/pool.js";
+import { may } from "../core/roles.js";
 
-export const button = (label, onclick, props = {}) => h("button", { type: "button", onclick, ...props }, label);
+/** It is left out for a visitor whose role is below the one that it `needs`. */
+export const button = (label, onclick, { needs = "viewer", ...props } = {}) =>
+  may(needs) && h("button", { type: "button", onclick, ...props }, label);
 
 export const badge = (text, tone) => h("span.badge", { class: tone }, text);
 
@@ -28,8 +31,8 @@ export function modelLink(alias) {
   return h("a", { href: `#models/${encodeURIComponent(alias)}`, title: alias, "aria-label": alias }, parts);
 }
 
-export const searchBox = (label) =>
-  h("input", { type: "search", placeholder: "Filter", "aria-label": label, maxlength: 200, oninput: redraw });
+export const searchBox = (label, placeholder = "Filter") =>
+  h("input", { type: "search", placeholder, "aria-label": label, maxlength: 200, oninput: redraw });
 
 /** `options` maps each text to its value. */
 export const choice = (label, options) =>
