@@ -9,6 +9,7 @@ rule_files:
 scrape_configs:
   # One target for each daemon: its router's port, or else its worker's or its manager's.
   - job_name: poold
+    # A router with keys asks for a viewer's: poold keys add prometheus --role viewer
     # Workers and managers ask for the cluster token, where one is set.
     # authorization: { credentials_file: /etc/prometheus/poold-token }
     static_configs:

@@ -271,7 +271,8 @@ class Node:
         if role != "router":
             key = self.config.get("cluster", {}).get("token") or router.get("admin_key")
         else:
-            key = router.get("admin_key") if path.startswith("/admin") else next(iter(router.get("api_keys", ())), None)
+            is_admins = path.startswith(("/admin", "/metrics"))
+            key = router.get("admin_key") if is_admins else next(iter(router.get("api_keys", ())), None)
         return {"Authorization": f"Bearer {key}"} if key else {}
 
     async def call(self, method, path, body=None, *, role="router", headers=None, **options):
