@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 from datetime import UTC, date, datetime, timedelta
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Annotated
 
 from attrs import field, frozen
@@ -15,6 +15,9 @@ Period = Annotated[str, OneOf(lambda: PERIODS)]
 KEY, TEAM = "key", "team"
 Owner = tuple[str, str]
 """`KEY` and a key's id, or `TEAM` and a team's name."""
+
+RPM, TPM, TOKENS, COST = "rpm", "tpm", "tokens", "cost"
+RATES = (RPM, TPM)
 
 _SECONDS_A_DAY = 86_400
 _COST_DIGITS = 12
@@ -64,6 +67,12 @@ class Quota:
         of_cost = 0 if self.cost is None else rounded(cost) / self.cost if self.cost else 1
         return max(of_tokens, of_cost)
 
+    def renews_at(self, day: str) -> float:
+        start = datetime.fromisoformat(period_of(self.period, day)).replace(tzinfo=UTC)
+        if self.period == "month":
+            return (start + timedelta(31)).replace(day=1).timestamp()
+        return (start + timedelta(7 if self.period == "week" else 1)).timestamp()
+
 
 @frozen(kw_only=True)
 class Team:
@@ -89,6 +98,13 @@ class Allowance:
     tpm: int | None
     budget: Quota | None
 
+    @cached_property
+    def limits(self) -> dict[str, float]:
+        """By unit."""
+        budget = self.budget
+        amounts = {RPM: self.rpm, TPM: self.tpm} | ({TOKENS: budget.tokens, COST: budget.cost} if budget else {})
+        return {unit: amount for unit, amount in amounts.items() if amount is not None}
+
 
 @frozen(kw_only=True)
 class QuotaState:
@@ -106,10 +122,6 @@ class QuotaState:
     @property
     def share(self) -> float:
         return self.budget.share(self.spent_tokens, self.spent_cost)
-
-    @property
-    def renewal(self) -> str:
-        return f"It renews at {datetime.fromtimestamp(self.renews_at, UTC):%FT%TZ}."
 
 
 @frozen
@@ -132,17 +144,21 @@ class Tally:
 
     def add(self, day: str, key: str, team: str | None, tokens: int, cost: float) -> None:
         for owner in owners_of(key, team):
-            sums = self._sums.setdefault(owner, {})
-            for period in _starts(day).items():
-                before = sums.get(period, (0, 0))
-                sums[period] = before[0] + tokens, before[1] + cost
+            self.add_to(owner, day, tokens, cost)
 
-    def put(self, entries: Iterable[Spent], plus: "Tally | None" = None) -> None:
-        """Replace these sums, each with what `plus` has for it added."""
+    def add_to(self, owner: Owner, day: str, tokens: float = 0, cost: float = 0) -> None:
+        sums = self._sums.setdefault(owner, {})
+        for period in _starts(day).items():
+            before = sums.get(period, (0, 0))
+            sums[period] = before[0] + round(tokens), before[1] + cost
+
+    def put(self, entries: Iterable[Spent]) -> None:
         for each in entries:
-            owner, period = (each.scope, each.name), (each.period, each.start)
-            tokens, cost = plus._sums.get(owner, {}).get(period, (0, 0)) if plus else (0, 0)
-            self._sums.setdefault(owner, {})[period] = each.tokens + tokens, each.cost + cost
+            self._sums.setdefault((each.scope, each.name), {})[each.period, each.start] = each.tokens, each.cost
+
+    def entry(self, owner: Owner, period: str, day: str) -> Spent | None:
+        sums = self.spent(owner, period, day)
+        return Spent(*owner, period, period_of(period, day), *sums) if any(sums) else None
 
     def entries(self, owners: Iterable[Owner]) -> Iterator[Spent]:
         for owner in owners:
@@ -159,7 +175,11 @@ class Tally:
         self._sums = {owner: sums for owner, sums in kept.items() if sums}
 
     def spent(self, owner: Owner, period: str, day: str) -> tuple[int, float]:
-        return self._sums.get(owner, {}).get((period, _starts(day).get(period, day)), (0, 0))
+        return self._sums.get(owner, {}).get((period, period_of(period, day)), (0, 0))
+
+    def amount(self, owner: Owner, unit: str, period: str, day: str) -> float:
+        tokens, cost = self.spent(owner, period, day)
+        return tokens if unit == TOKENS else rounded(cost)
 
     def state(self, owner: Owner, name: str, quota: Quota, day: str) -> QuotaState:
         tokens, cost = self.spent(owner, quota.period, day)
@@ -171,7 +191,7 @@ class Tally:
             spent_cost=rounded(cost),
             tokens_left=None if quota.tokens is None else max(quota.tokens - tokens, 0),
             cost_left=None if quota.cost is None else max(rounded(quota.cost - cost), 0),
-            renews_at=_end_of(quota.period, day),
+            renews_at=quota.renews_at(day),
         )
 
 
@@ -181,6 +201,15 @@ def owners_of(key: str, team: str | None) -> tuple[Owner, ...]:
 
 def today() -> str:
     return _day_of(int(time.time()) // _SECONDS_A_DAY)
+
+
+def period_of(period: str, day: str) -> str:
+    """The first day of the period that holds `day`."""
+    return _starts(day)[period]
+
+
+def renewal(at: float) -> str:
+    return f"It renews at {datetime.fromtimestamp(at, UTC):%FT%TZ}."
 
 
 def first_counted_day(day: str) -> str:
@@ -207,11 +236,3 @@ def _day_of(number: int) -> str:
 def _starts(day: str) -> dict[str, str]:
     found = date.fromisoformat(day)
     return {"day": day, "week": str(found - timedelta(found.weekday())), "month": str(found.replace(day=1))}
-
-
-def _end_of(period: str, day: str) -> float:
-    start = datetime.fromisoformat(_starts(day).get(period, day)).replace(tzinfo=UTC)
-    end = (
-        (start + timedelta(31)).replace(day=1) if period == "month" else start + timedelta(7 if period == "week" else 1)
-    )
-    return end.timestamp()

@@ -11,6 +11,7 @@ from poold.manager.api.keys import Keys
 from poold.manager.api.models import Models
 from poold.manager.api.oversight import Oversight
 from poold.manager.api.overview import Overview
+from poold.manager.api.shares import Shares
 from poold.manager.api.spending import Spending
 from poold.manager.api.submissions import Submissions
 from poold.manager.api.teams import Teams
@@ -175,6 +176,7 @@ class Leader(ops.Service):
         self.on(ops.PUT_TEAM, teams.put)
         self.on(ops.LIST_TEAMS, teams.list_teams)
         self.on(ops.DELETE_TEAM, teams.delete)
+        self.on(ops.LEASE_SHARES, Shares(self._spending).lease)
         self.on(ops.GET_SPENDING, self._spending.since)
         self.on(ops.PUT_SPLIT, gateway.put_split)
         self.on(ops.LIST_SPLITS, gateway.list_splits)

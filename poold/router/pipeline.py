@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 from poold.domain.errors import as_pool_error
 from poold.router.dispatch.accounting import Accounting
-from poold.router.dispatch.progress import Progress
 from poold.router.dispatch.request import Outcome, ReplyWriter, Request
 from poold.router.stages.authorize import Authorize
 from poold.router.stages.base import Context, Handler, Stage
@@ -25,7 +24,7 @@ STAGES: Sequence[type[Stage]] = (
     # Once for each request:
     Authorize,  # Refuses a name that the key may not use.
     Resolve,  # Turns an alias or a split into a model.
-    Limit,  # Applies budgets, rpm and tpm.
+    Limit,  # Reserves the request's part of its key's and team's rates and budgets.
     Deadline,  # Ends the request after request_timeout_s.
     Fallback,  # Asks the model, and then each of its fallbacks that the key may reach.
     # Once for each model:
@@ -41,7 +40,6 @@ STAGES: Sequence[type[Stage]] = (
 class Pipeline:
     def __init__(self, context: Context, accounting: Accounting, stages: Sequence[type[Stage]] = STAGES) -> None:
         self.stages: dict[type[Stage], Stage] = {}
-        self._now = context.now
         self._accounting = accounting
         # Below the last stage, the request goes to the instance's worker.
         self._first: Handler = Send(context).handle
@@ -51,7 +49,7 @@ class Pipeline:
 
     async def dispatch(self, request: Request, writer: ReplyWriter) -> Outcome:
         """A failure is returned in the outcome. The request is accounted for even if this call is cancelled."""
-        progress, answer, error = Progress(request, writer, self._now), None, None
+        progress, answer, error = self._accounting.open(request, writer), None, None
         try:
             with writer.scope:
                 answer = await self._first(request, progress)

@@ -25,13 +25,13 @@ from poold.net.headers import QUEUE_TIMEOUT_HEADER
 from poold.net.server.api import Api, MoreRoutes, json_reply
 from poold.net.server.reply import OpenReplies
 from poold.protocols.registry import ENDPOINTS
+from poold.router.allowances.leases import Leases
 from poold.router.api.cards import card_of
 from poold.router.api.cors import cors_headers, preflight_headers
 from poold.router.api.dashboard import DashboardService
 from poold.router.api.inference import InferenceRoutes
 from poold.router.api.ollama import OllamaRoutes
 from poold.router.api.openapi import describe
-from poold.router.budgets import Budgets
 from poold.router.dispatch.accounting import Accounting
 from poold.router.dispatch.backends import Backends, LocalWorker
 from poold.router.dispatch.request import BATCH_CLIENT
@@ -43,7 +43,7 @@ from poold.router.stages.resolve import no_such_model
 from poold.router.table import RouteFollower, RouteTable
 from poold.router.usage import UsageMeter
 from poold.store.files import StateFiles
-from poold.util.tasks import Tasks, within
+from poold.util.tasks import Tasks
 from poold.wire import operations as ops
 from poold.wire.messages import Nothing, UsagePageQuery, UsageQuery
 from poold.wire.operations import Operation, Peer, ReplyT, RequestT
@@ -51,9 +51,6 @@ from poold.wire.roles import CALLER, Identity, Permission
 from poold.wire.spending import OwnUsage
 from poold.wire.views import PoolQuery, PoolUpdate
 
-_USAGE_FLUSH_EVERY_S = 2
-_BUDGETS_EVERY_S = 1
-_USAGE_FLUSH_TIMEOUT_S = 2
 # Clients of other gateways have base URLs without /v1.
 _WITHOUT_V1 = ("/chat/completions", "/completions", "/embeddings", "/responses", "/models", "/models/{alias:.+}")
 _FOR_PAGES = ("/v1/", "/upstream/", "/api/", *_WITHOUT_V1, *(endpoint.path for endpoint in ENDPOINTS))
@@ -82,9 +79,17 @@ class Router:
         self._released = False
         self._description: asyncio.Task[dict[str, Any]] | None = None
         self.keyring = Keyring(config, self.table)
-        budgets = Budgets(lambda: self.table.policy)
-        self._meter = UsageMeter(config.node.id, manager, files, config.state_dir / "usage.json", budgets, self._saving)
-        self._flushed_at = 0.0
+        # Daemons on one host share their id by default.
+        self._leases = Leases(f"{config.node.id} {config.state_dir}", lambda: self.table.policy)
+        self._meter = UsageMeter(
+            config.node.id,
+            manager,
+            files,
+            config.state_dir / "usage.json",
+            self._leases,
+            lambda: self._accounting.running(),
+            self._saving,
+        )
         self._own_usage_lock = asyncio.Lock()
         workers = {name: LocalWorker(backend, services[name]) for name, backend in local.items()}
         self._backends = backends = Backends(
@@ -94,23 +99,28 @@ class Router:
         context = Context(
             config=lambda: self.config.router,
             table=self.table,
-            budgets=budgets,
+            leases=self._leases,
             backends=backends,
             manager=manager,
             tasks=self._tasks,
         )
-        accounting = Accounting(self._meter.count, self._record_inference, budgets, backends, self._tasks, context.now)
-        self.pipeline = Pipeline(context, accounting)
-        self._inference = InferenceRoutes(context.config, self.keyring, self.pipeline, accounting, traffic, self.table)
+        self._accounting: Accounting = Accounting(
+            self._meter.count, self._record_inference, backends, self._tasks, context.now
+        )
+        self.pipeline = Pipeline(context, self._accounting)
+        self._inference = InferenceRoutes(
+            context.config, self.keyring, self.pipeline, self._accounting, traffic, self.table
+        )
         self._ollama = OllamaRoutes(self._inference, self.keyring.identify, self.table, traffic)
 
     async def start(self) -> None:
         await self.follower.load()
         await self._meter.load()
         await self.follower.sync()
+        await self._meter.flush_in_time()
         self._tasks.spawn(self.follower.follow())
         self._saving.spawn(self.follower.keep_saved())
-        self._saving.every(_BUDGETS_EVERY_S, self._report_usage)
+        self._saving.spawn(self._meter.report())
         self._tasks.spawn(self.metrics.keep_history())
 
     async def release(self) -> None:
@@ -124,7 +134,7 @@ class Router:
     async def close(self) -> None:
         await self._tasks.close()
         await self._saving.close()
-        await self._flush_usage()
+        await self._meter.flush_in_time()
         if not self._released:
             await self._meter.save()
             await self.follower.save()
@@ -134,16 +144,16 @@ class Router:
         """Pass an admin operation to the manager, and bring this router's usage and routes up to date around it."""
         if isinstance(request, PoolQuery):
             return cast(ReplyT, await self._pool_update(request))
-        shows_spending = operation in (ops.LIST_KEYS, ops.LIST_TEAMS) and self._meter.budgets.exist
+        shows_spending = operation in (ops.LIST_KEYS, ops.LIST_TEAMS) and self.table.policy.quotas
         if shows_spending or (
             isinstance(request, UsageQuery) and not (isinstance(request, UsagePageQuery) and request.cursor)
         ):
-            await self._flush_usage()
+            await self._meter.flush_in_time()
         reply = await self._manager.call(operation, request)
         if operation.method != "GET":
             await self.follower.sync()
         if operation in (ops.CHANGE_KEY, ops.PUT_TEAM):
-            await self._flush_usage()
+            await self._meter.flush_in_time()
         return reply
 
     def reconfigure(self, config: Config) -> None:
@@ -195,14 +205,6 @@ class Router:
     async def _history(self, _: web.Request) -> web.Response:
         return json_reply(self.metrics.history())
 
-    async def _report_usage(self) -> None:
-        if (
-            self._meter.budgets.exist
-            or time.monotonic() - self._flushed_at > _USAGE_FLUSH_EVERY_S - _BUDGETS_EVERY_S / 2
-        ):
-            self._flushed_at = time.monotonic()
-            await self._meter.flush()
-
     async def _own_usage(self, request: web.Request) -> web.Response:
         key, rows = self.keyring.identify(request), None
         asked = codec.read_strictly(dict(request.query), ops.OWN_USAGE.request)
@@ -213,17 +215,13 @@ class Router:
         async with self._own_usage_lock:
             with suppress(PoolError):
                 rows = await self._usage(UsagePageQuery(key=key.name, key_id=key.id, since=since, until=asked.until))
-        return json_reply(OwnUsage(key=key.name, team=key.team, budgets=self._meter.budgets.states(key), usage=rows))
+        return json_reply(OwnUsage(key=key.name, team=key.team, budgets=self._leases.states(key), usage=rows))
 
     async def _usage(self, query: UsagePageQuery) -> tuple[UsageRow, ...]:
         pages = [await self.call(ops.USAGE_PAGE, query)]
         while cursor := pages[-1].next:
             pages.append(await self.call(ops.USAGE_PAGE, evolve(query, cursor=cursor)))
         return tuple(row for page in pages for row in page.usage)
-
-    async def _flush_usage(self) -> None:
-        with suppress(TimeoutError):
-            await within(self._meter.flush(), _USAGE_FLUSH_TIMEOUT_S)
 
     async def _list_models(self, request: web.Request) -> web.Response:
         names = names_for(self.table, self.keyring.identify(request))

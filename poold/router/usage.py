@@ -1,10 +1,10 @@
-"""Counts requests and tokens, and hands the counts to the manager exactly once."""
+"""Counts requests and tokens, hands the counts to the manager exactly once, and then renews the router's leases."""
 
 import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -15,9 +15,9 @@ from attrs import frozen
 from poold.domain.access import BATCHES_REMEMBERED, Charge, KeySpec, UsageBatch
 from poold.domain.errors import PoolError, StartupError
 from poold.domain.quotas import Spent, rounded, today
-from poold.router.budgets import Budgets
+from poold.router.allowances.leases import Leases, SavedLeases
 from poold.store.files import StateFiles
-from poold.util.tasks import Tasks
+from poold.util.tasks import Tasks, restart_on_error, set_within, within
 from poold.util.warn_once import WarnOnce
 from poold.wire import operations as ops
 from poold.wire.operations import Peer
@@ -26,6 +26,9 @@ log = logging.getLogger(__name__)
 
 # The store writes about this many changes atomically, so a batch and its id are stored together.
 _ROWS_IN_A_BATCH = 90
+_REPORT_EVERY_S = 1
+_URGENT_LEASE_GAP_S = 0.1
+_MANAGER_TIMEOUT_S = 2
 
 
 @frozen
@@ -35,13 +38,23 @@ class _Outbox:
     rows: tuple[Charge, ...] = ()
     spent: tuple[Spent, ...] = ()
     """So that budgets hold after a restart without the manager."""
+    leases: SavedLeases = SavedLeases()
 
 
 class UsageMeter:
     def __init__(
-        self, router: str, manager: Peer, files: StateFiles, path: Path, budgets: Budgets, tasks: Tasks
+        self,
+        router: str,
+        manager: Peer,
+        files: StateFiles,
+        path: Path,
+        leases: Leases,
+        running: Callable[[], Iterable[Charge]],
+        tasks: Tasks,
     ) -> None:
-        self.budgets = budgets
+        """`running` gives what the requests in flight have used so far."""
+        self._leases = leases
+        self._running = running
         self._tasks = tasks
         self._router = router
         self._manager = manager
@@ -58,23 +71,31 @@ class UsageMeter:
         self._released = False
         self._warning = WarnOnce(log, "Usage is being saved again.")
         self._refusal = WarnOnce(log, "The manager takes usage again.")
-        self._stale_budgets = WarnOnce(log, "Budgets follow the manager again.")
+        self._cut_off = WarnOnce(log, "Limits follow the manager again.")
 
     async def load(self) -> None:
         self._saved = await self._files.read_or_set_aside(self._path, _Outbox) or _Outbox()
         self._batches = list(self._saved.batches)
         self._add(self._saved.rows)
-        self.budgets.tally.put(self._saved.spent)
+        self._leases.restore(self._saved.leases, self._saved.spent)
+
+    @restart_on_error
+    async def report(self) -> None:
+        clock, urgent = asyncio.get_running_loop().time, self._leases.is_urgent
+        while True:
+            due_at = clock() + _REPORT_EVERY_S
+            while clock() < due_at and await set_within(urgent, due_at - clock()):
+                urgent.clear()
+                await self.lease()
+                await asyncio.sleep(_URGENT_LEASE_GAP_S)
+            await self.flush_in_time()
 
     def count(self, key: KeySpec, model: str, prompt_tokens: int, completion_tokens: int, cost: float) -> None:
-        day = today()
-        counts = self._counts.setdefault((day, key.name, key.id, model, key.team), [0, 0, 0, 0])
+        counts = self._counts.setdefault((today(), key.name, key.id, model, key.team), [0, 0, 0, 0])
         counts[0] += 1
         counts[1] += prompt_tokens
         counts[2] += completion_tokens
         counts[3] += cost
-        if self.budgets.exist:
-            self.budgets.tally.add(day, key.id, key.team, prompt_tokens + completion_tokens, cost)
         if self._released:
             self._tasks.spawn(self.flush())
 
@@ -90,6 +111,12 @@ class UsageMeter:
                 self._batches = list(outbox.batches)
                 self._add(outbox.rows)
 
+    async def flush_in_time(self) -> None:
+        try:
+            await within(self.flush(), _MANAGER_TIMEOUT_S)
+        except TimeoutError:
+            await self.save()
+
     async def flush(self) -> None:
         async with self._lock:
             if self._released:
@@ -100,29 +127,40 @@ class UsageMeter:
             while await self._send() and self._counts and more:
                 more = self._seal()
                 await self.save()
-            await self.save()
             if not self._batches:
                 await self._send_spool()
-                await self._update_budgets()
-                await self.save()
+            await self._lease()
+            await self.save()
+
+    async def lease(self) -> None:
+        async with self._lock:
+            await self._lease()
 
     async def save(self) -> None:
+        """Only a poold that follows a killed one finds the running requests here, and counts them."""
         if not self._released:
-            await self._write(self._outbox())
+            await self._write(self._outbox(self._running()))
 
-    def _outbox(self) -> _Outbox:
-        return _Outbox(tuple(self._batches), self._rows(), self.budgets.snapshot())
+    def _outbox(self, running: Iterable[Charge] = ()) -> _Outbox:
+        return _Outbox(tuple(self._batches), (*self._rows(), *running), self._leases.spent(), self._leases.saved())
 
-    async def _update_budgets(self) -> None:
-        """Only with no batch in doubt is it known which of this router's counts the manager's sums hold."""
-        if self.budgets.exist and not self._batches:
-            try:
-                update = await self._manager.call(ops.GET_SPENDING, self.budgets.position)
-            except PoolError as error:
-                self._stale_budgets.warn(f"Budgets count only this router's requests for now. {error.message}")
-            else:
-                self._stale_budgets.clear()
-                self.budgets.apply(update, self._rows())
+    async def _lease(self) -> None:
+        # Only with no batch in doubt is it known which of this router's counts the manager's sums hold.
+        if self._batches:
+            self._leases.cut_off()
+            return
+        query = self._leases.query(self._rows())
+        try:
+            update = await within(self._manager.call(ops.LEASE_SHARES, query), _MANAGER_TIMEOUT_S)
+        except (PoolError, TimeoutError) as error:
+            self._leases.cut_off()
+            if self._leases.meters:
+                self._cut_off.warn(
+                    f"The router keeps to its share of each limit. {str(error) or 'No manager answers.'}"
+                )
+        else:
+            self._cut_off.clear()
+            self._leases.apply(query, update)
 
     async def _write(self, outbox: _Outbox) -> bool:
         if outbox != self._saved and await self._store(self._path, outbox):
@@ -151,8 +189,9 @@ class UsageMeter:
     async def _send_spool(self) -> None:
         """The oldest goes first. It may have been sent already, and the manager remembers only the latest ids."""
         with suppress(PoolError, OSError, StartupError):
-            for path in await asyncio.to_thread(lambda: sorted(self._spool.glob("*.json"))):
+            for path in sorted(await self._files.list(self._spool, "*.json")):
                 if path.name not in self._sent_from_spool:
+                    await self.save()
                     if batch := await self._files.read_or_set_aside(path, UsageBatch):
                         await self._offer(batch)
                     self._sent_from_spool.add(path.name)

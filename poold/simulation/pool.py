@@ -9,7 +9,7 @@ from poold.domain.access import KeySpec
 from poold.domain.endpoints import CHAT
 from poold.domain.errors import Code
 from poold.router.admission.body import Body
-from poold.router.budgets import Budgets
+from poold.router.allowances.leases import Leases
 from poold.router.dispatch.accounting import Accounting
 from poold.router.dispatch.backends import Backends, LocalWorker
 from poold.router.dispatch.request import ReplyWriter, Request
@@ -84,8 +84,8 @@ def _pipeline(scenario: Scenario, manager: SimulatedManager, tasks: Tasks) -> Pi
     config, table, service = evolve(scenario.config.router, prefix_affinity=False), manager.table, ops.Service()
     service.on(ops.DEMAND, manager.demand)
     workers = {name: LocalWorker(host, service) for name, host in manager.hosts.items()}
-    budgets, backends = Budgets(lambda: table.policy), Backends(table, workers, None, lambda: 0, tasks)
+    leases, backends = Leases("router", lambda: table.policy), Backends(table, workers, None, lambda: 0, tasks)
     context = Context(
-        config=lambda: config, table=table, budgets=budgets, backends=backends, manager=service, tasks=tasks
+        config=lambda: config, table=table, leases=leases, backends=backends, manager=service, tasks=tasks
     )
-    return Pipeline(context, Accounting(lambda *_: None, lambda _: None, budgets, backends, tasks, context.now))
+    return Pipeline(context, Accounting(lambda *_: None, lambda _: None, backends, tasks, context.now))

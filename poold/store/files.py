@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -57,6 +58,9 @@ class StateFiles:
         if essential and self._reserve:
             write = partial(self._reserve.write, write, is_disk_full)
         await _wait_for_change(self._thread.submit(write))
+
+    async def list(self, folder: Path, pattern: str) -> Sequence[Path]:
+        return await asyncio.wrap_future(self._thread.submit(lambda: tuple(folder.glob(pattern))))
 
     async def remove(self, path: Path) -> None:
         await _wait_for_change(self._thread.submit(_remove, path))

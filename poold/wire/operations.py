@@ -27,6 +27,7 @@ from poold.wire.groups import MemberOrder, MemberState
 from poold.wire.protocol import ManagerProtocol
 from poold.wire.roles import Identity, Permission
 from poold.wire.routes import RouteQuery, RouteUpdate
+from poold.wire.shares import ShareQuery, ShareUpdate
 from poold.wire.spending import (
     KeyChange,
     KeyRotation,
@@ -290,6 +291,10 @@ DEMAND = Operation(
     "POST", "/demand/{alias}", m.ByAlias, m.Done, "Say that a request waits", internal=True, routine=True
 )
 ADD_USAGE = Operation("POST", "/usage", UsageBatch, m.Done, "Add a router's counts", internal=True, routine=True)
+LEASE_SHARES = Operation(
+    "POST", "/shares", ShareQuery, ShareUpdate, "Renew a router's shares of the limits", internal=True, routine=True
+)
+# Routers of poold 0.1 ask for this in place of shares.
 GET_SPENDING = Operation(
     "GET", "/spending", SpendingQuery, SpendingUpdate, "What keys and teams have spent", internal=True, routine=True
 )
@@ -349,6 +354,7 @@ MANAGER: tuple[Operation[Any, Any], ...] = (
     WATCH_ROUTES,
     DEMAND,
     ADD_USAGE,
+    LEASE_SHARES,
     GET_SPENDING,
     USAGE_PAGE,
     *BATCH,

@@ -7,11 +7,13 @@ import pytest
 
 from poold.domain.access import BATCHES_REMEMBERED, KeySpec
 from poold.domain.errors import Code, PoolError
-from poold.router.budgets import Budgets
+from poold.router.allowances.leases import Leases
 from poold.router.usage import UsageMeter
 from poold.store.files import StateFiles
 from poold.util.tasks import Tasks
+from poold.wire import operations as ops
 from poold.wire.routes import Policy
+from poold.wire.shares import ShareUpdate
 
 
 class Manager:
@@ -20,12 +22,15 @@ class Manager:
     def __init__(self, silent_at):
         self.requests, self._seen, self._silent_at = Counter(), [], silent_at
 
-    async def call(self, _, batch):
+    async def call(self, operation, batch):
+        if operation is ops.LEASE_SHARES:
+            return ShareUpdate(fraction=1, routers=("r",))
         if batch.id not in self._seen[-BATCHES_REMEMBERED:]:
             self._seen.append(batch.id)
             self.requests.update({row.key: row.requests for row in batch.rows})
             if len(self._seen) == self._silent_at:
                 raise PoolError(Code.MANAGER_UNAVAILABLE, "No answer.")
+        return None
 
 
 @pytest.mark.parametrize("silent_at", [1, BATCHES_REMEMBERED + 5])
@@ -35,17 +40,18 @@ async def test_counts_arrive_once_though_the_router_dies_in_the_middle_of_sendin
     answer = manager.call
 
     async def call_and_copy(operation, batch):
-        shutil.copy(path, at_death)
-        await answer(operation, batch)
+        if operation is ops.ADD_USAGE:
+            shutil.copy(path, at_death)
+        return await answer(operation, batch)
 
-    manager.call, meter = call_and_copy, UsageMeter("r", manager, files, path, Budgets(Policy), Tasks())
+    manager.call, meter = call_and_copy, UsageMeter("r", manager, files, path, Leases("r", Policy), tuple, Tasks())
     keys = [f"key-{number}" for number in range(3000)]
     for key in keys:
         meter.count(KeySpec(name=key), "m", 1, 1, 0)
     await meter.flush()
     assert len(manager.requests) < len(keys)
 
-    manager.call, successor = answer, UsageMeter("r", manager, files, at_death, Budgets(Policy), Tasks())
+    manager.call, successor = answer, UsageMeter("r", manager, files, at_death, Leases("r", Policy), tuple, Tasks())
     await successor.load()
     await successor.flush()
     await files.close()
@@ -58,7 +64,10 @@ async def test_usage_that_the_manager_refuses_is_logged_once_and_offered_again(t
     async def refuse(*_):
         raise PoolError(Code.INTERNAL_ERROR, "The store is full.")
 
-    manager.call, meter = refuse, UsageMeter("r", manager, files, tmp_path / "usage.json", Budgets(Policy), Tasks())
+    manager.call, meter = (
+        refuse,
+        UsageMeter("r", manager, files, tmp_path / "usage.json", Leases("r", Policy), tuple, Tasks()),
+    )
     for _ in range(3):
         meter.count(KeySpec(name="k"), "m", 1, 1, 0)
         await meter.flush()

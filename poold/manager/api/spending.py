@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from poold.domain.access import Charge
 from poold.domain.events import EventKind
-from poold.domain.quotas import Allowance, Owner, QuotaState, Tally, first_counted_day, owners_of, today
+from poold.domain.quotas import RATES, Allowance, Owner, QuotaState, Tally, first_counted_day, owners_of, renewal, today
 from poold.manager.state.registry import Registry
 from poold.telemetry.events import EventFeed
 from poold.wire.spending import SpendingQuery, SpendingUpdate
@@ -24,33 +24,43 @@ class Spending:
         self._events = events
         self._tally = Tally()
         self._day = today()
-        self._quotas: Mapping[Owner, Allowance] = {}
+        self._allowances: Mapping[Owner, Allowance] = {}
         self._epoch = secrets.token_hex(6)
         self._version = 0
         self._changed_at: dict[Owner, int] = {}
         """In the order of the changes."""
 
-    async def load(self, quotas: Mapping[Owner, Allowance]) -> None:
+    async def load(self, allowances: Mapping[Owner, Allowance]) -> None:
         start = first_counted_day(self._day)
         while rows := await self._registry.usage_page(start, "\x7f", _PAGE_ROWS):
             self._count(rows.values())
             start = f"{max(rows)}\x01"
-        self._quotas = quotas
+        self._allowances = allowances
 
     def add(self, rows: Sequence[Charge]) -> None:
-        owners = {owner for row in rows for owner in owners_of(row.payer, row.team)} & self._quotas.keys()
+        owners = {owner for row in rows for owner in owners_of(row.payer, row.team)} & self._allowances.keys()
         before = {owner: self.state(owner) for owner in owners}
         self._count(rows)
         self._announce(before)
 
-    def set_quotas(self, quotas: Mapping[Owner, Allowance]) -> None:
-        before = {owner: self.state(owner) for owner, quota in quotas.items() if quota != self._quotas.get(owner)}
-        self._quotas = quotas
+    def set_quotas(self, allowances: Mapping[Owner, Allowance]) -> None:
+        before = {owner: self.state(owner) for owner, each in allowances.items() if each != self._allowances.get(owner)}
+        self._allowances = allowances
         self._announce(before)
 
     def state(self, owner: Owner) -> QuotaState | None:
-        held = self._quotas.get(owner)
+        held = self._allowances.get(owner)
         return self._tally.state(owner, held.name, held.budget, today()) if held and held.budget else None
+
+    def to_divide(self, limit: tuple[str, ...]) -> float | None:
+        """A rate, or what is left of a budget. None if there is no such limit."""
+        scope, name, unit = limit
+        held = self._allowances.get((scope, name))
+        if held is None or unit not in held.limits:
+            return None
+        if held.budget is None or unit in RATES:
+            return held.limits[unit]
+        return max(held.limits[unit] - self._tally.amount((scope, name), unit, held.budget.period, today()), 0)
 
     async def since(self, query: SpendingQuery) -> SpendingUpdate:
         whole = query.epoch != self._epoch
@@ -76,7 +86,7 @@ class Spending:
             for threshold, kind in _THRESHOLDS.items():
                 if now and (earlier.share if earlier else 0) < threshold <= now.share:
                     message = f"The {now.scope} {now.name!r} has spent {threshold:.0%} of its budget of {now.budget}."
-                    self._events.emit(kind, f"{message} {now.renewal}")
+                    self._events.emit(kind, f"{message} {renewal(now.renews_at)}")
 
 
 def _is_date(text: str) -> bool:

@@ -1,6 +1,6 @@
 """Counts each request's usage, settles its reservation, and writes its audit entry."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
@@ -10,10 +10,9 @@ from poold.domain.errors import Code, PoolError
 from poold.domain.events import AuditSink
 from poold.domain.inference import Answer
 from poold.domain.quotas import today
-from poold.router.budgets import Budgets
 from poold.router.dispatch.backends import Backends
 from poold.router.dispatch.progress import Progress
-from poold.router.dispatch.request import Outcome, Request, RequestHead
+from poold.router.dispatch.request import Outcome, ReplyWriter, Request, RequestHead
 from poold.util.tasks import Tasks
 
 _ASSUMED_TOKENS_PER_S = 50
@@ -37,17 +36,26 @@ class Accounting:
         self,
         count: Count,
         audit: AuditSink,
-        budgets: Budgets,
         backends: Backends,
         tasks: Tasks,
         now: Callable[[], float],
     ) -> None:
         self._count = count
         self._audit = audit
-        self._budgets = budgets
         self._backends = backends
         self._tasks = tasks
         self._now = now
+        self._open: dict[Progress, Request] = {}
+
+    def open(self, request: Request, writer: ReplyWriter) -> Progress:
+        self._open[progress := Progress(request, writer, self._now)] = request
+        return progress
+
+    def running(self) -> Iterator[Charge]:
+        """What the requests in flight have used so far. A batch line that costs nothing is run again after a kill."""
+        for progress, request in self._open.items():
+            if progress.model and (progress.price or not request.background) and (usage := progress.used()):
+                yield _charge(request.key, progress, usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens)
 
     def close(self, request: Request, progress: Progress, answer: Answer | None, error: PoolError | None) -> Outcome:
         usage = progress.used(answer)
@@ -97,32 +105,19 @@ class Accounting:
 
     def _record(self, request: Request, progress: Progress, outcome: Outcome) -> Outcome:
         key, prompt, completion = request.key, outcome.prompt_tokens, outcome.completion_tokens
+        cost = progress.price.of(prompt, completion, outcome.cached_tokens) if progress.price else 0
+        del self._open[progress]
         if progress.settle:
-            progress.settle(prompt + completion)
+            progress.settle(prompt + completion, cost)
         if request.background and not outcome.answer and (outcome.error is None or _may_pass(outcome.error)):
             return replace(outcome, is_postponed=True)
         self.audit(request, outcome)
         if outcome.model is None:
             return outcome
-        cost = progress.price.of(prompt, completion, outcome.cached_tokens) if progress.price else 0
         if not request.background:
             self._count(key, outcome.model, prompt, completion, cost)
             return outcome
-        charge = Charge(
-            day=today(),
-            key=key.name,
-            key_id=key.id,
-            model=outcome.model,
-            requests=1,
-            prompt_tokens=prompt,
-            completion_tokens=completion,
-            team=key.team,
-            cost=cost,
-        )
-        if self._budgets.exist:
-            # The manager's sums reach the router only after a second.
-            charge.count_in(self._budgets.tally)
-        return replace(outcome, charge=charge)
+        return replace(outcome, charge=_charge(key, progress, prompt, completion, outcome.cached_tokens))
 
     async def _record_with_unseen(self, request: Request, progress: Progress, outcome: Outcome) -> None:
         assert progress.target and progress.slot_since is not None
@@ -133,6 +128,20 @@ class Accounting:
             tokens = round(ran_s * _ASSUMED_TOKENS_PER_S) if measured is None else measured
             tokens = max(min(tokens, request.most_completion_tokens or tokens), outcome.completion_tokens)
             self._record(request, progress, replace(outcome, completion_tokens=tokens))
+
+
+def _charge(key: KeySpec, progress: Progress, prompt: int, completion: int, cached: int) -> Charge:
+    return Charge(
+        day=today(),
+        key=key.name,
+        key_id=key.id,
+        model=progress.model or "",
+        requests=1,
+        prompt_tokens=prompt,
+        completion_tokens=completion,
+        team=key.team,
+        cost=progress.price.of(prompt, completion, cached) if progress.price else 0,
+    )
 
 
 def _has_unseen_tokens(request: Request, progress: Progress) -> bool:

@@ -46,9 +46,9 @@ class Progress(StageSink):
     """Set once the client has a part of the reply."""
     failures = Failures()
     is_metered = False
-    """The key has a limit on tokens, so it is charged also for those that it does not wait for."""
-    settle: Callable[[int], None] | None = None
-    """To be called once, with the tokens that the request has used."""
+    """Its tokens have a price or a limit, so those that its client does not wait for are charged too."""
+    settle: Callable[[int, float], None] | None = None
+    """To be called once, with the tokens that the request has used, and their cost."""
     _passing: PassingReply
     usage: Usage | None = None
     """As far as the engine has reported it. See `used`."""
@@ -102,7 +102,7 @@ class Progress(StageSink):
     def metered(self) -> None:
         self.is_metered = True
 
-    def reserved(self, settle: Callable[[int], None]) -> None:
+    def reserved(self, settle: Callable[[int, float], None]) -> None:
         self.settle = settle
 
     def serving(self, request: Request) -> None:

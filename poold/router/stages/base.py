@@ -8,7 +8,7 @@ from attrs import field, frozen
 
 from poold.config.schema import RouterConfig
 from poold.domain.inference import Answer
-from poold.router.budgets import Budgets
+from poold.router.allowances.leases import Leases
 from poold.router.dispatch.backends import Backends
 from poold.router.dispatch.progress import StageSink
 from poold.router.dispatch.request import Request
@@ -25,7 +25,7 @@ class Context:
 
     config: Callable[[], RouterConfig]
     table: RouteTable
-    budgets: Budgets
+    leases: Leases
     backends: Backends
     manager: Peer
     tasks: Tasks

@@ -1,49 +1,86 @@
-"""A key's budgets, and its limits on requests and tokens per minute."""
+"""The rates and budgets that a request draws on."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 
+from poold.domain.errors import PoolError
 from poold.domain.inference import Answer
-from poold.router.admission.limits import Limits
+from poold.domain.quotas import COST, RPM, TOKENS, TPM
+from poold.protocols.decoding import count_in
+from poold.router.allowances.meter import Meter
+from poold.router.allowances.reservation import Needs, Reservation
 from poold.router.dispatch.engines import is_remote
 from poold.router.dispatch.progress import StageSink
 from poold.router.dispatch.request import Request
-from poold.router.stages.base import Context, Handler, Stage
+from poold.router.stages.authorize import may_reach
+from poold.router.stages.base import Stage
+from poold.wire.routes import Route
 
-_UNSTATED_REPLY_TOKENS = 4096
+# For a request with no output limit. A rate pays a larger reply back in time, but a budget does not.
+_UNSTATED_FOR_A_RATE = 4096
+_UNSTATED_FOR_A_BUDGET = 32_768
 
 
 class Limit(Stage):
-    def __init__(self, context: Context, below: Handler) -> None:
-        super().__init__(context, below)
-        self.limits = Limits()
-        self._policy = context.table.policy
-        context.table.listeners.append(self._drop_revoked)
-
     def handle(self, request: Request, sink: StageSink) -> Awaitable[Answer]:
-        key, is_background = request.key, request.background is not None
-        has_budget = (key.budget or key.team) and self._context.budgets.check(key)
-        if (has_budget or key.tpm) and not is_background:
-            sink.progress.metered()
-        # The rates share out the pool's own GPUs, of which background work takes only what is left anyway.
-        if (key.rpm or key.tpm) and (not is_background or is_remote(request.route)):
-            return self._within_rates(request, sink)
+        meters = self._context.leases.meters_of(request.key)
+        if not request.background:
+            if request.route.price or request.route.fallbacks or (meters and any(each.unit != RPM for each in meters)):
+                sink.progress.metered()
+        elif not is_remote(request.route):
+            # The rates share out the pool's own GPUs, of which background work takes only what is left anyway.
+            meters = [each for each in meters if not each.is_rate]
+        return self._within(meters, request, sink) if meters else self._below(request, sink)
+
+    def _within(self, meters: Sequence[Meter], request: Request, sink: StageSink) -> Awaitable[Answer]:
+        context, is_background = self._context, request.background is not None
+        reservation = Reservation(context.leases, meters, self._needs(request), is_background=is_background)
+        if reservation.is_free(context.now()):
+            return self._reserved(reservation, request, sink)
+        return self._in_its_turn(reservation, request, sink)
+
+    async def _in_its_turn(self, reservation: Reservation, request: Request, sink: StageSink) -> Answer:
+        progress, began = sink.progress, self._context.now()
+        try:
+            await reservation.wait(self._context.config().queue_timeout_s)
+        except PoolError:
+            progress.writer.set_limits(reservation.headers())
+            raise
+        finally:
+            progress.waited(self._context.now() - began)
+        return await self._reserved(reservation, request, sink)
+
+    def _reserved(self, reservation: Reservation, request: Request, sink: StageSink) -> Awaitable[Answer]:
+        reservation.take()
+        progress = sink.progress
+        progress.reserved(reservation.settle)
+        progress.writer.set_limits(reservation.headers())
         return self._below(request, sink)
 
-    async def _within_rates(self, request: Request, sink: StageSink) -> Answer:
-        key, progress, now = request.key, sink.progress, self._context.now
-        if not request.background and self.limits.must_wait(key, began := now()):
-            await self.limits.wait(key, self._context.config().queue_timeout_s)
-            progress.waited(now() - began)
-        prompt, most = request.body.guessed_tokens, request.most_completion_tokens
-        reply = _UNSTATED_REPLY_TOKENS if most is None else most
-        headers, refusal = self.limits.admit(key, prompt, now(), reply, only_spare=request.background is not None)
-        progress.writer.set_limits(headers)
-        if refusal:
-            raise refusal
-        progress.reserved(lambda tokens: self.limits.correct(key, tokens - prompt, now(), reply))
-        return await self._below(request, sink)
+    def _needs(self, request: Request) -> Needs:
+        """Enough for the longest reply, from the dearest model that may give it."""
+        routes, table = [request.route], self._context.table
+        if request.route.fallbacks and not request.background:
+            fallbacks = filter(None, map(table.route_for, request.route.fallbacks))
+            routes += [each for each in fallbacks if may_reach(table, request.key, each)]
+        prompt, stated = request.body.guessed_tokens, request.most_completion_tokens
+        for_rate = for_budget = cost = 0.0
+        for route in routes:
+            most = (
+                _preset_limit(request, route, stated) if route.defaults or route.overrides or request.split else stated
+            )
+            reply = most
+            if reply is None:
+                reply = (route.profile.max_model_len or _UNSTATED_FOR_A_BUDGET) * request.body.fields.choices()
+            for_rate, for_budget = max(for_rate, _UNSTATED_FOR_A_RATE if most is None else most), max(for_budget, reply)
+            if route.price:
+                cost = max(cost, route.price.of(prompt, reply))
+        return {RPM: (1, 0), TPM: (prompt, for_rate), TOKENS: (0, prompt + for_budget), COST: (0, cost)}
 
-    def _drop_revoked(self, _: object) -> None:
-        if (policy := self._context.table.policy) is not self._policy:
-            self._policy = policy
-            self.limits.keep_only({key.id for key in policy.keys.values()})
+
+def _preset_limit(request: Request, route: Route, stated: int | None) -> int | None:
+    """A preset may replace the request's output limit, or give it one."""
+    fields, holders = request.body.fields, (request.split, route) if request.split else (route,)
+    presets = [each.overrides for each in holders] + ([] if stated else [each.defaults for each in holders])
+    limits = (count_in(preset.get(name)) for preset in presets for name in fields.output_limits())
+    limit = next(filter(None, limits), None) if request.endpoint.generates else None
+    return limit * fields.choices() if limit else stated

@@ -4,7 +4,6 @@ import asyncio
 import csv
 import io
 import signal
-import time
 import tomllib
 
 import aiohttp
@@ -58,11 +57,11 @@ async def test_two_routers_and_two_keys_spend_one_budget_through_a_restart_of_ea
             if reply and reply.status == 429:
                 return
             if reply and reply.status == 200:
-                answers.append((time.monotonic(), reply["usage"]))
+                answers.append(reply["usage"])
             await asyncio.sleep(0.1)
 
-    def spent(before=float("inf")):
-        return sum(usage["total_tokens"] for at, usage in answers if at < before)
+    def spent():
+        return sum(usage["total_tokens"] for usage in answers)
 
     clients = asyncio.gather(*(client(node, key) for node in (head, second) for key in keys))
     for node, share in ((second, 0.15), (head, 0.4)):
@@ -70,13 +69,11 @@ async def test_two_routers_and_two_keys_spend_one_budget_through_a_restart_of_ea
         await node.restart(signal.SIGUSR2)
     await clients
 
-    # The bound: the four requests in flight, and what was begun within 3 s of the budget's end.
-    ended_at = next(at for at, _ in answers if spent(at + 1e-9) >= budget)
-    assert budget <= spent() <= spent(ended_at + 3) + 4 * answers[0][1]["total_tokens"]
+    assert budget <= spent() <= budget + 2 * answers[0]["total_tokens"]
     await second.get("/admin/usage")
     rows = rows_of((await head.get("/admin/usage?format=csv&team=research")).body)
     sums = [sum(float(row[name]) for row in rows) for name in ("prompt_tokens", "completion_tokens", "cost")]
-    prompt, completion = (sum(usage[name] for _, usage in answers) for name in ("prompt_tokens", "completion_tokens"))
+    prompt, completion = (sum(usage[name] for usage in answers) for name in ("prompt_tokens", "completion_tokens"))
     assert sums == [prompt, completion, pytest.approx((2 * prompt + 10 * completion) / 1e6)]
     await until(lambda: len(hooks) >= 2)
     assert hooks == ["budget_low", "budget_spent"]

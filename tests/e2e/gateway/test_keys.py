@@ -128,7 +128,7 @@ async def test_the_first_key_closes_an_open_router_and_a_revoked_one_never_passe
 
 
 @pytest.mark.slow
-async def test_two_routers_share_keys_and_usage_and_each_keeps_its_own_limit(nodes, make_key):
+async def test_two_routers_share_keys_and_usage_and_limits(nodes, make_key):
     head, _ = await nodes.cluster(1, router={"api_keys": ["key-from-the-config"]})
     joining = {"token": nodes.TOKEN, "managers": [head.url("manager")]}
     second = await nodes(role="router", cluster=joining, router={"api_keys": ["key-from-the-config"]})
@@ -142,11 +142,11 @@ async def test_two_routers_share_keys_and_usage_and_each_keeps_its_own_limit(nod
         return await status_at(second, key) == status
 
     await until(lambda: second_says(200, kept))
-    for router in (head, second):
-        assert [(await router.chat("m", headers=key.headers)).status for _ in range(2)] == [200, 429]
+    assert [(await router.chat("m", headers=key.headers)).status for router in (second, head)] == [200, 429]
+    assert (await second.chat("m", headers=kept.headers)).text
 
     async def both_counted():
-        return (await key.usage())["m"][0] == 2
+        return [(await each.usage()).get("m", [0])[0] for each in (key, kept)] == [1, 1]
 
     await until(both_counted)
     await head.call("DELETE", f"/admin/keys/{key.name}")

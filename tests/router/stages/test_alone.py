@@ -23,7 +23,7 @@ from tests.support.virtual_pool import ANYONE, body_of
 
 def stage_of(kind, below, **settings):
     config = RouterConfig(**settings)
-    parts = dict.fromkeys(("budgets", "backends", "manager", "tasks"))
+    parts = dict.fromkeys(("leases", "backends", "manager", "tasks"))
     return kind(Context(config=lambda: config, table=RouteTable(), **parts), below)
 
 
