@@ -19,6 +19,7 @@ from poold.router.stages.resolve import Resolve
 from poold.router.stages.resume import Resume, Transcribe
 from poold.router.stages.rewrite import Rewrite
 from poold.router.stages.send import Send
+from poold.router.stages.shorten import Shorten
 
 STAGES: Sequence[type[Stage]] = (
     # Once for each request:
@@ -28,6 +29,7 @@ STAGES: Sequence[type[Stage]] = (
     Deadline,  # Ends the request after request_timeout_s.
     Fallback,  # Asks the model, and then each of its fallbacks that the key may reach.
     # Once for each model:
+    Shorten,  # Drops the oldest turns of a chat that is too long, for Ollama's clients.
     Rewrite,  # Applies presets, fits the output limit, and asks for usage.
     Transcribe,  # Keeps a stream's text, in case the stream breaks.
     Failover,  # Tries again after an engine has failed, and finds the request that crashes it.

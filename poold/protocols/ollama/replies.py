@@ -10,11 +10,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
-from poold.domain.errors import Code, PoolError
+from poold.domain.errors import Code, PoolError, invalid
 from poold.protocols import sse
 from poold.protocols.base import Json, message_in
 from poold.protocols.decoding import decoder_for
-from poold.protocols.ollama.catalog import timestamp
+from poold.protocols.ollama.catalog import OllamaModel, timestamp
 from poold.protocols.ollama.history import PromptAndReply, context_of, exchanges_in
 from poold.protocols.ollama.requests import (
     ChatRequest,
@@ -23,6 +23,7 @@ from poold.protocols.ollama.requests import (
     Generation,
     ModelRequest,
     OldEmbedRequest,
+    Translated,
 )
 from poold.protocols.ollama.thoughts import Thoughts
 
@@ -51,7 +52,7 @@ class OllamaReply(ABC):
     reads: ClassVar[type[ModelRequest]]
     request: ModelRequest
     """Set once the body has been read."""
-    is_streamed = False
+    only_loads = is_streamed = False
     keep_alive = b""
 
     def __init__(self) -> None:
@@ -59,7 +60,15 @@ class OllamaReply(ABC):
 
     def read(self, data: bytes) -> ModelRequest:
         self.request = self.reads.read(data)
+        self.only_loads = self.request.is_empty
         return self.request
+
+    def translate(self, model: OllamaModel) -> Translated | None:
+        translated = self.request.translate(model)
+        # A request may wait for long, and only its translation is counted against the router's memory.
+        for name in {"messages", "tools", "images", "input"}.intersection(self.request.__struct_fields__):
+            setattr(self.request, name, None)
+        return translated
 
     def lines(self, events: bytes) -> bytes:
         """What a client that streams gets for these events."""
@@ -171,11 +180,11 @@ class _Generated(OllamaReply):
         self._counts = 0, 0
         self._reason = "stop"
         self._first_at = self._generating_s = 0.0
-        self._error = b""
+        self._error = ""
 
     @property
     def is_streamed(self) -> bool:  # type: ignore[override]
-        return self.request.is_streamed and not self.request.is_empty
+        return self.request.is_streamed and not self.only_loads
 
     @property
     def keep_alive(self) -> bytes:  # type: ignore[override]
@@ -192,7 +201,7 @@ class _Generated(OllamaReply):
         if body is not None:
             self._take(body)
         if self._error:
-            return self._error
+            raise invalid(self._error)
         if self._thoughts:
             self._add(*self._thoughts.rest())
         calls, before = self._whole_calls(), b""
@@ -209,7 +218,7 @@ class _Generated(OllamaReply):
     def _take(self, data: bytes) -> None:
         chunk = _decode_chunk(data)
         if chunk.error:
-            self._error = line_of({"error": message_in(data)})
+            self._error = message_in(data)
         if chunk.timings:
             self._generating_s = chunk.timings.predicted_ms / 1000
         if chunk.content is not None:

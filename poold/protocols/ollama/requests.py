@@ -102,6 +102,7 @@ class AboutModel(msgspec.Struct, kw_only=True):
 
 class ModelRequest(AboutModel, kw_only=True):
     keep_alive: float | str | None = None
+    truncate: bool | None = None
 
     @property
     @abstractmethod
@@ -252,7 +253,6 @@ class GenerateRequest(Generation, kw_only=True):
 
 class EmbedRequest(ModelRequest, kw_only=True):
     input: str | list[str] | None = None
-    truncate: bool | None = None
     dimensions: int | None = None
 
     @property

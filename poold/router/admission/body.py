@@ -51,12 +51,13 @@ class Edits(msgspec.Struct, frozen=True):
 class Body:
     """As it stands, it is a body that poold does not look into."""
 
-    __slots__ = ("_fingerprint", "_tokens", "data", "extras", "fields", "model")
+    __slots__ = ("_fingerprint", "_tokens", "data", "extras", "fields", "may_shorten", "model")
 
     def __init__(self, data: bytes, model: str, fields: Fields = _NO_FIELDS) -> None:
         self.data, self.model, self.fields = data, model, fields
         self.extras: Preset | None = None
         """Set if poold has translated the request: the members that no remote service gets."""
+        self.may_shorten = False
         self._tokens: int | None = None
         self._fingerprint = b""
 

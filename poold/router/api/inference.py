@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from functools import lru_cache, partial
-from typing import NamedTuple
 from urllib.parse import quote
 
 from aiohttp import web
@@ -14,7 +13,6 @@ from poold.domain.access import KeySpec
 from poold.domain.endpoints import UPSTREAM, Endpoint
 from poold.domain.errors import as_pool_error
 from poold.domain.inference import Answer
-from poold.domain.presets import Preset
 from poold.net.server.reply import OpenReplies, Reply, header_lines
 from poold.net.server.requests import engine_headers, request_id
 from poold.net.server.route_cache import Handler
@@ -41,16 +39,8 @@ _SESSION_HEADERS = (
 )
 
 
-class Translation(NamedTuple):
-    """A request of an API that no engine speaks, as the engines are to get it."""
-
-    endpoint: Endpoint
-    data: bytes
-    extras: Preset
-
-
-Translate = Callable[[bytes, KeySpec], Awaitable[Translation | None]]
-"""Takes a client's body and key. It gives None if no engine need be asked."""
+Translate = Callable[[bytes, KeySpec], Awaitable[tuple[Endpoint, Body] | None]]
+"""For an API that no engine speaks. It takes a client's body and key, and gives None if no engine need be asked."""
 
 
 class HttpReplyWriter(Reply, ReplyWriter):
@@ -141,9 +131,7 @@ class InferenceRoutes:
             elif translate:
                 if (translation := await translate(data, key)) is None:
                     return Outcome(Answer(200, b"", b"", began))
-                endpoint, data, extras = translation
-                body = await JsonBody.read(data, endpoint)
-                body.extras = extras
+                endpoint, body = translation
             elif endpoint.multipart:
                 body = FormBody(data, headers.get("Content-Type", ""))
             else:

@@ -10,7 +10,7 @@ from aiohttp import web
 from attrs import evolve
 
 from poold.domain.access import KeySpec
-from poold.domain.endpoints import CHAT
+from poold.domain.endpoints import CHAT, Endpoint
 from poold.domain.errors import Code, PoolError, as_pool_error
 from poold.domain.inference import Answer, Event
 from poold.engines.registry import rules_named
@@ -21,8 +21,9 @@ from poold.net.server.route_cache import Handler
 from poold.protocols.ollama.catalog import API_VERSION, OllamaModel, name_among
 from poold.protocols.ollama.replies import LINES, REPLIES, Counted, OllamaReply, line_of
 from poold.protocols.ollama.requests import AboutModel
+from poold.router.admission.body import Body, JsonBody
 from poold.router.api.cards import profile_of, readiness_of, routes_behind
-from poold.router.api.inference import HttpReplyWriter, InferenceRoutes, Translation
+from poold.router.api.inference import HttpReplyWriter, InferenceRoutes
 from poold.router.dispatch.request import Outcome
 from poold.router.stages.authorize import authorize, names_for
 from poold.router.table import RouteTable
@@ -78,13 +79,15 @@ class OllamaRoutes:
         writer = _TranslatingWriter(request, reply := kind(), self._replies)
         return await self._inference.serve(CHAT, request, writer, partial(self._translate, reply))
 
-    async def _translate(self, reply: OllamaReply, data: bytes, key: KeySpec) -> Translation | None:
+    async def _translate(self, reply: OllamaReply, data: bytes, key: KeySpec) -> tuple[Endpoint, Body] | None:
         request = await _off_loop_if_large(len(data), reply.read, data)
-        translated = await _off_loop_if_large(len(data), request.translate, self._find(request.asked, key))
+        translated = await _off_loop_if_large(len(data), reply.translate, self._find(request.asked, key))
         if translated is None:
             return None
-        body = await _off_loop_if_large(len(data), msgspec.json.encode, translated.body)
-        return Translation(translated.endpoint, body, translated.extras)
+        encoded = await _off_loop_if_large(len(data), msgspec.json.encode, translated.body)
+        body = await JsonBody.read(encoded, translated.endpoint)
+        body.extras, body.may_shorten = translated.extras, translated.endpoint is CHAT and request.truncate is not False
+        return translated.endpoint, body
 
     async def _tags(self, request: web.Request) -> web.Response:
         return json_reply({"models": [each.as_tag() for each in self._all(request)]})
@@ -159,7 +162,7 @@ class _TranslatingWriter(HttpReplyWriter):
 
     async def _translated(self, answer: Answer, counted: Counted) -> Answer:
         reply, status = self._reply, 200
-        if reply.request.is_empty:
+        if reply.only_loads:
             # Whatever an engine has answered, it is running.
             body = line_of(reply.loaded())
         elif answer.status != 200:

@@ -116,6 +116,11 @@ async def test_an_imported_store_answers_as_ollama_does(both, tmp_path):
     assert shape_of(ours["details"]) == shape_of(theirs["details"])
     too_long = await node.post("/api/embed", {"model": EMBED, "input": ["a " * 100, "a"]})
     assert len(too_long["embeddings"]) == 2 and 60 < too_long["prompt_eval_count"] <= 64 + 3
+    turns = [{"role": role, "content": "old " * 9} for role in ("user", "assistant") * 20]
+    long_chat = CHATTING | WHOLE | {"messages": [*turns, *say("hello")]}
+    assert 100 < (await node.post("/api/chat", long_chat))["prompt_eval_count"] < 256
+    assert (await node.post("/api/chat", long_chat | {"truncate": False})).status == 400
+    assert (await node.post("/api/generate", PROMPTING | {"prompt": "long " * 99})).status == 400
 
     text = await check_clients(node.url(), tmp_path, CHAT, EMBED, "hello")
     said = await run_ollama(node.url(), tmp_path, "run", CHAT, "hello")
@@ -130,3 +135,17 @@ async def test_an_imported_store_answers_as_ollama_does(both, tmp_path):
     response = await node.post("/responses", {"model": CHAT, "input": "hello"})
     assert response["output"][0]["content"][0]["text"] == text
     assert (await node.post("/v1/messages", CHATTING | {"max_tokens": 6}))["content"][0]["text"] == text
+
+
+async def test_a_suffix_is_filled_in_and_counted(nodes, tmp_path):
+    node = await nodes(llamacpp={"command": [program("llama-server", "run scripts/install-llama-cpp"), "-t", "1"]})
+    marks = ",".join(
+        f"tokenizer.ggml.fim_{name}_token_id=int:{3 + at}" for at, name in enumerate(("pre", "suf", "mid"))
+    )
+    await node.register(
+        "code", fake=False, model_path=str(write_model(tmp_path / "m.gguf")), args=["--override-kv", marks]
+    )
+    asked = {"model": "code", "prompt": "def", "suffix": "end", "options": {"temperature": 0, "num_predict": 4}}
+    whole, lines = await node.post("/api/generate", asked | WHOLE), lines_of(await node.post("/api/generate", asked))
+    assert whole["response"] == "".join(each["response"] for each in lines) != ""
+    assert [(each["done_reason"], each["eval_count"]) for each in (whole, lines[-1])] == [("length", 4)] * 2
