@@ -13,6 +13,8 @@ class Endpoint:
     """Its streams have no one last event, and a reply that is neither JSON nor events is passed on as it comes."""
     is_free: bool = False
     """Only the tokenizer works on it."""
+    upgrades: bool = False
+    """It is a WebSocket."""
 
 
 CHAT = Endpoint("/v1/chat/completions", generates=True)
@@ -22,3 +24,5 @@ EMBEDDINGS = Endpoint("/v1/embeddings")
 TOKENIZE = Endpoint("/tokenize", is_free=True)
 UPSTREAM = Endpoint("/upstream", open_ended=True)
 """It stands for the paths that a model lists. The reply is passed on whatever it is."""
+UPSTREAM_SOCKET = Endpoint("/upstream", open_ended=True, upgrades=True)
+REALTIME = Endpoint("/v1/realtime", open_ended=True, upgrades=True)

@@ -107,6 +107,30 @@ class Event(msgspec.Struct, frozen=True, gc=False):
     """The engine has failed, and not because of the request. No sink gets such an event."""
 
 
+Message = str | bytes
+SOCKET_GRACE_S = 5
+"""A WebSocket is in use for this long after a message, and gets this long to finish when it has to make way."""
+
+
+class SocketClosed(Exception):
+    def __init__(self, code: int, reason: str = "") -> None:
+        super().__init__(code, reason)
+        self.code = code
+        self.reason = reason
+
+
+class MessageSocket(Protocol):
+    """One end of a WebSocket. `receive` and `send` raise `SocketClosed` or `PoolError`."""
+
+    protocol: str | None
+
+    async def receive(self) -> Message: ...
+
+    async def send(self, message: Message) -> None: ...
+
+    async def close(self, ending: SocketClosed) -> None: ...
+
+
 class Sink:
     """Takes what comes before a call's answer. This base class discards it all.
 
@@ -133,6 +157,9 @@ class Sink:
 
     def write_body(self, data: bytes) -> None:
         pass
+
+    def upgraded(self, socket: MessageSocket) -> None:
+        """A WebSocket has been opened. It outlives the call, and the sink must close it."""
 
 
 class SinkWrapper(Sink):
@@ -162,6 +189,9 @@ class SinkWrapper(Sink):
 
     def write_body(self, data: bytes) -> None:
         self._inner.write_body(data)
+
+    def upgraded(self, socket: MessageSocket) -> None:
+        self._inner.upgraded(socket)
 
 
 class Backend(Protocol):

@@ -4,11 +4,13 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from functools import partial
 from urllib.parse import unquote
 
 from poold.config.schema import Config
 from poold.domain.access import ADMIN, ANONYMOUS
 from poold.domain.checks import shown
+from poold.domain.endpoints import REALTIME
 from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.failures import ServiceFailed
 from poold.domain.inference import Answer, Backend, Call, NotDelivered, Sink, UpstreamFailed
@@ -30,6 +32,7 @@ from poold.worker.instance.instance import Instance
 from poold.worker.instance.lifecycle import Phase
 from poold.worker.instance.record import InstanceRecord
 from poold.worker.instance.runner import Runner
+from poold.worker.leased_socket import LeasingSink
 from poold.worker.scheduler import Hardware, Scheduler
 from poold.worker.scheduling.ledger import Occupant
 from poold.worker.serving.lease import Lease
@@ -166,6 +169,11 @@ class Supervisor:
         began = time.monotonic()
         if call.quiet_s is not None:
             return await self._serve_batch_line(self.find(instance), call, sink, call.quiet_s)
+        if call.endpoint.upgrades:
+            # A socket cannot be passed on to a successor, so its caller connects again.
+            target = self.find(instance)
+            leasing = LeasingSink(sink, target, call, partial(self._lease_again, target))
+            return await self._serve(target, call, leasing, began)
         if self._successor is None:
             try:
                 return await self._serve(self.find(instance), call, sink, began)
@@ -215,7 +223,8 @@ class Supervisor:
                 self._inherited[instance_id] = leases
 
     async def _serve(self, target: Instance, call: Call, sink: Sink, began: float) -> Answer:
-        if call.line and not is_listed(unquote(call.line.target.partition("?")[0]), target.spec.paths):
+        paths = (REALTIME.path,) if call.endpoint is REALTIME else target.spec.paths
+        if call.line and not is_listed(unquote(call.line.target.partition("?")[0]), paths):
             raise PoolError(
                 Code.NOT_FOUND, f"That path is not among those that the spec of {target.spec.alias!r} lists."
             )
@@ -254,6 +263,13 @@ class Supervisor:
                 target.mark_used()
                 lease.release()
         raise UpstreamFailed(f"The engine of {target.spec.alias!r} refuses connections.")
+
+    async def _lease_again(self, target: Instance, lease: Lease) -> None:
+        """For a WebSocket that has been silent."""
+        if self._closed:
+            raise self._stopping()
+        if not target.slots.try_acquire(lease):
+            await self._wait_for_slot(target, lease, self.config.router.queue_timeout_s, None)
 
     async def _serve_batch_line(self, target: Instance, call: Call, sink: Sink, quiet_s: float) -> Answer:
         if not self._takes_batch_lines:

@@ -90,7 +90,7 @@ def parse(argv: Sequence[str]) -> Options:
     for switch in ("broken-reload", "fail-wake", "open", "reasoning", "small-cache"):
         add(f"--fake-{switch}", action="store_true")
     add("--fake-tokens-per-event", type=positive, default=1)
-    add("--fake-task", choices=["generate", "embed", "transcribe"])
+    add("--fake-task", choices=["generate", "embed", "transcribe", "realtime"])
     add("--fake-prefix-cache-blocks", type=int, default=0)
     add("--fake-block-tokens", type=positive, default=16)
     add("--fake-residue-gib", type=float, default=1.2)

@@ -13,7 +13,7 @@ from .errors import ApiError
 from .gpus import Gpus
 from .nodes import Followers
 from .options import Options
-from .routes import audio, completions, control, messages, pooling, responses
+from .routes import audio, completions, control, messages, pooling, realtime, responses
 from .routes.call import ENGINE, reply
 from .state import EngineState
 
@@ -73,8 +73,10 @@ def _routes(task: str | None) -> list[web.RouteDef]:
         posts["/pooling"] = pooling.pooling
         posts |= dict.fromkeys(["/score", "/v1/score"], pooling.score)
         posts |= dict.fromkeys(["/rerank", "/v1/rerank", "/v2/rerank"], pooling.rerank)
-    if task in (None, "transcribe"):
+    if task in (None, "transcribe", "realtime"):
         posts |= dict.fromkeys(["/v1/audio/transcriptions", "/v1/audio/translations"], audio.transcribe)
+    if task in (None, "realtime"):
+        gets["/v1/realtime"] = realtime.connect
     if task is None:
         posts["/classify"] = pooling.classify
     if os.environ.get("VLLM_SERVER_DEV_MODE") == "1":
@@ -95,7 +97,7 @@ async def _require_key(request: web.Request, handler: Handler) -> web.StreamResp
     has_key = request.headers.get("Authorization") == f"Bearer {os.environ['POOLD_ENGINE_KEY']}"
     if has_key or request.path.startswith("/fake/"):
         return await handler(request)
-    return reply({"error": "Unauthorized"}, 401)
+    return reply({"error": "Unauthorized"}, 403 if "Upgrade" in request.headers else 401)
 
 
 @web.middleware
@@ -103,7 +105,7 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except web.HTTPClientError as error:
-        return reply({"detail": error.reason}, error.status)
+        return reply({"detail": error.reason}, 403 if "Upgrade" in request.headers else error.status)
     except ApiError as error:
         if request.path.startswith("/v1/messages"):
             return reply({"type": "error", "error": {"type": error.kind, "message": str(error)}}, error.status)

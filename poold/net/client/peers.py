@@ -1,11 +1,12 @@
 """Clients for roles in other processes. They have the same interfaces as the roles in this process."""
 
 import ssl
+import time
 from collections.abc import Sequence
 from functools import lru_cache
 from string import Formatter
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import aiohttp
 import msgspec
@@ -13,7 +14,7 @@ from yarl import URL
 
 from poold.domain import codec
 from poold.domain.errors import Code, PoolError, shortage
-from poold.domain.inference import Answer, Call, Sink
+from poold.domain.inference import Answer, Call, NotDelivered, Sink
 from poold.net.client.relay import relay
 from poold.net.client.upstream import CONNECT_TIMEOUT_S, Upstream
 from poold.net.headers import (
@@ -24,11 +25,15 @@ from poold.net.headers import (
     METERED_HEADER,
     PATIENCE_HEADER,
     PRIORITY_HEADER,
+    REFUSAL_HEADER,
 )
+from poold.net.websocket import connect
 from poold.util.errors import is_shortage
 from poold.wire.operations import PERMISSIONS, Operation, ReplyT, RequestT
 from poold.wire.roles import CALLER, POOLD
 
+# A frozen host keeps its connections open.
+_SOCKET_HEARTBEAT_S = 60
 IN_DOUBT = "The change may have been made."
 """Ends the message of an error that is `in_doubt`."""
 
@@ -159,15 +164,45 @@ class RemoteBackend:
         tls = (network.tls or ssl.create_default_context()) if address.scheme == "https" else None
         self._upstream = Upstream(f"worker {worker_id}", address.raw_host or "", address.port or 80, tls)
         self._authorization = f"Authorization: Bearer {network.token}\r\n" if network.token else ""
+        self._url = url
+        self._network = network
 
     async def infer(self, instance: str, call: Call, sink: Sink) -> Answer:
+        if call.endpoint.upgrades:
+            return await self._open_socket(instance, call, sink)
         return await relay_to_worker(self._upstream, instance, call, sink, self._authorization)
+
+    async def _open_socket(self, instance: str, call: Call, sink: Sink) -> Answer:
+        name, began = self._upstream.name, time.monotonic()
+        url = self._url + _proxy_path(instance).decode() + call.endpoint.path
+        headers = call.headers + _call_headers(call, self._authorization)
+        # The worker says nothing while the call waits, and an opening can always be withdrawn.
+        sink.queued()
+        try:
+            timeout, connector = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S), self._network.session.connector
+            async with aiohttp.ClientSession(connector=connector, connector_owner=False, timeout=timeout) as session:
+                sink.upgraded(await connect(name, session, url, headers, heartbeat_s=_SOCKET_HEARTBEAT_S))
+        except aiohttp.WSServerHandshakeError as error:
+            if refusal := error.headers and error.headers.get(REFUSAL_HEADER):
+                raise PoolError.from_json(
+                    codec.parse_json(unquote(refusal).encode()), Code.WORKER_UNAVAILABLE
+                ) from None
+            if error.status in (404, 405):
+                raise PoolError(Code.NOT_FOUND, f"The {name} is too old for WebSockets. Upgrade it.") from None
+            raise NotDelivered(f"The {name} refused a WebSocket with {error.status}.") from None
+        sink.admitted(time.monotonic() - began, 0)
+        return Answer(101, b"", None, time.monotonic())
 
     def close(self) -> None:
         self._upstream.close()
 
 
 async def relay_to_worker(upstream: Upstream, instance: str, call: Call, sink: Sink, authorization: str = "") -> Answer:
+    line = b"POST %b%b" % (_proxy_path(instance), call.endpoint.path.encode())
+    return await relay(upstream, call, sink, headers=_call_headers(call, authorization), line=line)
+
+
+def _call_headers(call: Call, authorization: str) -> bytes:
     headers = (
         f"{authorization}{KEY_HEADER}: {call.key}\r\n"
         f"{PRIORITY_HEADER}: {call.priority}\r\n{PATIENCE_HEADER}: {call.patience_s:.3f}\r\n"
@@ -178,8 +213,7 @@ async def relay_to_worker(upstream: Upstream, instance: str, call: Call, sink: S
         headers += f"{BACKGROUND_HEADER}: {call.quiet_s}\r\n"
     if call.line:
         headers += f"{LINE_HEADER}: {call.line.method} {call.line.target}\r\n"
-    line = b"POST %b%b" % (_proxy_path(instance), call.endpoint.path.encode())
-    return await relay(upstream, call, sink, headers=headers.encode(), line=line)
+    return headers.encode()
 
 
 @lru_cache(maxsize=4096)

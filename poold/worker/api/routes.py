@@ -4,14 +4,16 @@ import math
 import re
 from collections.abc import Mapping
 from functools import partial
+from urllib.parse import quote
 
 from aiohttp import web
 
 from poold.config.schema import Role
-from poold.domain.endpoints import UPSTREAM, Endpoint
+from poold.domain import codec
+from poold.domain.endpoints import REALTIME, UPSTREAM, UPSTREAM_SOCKET, Endpoint
 from poold.domain.errors import Code, PoolError, as_pool_error, invalid
 from poold.domain.events import AuditSink
-from poold.domain.inference import Backend, Call, RequestLine, Source
+from poold.domain.inference import Backend, Call, MessageSocket, RequestLine, Source
 from poold.net.headers import (
     BACKGROUND_HEADER,
     KEY_HEADER,
@@ -19,13 +21,16 @@ from poold.net.headers import (
     METERED_HEADER,
     PATIENCE_HEADER,
     PRIORITY_HEADER,
+    REFUSAL_HEADER,
     SLOT_HEADER,
 )
 from poold.net.server.api import Api, MoreRoutes, serving
 from poold.net.server.guard import ClusterGate
-from poold.net.server.reply import OpenReplies, Reply
+from poold.net.server.reply import OpenReplies, Reply, header_lines
 from poold.net.server.requests import engine_headers, given_request_id, request_id
 from poold.net.server.route_cache import Handler
+from poold.net.server.socket_reply import SocketReply
+from poold.net.websocket import offer_header, offered_in
 from poold.protocols.registry import ENDPOINTS, protocol_at
 from poold.wire import operations as ops
 from poold.wire.operations import Peer
@@ -56,6 +61,9 @@ def add_proxy_routes(
 
     for endpoint in (*ENDPOINTS, UPSTREAM):
         api.add_relayed("/proxy/{alias}" + endpoint.path, partial(handler_for, endpoint))
+    for endpoint in (REALTIME, UPSTREAM_SOCKET):
+        handler = partial(_proxy_socket, worker, backend, traffic, endpoint)
+        api.add("GET", "/proxy/{alias}" + endpoint.path, handler, Permission.CLUSTER, routine=routine)
 
 
 class _ProxyReply(Reply):
@@ -79,33 +87,65 @@ class _ProxyReply(Reply):
 async def _proxy(
     worker: Worker, backend: Backend, traffic: OpenReplies, endpoint: Endpoint, instance: str, request: web.Request
 ) -> web.StreamResponse:
-    settings, headers = worker.config.router, request.headers
     if traffic.refusing:
         raise PoolError(Code.WORKER_UNAVAILABLE, f"{worker.config.node.id} is stopping.")
     reply = _ProxyReply(request, protocol_at(endpoint.path), traffic)
     with reply:
         try:
-            key, priority = headers.get(KEY_HEADER, ""), int(_number(headers.get(PRIORITY_HEADER), 0))
-            ticket = reply.admit(key, priority)
-            call = Call(
-                endpoint,
-                await reply.read_body(settings.max_body_mb, settings.client_stall_timeout_s),
-                engine_headers(request, endpoint, request_id(request)),
-                key,
-                priority,
-                _number(headers.get(PATIENCE_HEADER), settings.queue_timeout_s),
-                ticket,
-                METERED_HEADER in headers,
-                _line_in(headers.get(LINE_HEADER, "")) if endpoint is UPSTREAM else None,
-            )
-            if BACKGROUND_HEADER in headers:
-                call.quiet_s = _number(headers[BACKGROUND_HEADER], 0)
-            ticket.body = call
+            call = await _read_call(worker, endpoint, request, reply)
             with reply.scope:
                 answer = await backend.infer(instance, call, reply)
         except Exception as error:
             return await reply.fail(as_pool_error(error, given_request_id(request)))
         return await reply.send(answer)
+
+
+class _ProxySocket(SocketReply):
+    server: MessageSocket
+
+    def upgraded(self, socket: MessageSocket) -> None:
+        self.server = socket
+
+
+async def _proxy_socket(
+    worker: Worker, backend: Backend, traffic: OpenReplies, endpoint: Endpoint, request: web.Request
+) -> web.StreamResponse:
+    reply = _ProxySocket(request, protocol_at(endpoint.path), traffic)
+    with reply:
+        try:
+            reply.check_upgrade()
+            if traffic.closing:
+                raise PoolError(Code.WORKER_UNAVAILABLE, f"{worker.config.node.id} is stopping.")
+            call = await _read_call(worker, endpoint, request, reply)
+            call.headers += offer_header(offered_in(request.headers))
+            with reply.scope:
+                await backend.infer(request.match_info["alias"], call, reply)
+        except Exception as failure:
+            error = as_pool_error(failure, given_request_id(request))
+            reply.headers = header_lines({REFUSAL_HEADER: quote(codec.to_json(error.as_json()), safe=" ")})
+            return await reply.fail(error)
+        return await reply.relay(reply.server, worker.config.router.max_body_mb)
+
+
+async def _read_call(worker: Worker, endpoint: Endpoint, request: web.Request, reply: Reply) -> Call:
+    settings, headers = worker.config.router, request.headers
+    key, priority = headers.get(KEY_HEADER, ""), int(_number(headers.get(PRIORITY_HEADER), 0))
+    ticket = reply.admit(key, priority)
+    call = Call(
+        endpoint,
+        await reply.read_body(settings.max_body_mb, settings.client_stall_timeout_s),
+        engine_headers(request, endpoint, request_id(request)),
+        key,
+        priority,
+        _number(headers.get(PATIENCE_HEADER), settings.queue_timeout_s),
+        ticket,
+        METERED_HEADER in headers,
+        _line_in(headers.get(LINE_HEADER, "")) if endpoint is UPSTREAM or endpoint.upgrades else None,
+    )
+    if BACKGROUND_HEADER in headers:
+        call.quiet_s = _number(headers[BACKGROUND_HEADER], 0)
+    ticket.body = call
+    return call
 
 
 def _line_in(text: str) -> RequestLine:

@@ -32,6 +32,7 @@ from poold.worker.drivers.adapters import AdapterSwitch
 from poold.worker.drivers.context import DriverContext
 from poold.worker.drivers.diagnosis import Diagnosis
 from poold.worker.drivers.memory import MemoryWatch
+from poold.worker.drivers.sockets import open_socket
 from poold.worker.drivers.spawner import Spawner, check_meeting_place, run_stop_command
 from poold.worker.instance import health
 from poold.worker.instance.driver import (
@@ -73,6 +74,7 @@ class EngineDriver:
         self._upstream: Upstream | None = None
         self._address = Address()
         self._prefix = self._key_header = b""
+        self._session: aiohttp.ClientSession
         self._rate: TokenRate | None = None
         self._gate: Gate | None = None
         self._aborted_at = 0.0
@@ -222,6 +224,7 @@ class EngineDriver:
         if self._upstream:
             # An engine with an open request can hang on SIGTERM.
             self._upstream.close()
+        await self._context.sessions.close(self._address)
         graceful = failure is None and self._record.engine.serving
         if graceful:
             await self._let_aborts_finish()
@@ -232,7 +235,6 @@ class EngineDriver:
         self._running = self._upstream = self._rate = self._gate = None
         if self._address.socket:
             await asyncio.to_thread(remove_socket, self._address.socket)
-        await self._context.sessions.close(self._address)
         await self._context.monitor.refresh(running.session)
         if isinstance(failure, EngineExited) or (failure and by_itself):
             failure = await self._diagnosis.of_exit(
@@ -266,6 +268,9 @@ class EngineDriver:
             self._upstream.close()
 
     async def relay(self, call: Call, sink: Sink) -> Answer:
+        if call.endpoint.upgrades:
+            alias, timeout_s = self._record.assignment.spec.alias, self._context.config().worker.hang_timeout_s
+            return await open_socket(alias, self._session, self._url, call, sink, timeout_s)
         if self._gate is None:
             return await self._relay_with_adapter(call, sink)
         upstream = self._upstream
@@ -306,11 +311,10 @@ class EngineDriver:
         return await self._rate.estimate(ran_s) if self._rate else None
 
     async def metrics_page(self) -> str | None:
-        if not (self._running and self._record.engine.serving) or self._engine.is_foreign:
+        if not (self._running and self._record.engine.serving) or self._engine.is_foreign or self._session.closed:
             return None
-        url = f"{self._address.url}{self._prefix.decode()}/metrics"
         with suppress(aiohttp.ClientError):
-            async with self._context.sessions.to(self._address).get(url) as reply:
+            async with self._session.get(f"{self._url}/metrics") as reply:
                 return await reply.text(errors="replace") if reply.status == 200 else None
         return None
 
@@ -349,6 +353,7 @@ class EngineDriver:
         self._upstream.is_peer = not self._engine.is_foreign
         self._rate = TokenRate(self._tokens_generated)
         assignment = self._record.assignment
+        self._session = self._context.sessions.to(address)
         self._gate = self._engine.gate(assignment.spec, assignment.facts, assignment.allocation, self._control())
         running.watch(lambda: self._on_exit())
 
@@ -356,7 +361,11 @@ class EngineDriver:
         return await self._control().tokens_generated() if self._running else None
 
     def _control(self) -> Control:
-        return self._context.control_of(self._record.assignment.spec, self._address)
+        return self._engine.control(self._record.assignment.spec, self._url, self._session)
+
+    @property
+    def _url(self) -> str:
+        return self._address.url + self._prefix.decode()
 
     def _sleep_control(self) -> SleepControl:
         control = self._control()

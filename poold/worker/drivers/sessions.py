@@ -3,6 +3,7 @@
 import aiohttp
 
 from poold.net.address import Address
+from poold.net.websocket import refuse_redirects
 
 
 class ControlSessions:
@@ -18,7 +19,11 @@ class ControlSessions:
                 else aiohttp.TCPConnector(limit=0, force_close=True)
             )
             self._open[address] = aiohttp.ClientSession(
-                connector=connector, headers=address.headers, timeout=aiohttp.ClientTimeout()
+                connector=connector,
+                headers=address.headers,
+                timeout=aiohttp.ClientTimeout(),
+                cookie_jar=aiohttp.DummyCookieJar(),
+                middlewares=[refuse_redirects],
             )
         return self._open[address]
 

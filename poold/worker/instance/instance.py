@@ -97,6 +97,10 @@ class Instance:
         )
 
     @property
+    def is_winding_down(self) -> bool:
+        return self.turn.yielding or self.asked is not None or self.record.leaving
+
+    @property
     def failing(self) -> bool:
         return self.failures.present is not None or self.record.failures.last is not None
 
@@ -305,7 +309,7 @@ class Instance:
             self.slots.refuse_all(failures.error())
 
     def update_admission(self) -> None:
-        winding_down = (self.turn.yielding or self.asked is not None or self.record.leaving) and not self.turn.overtime
+        winding_down = self.is_winding_down and not self.turn.overtime
         closed = self.step or winding_down or self.halting or self.suspicion.is_set() or self.driver.exited
         if self.step or winding_down or self.halting:
             self.slots.batch.give_way()
