@@ -49,7 +49,7 @@ SLACK = {
 }
 SETTINGS = {
     "cluster": {"token": Nodes.TOKEN},
-    "router": {"api_keys": ["key-of-the-soak"]},
+    "router": {"api_keys": ["key-of-the-soak"], "open_metrics": True},
     "worker": {"simulated_gpus": [24, 24], "crash_limit": 1000, "max_log_mb": 0.05},
     "sleep": {"level1_after_s": 2, "level2_after_s": 4, "unload_after_s": 8, "min_awake_s": 0.3, "pause_after_s": 0.3},
     "batch": {"quiet_s": 0.5},

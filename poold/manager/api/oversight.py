@@ -10,8 +10,10 @@ from poold.manager.state.registry import Registry
 from poold.wire import operations as ops
 from poold.wire.fleet import SpecVersion
 from poold.wire.operations import Operation, ReplyT, RequestT
-from poold.wire.roles import CALLER
+from poold.wire.roles import CALLER, Permission
 
+# These replies can be long, and never quote a model.
+_ABOUT_KEYS = (Permission.READ_KEYS, Permission.MANAGE_KEYS)
 # These change no stored row, from which the audit would learn of them.
 _UNSTORED = {
     ops.SLEEP_MODEL: ("model", "alias"),
@@ -35,7 +37,7 @@ class Oversight:
         serve: Callable[[Operation[RequestT, ReplyT], RequestT], Awaitable[ReplyT]],
     ) -> ReplyT:
         caller, model = CALLER.get(), getattr(request, "alias", None) or getattr(request, "model_id", None)
-        caller.require(ops.PERMISSIONS[operation])
+        caller.require(needs := ops.PERMISSIONS[operation])
         verb = operation.path.rpartition("/")[2] if operation.method == "POST" else None
         with self._registry.audit.caused_by(Cause(caller.name, str(caller), verb)):
             try:
@@ -47,7 +49,7 @@ class Oversight:
             if operation in _UNSTORED:
                 (kind, subject), fields = _UNSTORED[operation], codec.write_briefly(request)
                 await self._registry.note(f"{kind}.{verb}", fields.pop(subject, "all"), fields or None)
-        return reply if caller.is_admin else await self._censor.reply(reply, model)
+        return reply if caller.is_admin or needs in _ABOUT_KEYS else await self._censor.reply(reply, model)
 
     def _history_of(self, alias: str) -> Sequence[SpecVersion]:
         return record.history if (record := self._registry.models.get(alias)) else ()
