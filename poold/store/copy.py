@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 
 from poold.domain.errors import StartupError
 from poold.store.etcd.election import Election, StoreSnapshot
-from poold.store.etcd.layout import Identity
+from poold.store.etcd.layout import StoreIdentity
 from poold.store.etcd.store import EtcdStore
 from poold.store.sqlite.store import SqliteStore
 
@@ -30,7 +30,7 @@ async def copy_to_etcd(source: SqliteStore, target: EtcdStore) -> int:
 
 async def _fill(election: Election, store_id: str, entries: dict[str, bytes]) -> None:
     """Write as the leader, so that managers and other copies are fenced off meanwhile."""
-    whole = Identity(store_id)
+    whole = StoreIdentity(store_id)
     tenure = None
     while not tenure:
         await election.resign()
@@ -38,7 +38,7 @@ async def _fill(election: Election, store_id: str, entries: dict[str, bytes]) ->
         _check_vacant(election, seen, store_id)
         if seen.leader_url is None:
             copied_before = seen.identity == whole
-            tenure = await election.claim(seen, "", Identity(store_id, half_copied=not copied_before))
+            tenure = await election.claim(seen, "", StoreIdentity(store_id, half_copied=not copied_before))
         else:
             await election.wait_for_change(seen)  # For another copy to end, or a killed one's lease.
     held = await tenure.read_range("", None, None)

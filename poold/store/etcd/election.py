@@ -3,7 +3,7 @@
 from attrs import frozen
 
 from poold.store.etcd.client import EtcdClient, decode, revision_of
-from poold.store.etcd.layout import Identity, Layout, created_at, found_by, get, put, unchanged_since
+from poold.store.etcd.layout import Layout, StoreIdentity, created_at, found_by, get, put, unchanged_since
 from poold.store.etcd.lease import EtcdLease
 from poold.store.etcd.tenure import REREAD_S, Tenure
 from poold.wire.term import Term
@@ -16,7 +16,7 @@ class StoreSnapshot:
     revision: int
     # None when nobody leads, and empty while a copy holds the lead.
     leader_url: str | None
-    identity: Identity | None
+    identity: StoreIdentity | None
     has_data: bool
 
 
@@ -38,14 +38,14 @@ class Election:
         return StoreSnapshot(
             revision=revision_of(reply),
             leader_url=decode(leader, "value").decode(errors="replace") if leader else None,
-            identity=Identity.parse(decode(identity, "value"), layout) if identity else None,
+            identity=StoreIdentity.parse(decode(identity, "value"), layout) if identity else None,
             has_data=bool(data),
         )
 
     async def wait_for_change(self, seen: StoreSnapshot) -> None:
         await self._client.wait_for_change(self.layout.leader, seen.revision, REREAD_S)
 
-    async def claim(self, seen: StoreSnapshot, url: str, identity: Identity) -> Tenure | None:
+    async def claim(self, seen: StoreSnapshot, url: str, identity: StoreIdentity) -> Tenure | None:
         """Take the lead and set the store's identity, unless the store is no longer as it was seen."""
         layout = self.layout
         self._lease = lease = await EtcdLease.grant(self._client, self._lease_s)

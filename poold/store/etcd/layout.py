@@ -49,7 +49,7 @@ class Layout:
 
 
 @frozen
-class Identity:
+class StoreIdentity:
     store_id: str
     half_copied: bool = False
     format: int = FORMAT_VERSION

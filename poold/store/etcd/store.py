@@ -11,7 +11,7 @@ from poold.domain.errors import PoolError, StartupError
 from poold.store.errors import not_leading
 from poold.store.etcd.client import EtcdClient, EtcdError, EtcdRefusal
 from poold.store.etcd.election import Election
-from poold.store.etcd.layout import Identity, Layout
+from poold.store.etcd.layout import Layout, StoreIdentity
 from poold.store.etcd.tenure import Tenure
 from poold.wire.term import Term
 
@@ -96,7 +96,7 @@ class EtcdStore:
         if seen.leader_url is not None:
             await self.election.wait_for_change(seen)
             return None
-        identity = seen.identity or Identity(uuid.uuid4().hex)
+        identity = seen.identity or StoreIdentity(uuid.uuid4().hex)
         if identity.half_copied:
             raise StartupError(f"{self.election.layout.title} is a copy that was interrupted. Run the copy again.")
         return await self.election.claim(seen, url, identity)

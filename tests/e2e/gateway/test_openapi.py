@@ -63,7 +63,7 @@ async def test_the_description_covers_every_operation(pool):
         for operation in operations:
             assert description["paths"][prefix + operation.path][operation.method.lower()]["summary"]
     assert description["paths"]["/info"]["servers"][0]["variables"]["port"]["default"] in pool.url("worker")
-    assert "at each router" in description["components"]["schemas"]["KeySpec"]["properties"]["rpm"]["description"]
+    assert "per minute" in description["components"]["schemas"]["KeyRequest"]["properties"]["rpm"]["description"]
 
 
 def fuzz(node, operation, dead_url, statuses):
