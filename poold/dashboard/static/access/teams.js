@@ -2,11 +2,12 @@
 
 import { admin, named } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { plural, some } from "../core/format.js";
+import { facts, plural, some } from "../core/format.js";
 import { action, filesIn, whyFixed } from "../ui/action.js";
 import { formDialog, report } from "../ui/dialogs.js";
 import { empty, field, table, warnings } from "../ui/widgets.js";
-import { budgetFields, budgetLeft } from "./budgets.js";
+import { budgetLeft } from "./budgets.js";
+import { limitFields, limitsOf } from "./limits.js";
 
 function row(team) {
   const { name, keys } = team;
@@ -24,6 +25,7 @@ function row(team) {
     name,
     [h("b", {}, name), origin],
     some(keys) || "none",
+    facts(team.models && (some(team.models) || "no models"), limitsOf(team)) || "none",
     budgetLeft(team.spending),
     h("div.row.tight", {}, buttons),
   ];
@@ -32,22 +34,27 @@ function row(team) {
 export const teamTable = ({ teams }) => [
   warnings(teams.flatMap((each) => each.warnings)),
   teams.length
-    ? table(["Team", "Keys", "Budget", "#Actions"], teams.map(row))
-    : empty("There are no teams. A team's keys share a budget."),
+    ? table(["Team", "Keys", "Limits", "Budget", "#Actions"], teams.map(row))
+    : empty("There are no teams. A team's keys share its limits and its budget."),
 ];
 
 /** Without a `team`, it makes one whose name is not among those `taken`. */
 export function teamDialog(taken, team) {
   const name = h("input", { required: true, autofocus: true, spellcheck: "false" });
-  const budget = budgetFields(team?.budget);
+  const limits = limitFields(team);
 
   async function send() {
     const wanted = team?.name ?? name.value.trim();
     if (taken.includes(wanted)) throw new Error(`The team ${wanted} exists already. Edit it instead.`);
-    const saved = await admin("PUT", named`teams/${wanted}`, { budget: budget.read() });
+    const saved = await admin("PUT", named`teams/${wanted}`, limits.read());
     report(`The team ${wanted} is saved.`, saved.warnings);
   }
 
   const [title, verb] = team ? [`Edit team ${team.name}`, "Save"] : ["New team", "Create"];
-  formDialog({ title, verb, send }, !team && field("Name", name), budget.element);
+  formDialog(
+    { title, verb, send },
+    h("div.fields", {}, !team && field("Name", name), limits.models),
+    h("div.fields.short", {}, limits.rates),
+    limits.rest,
+  );
 }
