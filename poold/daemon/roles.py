@@ -18,6 +18,7 @@ from poold.daemon.monitoring import Monitoring
 from poold.daemon.progress import report_progress
 from poold.daemon.submitter import Submitter
 from poold.domain.inference import Backend
+from poold.domain.models.weights import WeightsReferences
 from poold.manager.leader import Leader
 from poold.manager.manager import Manager
 from poold.net.client.peers import Network
@@ -34,6 +35,7 @@ from poold.store.sqlite.store import SqliteStore
 from poold.util.tasks import Tasks, cancel, within
 from poold.util.threads import in_own_thread
 from poold.wire import operations as ops
+from poold.wire.messages import Nothing
 from poold.wire.operations import Peer
 from poold.worker.api.routes import add_proxy_routes, worker_api
 from poold.worker.api.service import WorkerService
@@ -80,6 +82,7 @@ class Roles:
         self._dispatching: Router | None = None
         """The router, or for a manager without that role one that does not listen, made for its first batch."""
         self._router_lock = asyncio.Lock()
+        self._has_manager = asyncio.Event()
         self._may_run_batches = asyncio.Event()
 
     async def prepare(self, stack: AsyncExitStack, config: Config) -> None:
@@ -102,6 +105,7 @@ class Roles:
         if Role.WORKER in self._names:
             await self._start_worker(stack)
         self._manager_peer = manager = await self._start_manager(stack, store)
+        self._has_manager.set()
         stack.push_async_callback(self.tasks.close)
         self.tasks.every(_FILL_RESERVE_EVERY_S, self._fill_reserve)
         self._link = link = ManagerLink(self.worker, manager) if self.worker else None
@@ -186,9 +190,13 @@ class Roles:
             each.push_async_callback(store.close)
         return store
 
+    async def _references(self) -> WeightsReferences:
+        await self._has_manager.wait()
+        return await self._manager_peer.call(ops.GET_REFERENCES, Nothing())
+
     async def _start_worker(self, stack: AsyncExitStack) -> None:
         self.worker = worker = Worker(
-            self._config, self._environ, self._files, self.urls[Role.WORKER], self._network.worker
+            self._config, self._environ, self._files, self.urls[Role.WORKER], self._network.worker, self._references
         )
         stack.push_async_callback(worker.close)
         if self._takes_over:

@@ -3,66 +3,114 @@
 It reads one JSON line, and writes one.
 """
 
+import hashlib
 import json
 import shutil
 import sys
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CachedRevisionInfo, scan_cache_dir
+from huggingface_hub import CachedFileInfo, CachedRevisionInfo, scan_cache_dir
 
 from poold.weights.folder import SUPPORT_FILES
 from poold.weights.marks import Marks
 from poold.weights.partials import is_downloading, remove_abandoned
+from poold.weights.references import targets_of
+
+_targets_of = cache(targets_of)
 
 
 class _Commit:
     def __init__(self, source: str, revision: CachedRevisionInfo, job: dict[str, Any]) -> None:
         self.source, self.commit = source, revision.commit_hash
-        # A blob may itself be a link, into the store that all repositories share.
-        self.blobs = {file.blob_path.resolve(): file.size_on_disk for file in revision.files}
-        self._folder = revision.snapshot_path.parent.parent
+        self._revision, self._folder = revision, revision.snapshot_path.parent.parent
         self._marks = Marks(self._folder, self.commit)
-        names = {str(file.file_path.relative_to(revision.snapshot_path)) for file in revision.files}
-        weights, own = {name for name in names if not name.endswith(SUPPORT_FILES)}, self._marks.downloads()
-        self.downloaded = bool(own) and weights <= own
-        self.incomplete = not own <= names
+        files = {str(file.file_path.relative_to(revision.snapshot_path)): file for file in revision.files}
+        marked = self._marks.downloads()
+        self._own = [file for name, file in files.items() if name in marked]
+        self._blobs, self.own_blobs = _blobs_of(revision.files), _blobs_of(self._own)
+        self.downloaded, self.incomplete = bool(_weights_among(marked)), not _weights_among(marked) <= files.keys()
         # A plan leaves only a config behind.
-        self.is_listed = bool(own or weights)
+        self.is_listed = bool(_weights_among([*marked, *files]))
         self.last_used = self._marks.last_used() or max((file.blob_last_accessed for file in revision.files), default=0)
         self.models = {model for need, models in job["needs"].items() if self.matches(need) for model in models}
         self.in_use = bool(self.models) or self._marks.is_needed_elsewhere(job["node"]) or is_downloading(self._folder)
 
-    def matches(self, need: str) -> bool:
-        if not need.startswith("/"):
-            return need in (self.source, f"{self.source}@{self.commit}")
-        path = Path(need)
-        # A model's folder may lie in the cache, or hold links into it.
-        targets = [path.resolve(), *(each.resolve() for each in path.glob("*"))]
-        return any(
-            each in self.blobs or each.is_relative_to(self._folder / "snapshots" / self.commit) for each in targets
-        )
+    def matches(self, reference: str) -> bool:
+        if not (targets := _targets_of(reference)):
+            return reference.lower() in (self.source.lower(), f"{self.source}@{self.commit}".lower())
+        snapshot = self._revision.snapshot_path
+        is_inside = any(each.is_relative_to(snapshot) for each in targets)
+        return is_inside or not targets.isdisjoint([*self._blobs, self._folder, snapshot.parent])
 
     def remove(self) -> None:
-        # The scan is repeated, since an earlier removal changes which files only this commit has.
-        cache = scan_cache_dir(self._folder.parent)
-        own = frozenset(each for each in cache.repos if each.repo_path == self._folder)
-        replace(cache, repos=own).delete_revisions(self.commit).execute()
-        shutil.rmtree(self._marks.folder, ignore_errors=True)
+        """Only the files that poold downloaded, as it downloaded them."""
+        folder, snapshot = self._folder, self._revision.snapshot_path
+        has_links = any(file.file_path.is_symlink() for file in self._revision.files)
+        linked = _blobs_linked(folder)
+        for file in self._own:
+            if _is_untouched(file.file_path, folder, has_links=has_links):
+                file.file_path.unlink()
+        # The library also frees a blob's place in the store that all repositories share.
+        replace(scan_cache_dir(folder.parent).delete_revisions(), blobs=linked - _blobs_linked(folder)).execute()
+        for notes in (self._marks.folder, folder / ".no_exist" / self.commit):
+            shutil.rmtree(notes, ignore_errors=True)
+        _remove_empty(snapshot)
+        for name in () if snapshot.exists() else self._revision.refs:
+            (folder / "refs" / name).unlink(missing_ok=True)
+        if not any(snapshot.parent.iterdir()):
+            _remove_empty(folder)
 
-    def row(self) -> dict[str, Any]:
+    def row(self, *, is_removed: bool = False) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in ("source", "last_used", "in_use", "downloaded", "incomplete")}
-        return fields | {"revision": self.commit, "bytes": sum(self.blobs.values()), "models": sorted(self.models)}
+        size = sum((self.own_blobs if is_removed else self._blobs).values())
+        return fields | {"revision": self.commit, "bytes": size, "models": sorted(self.models)}
+
+
+def _weights_among(names: Iterable[str]) -> set[str]:
+    return {name for name in names if not name.endswith(SUPPORT_FILES)}
+
+
+def _blobs_of(files: Iterable[CachedFileInfo]) -> dict[Path, int]:
+    """A blob may itself be a link, into the store that all repositories share."""
+    return {file.blob_path.resolve(): file.size_on_disk for file in files}
+
+
+def _blobs_linked(folder: Path) -> frozenset[Path]:
+    links = filter(Path.is_symlink, folder.glob("snapshots/*/**/*"))
+    return frozenset(folder / "blobs" / each.readlink().name for each in links)
+
+
+def _is_untouched(file: Path, folder: Path, *, has_links: bool) -> bool:
+    """An editor replaces a link by a file, or writes through it. A blob is named by the hash of what was downloaded."""
+    is_weights = not file.name.endswith(SUPPORT_FILES)
+    if not file.is_symlink():
+        return is_weights and not has_links
+    blob = file.parent / file.readlink()
+    if is_weights:
+        return blob.parent.resolve() == folder / "blobs"
+    data = file.read_bytes()
+    as_in_git = hashlib.sha1(b"blob %d\0%b" % (len(data), data), usedforsecurity=False)
+    return blob.name in (hashlib.sha256(data).hexdigest(), as_in_git.hexdigest())
+
+
+def _remove_empty(folder: Path) -> None:
+    for each in (*sorted(folder.rglob("*"), reverse=True), folder):
+        with suppress(OSError):
+            each.rmdir()
 
 
 def _size(commits: list[_Commit]) -> int:
     """Commits share the files that have not changed."""
-    return sum({blob: size for each in commits for blob, size in each.blobs.items()}.values())
+    return sum({blob: size for each in commits for blob, size in each.own_blobs.items()}.values())
 
 
 def _to_remove(own: list[_Commit], job: dict[str, Any]) -> list[_Commit]:
-    spare = sorted((each for each in own if not each.in_use), key=lambda each: each.last_used)
+    spare = [each for each in own if not each.in_use]
     if removal := job["removal"]:
         return [
             each
@@ -71,6 +119,7 @@ def _to_remove(own: list[_Commit], job: dict[str, Any]) -> list[_Commit]:
             and each.commit.startswith(removal["revision"] or "")
             and not any(map(each.matches, removal["keep"]))
         ]
+    spare.sort(key=lambda each: (any(map(each.matches, job.get("last", ()))), each.last_used))
     chosen: list[_Commit] = []
     while job["down_to"] is not None and _size([each for each in own if each not in chosen]) > job["down_to"]:
         if not spare:
@@ -86,11 +135,10 @@ def main() -> None:
     if job["removal"] or job["down_to"] is not None:
         for repository in (each for folder in folders for each in folder.glob("models--*")):
             remove_abandoned(repository, resumable_too=bool(job["removal"]))
-    caches = list(map(scan_cache_dir, folders))
     commits = [
         _Commit(repository.repo_id, revision, job)
-        for cache in caches
-        for repository in cache.repos
+        for scan in map(scan_cache_dir, folders)
+        for repository in scan.repos
         for revision in repository.revisions
         if repository.repo_type == "model"
     ]
@@ -100,7 +148,7 @@ def main() -> None:
         each.remove()
     found = {
         "held": [each.row() for each in commits if each.is_listed and each not in removed],
-        "removed": [each.row() for each in removed],
+        "removed": [each.row(is_removed=True) for each in removed],
         "own_bytes": _size([each for each in own if each not in removed]),
         "needed_bytes": _size([each for each in own if each.in_use]),
     }

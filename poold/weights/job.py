@@ -224,7 +224,11 @@ class _HubModel:
 
     def _download(self, name: str, again: bool = False) -> Path:
         options = {"revision": self._commit or self._revision, "cache_dir": self._cache, "force_download": again}
-        return Path(self._hub.hf_hub_download(self._id, name, **options))
+        is_new = self._size_in_cache(name) < 0
+        path = Path(self._hub.hf_hub_download(self._id, name, **options))
+        if is_new and self._commit:
+            Marks(self._folder, self._commit).add_downloads([name])
+        return path
 
     def _wait_for(self, calls: list[Future[Any]], total: int | None, others: int = 0) -> None:
         """`others` is the size of the repository's cached files that are not part of `total`."""

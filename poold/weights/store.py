@@ -3,8 +3,9 @@
 import asyncio
 import json
 import logging
+import math
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -16,21 +17,22 @@ from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.events import EventKind
 from poold.domain.failures import EngineFailure, Retry
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.spec import Spec, is_absolute
-from poold.domain.models.weights import HeldWeights, WeightsRemoval
-from poold.util.home import expand_home
+from poold.domain.models.spec import Spec
+from poold.domain.models.weights import HeldWeights, WeightsReferences, WeightsRemoval
 from poold.util.tasks import Tasks
 from poold.util.threads import in_own_thread
 from poold.util.units import GIB, gib
 from poold.util.warn_once import WarnOnce
 from poold.weights.files import newest_commit, started_job
 from poold.weights.marks import Marks, repository_folder
+from poold.weights.references import references_in
 from poold.weights.source import ModelSource, Progress, hub_cache
 
 log = logging.getLogger(__name__)
 
 _JOB_TIMEOUT_S = 300
 _RENEW_MARKS_S = 3600
+_TRIM_AGAIN_S = 60
 _MOST_PULLS = 20
 
 
@@ -80,6 +82,8 @@ class WeightsStore:
     _files: _StateFiles
     _emit: Callable[[EventKind, str], object]
     _users: Callable[[], Iterable[WeightsUser]]
+    _references: Callable[[], Awaitable[WeightsReferences]]
+    """Asks the manager. Nothing is removed without its answer."""
     _tasks: Tasks
 
     def __attrs_post_init__(self) -> None:
@@ -93,6 +97,7 @@ class WeightsStore:
         self._marked: dict[tuple[Path, str], float] = {}
         self._marked_at = float("-inf")
         self._trimmed_for: object = None
+        self._trim_again_at = math.inf
         self._trouble = WarnOnce(log, "The weights are kept within weights_limit_gib again.")
 
     async def open(self) -> None:
@@ -167,8 +172,9 @@ class WeightsStore:
         """Note what is needed, and hold the limit."""
         await self._mark()
         inputs = self._limit, self._needs()
-        if self._limit is not None and inputs != self._trimmed_for:
-            self._trimmed_for = inputs
+        if self._limit is not None and (inputs != self._trimmed_for or time.monotonic() > self._trim_again_at):
+            # What stands in the way may be a model that has no instance here, or the manager's absence.
+            self._trimmed_for, self._trim_again_at = inputs, time.monotonic() + _TRIM_AGAIN_S
             try:
                 async with self._lock:
                     scan = await self._scan(down_to=self._limit, why="to keep within weights_limit_gib")
@@ -176,8 +182,9 @@ class WeightsStore:
                 self._trouble.warn(error.message)
                 return
             if scan.own_bytes > self._limit:
-                self._trouble.warn(f"Instances need {gib(scan.own_bytes)} of weights, which is over weights_limit_gib.")
+                self._trouble.warn(f"Models need {gib(scan.own_bytes)} of weights, which is over weights_limit_gib.")
             else:
+                self._trim_again_at = math.inf
                 self._trouble.clear()
 
     @property
@@ -201,8 +208,8 @@ class WeightsStore:
         """The models, by what they need: a path, a Hub id, or one commit of that."""
         needs: dict[str, list[str]] = {}
         for source, commit, _, _ in self._users():
-            for name in source.at(commit):
-                needs.setdefault(expand_home(name) if is_absolute(name) else name, []).append(source.spec.alias)
+            for name in (*source.at(commit), *references_in(source.spec)):
+                needs.setdefault(name, []).append(source.spec.alias)
         for spec, _ in self._coming.values():
             needs.setdefault(spec.hub_id or "", []).append(spec.alias)
         return needs
@@ -215,13 +222,21 @@ class WeightsStore:
         for_download: bool = False,
         why: str = "",
     ) -> _Scan:
-        environ, node = self._environ, self._node
+        environ, node, named, unanswered = self._environ, self._node, WeightsReferences(), None
+        try:
+            named = await self._references()
+        except PoolError as error:
+            unanswered = EngineFailure(f"No weights are removed from {node} while no manager answers. {error.message}")
+        # An offline host cannot download anything again.
+        is_offline = environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "yes", "true")
+        fixed = named.fetched | named.fixed if is_offline and down_to is not None else named.fixed
         job = {
             "caches": [str(hub_cache(environ)), *self._caches],
             "node": node,
-            "needs": self._needs(),
-            "removal": removal and codec.write(removal),
-            "down_to": down_to,
+            "needs": fixed | {name: (*models, *fixed.get(name, ())) for name, models in self._needs().items()},
+            "last": list(named.fetched),
+            "removal": None if unanswered else removal and codec.write(removal),
+            "down_to": None if unanswered else down_to,
             "for_download": for_download,
         }
         last = f"no answer in {_JOB_TIMEOUT_S} s".encode()
@@ -231,6 +246,8 @@ class WeightsStore:
         if not last.startswith(b'{"'):
             raise EngineFailure(f"The Hugging Face cache of {node} cannot be used: {last.decode(errors='replace')}")
         scan = codec.read(json.loads(last), _Scan)
+        if unanswered and (removal or (down_to is not None and scan.own_bytes > down_to)):
+            raise unanswered
         for each in scan.removed:
             message = f"removed the weights of {each.source} ({gib(each.bytes)}) from {node} {why}"
             self._emit(EventKind.WEIGHTS_REMOVED, message)

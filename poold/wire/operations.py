@@ -11,7 +11,7 @@ from attrs import field, frozen
 
 from poold.domain.access import KeyReply, KeyRequest, NewKey, UsageBatch
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.weights import WeightsRemoval
+from poold.domain.models.weights import WeightsReferences, WeightsRemoval
 from poold.domain.quotas import Team
 from poold.domain.splits import Split
 from poold.models.host import HostReport
@@ -299,6 +299,10 @@ GET_SPENDING = Operation(
     "GET", "/spending", SpendingQuery, SpendingUpdate, "What keys and teams have spent", internal=True, routine=True
 )
 
+GET_REFERENCES = Operation(
+    "GET", "/weights/references", m.Nothing, WeightsReferences, "What models refer to", internal=True, routine=True
+)
+
 
 def _about_batches(
     name: str, request: type[RequestT], reply: type[ReplyT], summary: str
@@ -353,6 +357,7 @@ MANAGER: tuple[Operation[Any, Any], ...] = (
     GET_PROTOCOL,
     WATCH_ROUTES,
     DEMAND,
+    GET_REFERENCES,
     ADD_USAGE,
     LEASE_SHARES,
     GET_SPENDING,

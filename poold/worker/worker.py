@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import cast
 
@@ -21,6 +21,7 @@ from poold.domain.failures import EngineFailure
 from poold.domain.gpus import Device, DeviceKind, GpuSet, label
 from poold.domain.models.allocation import Allocation
 from poold.domain.models.facts import ModelFacts
+from poold.domain.models.weights import WeightsReferences
 from poold.launchers.base import RunningEngine
 from poold.launchers.ports import Ports
 from poold.models.host import HostReport
@@ -65,7 +66,13 @@ class _KnownGpus:
 
 class Worker:
     def __init__(
-        self, config: Config, environ: Mapping[str, str], files: StateFiles, url: str, connect: Callable[[str], Peer]
+        self,
+        config: Config,
+        environ: Mapping[str, str],
+        files: StateFiles,
+        url: str,
+        connect: Callable[[str], Peer],
+        ask_references: Callable[[], Awaitable[WeightsReferences]],
     ) -> None:
         self.url = url
         self.events = EventFeed(config.node.id)
@@ -90,6 +97,7 @@ class Worker:
             files=files,
             emit=self.events.emit,
             users=self._weights_users,
+            references=ask_references,
             tasks=self._tasks,
         )
         self._context = DriverContext(

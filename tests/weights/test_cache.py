@@ -11,6 +11,7 @@ from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 from poold.domain.failures import EngineFailure
 from poold.models.spec import ModelSpec
 from poold.weights.files import started_job
+from poold.weights.references import references_in
 from tests.support.stand_ins.hub import Hub
 from tests.support.waiting import until
 from tests.weights.reading import fetch_files
@@ -87,3 +88,67 @@ async def test_a_file_in_the_shared_store_is_kept_for_a_model_that_names_it(hub,
 
     assert not (await scan(hub, needs={str(file): ["m"]}, **order))["removed"] and file.exists()
     assert (await scan(hub, **order))["removed"] and not list(tmp_path.rglob("a" * 64))
+
+
+async def test_every_way_in_which_a_spec_leads_to_a_snapshot_keeps_it(hub, tmp_path):
+    await fetch_files(SPEC, hub.environ, print)
+    [file] = tmp_path.rglob("model.safetensors")
+    snapshot, cache = file.parent, hub.environ["HF_HUB_CACHE"]
+    (nested := tmp_path / "my models/chat/v1").mkdir(parents=True)
+    (nested / "weights").symlink_to(file)
+    (link := tmp_path / "my link").symlink_to(snapshot)
+    server = {"engine": "command", "memory_gib": 0}
+    leading = {
+        "path": {"model_path": str(snapshot)},
+        "link": {"model_path": str(link)},
+        "nested": {"model_path": str(tmp_path / "my models")},
+        "adapter": {"model_path": "/m", "loras": {"a": str(snapshot)}},
+        "flag": {"model_path": "/m", "args": (f"--tokenizer={link}",)},
+        "json": {"model_path": "/m", "args": ("--hf-overrides", json.dumps({"draft": str(link)}))},
+        "env": {"model_path": "/m", "env": {"MODELS": f"/other:{snapshot}"}},
+        "word": server | {"command": ("run", str(file))},
+        "repository": server | {"command": ("run", str(snapshot.parent.parent))},
+        "id": server | {"command": ("run", "-hf", "org/open:Q8_0")},
+        "shell": server | {"command": ("sh", "-c", f"exec run -m '{link}' --port {{port}}")},
+        "variable": server | {"command": ("sh", "-c", f"run $HF_HUB_CACHE/{file.relative_to(cache)}")},
+    }
+    others = {
+        "cache": {"model_path": "/m", "env": {"HF_HUB_CACHE": cache, "HF_HOME": hub.environ["HF_HOME"]}},
+        "neighbour": server | {"command": ("run", "org/open-more", "/" + "x" * 5000, "~nobody-here")},
+    }
+    needs = {}
+    for alias, fields in (leading | others).items():
+        for reference in references_in(ModelSpec(alias=alias, **fields)):
+            needs.setdefault(reference, []).append(alias)
+    assert [each["models"] for each in (await scan(hub, needs=needs, removal=PRUNE))["held"]] == [sorted(leading)]
+
+
+@pytest.mark.parametrize("order", [{"removal": PRUNE}, {"down_to": 0}])
+async def test_files_that_someone_else_wrote_edited_or_downloaded_stay(hub, tmp_path, order):
+    hub.files |= {"chat_template.jinja": b"a", "theirs.json": b"[]", "other.gguf": b"another"}
+    by_hand = "import huggingface_hub as h; [h.hf_hub_download('org/open', n) for n in ('theirs.json', 'other.gguf')]"
+    assert await (await asyncio.create_subprocess_exec(sys.executable, "-c", by_hand, env=hub.environ)).wait() == 0
+    await fetch_files(SPEC, hub.environ, print)
+    [snapshot] = tmp_path.glob("hf/hub/*/snapshots/*")
+    (snapshot / "mine.jinja").write_text("written")
+    (snapshot / "chat_template.jinja").write_text("edited through the link")
+    (snapshot / "tokenizer.json").unlink()
+    (snapshot / "tokenizer.json").write_text("replaced")
+
+    assert len((await scan(hub, **order))["removed"]) == 1
+    assert {each.name: each.read_text() for each in snapshot.iterdir()} == {
+        "mine.jinja": "written",
+        "chat_template.jinja": "edited through the link",
+        "tokenizer.json": "replaced",
+        "theirs.json": "[]",
+        "other.gguf": "another",
+    }
+    assert sum(each.stat().st_size for each in tmp_path.glob("hf/hub/*/blobs/*")) < 100
+
+
+async def test_the_limit_takes_last_what_a_model_would_download_again(hub, tmp_path):
+    for name in ("org/open", "org/open-newer"):
+        await fetch_files(ModelSpec(alias="m", model_name=name), hub.environ, print)
+    found = await scan(hub, down_to=len(hub.WEIGHTS) * 1.5, last=["org/open"])
+    assert [each["source"] for each in found["removed"]] == ["org/open-newer"]
+    assert [each.name for each in tmp_path.glob("hf/hub/models--*")] == ["models--org--open"]

@@ -1,6 +1,6 @@
 """The weights on a host's disks."""
 
-from attrs import frozen
+from attrs import field, frozen
 
 
 @frozen(kw_only=True)
@@ -13,7 +13,7 @@ class HeldWeights:
     last_used: float | None = None
     models: tuple[str, ...] = ()
     in_use: bool = False
-    """An instance needs these weights, on this host or on another that shares its cache."""
+    """An instance needs them, here or on a host that shares the cache, or a model's path or words lead to them."""
     downloaded: bool = False
     """poold has downloaded them, so it may remove them."""
     incomplete: bool = False
@@ -22,6 +22,16 @@ class HeldWeights:
     """Set while they are being pulled."""
     error: str | None = None
     """Why the last pull failed."""
+
+
+@frozen(kw_only=True)
+class WeightsReferences:
+    """What the pool's models refer to, in all the versions that they keep. Each reference has those models."""
+
+    fixed: dict[str, tuple[str, ...]] = field(factory=dict)
+    """poold would not download these again."""
+    fetched: dict[str, tuple[str, ...]] = field(factory=dict)
+    """A start downloads these, if they are gone."""
 
 
 @frozen(kw_only=True)

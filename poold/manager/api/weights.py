@@ -9,12 +9,14 @@ from attrs import evolve
 from poold.domain import codec
 from poold.domain.checks import did_you_mean, shown
 from poold.domain.errors import Code, PoolError, invalid, no_such
-from poold.domain.models.weights import HeldWeights, WeightsRemoval
+from poold.domain.models.weights import HeldWeights, WeightsReferences, WeightsRemoval
 from poold.manager.cluster.controller import Controller
 from poold.manager.scheduling.placement import Site
+from poold.manager.state.records import ModelRecord
 from poold.manager.state.registry import Registry
 from poold.models.spec import ModelSpec
 from poold.util.units import gib
+from poold.weights.references import references_in
 from poold.wire import operations as ops
 from poold.wire.fleet import WeightsList, WeightsQuery, WeightsReply, WeightsRequest
 from poold.wire.messages import Nothing
@@ -29,15 +31,12 @@ class Weights:
 
     async def list_weights(self, query: WeightsQuery) -> WeightsList:
         found = await self._ask(self._sites(query), ops.HELD_WEIGHTS, Nothing())
-        named: dict[str, set[str]] = {}
-        for need, alias in self._needs():
-            named.setdefault(need, set()).add(alias)
+        named = (await self.references(Nothing())).fetched
+        known = {*self._registry.models, *self._controller.fleet.models()}
 
         def with_models(row: HeldWeights) -> HeldWeights:
-            defined = named.get(row.source, set()) | named.get(f"{row.source}@{row.revision}", set())
-            return evolve(
-                row, models=tuple(sorted(defined | (set(row.models).intersection(self._controller.fleet.models()))))
-            )
+            defined = *named.get(row.source, ()), *named.get(f"{row.source}@{row.revision}", ())
+            return evolve(row, models=tuple(sorted(known.intersection(row.models).union(defined))))
 
         rows = sorted(map(with_models, found.weights), key=lambda row: (row.worker_id, -row.bytes, row.source))
         return evolve(found, weights=tuple(rows))
@@ -80,13 +79,12 @@ class Weights:
         return _freed(removed, kept)
 
     async def prune(self, query: WeightsQuery) -> WeightsReply:
-        removal = WeightsRemoval(keep=tuple({need for need, _ in self._needs()}))
+        named = await self.references(Nothing())
+        removal = WeightsRemoval(keep=tuple(named.fixed | named.fetched))
         return _freed(await self._ask(self._sites(query), ops.DROP_WEIGHTS, removal))
 
-    def _needs(self) -> Iterable[tuple[str, str]]:
-        """Each Hub id or commit that a model names, with that model."""
-        for alias, record in self._registry.models.items():
-            yield from ((name, alias) for name in record.spec.files.at(record.commit))
+    async def references(self, _: Nothing) -> WeightsReferences:
+        return await asyncio.to_thread(_references_of, list(self._registry.models.values()))
 
     def _sites(self, query: WeightsQuery) -> list[Site]:
         sites = self._controller.fleet.sites
@@ -111,16 +109,30 @@ class Weights:
         )
 
 
+def _references_of(records: Iterable[ModelRecord]) -> WeightsReferences:
+    """A rollback can return to any version that is kept."""
+    fixed: dict[str, tuple[str, ...]] = {}
+    fetched: dict[str, tuple[str, ...]] = {}
+    for record in records:
+        named = {name for each in record.history for name in each.spec.files.at(each.commit)}
+        in_words = {name for each in record.history for name in references_in(each.spec)}
+        for table, names in ((fixed, in_words), (fetched, named)):
+            for name in names:
+                table[name] = *table.get(name, ()), record.defined.alias
+    return WeightsReferences(fixed=fixed, fetched=fetched)
+
+
 def _why_kept(row: HeldWeights) -> str:
     if row.in_use or row.progress:
         user = ", ".join(map(repr, row.models)) or ("a download" if row.progress else "a host that shares the cache")
-        return f"{row.worker_id} keeps {row.source}, since {user} needs it. Stop or remove that first."
+        return (
+            f"{row.worker_id} keeps {row.source}, since {user} needs it. Stop that, or remove it if it names the files."
+        )
     return f"{row.worker_id} keeps {row.source}, since poold has not downloaded it. `hf cache rm` removes it."
 
 
 def _freed(removed: WeightsList, kept: Iterable[str] = ()) -> WeightsReply:
     size = gib(sum(each.bytes for each in removed.weights))
-    message = (
-        f"{len(removed.weights)} set(s) of weights removed, with {size}." if removed.weights else "Nothing to remove."
-    )
+    sources = ", ".join(dict.fromkeys(each.source for each in removed.weights))
+    message = f"{size} of weights removed: {sources}." if sources else "Nothing to remove."
     return WeightsReply(message=message, weights=removed.weights, warnings=(*kept, *removed.warnings))

@@ -56,8 +56,10 @@ class Drains:
         worker_id, gpus = request.worker_id, request.gpu_id
 
         def undrained(record: WorkerRecord) -> WorkerRecord:
+            if not gpus and record.draining:
+                return evolve(record, draining=False, drained_until=None)
             if not gpus:
-                return evolve(record, draining=False, drained_until=None, lent_gpus={})
+                return evolve(record, lent_gpus={})
             if record.draining and not record.lent_gpus:
                 raise invalid(f"The whole of {worker_id} is drained. Undrain it without naming a GPU.", "gpu_id")
             return evolve(
@@ -65,7 +67,9 @@ class Drains:
             )
 
         await self._amend(worker_id, undrained)
-        return m.Done(message=f"{worker_id} {f'uses {label(gpus)}' if gpus else 'takes work'} again.")
+        message = f"{worker_id} {f'uses {label(gpus)}' if gpus else 'takes work'} again."
+        lent = lent_in(self._record_of(worker_id))
+        return m.Done(message=f"{message} It still lends {label(lent)}." if lent else message)
 
     def expire(self) -> None:
         table = self._registry.workers

@@ -64,3 +64,28 @@ async def test_the_limit_removes_the_least_recently_used_and_refuses_before_a_do
         return set(await held(node)) == {"org/open"}
 
     await until(is_trimmed)
+
+
+async def test_weights_that_a_model_without_an_instance_or_an_earlier_version_names_stay(nodes, hub_host, tmp_path):
+    node = await nodes(**hub_host())
+    names = [f"org/open-{each}" for each in ("on-demand", "stopped", "earlier", "unused")]
+    await asyncio.gather(*(poold(node, "weights", "pull", name) for name in names))
+    on_demand, stopped, earlier, _ = (str(next(tmp_path.rglob(f"*{name[4:]}/snapshots/*"))) for name in names)
+    await node.register("on-demand", model_path=on_demand, min_replicas=0, wait=False)
+    await node.register("changed", args=["--tokenizer", earlier], min_replicas=0, wait=False)
+    await poold(node, "models", "set", "changed", "--unset", "args", "--no-wait")
+    await node.register("stopped", env={"MODEL": stopped})
+    await poold(node, "models", "stop", "stopped")
+    await node.model_when("stopped", lambda model: not model["instances"])
+
+    node.write_config(worker={"weights_limit_gib": 1 / MIB_IN_GIB})
+    await poold(node, "reload")
+
+    async def is_trimmed():
+        return "org/open-unused" not in await held(node)
+
+    await until(is_trimmed)
+    assert "Nothing to remove" in (await poold(node, "weights", "prune")).out
+    assert "since 'changed' needs it" in (await poold(node, "weights", "rm", "org/open-earlier", code=1)).err
+    rows = await held(node)
+    assert [rows[name]["models"] for name in names[:3]] == [["on-demand"], ["stopped"], ["changed"]]
