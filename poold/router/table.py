@@ -12,6 +12,7 @@ from pathlib import Path
 from attrs import evolve
 
 from poold.domain.errors import Code, PoolError, StartupError
+from poold.domain.models.wildcards import ANY, closest
 from poold.store.files import StateFiles
 from poold.util.tasks import ChangeSignal, restart_on_error, within
 from poold.util.warn_once import WarnOnce
@@ -35,6 +36,7 @@ class RouteTable:
         """The model of each LoRA adapter."""
         self.aliases: dict[str, str] = {}
         """The model of each further name."""
+        self._wildcards: set[str] = set()
         self.workers: dict[str, str] = {}
         self.policy = Policy()
         self.known = False
@@ -51,8 +53,14 @@ class RouteTable:
         return self.route_for(name) is not None or name in self.policy.splits
 
     def untagged(self, name: str) -> str:
-        """`NAME:latest` is `NAME`. Clients that list the models as Ollama's send it to the other APIs too."""
-        return name.removesuffix(":latest") if name.endswith(":latest") and not self.has(name) else name
+        """The name as this table has it, which may be a wildcard.
+
+        `NAME:latest` is `NAME`. Clients that list the models as Ollama's send it to the other APIs too.
+        """
+        if not (self._wildcards or name.endswith(":latest")) or self.has(name):
+            return name
+        bare = name.removesuffix(":latest")
+        return bare if self.has(bare) else closest(self._wildcards, name) or bare
 
     def check_known(self) -> None:
         if not self.known:
@@ -86,6 +94,8 @@ class RouteTable:
                 self.routes[alias] = route
                 self.adapters.update(dict.fromkeys(route.loras, alias))
                 self.aliases.update(dict.fromkeys(route.aliases, alias))
+                self._wildcards.update(name for name in route.aliases if ANY in name)
+        self._wildcards = {name for name in self._wildcards if name in self.aliases}
         self.known = True
         for listener in self.listeners:
             listener(changed.keys())

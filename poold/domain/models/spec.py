@@ -16,6 +16,7 @@ from poold.domain.gpus import GpuSet
 from poold.domain.models.hours import check_hours, is_timezone
 from poold.domain.models.parts import ServerCall, SleepOverrides, check_base_url, query_of, with_query, words_of
 from poold.domain.models.profile import Capability
+from poold.domain.models.wildcards import check_aliases
 from poold.domain.paths import is_plain_path
 from poold.domain.presets import Preset, check_preset
 from poold.domain.quotas import Price
@@ -128,15 +129,15 @@ class Spec:
     served_name: str | None = field(
         default=None, validator=must_be("1 to 1,000 characters", lambda name: 0 < len(name) <= 1000)
     )
-    """The `model` that a command's server or a remote service expects. By default it is the alias."""
+    """The `model` that a command's server or a remote service expects. A * stands for what was asked for."""
     paths: tuple[str, ...] = field(
         default=(),
         validator=must_be("plain paths such as /voices or /api/", lambda paths: all(map(is_plain_path, paths))),
     )
     """What `/upstream` may reach. An entry that ends in a slash is a prefix."""
 
-    aliases: tuple[str, ...] = field(default=(), validator=checks.names)
-    """Further names that clients may send."""
+    aliases: tuple[str, ...] = field(default=(), validator=check_aliases)
+    """Further names that clients may send. A * stands for any text, as in `openai/*`."""
     description: str | None = field(
         default=None, validator=must_be("at most 2,000 characters", lambda text: len(text) <= 2000)
     )
