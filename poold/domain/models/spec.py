@@ -154,6 +154,8 @@ class Spec:
     """For `/v1/models`, in place of what poold finds out. Of a command or a remote service it finds out nothing."""
     fit_max_tokens: bool | None = None
     """Lower an output limit that the context cannot hold. By default this is done only on `/v1/messages`."""
+    shared_cache: bool = False
+    """All callers share cached prefixes. By default each team has its own, as has each made key without a team."""
     price: Price | None = None
     """The cost of a million tokens."""
 
