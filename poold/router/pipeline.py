@@ -10,6 +10,7 @@ from poold.router.dispatch.accounting import Accounting
 from poold.router.dispatch.request import Outcome, ReplyWriter, Request
 from poold.router.stages.authorize import Authorize
 from poold.router.stages.base import Context, Handler, Stage
+from poold.router.stages.chain import Chain
 from poold.router.stages.deadline import Deadline
 from poold.router.stages.failover import Failover
 from poold.router.stages.fallback import Fallback
@@ -24,6 +25,7 @@ from poold.router.stages.shorten import Shorten
 STAGES: Sequence[type[Stage]] = (
     # Once for each request:
     Authorize,  # Refuses a name that the key may not use.
+    Chain,  # Puts in the history of a stored response, and stores the new one.
     Resolve,  # Turns an alias or a split into a model.
     Limit,  # Reserves the request's part of its key's and team's rates and budgets.
     Deadline,  # Ends the request after request_timeout_s.

@@ -32,6 +32,7 @@ from poold.router.api.dashboard import DashboardService
 from poold.router.api.inference import InferenceRoutes
 from poold.router.api.ollama import OllamaRoutes
 from poold.router.api.openapi import describe
+from poold.router.api.responses import ResponseRoutes
 from poold.router.dispatch.accounting import Accounting
 from poold.router.dispatch.backends import Backends, LocalWorker
 from poold.router.dispatch.request import BATCH_CLIENT
@@ -103,13 +104,15 @@ class Router:
             backends=backends,
             manager=manager,
             tasks=self._tasks,
+            stores_responses=lambda: self.config.responses.keep_days > 0,
         )
         self._accounting: Accounting = Accounting(
             self._meter.count, self._record_inference, backends, self._tasks, context.now
         )
         self.pipeline = Pipeline(context, self._accounting)
+        self._responses = ResponseRoutes(context, self.keyring.identify, self.pipeline, self._accounting, traffic)
         self._inference = InferenceRoutes(
-            context.config, self.keyring, self.pipeline, self._accounting, traffic, self.table
+            context.config, self.keyring, self.pipeline, self._accounting, traffic, self.table, self._responses.start
         )
         self._ollama = OllamaRoutes(self._inference, self.keyring.identify, self.table, traffic)
 
@@ -178,7 +181,7 @@ class Router:
                 api.add("OPTIONS", path, self._preflight, Permission.NONE, routine=True)
         (own := ops.Service()).on(ops.GET_ME, _me)
         api.mount([ops.GET_ME], own, "/v1")
-        api.add("*", "/v1/responses/{id:.+}", _no_stored_responses, Permission.NONE)
+        self._responses.add_to(api, self._preflight)
         api.add("GET", "/openapi.json", self._describe, Permission.NONE)
         api.add_health()
         api.mount(ops.ADMIN, self, "/admin")
@@ -261,10 +264,6 @@ class Router:
 async def _me(_: Nothing) -> Identity:
     caller = CALLER.get()
     return Identity(name=caller.name, role=caller.role, team=caller.team)
-
-
-async def _no_stored_responses(_: web.Request) -> web.Response:
-    raise PoolError(Code.NOT_FOUND, "poold keeps no responses. Keep the reply, and send the whole input each time.")
 
 
 def _spellings(path: str) -> tuple[str, ...]:

@@ -104,7 +104,12 @@ class ItemReferences:
 
 
 @frozen
+class StoredItem:
+    id: str
+    data: bytes
+
+
+@frozen
 class StoredItems:
-    items: tuple[tuple[str, bytes], ...]
-    """Each with its id."""
+    items: tuple[StoredItem, ...]
     has_more: bool = False

@@ -140,10 +140,9 @@ async def test_responses_whole_and_streamed(client, counted):
     assert "Paris" in whole.output_text
     assert "".join(event.delta for event in events if event.type == "response.output_text.delta") == whole.output_text
     assert await counted() == (2, 2 * whole.usage.input_tokens, 2 * whole.usage.output_tokens)
-    with pytest.raises(openai.BadRequestError, match="keeps none"):
-        await client.responses.create(**request, previous_response_id=whole.id)
-    with pytest.raises(openai.NotFoundError):
-        await client.responses.retrieve(whole.id)
+    assert await client.responses.retrieve(whole.id) == whole
+    following = await client.responses.create(**request, previous_response_id=events[-1].response.id)
+    assert following.usage.input_tokens > whole.usage.total_tokens
 
 
 @pytest.mark.both_builds

@@ -18,6 +18,7 @@ from poold.net.server.requests import engine_headers, request_id
 from poold.net.server.route_cache import Handler
 from poold.protocols.base import Fields
 from poold.protocols.registry import protocol_at
+from poold.protocols.stateful import StatefulFields
 from poold.router.admission.body import Body, FormBody, JsonBody
 from poold.router.api.cors import cors_headers
 from poold.router.api.keep_alives import KeepAlives
@@ -70,7 +71,9 @@ class InferenceRoutes:
         accounting: Accounting,
         replies: OpenReplies,
         table: RouteTable,
+        detach: Callable[[Request, HttpReplyWriter], Awaitable[Outcome]],
     ) -> None:
+        """`detach` takes the requests for a background response."""
         self._config = config
         self._keyring = keyring
         self._pipeline = pipeline
@@ -78,6 +81,7 @@ class InferenceRoutes:
         self._now = asyncio.get_running_loop().time
         self._replies = replies
         self._table = table
+        self._detach = detach
         self._keep_alives = KeepAlives(lambda: config().keep_alive_s)
 
     def handler_for(self, endpoint: Endpoint, _: Mapping[str, str]) -> Handler:
@@ -97,6 +101,8 @@ class InferenceRoutes:
             parsed = await self._read(request, endpoint, identifier, writer, translate)
             if isinstance(parsed, Outcome):
                 outcome = parsed
+            elif isinstance(parsed.body.fields, StatefulFields) and parsed.body.fields.background:
+                outcome = await self._detach(parsed, writer)
             elif parsed.body.fields.stream is True and (
                 endpoint.generates or endpoint.multipart or endpoint.open_ended
             ):

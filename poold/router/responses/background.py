@@ -21,6 +21,7 @@ from poold.wire.routes import Target
 
 log = logging.getLogger(__name__)
 
+_REFUSED_WITHIN_S = 1
 _REPORT_GAP_S = 0.1
 _REPORT_EVERY_S = 1
 
@@ -49,8 +50,9 @@ class BackgroundRun(ReplyWriter):
         queued, work = json_of(self._response), asyncio.ensure_future(dispatch)
         work.add_done_callback(lambda _: self._news.set())
         try:
-            # A key's limits refuse a request in its first step, and then nothing is stored.
-            await asyncio.sleep(0)
+            # What a key's limits refuse is not stored. They have let a request pass once it has an instance.
+            self._news.clear()
+            await set_within(self._news, _REFUSED_WITHIN_S)
             if work.done() and work.result().error:
                 self.accepted.set_result(work.result())
                 return
@@ -73,6 +75,7 @@ class BackgroundRun(ReplyWriter):
 
     def set_target(self, target: Target) -> None:
         self._target = target
+        self._news.set()
 
     def evict(self, error: PoolError) -> None:
         self.scope.cancel(error)

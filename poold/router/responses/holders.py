@@ -75,7 +75,7 @@ class Holders:
         found, silent = dict[str, bytes](), set(workers)
         async with aclosing(self._replies(workers, ops.READ_ITEMS, asked)) as replies:
             async for worker_id, reply in replies:
-                found.update(reply.items)
+                found |= {each.id: each.data for each in reply.items}
                 silent.remove(worker_id)
                 if len(found) == len(ids):
                     return found

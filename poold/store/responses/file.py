@@ -162,14 +162,15 @@ class ResponseFile:
                 raise invalid(f"The response has no input item {shown(cursor)}.", param)
         rows = rows[positions.get(paging.after, -1) + 1 : positions.get(paging.before)]
         page = rows[-paging.limit :] if paging.before and not paging.after else rows[: paging.limit]
-        items = [(row["id"], self._value("SELECT item FROM items WHERE place = ?", row["place"])) for row in page]
+        sql = "SELECT item FROM items WHERE place = ?"
+        items = (r.StoredItem(row["id"], self._value(sql, row["place"])) for row in page)
         return r.StoredItems(tuple(items), len(rows) > len(page))
 
     def items(self, asked: r.ItemReferences) -> r.StoredItems:
         sql = """SELECT item FROM items JOIN turns ON number = turn WHERE items.id = ? AND can_be_named
             AND owner = ? AND turns.id NOT NULL AND changed > ? ORDER BY place DESC"""
         found = ((each, self._value(sql, each, asked.owner, self.oldest)) for each in asked.ids)
-        return r.StoredItems(tuple((each, item) for each, item in found if item))
+        return r.StoredItems(tuple(r.StoredItem(each, item) for each, item in found if item))
 
     def _find(self, asked: r.OwnedResponse) -> sqlite3.Row:
         sql = "SELECT * FROM turns WHERE id = ? AND owner = ? AND changed > ?"

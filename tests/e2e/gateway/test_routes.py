@@ -108,7 +108,7 @@ async def test_no_other_path_reaches_an_engine(pool, role, prefix):
         "/v1/chat/completions/",
         "/v1//chat/completions",
         "/v1/%252e%252e/sleep",
-        "/v1/responses/resp_1/cancel",
+        "/v1/responses/resp_1/other",
         "/%73leep",
     ]
     before, body = await pool.engine("b"), {"model": "b", **ANY_JSON}
@@ -125,11 +125,7 @@ async def test_no_other_path_reaches_an_engine(pool, role, prefix):
     assert (await pool.engine("b"))["last"]["path"] == "/v1/completions"
 
 
-async def test_responses_are_not_stored(pool):
-    for fields in ({"previous_response_id": "resp_1"}, {"background": True}):
-        reply = await pool.post("/v1/responses", {"model": "a", "input": "Hello", **fields})
-        assert (reply.status, reply["error"]["param"]) == (400, *fields)
-    assert "keeps no responses" in (await pool.get("/v1/responses/resp_1")).message
+async def test_an_engine_stores_no_responses_itself(pool):
     assert (await pool.engine("a"))["env"]["VLLM_ENABLE_RESPONSES_API_STORE"] == "0"
 
 
