@@ -137,9 +137,8 @@ class Router:
     async def close(self) -> None:
         await self._tasks.close()
         await self._saving.close()
-        await self._meter.flush_in_time()
+        await self._meter.close()
         if not self._released:
-            await self._meter.save()
             await self.follower.save()
         self._backends.close()
 

@@ -111,6 +111,11 @@ class UsageMeter:
                 self._batches = list(outbox.batches)
                 self._add(outbox.rows)
 
+    async def close(self) -> None:
+        self._leases.is_leaving = True
+        await self.flush_in_time()
+        await self.save()
+
     async def flush_in_time(self) -> None:
         try:
             await within(self.flush(), _MANAGER_TIMEOUT_S)

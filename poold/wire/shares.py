@@ -34,6 +34,7 @@ class ShareQuery:
     holdings: tuple[Holding, ...] = ()
     spending: SpendingQuery | None = None
     """None while no budget exists."""
+    is_leaving: bool = False
 
 
 @frozen(kw_only=True)

@@ -14,6 +14,8 @@ from poold.manager.api.spending import Spending
 from poold.wire.shares import Holding, ShareChange, ShareQuery, ShareUpdate
 
 ROUTER_GONE_AFTER_S = 30
+# A router that has said that it stops keeps its shares only for as long as a restart takes.
+_BACK_WITHIN_S = 5
 # Routers ask every second, so after a longer silence it is the manager that was away.
 _OWN_ABSENCE_S = 10
 # So that a router without demand can still serve once the manager is gone.
@@ -25,7 +27,7 @@ class Shares:
         self._spending = spending
         self._now = asyncio.get_running_loop().time
         self._asked_at = self._now()
-        self._heard_at: dict[str, float] = {}
+        self._expires_at: dict[str, float] = {}
         self._fractions: dict[str, float] = {}
         self._holdings: dict[tuple[str, ...], dict[str, Holding]] = {}
         """By limit and router."""
@@ -53,13 +55,14 @@ class Shares:
     def _call_roll(self, query: ShareQuery) -> None:
         now = self._now()
         if now - self._asked_at > _OWN_ABSENCE_S:
-            self._heard_at |= dict.fromkeys(self._fractions, now)
+            self._expires_at |= dict.fromkeys(self._fractions, now + ROUTER_GONE_AFTER_S)
         for other in query.routers:
-            if other not in self._heard_at:
-                self._heard_at[other], self._fractions[other] = now, 1 / len(query.routers)
-        self._asked_at = self._heard_at[query.router] = now
+            if other not in self._expires_at:
+                self._expires_at[other], self._fractions[other] = now + ROUTER_GONE_AFTER_S, 1 / len(query.routers)
+        self._asked_at = now
+        self._expires_at[query.router] = now + (_BACK_WITHIN_S if query.is_leaving else ROUTER_GONE_AFTER_S)
         self._fractions[query.router] = query.fraction
-        for gone in [each for each in self._fractions if now - self._heard_at[each] > ROUTER_GONE_AFTER_S]:
+        for gone in [each for each in self._fractions if now > self._expires_at[each]]:
             del self._fractions[gone]
             for held in self._holdings.values():
                 held.pop(gone, None)

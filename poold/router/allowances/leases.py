@@ -45,6 +45,7 @@ class Leases:
     def __init__(self, router: str, policy: Callable[[], Policy]) -> None:
         self.is_urgent = asyncio.Event()
         """Set when the next exchange should come soon."""
+        self.is_leaving = False
         self._router = router
         self._policy = policy
         self.now = asyncio.get_running_loop().time
@@ -52,6 +53,7 @@ class Leases:
         self._routers: tuple[str, ...] = ()
         self._heard_at = -math.inf
         self._books = Tally()
+        self._spent: tuple[Spent, ...] | None = None
         self._position = SpendingQuery()
         self._meters: dict[tuple[str, ...], Meter] = {}
         self._of_key: dict[str, tuple[KeySpec, list[Meter]]] = {}
@@ -105,6 +107,7 @@ class Leases:
             routers=self._routers,
             holdings=tuple(filter(None, (meter.holding(self._fraction, now) for meter in self.meters))),
             spending=self._position if self._followed.quotas else None,
+            is_leaving=self.is_leaving,
         )
 
     def apply(self, query: ShareQuery, update: ShareUpdate) -> None:
@@ -113,6 +116,7 @@ class Leases:
         if spending := update.spending:
             self._books = Tally() if spending.whole else self._books
             self._books.put(spending.spent)
+            self._spent = None if spending.whole or spending.spent else self._spent
             self._position = SpendingQuery(epoch=spending.epoch, version=spending.version)
         # A router that has only just come has nothing of a limit that the others have divided.
         self._fraction = query.fraction
@@ -146,8 +150,13 @@ class Leases:
 
     def spent(self) -> tuple[Spent, ...]:
         """The manager's sums, for the budgets that exist."""
-        periods = ((owner, quota.period) for owner, quota in self._policy().quotas.items())
-        return tuple(filter(None, (self._books.entry(owner, period, self._day) for owner, period in periods)))
+        self._follow()
+        if self._spent is None:
+            entries = (
+                self._books.entry(owner, each.period, self._day) for owner, each in self._followed.quotas.items()
+            )
+            self._spent = tuple(filter(None, entries))
+        return self._spent
 
     def saved(self) -> SavedLeases:
         meters = []
@@ -195,7 +204,7 @@ class Leases:
         if policy is self._followed and day == self._day:
             return
         periods = {limit: self._period(meter) for limit, meter in self._meters.items()}
-        self._followed, self._day, self._of_key = policy, day, {}
+        self._followed, self._day, self._of_key, self._spent = policy, day, {}, None
         self._books.forget_before(day)
         for limit, meter in list(self._meters.items()):
             allowance = policy.allowances.get(meter.owner)

@@ -1,5 +1,6 @@
 """Rates and budgets over several routers, on a virtual clock."""
 
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -146,11 +147,24 @@ def test_without_a_manager_the_routers_together_spend_what_was_left(pool_of):
     assert served_in_a_minute(pool, steady, range(3)) == pytest.approx(30, rel=0.1)
 
 
-def test_the_share_of_a_router_that_is_gone_returns(pool_of):
+@pytest.mark.parametrize("says_so", [False, True])
+def test_the_share_of_a_router_that_is_gone_returns(pool_of, says_so):
     pool = pool_of(2)
     key = pool.key("k", budget=budget(20))
+    if says_so:
+        pool.host.loop.create_task(pool.routers[1].usage.close())
+        pool.host.advance(0)
     pool.kill(1)
-    assert served(pool, key, [0], 30, seconds=ROUTER_GONE_AFTER_S + 5) == 20
+    assert served(pool, key, [0], 30, seconds=10 if says_so else ROUTER_GONE_AFTER_S + 5) == 20
+
+
+def test_a_budget_renews_with_its_period(pool_of, monkeypatch):
+    pool = pool_of(3)
+    key = pool.key("k", budget=budget(9))
+    assert served(pool, key, [0], 20) == 9
+    now = time.time
+    monkeypatch.setattr(time, "time", lambda: now() + 32 * 86_400)
+    assert served(pool, key, [1], 20) == 9
 
 
 def test_a_busy_router_does_not_starve_the_line_of_another(pool_of):
