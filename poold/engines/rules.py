@@ -66,6 +66,10 @@ class EngineRules:
     """A model takes memory even if neither its spec nor its files give a size."""
     can_resume_streams: ClassVar[bool] = False
     """Another instance can continue a broken stream, with no token lost or repeated."""
+    default_completion_tokens: ClassVar[int | None] = 16
+    """The output limit of a text completion that states none."""
+    continues_last_message: ClassVar[bool] = False
+    """It goes on with an assistant's message at the end of a chat, without being told to."""
     is_remote: ClassVar[bool] = False
     """Someone else runs the server, so poold starts nothing."""
     is_foreign: ClassVar[bool] = False

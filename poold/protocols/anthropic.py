@@ -8,10 +8,12 @@ from msgspec import Raw
 from poold.domain.endpoints import Endpoint
 from poold.domain.inference import Event, Usage
 from poold.engines.overflow import Overflow
+from poold.engines.rules import EngineRules
 from poold.protocols import sse
-from poold.protocols.base import ApiProtocol, Envelope, Fields, Json, error_event, other_event
+from poold.protocols.base import ApiProtocol, Continuation, Envelope, Fields, Json, Sent, error_event, other_event
 from poold.protocols.counting import Counts
 from poold.protocols.decoding import decoder_for
+from poold.protocols.resuming.messages import MessagesResumption
 
 
 class _Fields(Fields, gc=False):
@@ -89,6 +91,12 @@ class Anthropic(ApiProtocol):
     def _error_for_overflow(self, error: Json, overflow: Overflow) -> Json:
         words = f"prompt is too long: {max(overflow.prompt, overflow.context + 1)} tokens > {overflow.context} maximum"
         return error | {"type": "invalid_request_error", "message": f"{words}. {error['message']}"}
+
+    def can_continue(self, endpoint: Endpoint) -> bool:
+        return endpoint.generates
+
+    def continuation(self, endpoint: Endpoint, request: Json, sent: Sent, rules: type[EngineRules]) -> Continuation:
+        return MessagesResumption(request, sent, rules)
 
     def key_headers(self, key: bytes) -> bytes:
         return super().key_headers(key) + b"x-api-key: %b\r\n" % key

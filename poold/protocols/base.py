@@ -2,15 +2,17 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
 from poold.domain.endpoints import Endpoint
 from poold.domain.errors import crash_in, invalid
-from poold.domain.inference import Event, UpstreamFailed, Usage
+from poold.domain.inference import Event, Part, UpstreamFailed, Usage
 from poold.engines.overflow import Overflow
+from poold.engines.rules import EngineRules
 from poold.protocols import sse
 from poold.protocols.counting import generated_in, tokens_in
 from poold.protocols.decoding import object_in
@@ -53,24 +55,36 @@ class Envelope(msgspec.Struct, gc=False):
 
 
 class Sent(NamedTuple):
-    """What the client of a broken stream has got."""
+    """What the client of a broken stream has got. It ends with the first event, or with text or reasoning."""
 
-    first: Event
-    text: str
-    is_finished: bool
-    is_counted: bool
+    events: Sequence[Event]
+    """A run of text or of reasoning may be joined in an event without data. The last event is as it was sent."""
+    deltas: Counter[Part]
+    """How many events there were with each part."""
+
+    def decoded(self) -> Iterator[tuple[Event, Json]]:
+        return ((each, object_in(sse.data_of(each.data))) for each in self.events)
+
+
+class Unsound(Exception):
+    """A stream cannot be continued without a guess. The message gives the reason, as a clause."""
 
 
 class Continuation(ABC):
     """The rest of a broken stream."""
 
-    @abstractmethod
-    async def request(self, count_tokens: Callable[[Json], Awaitable[int]]) -> bytes | None:
-        """The body that asks for it, or None if nothing is left to generate."""
+    endpoint: Endpoint
+    """Where to ask for it."""
+    has_worked = False
+    """An engine has generated something for it."""
 
     @abstractmethod
-    def splice(self, event: bytes) -> bytes:
-        """An event of the new stream, as it must be in the first. It is empty if the client has had it already."""
+    async def request(self, measure: Callable[[Json], Awaitable[Usage | None]]) -> Json | None:
+        """What to ask for, or None if nothing is left to generate. `measure` sends a request that is not streamed."""
+
+    @abstractmethod
+    def splice(self, event: Event) -> list[bytes]:
+        """The events that the client gets for one of the new stream. Raises `Unsound`."""
 
     @abstractmethod
     def ending(self) -> list[bytes]:
@@ -149,9 +163,8 @@ class ApiProtocol(ABC):
         """Whether `continuation` may succeed, so that it is worth keeping a stream's text."""
         return False
 
-    def continuation(self, endpoint: Endpoint, request: bytes, sent: Sent) -> Continuation | None:
-        """None if the stream cannot be continued soundly."""
-        return None
+    def continuation(self, endpoint: Endpoint, request: Json, sent: Sent, rules: type[EngineRules]) -> Continuation:
+        raise Unsound("its API has no way to continue")
 
 
 def error_event(event: bytes) -> Event:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from poold.domain.endpoints import CHAT, COMPLETIONS, EMBEDDINGS, TOKENIZE, Endpoint
 from poold.domain.inference import Event, UpstreamFailed, Usage
+from poold.engines.rules import EngineRules
 from poold.protocols import sse
 from poold.protocols.base import (
     ApiProtocol,
@@ -22,7 +23,7 @@ from poold.protocols.base import (
 )
 from poold.protocols.counting import Counts, generated_in
 from poold.protocols.decoding import count_in, decoder_for, object_in
-from poold.protocols.openai_resume import continuation_of
+from poold.protocols.resuming.chat import ChatResumption
 
 
 class _Fields(Fields, gc=False):
@@ -176,8 +177,8 @@ class OpenAi(ApiProtocol):
     def can_continue(self, endpoint: Endpoint) -> bool:
         return endpoint is CHAT or endpoint is COMPLETIONS
 
-    def continuation(self, endpoint: Endpoint, request: bytes, sent: Sent) -> Continuation | None:
-        return continuation_of(request, sent, is_chat=endpoint is CHAT)
+    def continuation(self, endpoint: Endpoint, request: Json, sent: Sent, rules: type[EngineRules]) -> Continuation:
+        return ChatResumption(endpoint, request, sent, rules)
 
 
 def _of_choices(event: bytes, chunk: _Chunk, usage: Usage | None) -> Event:

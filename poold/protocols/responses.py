@@ -5,12 +5,14 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from poold.domain.endpoints import RESPONSES
+from poold.domain.endpoints import RESPONSES, Endpoint
 from poold.domain.inference import Event, Part, Usage
+from poold.engines.rules import EngineRules
 from poold.protocols import sse
-from poold.protocols.base import ApiProtocol, Json, error_event, other_event
+from poold.protocols.base import ApiProtocol, Continuation, Json, Sent, error_event, other_event
 from poold.protocols.counting import Counts
 from poold.protocols.decoding import decoder_for
+from poold.protocols.resuming.responses import ResponsesResumption
 from poold.protocols.stateful import StatefulFields
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
@@ -18,6 +20,7 @@ _DELTAS: dict[str, Part] = {
     "response.output_text.delta": "text",
     "response.reasoning_text.delta": "reasoning",
     "response.function_call_arguments.delta": "call",
+    "response.custom_tool_call_input.delta": "call",
 }
 
 
@@ -69,13 +72,19 @@ class Responses(ApiProtocol):
             return other_event(event)
         if read.delta:
             return Event(event, read.delta, _DELTAS.get(read.type, ""))
-        if read.item and read.item.type.endswith("_call"):
+        if read.item and read.item.type in ("function_call", "custom_tool_call"):
             return Event(event, part="call")
         is_last, usage = read.type in _LAST_EVENTS, read.response.read() if read.response else None
         return Event(event, finishes=is_last, usage=usage, is_last=is_last)
 
     def usage_of(self, reply: bytes) -> Usage | None:
         return _decode_response(reply).read()
+
+    def can_continue(self, endpoint: Endpoint) -> bool:
+        return endpoint is RESPONSES
+
+    def continuation(self, endpoint: Endpoint, request: Json, sent: Sent, rules: type[EngineRules]) -> Continuation:
+        return ResponsesResumption(request, sent)
 
     def error_events(self, reply: Json) -> bytes:
         flat = {name: reply["error"].get(name) for name in ("code", "message", "param")}

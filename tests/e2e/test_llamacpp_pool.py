@@ -9,8 +9,10 @@ import psutil
 import pytest
 
 from poold.engines.flags import value_of
+from tests.support.killed_streams import check_killed_streams
 from tests.support.pool import say
 from tests.support.programs import program
+from tests.support.stand_ins.scripted_model import Script
 from tests.support.stand_ins.tiny_gguf import write_model
 from tests.support.waiting import alive, until
 
@@ -148,14 +150,20 @@ async def test_shares_gpus_with_other_engines_and_is_adopted(pool, model):
     assert not alive(pid)
 
 
-async def test_a_broken_stream_ends_with_an_error_and_is_not_resumed(pool, model):
+async def test_a_completion_without_a_limit_is_resumed_without_one(pool, model):
     node = await pool()
-    report = await serve(node, "tiny", model)
-    stream = await (await node.stream("tiny")).read(5)
+    report = await serve(node, "tiny", model, max_model_len=4096)
+    stream = await (await node.stream("tiny", path="/v1/completions")).read(20)
     os.kill(report["pid"], signal.SIGKILL)
     await stream.rest()
-    assert [error["code"] for error in stream.errors] == ["engine_failed"]
-    assert (await node.chat("tiny", max_tokens=1)).status == 200
+    assert not stream.errors and len(stream.text) > 4000
+    assert (await node.instance("tiny"))["pid"] != report["pid"]
+
+
+async def test_agents_streams_survive_two_kills(pool, tmp_path):
+    node, script = await pool(), Script(thinks=100, says=150, writes=300)
+    await serve(node, "agent", script.write_gguf(tmp_path / "agent.gguf", ballast=8192), args=["--parallel", "9"])
+    await check_killed_streams(node, "agent", script, kills=2, timeout_s=60)
 
 
 async def test_a_full_shared_cache_is_an_error_event_and_no_crash(pool, model):

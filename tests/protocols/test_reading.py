@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from poold.domain.errors import Code, PoolError
 from poold.domain.inference import Usage
 from poold.protocols import sse
-from poold.protocols.base import Sent
 from poold.protocols.passing import PassingReply
 from poold.protocols.registry import PROTOCOLS, protocol_at
 
@@ -56,15 +55,6 @@ def test_the_usage_of_a_reply_with_one_object_on_each_line_is_read(size):
     reply, passing = b'{"text":"a"}\n{"text":"b"}\r\n{%b}' % COUNTS, PassingReply(CHAT, b"application/x-ndjson")
     found = [each for at in range(0, len(reply), size) for each in passing.usages_in(reply[at : at + size])]
     assert found == [Usage(31, 2)]
-
-
-def test_a_stream_is_continued_only_if_its_first_event_tells_what_the_others_must_repeat():
-    def continuation(first):
-        sent = Sent(CHAT.read_event(first), "Hello", is_finished=False, is_counted=False)
-        return CHAT.continuation(CHAT.endpoints[0], b'{"model":"m","messages":[]}', sent)
-
-    assert continuation(sse.event_of({"id": "a", "choices": [{"delta": {"role": "assistant"}}]}))
-    assert continuation(CHAT.keep_alive) is None
 
 
 @pytest.mark.parametrize("ending", ["completed", "incomplete", "failed"])

@@ -5,9 +5,11 @@ import signal
 
 import pytest
 
+from tests.support.killed_streams import check_killed_streams
 from tests.support.pool import say
-from tests.support.real import CHAT, START_TIMEOUT_S
+from tests.support.real import CHAT, START_TIMEOUT_S, real_spec
 from tests.support.stand_ins.cutter import Cutter, check_every_cut
+from tests.support.stand_ins.scripted_model import VLLM_FLAGS, Script
 
 STORY = "Write a long story about a lighthouse."
 USAGE = {"include_usage": True}
@@ -62,6 +64,20 @@ async def test_a_replica_is_killed_mid_stream(real, two_replicas):
     await real.model_when(
         CHAT, lambda model: sorted(each["status"] for each in model["instances"]) == ["RUNNING", "STARTING"]
     )
+
+
+@pytest.mark.both_builds
+async def test_agents_streams_survive_their_engine_and_cached_tokens_are_reported(real, build, tmp_path):
+    # The official wheel takes a large part of a second for each step.
+    script, kills = (Script(40, 60, 120), 2) if build == "cpu" else (Script(5, 8, 16), 1)
+    await real.register("agent", fake=False, wait=False, **real_spec(script.write_for_vllm(tmp_path), *VLLM_FLAGS))
+    try:
+        await real.running("agent", 1, START_TIMEOUT_S)
+        await check_killed_streams(real, "agent", script, kills, START_TIMEOUT_S)
+        replies = [await real.chat("agent", "a" * 300, max_tokens=1) for _ in range(2)]
+        assert replies[1]["usage"]["prompt_tokens_details"]["cached_tokens"] > 200
+    finally:
+        await real.call("DELETE", "/admin/models/agent")
 
 
 @pytest.mark.parametrize("asking", [COUNTING_CHAT, COUNTING_TEXT], ids=["chat", "completions"])

@@ -6,16 +6,16 @@ from array import array
 from collections import Counter
 
 from attrs import evolve
+from poold.router.budgets import Budgets
 
 from poold.batch.feeder import Feeder
 from poold.config.schema import BatchConfig, RouterConfig
 from poold.domain.access import KeySpec
 from poold.domain.admission import Admission
-from poold.domain.endpoints import CHAT, TOKENIZE
+from poold.domain.endpoints import CHAT
 from poold.domain.inference import NotDelivered, UpstreamFailed
 from poold.net.client.relay import relay
 from poold.router.admission.body import JsonBody
-from poold.router.budgets import Budgets
 from poold.router.dispatch.accounting import Accounting
 from poold.router.dispatch.backends import Backends, LocalWorker
 from poold.router.dispatch.request import ReplyWriter, Request
@@ -63,11 +63,11 @@ class Server:
 
     async def send(self, exchange):
         exchange.write_to(wire := _Wire())
-        head, _, body = wire.data.partition(b"\r\n\r\n")
-        asked = json.loads(body)
+        asked = json.loads(wire.data.partition(b"\r\n\r\n")[2])
         prompt = sum(len(message["content"].split()) for message in asked["messages"])
-        if TOKENIZE.path.encode() in head:
-            return _reply(exchange, 200, {"count": prompt})
+        if asked.get("stream") is False and asked["max_tokens"] == 1:
+            # The router measures the prompt of a stream that it resumes.
+            return _reply(exchange, 200, {"usage": {"prompt_tokens": prompt, "completion_tokens": 1}})
         self.bodies.append(asked)
         self._engine.requests.add(exchange)
         try:

@@ -66,9 +66,12 @@ def default_flags(args: Sequence[str], sequences: int, task: str, seed: int) -> 
     sequences = min(sequences, MOST_SEQUENCES, size_of(args, Flag.MAX_NUM_BATCHED_TOKENS) or sequences)
     # With its own seed, which is 0, every engine would draw the same "random" text.
     values = {Flag.MAX_NUM_SEQS: sequences, Flag.SEED: seed}
-    return [
+    flags = [
         word for flag, value in values.items() if not first_reserved(args, {flag: ""}) for word in (flag, str(value))
     ]
+    # Otherwise no reply says how many of its prompt's tokens were cached.
+    is_chosen = first_reserved(args, {Flag.ENABLE_PROMPT_TOKENS_DETAILS: "", Flag.NO_ENABLE_PROMPT_TOKENS_DETAILS: ""})
+    return flags if is_chosen else [*flags, Flag.ENABLE_PROMPT_TOKENS_DETAILS]
 
 
 def member_command(command: Command, spec: Spec, allocation: Allocation, place: Rendezvous, stages: int) -> Command:

@@ -29,6 +29,8 @@ class Flag(StrEnum):
     LOAD_FORMAT = "--load-format"
     TRUST_REMOTE_CODE = "--trust-remote-code"
     SEED = "--seed"
+    ENABLE_PROMPT_TOKENS_DETAILS = "--enable-prompt-tokens-details"
+    NO_ENABLE_PROMPT_TOKENS_DETAILS = "--no-enable-prompt-tokens-details"
     GPU_MEMORY_UTILIZATION = "--gpu-memory-utilization"
     KV_CACHE_MEMORY_BYTES = "--kv-cache-memory-bytes"
     MAX_MODEL_LEN = "--max-model-len"

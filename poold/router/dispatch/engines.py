@@ -3,6 +3,7 @@
 from poold.domain.inference import Answer
 from poold.engines.overflow import Overflow
 from poold.engines.registry import engine_names, rules_named
+from poold.engines.rules import EngineRules
 from poold.protocols.base import message_in
 from poold.wire.routes import Route
 
@@ -12,6 +13,10 @@ _LONGEST_REFUSAL = 8192
 def is_remote(route: Route) -> bool:
     """In a stored route that names no engine, every server that poold does not know counts as remote."""
     return rules_named(route.engine).is_remote if route.engine else not route.marks_stream_ends
+
+
+def rules_of(route: Route) -> type[EngineRules]:
+    return rules_named(route.engine) if route.engine else EngineRules
 
 
 def overflow_in(answer: Answer, route: Route) -> Overflow | None:

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from poold.domain.errors import PoolError
 from poold.domain.inference import Answer
+from poold.protocols.base import Unsound
 from poold.router.dispatch.blame import Blame, Isolation, are_too_many
 from poold.router.dispatch.progress import StageSink
 from poold.router.dispatch.request import Background, Crash, Failures, Request
@@ -16,6 +17,8 @@ from poold.router.stages.place import Broken
 _MOST_BACKGROUND_CRASHES = 3
 _MOST_BACKGROUND_FAILURES = 5
 _FIRST_PAUSE_S = 0.5
+# A stream that went on after a failure did not cause it. But it may crash an engine every so many tokens.
+_MOST_ACQUITTALS = 2
 
 
 class Failover(Stage):
@@ -29,11 +32,15 @@ class Failover(Stage):
         return self._try_once(background, request, sink) if background else self._keep_trying(request, sink)
 
     async def _keep_trying(self, request: Request, sink: StageSink) -> Answer:
-        blame = self.blame
+        blame, acquittals = self.blame, 0
         while True:
             try:
                 answer = await self._below(await self._in_its_turn(request, sink) if blame.crashes else request, sink)
             except Broken as broken:
+                if request.continuation and request.continuation.has_worked and acquittals < _MOST_ACQUITTALS:
+                    acquittals += 1
+                    sink.progress.failed(Failures())
+                    await blame.acquit(request)
                 request = await self._next_try(request, sink, broken)
             else:
                 if blame.crashes:
@@ -65,7 +72,10 @@ class Failover(Stage):
             raise _for_the_client(error)
         if progress.has_begun:
             route = self._context.table.route_for(request.model)
-            rest = await sink.continuation() if route and route.resumable else None
+            try:
+                rest = await sink.continuation() if route and route.resumable else None
+            except Unsound as reason:
+                raise _for_the_client(error, f" The stream cannot be resumed, since {reason}.") from None
             if rest is None:
                 raise _for_the_client(error)
             # A stream that has begun can no longer change its model.
@@ -100,6 +110,6 @@ class Failover(Stage):
         return Crash(error.crash or "", request.route.alias, broken.target, error.message, self._context.now())
 
 
-def _for_the_client(error: PoolError) -> PoolError:
+def _for_the_client(error: PoolError, remark: str = "") -> PoolError:
     """Without the id of the crash."""
-    return PoolError(error.code, error.message, retry_after_s=error.retry_after_s)
+    return PoolError(error.code, error.message + remark, retry_after_s=error.retry_after_s)

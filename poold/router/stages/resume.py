@@ -1,24 +1,34 @@
 """Continues a broken stream on another instance. `Transcribe` lies above the retries, and `Resume` below them."""
 
+from collections import Counter
 from collections.abc import Awaitable, Sequence
+from itertools import groupby
+from operator import attrgetter
 
 import msgspec
 from msgspec.structs import replace
 
 from poold.domain.admission import Ticket
-from poold.domain.endpoints import TOKENIZE
 from poold.domain.errors import Code, PoolError
-from poold.domain.inference import Answer, Event
-from poold.protocols.base import ApiProtocol, Continuation, Json, Sent
+from poold.domain.inference import Answer, Event, Part, Source, Usage
+from poold.protocols.base import ApiProtocol, Continuation, Json, Sent, Unsound
+from poold.protocols.sse import json_of
 from poold.router.admission.body import Body
+from poold.router.dispatch.engines import rules_of
 from poold.router.dispatch.progress import StageSink
 from poold.router.dispatch.request import Request
 from poold.router.stages.base import Context, Handler, Stage
+from poold.util.cancel_scope import CancelScope
 from poold.util.units import MIB
 
-# A transcript has this much room for its newest pieces, which it then joins.
-_LOOSE_BYTES = 8 * 1024
-_BYTES_OF_A_PIECE = 64
+_DELTAS = ("text", "reasoning")
+# A transcript keeps so many of its newest events as they are, and then only their text.
+_LOOSE_EVENTS = 32
+_BYTES_OF_AN_EVENT = 200
+"""Apart from its data and its text."""
+_LOOSE_BYTES = 2 * _LOOSE_EVENTS * _BYTES_OF_AN_EVENT
+# What a request or an event of an unforeseen shape leads to.
+_MISSHAPEN = (LookupError, TypeError, ValueError, AttributeError, RecursionError)
 
 
 class Room:
@@ -34,7 +44,9 @@ class Transcribe(Stage):
         self.room = Room(context.config().resume_memory_mb)
 
     def handle(self, request: Request, sink: StageSink) -> Awaitable[Answer]:
-        if request.body.fields.stream is True and request.protocol.can_continue(request.endpoint):
+        fields = request.body.fields
+        may_resume = fields.stream is True and request.route.resumable and self.room.left >= _LOOSE_BYTES
+        if may_resume and request.protocol.can_continue(request.endpoint) and fields.choices() == 1:
             return self._transcribed(request, sink)
         if request.ticket and request.ticket.body_bytes > MIB:
             sink = _DropsBody(sink, request.ticket)
@@ -43,7 +55,10 @@ class Transcribe(Stage):
     async def _transcribed(self, request: Request, sink: StageSink) -> Answer:
         transcript = _Transcript(sink, request, self.room)
         try:
-            return await self._below(request, transcript)
+            answer = await self._below(request, transcript)
+            if answer.body is None:
+                transcript.release()
+            return answer
         finally:
             transcript.close()
 
@@ -54,86 +69,140 @@ class Resume(Stage):
         return self._ask_for(rest, request, sink) if rest else self._below(request, sink)
 
     async def _ask_for(self, rest: Continuation, request: Request, sink: StageSink) -> Answer:
-        spliced, plain = _Spliced(sink, rest, request.protocol), replace(request, edits=None)
+        spliced, plain = _Spliced(sink, rest, request.protocol), replace(request, endpoint=rest.endpoint, edits=None)
 
-        async def count_tokens(question: Json) -> int:
-            body = Body(msgspec.json.encode(question), request.model)
-            answer = await self._below(replace(plain, endpoint=TOKENIZE, body=body), spliced)
-            if answer.status != 200 or answer.body is None:
-                raise _cannot_continue(answer)
-            return int(msgspec.json.decode(answer.body)["count"])
+        def send(body: Json) -> Awaitable[Answer]:
+            return self._below(replace(plain, body=Body(json_of(body), request.model)), spliced)
 
-        data = await rest.request(count_tokens)
-        if data is None:
-            spliced.write([Event(each) for each in rest.ending()])
-            return Answer(200, b"", None, self._context.now())
-        answer = await self._below(replace(plain, body=Body(data, request.model)), spliced)
+        async def measure(body: Json) -> Usage | None:
+            answer = await send(body)
+            return plain.protocol.usage_of(answer.body) if answer.status == 200 and answer.body else None
+
+        with spliced.scope:
+            if (body := await rest.request(measure)) is None:
+                spliced.pass_on(rest.ending())
+                return Answer(200, b"", None, self._context.now())
+            answer = await send(body)
+        if spliced.scope.error:
+            raise spliced.scope.error
         if answer.body is not None:
-            raise _cannot_continue(answer)
+            raise _cannot_continue(f"the next engine answered {answer.body[:300].decode(errors='replace')}")
         return answer
 
 
-def _only_finishes(event: Event) -> bool:
-    return event.finishes and not event.part
-
-
-def _cannot_continue(answer: Answer) -> PoolError:
-    said = (answer.body or b"")[:300].decode(errors="replace")
-    return PoolError(Code.INTERNAL_ERROR, f"The engine failed, and the next one would not continue the reply: {said}")
+def _cannot_continue(reason: object) -> PoolError:
+    return PoolError(Code.INTERNAL_ERROR, f"The engine failed, and the stream cannot be resumed, since {reason}.")
 
 
 class _Transcript(StageSink):
+    """Keeps what the client has got, and sees to it that a stream can break only where it can be continued.
+
+    That is after its first event, or after a piece of text or reasoning. So other events are held back until the next
+    such piece. From the first tool call on, everything is held back until the stream has ended.
+    """
+
     def __init__(self, inner: StageSink, request: Request, room: Room) -> None:
         super().__init__(inner)
         self._request = request
         self._room = room
         self._is_intact = True
-        """False once the stream has held more than plain text, or has outgrown the room."""
-        self._first: Event | None = None
-        self._is_finished = self._is_counted = False
-        self._texts: list[str] = []
-        self._loose: list[str] = []
-        self._loose_bytes = self._reserved = 0
+        """False once the stream has outgrown the room."""
+        self._compact: list[Event] = []
+        self._loose: list[Event] = []
+        self._deltas: Counter[Part] = Counter()
+        self._held: list[Event] = []
+        self._holds_a_call = False
+        self._reserved = self._held_bytes = 0
         self._reserve(_LOOSE_BYTES)
+
+    def attach(self, source: Source) -> None:
+        self._forget_held()
+        self._inner.attach(source)
 
     def write(self, events: Sequence[Event]) -> None:
         for event in events:
-            if not self._is_intact:
+            if event.part not in _DELTAS or self._held:
+                if not (events := self._passing(events)):
+                    return
                 break
-            if (text := event.text) and event.part != "text" and not _only_finishes(event):
-                self.close()
-                break
-            self._loose.append(text)
-            self._loose_bytes += len(text) + _BYTES_OF_A_PIECE
-            if self._first is None:
-                self._first = event
-            if event.finishes or self._is_finished:
-                self._is_finished, self._is_counted = True, event.is_only_usage
-        if self._loose_bytes > _LOOSE_BYTES:
-            self._texts.append(joined := "".join(self._loose))
-            self._loose, self._loose_bytes = [], 0
-            self._reserve(joined.__sizeof__())
+        self._loose += events
+        if len(self._loose) > _LOOSE_EVENTS:
+            self._join()
         self._inner.write(events)
 
+    def release(self) -> None:
+        if self._held:
+            self._inner.write(self._released())
+
     async def continuation(self) -> Continuation | None:
-        if not (self._is_intact and self._first):
-            return None
-        sent = Sent(self._first, "".join([*self._texts, *self._loose]), self._is_finished, self._is_counted)
-        request = self._request
+        self._forget_held()
+        self._join()
+        if not self._is_intact:
+            raise Unsound("it has outgrown resume_memory_mb")
+        request, sent = self._request, Sent([*self._compact, *self._loose], self._deltas.copy())
+        sent.deltas.update(each.part for each in self._loose)
         body = await request.body.edited(request.edits) if request.edits else request.body.data
-        return request.protocol.continuation(request.endpoint, body, sent)
+        try:
+            return request.protocol.continuation(
+                request.endpoint, msgspec.json.decode(body), sent, rules_of(request.route)
+            )
+        except _MISSHAPEN:
+            raise Unsound("its request or its events have an unknown shape") from None
 
     def close(self) -> None:
         self._room.left += self._reserved
-        self._is_intact, self._texts, self._loose = False, [], []
-        self._loose_bytes = self._reserved = 0
+        self._is_intact, self._compact, self._reserved, self._held_bytes = False, [], 0, 0
 
-    def _reserve(self, size: int) -> None:
+    def _passing(self, events: Sequence[Event]) -> list[Event]:
+        passing: list[Event] = []
+        for event in events:
+            self._holds_a_call |= event.part == "call"
+            is_first = not (self._loose or self._held or passing)
+            may_pass = (event.text or is_first) and not (self._holds_a_call or event.finishes)
+            if may_pass or event.is_last or not self._hold(event):
+                passing += (*self._released(), event)
+        return passing
+
+    def _hold(self, event: Event) -> bool:
+        if not self._reserve(size := _size_of(event)):
+            return False
+        self._held.append(event)
+        self._held_bytes += size
+        self.progress.withheld(1)
+        return True
+
+    def _released(self) -> list[Event]:
+        if held := self._held:
+            self.progress.withheld(-len(held))
+            self._forget_held()
+        return held
+
+    def _forget_held(self) -> None:
+        self._reserve(-self._held_bytes)
+        self._held, self._held_bytes, self._holds_a_call = [], 0, False
+
+    def _join(self) -> None:
+        """The newest event stays as it is, since it has the last sequence number."""
+        older, self._loose = self._loose[:-1], self._loose[-1:]
+        for part, run in groupby(older, attrgetter("part")):
+            events = list(run)
+            if part in _DELTAS:
+                self._deltas[part] += len(events)
+                events = [Event(b"", "".join([each.text for each in events]), part)]
+            if self._reserve(sum(map(_size_of, events))):
+                self._compact += events
+
+    def _reserve(self, size: int) -> bool:
         if size > self._room.left:
             self.close()
-        else:
+        if self._is_intact:
             self._room.left -= size
             self._reserved += size
+        return self._is_intact
+
+
+def _size_of(event: Event) -> int:
+    return _BYTES_OF_AN_EVENT + len(event.data) + len(event.text)
 
 
 class _DropsBody(StageSink):
@@ -152,11 +221,22 @@ class _DropsBody(StageSink):
 class _Spliced(StageSink):
     def __init__(self, inner: StageSink, rest: Continuation, protocol: ApiProtocol) -> None:
         super().__init__(inner)
-        # The tokenizer's reply is not for the client, however long it is.
+        # A reply that only measures the prompt is not for the client, however long it is.
         self.takes_body = False
+        self.scope: CancelScope[PoolError] = CancelScope()
         self._rest = rest
         self._protocol = protocol
 
     def write(self, events: Sequence[Event]) -> None:
-        if spliced := [self._protocol.read_event(data) for each in events if (data := self._rest.splice(each.data))]:
-            self._inner.write(spliced)
+        try:
+            spliced = [] if self.scope.error else [data for each in events for data in self._rest.splice(each)]
+        except Unsound as reason:
+            self.scope.cancel(_cannot_continue(reason))
+        except _MISSHAPEN:
+            self.scope.cancel(_cannot_continue("the next engine's events have an unknown shape"))
+        else:
+            self.pass_on(spliced)
+
+    def pass_on(self, events: list[bytes]) -> None:
+        if events:
+            self._inner.write([self._protocol.read_event(each) for each in events])

@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from tests.support.cluster import Load, named, power_off, quick, running_on, workers_when
+from tests.support.turns import CHAT, agent_request, turn_in
 from tests.support.waiting import until
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
@@ -54,15 +55,13 @@ async def test_a_request_survives_its_engine(nodes, replicas):
     assert (await unstreamed).text == expected
 
 
-async def test_a_tool_call_ends_with_an_error_and_never_with_prose(nodes):
+async def test_a_tool_call_comes_once_and_whole_from_the_other_replica(nodes):
     head, _ = await nodes.cluster(1)
     await head.register("m", min_replicas=2)
-    stream = await (await head.stream("m", tools=TOOLS, fake={"hold_after": 2})).read(3)
-    await kill_server(head, await serving(head, stream))
-    await stream.rest()
-    assert [error["code"] for error in stream.errors] == ["engine_failed"]
-    assert stream.text == ""
-    assert (await head.chat("m")).status == 200
+    stream = await (await head.stream("m", **agent_request(CHAT), fake={"token_ms": 500})).read(1)
+    await kill_server(head, instance := await serving(head, stream))
+    assert turn_in(CHAT, (await stream.rest()).events).calls == [["write", '{"city": "Paris", "unit": "celsius"}']]
+    await head.model_when("m", lambda model: instance["pid"] not in [each["pid"] for each in model["instances"]])
 
 
 async def test_a_request_that_kills_engines_gets_two_at_most(nodes):

@@ -8,6 +8,7 @@ import pytest
 from tests.engines.bare_engine import BareEngine
 from tests.support.pool import say
 from tests.support.stand_ins.cutter import ENDINGS, Cutter, check_every_cut, outcome
+from tests.support.turns import PATHS, agent_request, turn_in
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 USAGE = {"stream_options": {"include_usage": True}}
@@ -78,26 +79,29 @@ async def cut_off(head, cutter, *cuts, **request):
     cutter.cuts.extend((cut, "closed") for cut in cuts)
     stream = await (await head.stream("m", **request)).rest()
     assert len(stream.errors) == 1, request
-    assert stream.events[-1]["error"]["message"]
+    assert request.get("n") or len(cuts) > 1 or "cannot be resumed, since" in stream.errors[0]["message"]
     return len(cutter.generations)
 
 
-async def test_anything_but_plain_text_ends_with_an_error(cutting):
+async def test_a_stream_that_cannot_be_joined_with_another_ends_with_an_error(cutting):
     head, cutter = await cutting()
     for request in (
-        {"tools": TOOLS},
         {"n": 2},
         {"logprobs": True},
         {"prompt_logprobs": 0},
-        {"response_format": {"type": "json_object"}},
-        {"structured_outputs": {"choice": ["a", "b"]}},
         {"path": COMPLETIONS, "logprobs": 0},
         {"path": COMPLETIONS, "echo": True},
         {"path": COMPLETIONS, "prompt": ["one", "two"]},
-        {"path": "/v1/responses"},
-        {"path": "/v1/messages", "max_tokens": 20},
+        {"path": "/v1/responses", "include": ["message.output_text.logprobs"]},
     ):
-        assert await cut_off(head, cutter, 3, **request) == 1
+        assert await cut_off(head, cutter, 6, **request) == 1
+
+
+async def test_structured_output_is_asked_for_again_and_what_the_client_has_is_left_out(cutting):
+    head, cutter = await cutting()
+    for request in ({"response_format": {"type": "json_object"}}, {"structured_outputs": {"regex": ".*"}}):
+        await check_every_cut(head, cutter, max_tokens=8, **request, **USAGE)
+    assert {len(each["messages"]) for each in cutter.generations} == {1}
 
 
 async def test_any_stream_is_tried_again_before_its_first_event(cutting):
@@ -107,17 +111,28 @@ async def test_any_stream_is_tried_again_before_its_first_event(cutting):
     assert (stream.errors, stream.done, len(cutter.generations)) == ([], True, 2)
 
 
-async def test_reasoning_is_not_carried_on(cutting):
+@pytest.mark.parametrize("path", PATHS)
+async def test_every_cut_of_an_agents_turn_gives_the_same_turn(cutting, path):
     head, cutter = await cutting("--fake-reasoning")
-    assert await cut_off(head, cutter, 8) == 1
+    for request in (agent_request(path), agent_request(path, limit=12, tools=False)):
+        whole = await (await head.stream("m", path=path, **request)).rest()
+        assert (turn := turn_in(path, whole.events)).reasoning and (turn.calls or turn.text)
+        for cut in range(len(whole.events)):
+            cutter.cuts.append((cut, "closed"))
+            resumed = await (await head.stream("m", path=path, **request)).rest()
+            assert not cutter.cuts and turn_in(path, resumed.events) == turn, f"after {cut} events"
 
 
-async def test_a_stream_gets_two_engines_at_most(cutting):
+async def test_a_stream_that_goes_on_survives_three_failures(cutting):
     head, cutter = await cutting()
-    assert await cut_off(head, cutter, 3, 3) == 2
+    whole = await (await head.stream("m", **USAGE)).rest()
+    cutter.cuts.extend([(3, "closed")] * 3)
+    assert outcome(await (await head.stream("m", **USAGE)).rest()) == outcome(whole)
+    assert await cut_off(head, cutter, 3, 3, 3, 3) == 4
+    assert await cut_off(head, cutter, 1, 1) == 2
 
 
 async def test_a_stream_beyond_the_memory_budget_ends_with_an_error(cutting):
     head, cutter = await cutting(router={"resume_memory_mb": 0.02})
-    assert await cut_off(head, cutter, 4000, max_tokens=5000) == 1
+    assert await cut_off(head, cutter, 8000, max_tokens=9000) == 1
     await check_every_cut(head, cutter, max_tokens=3)

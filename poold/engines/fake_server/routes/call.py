@@ -21,6 +21,7 @@ T = TypeVar("T")
 ENGINE = web.AppKey("engine", EngineState)
 VERSION = "0.32.0+fake"
 MESSAGE_TOKENS = 24
+TOOL_ARGUMENTS = '{"city": "Paris", "unit": "celsius"}'
 THOUGHTS = ("Let", " me", " think.")
 RECORDED_BODY_BYTES = 64 * 1024
 
@@ -166,6 +167,22 @@ class ApiCall:
         finish = "stop" if wanted < limit else "length"
         return Script(prompt, prompt_tokens, tokens, min(wanted, limit), finish, len(thoughts))
 
+    def tool_to_call(self, *, has_result: bool) -> str | None:
+        """The named tool or the first one, unless the caller forbids tools or brings a tool's result. In any API."""
+        tools: list[object] = self.get("tools", list, [])
+        choice = self.body.get("tool_choice")
+        if not tools or choice in ("none", {"type": "none"}) or has_result:
+            return None
+        for chosen in (choice, tools[0]):
+            if isinstance(chosen, dict) and (name := field(field(chosen, "function", dict, chosen), "name", str, "")):
+                return name
+        raise invalid("tools", "a list of functions")
+
+    def turn(self, prompt: str, begun: str, max_tokens: int | None, tool: str | None) -> Script:
+        """An assistant's reply. One that has begun has done its thinking."""
+        thinks = self.options.fake_reasoning and not begun
+        return self.script(prompt, begun, max_tokens, says=TOOL_ARGUMENTS if tool else None, thinks=thinks)
+
     def job(self) -> Job:
         if self.engine.dead.done() or not self.engine.followers.are_alive():
             raise CoreDied
@@ -197,7 +214,7 @@ class Events(web.StreamResponse):
     async def data(self, payload: Json) -> None:
         await self.write(b"data: " + compact(payload) + b"\n\n")
 
-    async def named(self, name: str, **fields: object) -> None:
+    async def named(self, name: str, /, **fields: object) -> None:
         await self.write(f"event: {name}\ndata: ".encode() + compact({"type": name, **fields}) + b"\n\n")
 
 

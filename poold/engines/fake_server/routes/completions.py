@@ -1,16 +1,15 @@
 """OpenAI's chat and text completions. The `n` choices of a prompt are alike, as at temperature 0."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from aiohttp import web
 
 from ..errors import ApiError, CoreDied, Json
 from ..job import Job, Piece, Script
-from .call import VERSION, ApiCall, events, field, invalid, reply, whole
+from .call import VERSION, ApiCall, events, field, reply, whole
 
 DEFAULT_COMPLETION_TOKENS = 16
-TOOL_ARGUMENTS = '{"city": "Paris", "unit": "celsius"}'
 FINGERPRINT = f"vllm-{VERSION}"
 
 
@@ -18,13 +17,13 @@ async def chat(request: web.Request) -> web.StreamResponse:
     call = await ApiCall.read(request)
     prompt, begun = call.chat_prompt(call.body.get("messages"))
     max_tokens = call.at_least_one("max_completion_tokens") or call.at_least_one("max_tokens")
-    tool = _tool_to_call(call)
-    says = TOOL_ARGUMENTS if tool else None
-    script = call.script(prompt, begun, max_tokens, says=says, thinks=call.options.fake_reasoning)
+    tool = call.tool_to_call(has_result=call.body["messages"][-1].get("role") == "tool")
+    script = call.turn(prompt, begun, max_tokens, tool)
     # Like OpenAI, vLLM ends with "stop" when the caller named the tool.
     if tool and script.finish == "stop" and not isinstance(call.body.get("tool_choice"), dict):
         script = script._replace(finish="tool_calls")
     tool_call = {"id": f"chatcmpl-tool-{call.id}", "type": "function"}
+    has_begun = has_answered = False
 
     def message(said: str, thought: str) -> Json:
         body: Json = {"role": "assistant", "content": said, "refusal": None, "reasoning": thought or None}
@@ -42,12 +41,18 @@ async def chat(request: web.Request) -> web.StreamResponse:
             return {"delta": {"tool_calls": [{"index": 0, "function": {"arguments": piece.text}}]}}
         return {"delta": {"content": piece.text}}
 
-    opening: list[Json] = [{"role": "assistant", "content": ""}]
-    if tool:
-        opening.append({"content": None, "tool_calls": [{**tool_call, "index": 0, "function": {"name": tool}}]})
+    def deltas(piece: Piece) -> list[Json]:
+        nonlocal has_begun, has_answered
+        # vLLM sends the role only with the first token.
+        opening: list[Json] = [] if has_begun else [{"role": "assistant", "content": ""}]
+        if tool and not piece.is_reasoning and not has_answered:
+            opening.append({"content": None, "tool_calls": [{**tool_call, "index": 0, "function": {"name": tool}}]})
+        has_begun, has_answered = True, not piece.is_reasoning
+        return [*({"delta": each} for each in opening), delta(piece)]
+
     completion = Completion(call, "chatcmpl", [script])
     if completion.is_streamed:
-        return await completion.stream("chat.completion.chunk", delta, opening)
+        return await completion.stream("chat.completion.chunk", deltas)
     return await completion.at_once("chat.completion", message)
 
 
@@ -56,20 +61,8 @@ async def complete(request: web.Request) -> web.StreamResponse:
     max_tokens = call.at_least_one("max_tokens") or DEFAULT_COMPLETION_TOKENS
     completion = Completion(call, "cmpl", [call.script(p, p, max_tokens) for p in call.texts("prompt")])
     if completion.is_streamed:
-        return await completion.stream("text_completion", lambda piece: {"text": piece.text})
+        return await completion.stream("text_completion", lambda piece: [{"text": piece.text}])
     return await completion.at_once("text_completion", lambda said, _: {"text": said})
-
-
-def _tool_to_call(call: ApiCall) -> str | None:
-    """The named tool or the first one, unless the caller forbids tools or brings a tool's result."""
-    tools: list[object] = call.get("tools", list, [])
-    choice = call.body.get("tool_choice")
-    if not tools or choice == "none" or call.body["messages"][-1].get("role") == "tool":
-        return None
-    chosen = choice if isinstance(choice, dict) else tools[0]
-    if isinstance(chosen, dict) and (name := field(field(chosen, "function", dict, {}), "name", str, "")):
-        return name
-    raise invalid("tools", "a list of functions")
 
 
 class Completion:
@@ -94,9 +87,7 @@ class Completion:
                     choices.append(_choice(len(choices), content(said, thought), finish))
         return reply(self._envelope(kind, choices, system_fingerprint=FINGERPRINT, usage=self._usage(job)))
 
-    async def stream(
-        self, kind: str, content: Callable[[Piece], Json], opening: Sequence[Json] = ()
-    ) -> web.StreamResponse:
+    async def stream(self, kind: str, contents: Callable[[Piece], list[Json]]) -> web.StreamResponse:
         job = self._call.job()
 
         async def send(prompt: int, body: Json, finish: str | None = None) -> None:
@@ -111,10 +102,10 @@ class Completion:
                 with job:
                     for prompt, script in enumerate(self._scripts):
                         async for piece in job.say(script):
-                            for delta in opening:  # vLLM sends the role only with the first token.
-                                await send(prompt, {"delta": delta})
-                            opening = ()
-                            await send(prompt, content(piece), piece.finish)
+                            *opening, last = contents(piece)
+                            for each in opening:
+                                await send(prompt, each)
+                            await send(prompt, last, piece.finish)
                 if self._usage_at_end:
                     usage = self._usage(job)
                     await stream.data(self._envelope(kind, [], usage=usage, system_fingerprint=FINGERPRINT))
