@@ -4,9 +4,9 @@ import asyncio
 import json
 from array import array
 from collections import Counter
+from types import SimpleNamespace
 
 from attrs import evolve
-from poold.router.budgets import Budgets
 
 from poold.batch.feeder import Feeder
 from poold.config.schema import BatchConfig, RouterConfig
@@ -16,13 +16,13 @@ from poold.domain.endpoints import CHAT
 from poold.domain.inference import NotDelivered, UpstreamFailed
 from poold.net.client.relay import relay
 from poold.router.admission.body import JsonBody
+from poold.router.allowances.leases import Leases
 from poold.router.dispatch.accounting import Accounting
 from poold.router.dispatch.backends import Backends, LocalWorker
 from poold.router.dispatch.request import ReplyWriter, Request
 from poold.router.pipeline import STAGES, Pipeline
 from poold.router.stages.base import Context
 from poold.router.stages.failover import Failover
-from poold.router.stages.limit import Limit
 from poold.router.stages.resume import Transcribe
 from poold.router.table import RouteTable
 from poold.util.tasks import Tasks
@@ -53,7 +53,7 @@ class Server:
     def __init__(self, engine):
         self.faults = []
         """For each coming request: the tokens after which it fails, and how."""
-        self.bodies = []
+        self.bodies, self.books = [], []
         self._engine = engine
 
     async def relay(self, call, sink):
@@ -77,11 +77,13 @@ class Server:
 
     async def _generate(self, exchange, asked, prompt):
         fails_at, fault = self.faults.pop(0) if self.faults else (None, None)
-        last, count, streams = asked["messages"][-1], asked["max_tokens"], asked.get("stream")
+        last, count, streams = asked["messages"][-1], asked.get("stops_after", asked["max_tokens"]), asked.get("stream")
         first = len(last["content"].split()) if last["role"] == "assistant" else 0
         usage = {"prompt_tokens": prompt, "completion_tokens": count}
         if fault in (400, 500):
             return _reply(exchange, fault, {"error": {"message": "No."}})
+        entry = SimpleNamespace(prompt=last["content"], streams=streams, most=count, tokens=0, is_whole=False)
+        self.books.append(entry)
         if streams:
             exchange.on_head(200, {b"content-type": b"text/event-stream"}, self)
         for number in range(count):
@@ -90,6 +92,7 @@ class Server:
                 self._engine.crash()
             if number == fails_at or exchange not in self._engine.requests:
                 raise UpstreamFailed("The connection broke.")
+            entry.tokens, entry.is_whole = number + 1, number + 1 == count
             if streams:
                 finish = "length" if number == count - 1 else None
                 _send(exchange, choices=[{"delta": {"content": words(1, first + number)}, "finish_reason": finish}])
@@ -128,6 +131,9 @@ class Client(ReplyWriter):
         assert not self.has_ended
         self.received += b"".join(event.data for event in events)
 
+    def set_limits(self, headers):
+        self.limits = headers
+
     def evict(self, error):
         self.scope.cancel(error)
 
@@ -144,34 +150,37 @@ class Client(ReplyWriter):
 
 
 class VirtualRouter:
-    def __init__(self, pool, config, stages):
+    def __init__(self, pool, config, stages, place):
+        self.name, self.usage = f"router{place}", None
         self.audited, self.counted = [], Counter()
         self.admission = Admission(100, 1000)
         self.tasks, self.table = tasks, table = Tasks(), RouteTable()
-        budgets = Budgets(lambda: table.policy)
+        self.leases = Leases(self.name, lambda: table.policy)
         self.backends = Backends(
             table, {"host": LocalWorker(pool.host.supervisor, pool.service)}, None, lambda: 1, tasks
         )
         context = Context(
             config=lambda: config,
             table=table,
-            budgets=budgets,
+            leases=self.leases,
             backends=self.backends,
             manager=pool.service,
             tasks=tasks,
         )
-        accounting = Accounting(self.count, self.audited.append, budgets, self.backends, tasks, context.now)
-        self.pipeline = Pipeline(context, accounting, stages)
+        self.accounting = Accounting(self.count, self.audited.append, self.backends, tasks, context.now)
+        self.pipeline = Pipeline(context, self.accounting, stages)
 
     def count(self, key, model, prompt_tokens, completion_tokens, cost):
         self.counted.update(requests=1, prompt_tokens=prompt_tokens, completion_tokens=completion_tokens)
+        if self.usage:
+            self.usage.count(key, model, prompt_tokens, completion_tokens, cost)
 
     def holds(self):
         loads, stages = self.backends.loads, self.pipeline.stages
         return {
             "loads": loads.sent.total() + loads.waiting.total(),
             "transcripts": stages[Transcribe].room.limit - stages[Transcribe].room.left,
-            "tokens": sum(bucket.reserved for bucket in stages[Limit].limits._buckets.values()),
+            "tokens": sum(meter.reserved + len(meter.waiting) for meter in self.leases.meters),
             "suspects": len(stages[Failover].blame.on_trial) + len(stages[Failover].isolation.instances),
             "tickets": len(self.admission) + self.admission.used,
         }
@@ -217,7 +226,8 @@ class VirtualPool:
         service.on(ops.PARDON_CRASH, self._done)
         service.on(ops.ESTIMATE_TOKENS, self._estimate)
         self.routers = [
-            self.host.do(lambda: VirtualRouter(self, RouterConfig(**settings), stages)) for _ in range(routers)
+            self.host.do(lambda place=place: VirtualRouter(self, RouterConfig(**settings), stages, place))
+            for place in range(routers)
         ]
         first = self.routers[0]
         self.feeder = self.host.do(
@@ -243,6 +253,7 @@ class VirtualPool:
 
     def ask(self, model, tokens=2, *, router=0, key=ANYONE, prompt="Hello", **fields):
         client, router = Client(f"r{len(self.clients)}", tokens), self.routers[router]
+        client.router = router
         body = JsonBody(body_of(model, prompt, tokens, **fields), CHAT)
 
         async def dispatch():
