@@ -2,6 +2,7 @@
 
 from array import array
 from collections import deque
+from collections.abc import Callable
 from typing import Protocol
 
 from attrs import define
@@ -23,9 +24,13 @@ class LineSource(Protocol):
 
     def hold(self, seconds: float, reason: str) -> None: ...
 
-    async def request_for(self, span: ByteRange, background: Background) -> Request: ...
+    async def request_for(self, span: ByteRange, background: Background) -> Request | None:
+        """None if the line is no request, and has got its result. An exception is the batch's trouble."""
 
     def finish(self, request: Request, outcome: Outcome) -> None: ...
+
+    def charge(self, outcome: Outcome) -> None:
+        """For a line that was given up while a paid service worked on it. It gets no result."""
 
 
 @define(eq=False)
@@ -34,6 +39,7 @@ class Line:
     span: ByteRange
     failures: Failures = Failures()
     due_at: float = 0
+    refusals: int = 0
 
 
 class Backlog:
@@ -63,17 +69,17 @@ class Backlog:
         fresh = sum(len(spans) - at for parts in self._by_key.values() for _, spans, at in parts) // 2
         self.size = len(self.retries) + fresh
 
-    def take(self, now: float) -> Line | None:
-        line = next((line for line in self.retries if line.due_at <= now and not line.source.is_held), None)
+    def take(self, now: float, may_go: Callable[[LineSource], bool]) -> Line | None:
+        line = next((line for line in self.retries if line.due_at <= now and may_go(line.source)), None)
         if line:
             self.retries.remove(line)
         else:
-            line = self._take_fresh()
+            line = self._take_fresh(may_go)
         self.size -= line is not None
         return line
 
-    def _take_fresh(self) -> Line | None:
-        key = next((key for key, parts in self._by_key.items() if not parts[0][0].is_held), None)
+    def _take_fresh(self, may_go: Callable[[LineSource], bool]) -> Line | None:
+        key = next((key for key, parts in self._by_key.items() if may_go(parts[0][0])), None)
         if key is None:
             return None
         parts = self._by_key.pop(key)

@@ -8,25 +8,26 @@ import math
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from poold.batch.backlog import Backlog, Line, LineSource
+from poold.batch.room import Room
 from poold.config.schema import BatchConfig
 from poold.domain.errors import Code, PoolError, as_pool_error
 from poold.models.instance import InstanceReport
-from poold.net.descriptors import descriptor_shares
+from poold.router.dispatch.engines import is_remote
 from poold.router.dispatch.request import Background, Outcome, ReplyWriter
 from poold.router.pipeline import Pipeline
 from poold.router.table import RouteTable
-from poold.util.tasks import Tasks, cancel, restart_on_error, set_within
-from poold.util.units import MIB
+from poold.util.tasks import Tasks, restart_on_error, set_within
 from poold.wire.routes import Readiness, Route, Target
 
 _TICK_S = 0.25
 # After a line has been turned away at once.
 _SHORTEST_REST_S = 0.05
-_MOST_LINES = 4096
-_MOST_BYTES = 16 * MIB
+_LONGEST_PAUSE_S = 600
+# For so long, a cancellation or a stop waits for the lines that a paid service works on.
+_PAID_PATIENCE_S = 10
 # So that sending does not hold up the event loop.
 _LINES_AT_A_TIME = 16
 # A model keeps a GPU from another key's batch for so many times quiet_s, and at least for so long.
@@ -42,10 +43,23 @@ class Replicas(Protocol):
     def set_batch_replicas(self, alias: str, count: int, /) -> None: ...
 
 
-class _Attempt(NamedTuple):
-    line: Line
-    target: Target | None
-    writer: ReplyWriter
+class _GivenUp(PoolError):
+    def __init__(self) -> None:
+        super().__init__(Code.REQUEST_TIMEOUT, "The line's batch was cancelled, or the daemon stopped.")
+
+
+class _Attempt(ReplyWriter):
+    """One try of a line."""
+
+    def __init__(self, line: Line, target: Target | None, *, is_paid: bool) -> None:
+        super().__init__()
+        self.line, self.target = line, target
+        self.instance = target.id if target else ""
+        self.costs_money = False
+        self._is_paid = is_paid
+
+    def admitted(self, queue_s: float, wake_s: float) -> None:
+        self.costs_money = self._is_paid
 
 
 class _Lane:
@@ -85,10 +99,11 @@ class Feeder:
         self._tasks = tasks
         self._lanes: dict[str, _Lane] = {}
         self._replicas: dict[str, int] = {}
-        self._lines = self._bytes = 0
-        self._most_lines = min(_MOST_LINES, max(descriptor_shares().requests // 2, 1))
+        # Lines that wait for a wake may do so for long, and must not keep those for awake models back.
+        self._room_awake, self._room_asleep = Room(), Room()
+        self._leaving: set[LineSource] = set()
         self._has_room = asyncio.Event()
-        tasks.spawn(self._run())
+        self._sending = tasks.spawn(self._run())
 
     def add(self, source: LineSource, spans: dict[str, "array[int]"]) -> None:
         for name, each in spans.items():
@@ -97,12 +112,17 @@ class Feeder:
 
     async def remove(self, source: LineSource) -> None:
         """Return once none of its lines is under way."""
-        while True:
+        self._leaving.add(source)
+        try:
+            await _end({task: each for task, each in self._attempts() if each.line.source is source})
+        finally:
+            self._leaving.remove(source)
             for lane in self._lanes.values():
                 lane.backlog.remove(source)
-            if not (running := [task for task in self._tasks_of(source) if not task.done()]):
-                return
-            await cancel(*running)
+
+    async def close(self) -> None:
+        self._sending.cancel()
+        await _end(dict(self._attempts()))
 
     def why_waiting(self, names: Iterable[str]) -> str:
         for name, lane in ((name, self._lanes[name]) for name in names if name in self._lanes):
@@ -127,9 +147,11 @@ class Feeder:
             for each in lane.attempts.values()
         )
 
-    def _tasks_of(self, source: LineSource) -> list[asyncio.Task[None]]:
-        attempts = (each for lane in self._lanes.values() for each in lane.attempts.items())
-        return [task for task, attempt in attempts if attempt.line.source is source]
+    def is_paying_for(self, source: LineSource) -> bool:
+        return any(each.costs_money and each.line.source is source for _, each in self._attempts())
+
+    def _attempts(self) -> Iterable[tuple[asyncio.Task[None], _Attempt]]:
+        return (each for lane in self._lanes.values() for each in lane.attempts.items())
 
     def _lane(self, name: str) -> _Lane:
         return self._lanes.get(name) or self._lanes.setdefault(name, _Lane(self._now()))
@@ -143,7 +165,7 @@ class Feeder:
             if (now := self._now()) >= review_at:
                 review_at = now + _TICK_S
                 self._review(now)
-            # The lane with the fewest lines under way goes first, since all share the limits on lines and bytes.
+            # The lane with the fewest lines under way goes first, since a key has one room for all its lanes.
             for name, lane in sorted(self._lanes.items(), key=lambda each: len(each[1].attempts)):
                 if lane.backlog.size and not lane.yields_to:
                     self._fill(name, lane, now)
@@ -152,52 +174,58 @@ class Feeder:
     def _fill(self, name: str, lane: _Lane, now: float) -> None:
         route = self._table.route_for(name)
         targets = [each for each in _targets_of(name, route) if lane.resting_until.get(each.id, 0) <= now]
+
+        def may_go(source: LineSource) -> bool:
+            return not source.is_held and source not in self._leaving and room.has_any_for(source.key.name)
+
         for _ in range(_LINES_AT_A_TIME):
             target = _choose(targets, lane)
-            if (route and not target) or self._lines >= self._most_lines or self._bytes >= _MOST_BYTES:
+            if not target and (route or lane.resting_until.get("", 0) > now):
                 return
-            if not route and lane.resting_until.get("", 0) > now:
-                return
-            line = lane.backlog.take(now)
+            room = self._room_awake if target and target.readiness is Readiness.AWAKE else self._room_asleep
+            line = lane.backlog.take(now, may_go)
             if line is None:
                 return
-            self._start(lane, _Attempt(line, target, ReplyWriter()))
+            self._start(lane, _Attempt(line, target, is_paid=bool(route and is_remote(route))), room)
         self._has_room.set()
 
-    def _start(self, lane: _Lane, attempt: _Attempt) -> None:
-        line, instance = attempt.line, attempt.target.id if attempt.target else ""
-
-        def count(step: int) -> None:
-            self._lines += step
-            self._bytes += step * line.span.size
-            lane.sent[instance] += step
+    def _start(self, lane: _Lane, attempt: _Attempt, room: Room) -> None:
+        key, size = attempt.line.source.key.name, attempt.line.span.size
 
         def ended(task: asyncio.Task[None]) -> None:
             del lane.attempts[task]
-            count(-1)
+            lane.sent[attempt.instance] -= 1
+            room.give_back(key, size)
             self._has_room.set()
 
-        count(1)
+        lane.sent[attempt.instance] += 1
+        room.take(key, size)
         task = self._tasks.spawn(self._send(lane, attempt))
         lane.attempts[task] = attempt
         task.add_done_callback(ended)
 
     async def _send(self, lane: _Lane, attempt: _Attempt) -> None:
-        line, target, writer = attempt
-        instance, began = target.id if target else "", self._now()
+        line, source, began = attempt.line, attempt.line.source, self._now()
         try:
-            request = await line.source.request_for(
-                line.span, Background(instance, self._config().quiet_s, line.failures)
-            )
+            background = Background(attempt.instance, self._config().quiet_s, line.failures)
+            request = await source.request_for(line.span, background)
         except Exception as failure:
-            outcome = Outcome(error=as_pool_error(failure), failures=line.failures)
+            lane.backlog.put_back(line)
+            source.hold((error := as_pool_error(failure)).retry_after_s, error.message)
+            return
+        if request is None:
+            return
+        outcome = await self._pipeline.dispatch(request, attempt)
+        if isinstance(outcome.error, _GivenUp):
+            source.charge(outcome)
+        elif outcome.is_postponed:
+            self._postpone(lane, attempt, outcome, began)
         else:
-            outcome = await self._pipeline.dispatch(request, writer)
-            if not outcome.is_postponed:
-                lane.last_error = ""
-                line.source.finish(request, outcome)
-                return
-        error, now = outcome.error, self._now()
+            lane.last_error = ""
+            source.finish(request, outcome)
+
+    def _postpone(self, lane: _Lane, attempt: _Attempt, outcome: Outcome, began: float) -> None:
+        line, instance, error, now = attempt.line, attempt.instance, outcome.error, self._now()
         assert error
         # A split may have been changed, so that another model serves the line now.
         (self._lane(outcome.model) if outcome.model else lane).backlog.put_back(line)
@@ -206,12 +234,18 @@ class Feeder:
         elif error.code is Code.RATE_LIMIT_EXCEEDED:
             line.source.hold(max(error.retry_after_s, _SHORTEST_REST_S), error.message)
         elif error.code is not Code.MODEL_NOT_READY:
-            lane.last_error, lane.resting_until[instance] = error.message, now + error.retry_after_s
+            if not lane.last_error:
+                # Others have just passed, so the cause may be this line, as if it is larger than a service's rate.
+                line.due_at, line.refusals = now + min(2**line.refusals - 1, _LONGEST_PAUSE_S), line.refusals + 1
+            lane.last_error = error.message
+            lane.resting_until[instance] = now + max(error.retry_after_s, _SHORTEST_REST_S)
         elif now - began <= _SHORTEST_REST_S:
             lane.last_error, lane.resting_until[instance] = "", now + _SHORTEST_REST_S
 
     def _review(self, now: float) -> None:
         self._lanes = {name: lane for name, lane in self._lanes.items() if lane.backlog.size or lane.attempts}
+        keys = {key for lane in self._lanes.values() for key in lane.keys}
+        self._room_awake.keys = self._room_asleep.keys = max(len(keys), 1)
         table, lines = self._table, Counter[str]()
         targets = {name: _targets_of(name, table.route_for(name)) for name in self._lanes}
         for name, lane in self._lanes.items():
@@ -280,6 +314,17 @@ def _choose(targets: list[Target], lane: _Lane) -> Target | None:
 
 def _recall(lane: _Lane, awake: set[str]) -> None:
     """The last lines must not wait for a GPU that may never be quiet, while another instance has nothing to do."""
-    for _, target, writer in lane.attempts.values():
-        if target and target.id not in awake:
-            writer.scope.cancel(PoolError(Code.MODEL_NOT_READY, "Another instance is awake."))
+    for attempt in lane.attempts.values():
+        if attempt.target and attempt.instance not in awake and not attempt.costs_money:
+            attempt.scope.cancel(PoolError(Code.MODEL_NOT_READY, "Another instance is awake."))
+
+
+async def _end(attempts: dict[asyncio.Task[None], _Attempt]) -> None:
+    """A line that is being paid for may finish. If it takes too long, it is given up, and charged all the same."""
+    for task, attempt in attempts.items():
+        if not attempt.costs_money:
+            task.cancel()
+    if attempts:
+        for task in (await asyncio.wait(attempts, timeout=_PAID_PATIENCE_S))[1]:
+            attempts[task].scope.cancel(_GivenUp())
+        await asyncio.wait(attempts)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from poold.batch.folder import BatchFolder
 from poold.config.schema import BatchConfig
@@ -23,6 +23,15 @@ MAX_FILES = 10_000
 SECONDS_A_DAY = 86_400
 _LONGEST_NAME = 255
 _UPLOAD_GONE_AFTER_S = 300
+# A key may hold so many times what stays free. So it never takes all, and its uploads leave room for its results.
+_SHARE_FOR_UPLOADS = 2
+_SHARE_FOR_RESULTS = 4
+
+
+class _Upload(NamedTuple):
+    owner: b.Caller | None
+    size: int
+    heard_at: float
 
 
 class Files:
@@ -31,44 +40,47 @@ class Files:
         self._registry = registry
         self._table = registry.files
         self._config = config
-        self._uploads: dict[str, tuple[int, float]] = {}
-        """The size of each upload under way, and the time of its last part."""
+        self._uploads: dict[str, _Upload] = {}
 
     def used_bytes(self) -> int:
         return sum(self._segments().values())
 
-    def lack_of_space(self, more: int = 0) -> str | None:
-        limit_gb = self._config().max_total_gb
-        if self.used_bytes() + more <= limit_gb * GIB:
-            return None
-        return f"Batch files would take more than max_total_gb ({limit_gb:g}). Delete some, or raise that limit."
+    def why_full(self, owner: b.Caller) -> str | None:
+        """Why the key's batches can store no more results."""
+        return self._beyond(_SHARE_FOR_RESULTS, owner, [])
+
+    def _check_room(self, upload_id: str, upload: _Upload) -> None:
+        others = [each for name, each in self._uploads.items() if name != upload_id]
+        if why := self._beyond(_SHARE_FOR_UPLOADS, upload.owner, [upload, *others]):
+            raise PoolError(Code.REQUEST_TOO_LARGE, why)
+
+    def _beyond(self, share: int, owner: b.Caller | None, uploads: list[_Upload]) -> str | None:
+        limit_gb, own_uploads = self._config().max_total_gb, [each for each in uploads if owner and each.owner == owner]
+        own = sum(self._segments(owner).values()) + sum(each.size for each in own_uploads) if owner else 0
+        if own > share * (limit_gb * GIB - self.used_bytes() - sum(each.size for each in uploads)):
+            what = f"max_total_gb ({limit_gb:g})"
+            return f"This key's files would take more than its share of {what}. Delete some, or raise that limit."
+        own = sum(each.owner == owner for each in self._table.values()) + len(own_uploads)
+        if own > share * (MAX_FILES - len(self._table) - len(uploads)):
+            return f"This key would have more than its share of the pool's {MAX_FILES:,} files. Delete some."
+        return None
 
     async def write_upload(self, chunk: b.UploadChunk) -> Done:
-        size, limit_mb, now = (
-            max(chunk.offset + len(chunk.data), chunk.at_least),
-            self._config().max_file_mb,
-            time.time(),
-        )
+        upload = _Upload(chunk.caller, max(chunk.offset + len(chunk.data), chunk.at_least), time.time())
         if chunk.id in self._table:
             raise invalid("That upload has ended.")
-        if size > limit_mb * MIB:
+        if upload.size > (limit_mb := self._config().max_file_mb) * MIB:
             raise PoolError(Code.REQUEST_TOO_LARGE, f"The file is larger than max_file_mb ({limit_mb:g}). Split it.")
-        if size >= self._uploads.get(chunk.id, (0, 0))[0]:
-            others = sum(
-                each
-                for name, (each, at) in self._uploads.items()
-                if name != chunk.id and at > now - _UPLOAD_GONE_AFTER_S
-            )
-            too_many = len(self._table) >= MAX_FILES and f"The pool holds {MAX_FILES:,} files already. Delete some."
-            if why := too_many or self.lack_of_space(others + size):
-                raise PoolError(Code.REQUEST_TOO_LARGE, why)
-        self._uploads[chunk.id] = size, now
+        if chunk.id not in self._uploads or upload.size > self._uploads[chunk.id].size:
+            self._check_room(chunk.id, upload)
+        self._uploads[chunk.id] = upload
         with disk_errors(self.folder):
             await in_own_thread(lambda: self.folder.write(chunk.id, chunk.offset, chunk.data, durable=False))
         return Done()
 
     async def end_upload(self, end: b.UploadEnd) -> b.FileObject:
         if end.id not in self._table:
+            self._check_room(end.id, _Upload(end.caller, end.size, time.time()))
             with disk_errors(self.folder):
                 await in_own_thread(lambda: self.folder.write(end.id, end.size, b"", durable=True))
             file = self.new_file(
@@ -121,7 +133,9 @@ class Files:
 
     async def delete_expired(self) -> None:
         now, keep_s = time.time(), self._config().keep_days * SECONDS_A_DAY
-        self._uploads = {name: each for name, each in self._uploads.items() if each[1] > now - _UPLOAD_GONE_AFTER_S}
+        self._uploads = {
+            name: each for name, each in self._uploads.items() if each.heard_at > now - _UPLOAD_GONE_AFTER_S
+        }
         await self._delete(
             [each for each in self._table.values() if min(each.view.expires_at, each.view.created_at + keep_s) <= now]
         )
@@ -143,9 +157,10 @@ class Files:
             await self._registry.edit(plan, essential=True)
             await self.remove_unused(segment for each in files for segment in each.segments)
 
-    def _segments(self) -> dict[str, int]:
-        groups = [each.segments for each in self._table.values()]
-        groups += [(*each.input, *each.output, *each.errors) for each in self._registry.jobs.values() if each.input]
+    def _segments(self, owner: b.Caller | None = None) -> dict[str, int]:
+        groups = [each.segments for each in self._table.values() if owner is None or each.owner == owner]
+        running = (each for each in self._registry.jobs.values() if each.input)
+        groups += [(*each.input, *each.output, *each.errors) for each in running if owner in (None, each.owner)]
         return {segment.name: segment.size for group in groups for segment in group}
 
 

@@ -14,6 +14,7 @@ from poold.batch.folder import new_id
 from poold.domain.checks import shown
 from poold.domain.errors import PoolError
 from poold.router.admission.body import JsonBody
+from poold.util.json_members import MemberScanner
 from poold.util.units import MIB
 from poold.wire.batches import BATCH_ENDPOINTS, LineProblem
 
@@ -145,8 +146,17 @@ def _checked(data: bytes, url: str, *, is_first: bool) -> tuple[str, str]:
     return line.custom_id, body.model
 
 
+def id_of_line(data: bytes) -> str:
+    """For a line that has passed its check, which ran with more room on the stack."""
+    try:
+        return str(parse_line(data).custom_id)
+    except RecursionError:
+        values = {each.name: each.value for each in MemberScanner().feed(data)}
+        return msgspec.json.decode(values["custom_id"] or b"", type=str)
+
+
 def id_of_result(line: bytes) -> str:
-    return _parse_result(line).custom_id
+    return _parse_result(line.partition(b',"response":')[0] + b"}").custom_id
 
 
 def result_line(custom_id: str, response: tuple[int, str, bytes] | None, error: tuple[str, str] | None = None) -> bytes:

@@ -4,6 +4,7 @@ Results are appended to this term's own files. One commit to the store then reco
 usage together. A line whose result was not committed is unanswered and uncharged, and the next leader runs it again.
 """
 
+import asyncio
 import secrets
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -23,6 +24,7 @@ _MOST_USAGE_ROWS = 90
 
 class LineResult(NamedTuple):
     line: bytes
+    """Empty for a charge alone."""
     is_success: bool
     usage: Charge | None = None
 
@@ -35,20 +37,22 @@ class Results:
         self._registry = registry
         self._folder = folder
         self._name = f"{batch_id}.{secrets.token_hex(4)}"
+        self._saving = asyncio.Lock()
 
     def add(self, result: LineResult) -> None:
         self.unsaved.append(result)
         self.unsaved_bytes += len(result.line)
 
     async def save(self) -> None:
-        """Raises `PoolError`, and may then be called again. Only one task may call it."""
-        left = len(self.unsaved)
-        while left > 0:
-            group, rows = self._next_group()
-            await self._save(group, rows)
-            del self.unsaved[: len(group)]
-            self.unsaved_bytes -= sum(len(each.line) for each in group)
-            left -= len(group)
+        """Raises `PoolError`, and may then be called again. After a cancellation it may not."""
+        async with self._saving:
+            left = len(self.unsaved)
+            while left > 0:
+                group, rows = self._next_group()
+                await self._save(group, rows)
+                del self.unsaved[: len(group)]
+                self.unsaved_bytes -= sum(len(each.line) for each in group)
+                left -= len(group)
 
     def _next_group(self) -> tuple[list[LineResult], list[Charge]]:
         rows: dict[object, Charge] = {}
@@ -62,7 +66,9 @@ class Results:
 
     async def _save(self, group: list[LineResult], rows: list[Charge]) -> None:
         jobs = self._registry.jobs
-        good, bad = ([each.line for each in group if each.is_success is wanted] for wanted in (True, False))
+        good, bad = (
+            [each.line for each in group if each.line and each.is_success is wanted] for wanted in (True, False)
+        )
         with disk_errors(self._folder):
             output = await in_own_thread(self._append, jobs[self._id].output, f"{self._name}.output", good)
             errors = await in_own_thread(self._append, jobs[self._id].errors, f"{self._name}.errors", bad)

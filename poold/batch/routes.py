@@ -96,7 +96,8 @@ class BatchRoutes:
 
     async def _receive(self, request: web.Request, caller: b.Caller, file_id: str) -> b.UploadEnd:
         at_least = (request.content_length or 0) - _FORM_BYTES
-        await self._manager.call(ops.WRITE_UPLOAD, b.UploadChunk(id=file_id, at_least=at_least))
+        chunk = partial(b.UploadChunk, id=file_id, caller=caller, at_least=at_least)
+        await self._manager.call(ops.WRITE_UPLOAD, chunk())
         fields, filename, size = dict[str, str](), None, 0
         try:
             form = await request.multipart()
@@ -111,9 +112,7 @@ class BatchRoutes:
                     continue
                 filename = (part.filename or "").encode(errors="replace").decode().replace("\0", "")
                 async for data in self._chunks(part, b.CHUNK_BYTES):
-                    await self._manager.call(
-                        ops.WRITE_UPLOAD, b.UploadChunk(id=file_id, offset=size, data=data, at_least=at_least)
-                    )
+                    await self._manager.call(ops.WRITE_UPLOAD, chunk(offset=size, data=data))
                     size += len(data)
             else:
                 raise invalid(f"The form has more than {_MOST_FIELDS} fields.")

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -13,19 +14,29 @@ from attrs import evolve, frozen
 from poold.batch.feeder import Feeder
 from poold.batch.files import Files, disk_errors
 from poold.batch.folder import new_id
-from poold.batch.lines import ByteRange, LineIndex, id_of_result, index_lines, numbered_lines, parse_line, result_line
+from poold.batch.lines import (
+    ByteRange,
+    LineIndex,
+    id_of_line,
+    id_of_result,
+    index_lines,
+    numbered_lines,
+    parse_line,
+    result_line,
+)
+from poold.batch.neighbours import BatchEvents, ReadingTurns
 from poold.batch.results import LineResult, Results
 from poold.config.schema import BatchConfig
 from poold.domain.access import KeySpec, KeyView, is_reserved
-from poold.domain.errors import PoolError
+from poold.domain.errors import PoolError, invalid
 from poold.domain.events import EventKind
+from poold.domain.splits import Split
 from poold.manager.state.registry import Change, Registry
 from poold.router.admission.body import JsonBody
 from poold.router.dispatch.request import BATCH_CLIENT, Background, Outcome, Request
 from poold.router.stages.authorize import authorize
 from poold.router.stages.resolve import resolve
 from poold.router.table import RouteFollower, RouteTable
-from poold.telemetry.events import EventFeed
 from poold.util.tasks import restart_on_error, set_within
 from poold.util.threads import in_own_thread
 from poold.util.units import MIB
@@ -45,7 +56,8 @@ class RunContext:
     files: Files
     routes: RouteFollower
     feeder: Feeder
-    events: EventFeed
+    events: BatchEvents
+    turns: ReadingTurns
     lines: Counter[str]
     """The lines that have got a result, by whether they "completed" or "failed"."""
 
@@ -96,27 +108,43 @@ class BatchRun:
             view, seconds_left=round(self._unanswered * (time.monotonic() - since) / answered) if answered else None
         )
 
-    async def request_for(self, span: ByteRange, background: Background) -> Request:
+    async def request_for(self, span: ByteRange, background: Background) -> Request | None:
         with disk_errors(self._folder):
-            line = parse_line(await asyncio.to_thread(self._folder.read, self._stored.input, *span))
+            data = await asyncio.to_thread(self._folder.read, self._stored.input, *span)
         identifier = new_id("req_")
+        try:
+            line = parse_line(data)
+            body = await JsonBody.read(bytes(line.body), self._endpoint)
+        except (PoolError, RecursionError) as failure:
+            error = failure if isinstance(failure, PoolError) else invalid("The line is nested too deeply.")
+            self._answer(await asyncio.to_thread(id_of_line, data), identifier, Outcome(error=error))
+            return None
         return Request(
             id=identifier,
             endpoint=self._endpoint,
             key=self.key,
             client=BATCH_CLIENT,
             began=asyncio.get_running_loop().time(),
-            body=await JsonBody.read(bytes(line.body), self._endpoint),
+            body=body,
             headers=b"Content-Type: application/json\r\nX-Request-Id: %b\r\n" % identifier.encode(),
             session=line.custom_id,
             background=background,
         )
 
     def finish(self, request: Request, outcome: Outcome) -> None:
+        self._answer(request.session or "", request.id, outcome)
+
+    def charge(self, outcome: Outcome) -> None:
+        self._results.add(LineResult(b"", False, outcome.charge))
+
+    async def save(self) -> None:
+        await self._results.save()
+
+    def _answer(self, custom_id: str, request_id: str, outcome: Outcome) -> None:
         answer, error, is_success = outcome.answer, outcome.error, outcome.status < 300
         body = msgspec.json.encode({"error": error.as_json()["error"]}) if error else (answer and answer.body) or b""
         why = (error.code.value, error.message) if error else None
-        line = result_line(request.session or "", (outcome.status, request.id, body), why)
+        line = result_line(custom_id, (outcome.status, request_id, body), why)
         self._results.add(LineResult(line, is_success, outcome.charge))
         self._context.lines["completed" if is_success else "failed"] += 1
         self._unanswered -= 1
@@ -137,23 +165,42 @@ class BatchRun:
 
     async def _work(self) -> None:
         self._follow_key()
-        await (routes := self._context.routes).sync()
-        routes.table.check_known()
-        with disk_errors(self._folder):
-            index = await in_own_thread(self._index, self._stored, routes.table.snapshot())
+        async with self._context.turns.of(self._stored.owner):
+            if self._stored.view.status == "cancelling":
+                return
+            await (routes := self._context.routes).sync()
+            routes.table.check_known()
+            with disk_errors(self._folder):
+                index = await in_own_thread(self._index, self._stored, table := routes.table.snapshot())
         if self._stored.view.in_progress_at is None and not await self._begin(index):
             return
-        self._trouble, self._models = None, list(index.spans)
+        self._models = list(index.spans)
         self._unanswered = sum(len(spans) for spans in index.spans.values()) // 2
+        self._trouble = self._context.files.why_full(self._stored.owner)
+        feeder, splits = self._context.feeder, self._splits_for(index.names, table)
         try:
-            self._context.feeder.add(self, index.spans)
+            feeder.add(self, index.spans)
             while self._unanswered and self._stored.view.status == "in_progress" and not self._has_expired:
                 await set_within(self.news, _SAVE_EVERY_S)
                 self.news.clear()
                 await self._keep_up()
+                if splits and splits != self._splits_for(splits, routes.table):
+                    if not feeder.is_paying_for(self):
+                        # The next step shares the lines out anew.
+                        return
+                    self.hold(2 * _SAVE_EVERY_S, "The models of its split have changed.")
         finally:
-            await self._context.feeder.remove(self)
+            await feeder.remove(self)
         await self._move("in_progress", "finalizing")
+
+    def _splits_for(self, names: Iterable[str], table: RouteTable) -> dict[str, Split]:
+        """For the names that lead to a split: its targets that can serve."""
+        found = {}
+        for name in names:
+            with suppress(PoolError):
+                if split := resolve(table, self.key, name, None)[2]:
+                    found[name] = split
+        return found
 
     def _index(self, stored: b.StoredBatch, table: RouteTable) -> LineIndex:
         """Only the first look at the file can fail the batch. Later, a line whose model is gone fails by itself."""
@@ -190,7 +237,7 @@ class BatchRun:
         try:
             has_grown = bool(self._results.unsaved or self._trouble)
             await self._results.save()
-            self._trouble = self._context.files.lack_of_space() if has_grown else None
+            self._trouble = self._context.files.why_full(self._stored.owner) if has_grown else None
             if not self._follow_key():
                 await self._move("in_progress", "cancelling")
         except PoolError as error:
@@ -223,18 +270,19 @@ class BatchRun:
         if not is_whole:
             why = "was cancelled" if status == "cancelled" else "expired"
             unrun = self._unrun(self._stored, (f"batch_{status}", f"The batch {why} before this line had run."))
-            with disk_errors(self._folder):
-                while lines := await in_own_thread(lambda: list(islice(unrun, _UNRUN_AT_A_TIME))):
-                    for line in lines:
-                        self._results.add(LineResult(line, is_success=False))
-                    await self._results.save()
+            async with self._context.turns.of(self._stored.owner):
+                with disk_errors(self._folder):
+                    while lines := await in_own_thread(lambda: list(islice(unrun, _UNRUN_AT_A_TIME))):
+                        for line in lines:
+                            self._results.add(LineResult(line, is_success=False))
+                        await self._results.save()
         await self._move(view.status, status)
 
     def _unrun(self, stored: b.StoredBatch, error: tuple[str, str]) -> Iterator[bytes]:
         answered = self._answered(stored)
         with self._folder.open(stored.input[0]) as file:
             for _, _, data in numbered_lines(file):
-                if (custom_id := parse_line(data).custom_id) not in answered:
+                if (custom_id := id_of_line(data)) not in answered:
                     yield result_line(custom_id, None, error)
 
     def _answered(self, stored: b.StoredBatch) -> set[str]:
@@ -279,4 +327,4 @@ class BatchRun:
         )
 
     def _emit(self, kind: EventKind, what: str) -> None:
-        self._context.events.emit(kind, f"{self._id} of {self.key.name} {what}", model=self._stored.view.model)
+        self._context.events.emit(kind, self._stored, what)

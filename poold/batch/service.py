@@ -13,6 +13,7 @@ from attrs import evolve
 from poold.batch.feeder import Feeder
 from poold.batch.files import SECONDS_A_DAY, Files, owned, page_of
 from poold.batch.folder import BatchFolder
+from poold.batch.neighbours import BatchEvents, ReadingTurns
 from poold.batch.run import BatchRun, RunContext
 from poold.config.schema import Config
 from poold.domain.errors import Code, PoolError, invalid
@@ -27,6 +28,11 @@ from poold.wire import operations as ops
 
 MAX_UNDER_WAY = 100
 """For each key."""
+_MOST_ENDED = 2000
+"""For each key, of those that have no result file left."""
+_WITH_ALL_PROBLEMS = 20
+"""A key's older failed batches keep only their first problem."""
+_SAVE_PATIENCE_S = 3
 _WINDOW_S = 24 * 3600
 _PAGE = 20
 _EXPIRE_EVERY_S = 5
@@ -73,6 +79,10 @@ class BatchService:
     async def stop(self) -> None:
         """Send no more lines. The next leader goes on."""
         self._is_stopped = True
+        if self._context:
+            await self._context.feeder.close()
+        if saves := [self._tasks.spawn(run.save()) for run in self._runs.values()]:
+            await asyncio.wait(saves, timeout=_SAVE_PATIENCE_S)
         await self._tasks.close()
 
     def families(self) -> Iterator[metrics.Family]:
@@ -99,7 +109,8 @@ class BatchService:
             await self._files.remove_abandoned()
             await asyncio.get_running_loop().create_future()
         finally:
-            await self.stop()
+            self._is_stopped = True
+            await self._tasks.close()
 
     async def _run(self, batch_id: str) -> None:
         router = await self._router()
@@ -111,7 +122,8 @@ class BatchService:
             feeder=Feeder(
                 router.pipeline, router.table, self._leader.controller, lambda: self._config().batch, self._tasks
             ),
-            events=self._events,
+            events=BatchEvents(self._events),
+            turns=ReadingTurns(),
             lines=self._lines,
         )
         if batch_id not in self._runs:
@@ -120,6 +132,7 @@ class BatchService:
                 await run.run()
             finally:
                 del self._runs[batch_id]
+            await self._trim(self._jobs[batch_id].owner)
 
     async def _create(self, order: b.BatchOrder) -> b.BatchObject:
         def plan() -> Iterable[Change]:
@@ -135,6 +148,8 @@ class BatchService:
                     f"This key has {MAX_UNDER_WAY} batches under way. Wait for some to end.",
                     retry_after_s=60,
                 )
+            if why := self._files.why_full(order.caller):
+                raise PoolError(Code.REQUEST_TOO_LARGE, why)
             view = b.BatchObject(
                 id=order.id,
                 endpoint=asked.endpoint,
@@ -179,6 +194,29 @@ class BatchService:
 
     def _view(self, stored: b.StoredBatch) -> b.BatchObject:
         return run.view() if (run := self._runs.get(stored.view.id)) else stored.view
+
+    async def _trim(self, owner: b.Caller) -> None:
+        """A batch that has no file counts against no other limit."""
+
+        def is_bare(stored: b.StoredBatch) -> bool:
+            view, files = stored.view, self._registry.files
+            return not (
+                stored.input or view.id in self._runs or view.output_file_id in files or view.error_file_id in files
+            )
+
+        def plan() -> Iterable[Change]:
+            ids = sorted(
+                (name for name, each in self._jobs.items() if each.owner == owner and is_bare(each)), reverse=True
+            )
+            yield from (self._jobs.change(each, None) for each in ids[_MOST_ENDED:])
+            failed = [stored for each in ids[:_MOST_ENDED] if (stored := self._jobs[each]).view.errors]
+            for stored in failed[_WITH_ALL_PROBLEMS:]:
+                if (errors := stored.view.errors) and len(errors.data) > 1:
+                    view = evolve(stored.view, errors=b.LineProblems(data=errors.data[:1]))
+                    yield self._jobs.change(view.id, evolve(stored, view=view))
+
+        with suppress(PoolError):
+            await self._registry.edit(plan, essential=True)
 
     async def _delete_expired(self) -> None:
         def is_old(view: b.BatchObject) -> bool:

@@ -184,6 +184,8 @@ class UploadChunk:
     id: str = field(validator=_file_id)
     offset: int = field(default=0, validator=not_negative)
     data: bytes = b""
+    caller: Caller | None = None
+    """None from an older router. The key's share is then checked only at the end."""
     at_least: int = 0
     """The size that the whole file is known to reach, so that it can be refused before it is sent."""
 

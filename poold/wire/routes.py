@@ -70,6 +70,13 @@ class Route:
     refusal: Code | None = None
     """Set if no target will appear, so that requests fail at once with this code."""
 
+    @property
+    def why_down(self) -> str | None:
+        """Why a split passes the model over."""
+        if self.targets and all(each.readiness is Readiness.FAILED for each in self.targets):
+            return "It is failing."
+        return self.why_none
+
 
 @frozen(kw_only=True)
 class Policy:

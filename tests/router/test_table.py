@@ -7,6 +7,7 @@ import pytest
 from poold.manager.cluster.routing import RouteFeed
 from poold.router.table import RouteFollower, RouteTable
 from poold.store.files import StateFiles
+from poold.telemetry.events import EventFeed
 from poold.util.tasks import cancel
 from poold.wire.routes import Route
 from tests.support.waiting import until
@@ -22,7 +23,7 @@ class Manager:
 
 @pytest.mark.parametrize("failing", ["call", "listener"])
 async def test_an_exception_is_logged_and_no_update_is_lost(tmp_path, caplog, failing):
-    feed, failures, heard = RouteFeed(), [RuntimeError("a bug")], set()
+    feed, failures, heard = RouteFeed(EventFeed()), [RuntimeError("a bug")], set()
 
     def fail_once(where):
         if where == failing and failures:
@@ -45,7 +46,7 @@ async def test_an_exception_is_logged_and_no_update_is_lost(tmp_path, caplog, fa
 
 
 async def test_routes_that_cannot_be_saved_are_logged_and_saved_later(tmp_path, caplog):
-    feed, path, files = RouteFeed(), tmp_path / "routes.json", StateFiles()
+    feed, path, files = RouteFeed(EventFeed()), tmp_path / "routes.json", StateFiles()
     feed.set_route("a", Route(alias="a"))
     path.mkdir()
     follower = RouteFollower(RouteTable(), Manager(feed.since), files, path)

@@ -18,7 +18,8 @@ from poold.domain.gpus import Device, label
 from poold.domain.models.level import Level
 from poold.models.instance import InstanceReport
 from poold.util.units import GIB
-from poold.wire.messages import ModelView, WorkerView
+from poold.wire import operations as ops
+from poold.wire.messages import ModelView, Nothing, WorkerView
 
 _BAR_WIDTH = 24
 _WATCH_EVERY_S = 1
@@ -36,7 +37,9 @@ async def status(pool: Pool, screen: Screen, watch: bool) -> None:
         view = await pool.overview()
         mark = int(screen.out.options.ascii_only)
         shown = [*_hosts(view.workers, view.models, mark), text(""), *model_list(view.models)]
-        return {"workers": view.workers, "models": view.models}, shown
+        warnings = (await pool.call(ops.LIST_SPLITS, Nothing())).warnings
+        shown += [text(each, "yellow") for each in warnings]
+        return {"workers": view.workers, "models": view.models, "warnings": warnings}, shown
 
     value, shown = await look()
     if not watch:

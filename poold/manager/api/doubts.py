@@ -27,6 +27,7 @@ class Doubts:
     def __init__(self, registry: Registry, controller: Controller) -> None:
         self._registry = registry
         self._fleet = controller.fleet
+        self._routes = controller.feed
         self._surveyor = controller.surveyor
 
     def about_model(self, spec: ModelSpec) -> Iterator[str]:
@@ -53,7 +54,15 @@ class Doubts:
         missing = [name for name in split.targets if name not in self._specs]
         for name in missing:
             yield f"The target {name!r} of the split {split.name!r} does not exist.{self._hint(name)}"
-        if not any(weight for name, weight in split.targets.items() if name not in missing):
+        serving = []
+        for name in (name for name, weight in split.targets.items() if weight and name not in missing):
+            spec = self._specs[name]
+            why = self._routes.why_down(spec.alias if spec else name)
+            if why:
+                yield f"The target {name!r} of the split {split.name!r} cannot serve. {why}"
+            if not why or (spec and spec.fallbacks):
+                serving.append(name)
+        if not serving:
             yield f"The split {split.name!r} has no target that can serve, so its requests fail."
 
     def about_key(self, key: KeySpec) -> Iterator[str]:

@@ -75,7 +75,7 @@ class Controller:
         self.term = term
         self.fleet = Fleet(self.mark_due, self._note_room_change, timeline)
         self.roll_call = RollCall(registry, config)
-        self.feed = RouteFeed()
+        self.feed = RouteFeed(events)
         self.older = OlderDaemons(self.fleet)
         self.surveyor = Surveyor(self.fleet, self.worker, tasks, lambda alias: self.mark_due([alias]))
         self._profiles = Profiles(self.fleet, self.surveyor)

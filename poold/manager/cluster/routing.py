@@ -5,11 +5,13 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from poold.domain.errors import Code, PoolError
+from poold.domain.events import EventKind
 from poold.domain.models.level import Level
 from poold.domain.models.profile import Profile
 from poold.engines.registry import rules_named
 from poold.manager.state.records import ModelRecord
 from poold.models.instance import InstanceReport, Status
+from poold.telemetry.events import EventFeed
 from poold.util.tasks import ChangeSignal
 from poold.wire.routes import Policy, Readiness, Route, RouteQuery, RouteUpdate, Target
 
@@ -104,7 +106,8 @@ def _readiness(instance: InstanceReport) -> Readiness:
 
 
 class RouteFeed:
-    def __init__(self) -> None:
+    def __init__(self, events: EventFeed) -> None:
+        self._events = events
         self._epoch = secrets.token_hex(6)
         self._version = 1
         self._routes: dict[str, Route] = {}
@@ -117,8 +120,10 @@ class RouteFeed:
         self._changes = ChangeSignal()
 
     def set_route(self, alias: str, route: Route | None) -> None:
-        if self._routes.get(alias) == route:
+        if (before := self._routes.get(alias)) == route:
             return
+        if before and route and bool(before.why_down) != bool(route.why_down):
+            self._tell_splits(route)
         if route is None:
             del self._routes[alias]
         else:
@@ -127,6 +132,16 @@ class RouteFeed:
         self._changed_at.move_to_end(alias)
         if len(self._changed_at) > _CHANGES_KEPT:
             self._complete_since = max(self._complete_since, self._changed_at.popitem(last=False)[1])
+
+    def why_down(self, alias: str) -> str | None:
+        return route.why_down if (route := self._routes.get(alias)) else None
+
+    def _tell_splits(self, route: Route) -> None:
+        for split in self._policy[1].splits.values():
+            if any(map(split.targets.get, (route.alias, *route.aliases, *route.loras))):
+                kind = EventKind.TARGET_SKIPPED if route.why_down else EventKind.TARGET_RESTORED
+                state = f"cannot serve. {route.why_down}" if route.why_down else "serves again."
+                self._events.emit(kind, f"{route.alias} of the split {split.name} {state}", model=route.alias)
 
     def set_workers(self, urls: dict[str, str]) -> None:
         if urls != self._workers[1]:

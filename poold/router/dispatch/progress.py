@@ -134,6 +134,7 @@ class Progress(StageSink):
         self.is_queued, self.slot_since = False, self._now()
         self.queue_s += queue_s
         self.wake_s += wake_s
+        self.writer.admitted(queue_s, wake_s)
 
     def write(self, events: Sequence[Event]) -> None:
         if self.first_byte_at is None:

@@ -34,14 +34,19 @@ class Rewrite(Stage):
             replaced = with_system_prompt(request.endpoint, body.fields, route.system_prompt) | (asks or {})
         if defaults or overrides or replaced or model != body.model:
             request = replace(request, edits=Edits(model, defaults, overrides, replaced or {}))
-        return self._hiding_usage(request, sink) if asks else self._fitted(request, sink)
+        return self._hiding_usage(request, sink, asks) if asks else self._fitted(request, sink)
 
-    async def _hiding_usage(self, request: Request, sink: StageSink) -> Answer:
+    async def _hiding_usage(self, request: Request, sink: StageSink, asks: Preset) -> Answer:
         hider = _UsageHider(sink, request.protocol)
         try:
-            return await self._fitted(request, hider)
+            answer = await self._fitted(request, hider)
         finally:
             hider.flush()
+        if request.route.marks_stream_ends or not (request.edits and request.has_body and _refuses(answer, asks)):
+            return answer
+        # A server that poold does not know may not know the wish. Its usage is then estimated.
+        rest = {name: value for name, value in request.edits.replaced.items() if name not in asks}
+        return await self._fitted(replace(request, edits=replace(request.edits, replaced=rest)), sink)
 
     def _fitted(self, request: Request, sink: StageSink) -> Awaitable[Answer]:
         fit, protocol = request.route.fit_max_tokens, request.protocol
@@ -64,6 +69,12 @@ class Rewrite(Stage):
             ceiling = overflow.lowered(limit)
             if ceiling <= 0 or not request.has_body:
                 return evolve(answer, body=request.protocol.too_long(answer.body or b"", overflow))
+
+
+def _refuses(answer: Answer, members: Preset) -> bool:
+    return answer.status == 422 or (
+        answer.status == 400 and any(name.encode() in (answer.body or b"") for name in members)
+    )
 
 
 def _with_ceiling(request: Request, ceiling: int | None) -> tuple[Request, int]:

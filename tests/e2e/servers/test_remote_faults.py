@@ -9,6 +9,7 @@ import pytest
 from aiohttp import web
 
 from tests.support.commands import poold
+from tests.support.stand_ins.batch_files import Batch, lines
 from tests.support.waiting import free_port, until
 
 SAID = [{"role": "user", "content": "Hi"}]
@@ -104,6 +105,8 @@ async def test_an_error_inside_a_success_and_a_silence_count_as_failures(nodes, 
     assert (await slow).text == "paid"
     stalled = await (await node.stream("backed", user="stalls")).rest()
     assert stalled.text == "paid" and "sent nothing for 1 s" in str(stalled.errors)
+    assert (await (await node.stream("alone", user="strict")).rest()).text == "paid"
+    assert (await node.chat("alone", user="strict", stream=True, stream_options={"include_usage": True})).status == 422
     assert 80 <= int((await node.chat("alone", user="dated")).headers["Retry-After"]) <= 90
 
 
@@ -130,3 +133,41 @@ async def test_a_failing_service_is_shown_with_its_cause_until_it_answers(nodes,
 
     await until(has_all)
     assert await told() == [("paid", "service_failing"), ("gone", "service_failing"), ("paid", "service_recovered")]
+
+
+async def test_a_split_passes_over_the_models_that_cannot_serve_and_says_so(nodes, service):
+    models = {name: {"fake": True, "fake_response": name} for name in ("up", "off")} | {"paid": service.spec}
+    models["broken"] = {"engine": "command", "command": ["false", "{port}"], "memory_gib": 0}
+    splits = {"m": {"targets": dict.fromkeys(models, 1)}}
+    node = await nodes(models=models, splits=splits, worker={"crash_limit": 1})
+    for name in ("up", "off", "paid"):
+        await node.running(name)
+    service.mood = "key"
+
+    async def answers():
+        return {each.text for each in await asyncio.gather(*(node.chat("m") for _ in range(30)))}
+
+    assert await answers() == {"up", "off"}
+    await node.admin("off", "stop")
+    assert await answers() == {"up"}
+    output, _ = await (await Batch.submit(node, lines(40))).results()
+    assert len(output) == 40
+    shown, events = (await poold(node, "status")).out, (await node.get("/admin/events"))["events"]
+    skipped = {each["model"] for each in events if each["kind"] == "target_skipped"}
+    assert skipped == {"off", "paid", "broken"}
+    assert all(f"The target '{name}' of the split 'm' cannot serve" in shown for name in skipped)
+    service.mood = None
+
+    async def is_back():
+        return "paid" in await answers()
+
+    await until(is_back, every=0.5)
+
+
+async def test_a_batch_moves_on_when_a_model_of_its_split_stops(nodes):
+    models = {name: {"fake": True, "capacity": 2} for name in "ab"}
+    node = await nodes(models=models, splits={"m": {"targets": {"a": 1, "b": 1}}})
+    batch = await Batch.submit(node, lines(100, fake={"token_ms": 10}))
+    await batch.has_done(1)
+    await node.admin("b", "stop")
+    assert len((await batch.results())[0]) == 100

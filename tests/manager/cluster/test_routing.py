@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from poold.manager.cluster.routing import RouteFeed
 from poold.router.table import RouteFollower, RouteTable
+from poold.telemetry.events import EventFeed
 from poold.wire import operations as ops
 from poold.wire.routes import Readiness, Route, Target
 
@@ -30,7 +31,7 @@ changes = st.tuples(st.sampled_from("abc"), st.none() | st.sets(st.sampled_from(
 @given(st.lists(changes))
 def test_a_router_that_catches_up_at_any_moments_has_the_managers_table(history):
     async def play():
-        feed, truth = RouteFeed(), {}
+        feed, truth = RouteFeed(EventFeed()), {}
         feed.settle()
         _, follower = following(feed)
         for alias, workers, looks in history:
@@ -44,7 +45,7 @@ def test_a_router_that_catches_up_at_any_moments_has_the_managers_table(history)
 
 
 async def test_a_new_managers_table_takes_away_nothing_that_it_has_yet_to_hear_of():
-    old, new = RouteFeed(), RouteFeed()
+    old, new = RouteFeed(EventFeed()), RouteFeed(EventFeed())
     old.set_workers({"x": "url-x", "y": "url-y"})
     old.set_route("m", route("m", "x", "y"))
     manager, follower = following(old)
