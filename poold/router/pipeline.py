@@ -11,6 +11,7 @@ from poold.router.dispatch.request import Outcome, ReplyWriter, Request
 from poold.router.stages.authorize import Authorize
 from poold.router.stages.base import Context, Handler, Stage
 from poold.router.stages.chain import Chain
+from poold.router.stages.converse import Converse
 from poold.router.stages.deadline import Deadline
 from poold.router.stages.failover import Failover
 from poold.router.stages.fallback import Fallback
@@ -28,6 +29,7 @@ STAGES: Sequence[type[Stage]] = (
     Chain,  # Puts in the history of a stored response, and stores the new one.
     Resolve,  # Turns an alias or a split into a model.
     Limit,  # Reserves the request's part of its key's and team's rates and budgets.
+    Converse,  # Keeps a WebSocket's turn open. Only its first turn goes further, to open the socket.
     Deadline,  # Ends the request after request_timeout_s.
     Fallback,  # Asks the model, and then each of its fallbacks that the key may reach.
     # Once for each model:

@@ -15,7 +15,7 @@ from poold.auth.keyring import Keyring
 from poold.config.schema import Config, Role
 from poold.domain import codec
 from poold.domain.access import KeyView, UsageRow
-from poold.domain.endpoints import UPSTREAM
+from poold.domain.endpoints import REALTIME, UPSTREAM, UPSTREAM_SOCKET
 from poold.domain.errors import Code, PoolError
 from poold.domain.events import AuditSink
 from poold.domain.inference import Backend
@@ -24,6 +24,7 @@ from poold.net.client.peers import Network
 from poold.net.headers import QUEUE_TIMEOUT_HEADER
 from poold.net.server.api import Api, MoreRoutes, json_reply
 from poold.net.server.reply import OpenReplies
+from poold.net.server.socket_reply import wants_socket
 from poold.protocols.registry import ENDPOINTS
 from poold.router.allowances.leases import Leases
 from poold.router.api.cards import card_of
@@ -33,6 +34,7 @@ from poold.router.api.inference import InferenceRoutes
 from poold.router.api.ollama import OllamaRoutes
 from poold.router.api.openapi import describe
 from poold.router.api.responses import ResponseRoutes
+from poold.router.api.sockets import SocketRoutes
 from poold.router.dispatch.accounting import Accounting
 from poold.router.dispatch.backends import Backends, LocalWorker
 from poold.router.dispatch.request import BATCH_CLIENT
@@ -114,6 +116,7 @@ class Router:
         self._inference = InferenceRoutes(
             context.config, self.keyring, self.pipeline, self._accounting, traffic, self.table, self._responses.start
         )
+        self._sockets = SocketRoutes(context.config, self.keyring, self.pipeline, self._accounting, traffic, self.table)
         self._ollama = OllamaRoutes(self._inference, self.keyring.identify, self.table, traffic)
 
     async def start(self) -> None:
@@ -169,6 +172,7 @@ class Router:
                 api.add_relayed(path, partial(self._inference.handler_for, endpoint))
                 api.add("OPTIONS", path, self._preflight, Permission.NONE, routine=True)
         self._ollama.add_to(api, self._preflight)
+        api.add_unguarded("GET", REALTIME.path, partial(self._sockets.handle, REALTIME))
         api.add_unguarded("*", UPSTREAM.path + r"/{rest:[\s\S]*}", self._upstream)
         for listed, handler in (
             ("/v1/models", self._list_models),
@@ -243,6 +247,8 @@ class Router:
         return json_reply(await asyncio.shield(self._description))
 
     async def _upstream(self, request: web.Request) -> web.StreamResponse:
+        if wants_socket(request):
+            return await self._sockets.handle(UPSTREAM_SOCKET, request)
         # A browser sends no key with its preflight.
         is_preflight = request.method == "OPTIONS" and "Access-Control-Request-Method" in request.headers
         if is_preflight and "Access-Control-Allow-Origin" in cors_headers(request, self.config.router.cors_origins):

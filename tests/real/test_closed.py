@@ -3,6 +3,8 @@
 import re
 
 import pytest
+from websockets.asyncio.client import connect
+from websockets.exceptions import InvalidStatus
 
 from tests.support.commands import poold
 from tests.support.real import EMBED, START_TIMEOUT_S
@@ -29,6 +31,10 @@ async def test_another_user_is_refused_on_every_route_on_a_socket_and_on_a_port(
         instance = await start_again(on_socket=False)
         assert "from the standby" in (await real.events("started"))[-1]["message"]
         assert set((await as_stranger(real, EMBED, routes)).values()) == {401}
+        assert await as_stranger(real, EMBED, ["WEBSOCKET /v1/realtime"]) == {"WEBSOCKET /v1/realtime": 403}
+        with pytest.raises(InvalidStatus) as refusal:
+            await connect(f"ws{real.url()[4:]}/v1/realtime?model={EMBED}", proxy=None)
+        assert b"serves no WebSocket at /v1/realtime" in refusal.value.response.body
         assert (await real.admin(EMBED, "sleep", {"level": 1}))["level"] == 1
         key = real.engine_key(instance["port"])["Authorization"].split()[1]
         assert key not in "".join(path.read_text(errors="replace") for path in real.state_dir.glob("logs/*.log"))
