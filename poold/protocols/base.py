@@ -30,6 +30,7 @@ class Fields(msgspec.Struct, gc=False):
     stream: Any = None
     user: Any = None
     prompt_cache_key: Any = None
+    cache_salt: Any = None
 
     def check(self) -> None:
         """Raise `PoolError` for a request that poold cannot serve."""
