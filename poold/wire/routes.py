@@ -30,6 +30,8 @@ class Target:
     worker_id: str
     readiness: Readiness
     capacity: int
+    engine: str = ""
+    """It differs from the route's while the model changes its engine."""
     rivals: tuple[str, ...] = ()
     holdup: Holdup = Holdup.NOTHING
     contested: bool = False
@@ -60,6 +62,7 @@ class Route:
     spill_after_s: float | None = None
     profile: Profile = Profile()
     fit_max_tokens: bool | None = None
+    shared_cache: bool = False
     price: Price | None = None
     marks_stream_ends: bool = True
     """A stream that stops without its API's last event has failed."""
@@ -86,6 +89,8 @@ class Policy:
     teams: dict[str, Team] = field(factory=dict)
     retired: dict[str, RetiredSecret] = field(factory=dict)
     """By the hash of the secret."""
+    salt_secret: str = field(default="", repr=False)
+    """The salts of the prefix caches are derived from it."""
 
     @cached_property
     def keys_by_id(self) -> dict[str, KeyView]:
