@@ -10,11 +10,12 @@ from msgspec.structs import replace
 
 from poold.domain.errors import Code, PoolError
 from poold.domain.inference import Answer, NotDelivered, UpstreamFailed
+from poold.engines.registry import rules_named
 from poold.router.dispatch.affinity import Affinity, marks_of
 from poold.router.dispatch.balancer import WITHDRAWALS_AT_MOST, Wait, in_turn, worth_leaving
 from poold.router.dispatch.progress import StageSink
 from poold.router.dispatch.request import Background, Request
-from poold.router.stages.authorize import may_reach
+from poold.router.stages.authorize import confiners, may_leave, may_reach
 from poold.router.stages.base import Context, Handler, Stage
 from poold.router.stages.resolve import no_such_model
 from poold.util.cancel_scope import CancelScope
@@ -143,12 +144,16 @@ class Place(Stage):
             raise
 
     def _targets_for(self, request: Request, tried: Collection[str]) -> tuple[Route, Sequence[Target]]:
-        name, route = request.model, self._context.table.route_for(request.model)
+        table, name = self._context.table, request.model
+        route = table.route_for(name)
         if route is None:
             raise no_such_model(name)
-        if route.engine != request.route.engine and not may_reach(self._context.table, request.key, route):
+        if route.engine != request.route.engine and not may_reach(table, request.key, route):
             raise PoolError(Code.MODEL_NOT_READY, f"{name!r} has just become a remote model. Send the request again.")
         targets = [each for each in route.targets if each.id not in tried] if tried else route.targets
+        if confiners(table, request.key) and not may_leave(table, request.key, route):
+            # A remote service serves on until the engine that replaces it is ready.
+            targets = [each for each in targets if not rules_named(each.engine).is_remote]
         return route, targets if name == route.alias else [each for each in targets if name in each.loras]
 
     def _choose(self, request: Request, targets: Sequence[Target]) -> Target:

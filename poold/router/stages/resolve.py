@@ -60,10 +60,10 @@ def resolve(
     if split is None:
         raise no_such_model(name, names_for(table, key))
     routes = {each: found for each, weight in split.targets.items() if weight and (found := table.route_for(each))}
+    routes = {each: route for each, route in routes.items() if may_reach(table, key, route)}
     if not routes:
         raise PoolError(Code.MODEL_NOT_FOUND, f"None of the models of the split {name!r} exists.", param="model")
-    for is_wanted in (lambda route: may_reach(table, key, route), is_worth_asking):
-        routes = {each: route for each, route in routes.items() if is_wanted(route)} or routes
+    routes = {each: route for each, route in routes.items() if is_worth_asking(route)} or routes
     if len(routes) < len(split.targets):
         split = evolve(split, targets={target: split.targets[target] for target in routes})
     target = split.choose(session)
