@@ -44,10 +44,11 @@ class _Aborted(Exception):
 class Job:
     """A request is in flight inside `with job:`."""
 
-    def __init__(self, engine: EngineState, model: str, pace: Pace, *, is_probe: bool) -> None:
+    def __init__(self, engine: EngineState, model: str, pace: Pace, *, is_probe: bool, salt: str = "") -> None:
         self.generated = 0
         self._engine = engine
         self._model = model
+        self._salt = salt
         self._pace = pace
         self._is_probe = is_probe
         self._hold_after = pace.hold_after
@@ -123,7 +124,7 @@ class Job:
             await self._wait(engine.dead)
         if not self._is_probe:
             tokens = tokenize(prompt)
-            engine.prefix_cache.look_up(self._model, tokens)
+            engine.prefix_cache.look_up(self._model + self._salt, tokens)
             self._count("prompt_tokens", len(tokens))
 
     async def _hold(self) -> float:

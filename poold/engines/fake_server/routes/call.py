@@ -195,7 +195,7 @@ class ApiCall:
             first_token_s=field(asked, "first_token_ms", float, options.fake_first_token_ms) / 1000,
             hold_after=field(asked, "hold_after", int, 0) if "hold_after" in asked else None,
         )
-        return Job(self.engine, self.model, pace, is_probe=False)
+        return Job(self.engine, self.model, pace, is_probe=False, salt=self.get("cache_salt", str, ""))
 
 
 def record(request: web.Request, raw: bytes, body: object) -> None:
