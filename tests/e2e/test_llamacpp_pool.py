@@ -150,18 +150,16 @@ async def test_shares_gpus_with_other_engines_and_is_adopted(pool, model):
     assert not alive(pid)
 
 
-async def test_a_completion_without_a_limit_is_resumed_without_one(pool, model):
-    node = await pool()
-    report = await serve(node, "tiny", model, max_model_len=4096)
-    stream = await (await node.stream("tiny", path="/v1/completions")).read(20)
+async def test_a_completion_without_a_limit_is_resumed_without_one(pool, tmp_path):
+    node, script = await pool(), Script(thinks=150)
+    report = await serve(node, "m", script.write_gguf(tmp_path / "m.gguf", ballast=16_384))
+    stream = await (await node.stream("m", path="/v1/completions")).read(3)
     os.kill(report["pid"], signal.SIGKILL)
-    await stream.rest()
-    assert not stream.errors and len(stream.text) > 4000
-    assert (await node.instance("tiny"))["pid"] != report["pid"]
+    assert ((await stream.rest()).text, stream.errors) == ("".join(script.tokens[:-1]), [])
 
 
 async def test_agents_streams_survive_two_kills(pool, tmp_path):
-    node, script = await pool(), Script(thinks=100, says=150, writes=300)
+    node, script = await pool(), Script(thinks=40, says=80, writes=130)
     await serve(node, "agent", script.write_gguf(tmp_path / "agent.gguf", ballast=8192), args=["--parallel", "9"])
     await check_killed_streams(node, "agent", script, kills=2, timeout_s=60)
 

@@ -51,7 +51,7 @@ def recording(build):
 
 
 def reply_to(build, path, body):
-    key = f"{path} {re.sub(r'_[0-9a-f]{16}', '', body.decode())}"
+    key = path + " " + re.sub("_[0-9a-f]{16}", "", json.dumps(json.loads(body), sort_keys=True))
     name, _, url = os.environ.get("RECORD", "").partition(" ")
     if name == build and key not in recording(build):
         with urllib.request.urlopen(
