@@ -1,5 +1,6 @@
 """Whatever users give the parsers, they get a sound result or a clear refusal, and never a crash."""
 
+import asyncio
 import io
 import json
 import posixpath
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 from yarl import URL
 
 from poold.batch.lines import index_lines, parse_line
+from poold.cli.importers.litellm.config import import_litellm
 from poold.cli.importers.llama_swap.config import import_llama_swap
 from poold.config.loading import config_from
 from poold.domain.access import KeySpec
@@ -153,6 +155,45 @@ def test_an_import_is_refused_or_gives_a_config_that_loads(folder, source):
     config = config_from(tomllib.loads(tomli_w.dumps(imported.config)), folder / "poold.toml", {})
     assert config.models.keys() == imported.tables["models"].keys()
     assert len(config.models) >= len(source["models"]) or imported.notes
+
+
+public = st.sampled_from(["a", "b", "a b", "a/*", "*", "a/x", "a@1", "**"])
+amounts = st.sampled_from([0, 1, 2.5, "3", "os.environ/A"])
+deployments = st.fixed_dictionaries(
+    {
+        "model_name": public,
+        "litellm_params": mostly(
+            st.fixed_dictionaries(
+                {"model": mostly(st.sampled_from(["openai/x", "openai/*", "azure/x", "bedrock/x", "x", "*"]))},
+                optional=dict.fromkeys(("weight", "order", "temperature", "input_cost_per_token"), mostly(amounts))
+                | {"api_base": mostly(urls), "api_key": mostly(names), "extra_headers": table(a=amounts)},
+            )
+        ),
+    }
+)
+routing = table(
+    fallbacks=st.lists(st.dictionaries(public, st.lists(public, max_size=2), max_size=1), max_size=2),
+    model_group_alias=st.dictionaries(public, public, max_size=2),
+)
+limited = {"models": mostly(st.lists(public, max_size=2)), "budget_duration": mostly(st.just("2d"))}
+limited |= dict.fromkeys(("max_budget", "spend", "rpm_limit"), mostly(amounts)) | {"key_alias": mostly(names)}
+key_rows = st.fixed_dictionaries({"token": st.just("a" * 64)}, optional=limited | {"team_id": st.just("t")})
+
+
+@seed(1)
+@fuzzed
+@given(st.lists(deployments, max_size=4), routing, key_rows, st.fixed_dictionaries({}, optional=limited))
+def test_litellm_is_refused_or_gives_a_config_that_loads_and_names_what_it_lacks(folder, models, router, key, team):
+    (file := folder / "config.yaml").write_text(yaml.safe_dump({"model_list": models, "router_settings": router}))
+    (rows := folder / "keys.json").write_text(json.dumps([key, team | {"team_id": "t"}]))
+    try:
+        imported = asyncio.run(import_litellm(file, [str(rows)], {"A": "1"}))
+    except PoolError as error:
+        assert error.status == 400
+        return
+    config = config_from(tomllib.loads(tomli_w.dumps(imported.config)), folder / "poold.toml", {})
+    served = {*config.splits, *(name for spec in config.models.values() for name in spec.names)}
+    assert all(each["model_name"] in served or each["model_name"] in str(imported.notes) for each in models)
 
 
 SIGNS = "<think> [THINK] <tool_call> arguments <function= <parameter= [TOOL_CALLS] <|python_tag|> {% {{ \0 \ud800 é"

@@ -12,6 +12,7 @@ import pytest
 from poold.cli import main
 from poold.cli.exits import Exit
 from poold.cli.fields import fields_from
+from poold.cli.importers.litellm.config import import_litellm
 from poold.cli.importers.llama_swap.config import import_llama_swap
 from poold.config import changes
 from poold.config.loading import config_from
@@ -224,6 +225,14 @@ def test_every_admin_operation_has_a_row():
         documented |= {(method, path) for method in re.findall(r"`([A-Z]+)", cell) for path in paths}
     public = [each for each in (*ADMIN, *ROUTER) if not each.internal]
     assert {(each.method, f"/admin{each.path}".replace("{worker_id}", "{id}")) for each in public} - documented == set()
+
+
+async def test_the_litellm_guide_shows_what_the_import_writes(tmp_path):
+    guide = ROOT / "docs/guides/from-litellm.md"
+    [original], [shown] = blocks(guide, "yaml"), blocks(guide, "toml")
+    (file := tmp_path / "config.yaml").write_text(original)
+
+    assert (await import_litellm(file, [], {})).config == tomllib.loads(shown)
 
 
 def test_the_llama_swap_guide_shows_what_the_import_writes(tmp_path):

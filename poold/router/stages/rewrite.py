@@ -6,6 +6,7 @@ from attrs import evolve
 from msgspec.structs import replace
 
 from poold.domain.inference import Answer, Event
+from poold.domain.models.wildcards import name_for_server
 from poold.domain.presets import Preset, merged
 from poold.protocols.base import ApiProtocol
 from poold.protocols.decoding import count_in
@@ -26,7 +27,8 @@ class Rewrite(Stage):
             defaults, overrides = merged(defaults, split.defaults), merged(overrides, split.overrides)
         if body.extras and not is_remote(route):
             defaults = merged(defaults, body.extras)
-        model = route.served_name or request.model
+        served = route.served_name
+        model = name_for_server(served, route.alias, route.aliases, body.model) if served else request.model
         # A stream may report its usage only when asked. So poold asks, and hides the answer if the client did not.
         asks = request.protocol.ask_for_usage(request.endpoint, body.fields) if body.fields.stream is True else None
         replaced = asks

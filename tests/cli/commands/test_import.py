@@ -142,6 +142,7 @@ CASES = {
     ),
     "host": ({"cmd": "run ${PORT}", "proxy": "http://127.0.0.2:${PORT}"}, {"engine": "command"}, "127.0.0.2"),
     "fixed-host": ({"cmd": "run 81", "proxy": "http://[::1]:81"}, {"command": ["run", "{port}"]}, "[::1]"),
+    "both": ({"cmd": "run ${PORT}", "aliases": ["small", "large"]}, {"served_name": "*"}, ""),
     "moe": ({"cmd": f"{SERVER} --cpu-moe"}, {"args": ["--cpu-moe"]}, "Set memory_gib"),
     "tensors": ({"cmd": SERVER + r" -ot '\.ffn_.*=CPU'"}, {"args": ["-ot", r"\.ffn_.*=CPU"]}, "Set memory_gib"),
     "nice": ({"cmd": f"nice -n 5 env CUDA_VISIBLE_DEVICES=1 {SERVER}"}, {"engine": "llamacpp", "gpu_id": "1"}, ""),
@@ -209,11 +210,15 @@ async def test_the_imported_config_serves(tmp_path, nodes, aiohttp_server):
     server = program("llama-server", "run scripts/install-llama-cpp")
     config, _ = await imported(tmp_path, FULL, LLAMA_SERVER=server, PEER=str((await aiohttp_server(app)).make_url("")))
     config["worker"]["simulated_gpus"] = [24, 24]
+    config["models"]["both"] = config["models"]["Speech-en"] | {"aliases": ["small", "large"], "served_name": "*"}
+    config["models"]["both"] |= {"gpu_memory_utilization": 0.05}
     node = await nodes(**config | {"log": {}})
     for name, tokens in (("gpt-4o-mini", 8), ("tiny-3.1:short", 2)):
         assert (await node.chat(name))["usage"]["completion_tokens"] == tokens
     for name in ("Speech-en", "images"):
         assert json.loads((await node.chat(name))["body"])["model"] == "kokoro"
+    for name in ("both", "small", "large"):
+        assert json.loads((await node.chat(name))["body"])["model"] == name
     reply = await node.chat("cloud/qwen")
     assert (reply["sent"]["model"], reply["sent"]["provider"], reply["key"]) == ("qwen", {"zdr": True}, "peer")
     assert (await node.chat("images", headers={})).status == 401

@@ -7,6 +7,7 @@ import click
 
 from poold.cli.command import on_this_host
 from poold.cli.importers.draft import ConfigDraft
+from poold.cli.importers.litellm.config import import_litellm
 from poold.cli.importers.llama_swap.config import import_llama_swap
 from poold.cli.importers.ollama.config import import_ollama
 from poold.cli.importers.ollama.store import find_store
@@ -35,6 +36,22 @@ async def llama_swap(config_path: str | None, screen: Screen, file: Path) -> Non
     draft = import_llama_swap(file, os.environ)
     has_commands = any("command" in model for model in draft.tables["models"].values())
     _print(screen, "llama-swap", draft, _ABOUT_KEYS + _ABOUT_COMMANDS * has_commands)
+
+
+@import_.command("litellm")
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--keys", metavar="URL_OR_FILE", multiple=True, help="LiteLLM's address, or saved replies. Repeatable.")
+@on_this_host
+async def litellm(config_path: str | None, screen: Screen, file: Path, keys: tuple[str, ...]) -> None:
+    """Print a poold config for LiteLLM's FILE. What cannot be carried over is named on stderr.
+
+    With --keys, its keys and teams come too. A running LiteLLM is asked with $LITELLM_MASTER_KEY, or FILE's master_key.
+
+    \b
+      poold import litellm config.yaml --keys http://localhost:4000 > poold.toml
+    """
+    draft = await import_litellm(file, keys, os.environ)
+    _print(screen, "litellm", draft, "# It holds any keys of services that the original had written out.\n")
 
 
 @import_.command("ollama")

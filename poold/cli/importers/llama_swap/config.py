@@ -12,6 +12,7 @@ from poold.config.schema import RouterConfig
 from poold.domain.checks import shown
 from poold.domain.errors import invalid
 from poold.domain.models.profile import of_task
+from poold.domain.models.wildcards import ANY
 
 _BY_MEMORY = "poold keeps as many models awake as the memory holds. Give commands their real memory_gib to share a GPU"
 _NOT_STRIPPED = "poold removes nothing from a request to its own servers. Fix their values in overrides"
@@ -94,6 +95,9 @@ class _Import:
         fields["aliases"] = [
             claimed for each in further if each not in variants and (claimed := self._draft.claim(each, note))
         ]
+        if fields["aliases"] and not server.runtime:
+            # Unless it has useModelName, llama-swap lets the server see which name was asked for.
+            fields["served_name"] = fields["served_name"] or ANY
         self._draft.put_model(alias, fields, note)
         for variant, parameters in variants.items():
             parameters = table(parameters, f"{at}.filters.setParamsByID.{variant}")
@@ -110,6 +114,7 @@ class _Import:
             "engine": "remote",
             "url": base_url(text(entry.pop("proxy", None))),
             "api_key": text(entry.pop("apiKey", None)),
+            "drop_params": text(filters.pop("stripParams", None)).replace(",", " ").split(),
         }
         fields |= _presets(table(filters.pop("setParams", None), f"peers.{name}.filters.setParams"), note)
         for model in map(text, items(entry.pop("models", None))):

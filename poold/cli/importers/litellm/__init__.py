@@ -1,0 +1,1 @@
+"""Turns the config and the keys of LiteLLM into a poold config."""
