@@ -23,7 +23,7 @@ from poold.protocols.registry import protocol_at
 from poold.router.admission.body import Body
 from poold.router.api.upstream import resolve_upstream
 from poold.router.dispatch.accounting import Accounting
-from poold.router.dispatch.conversation import Conversation
+from poold.router.dispatch.conversation import SocketTurns
 from poold.router.dispatch.request import Outcome, Request, RequestHead
 from poold.router.pipeline import Pipeline
 from poold.router.stages.authorize import authorize
@@ -65,7 +65,7 @@ class SocketRoutes:
                 return await reply.fail(error)
             # A browser drops a socket if none of its offers is taken, and vLLM takes none.
             usual = realtime.SUBPROTOCOL if endpoint is REALTIME and realtime.SUBPROTOCOL in offers else None
-            conversation = Conversation(reply.scope, is_realtime=endpoint is REALTIME, fallback_protocol=usual)
+            conversation = SocketTurns(reply.scope, is_realtime=endpoint is REALTIME, fallback_protocol=usual)
             turns = asyncio.create_task(self._take_turns(first, conversation, lambda: self._keyring.identify(request)))
             try:
                 # Only the server can choose among other offers.
@@ -107,7 +107,7 @@ class SocketRoutes:
             ticket=reply.admit(key.name, key.priority),
         )
 
-    async def _take_turns(self, first: Request, conversation: Conversation, key: Callable[[], KeySpec]) -> PoolError:
+    async def _take_turns(self, first: Request, conversation: SocketTurns, key: Callable[[], KeySpec]) -> PoolError:
         """Returns the error that ends the session."""
         outcome, count = await self._pipeline.dispatch(first, conversation), 1
         try:
@@ -136,7 +136,7 @@ def _with_key_in_header(request: web.Request) -> tuple[web.Request, list[str]]:
     return request.clone(headers=headers) if keys else request, [each for each in offers if each not in keys]
 
 
-async def _until_opened(conversation: Conversation, turns: asyncio.Task[PoolError], timeout_s: float | None) -> None:
+async def _until_opened(conversation: SocketTurns, turns: asyncio.Task[PoolError], timeout_s: float | None) -> None:
     async def refused() -> None:
         await asyncio.wait([turns], timeout=timeout_s)
 

@@ -17,7 +17,7 @@ from poold.util.tasks import ChangeSignal
 from poold.wire.routes import Target
 
 
-class Conversation(ReplyWriter):
+class SocketTurns(ReplyWriter):
     """The writer of every turn. For the client's side, it is the server's `MessageSocket`."""
 
     def __init__(self, scope: CancelScope[PoolError], *, is_realtime: bool, fallback_protocol: str | None) -> None:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from poold.domain.endpoints import REALTIME
 from poold.domain.errors import PoolError, invalid
 from poold.domain.inference import Answer, RequestLine
-from poold.router.dispatch.conversation import Conversation
+from poold.router.dispatch.conversation import SocketTurns
 from poold.router.dispatch.engines import is_remote
 from poold.router.dispatch.progress import StageSink
 from poold.router.dispatch.request import Request
@@ -21,7 +21,7 @@ class Converse(Stage):
 
     async def _take_turn(self, request: Request, sink: StageSink) -> Answer:
         progress, conversation = sink.progress, sink.progress.writer
-        assert isinstance(conversation, Conversation)
+        assert isinstance(conversation, SocketTurns)
         if conversation.opened_by and conversation.target:
             progress.serving(conversation.opened_by)
             progress.sending(conversation.target)
