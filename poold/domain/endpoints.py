@@ -20,6 +20,7 @@ class Endpoint:
 CHAT = Endpoint("/v1/chat/completions", generates=True)
 COMPLETIONS = Endpoint("/v1/completions", generates=True)
 RESPONSES = Endpoint("/v1/responses", generates=True)
+INFILL = Endpoint("/infill", generates=True, open_ended=True)
 EMBEDDINGS = Endpoint("/v1/embeddings")
 TOKENIZE = Endpoint("/tokenize", is_free=True)
 UPSTREAM = Endpoint("/upstream", open_ended=True)

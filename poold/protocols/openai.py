@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
-from poold.domain.endpoints import CHAT, COMPLETIONS, EMBEDDINGS, TOKENIZE, Endpoint
+from poold.domain.endpoints import CHAT, COMPLETIONS, EMBEDDINGS, INFILL, TOKENIZE, Endpoint
 from poold.domain.inference import Event, UpstreamFailed, Usage
 from poold.engines.rules import EngineRules
 from poold.protocols import sse
@@ -21,7 +21,7 @@ from poold.protocols.base import (
     error_event,
     other_event,
 )
-from poold.protocols.counting import Counts, generated_in
+from poold.protocols.counting import Count, Counts, generated_in
 from poold.protocols.decoding import count_in, decoder_for, object_in
 from poold.protocols.resuming.chat import ChatResumption
 
@@ -53,7 +53,14 @@ class _Meta(msgspec.Struct, gc=False):
 class _Timings(msgspec.Struct, gc=False):
     """Only llama.cpp sends these."""
 
-    predicted_n: int | None = None
+    predicted_n: Count = None
+    prompt_n: Count = None
+    cache_n: Count = None
+
+    def read(self) -> Usage:
+        """/infill has no other counts."""
+        cached = self.cache_n or 0
+        return Usage((self.prompt_n or 0) + cached, self.predicted_n or 0, cached)
 
 
 class _Reply(msgspec.Struct, gc=False):
@@ -109,7 +116,7 @@ class OpenAi(ApiProtocol):
         Endpoint("/v1/audio/speech", open_ended=True),
         Endpoint("/v1/images/generations", open_ended=True),
         Endpoint("/v1/images/edits", multipart=True, open_ended=True),
-        Endpoint("/infill", generates=True, open_ended=True),
+        INFILL,
     )
     fields = _Fields
     usage_members = ("usage", "meta")
@@ -130,11 +137,15 @@ class OpenAi(ApiProtocol):
         # Choices of an unknown shape are not decoded, but must still reach the client.
         if chunk.choices is None and event != sse.DONE and (choices := object_in(sse.data_of(event)).get("choices")):
             return Event(event, generated_in(choices), usage=usage)
+        if chunk.timings and not chunk.usage:
+            return Event(event, usage=chunk.timings.read())
         return Event(event, usage=usage, is_only_usage=True) if chunk.usage else other_event(event)
 
     def usage_of(self, reply: bytes) -> Usage | None:
         read = _decode_reply(reply)
         counts = read.usage or (read.meta.billed_units if read.meta else None)
+        if read.timings and not counts:
+            return read.timings.read()
         usage = counts.read() if counts else None
         is_of_one_choice = usage and read.timings and read.timings.predicted_n == usage.completion_tokens
         return replace(usage, is_of_one_choice=True) if usage and is_of_one_choice else usage

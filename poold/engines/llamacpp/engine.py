@@ -51,6 +51,12 @@ _CAUSES = (
         Retry.SOON,
         Code.RESOURCE_INSUFFICIENT,
     ),
+    (
+        r"error loading model.*(unknown model architecture|wrong number of tensors|key not found)",
+        "llama-server cannot load the file; upgrade llama.cpp, or replace a file of Ollama's by one from Hugging Face",
+        Retry.NEVER,
+        Code.ENGINE_FAILED,
+    ),
     (r"error loading model", "llama-server cannot load the file", Retry.NEVER, Code.ENGINE_FAILED),
     (r"GGML_ASSERT|CUDA error|failed to (load|initialize)", "The engine failed", Retry.SOON, Code.ENGINE_FAILED),
 )

@@ -136,11 +136,9 @@ class _Chunk(msgspec.Struct):
     choices: list[_Choice] | None = None
     timings: _Timings | None = None
     error: Any = None
-    # /infill has these in place of choices and usage.
+    # /infill has these in place of choices.
     content: str | None = None
     stop_type: str | None = None
-    tokens_evaluated: int = 0
-    tokens_predicted: int = 0
 
 
 _decode_chunk = decoder_for(_Chunk)
@@ -177,7 +175,6 @@ class _Generated(OllamaReply):
         self._text, self._thinking, self._logprobs = list[str](), list[str](), list[Json]()
         """What has not been sent yet."""
         self._calls: dict[int, _Call] = {}
-        self._counts = 0, 0
         self._reason = "stop"
         self._first_at = self._generating_s = 0.0
         self._error = ""
@@ -223,7 +220,6 @@ class _Generated(OllamaReply):
             self._generating_s = chunk.timings.predicted_ms / 1000
         if chunk.content is not None:
             self._add("", chunk.content)
-            self._counts = chunk.tokens_evaluated, chunk.tokens_predicted
             self._reason = "length" if chunk.stop_type == "limit" else "stop"
         for choice in chunk.choices or ():
             self._take_choice(choice)
@@ -273,9 +269,9 @@ class _Generated(OllamaReply):
             "done": True,
             "done_reason": self._reason,
             **self._durations(counted),
-            "prompt_eval_count": self._counts[0] or counted.prompt_tokens,
+            "prompt_eval_count": counted.prompt_tokens,
             "prompt_eval_duration": _nanoseconds(working_s - generating_s),
-            "eval_count": self._counts[1] or counted.completion_tokens,
+            "eval_count": counted.completion_tokens,
             "eval_duration": _nanoseconds(generating_s),
         }
 

@@ -8,17 +8,15 @@ import msgspec
 from msgspec import Raw
 
 from poold.domain.codec import not_json
-from poold.domain.endpoints import CHAT, COMPLETIONS, EMBEDDINGS, TOKENIZE, Endpoint
+from poold.domain.endpoints import CHAT, COMPLETIONS, EMBEDDINGS, INFILL, TOKENIZE, Endpoint
 from poold.domain.errors import Code, PoolError, invalid
 from poold.protocols.base import Json
 from poold.protocols.ollama.catalog import OllamaModel
 from poold.protocols.ollama.history import exchanges_in
-from poold.protocols.registry import ENDPOINTS
 
 # A decoded value takes many times the size of its text.
 _MOST_VALUES = 1_000_000
 _MOST_CALLS = 256
-_INFILL = next(each for each in ENDPOINTS if each.path == "/infill")
 _NO_TIME = re.compile(r"[+-]?0[0.hmsunµ]*")
 _IMAGE_TYPES = {"iVBOR": "png", "R0lG": "gif", "UklG": "webp"}
 _PLAIN_TEMPLATE = re.compile(r"{{-?\s*\.Prompt\s*-?}}")
@@ -247,7 +245,7 @@ class GenerateRequest(Generation, kw_only=True):
             body["logprobs"] = self.top_logprobs or 1
         if self.suffix and not model.is_foreign:
             around = {"input_prefix": self.prompt or "", "input_suffix": self.suffix}
-            return self._generating(_INFILL, model, body | around)
+            return self._generating(INFILL, model, body | around)
         return self._generating(COMPLETIONS, model, body | _given(prompt=self.prompt or "", suffix=self.suffix or None))
 
 

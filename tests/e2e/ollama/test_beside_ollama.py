@@ -149,3 +149,13 @@ async def test_a_suffix_is_filled_in_and_counted(nodes, tmp_path):
     whole, lines = await node.post("/api/generate", asked | WHOLE), lines_of(await node.post("/api/generate", asked))
     assert whole["response"] == "".join(each["response"] for each in lines) != ""
     assert [(each["done_reason"], each["eval_count"]) for each in (whole, lines[-1])] == [("length", 4)] * 2
+    (row,) = (await node.get("/admin/usage"))["usage"]
+    assert (row["prompt_tokens"], row["completion_tokens"]) == (2 * whole["prompt_eval_count"], 8)
+
+
+async def test_a_file_that_only_ollama_can_load_fails_with_a_way_out(nodes, tmp_path):
+    node = await nodes(llamacpp={"command": [program("llama-server", "run scripts/install-llama-cpp")]})
+    (blob := tmp_path / "sha256-0").write_bytes(write_model(tmp_path / "m").read_bytes().replace(b"llama", b"olmo3"))
+    await node.register("own", fake=False, engine="llamacpp", model_path=str(blob), wait=False)
+    error = (await node.model_when("own", lambda model: model["status"] == "ERROR"))["error"]
+    assert "unknown model architecture" in error and "Hugging Face" in error
