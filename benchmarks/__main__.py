@@ -20,6 +20,7 @@ WITHOUT_TRACE = (
     "history",
     "batches",
     "dashboard",
+    "people",
 )
 
 

@@ -31,6 +31,10 @@ PAGES = {
     "usage": ".usage-chart",
     "keys": "td b",
 }
+PAINTED = """(selector) => new Promise(function look(resolve) {
+    const isThere = document.querySelector(selector);
+    requestAnimationFrame(() => (isThere ? resolve(performance.now()) : look(resolve)));
+})"""
 USABLE, COST = "ms until usable", "Percent of a core"
 
 
@@ -47,11 +51,7 @@ async def opened(browser, node, address):
     page = await browser.new_page()
     await page.add_init_script(f"sessionStorage.setItem('poold.admin-key', '{TOKEN}')")
     await page.goto(f"{node.url()}/#{address}", wait_until="commit")
-    painted = """(selector) => new Promise(function look(resolve) {
-        const isThere = document.querySelector(selector);
-        requestAnimationFrame(() => (isThere ? resolve(performance.now()) : look(resolve)));
-    })"""
-    return page, await page.evaluate(painted, PAGES[address])
+    return page, await page.evaluate(PAINTED, PAGES[address])
 
 
 async def share_of_a_core(node):

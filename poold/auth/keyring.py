@@ -8,6 +8,7 @@ from typing import Protocol
 from aiohttp import web
 
 from poold.auth.networks import NetworkKeys, Proxies
+from poold.auth.sessions import session_in
 from poold.config.schema import Config, Role
 from poold.domain.access import ADMIN, ANONYMOUS, FROM_CONFIG, KEY_PREFIX, KeySpec, KeyView, hash_key, id_of_secret
 from poold.domain.errors import Code, PoolError
@@ -53,6 +54,8 @@ class Keyring:
         secrets = [each for each in (secret, other_key(request), _basic_password(request)) if each]
         if key := next(filter(None, map(self._find, secrets)), None):
             return key
+        if not secrets and (session := session_in(request, self._config.router)):
+            return self._of_session(session)
         self._table.check_known()
         # Clients must send some key, so unknown text counts as none. A key that has been revoked does not.
         if not any(each.startswith(KEY_PREFIX) or hash_key(each) in self._table.policy.retired for each in secrets):
@@ -60,7 +63,7 @@ class Keyring:
                 refuse_foreign_pages(request, self._host, self._config.router.cors_origins)
                 return self._anonymous
             if key := self._network_keys().key_for(request, self.proxies, self._config):
-                return _unexpired(key)
+                return self._working(key)
         message = "This API key is not known." if secrets else "An API key is needed."
         raise PoolError(Code.INVALID_API_KEY, f"{message} Send a valid one {_HOW}.")
 
@@ -69,10 +72,13 @@ class Keyring:
 
     def admit(self, request: web.BaseRequest, needs: Permission) -> Principal:
         """The gate of a router's listener."""
-        if needs is Permission.USE:
-            return self._principal(self.identify(request), request)
+        if needs in (Permission.USE, Permission.OWN_KEYS):
+            (caller := self._principal(self.identify(request), request)).require(needs)
+            return caller
         # A browser may send a Basic password by itself, and any page in it has its address. So neither counts here.
         key = self._find(presented_key(request)) or self._find(other_key(request))
+        if not presented_key(request) and (session := session_in(request, self._config.router)):
+            key = self._of_session(session)
         if key is None or key.role == AccessRole.CLIENT:
             return self._without_a_role(request, needs, key)
         (caller := self._principal(key, request)).require(needs)
@@ -97,7 +103,12 @@ class Keyring:
             role=AccessRole(key.role),
             team=key.team,
             id=key.id,
-            credential="the admin key" if key.name == ADMIN else f"the key {key.name}",
+            credential=f"the session of {key.name}"
+            if key.is_session
+            else "the admin key"
+            if key.name == ADMIN
+            else f"the key {key.name}",
+            person=key.person if key.is_session else "",
             address=self.proxies.client_of(request),
         )
 
@@ -106,7 +117,20 @@ class Keyring:
         key = self._fixed.get(digest) or policy.keys.get(digest)
         if key is None and (old := policy.retired.get(digest)) and old.until > time.time():
             key = policy.keys_by_id.get(old.key_id)
-        return key and _unexpired(key)
+        if key is None and policy.people and (person := policy.sessions.get(digest)):
+            key = person.key if person.sessions[digest] > time.time() else None
+        return key and self._working(key)
+
+    def _of_session(self, secret: str) -> KeySpec:
+        if (key := self._find(secret)) is None:
+            self._table.check_known()
+            raise PoolError(Code.INVALID_API_KEY, "This session has ended. Sign in again.")
+        return key
+
+    def _working(self, key: KeySpec) -> KeySpec:
+        if why := self._table.policy.why_stopped(key):
+            raise PoolError(Code.INVALID_API_KEY, why)
+        return key
 
     def _network_keys(self) -> NetworkKeys:
         if self._networks[0] is not (policy := self._table.policy):
@@ -115,17 +139,12 @@ class Keyring:
 
     @property
     def _asks_clients_for_keys(self) -> bool:
-        return bool(self._config.router.api_keys or self._config.keys or self._table.policy.keys)
+        config, policy = self._config, self._table.policy
+        return bool(config.router.api_keys or config.keys or config.oidc.issuer or policy.keys or policy.people_rules)
 
     @property
     def _host(self) -> str:
         return self._config.address_of(Role.ROUTER)[0]
-
-
-def _unexpired(key: KeySpec) -> KeySpec:
-    if key.expires_at is not None and key.expires_at <= time.time():
-        raise PoolError(Code.INVALID_API_KEY, "This API key has expired. Ask for a new one.")
-    return key
 
 
 def _basic_password(request: web.BaseRequest) -> str:

@@ -247,10 +247,11 @@ class BatchRun:
         """Take the key's present settings. Return False if it has been revoked, or has expired."""
         owner, policy = self._stored.owner, self._context.routes.table.policy
         if not is_reserved(owner.key) and policy is not self._keys_seen:
-            keys = self._context.registry.keys.values()
+            registry = self._context.registry
+            keys = (*registry.keys.values(), *(person.key for person in registry.people.values()))
             found = next((key for key in keys if b.Caller.of(key) == owner), None)
             self._keys_seen, self.key, self._is_revoked = policy, found or self.key, found is None
-        return not self._is_revoked and (self.key.expires_at is None or self.key.expires_at > time.time())
+        return not self._is_revoked and not policy.why_stopped(self.key)
 
     async def _end(self) -> None:
         """The lines that have not run go to the error file, so that every `custom_id` is accounted for."""

@@ -15,6 +15,9 @@ COMMANDS = {
     "keys": "Make, change and revoke API keys, with limits.",
     "splits": "Give weighted models one name.",
     "teams": "Group keys into teams, with budgets.",
+    "people": "List and remove those who have signed in.",
+    "login": "Sign the command line in, through the browser.",
+    "logout": "End that session.",
     "usage": "Show requests, tokens and cost.",
     "batches": "Run files of requests in the pool's idle time.",
     "connect": "Print the settings for a coding agent or a chat front end.",
@@ -43,6 +46,10 @@ def _commands_beside(name: str) -> tuple[click.Command, ...]:
         from poold.cli.commands import doctor, verify
 
         return doctor.doctor, verify.verify
+    if name in ("people", "login", "logout"):
+        from poold.cli.commands import people
+
+        return people.people, people.login, people.logout
     if name == "simulate":
         from poold.cli.commands import simulate
 

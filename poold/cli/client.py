@@ -7,12 +7,14 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from http import HTTPStatus
 
 import aiohttp
-from attrs import frozen
+from attrs import evolve, frozen
 from yarl import URL
 
 from poold.cli.exits import Exit, Failed
+from poold.cli.logins import stored_logins
 from poold.config.loading import config_from, find_config, full_url, read_toml
 from poold.config.schema import Config, Role, RouterConfig
+from poold.domain.access import KEY_VARIABLE
 from poold.domain.errors import Code, PoolError, StartupError
 from poold.net.client.peers import ConnectionRefused, RemotePeer
 from poold.net.server.guard import is_wildcard
@@ -90,7 +92,9 @@ class Pool:
 @asynccontextmanager
 async def connect(target: PoolAddress) -> AsyncIterator[Pool]:
     config = _config_for(target)
-    own_key = os.environ.get("POOLD_API_KEY", "").strip()
+    if not (target.url or find_config(target.config_path, os.environ)):
+        target = evolve(target, url=next(reversed(stored_logins()), None))
+    own_key = os.environ.get(KEY_VARIABLE, "").strip()
     key = target.admin_key or config.router.admin_key or (own_key if own_key.isascii() else None)
     for secret in filter(None, [key, config.token]):
         if not (secret.isascii() and secret.isprintable()):
@@ -102,6 +106,7 @@ async def connect(target: PoolAddress) -> AsyncIterator[Pool]:
         url = full_url(origin, config.tls.scheme, RouterConfig().port, "--url") + prefix
     else:
         url = own_url(config, Role.ROUTER)
+    key = key or stored_logins().get(url)
     tls = client_tls(config.tls, config.origin)
     async with AsyncExitStack() as stack:
 
@@ -114,7 +119,9 @@ async def connect(target: PoolAddress) -> AsyncIterator[Pool]:
             return await stack.enter_async_context(made)
 
         as_admin = await session(
-            key, "its admin key, or a key with a role: --admin-key, POOLD_ADMIN_KEY, or --config with its file"
+            key,
+            "its admin key, or a key with a role: --admin-key, POOLD_ADMIN_KEY, or --config with its file. "
+            "With sign-in, run `poold login`",
         )
         managers = None
         if not target.url:

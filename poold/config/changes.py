@@ -8,7 +8,7 @@ from attrs import evolve, frozen
 from poold.config.schema import ENGINE_TABLES, Config, Settings
 from poold.domain.codec import path_to
 
-_WHOLE_TABLES = frozenset({"sleep", *ENGINE_TABLES, "containers", "audit", "log", "webhook"})
+_WHOLE_TABLES = frozenset({"oidc", "sleep", *ENGINE_TABLES, "containers", "audit", "log", "webhook"})
 # These keys take effect on a reload. A change to any other is reported as needing a restart.
 _KEYS = {
     "node": {"drain_timeout_s", "insecure"},

@@ -21,6 +21,7 @@ from poold.util.home import expand_home
 _FROM_ENVIRONMENT = {
     "POOLD_ADMIN_KEY": ("router", "admin_key"),
     "POOLD_CLUSTER_TOKEN": ("cluster", "token"),
+    "POOLD_OIDC_SECRET": ("oidc", "client_secret"),
     **{variable: (name, key) for name, each in ENGINES.items() for variable, key in each.table_variables.items()},
 }
 

@@ -4,7 +4,6 @@ import ipaddress
 import logging
 import re
 import socket
-from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,6 +11,7 @@ from urllib.parse import urlsplit
 
 from attrs import Factory, field, frozen
 
+from poold.config.oidc import OidcConfig
 from poold.domain import checks
 from poold.domain.access import ImportedKey
 from poold.domain.checks import FieldError, must_be, not_negative, positive
@@ -40,14 +40,6 @@ def _is_host(text: str) -> bool:
         return bool(ipaddress.ip_address(text))
     except ValueError:
         return not re.search(r"[\s:/@?#\[\]]", text)
-
-
-def _http_url(_: object, attribute: Any, value: str | None) -> None:
-    """The value is not shown, since a URL can hold a secret."""
-    with suppress(ValueError):
-        if value is None or ((url := urlsplit(value)).scheme in ("http", "https") and url.hostname and url.port != 0):
-            return
-    raise FieldError(attribute.name, "must be a URL that begins with http:// or https://")
 
 
 _host = must_be("a name or an address alone, with no scheme, port or brackets", _is_host)
@@ -85,7 +77,7 @@ class RouterConfig:
     open_metrics: bool = False
     trusted_proxies: tuple[str, ...] = field(default=(), validator=checks.networks)
     """Only these may name the client in X-Forwarded-For."""
-    public_url: str | None = field(default=None, validator=_http_url)
+    public_url: str | None = field(default=None, validator=checks.http_url)
     """Where browsers and clients reach the pool."""
     cors_origins: tuple[str, ...] = field(
         default=(),
@@ -285,7 +277,7 @@ class LogConfig:
 
 @frozen(kw_only=True)
 class WebhookConfig:
-    url: str | None = field(default=None, repr=False, validator=_http_url)
+    url: str | None = field(default=None, repr=False, validator=checks.http_url)
     headers: dict[str, str] = field(factory=dict, repr=False, validator=checks.http_headers)
     events: tuple[EventKind, ...] = (
         EventKind.WORKER_LOST,
@@ -301,7 +293,7 @@ class WebhookConfig:
 
 @frozen(kw_only=True)
 class TracingConfig:
-    endpoint: str | None = field(default=None, repr=False, validator=_http_url)
+    endpoint: str | None = field(default=None, repr=False, validator=checks.http_url)
     """A receiver of OTLP over HTTP."""
     headers: dict[str, str] = field(factory=dict, repr=False, validator=checks.http_headers)
     sample_ratio: float = field(default=1, validator=checks.between(0, 1))
@@ -334,6 +326,7 @@ class Settings:
     worker: WorkerConfig = WorkerConfig()
     cluster: ClusterConfig = ClusterConfig()
     tls: TlsConfig = TlsConfig()
+    oidc: OidcConfig = OidcConfig()
     sleep: SleepConfig = SleepConfig()
     containers: ContainersConfig = ContainersConfig()
     batch: BatchConfig = BatchConfig()

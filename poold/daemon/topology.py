@@ -80,9 +80,10 @@ def url_of(role: Role, config: Config) -> str:
 
 
 def check_closed(config: Config, roles: Collection[Role]) -> None:
+    _check_sign_in(config, roles)
     needs: dict[Role, dict[str, object]] = {
         Role.ROUTER: {
-            "router.api_keys": config.router.api_keys or config.keys,
+            "router.api_keys": config.router.api_keys or config.keys or config.oidc.issuer,
             "router.admin_key (or POOLD_ADMIN_KEY)": config.router.admin_key,
         },
         Role.MANAGER: {"cluster.token (or POOLD_CLUSTER_TOKEN)": config.token},
@@ -96,6 +97,21 @@ def check_closed(config: Config, roles: Collection[Role]) -> None:
                 f"{config.origin}: the {role} would listen on {host or 'all addresses'} with nothing to keep others "
                 f"out. Set {' and '.join(missing)}, or node.insecure = true on a network that you trust."
             )
+
+
+def _check_sign_in(config: Config, roles: Collection[Role]) -> None:
+    if not config.oidc.issuer:
+        return
+    issuer, router = URL(config.oidc.issuer), config.router
+    if issuer.scheme != "https" and not (is_loopback(issuer.host or "") or config.node.insecure):
+        problem = "an issuer with https, since anyone on the way could otherwise sign in as anybody"
+    elif Role.ROUTER in roles and not router.public_url:
+        problem = "router.public_url, the address to which the provider sends browsers back"
+    elif Role.ROUTER in roles and not router.admin_key:
+        problem = "router.admin_key (or POOLD_ADMIN_KEY), since without one every local user is an admin"
+    else:
+        return
+    raise StartupError(f"{config.origin}: [oidc] needs {problem}.")
 
 
 def check_ports_differ(config: Config, roles: Collection[Role]) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from secrets import token_urlsafe
 from typing import Annotated, Any, Self
 
 from attrs import Factory, evolve, field, fields_dict, frozen
@@ -9,9 +10,12 @@ from attrs import Factory, evolve, field, fields_dict, frozen
 from poold.domain import checks
 from poold.domain.checks import FieldError, OneOf, not_negative, positive
 from poold.domain.codec import OMIT_IF_EMPTY
-from poold.domain.quotas import Quota, Tally, rounded, team_name
+from poold.domain.quotas import Quota, Tally, key_id_for, person_of, rounded, team_name
 
 KEY_PREFIX = "sk-poold-"
+KEY_VARIABLE = "POOLD_API_KEY"
+SESSION = "session"
+"""In place of a key's own part of an id, for what a person does in the browser or after `poold login`."""
 BATCHES_REMEMBERED = 20
 """How many usage batch ids the manager keeps for each router, so that it can skip repeats."""
 
@@ -26,6 +30,10 @@ KEY_ROLES = ("client", "viewer", "operator", "admin")
 def is_reserved(name: str) -> bool:
     """Whether usage is already counted under this name, so that no created key may have it."""
     return name in (ANONYMOUS, ADMIN) or name.partition(":")[0] == FROM_CONFIG
+
+
+def new_secret() -> str:
+    return KEY_PREFIX + token_urlsafe(32)
 
 
 def hash_key(secret: str) -> str:
@@ -77,6 +85,15 @@ class KeySpec:
     def id(self) -> str:
         """What owns the key's usage, limits and files. No other key ever has it, and a new secret leaves it alone."""
         return self.name
+
+    @property
+    def person(self) -> str:
+        """The id of the person whose key it is, or ""."""
+        return person_of(self.id)
+
+    @property
+    def is_session(self) -> bool:
+        return self.id == key_id_for(self.person, SESSION)
 
     @staticmethod
     def respell(fields: dict[str, Any]) -> dict[str, Any]:

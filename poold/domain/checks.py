@@ -5,8 +5,10 @@ import ipaddress
 import re
 from bisect import bisect
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
+from urllib.parse import urlsplit
 
 from attrs import Attribute, frozen
 
@@ -97,6 +99,14 @@ def secrets(_: object, attribute: Any, value: str | tuple[str, ...] | None) -> N
     for each in () if value is None else [value] if isinstance(value, str) else value:
         if not re.fullmatch(r"[!-~]+", each):
             raise FieldError(attribute.name, "must be ASCII text without spaces, and not empty")
+
+
+def http_url(_: object, attribute: Any, value: str | None) -> None:
+    """The value is not shown, since a URL can hold a secret."""
+    with suppress(ValueError):
+        if value is None or ((url := urlsplit(value)).scheme in ("http", "https") and url.hostname and url.port != 0):
+            return
+    raise FieldError(attribute.name, "must be a URL that begins with http:// or https://")
 
 
 def http_headers(_: object, attribute: Any, headers: dict[str, str]) -> None:

@@ -35,6 +35,7 @@ class Code(StrEnum):
     MODEL_NOT_READY = "model_not_ready"
     MANAGER_UNAVAILABLE = "manager_unavailable"
     WORKER_UNAVAILABLE = "worker_unavailable"
+    PROVIDER_UNAVAILABLE = "provider_unavailable"
     REQUEST_TIMEOUT = "request_timeout"
 
 
@@ -58,6 +59,7 @@ _STATUS = {
     Code.MODEL_NOT_READY: 503,
     Code.MANAGER_UNAVAILABLE: 503,
     Code.WORKER_UNAVAILABLE: 503,
+    Code.PROVIDER_UNAVAILABLE: 503,
     Code.REQUEST_TIMEOUT: 504,
 }
 

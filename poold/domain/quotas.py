@@ -12,9 +12,9 @@ from poold.domain.checks import MAX_NAME_LENGTH, FieldError, OneOf, must_be, nam
 
 PERIODS = ("day", "week", "month")
 Period = Annotated[str, OneOf(lambda: PERIODS)]
-KEY, TEAM = "key", "team"
+KEY, PERSON, TEAM = "key", "person", "team"
 Owner = tuple[str, str]
-"""`KEY` and a key's id, or `TEAM` and a team's name."""
+"""`KEY` or `PERSON` and an id, or `TEAM` and a team's name."""
 
 RPM, TPM, TOKENS, COST = "rpm", "tpm", "tokens", "cost"
 RATES = (RPM, TPM)
@@ -75,6 +75,13 @@ class Quota:
 
 
 @frozen(kw_only=True)
+class Limits:
+    rpm: int | None = field(default=None, validator=positive)
+    tpm: int | None = field(default=None, validator=positive)
+    budget: Quota | None = None
+
+
+@frozen(kw_only=True)
 class Team:
     """What it sets holds for all of its keys together, beside each key's own settings."""
 
@@ -90,7 +97,7 @@ class Team:
 
 @frozen
 class Allowance:
-    """The limits of one key or team, for the whole pool."""
+    """The limits of one key, person or team, for the whole pool."""
 
     scope: str
     name: str
@@ -109,7 +116,7 @@ class Allowance:
 @frozen(kw_only=True)
 class QuotaState:
     scope: str
-    """Whether `name` is that of a "key" or a "team"."""
+    """Whether `name` is that of a "key", a "person" or a "team"."""
     name: str
     budget: Quota
     spent_tokens: int
@@ -195,8 +202,17 @@ class Tally:
         )
 
 
-def owners_of(key: str, team: str | None) -> tuple[Owner, ...]:
-    return ((KEY, key), (TEAM, team)) if team else ((KEY, key),)
+def key_id_for(person: str, own_part: str) -> str:
+    """A key's id holds its person's, so that its usage stays theirs after the key is gone. No name has a tilde."""
+    return f"{person}~{own_part}"
+
+
+def person_of(key_id: str) -> str:
+    return key_id.rpartition("~")[0]
+
+
+def owners_of(key_id: str, team: str | None) -> tuple[Owner, ...]:
+    return tuple((scope, name) for scope, name in ((KEY, key_id), (PERSON, person_of(key_id)), (TEAM, team)) if name)
 
 
 def today() -> str:

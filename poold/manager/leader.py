@@ -11,6 +11,7 @@ from poold.manager.api.keys import Keys
 from poold.manager.api.models import Models
 from poold.manager.api.oversight import Oversight
 from poold.manager.api.overview import Overview
+from poold.manager.api.people import People
 from poold.manager.api.shares import Shares
 from poold.manager.api.spending import Spending
 from poold.manager.api.submissions import Submissions
@@ -72,13 +73,15 @@ class Leader(ops.Service):
         self._membership = membership = Membership(registry, controller, events, self._connect, tasks)
         self.models = Models(registry, controller, events)
         self._spending = Spending(registry, events)
+        self._people = People(registry, lambda: controller.config.oidc, self._spending)
         self._access = Access(registry, controller)
         self._updates = Updates(registry, controller, self.models, membership.list_workers, events, tasks)
-        await self._spending.load(self._access.policy().allowances)
+        await self._spending.load(self._access.policy(self._people.rules()).allowances)
         self._serve()
         self._publish_policy()
         # A large submission is stored in several steps, and the last leader may have died between them.
         registry.edit_later(lambda: merge(registry, registry.submissions, time.time())[0])
+        tasks.spawn(self._people.follow_config())
         controller.mark_all_due()
         controller.reconcile_due()
 
@@ -106,6 +109,9 @@ class Leader(ops.Service):
     def reconfigure(self, config: Config) -> None:
         self.controller.config = config
         self.controller.mark_all_due()
+        self._policy_of_commit = -1
+        self._publish_policy()
+        self.tasks.spawn(self._people.follow_config())
 
     async def close(self) -> None:
         self._closing.close()
@@ -119,7 +125,10 @@ class Leader(ops.Service):
             self.controller.mark_due([change.key])
         elif change.table is registry.workers:
             self._membership.drains.follow_record(change.key)
-        elif any(change.table is each for each in (registry.keys, registry.access, registry.splits, registry.teams)):
+        elif any(
+            change.table is each
+            for each in (registry.keys, registry.people, registry.access, registry.splits, registry.teams)
+        ):
             self._publish_policy()
 
     def _reconciled(self, alias: str) -> None:
@@ -130,7 +139,7 @@ class Leader(ops.Service):
         if self._policy_of_commit == self.registry.commits:
             return
         self._policy_of_commit = self.registry.commits
-        self.controller.feed.set_policy(policy := self._access.policy())
+        self.controller.feed.set_policy(policy := self._access.policy(self._people.rules()))
         self._spending.set_quotas(policy.allowances)
 
     def _serve(self) -> None:
@@ -173,6 +182,14 @@ class Leader(ops.Service):
         self.on(ops.OPEN_ACCESS, keys.open_access)
         self.on(ops.LIST_KEYS, keys.list_keys)
         self.on(ops.CHANGE_KEY, keys.change)
+        self.on(ops.CREATE_OWN_KEY, keys.create_own)
+        self.on(ops.LIST_OWN_KEYS, keys.list_own)
+        self.on(ops.DELETE_OWN_KEY, keys.delete_own)
+        self.on(ops.BEGIN_SIGN_IN, self._people.begin_sign_in)
+        self.on(ops.FINISH_SIGN_IN, self._people.finish_sign_in)
+        self.on(ops.SIGN_OUT, self._people.sign_out)
+        self.on(ops.LIST_PEOPLE, self._people.list_people)
+        self.on(ops.REMOVE_PERSON, self._people.remove)
         teams = Teams(self.registry, self.controller, self._spending)
         self.on(ops.PUT_TEAM, teams.put)
         self.on(ops.LIST_TEAMS, teams.list_teams)

@@ -2,9 +2,7 @@
 
 import asyncio
 import math
-import time
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
@@ -13,19 +11,18 @@ from attrs import evolve
 
 from poold.auth.keyring import Keyring
 from poold.config.schema import Config, Role
-from poold.domain import codec
-from poold.domain.access import KeyView, UsageRow
 from poold.domain.endpoints import REALTIME, UPSTREAM, UPSTREAM_SOCKET
 from poold.domain.errors import Code, PoolError
 from poold.domain.events import AuditSink
 from poold.domain.inference import Backend
-from poold.domain.quotas import first_counted_day, today
 from poold.net.client.peers import Network
 from poold.net.headers import QUEUE_TIMEOUT_HEADER
 from poold.net.server.api import Api, MoreRoutes, json_reply
 from poold.net.server.reply import OpenReplies
 from poold.net.server.socket_reply import wants_socket
 from poold.protocols.registry import ENDPOINTS
+from poold.router.account.own import OwnRoutes
+from poold.router.account.sign_in import SignInRoutes
 from poold.router.allowances.leases import Leases
 from poold.router.api.cards import card_of
 from poold.router.api.cors import cors_headers, preflight_headers
@@ -51,7 +48,6 @@ from poold.wire import operations as ops
 from poold.wire.messages import Nothing, UsagePageQuery, UsageQuery
 from poold.wire.operations import Operation, Peer, ReplyT, RequestT
 from poold.wire.roles import CALLER, Identity, Permission
-from poold.wire.spending import OwnUsage
 from poold.wire.views import PoolQuery, PoolUpdate
 
 # Clients of other gateways have base URLs without /v1.
@@ -93,7 +89,6 @@ class Router:
             lambda: self._accounting.running(),
             self._saving,
         )
-        self._own_usage_lock = asyncio.Lock()
         workers = {name: LocalWorker(backend, services[name]) for name, backend in local.items()}
         self._backends = backends = Backends(
             self.table, workers, network, lambda: self.config.router.probe_timeout_s, self._tasks
@@ -149,7 +144,7 @@ class Router:
         """Pass an admin operation to the manager, and bring this router's usage and routes up to date around it."""
         if isinstance(request, PoolQuery):
             return cast(ReplyT, await self._pool_update(request))
-        shows_spending = operation in (ops.LIST_KEYS, ops.LIST_TEAMS) and self.table.policy.quotas
+        shows_spending = operation in (ops.LIST_KEYS, ops.LIST_TEAMS, ops.LIST_PEOPLE) and self.table.policy.quotas
         if shows_spending or (
             isinstance(request, UsageQuery) and not (isinstance(request, UsagePageQuery) and request.cursor)
         ):
@@ -167,6 +162,7 @@ class Router:
 
     def api(self, daemon: Peer, more: MoreRoutes | None = None) -> web.Application:
         api = Api(Role.ROUTER, self._record, self.keyring.admit)
+        own = OwnRoutes(lambda: self.config.router, self.keyring, self.table, self._leases, self)
         for endpoint in ENDPOINTS:
             for path in _spellings(endpoint.path):
                 api.add_relayed(path, partial(self._inference.handler_for, endpoint))
@@ -177,13 +173,13 @@ class Router:
         for listed, handler in (
             ("/v1/models", self._list_models),
             ("/v1/models/{alias:.+}", self._get_model),
-            ("/v1" + ops.OWN_USAGE.path, self._own_usage),
+            ("/v1" + ops.OWN_USAGE.path, own.usage),
         ):
             for path in _spellings(listed):
                 api.add("GET", path, handler, Permission.USE)
                 api.add("OPTIONS", path, self._preflight, Permission.NONE, routine=True)
-        (own := ops.Service()).on(ops.GET_ME, _me)
-        api.mount([ops.GET_ME], own, "/v1")
+        own.add_to(api)
+        SignInRoutes(lambda: self.config.router, self.table, self).add_to(api)
         self._responses.add_to(api, self._preflight)
         api.add("GET", "/openapi.json", self._describe, Permission.NONE)
         api.add_health()
@@ -210,24 +206,6 @@ class Router:
 
     async def _history(self, _: web.Request) -> web.Response:
         return json_reply(self.metrics.history())
-
-    async def _own_usage(self, request: web.Request) -> web.Response:
-        key, rows = self.keyring.identify(request), None
-        asked = codec.read_strictly(dict(request.query), ops.OWN_USAGE.request)
-        # Before keys had ids, a revoked key may have had the same name.
-        made = time.strftime("%F", time.gmtime(key.created_at if isinstance(key, KeyView) else 0))
-        since = max(asked.since or first_counted_day(today()), made)
-        # Any key may ask, so the manager reads for one at a time.
-        async with self._own_usage_lock:
-            with suppress(PoolError):
-                rows = await self._usage(UsagePageQuery(key=key.name, key_id=key.id, since=since, until=asked.until))
-        return json_reply(OwnUsage(key=key.name, team=key.team, budgets=self._leases.states(key), usage=rows))
-
-    async def _usage(self, query: UsagePageQuery) -> tuple[UsageRow, ...]:
-        pages = [await self.call(ops.USAGE_PAGE, query)]
-        while cursor := pages[-1].next:
-            pages.append(await self.call(ops.USAGE_PAGE, evolve(query, cursor=cursor)))
-        return tuple(row for page in pages for row in page.usage)
 
     async def _list_models(self, request: web.Request) -> web.Response:
         names = names_for(self.table, self.keyring.identify(request))
@@ -266,7 +244,7 @@ class Router:
             response.headers.update(cors_headers(request, self.config.router.cors_origins))
 
 
-async def _me(_: Nothing) -> Identity:
+def _me(_: Nothing) -> Identity:
     caller = CALLER.get()
     return Identity(name=caller.name, role=caller.role, team=caller.team)
 

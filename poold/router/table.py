@@ -82,6 +82,8 @@ class RouteTable:
             self.workers = update.workers if update.settled else self.workers | update.workers
         if update.policy is not None:
             self.policy = update.policy
+        elif update.policy_change:
+            self.policy = update.policy_change.applied_to(self.policy)
         for alias, route in changed.items():
             old = self.routes.pop(alias, None)
             for index, names in ((self.adapters, old.loras), (self.aliases, old.aliases)) if old else ():

@@ -20,6 +20,7 @@ from poold.models.spec import ModelSpec
 from poold.wire import batches as b
 from poold.wire import fleet as f
 from poold.wire import messages as m
+from poold.wire import people as p
 from poold.wire import responses as r
 from poold.wire import views as v
 from poold.wire.audit import AuditList, AuditQuery
@@ -134,6 +135,8 @@ LIST_TEAMS = Operation("GET", "/teams", m.Nothing, TeamList, "List the teams")
 PUT_TEAM = Operation("PUT", "/teams/{name}", Team, TeamView, "Make a team, or set its budget")
 DELETE_TEAM = Operation("DELETE", "/teams/{name}", m.ByName, m.Done, "Remove a team that has no keys")
 DELETE_KEY = Operation("DELETE", "/keys/{name}", m.ByName, m.Done, "Revoke an API key")
+LIST_PEOPLE = Operation("GET", "/people", m.Nothing, p.PersonList, "List those who have signed in")
+REMOVE_PERSON = Operation("DELETE", "/people/{name}", m.ByName, m.Done, "End a person's sessions, keys and batches")
 OPEN_ACCESS = Operation("POST", "/access/open", m.Nothing, m.Done, "Serve clients without a key again")
 USAGE_PAGE = Operation(
     "GET", "/usage/page", m.UsagePageQuery, m.UsagePage, "A part of the usage rows", internal=True, routine=True
@@ -196,6 +199,8 @@ ADMIN: Needs = {
     PUT_TEAM: Permission.ADMINISTER,
     DELETE_TEAM: Permission.ADMINISTER,
     OPEN_ACCESS: Permission.ADMINISTER,
+    LIST_PEOPLE: Permission.READ_KEYS,
+    REMOVE_PERSON: Permission.ADMINISTER,
     GET_USAGE: Permission.READ_KEYS,
     LIST_EVENTS: Permission.READ,
     GET_OVERVIEW: Permission.READ,
@@ -206,6 +211,13 @@ ADMIN: Needs = {
     PLAN_DRAIN: Permission.OPERATE,
     LIST_AUDIT: Permission.READ,
 }
+
+# A person's own keys. Routers serve these under /v1.
+CREATE_OWN_KEY = Operation("POST", "/me/keys", p.OwnKeyRequest, NewKey, "Make a key of one's own, which is shown once")
+LIST_OWN_KEYS = Operation("GET", "/me/keys", m.Nothing, m.KeyList, "List one's own keys", routine=True)
+DELETE_OWN_KEY = Operation("DELETE", "/me/keys/{name}", m.ByName, m.Done, "Revoke a key of one's own")
+
+OWN_KEYS: Needs = dict.fromkeys((CREATE_OWN_KEY, LIST_OWN_KEYS, DELETE_OWN_KEY), Permission.OWN_KEYS)
 
 # These are refused while an older daemon is live. A revocation is not among them, since it cannot wait.
 CHANGES_OF_DEFINITIONS: tuple[Operation[Any, Any], ...] = (
@@ -219,6 +231,7 @@ CHANGES_OF_DEFINITIONS: tuple[Operation[Any, Any], ...] = (
     PUT_TEAM,
     DELETE_TEAM,
     CREATE_KEY,
+    CREATE_OWN_KEY,
     CHANGE_KEY,
     ROTATE_KEY,
     OPEN_ACCESS,
@@ -234,13 +247,14 @@ ROUTER: Needs = {
     GET_TRAFFIC: Permission.READ,
     LIST_REQUESTS: Permission.READ,
     GET_FORM: Permission.READ,
-    READ_MARKDOWN: Permission.READ,
+    READ_MARKDOWN: Permission.USE,
 }
 
 # A router's own, under /v1 and for any key.
 OWN_USAGE = Operation(
     "GET", "/usage", OwnUsageQuery, OwnUsage, "The calling key's usage, and what is left of its budgets"
 )
+OWN_SETTINGS = Operation("GET", "/me/settings", p.ClientQuery, p.ClientSettings, "The settings to paste into a client")
 GET_ME = Operation("GET", "/me", m.Nothing, Identity, "The caller's name, role and team", routine=True)
 
 # The operations of every daemon, on its control socket. A router serves them too, under /admin.
@@ -248,7 +262,7 @@ RELOAD = Operation("POST", "/reload", m.Nothing, m.ReloadReply, "Read this host'
 
 DAEMON: Needs = {RELOAD: Permission.ADMINISTER}
 
-PERMISSIONS: Needs = ADMIN | ROUTER | DAEMON | {USAGE_PAGE: ADMIN[GET_USAGE], GET_ME: Permission.USE}
+PERMISSIONS: Needs = ADMIN | OWN_KEYS | ROUTER | DAEMON | {USAGE_PAGE: ADMIN[GET_USAGE], GET_ME: Permission.USE}
 """A router serves no operation that is not here."""
 
 # Only on the control socket.
@@ -287,6 +301,11 @@ WATCH_ROUTES = Operation(
     routine=True,
     timeout_s=10,
 )
+BEGIN_SIGN_IN = Operation("POST", "/sign-in/begin", p.Attempt, p.SignInUrl, "Get the provider's address", internal=True)
+FINISH_SIGN_IN = Operation(
+    "POST", "/sign-in/finish", p.ProviderAnswer, p.SessionSecret, "Check its answer", internal=True, timeout_s=45
+)
+SIGN_OUT = Operation("POST", "/sign-out", p.SessionSecret, m.Done, "End a session", internal=True)
 DEMAND = Operation(
     "POST", "/demand/{alias}", m.ByAlias, m.Done, "Say that a request waits", internal=True, routine=True
 )
@@ -362,6 +381,10 @@ MANAGER: tuple[Operation[Any, Any], ...] = (
     LEASE_SHARES,
     GET_SPENDING,
     USAGE_PAGE,
+    BEGIN_SIGN_IN,
+    FINISH_SIGN_IN,
+    SIGN_OUT,
+    *OWN_KEYS,
     *BATCH,
     *ADMIN,
 )

@@ -24,6 +24,8 @@ class Permission(Enum):
 
     NONE = "do what anyone may"
     USE = "use the models"
+    OWN_KEYS = "have keys of its own"
+    """Every role has this in a session. No key has it, or one that has leaked could outlive its revocation."""
     READ_KEYS = "see keys, teams and usage"
     MANAGE_KEYS = "make, change or revoke keys"
     READ_METRICS = "read the metrics"
@@ -42,7 +44,7 @@ GRANTS = {
     AccessRole.LEAD: _OF_CLIENTS | {Permission.READ_KEYS, Permission.MANAGE_KEYS},
     AccessRole.VIEWER: _OF_VIEWERS,
     AccessRole.OPERATOR: _OF_VIEWERS | {Permission.OPERATE},
-    AccessRole.ADMIN: set(Permission) - {Permission.CLUSTER},
+    AccessRole.ADMIN: set(Permission) - {Permission.CLUSTER, Permission.OWN_KEYS},
 }
 
 
@@ -66,6 +68,8 @@ class Principal(Identity):
     credential: str = ""
     """What the caller has presented, in words, such as "the admin key"."""
     address: str | None = None
+    person: str = ""
+    """For a session, the person's id."""
 
     def __str__(self) -> str:
         return f"{self.credential}, from {self.address}" if self.address else self.credential or self.name
@@ -75,9 +79,13 @@ class Principal(Identity):
         return self.role is AccessRole.ADMIN
 
     def may(self, permission: Permission) -> bool:
-        return permission in GRANTS[self.role]
+        return bool(self.person) if permission is Permission.OWN_KEYS else permission in GRANTS[self.role]
 
     def require(self, permission: Permission) -> None:
+        if permission is Permission.OWN_KEYS and not self.person:
+            raise PoolError(
+                Code.FORBIDDEN, "This route needs a person's session, and not a key. Sign in.", param="role"
+            )
         if not self.may(permission):
             raise self.refusal(permission.value, roles_that_may(permission))
 

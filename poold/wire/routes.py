@@ -1,17 +1,20 @@
 """The route table: all that a router needs in order to serve without the manager."""
 
+import time
 from enum import IntEnum
 from functools import cached_property
+from typing import Any
 
-from attrs import field, frozen
+from attrs import evolve, field, fields, frozen
 
-from poold.domain.access import KeyView, RetiredSecret
+from poold.domain.access import KeySpec, KeyView, RetiredSecret
 from poold.domain.errors import Code
 from poold.domain.models.profile import Profile
 from poold.domain.presets import Preset
-from poold.domain.quotas import KEY, TEAM, Allowance, Owner, Price, Quota, Team
+from poold.domain.quotas import KEY, PERSON, TEAM, Allowance, Limits, Owner, Price, Quota, Team
 from poold.domain.splits import Split
 from poold.models.instance import Holdup
+from poold.wire.people import PeopleRules, Person
 
 
 class Readiness(IntEnum):
@@ -91,25 +94,81 @@ class Policy:
     """By the hash of the secret."""
     salt_secret: str = field(default="", repr=False)
     """The salts of the prefix caches are derived from it."""
+    people: dict[str, Person] = field(factory=dict)
+    """By id."""
+    people_rules: PeopleRules | None = None
+    """None in a pool without sign-in."""
 
     @cached_property
     def keys_by_id(self) -> dict[str, KeyView]:
         return {key.id: key for key in self.keys.values()}
 
     @cached_property
+    def sessions(self) -> dict[str, Person]:
+        """By the hash of the secret."""
+        return {digest: person for person in self.people.values() for digest in person.sessions}
+
+    def why_stopped(self, key: KeySpec) -> str | None:
+        if key.expires_at is not None and key.expires_at <= time.time():
+            return "This API key has expired. Ask for a new one."
+        if not (person_id := key.person):
+            return None
+        person, rules = self.people.get(person_id), self.people_rules
+        if rules is None or person is None or person.role is None:
+            return "This key or session belongs to a person who can no longer sign in to this pool."
+        if not key.is_session and person.signed_in_at + rules.recheck_s <= time.time():
+            return f"{person.name} must sign in again at the pool's page. This key then works as before."
+        return None
+
+    @cached_property
     def allowances(self) -> dict[Owner, Allowance]:
-        """Of the keys and teams that have any limit."""
+        """Of the keys, people and teams that have any limit."""
         holders: dict[Owner, KeyView | Team] = {(KEY, key.id): key for key in self.keys.values()}
         holders |= {(TEAM, team.name): team for team in self.teams.values()}
+        limits: dict[Owner, tuple[str, KeyView | Team | Limits]] = {
+            at: (each.name, each) for at, each in holders.items()
+        }
+        if rules := self.people_rules:
+            limits |= {(PERSON, each.id): (each.name, rules.limits) for each in self.people.values()}
         return {
-            owner: Allowance(owner[0], each.name, each.rpm, each.tpm, each.budget)
-            for owner, each in holders.items()
+            owner: Allowance(owner[0], name, each.rpm, each.tpm, each.budget)
+            for owner, (name, each) in limits.items()
             if each.rpm or each.tpm or each.budget
         }
 
     @cached_property
     def quotas(self) -> dict[Owner, Quota]:
         return {owner: each.budget for owner, each in self.allowances.items() if each.budget}
+
+
+@frozen
+class PolicyChange:
+    """With thousands of keys, a router would stall if every sign-in made it read the whole policy."""
+
+    changed: Policy
+    """Its tables have only the entries that are new or different."""
+    removed: dict[str, tuple[str, ...]]
+    """By table."""
+
+    @staticmethod
+    def between(old: Policy, new: Policy) -> "PolicyChange":
+        changed, removed = {}, {}
+        for name, rows in _tables_of(new).items():
+            before = getattr(old, name)
+            changed[name] = {at: row for at, row in rows.items() if before.get(at) is not row}
+            removed[name] = tuple(before.keys() - rows.keys())
+        return PolicyChange(evolve(new, **changed), removed)  # type: ignore[arg-type]
+
+    def applied_to(self, old: Policy) -> Policy:
+        tables = {name: getattr(old, name) | rows for name, rows in _tables_of(self.changed).items()}
+        for name, rows in tables.items():
+            for at in self.removed.get(name, ()):
+                rows.pop(at, None)
+        return evolve(self.changed, **tables)
+
+
+def _tables_of(policy: Policy) -> dict[str, dict[str, Any]]:
+    return {each.name: rows for each in fields(Policy) if isinstance(rows := getattr(policy, each.name), dict)}
 
 
 @frozen(kw_only=True)
@@ -133,5 +192,7 @@ class RouteUpdate:
     workers: dict[str, str] | None = None
     """URLs by worker id."""
     policy: Policy | None = None
+    policy_change: PolicyChange | None = None
+    """In place of `policy`."""
     settled: bool = True
     """False until a new manager has heard from all workers. Until then, a router keeps the routes to the others."""

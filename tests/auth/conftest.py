@@ -4,6 +4,8 @@ from poold.domain.access import KeyView, hash_key
 from poold.wire.roles import AccessRole
 from tests.support.inprocess import running_here
 from tests.support.pool import Node
+from tests.support.sign_in import with_sign_in
+from tests.support.stand_ins.provider import StandInProvider
 
 
 @pytest.fixture
@@ -21,3 +23,15 @@ async def pool(tmp_path):
             yield node
     finally:
         await node.close()
+
+
+@pytest.fixture
+async def company(tmp_path):
+    """A daemon in this process that has sign-in, and its provider."""
+    async with StandInProvider().running() as provider:
+        node = with_sign_in(Node(tmp_path), provider.table)
+        try:
+            async with running_here(node):
+                yield node, provider
+        finally:
+            await node.close()

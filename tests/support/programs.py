@@ -18,7 +18,9 @@ def missing(what, how_to_get):
 
 
 def program(name, how_to_get):
-    search = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", str(TOOLS / "llama/bin")])
+    search = os.pathsep.join(
+        [os.environ.get("PATH", ""), "/usr/sbin", str(TOOLS / "oidc-provider/bin"), str(TOOLS / "llama/bin")]
+    )
     return shutil.which(name, path=search) or missing(name, how_to_get)
 
 

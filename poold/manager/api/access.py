@@ -12,6 +12,7 @@ from poold.domain.access import (
 )
 from poold.domain.checks import did_you_mean
 from poold.domain.errors import Code, PoolError, invalid
+from poold.domain.quotas import person_of
 from poold.domain.splits import Split
 from poold.manager.api.doubts import Doubts
 from poold.manager.cluster.controller import Controller
@@ -19,6 +20,7 @@ from poold.manager.state.definitions import check_not_from_a_file, holder_of, na
 from poold.manager.state.records import ROUTERS, AccessRecord
 from poold.manager.state.registry import Change, Registry
 from poold.wire import messages as m
+from poold.wire.people import PeopleRules
 from poold.wire.roles import CALLER
 from poold.wire.routes import Policy
 
@@ -32,7 +34,7 @@ class Access:
         self._registry = registry
         self._controller = controller
 
-    def policy(self) -> Policy:
+    def policy(self, people_rules: PeopleRules | None) -> Policy:
         splits = {name: record.defined for name, record in self._registry.splits.items()}
         # A key whose team is set aside would escape that team's budget.
         keys = {
@@ -43,7 +45,18 @@ class Access:
             # A router is closed while it knows a key. No secret has the empty hash.
             keys[""] = KeyView(name="closed")
         teams = {name: record.defined for name, record in self._registry.teams.items()}
-        return Policy(keys=keys, splits=splits, teams=teams, retired=dict(self._registry.retired))
+        return Policy(
+            keys=keys,
+            splits=splits,
+            teams=teams,
+            retired=dict(self._registry.retired),
+            people={
+                at: each
+                for at, each in self._registry.people.items()
+                if each.team not in self._registry.teams.set_aside
+            },
+            people_rules=people_rules,
+        )
 
     async def put_split(self, split: Split) -> Split:
         registry = self._registry
@@ -89,11 +102,11 @@ class Access:
         start, end = max(query.since or "", query.cursor), f"{query.until}!" if query.until else "\x7f"
         found = await self._registry.usage_page(start, end, _USAGE_PAGE_ROWS)
         rows = (row for row in found.values() if query.key in (None, row.key) and query.model in (None, row.model))
-        rows = (row for row in rows if query.team in (None, row.team) and query.key_id in (None, row.payer))
-        rows = (row for row in rows if CALLER.get().sees(row.team))
-        return m.UsagePage(
-            tuple(row.shown() for row in rows), f"{max(found)}\x01" if len(found) == _USAGE_PAGE_ROWS else None
-        )
+        rows = (row for row in rows if query.team in (None, row.team) and CALLER.get().sees(row.team))
+        shown = tuple(row.shown() for row in rows if query.key_id in (None, row.payer, person_of(row.payer)))
+        person = self._registry.people.get(query.key_id or "")
+        prefix = person.name if person else query.key or ""
+        return m.UsagePage(shown, _next_after(max(found), prefix) if len(found) == _USAGE_PAGE_ROWS else None)
 
     async def usage(self, query: m.UsageQuery) -> m.UsageList:
         rows: list[UsageRow] = []
@@ -106,3 +119,9 @@ class Access:
 
     def _doubts(self) -> Doubts:
         return Doubts(self._registry, self._controller)
+
+
+def _next_after(last: str, prefix: str) -> str:
+    """Skips the rest of a day's rows once the keys' names no longer begin with `prefix`."""
+    day, _, rest = last.partition(" ")
+    return f"{last}\x01" if rest.startswith(prefix) else f"{day} {prefix}" if rest < prefix else f"{day}!"

@@ -1,25 +1,25 @@
-"""The operations on API keys. A lead reaches only those of their own team."""
+"""The operations on API keys. A lead reaches only those of their own team, and a member only their own."""
 
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import islice
 
 from attrs import asdict, evolve, fields_dict
 
 from poold.domain import codec
 from poold.domain.access import (
-    KEY_PREFIX,
     KeyReply,
     KeyRequest,
     KeySpec,
     KeyView,
     NewKey,
     hash_key,
+    new_secret,
     without_keys,
 )
 from poold.domain.errors import Code, PoolError, invalid, no_such
-from poold.domain.quotas import KEY
+from poold.domain.quotas import KEY, key_id_for
 from poold.manager.api.doubts import Doubts
 from poold.manager.api.spending import Spending
 from poold.manager.cluster.controller import Controller
@@ -28,10 +28,12 @@ from poold.manager.state.keys import KeyClaims, adding, closing, new_key, retiri
 from poold.manager.state.records import ROUTERS
 from poold.manager.state.registry import Change, Registry
 from poold.wire import messages as m
+from poold.wire.people import OwnKeyRequest, Person
 from poold.wire.roles import CALLER
 from poold.wire.spending import KeyChange, KeyRotation
 
 _MOST_WARNINGS = 20
+_MOST_OF_A_PERSON = 20
 _YEAR_10000_S = 253_402_300_800
 # These reach beyond a team's own allowance.
 _ONLY_BY_ADMINS = ("role", "priority", "networks", "secret", "sha256", "spent")
@@ -48,7 +50,7 @@ class Keys:
         if not CALLER.get().is_admin:
             request = evolve(request, team=request.team or CALLER.get().team)
         _check_may_manage(request)
-        secret = None if request.sha256 else request.secret or _new_secret()
+        secret = None if request.sha256 else request.secret or new_secret()
         digest = hash_key(secret) if secret else request.sha256 or ""
 
         def plan() -> Iterable[Change]:
@@ -64,6 +66,36 @@ class Keys:
 
         await self._registry.edit(plan)
         return NewKey(**asdict(self._reply(request.name), recurse=False), key=secret)
+
+    async def create_own(self, request: OwnKeyRequest) -> NewKey:
+        secret = new_secret()
+
+        def plan() -> Iterable[Change]:
+            person = self._person()
+            if len(self._own()) >= _MOST_OF_A_PERSON:
+                raise invalid(f"You already have {_MOST_OF_A_PERSON} keys. Revoke one first.")
+            self._table.check_room()
+            key = KeyView(
+                **asdict(evolve(request, name=_own_name(person, request.name)), recurse=False),
+                id=key_id_for(person.id, secrets.token_hex(8)),
+                team=person.team,
+                created_at=time.time(),
+                hint=_hint_of(secret),
+            )
+            self._check(key)
+            yield self._table.change(hash_key(secret), key)
+
+        await self._registry.edit(plan)
+        return NewKey(**asdict(self._table[hash_key(secret)], recurse=False), key=secret)
+
+    async def list_own(self, _: m.Nothing) -> m.KeyList:
+        keys = sorted(self._own().values(), key=lambda key: key.name)
+        return m.KeyList(tuple(keys), tuple(filter(None, (self._spending.state((KEY, key.id)) for key in keys))), ())
+
+    async def delete_own(self, request: m.ByName) -> m.Done:
+        name = _own_name(self._person(), request.name)
+        await self._registry.edit(lambda: retiring(self._registry, _digest_in(self._own(), name)), essential=True)
+        return m.Done(message=f"{name} is revoked.")
 
     async def change(self, request: KeyChange) -> KeyReply:
         changes = request.changes
@@ -85,7 +117,7 @@ class Keys:
         return self._reply(request.name)
 
     async def rotate(self, request: KeyRotation) -> NewKey:
-        secret, now, retired = _new_secret(), time.time(), self._registry.retired
+        secret, now, retired = new_secret(), time.time(), self._registry.retired
 
         def plan() -> Iterable[Change]:
             held = self._table[digest := self._digest_to_edit(request.name)]
@@ -129,30 +161,53 @@ class Keys:
     def _check(self, key: KeyView) -> None:
         if (key.expires_at or 0) > _YEAR_10000_S:
             raise invalid("expires_at must be in seconds, and not in milliseconds.", "expires_at")
-        KeyClaims(self._table.values(), self._registry.teams).add(key)
+        teams: Collection[str] = self._registry.teams
+        if key.person:
+            person = self._registry.people.existing(key.person)
+            if (key.role, key.networks, key.team) != ("client", (), person.team):
+                raise invalid(f"This key belongs to {person.name}. It is in their team, and has no role or networks.")
+            # `[oidc]` may name a team that is not defined.
+            teams = [key.team or ""]
+        rivals = (each for each in self._table.values() if each.networks or each.name == key.name)
+        KeyClaims(rivals, teams).add(key)
+
+    def _person(self) -> Person:
+        if (person := self._registry.people.get(CALLER.get().person)) is None:
+            raise PoolError(Code.INVALID_API_KEY, "This session has ended. Sign in again.")
+        return person
+
+    def _own(self) -> dict[str, KeyView]:
+        person = self._person()
+        return {digest: key for digest, key in self._table.items() if key.person == person.id}
 
     def _visible(self) -> dict[str, KeyView]:
         caller = CALLER.get()
         return {digest: key for digest, key in self._table.items() if caller.sees(key.team)}
 
-    def _digest_of(self, name: str) -> str:
-        digests = {key.name: digest for digest, key in self._visible().items()}
-        if name not in digests:
-            raise no_such("key named", without_keys(name), digests)
-        return digests[name]
-
     def _digest_to_edit(self, name: str) -> str:
-        key = self._table[digest := self._digest_of(name)]
+        key = self._table[digest := _digest_in(self._visible(), name)]
         _check_may_manage(key)
         check_not_from_a_file(self._registry, name, key.sources)
         return digest
 
     def _reply(self, name: str) -> KeyReply:
-        key = self._table[self._digest_of(name)]
+        key = self._table[_digest_in(self._visible(), name)]
         return KeyReply(**asdict(key, recurse=False), warnings=tuple(self._doubts().about_key(key)))
 
     def _doubts(self) -> Doubts:
         return Doubts(self._registry, self._controller)
+
+
+def _digest_in(keys: dict[str, KeyView], name: str) -> str:
+    digests = {key.name: digest for digest, key in keys.items()}
+    if name not in digests:
+        raise no_such("key named", without_keys(name), digests)
+    return digests[name]
+
+
+def _own_name(person: Person, name: str) -> str:
+    """Two people may both call a key "laptop"."""
+    return f"{person.name}/{name.removeprefix(f'{person.name}/')}"
 
 
 def _check_may_manage(key: KeySpec) -> None:
@@ -164,10 +219,6 @@ def _check_may_manage(key: KeySpec) -> None:
     for name in _ONLY_BY_ADMINS:
         if name in fields and getattr(key, name) != fields[name].default:
             raise caller.refusal(f"manage a key that sets {name}")
-
-
-def _new_secret() -> str:
-    return KEY_PREFIX + secrets.token_urlsafe(32)
 
 
 def _hint_of(secret: str) -> str:

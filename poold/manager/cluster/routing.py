@@ -1,7 +1,7 @@
 """Makes the route table, and hands routers what has changed in it."""
 
 import secrets
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 
 from poold.domain.errors import Code, PoolError
@@ -13,10 +13,12 @@ from poold.manager.state.records import ModelRecord
 from poold.models.instance import InstanceReport, Status
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import ChangeSignal
-from poold.wire.routes import Policy, Readiness, Route, RouteQuery, RouteUpdate, Target
+from poold.wire.protocol import PROTOCOL
+from poold.wire.routes import Policy, PolicyChange, Readiness, Route, RouteQuery, RouteUpdate, Target
 
 _LONGEST_WAIT_S = 30
 _CHANGES_KEPT = 20_000
+_POLICIES_KEPT = 8
 _UNKNOWN = Profile()
 
 
@@ -117,7 +119,7 @@ class RouteFeed:
         self._complete_since = 1
         """A router that is further behind than this gets the whole table."""
         self._workers: tuple[int, dict[str, str]] = (1, {})
-        self._policy = (1, Policy())
+        self._policies = deque([(1, Policy())], _POLICIES_KEPT)
         self._settled = False
         self._changes = ChangeSignal()
 
@@ -139,7 +141,7 @@ class RouteFeed:
         return route.why_down if (route := self._routes.get(alias)) else None
 
     def _tell_splits(self, route: Route) -> None:
-        for split in self._policy[1].splits.values():
+        for split in self._policies[-1][1].splits.values():
             if any(map(split.targets.get, (route.alias, *route.aliases, *route.loras))):
                 kind = EventKind.TARGET_SKIPPED if route.why_down else EventKind.TARGET_RESTORED
                 state = f"cannot serve. {route.why_down}" if route.why_down else "serves again."
@@ -150,8 +152,8 @@ class RouteFeed:
             self._workers = self._advance(), urls
 
     def set_policy(self, policy: Policy) -> None:
-        if policy != self._policy[1]:
-            self._policy = self._advance(), policy
+        if policy != self._policies[-1][1]:
+            self._policies.append((self._advance(), policy))
 
     def settle(self) -> None:
         if not self._settled:
@@ -170,13 +172,17 @@ class RouteFeed:
             if version <= seen:
                 break
             routes[alias] = self._routes.get(alias)
+        policy = self._policies[-1][1]
+        held = next((each for version, each in reversed(self._policies) if version <= seen), None)
+        is_partial = held is not None and held is not policy and query.protocol >= PROTOCOL
         return RouteUpdate(
             epoch=self._epoch,
             version=self._version,
             whole=whole,
             routes=routes,
             workers=self._workers[1] if self._workers[0] > seen else None,
-            policy=self._policy[1] if self._policy[0] > seen else None,
+            policy=None if is_partial or held is policy else policy,
+            policy_change=PolicyChange.between(held, policy) if held and is_partial else None,
             settled=self._settled,
         )
 

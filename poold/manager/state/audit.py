@@ -15,6 +15,7 @@ from poold.domain.models.arguments import without_arguments
 from poold.manager.state.records import AccessRecord, ModelRecord, SplitRecord, TeamRecord, WorkerRecord
 from poold.store.base import Store
 from poold.wire.audit import AuditedChange, AuditList, AuditQuery
+from poold.wire.people import Person
 
 TABLE = "audit"
 KEPT = 50_000
@@ -132,6 +133,8 @@ def _subject_of(key: str, row: object) -> _Subject | None:
             return _Subject("split" if isinstance(row, SplitRecord) else "team", key, brief(row.defined))
         case KeyView():
             return _Subject("key", row.name, brief(evolve(row, hint="", created_at=0, sources=())))
+        case Person():
+            return _Subject("person", row.name, {"role": row.role, "team": row.team})
         case WorkerRecord():
             fields = brief(row)
             return _Subject("worker", key, {each: fields[each] for each in fields.keys() - {"worker_url", "lost"}})

@@ -28,6 +28,7 @@ from poold.store.base import Store
 from poold.util.tasks import Tasks
 from poold.wire.batches import StoredBatch, StoredFile
 from poold.wire.messages import Submission
+from poold.wire.people import Person
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -96,11 +97,12 @@ class Registry:
         self.teams = Table("teams", TeamRecord, 1_000)
         self.submissions = Table("submissions", Submission)
         self.workers = Table("workers", WorkerRecord)
-        self.keys = Table("keys", KeyView, 10_000)
+        self.keys = Table("keys", KeyView, 50_000)
         """By the hash of the secret."""
         self.retired = Table("retired-secrets", RetiredSecret)
         self.config_keys = Table("config-keys", ConfigKeys)
         """By the daemon whose file holds them."""
+        self.people = Table("people", Person, 10_000)
         self.access = Table("access", AccessRecord)
         self.usage = Table("usage", Charge)
         """History stays in the store, so this table is always empty. Use `add_usage` and `usage_page`."""

@@ -56,7 +56,13 @@ def describe(config: Config) -> Json:
         for operation in operations:
             prefix = "/admin" if group == "admin" else ""
             add(group, operation.method, prefix + operation.path, _operation(operation, schemas))
-    for_clients: list[Operation[Any, Any]] = [ops.OWN_USAGE, ops.GET_ME, *ops.BATCH_FOR_CLIENTS]
+    for_clients: list[Operation[Any, Any]] = [
+        ops.OWN_USAGE,
+        ops.GET_ME,
+        ops.OWN_SETTINGS,
+        *ops.OWN_KEYS,
+        *ops.BATCH_FOR_CLIENTS,
+    ]
     for each in for_clients:
         add("client", each.method, f"/v1{each.path}", _operation(each, schemas))
     upload = {
@@ -106,7 +112,9 @@ def _operation(operation: Operation[Any, Any], schemas: dict[str, Json]) -> Json
     }
     if operation.pages:
         entry["responses"]["200"]["content"]["text/csv"] = {"schema": {"type": "string"}}
-    if (needs := ops.PERMISSIONS.get(operation)) and needs is not Permission.USE:
+    if (needs := ops.PERMISSIONS.get(operation)) is Permission.OWN_KEYS:
+        entry["description"] = "It needs a person's session."
+    elif needs and needs is not Permission.USE:
         entry["description"] = f"On a router, it needs the role {roles_that_may(needs)}."
     if operation.internal:
         entry["description"] = "Daemons call this among themselves."

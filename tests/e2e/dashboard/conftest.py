@@ -1,7 +1,14 @@
+import re
+
 import pytest
 from playwright.async_api import async_playwright, expect
 
 from tests.support.programs import program
+
+
+async def without_outside_files(route):
+    reply = await route.fetch(max_redirects=0)
+    await route.fulfill(response=reply, body=re.sub(r'<(link|script)[^>]*"https://[^>]*>', "", await reply.text()))
 
 
 @pytest.fixture
@@ -12,7 +19,7 @@ async def visit():
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=program("chromium", "install Chromium"))
 
-        async def open_page(node, address="", *, base=None, **options):
+        async def open_page(node, address="", *, base=None, elsewhere=None, **options):
             base = base or f"{node.url()}/"
 
             def on_console(message):
@@ -24,7 +31,10 @@ async def visit():
             page.set_default_timeout(30_000)
             page.on("console", on_console)
             page.on("pageerror", lambda error: faults.append(error.stack))
-            page.on("request", lambda call: call.url.startswith(base) or faults.append(call.url))
+            page.on("request", lambda call: call.url.startswith((base, elsewhere or base)) or faults.append(call.url))
+            if elsewhere:
+                # That site's page has a style sheet on the internet, which is not to be fetched.
+                await page.route(f"{elsewhere}/**", without_outside_files)
             await page.goto(base + address)
             return page
 

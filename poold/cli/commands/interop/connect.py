@@ -6,19 +6,13 @@ from yarl import URL
 
 from poold.cli.api_client import connect_as_client
 from poold.cli.client import PoolAddress
-from poold.cli.client_settings import CLIENTS, KEY_VARIABLE, ModelCard, PoolOffer
 from poold.cli.command import with_target
-from poold.cli.exits import Failed
 from poold.cli.output.screen import Screen
 from poold.config.schema import RouterConfig
 from poold.domain import codec
-from poold.domain.checks import did_you_mean, shown
 from poold.net.headers import QUEUE_TIMEOUT_HEADER
 from poold.net.server.guard import is_loopback
-
-_LONGEST_REPLY_S = 1200
-# An agent's own instructions and tools take up to half of this.
-_LEAST_FOR_AN_AGENT = 32_768
+from poold.router.account.client_settings import CLIENTS, ModelCard, settings_for
 
 
 @frozen
@@ -38,45 +32,19 @@ async def connect(target: PoolAddress, screen: Screen, name: str, model: str | N
     They hold no secret, and take the key from $POOLD_API_KEY. If that is set, it is used here too, so no admin key is
     needed, and only that key's models are offered.
     """
-    known = CLIENTS[name]
     url, cards, needs_key, queue_timeout_s = await _ask_pool(target)
-    suitable = [card for card in cards if known.needs in card.capabilities]
-    suitable.sort(
-        key=lambda card: (card.state == "unavailable", "tools" not in card.capabilities, -(card.max_model_len or 0))
-    )
-    chosen = _choose(model, cards, suitable, known.needs)
-    offer = PoolOffer(
-        url=url,
-        needs_key=needs_key,
-        timeout_s=queue_timeout_s + _LONGEST_REPLY_S,
-        chosen=chosen,
-        suitable=list(dict.fromkeys([chosen, *suitable])),
-        embedders=[card for card in cards if "embeddings" in card.capabilities and card not in (chosen, *suitable)],
-    )
-    settings = known.settings(offer)
+    offer, settings, where, warnings = settings_for(name, model, cards, url, queue_timeout_s, needs_key=needs_key)
     if screen.as_json:
-        screen.result({"client": name, "url": url, "model": chosen.id, "models": offer.suitable, "settings": settings})
+        result = {"client": name, "url": url, "model": offer.chosen.id, "models": offer.suitable, "settings": settings}
+        screen.result(result)
         return
     click.echo(settings)
-    screen.note(known.where + (f" Set {KEY_VARIABLE} to your key first." if needs_key else ""))
+    screen.note(where)
     if others := [f"{card.id} ({card.max_model_len or 'unknown'} tokens)" for card in offer.suitable[1:]]:
         screen.note(f"With --model, it can also use: {', '.join(others)}.")
-    if chosen not in suitable:
-        screen.warn([f"{chosen.id} does not list {known.needs} among its capabilities."])
-    if known.needs == "tools" and (chosen.max_model_len or _LEAST_FOR_AN_AGENT) < _LEAST_FOR_AN_AGENT:
-        screen.warn([f"{chosen.id} has a context of {chosen.max_model_len:,} tokens, which is little for an agent."])
+    screen.warn(warnings)
     if is_loopback(URL(url).host or ""):
         screen.note("This address works only on this host. For another, give --url.")
-
-
-def _choose(wanted: str | None, cards: tuple[ModelCard, ...], suitable: list[ModelCard], needs: str) -> ModelCard:
-    by_name = {card.id: card for card in cards}
-    if wanted and wanted not in by_name:
-        raise Failed(f"The pool has no model {shown(wanted)} for this key.{did_you_mean(wanted, by_name)}")
-    if not (wanted or suitable):
-        fix = "Add such a model, set capabilities on one that poold cannot judge, or name one with --model"
-        raise Failed(f"No model lists {needs} among its capabilities. {fix}.")
-    return by_name[wanted] if wanted else suitable[0]
 
 
 async def _ask_pool(target: PoolAddress) -> tuple[str, tuple[ModelCard, ...], bool, int]:

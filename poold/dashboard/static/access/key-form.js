@@ -3,6 +3,7 @@
 import { admin, named } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { day } from "../core/format.js";
+import { may } from "../core/roles.js";
 import { copy, dialog, formDialog, report } from "../ui/dialogs.js";
 import { button, field, setOptions, warnings } from "../ui/widgets.js";
 import { amountIn, amountInput, budgetFields } from "./budgets.js";
@@ -62,16 +63,16 @@ export function keyDialog(teams, key) {
       {},
       !key && field("Name", name, "Usage is counted under it."),
       field("Models", models, "Separate them by commas."),
-      field("Team", team, "Its budget holds beside the key's own."),
-      field("Role", role, "A viewer sees the pool, and an operator also wakes, stops and drains."),
-      field("Networks", networks, "Requests from these, such as 10.1.0.0/16, need no key."),
+      may("admin") && field("Team", team, "Its budget holds beside the key's own."),
+      may("admin") && field("Role", role, "A viewer sees the pool, and an operator also wakes, stops and drains."),
+      may("admin") && field("Networks", networks, "Requests from these, such as 10.1.0.0/16, need no key."),
     ),
     h(
       "div.fields.short",
       {},
       field("Requests a minute", rpm),
       field("Tokens a minute", tpm),
-      field("Priority", priority),
+      may("admin") && field("Priority", priority),
       field("Expires (00:00 UTC)", expires),
     ),
     budget.element,
@@ -90,7 +91,7 @@ export function rotationDialog({ name }) {
   formDialog({ title: `Rotate key ${name}`, verb: "Rotate", send }, field("Overlap in hours", hours, hint));
 }
 
-function reveal(made) {
+export function reveal(made) {
   const secret = h("input.code", { readonly: true, autofocus: true, value: made.key, "aria-label": "The new key" });
   const buttons = [button("Done", () => shown.close()), button("Copy", () => copy(secret), { class: "primary" })];
   const shown = dialog(

@@ -43,9 +43,13 @@ export function keysPage() {
       h(
         "div.row.tight",
         {},
-        action("Edit", name, () => keyDialog(teamNames(), key), { blocked }),
+        action("Edit", name, () => keyDialog(teamNames(), key), { blocked, needs: "keys" }),
         action("Rotate", name, () => rotationDialog(key), { blocked }),
-        action("Revoke", name, revoke, { blocked, warning: "Clients that use it are refused from now on." }),
+        action("Revoke", name, revoke, {
+          blocked,
+          needs: "keys",
+          warning: "Clients that use it are refused from now on.",
+        }),
       ),
     ];
   }
@@ -67,7 +71,7 @@ export function keysPage() {
     patch(teamList, loaded(teams, teamTable));
   }
 
-  const newKey = button("New key", () => keyDialog(teamNames()), { class: "primary", needs: "admin" });
+  const newKey = button("New key", () => keyDialog(teamNames()), { class: "primary", needs: "keys" });
   const newTeam = button("New team", () => teamDialog(teamNames()), { needs: "admin" });
   return {
     element: h("div.stack", {}, card("API keys", [search, newKey], keyList), card("Teams", newTeam, teamList)),

@@ -65,7 +65,7 @@ export function usagePage() {
   function update() {
     const file = () =>
       download(withQuery("usage", { since: since(), ...chosen(), format: "csv" }), `usage-since-${since()}.csv`);
-    patch(exporter, action("Export CSV", "", file, { "aria-label": null, needs: "viewer" }));
+    patch(exporter, action("Export CSV", "", file, { "aria-label": null, needs: "lead" }));
     // A year of rows is too much to add up at every poll.
     const state = [
       feed.data,

@@ -4,6 +4,7 @@ import { named, read } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
 import { Feed } from "../core/feed.js";
 import { pool, redraw } from "../core/pool.js";
+import { may } from "../core/roles.js";
 import { taskOf } from "../models/calling.js";
 import { toast } from "../ui/dialogs.js";
 import { stateOfModel } from "../ui/levels.js";
@@ -17,18 +18,24 @@ let page;
 
 export function chatPage(wanted) {
   page ??= buildPage();
-  const splits = new Feed(async () => (await read("splits")).splits, { everyS: 5 });
+  const splits = new Feed(async () => (may("viewer") ? (await read("splits")).splits : []), { everyS: 5 });
   const { turns } = page;
   if (wanted) page.choose(wanted);
   requestAnimationFrame(() => turns.scrollTo(0, turns.scrollHeight));
   return { element: page.element, update: () => page.update(splits.data) };
 }
 
+/** A member sees only cards, among which are the splits and the other names. */
+const offered = () =>
+  may("viewer")
+    ? pool.models.map((each) => ({ ...each, isUp: !["failed", "stopped"].includes(stateOfModel(each).group) }))
+    : pool.cards.map((each) => ({ ...each, alias: each.id, other_names: [], isUp: each.state !== "unavailable" }));
+
 /** What a name can do. A split can do what all its models can, and nothing is known of some servers. */
 function profileOf(name, splits) {
   const split = splits.find((each) => each.name === name);
   const targets = Object.keys(split?.targets ?? {}).filter((each) => split.targets[each] > 0);
-  const models = pool.models.filter((each) =>
+  const models = offered().filter((each) =>
     [each.alias, ...each.other_names].some((own) => own === name || targets.includes(own)),
   );
   const known = models.map((each) => each.capabilities).filter((each) => each.length);
@@ -44,8 +51,8 @@ function profileOf(name, splits) {
 
 /** A chat model, and if possible one that will answer. */
 function firstChoice() {
-  const models = pool.models.filter((each) => taskOf(each.capabilities) === "chat");
-  return (models.find((each) => !["failed", "stopped"].includes(stateOfModel(each).group)) ?? models[0])?.alias;
+  const models = offered().filter((each) => taskOf(each.capabilities) === "chat");
+  return (models.find((each) => each.isUp) ?? models[0])?.alias;
 }
 
 function buildPage() {
@@ -121,7 +128,7 @@ function buildPage() {
   }
 
   function update(splits) {
-    const models = pool.models.flatMap((each) => [each.alias, ...each.other_names]);
+    const models = offered().flatMap((each) => [each.alias, ...each.other_names]);
     const names = [...models, ...(splits ?? []).map((each) => each.name)];
     name ||= firstChoice() ?? names[0];
     profile = profileOf(name, splits ?? []);

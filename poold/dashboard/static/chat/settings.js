@@ -12,7 +12,7 @@ export function chatSettings(stored = {}) {
     top_p: amount("top_p", { max: 1, step: "any" }),
     max_tokens: amount("max_tokens", { min: 1 }),
   };
-  const key = h("input", { type: "password", autocomplete: "off", placeholder: "the admin key" });
+  const key = h("input", { type: "password", autocomplete: "off", placeholder: "your own" });
   const numbers = () =>
     Object.fromEntries(
       Object.entries(sampling).flatMap(([name, input]) => (input.value ? [[name, input.valueAsNumber]] : [])),

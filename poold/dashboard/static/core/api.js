@@ -33,6 +33,10 @@ export async function request(method, path, { body, key = adminKey.get(), signal
 export const admin = async (method, path, body, signal) =>
   (await request(method, `admin/${path}`, { body, signal })).json();
 
+/** A route that is about the visitor. */
+export const own = async (method, path, body) =>
+  (await request(method, `v1/${path}`, { body, signal: AbortSignal.timeout(15_000) })).json();
+
 /** Parameters without a value are left out. */
 export const withQuery = (path, query) =>
   `${path}?${new URLSearchParams(Object.entries(query).filter(([, value]) => value != null && value !== ""))}`;

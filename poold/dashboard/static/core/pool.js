@@ -1,10 +1,10 @@
 // The pool as last seen. Its changes are polled while the tab is visible, and every poll tells the watchers.
 
-import { read } from "./api.js";
-import { forgetRole, learnRole } from "./roles.js";
+import { own, read } from "./api.js";
+import { forgetRole, learnRole, may, me, startOver } from "./roles.js";
 
 // A large pool has more changes for each poll to gather, so it is asked less often.
-const pollMs = () => 1000 * Math.min(1 + Math.floor(pool.models.length / 200), 3);
+const pollMs = () => 1000 * (may("viewer") ? Math.min(1 + Math.floor(pool.models.length / 200), 3) : 5);
 const TIMEOUT_S = 5;
 const EVENTS_KEPT = 30;
 
@@ -13,6 +13,8 @@ export const pool = {
   now: null,
   workers: [],
   models: [],
+  /** The entries of /v1/models, which are all that a member or a lead sees of the pool. */
+  cards: [],
   /** The newest first. */
   events: [],
   /** Why each of these workers does not answer. */
@@ -77,11 +79,13 @@ export async function until(outcome) {
 async function poll() {
   clearTimeout(timer);
   try {
-    const update = await read("pool", { cursor, watched: pool.watched }, TIMEOUT_S);
     await learnRole();
-    apply(update);
+    if (may("viewer")) apply(await read("pool", { cursor, watched: pool.watched }, TIMEOUT_S));
+    else Object.assign(pool, { cards: (await own("GET", "models")).data, now: Date.now() / 1000, error: null });
   } catch (error) {
     if (error.status === 404) error.message = "The manager runs an older poold than this router. Upgrade it.";
+    // The session has ended, or the person's role has changed.
+    if (me.isPerson && [401, 403].includes(error.status)) return startOver();
     if (error.status === 401) forgetRole();
     pool.error = error;
   }

@@ -1,18 +1,31 @@
-// What the visitor may do. This only tidies the page: the router checks every call.
+// Who the visitor is, and what they may do. This only tidies the page: the router checks every call.
 
-import { adminKey, request } from "./api.js";
+import { adminKey, own, request } from "./api.js";
 
-const RANKS = ["viewer", "operator", "admin"];
+const RANKS = ["member", "lead", "viewer", "operator", "admin"];
+// Whoever sees the pool without a role does so because it has no admin key.
+const UNKNOWN = { name: null, role: "admin", team: null, isPerson: false };
 
-/** Whoever sees the pool without a role does so because it has no admin key. */
-export const me = { name: null, role: "admin" };
+export const me = { ...UNKNOWN };
 
-export const may = (role) => RANKS.indexOf(me.role) >= RANKS.indexOf(role);
+/** Whether the pool has sign-in. It is null until that is known. */
+export const signIn = { isOffered: null };
+
+/** `need` is a role, or "keys" for changing the keys of others. */
+export const may = (need) =>
+  need === "keys" ? ["lead", "admin"].includes(me.role) : RANKS.indexOf(me.role) >= RANKS.indexOf(need);
 
 export async function learnRole() {
-  if (me.name || !adminKey.get()) return;
-  const { name, role } = await (await request("GET", "v1/me")).json();
-  if (RANKS.includes(role)) Object.assign(me, { name, role });
+  signIn.isOffered ??= (await (await request("GET", "auth", { key: null })).json()).enabled;
+  if (me.name || !(adminKey.get() || signIn.isOffered)) return;
+  const found = await own("GET", "me");
+  if (RANKS.includes(found.role)) Object.assign(me, found, { isPerson: !adminKey.get() });
 }
 
-export const forgetRole = () => Object.assign(me, { name: null, role: "admin" });
+export const forgetRole = () => Object.assign(me, UNKNOWN);
+
+/** Nothing of the last visitor stays in the tab, such as a chat. */
+export function startOver() {
+  addEventListener("pagehide", () => sessionStorage.clear());
+  location.reload();
+}

@@ -1,8 +1,9 @@
-// Asks for the admin key, or a key with a role.
+// Leads to the sign-in provider, or asks for a key with a role.
 
-import { adminKey } from "../core/api.js";
+import { adminKey, withQuery } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
 import { pool, refresh } from "../core/pool.js";
+import { signIn } from "../core/roles.js";
 import { card, field, form, note } from "../ui/widgets.js";
 
 export function signInPage() {
@@ -26,7 +27,9 @@ export function signInPage() {
     submit,
     field("Admin key, or a key with a role", key, hint),
     trouble,
-    h("button.primary", {}, "Sign in"),
+    h("button", { class: !signIn.isOffered && "primary" }, "Sign in"),
   );
-  return { element: h("div.sign-in", {}, card("Sign in", [], fields)), update };
+  const href = withQuery("auth/login", { next: location.hash });
+  const provider = signIn.isOffered && h("a.button.primary", { href }, "Sign in with your account");
+  return { element: h("div.sign-in", {}, card("Sign in", [], h("div.stack", {}, provider, fields))), update };
 }

@@ -6,7 +6,7 @@ import { redraw } from "../core/pool.js";
 import { may } from "../core/roles.js";
 
 /** It is left out for a visitor whose role is below the one that it `needs`. */
-export const button = (label, onclick, { needs = "viewer", ...props } = {}) =>
+export const button = (label, onclick, { needs = "member", ...props } = {}) =>
   may(needs) && h("button", { type: "button", onclick, ...props }, label);
 
 export const badge = (text, tone) => h("span.badge", { class: tone }, text);

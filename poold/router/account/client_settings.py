@@ -1,15 +1,21 @@
-"""The settings of each client that `poold connect` knows. The key is always read from the environment."""
+"""The settings to paste into each known client. The key is always read from the environment."""
 
 import json
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tomli_w
 import yaml
 from attrs import frozen
 
-KEY_VARIABLE = "POOLD_API_KEY"
+from poold.domain.access import KEY_VARIABLE
+from poold.domain.checks import did_you_mean, shown
+from poold.domain.errors import Code, PoolError, no_such
+
+_LONGEST_REPLY_S = 1200
+# An agent's own instructions and tools take up to half of this.
+_LEAST_FOR_AN_AGENT = 32_768
 _LONGEST_REPLY_TOKENS = 32_000
 # Continue's own default.
 _CONTINUE_TIMEOUT_S = 7200
@@ -158,3 +164,47 @@ CLIENTS = {
     ),
     "openai": KnownClient(_openai, "chat", "OpenAI's libraries read these variables."),
 }
+
+
+class MadeSettings(NamedTuple):
+    offer: PoolOffer
+    settings: str
+    where: str
+    warnings: list[str]
+
+
+def settings_for(
+    client: str, wanted: str | None, cards: Sequence[ModelCard], url: str, queue_timeout_s: int, *, needs_key: bool
+) -> MadeSettings:
+    """Without a `wanted` model, it takes the suitable one with the longest context. Raises `PoolError`."""
+    if (known := CLIENTS.get(client)) is None:
+        raise no_such("client", client, CLIENTS)
+    suitable = [card for card in cards if known.needs in card.capabilities]
+    suitable.sort(
+        key=lambda card: (card.state == "unavailable", "tools" not in card.capabilities, -(card.max_model_len or 0))
+    )
+    chosen = _choose(wanted, cards, suitable, known.needs)
+    offer = PoolOffer(
+        url=url,
+        needs_key=needs_key,
+        timeout_s=queue_timeout_s + _LONGEST_REPLY_S,
+        chosen=chosen,
+        suitable=list(dict.fromkeys([chosen, *suitable])),
+        embedders=[card for card in cards if "embeddings" in card.capabilities and card not in (chosen, *suitable)],
+    )
+    warnings = [] if chosen in suitable else [f"{chosen.id} does not list {known.needs} among its capabilities."]
+    if known.needs == "tools" and (chosen.max_model_len or _LEAST_FOR_AN_AGENT) < _LEAST_FOR_AN_AGENT:
+        warnings.append(f"{chosen.id} has a context of {chosen.max_model_len:,} tokens, which is little for an agent.")
+    where = known.where + (f" Set {KEY_VARIABLE} to your key first." if needs_key else "")
+    return MadeSettings(offer, known.settings(offer), where, warnings)
+
+
+def _choose(wanted: str | None, cards: Sequence[ModelCard], suitable: list[ModelCard], needs: str) -> ModelCard:
+    by_name = {card.id: card for card in cards}
+    if wanted and wanted not in by_name:
+        message = f"The pool has no model {shown(wanted)} for this key.{did_you_mean(wanted, by_name)}"
+        raise PoolError(Code.MODEL_NOT_FOUND, message)
+    if not (wanted or suitable):
+        fix = "Add such a model, set capabilities on one that poold cannot judge, or name one with --model"
+        raise PoolError(Code.MODEL_NOT_FOUND, f"No model lists {needs} among its capabilities. {fix}.")
+    return by_name[wanted] if wanted else suitable[0]
