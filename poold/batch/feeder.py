@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from poold.batch.backlog import Backlog, Line, LineSource
-from poold.batch.room import Room
+from poold.batch.room import LineRoom
 from poold.config.schema import BatchConfig
 from poold.domain.errors import Code, PoolError, as_pool_error
 from poold.models.instance import InstanceReport
@@ -100,7 +100,7 @@ class Feeder:
         self._lanes: dict[str, _Lane] = {}
         self._replicas: dict[str, int] = {}
         # Lines that wait for a wake may do so for long, and must not keep those for awake models back.
-        self._room_awake, self._room_asleep = Room(), Room()
+        self._room_awake, self._room_asleep = LineRoom(), LineRoom()
         self._leaving: set[LineSource] = set()
         self._has_room = asyncio.Event()
         self._sending = tasks.spawn(self._run())
@@ -189,7 +189,7 @@ class Feeder:
             self._start(lane, _Attempt(line, target, is_paid=bool(route and is_remote(route))), room)
         self._has_room.set()
 
-    def _start(self, lane: _Lane, attempt: _Attempt, room: Room) -> None:
+    def _start(self, lane: _Lane, attempt: _Attempt, room: LineRoom) -> None:
         key, size = attempt.line.source.key.name, attempt.line.span.size
 
         def ended(task: asyncio.Task[None]) -> None:

@@ -9,7 +9,7 @@ _MOST_LINES = 4096
 _MOST_BYTES = 16 * MIB
 
 
-class Room:
+class LineRoom:
     """Keys have equal parts, and each may always send one line, so that none waits for another's."""
 
     def __init__(self) -> None:

@@ -89,7 +89,7 @@ async def paid(aiohttp_server):
 
 async def charged(node):
     rows = (await node.get("/admin/usage"))["usage"]
-    return tuple(sum(row[name] for row in rows) for name in ("requests", "prompt_tokens"))
+    return tuple(sum(row[name] for row in rows) for name in ("requests", "completion_tokens"))
 
 
 async def test_a_paid_line_gives_way_to_no_client_edit_or_restart(nodes, paid):
@@ -113,7 +113,7 @@ async def test_a_paid_line_gives_way_to_no_client_edit_or_restart(nodes, paid):
     paid.is_open.set()
     await restart
     assert len((await batch.results())[0]) == 50
-    assert (paid.calls, await charged(node)) == (90, (90, 270))
+    assert (paid.calls, await charged(node)) == (90, (90, 450))
 
 
 @pytest.mark.slow
@@ -126,8 +126,8 @@ async def test_a_cancelled_batch_pays_for_the_lines_that_ran_and_sends_no_others
     paid.is_open.set()
     output, errors = await batch.results()
     assert (len(output), paid.calls, errors["never"]["error"]["code"]) == (29, 30, "batch_cancelled")
-    requests, prompt_tokens = await charged(node)
-    assert requests == 30 and prompt_tokens > 29 * 3
+    # The line that was given up is charged its max_tokens.
+    assert await charged(node) == (30, 29 * 5 + 2)
 
 
 async def test_lines_wait_for_a_service_that_is_unreachable(nodes, paid, aiohttp_server):

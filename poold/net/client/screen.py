@@ -33,7 +33,7 @@ class _Refused(Exception):
     """Ends the exchange at an error event, since the service may keep the stream open."""
 
 
-class Screen:
+class ReplyScreen:
     """For one call. To the relay it is the `Destination` and the `Source`, and to the connection the `Exchange`."""
 
     is_peer = False

@@ -13,7 +13,7 @@ from poold.net.client.masking import Masked, Secrets
 from poold.net.client.outbound import for_service
 from poold.net.client.proxy import way_to
 from poold.net.client.relay import relay
-from poold.net.client.screen import Screen, Silent
+from poold.net.client.screen import ReplyScreen, Silent
 from poold.protocols.base import message_in
 from poold.protocols.registry import protocol_at
 
@@ -48,7 +48,7 @@ class RemoteService:
         call.body, unheard = await for_service(call, self._dropped)
         call.headers, call.trusts_end = self._headers_for(call), True
         timeouts = 1 + (_UNSTATED_TOKENS if unheard is None else unheard) / _TOKENS_IN_A_TIMEOUT
-        screen = Screen(
+        screen = ReplyScreen(
             self._way.upstream,
             hang_timeout_s * min(timeouts, _MOST_TIMEOUTS),
             looks_inside=not call.line,

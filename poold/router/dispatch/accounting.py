@@ -76,6 +76,15 @@ class Accounting:
         if answer is None and progress.is_metered and _has_unseen_tokens(request, progress):
             self._tasks.spawn(self._record_with_unseen(request, progress, outcome))
             return outcome
+        if (
+            request.background
+            and error
+            and error.code is Code.REQUEST_TIMEOUT
+            and _has_unseen_tokens(request, progress)
+        ):
+            # The line was cut short, and its caller needs the charge at once.
+            assert progress.slot_since is not None
+            outcome = _with_unseen(request, outcome, round((self._now() - progress.slot_since) * _ASSUMED_TOKENS_PER_S))
         return self._record(request, progress, outcome)
 
     def audit(self, request: RequestHead, outcome: Outcome) -> None:
@@ -126,8 +135,12 @@ class Accounting:
             measured = await self._backends.tokens_generated(progress.target, ran_s)
         finally:
             tokens = round(ran_s * _ASSUMED_TOKENS_PER_S) if measured is None else measured
-            tokens = max(min(tokens, request.most_completion_tokens or tokens), outcome.completion_tokens)
-            self._record(request, progress, replace(outcome, completion_tokens=tokens))
+            self._record(request, progress, _with_unseen(request, outcome, tokens))
+
+
+def _with_unseen(request: Request, outcome: Outcome, tokens: int) -> Outcome:
+    most = request.most_completion_tokens or tokens
+    return replace(outcome, completion_tokens=max(min(tokens, most), outcome.completion_tokens))
 
 
 def _charge(key: KeySpec, progress: Progress, prompt: int, completion: int, cached: int) -> Charge:

@@ -24,7 +24,8 @@ class Limit(Stage):
     def handle(self, request: Request, sink: StageSink) -> Awaitable[Answer]:
         meters = self._context.leases.meters_of(request.key)
         if not request.background:
-            if request.route.price or request.route.fallbacks or (meters and any(each.unit != RPM for each in meters)):
+            may_cost = request.route.price or request.route.fallbacks or request.split
+            if may_cost or (meters and any(each.unit != RPM for each in meters)):
                 sink.progress.metered()
         elif not is_remote(request.route):
             # The rates share out the pool's own GPUs, of which background work takes only what is left anyway.
@@ -59,8 +60,9 @@ class Limit(Stage):
     def _needs(self, request: Request) -> Needs:
         """Enough for the longest reply, from the dearest model that may give it."""
         routes, table = [request.route], self._context.table
-        if request.route.fallbacks and not request.background:
-            fallbacks = filter(None, map(table.route_for, request.route.fallbacks))
+        if (request.route.fallbacks or request.split) and not request.background:
+            names = (*request.route.fallbacks, *(request.split.targets if request.split else ()))
+            fallbacks = filter(None, map(table.route_for, names))
             routes += [each for each in fallbacks if may_reach(table, request.key, each)]
         prompt, stated = request.body.guessed_tokens, request.most_completion_tokens
         for_rate = for_budget = cost = 0.0
