@@ -47,6 +47,8 @@ async def test_every_route_admits_the_roles_that_the_manual_names(pool):
             admitted += [role or "anyone"] * (reply.status not in (401, 403))
         # Managers and workers take only the cluster token.
         expected = documented_roles(route) if listener == "router" or path == "/health" else []
+        # These callers have keys, and no sessions.
+        expected = [] if expected == ["any session"] else expected
         if admitted != (["anyone", *AccessRole] if expected == ["anyone"] else expected):
             wrong[route] = admitted
     assert wrong == {}
