@@ -65,6 +65,12 @@ class LlamaCppControl(EngineClient):
     async def count_message_tokens(self, request: dict[str, Any]) -> int:
         return int(json_object(await self._call("POST", "/v1/messages/count_tokens", json=request))["input_tokens"])
 
+    async def overwrite(self, slot: int) -> None:
+        """The route that erases a slot would need a folder for saved slots."""
+        await self._call(
+            "POST", self._task_path, json=_PROBES[self._task_path] | {"id_slot": slot, "cache_prompt": False}
+        )
+
     async def requests_in_flight(self) -> float:
         return await self._metric("requests_processing") or 0
 

@@ -28,6 +28,7 @@ from poold.engines.llamacpp.config import LlamaCppConfig, LlamaCppRuntime
 from poold.engines.llamacpp.control import LlamaCppControl
 from poold.engines.llamacpp.facts import facts_of, gpu_layers, has_cache, takes_inputs_whole
 from poold.engines.llamacpp.gate import CacheGate
+from poold.engines.llamacpp.slots import SlotGate
 from poold.engines.overflow import Overflow
 from poold.engines.rules import NativeCommand
 from poold.util.home import expand_home
@@ -164,8 +165,8 @@ class LlamaCpp(Engine):
         if gpus:
             # The process sees only its own GPUs, numbered from 0.
             argv += ["--tensor-split", even_split(range(len(gpus)))]
-        # By default llama-server keeps up to 8 GiB of old prompts in RAM. Without a GPU, that would exceed its share.
-        defaults = {} if gpus else {"LLAMA_ARG_CACHE_RAM": "0"}
+        # By default llama-server keeps up to 8 GiB of old prompts in RAM. It would reuse them for any caller.
+        defaults = {"LLAMA_ARG_CACHE_RAM": "0"}
         if context and takes_inputs_whole(header, args):
             defaults |= dict.fromkeys(("LLAMA_ARG_BATCH", "LLAMA_ARG_UBATCH"), str(context + -context % _CONTEXT_STEP))
         if flags.embeds(args) and has_cache(header):
@@ -190,7 +191,8 @@ class LlamaCpp(Engine):
         assert isinstance(control, LlamaCppControl)
         args = self._args(spec)
         is_shared = facts.kv_bytes_per_token and flags.contexts(args) == 1
-        return CacheGate(control, (allocation.max_model_len or 0) if is_shared else None, flags.output_limit(args))
+        gate = CacheGate(control, (allocation.max_model_len or 0) if is_shared else None, flags.output_limit(args))
+        return SlotGate(control, gate) if facts.kv_bytes_per_token or not flags.embeds(args) else gate
 
     def diagnose(self, log: str) -> EngineFailure | None:
         lines = [line.strip()[:400] for line in _LOG_PREFIX.sub("", log).splitlines()]

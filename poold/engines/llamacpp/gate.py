@@ -20,7 +20,7 @@ from poold.engines.llamacpp.control import LlamaCppControl, Properties
 from poold.engines.llamacpp.truncation import truncate_inputs
 from poold.util.tasks import ChangeSignal
 
-_NEED_NO_CACHE = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
+NEED_NO_CACHE = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
 _LIMITS = ("n_predict", "max_completion_tokens", "max_tokens", "max_output_tokens")
 # The server turns these into tokens only when it runs the request.
 _MEDIA = (b'"image_url"', b'"input_image"', b'"image"', b'"input_audio"', b'"multimodal_data"')
@@ -70,7 +70,7 @@ class CacheGate:
                 self._changed.announce()
 
     async def _wait(self, call: Call) -> _Claim | None:
-        if self._shared_tokens is None or call.endpoint.path in _NEED_NO_CACHE or (call.line and not call.body):
+        if self._shared_tokens is None or call.endpoint.path in NEED_NO_CACHE or (call.line and not call.body):
             return None
         with suppress(EngineFailure):
             self._properties = self._properties or await self._control.properties()
