@@ -79,6 +79,7 @@ class Leader(ops.Service):
         await self._spending.load(self._access.policy(self._people.rules()).allowances)
         self._serve()
         self._publish_policy()
+        registry.edit_later(self._access.missing_secrets)
         # A large submission is stored in several steps, and the last leader may have died between them.
         registry.edit_later(lambda: merge(registry, registry.submissions, time.time())[0])
         tasks.spawn(self._people.follow_config())
@@ -127,7 +128,14 @@ class Leader(ops.Service):
             self._membership.drains.follow_record(change.key)
         elif any(
             change.table is each
-            for each in (registry.keys, registry.people, registry.access, registry.splits, registry.teams)
+            for each in (
+                registry.keys,
+                registry.people,
+                registry.access,
+                registry.splits,
+                registry.teams,
+                registry.secrets,
+            )
         ):
             self._publish_policy()
 

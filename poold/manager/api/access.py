@@ -1,5 +1,6 @@
 """What routers enforce, and the operations on splits and usage."""
 
+import secrets
 from collections.abc import Iterable
 from itertools import islice
 
@@ -17,7 +18,7 @@ from poold.domain.splits import Split
 from poold.manager.api.doubts import Doubts
 from poold.manager.cluster.controller import Controller
 from poold.manager.state.definitions import check_not_from_a_file, holder_of, name_clash, put_by_api
-from poold.manager.state.records import ROUTERS, AccessRecord
+from poold.manager.state.records import ROUTERS, AccessRecord, PoolSecret
 from poold.manager.state.registry import Change, Registry
 from poold.wire import messages as m
 from poold.wire.people import PeopleRules
@@ -26,6 +27,7 @@ from poold.wire.routes import Policy
 
 # A page holds up the event loop for about a millisecond.
 _USAGE_PAGE_ROWS = 250
+_SALT = "cache-salt"
 _MOST_WARNINGS = 20
 
 
@@ -45,10 +47,12 @@ class Access:
             # A router is closed while it knows a key. No secret has the empty hash.
             keys[""] = KeyView(name="closed")
         teams = {name: record.defined for name, record in self._registry.teams.items()}
+        salt = self._registry.secrets.get(_SALT, PoolSecret("")).value
         return Policy(
             keys=keys,
             splits=splits,
             teams=teams,
+            salt_secret=salt,
             retired=dict(self._registry.retired),
             people={
                 at: each
@@ -57,6 +61,10 @@ class Access:
             },
             people_rules=people_rules,
         )
+
+    def missing_secrets(self) -> Iterable[Change]:
+        if _SALT not in (table := self._registry.secrets):
+            yield table.change(_SALT, PoolSecret(secrets.token_hex(32)))
 
     async def put_split(self, split: Split) -> Split:
         registry = self._registry

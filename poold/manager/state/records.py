@@ -205,5 +205,10 @@ class ConfigKeys:
 
 
 @frozen
+class PoolSecret:
+    value: str = field(repr=False)
+
+
+@frozen
 class SeenBatches:
     ids: tuple[str, ...] = ()

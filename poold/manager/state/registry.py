@@ -19,6 +19,7 @@ from poold.manager.state.records import (
     AccessRecord,
     ConfigKeys,
     ModelRecord,
+    PoolSecret,
     SeenBatches,
     SplitRecord,
     TeamRecord,
@@ -103,6 +104,8 @@ class Registry:
         self.config_keys = Table("config-keys", ConfigKeys)
         """By the daemon whose file holds them."""
         self.people = Table("people", Person, 10_000)
+        self.secrets = Table("secrets", PoolSecret)
+        """Random values that the pool makes once, by their purpose."""
         self.access = Table("access", AccessRecord)
         self.usage = Table("usage", Charge)
         """History stays in the store, so this table is always empty. Use `add_usage` and `usage_page`."""
