@@ -20,6 +20,7 @@ from poold.router.stages.place import Place
 from poold.router.stages.resolve import Resolve
 from poold.router.stages.resume import Resume, Transcribe
 from poold.router.stages.rewrite import Rewrite
+from poold.router.stages.salt import Salt
 from poold.router.stages.send import Send
 from poold.router.stages.shorten import Shorten
 
@@ -40,6 +41,7 @@ STAGES: Sequence[type[Stage]] = (
     Place,  # Chooses an instance, and moves on if that declines or another can answer sooner.
     # Once for each attempt:
     Resume,  # Asks only for the rest of a stream that has broken.
+    Salt,  # Keeps the prompt in its team's own prefix cache.
 )
 
 

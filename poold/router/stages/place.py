@@ -18,6 +18,7 @@ from poold.router.dispatch.request import Background, Request
 from poold.router.stages.authorize import confiners, may_leave, may_reach
 from poold.router.stages.base import Context, Handler, Stage
 from poold.router.stages.resolve import no_such_model
+from poold.router.stages.salt import salt_for
 from poold.util.cancel_scope import CancelScope
 from poold.wire import operations as ops
 from poold.wire.messages import ByAlias
@@ -163,7 +164,7 @@ class Place(Stage):
             return last[0]
         if wait > Wait.NOTHING_BUT_SPARE or not self._context.config().prefix_affinity:
             return best[0]
-        marks = marks_of(request.model, request.body.fields)
+        marks = marks_of(request.model + salt_for(self._context.table.policy, request), request.body.fields)
         return self._affinity.choose(request.route.alias, best, self._loads.sent, marks, request.session)
 
     def _judge(self, error: PoolError, target: Target, sink: StageSink, *, has_written: bool) -> PoolError:
