@@ -103,9 +103,6 @@ class KeySpec:
         """The fields that whoever makes a key may choose."""
         return {name: getattr(self, name) for name in fields_dict(KeySpec)}
 
-    def allows(self, model: str) -> bool:
-        return self.models is None or model in self.models
-
 
 @frozen(kw_only=True)
 class SpentBefore:
