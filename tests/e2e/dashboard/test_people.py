@@ -16,7 +16,8 @@ async def test_keys_and_teams_are_edited_and_their_usage_leaves_as_csv(nodes, vi
     await node.register("coder", price={"input": 1e6, "output": 0})
     page = await visit(node, "#keys")
     await button(page, "New team").click()
-    await fill(page, Name="=R&D", Budget_in_tokens=1000)
+    await fill(page, Name="=R&D", Budget_in_tokens=1000, Tokens_a_minute=90_000)
+    await page.get_by_label("Local only").check()
     await button(page, "Create").click()
     await expect(row(page, "=R&D")).to_contain_text("1,000 of 1,000 tokens left")
 
@@ -44,6 +45,7 @@ async def test_keys_and_teams_are_edited_and_their_usage_leaves_as_csv(nodes, vi
     await fill(page, Budget_in_tokens=900)
     await button(page, "Save").click()
     await expect(row(teams, "=R&D")).to_contain_text(f"{900 - used['total_tokens']} of 900 tokens left")
+    await expect(row(teams, "=R&D")).to_contain_text(re.compile("90,000 tokens a minute.*local only"))
     await says_why_not(page, "Delete team =R&D", "has 1 key")
 
     await open_tab(page, "Usage")

@@ -6,35 +6,28 @@ import { day } from "../core/format.js";
 import { may } from "../core/roles.js";
 import { copy, dialog, formDialog, report } from "../ui/dialogs.js";
 import { button, field, setOptions, warnings } from "../ui/widgets.js";
-import { amountIn, amountInput, budgetFields } from "./budgets.js";
+import { amountIn, amountInput } from "./budgets.js";
+import { limitFields, listIn } from "./limits.js";
 
 /** Without a `key`, it makes one. */
 export function keyDialog(teams, key) {
   const name = h("input", { required: true, autofocus: true, spellcheck: "false" });
-  const placeholder = key?.models?.length === 0 ? "none" : "all";
-  const models = h("input", { placeholder, spellcheck: "false", value: key?.models?.join(", ") });
   const expires = h("input", { type: "date", value: key?.expires_at != null && day(key.expires_at) });
-  const [rpm, tpm] = [key?.rpm, key?.tpm].map((value) => amountInput(value, "no limit", { min: 1 }));
   const priority = amountInput(key?.priority || null, "0", { min: null });
-  const [team, budget] = [h("select"), budgetFields(key?.budget)];
+  const [team, limits] = [h("select"), limitFields(key)];
   setOptions(team, [...new Set(["", ...teams, key?.team ?? ""])], key?.team ?? "", "none");
   const role = h("select");
   setOptions(role, ["client", "viewer", "operator", "admin"], key?.role ?? "client");
   const networks = h("input", { placeholder: "none", spellcheck: "false", value: key?.networks.join(", ") });
-  const listIn = (input) => input.value.split(/[\s,]+/).filter(Boolean);
 
   function values() {
-    const allowed = listIn(models);
     return {
-      models: allowed.length ? allowed : null,
+      ...limits.read(),
       team: team.value || null,
       role: role.value,
       networks: listIn(networks),
-      rpm: amountIn(rpm),
-      tpm: amountIn(tpm),
       priority: amountIn(priority) ?? 0,
       expires_at: expires.value || null,
-      budget: budget.read(),
     };
   }
 
@@ -62,20 +55,19 @@ export function keyDialog(teams, key) {
       "div.fields",
       {},
       !key && field("Name", name, "Usage is counted under it."),
-      field("Models", models, "Separate them by commas."),
-      may("admin") && field("Team", team, "Its budget holds beside the key's own."),
+      limits.models,
+      may("admin") && field("Team", team, "Its limits hold beside the key's own."),
       may("admin") && field("Role", role, "A viewer sees the pool, and an operator also wakes, stops and drains."),
       may("admin") && field("Networks", networks, "Requests from these, such as 10.1.0.0/16, need no key."),
     ),
     h(
       "div.fields.short",
       {},
-      field("Requests a minute", rpm),
-      field("Tokens a minute", tpm),
+      limits.rates,
       may("admin") && field("Priority", priority),
       field("Expires (00:00 UTC)", expires),
     ),
-    budget.element,
+    limits.rest,
   );
 }
 

@@ -3,13 +3,14 @@
 import { admin, named, read } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
 import { Feed } from "../core/feed.js";
-import { day, facts, matcher, number, some } from "../core/format.js";
+import { day, facts, matcher, some } from "../core/format.js";
 import { pool } from "../core/pool.js";
 import { action, whyFixed } from "../ui/action.js";
 import { report } from "../ui/dialogs.js";
 import { badge, button, card, empty, loaded, Pager, searchBox, table, warnings } from "../ui/widgets.js";
 import { budgetLeft } from "./budgets.js";
 import { keyDialog, rotationDialog } from "./key-form.js";
+import { limitsOf } from "./limits.js";
 import { teamDialog, teamTable } from "./teams.js";
 
 const HEADINGS = ["Name", "Team", "Models", "Limits", "Budget", "Expires", "#Actions"];
@@ -27,8 +28,7 @@ export function keysPage() {
     const revoke = async () => report((await admin("DELETE", named`keys/${name}`)).message);
     const blocked = whyFixed(name, key.sources ?? []);
     const limits = facts(
-      key.rpm && `${number(key.rpm)} requests a minute`,
-      key.tpm && `${number(key.tpm)} tokens a minute`,
+      limitsOf(key),
       key.priority && `priority ${key.priority}`,
       key.networks.length > 0 && `needs no key from ${some(key.networks)}`,
     );
