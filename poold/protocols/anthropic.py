@@ -12,7 +12,7 @@ from poold.engines.rules import EngineRules
 from poold.protocols import sse
 from poold.protocols.base import ApiProtocol, Continuation, Envelope, Fields, Json, Sent, error_event, other_event
 from poold.protocols.counting import Counts
-from poold.protocols.decoding import decoder_for
+from poold.protocols.decoding import decoder_for, event_decoder_for
 from poold.protocols.resuming.messages import MessagesResumption
 
 
@@ -49,7 +49,7 @@ class _Event(Envelope, gc=False):
     usage: Counts | None = None
 
 
-_decode_message, _decode_event = decoder_for(_Message), decoder_for(_Event)
+_decode_message, _decode_event = decoder_for(_Message), event_decoder_for(_Event)
 
 
 class Anthropic(ApiProtocol):
@@ -61,7 +61,7 @@ class Anthropic(ApiProtocol):
     fits_by_default = rewords_by_default = True
 
     def read_event(self, event: bytes) -> Event:
-        read = _decode_event(sse.data_of(event))
+        read = _decode_event(event)
         if read.error or read.type == "error":
             return error_event(event)
         if read.type == "content_block_delta" and (delta := read.delta):

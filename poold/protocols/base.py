@@ -59,7 +59,7 @@ class Sent(NamedTuple):
     """What the client of a broken stream has got. It ends with the first event, or with text or reasoning."""
 
     events: Sequence[Event]
-    """A run of text or of reasoning may be joined in an event without data. The last event is as it was sent."""
+    """Runs of text or of reasoning are joined in events without data. The last of them follows, without its text."""
     deltas: Counter[Part]
     """How many events there were with each part."""
 

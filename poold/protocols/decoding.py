@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from poold.protocols import sse
+
 ShapeT = TypeVar("ShapeT", bound=msgspec.Struct)
 
 
@@ -23,6 +25,19 @@ def decoder_for(shape: type[ShapeT]) -> Callable[[bytes], ShapeT]:
             with suppress(msgspec.ValidationError, UnicodeError):
                 fitting[name] = msgspec.convert(members[name], types[name], strict=False)
         return shape(**fitting)
+
+    return decode
+
+
+def event_decoder_for(shape: type[ShapeT]) -> Callable[[bytes], ShapeT]:
+    """The same for the data of an event. Nearly every one is a line with its name and a line of well-formed data."""
+    strictly, leniently = msgspec.json.Decoder(shape).decode, decoder_for(shape)
+
+    def decode(event: bytes) -> ShapeT:
+        try:
+            return strictly(event.partition(b"\ndata:")[2])
+        except (ValueError, RecursionError):
+            return leniently(sse.data_of(event))
 
     return decode
 

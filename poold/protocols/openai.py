@@ -91,9 +91,26 @@ class _Chunk(Envelope, gc=False):
     x_groq: _Reply | None = None
 
 
+class _TokenDelta(_Delta, gc=False):
+    tool_calls: None = None
+
+
+class _TokenChoice(msgspec.Struct, gc=False):
+    delta: _TokenDelta
+    finish_reason: None = None
+
+
+class _Token(msgspec.Struct, gc=False):
+    """Nearly every event of a chat has this shape, which leaves nothing to check."""
+
+    choices: tuple[_TokenChoice]
+    usage: None = None
+    error: None = None
+
+
 _decode_reply, _decode_chunk = decoder_for(_Reply), decoder_for(_Chunk)
 _decode_prompts = msgspec.json.Decoder(list[str | list[Any]]).decode
-_decode_line = msgspec.json.Decoder(_Chunk).decode
+_decode_token = msgspec.json.Decoder(_Token).decode
 
 
 class OpenAi(ApiProtocol):
@@ -123,10 +140,15 @@ class OpenAi(ApiProtocol):
 
     def read_event(self, event: bytes) -> Event:
         try:
-            # This runs for every token, and nearly every event is a single line of well-formed data.
-            chunk = _decode_line(event.removeprefix(b"data:"))
+            delta = _decode_token(event[5:]).choices[0].delta
         except (ValueError, RecursionError):
-            chunk = _Chunk() if event == sse.DONE else _decode_chunk(sse.data_of(event))
+            return self._read_any(event)
+        if not (reasoning := delta.reasoning or delta.reasoning_content):
+            return Event(event, delta.content, "text") if delta.content else Event(event)
+        return self._read_any(event) if delta.content else Event(event, reasoning, "reasoning")
+
+    def _read_any(self, event: bytes) -> Event:
+        chunk = _Chunk() if event == sse.DONE else _decode_chunk(sse.data_of(event))
         if chunk.error or chunk.type == "error":
             return error_event(event)
         usage = chunk.usage.read() if chunk.usage else None

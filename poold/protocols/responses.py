@@ -11,7 +11,7 @@ from poold.engines.rules import EngineRules
 from poold.protocols import sse
 from poold.protocols.base import ApiProtocol, Continuation, Json, Sent, error_event, other_event
 from poold.protocols.counting import Counts
-from poold.protocols.decoding import decoder_for
+from poold.protocols.decoding import decoder_for, event_decoder_for
 from poold.protocols.resuming.responses import ResponsesResumption
 from poold.protocols.stateful import StatefulFields
 
@@ -54,7 +54,7 @@ class _Event(msgspec.Struct, gc=False):
     response: _Response | None = None
 
 
-_decode_response, _decode_event = decoder_for(_Response), decoder_for(_Event)
+_decode_response, _decode_event = decoder_for(_Response), event_decoder_for(_Event)
 
 
 class Responses(ApiProtocol):
@@ -65,7 +65,7 @@ class Responses(ApiProtocol):
     rewords_by_default = True
 
     def read_event(self, event: bytes) -> Event:
-        read = _decode_event(sse.data_of(event))
+        read = _decode_event(event)
         if read.error or read.type == "error":
             return error_event(event)
         if read.type is None:

@@ -23,8 +23,9 @@ class Framer:
         """The events that are now whole."""
         partial = self._partial
         if not partial:
-            # Most pieces are one event of one line.
-            if data.partition(b"\n")[2] == b"\n":
+            # Most pieces are one event of one line, or of a name's line and another.
+            rest = data.partition(b"\n")[2]
+            if rest == b"\n" or (rest.startswith(b"data:") and rest.partition(b"\n")[2] == b"\n"):
                 return [data]
             if data.endswith(b"\n\n"):
                 return _split(data)

@@ -69,8 +69,9 @@ async def test_a_replica_is_killed_mid_stream(real, two_replicas):
 @pytest.mark.both_builds
 async def test_agents_streams_survive_their_engine_and_cached_tokens_are_reported(real, build, tmp_path):
     # The official wheel takes a large part of a second for each step.
-    script, kills = (Script(40, 60, 120), 2) if build == "cpu" else (Script(5, 8, 16), 1)
-    await real.register("agent", fake=False, wait=False, **real_spec(script.write_for_vllm(tmp_path), *VLLM_FLAGS))
+    script, kills = (Script(40, 80, 130), 2) if build == "cpu" else (Script(4, 6, 10), 1)
+    spec = real_spec(script.write_for_vllm(tmp_path, ballast=32_768), *VLLM_FLAGS)
+    await real.register("agent", fake=False, wait=False, **spec)
     try:
         await real.running("agent", 1, START_TIMEOUT_S)
         await check_killed_streams(real, "agent", script, kills, START_TIMEOUT_S)

@@ -65,9 +65,6 @@ class Server:
         exchange.write_to(wire := _Wire())
         asked = json.loads(wire.data.partition(b"\r\n\r\n")[2])
         prompt = sum(len(message["content"].split()) for message in asked["messages"])
-        if asked.get("stream") is False and asked["max_tokens"] == 1:
-            # The router measures the prompt of a stream that it resumes.
-            return _reply(exchange, 200, {"usage": {"prompt_tokens": prompt, "completion_tokens": 1}})
         self.bodies.append(asked)
         self._engine.requests.add(exchange)
         try:

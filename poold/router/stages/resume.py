@@ -2,8 +2,6 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Sequence
-from itertools import groupby
-from operator import attrgetter
 
 import msgspec
 from msgspec.structs import replace
@@ -22,11 +20,11 @@ from poold.util.cancel_scope import CancelScope
 from poold.util.units import MIB
 
 _DELTAS = ("text", "reasoning")
-# A transcript keeps so many of its newest events as they are, and then only their text.
-_LOOSE_EVENTS = 32
-_BYTES_OF_AN_EVENT = 200
+# A transcript has room for so many pieces of text, which it then joins.
+_LOOSE_PIECES = 128
+_LOOSE_BYTES = 64 * _LOOSE_PIECES
+_BYTES_OF_AN_EVENT = 150
 """Apart from its data and its text."""
-_LOOSE_BYTES = 2 * _LOOSE_EVENTS * _BYTES_OF_AN_EVENT
 # What a request or an event of an unforeseen shape leads to.
 _MISSHAPEN = (LookupError, TypeError, ValueError, AttributeError, RecursionError)
 
@@ -107,8 +105,11 @@ class _Transcript(StageSink):
         self._room = room
         self._is_intact = True
         """False once the stream has outgrown the room."""
-        self._compact: list[Event] = []
-        self._loose: list[Event] = []
+        self._kept: list[Event] = []
+        self._last: Event | None = None
+        self._part: Part | None = None
+        self._loose: list[str] = []
+        """The newest pieces of that part."""
         self._deltas: Counter[Part] = Counter()
         self._held: list[Event] = []
         self._holds_a_call = False
@@ -120,15 +121,15 @@ class _Transcript(StageSink):
         self._inner.attach(source)
 
     def write(self, events: Sequence[Event]) -> None:
+        if self._held or len(events) > 1 or events[0].part != self._part:
+            events = self._passing(events)
         for event in events:
-            if event.part not in _DELTAS or self._held:
-                if not (events := self._passing(events)):
-                    return
-                break
-        self._loose += events
-        if len(self._loose) > _LOOSE_EVENTS:
-            self._join()
-        self._inner.write(events)
+            if event.part != self._part or len(self._loose) == _LOOSE_PIECES:
+                self._begin_with(event)
+            self._loose.append(event.text)
+            self._last = event
+        if events:
+            self._inner.write(events)
 
     def release(self) -> None:
         if self._held:
@@ -139,8 +140,9 @@ class _Transcript(StageSink):
         self._join()
         if not self._is_intact:
             raise Unsound("it has outgrown resume_memory_mb")
-        request, sent = self._request, Sent([*self._compact, *self._loose], self._deltas.copy())
-        sent.deltas.update(each.part for each in self._loose)
+        # The last event has the last sequence number.
+        last = [replace(self._last, text="")] if self._last and self._part else []
+        request, sent = self._request, Sent([*self._kept, *last], self._deltas.copy())
         body = await request.body.edited(request.edits) if request.edits else request.body.data
         try:
             return request.protocol.continuation(
@@ -151,13 +153,13 @@ class _Transcript(StageSink):
 
     def close(self) -> None:
         self._room.left += self._reserved
-        self._is_intact, self._compact, self._reserved, self._held_bytes = False, [], 0, 0
+        self._is_intact, self._kept, self._reserved, self._held_bytes = False, [], 0, 0
 
     def _passing(self, events: Sequence[Event]) -> list[Event]:
         passing: list[Event] = []
         for event in events:
             self._holds_a_call |= event.part == "call"
-            is_first = not (self._loose or self._held or passing)
+            is_first = not (self._last or self._held or passing)
             may_pass = (event.text or is_first) and not (self._holds_a_call or event.finishes)
             if may_pass or event.is_last or not self._hold(event):
                 passing += (*self._released(), event)
@@ -181,16 +183,21 @@ class _Transcript(StageSink):
         self._reserve(-self._held_bytes)
         self._held, self._held_bytes, self._holds_a_call = [], 0, False
 
+    def _begin_with(self, event: Event) -> None:
+        self._join()
+        self._part = event.part if event.part in _DELTAS else None
+        if not self._part:
+            self._keep(event)
+
     def _join(self) -> None:
-        """The newest event stays as it is, since it has the last sequence number."""
-        older, self._loose = self._loose[:-1], self._loose[-1:]
-        for part, run in groupby(older, attrgetter("part")):
-            events = list(run)
-            if part in _DELTAS:
-                self._deltas[part] += len(events)
-                events = [Event(b"", "".join([each.text for each in events]), part)]
-            if self._reserve(sum(map(_size_of, events))):
-                self._compact += events
+        if self._part and self._loose:
+            self._deltas[self._part] += len(self._loose)
+            self._keep(Event(b"", "".join(self._loose), self._part))
+        self._loose = []
+
+    def _keep(self, event: Event) -> None:
+        if self._reserve(_size_of(event)):
+            self._kept.append(event)
 
     def _reserve(self, size: int) -> bool:
         if size > self._room.left:
@@ -202,7 +209,7 @@ class _Transcript(StageSink):
 
 
 def _size_of(event: Event) -> int:
-    return _BYTES_OF_AN_EVENT + len(event.data) + len(event.text)
+    return _BYTES_OF_AN_EVENT + len(event.data) + event.text.__sizeof__()
 
 
 class _DropsBody(StageSink):

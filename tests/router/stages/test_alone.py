@@ -66,6 +66,7 @@ async def test_many_long_streams_are_all_kept_in_little_more_room_than_their_tex
             sink.write([Event(sse.event_of({"id": "x" * 150}), f" {number}", "text")])
         await all_written.wait()
         resumable.append(await sink.continuation() is not None)
+        return Answer(200, b"", None, 0)
 
     stage = stage_of(Transcribe, engine, resume_memory_mb=1)
     await asyncio.gather(*(ask(stage, stream=True) for _ in range(40)))

@@ -107,5 +107,6 @@ def test_a_stream_that_is_resumed_keeps_its_presets_and_its_usage_hidden(pool):
     client = pool.ask("m", 8, stream=True)
     assert served(pool, client) == [(200, "m")]
     assert (client.text, client.outcome.completion_tokens, b"usage" in client.received) == (words(8), 8, False)
-    asked = [(each["model"], each["temperature"], each["max_tokens"]) for each in pool.servers["m0"].bodies]
+    streamed = [each for each in pool.servers["m0"].bodies if each["stream"]]
+    asked = [(each["model"], each["temperature"], each["max_tokens"]) for each in streamed]
     assert asked == [("real", 0, 8), ("real", 0, 5)]

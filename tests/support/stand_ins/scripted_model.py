@@ -54,7 +54,7 @@ class Script:
         said = ["<think>", *_words("Think", self.thinks), "</think>", *_words("Say", self.says)]
         return [*said, "<tool_call>", *call, "</tool_call>", END]
 
-    def write_for_vllm(self, folder):
+    def write_for_vllm(self, folder, ballast=WIDTH):
         folder.mkdir(exist_ok=True)
         size, plain = 256 + len(self.tokens), dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         added = [
@@ -69,13 +69,13 @@ class Script:
         decoder = {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]}
         (folder / "tokenizer.json").write_text(json.dumps({"added_tokens": added, "model": model, "decoder": decoder}))
         config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "float32", "vocab_size": size}
-        config |= {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_attention_heads": HEADS}
+        config |= {"hidden_size": WIDTH, "intermediate_size": ballast, "num_attention_heads": HEADS}
         config |= {"num_hidden_layers": 1, "max_position_embeddings": CONTEXT, "eos_token_id": size - 1}
         (folder / "config.json").write_text(json.dumps(config))
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END, "chat_template": TEMPLATE}
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 1)
-        weights = self._weights(WIDTH)
+        weights = self._weights(ballast)
         save_file({f"{each}.weight": weights[names.get_name(each)] for each in _TENSORS}, folder / "model.safetensors")
         return str(folder)
 
