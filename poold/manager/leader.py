@@ -9,7 +9,6 @@ from poold.manager.api.access import Access
 from poold.manager.api.fanout import Fanout
 from poold.manager.api.keys import Keys
 from poold.manager.api.models import Models
-from poold.manager.api.oversight import Oversight
 from poold.manager.api.overview import Overview
 from poold.manager.api.people import People
 from poold.manager.api.shares import Shares
@@ -21,6 +20,7 @@ from poold.manager.api.weights import Weights
 from poold.manager.cluster.controller import Controller
 from poold.manager.cluster.membership import Membership
 from poold.manager.cluster.timeline import Timeline
+from poold.manager.oversight import Oversight
 from poold.manager.state.audit import Cause
 from poold.manager.state.definitions import merge
 from poold.manager.state.registry import Change, Registry

@@ -20,8 +20,7 @@ from poold.router.stages.place import Place
 from poold.router.stages.resolve import Resolve
 from poold.router.stages.resume import Resume, Transcribe
 from poold.router.stages.rewrite import Rewrite
-from poold.router.stages.salt import Salt
-from poold.router.stages.send import Send
+from poold.router.stages.send import Salt, Send
 from poold.router.stages.shorten import Shorten
 
 STAGES: Sequence[type[Stage]] = (

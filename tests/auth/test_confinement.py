@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from poold.router.stages.salt import _derived
+from poold.router.stages.send import _derived
 from tests.auth.test_roles import key
 from tests.e2e.servers.test_remote import Service
 from tests.support.waiting import until

@@ -18,7 +18,7 @@ from poold.router.dispatch.request import Background, Request
 from poold.router.stages.authorize import confiners, may_leave, may_reach
 from poold.router.stages.base import Context, Handler, Stage
 from poold.router.stages.resolve import no_such_model
-from poold.router.stages.salt import salt_for
+from poold.router.stages.send import salt_for
 from poold.util.cancel_scope import CancelScope
 from poold.wire import operations as ops
 from poold.wire.messages import ByAlias
