@@ -10,6 +10,7 @@ from pathlib import Path
 
 WITHOUT_TRACE = (
     "relay",
+    "chains",
     "limits",
     "footprint",
     "control",

@@ -1,7 +1,7 @@
 """Mixed load on two daemons for a long while, with swaps, disconnects, reloads, engine kills and restarts of poold.
 
-The load has long requests that get paused, batches, a key with a budget, adapters that change, a command, a model that
-starts from a standby and one that spans both hosts.
+The load has chains of stored responses, long requests that get paused, batches, a key with a budget, adapters that
+change, a command, a model that starts from a standby and one that spans both hosts.
 
 It fails on any wrong, lost or miscounted answer, and if a daemon's memory, descriptors, tasks, processes or disk use
 grow. The daemons restart only in the first and last fifth, so that the growth is that of long-running processes.
@@ -23,6 +23,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
+import openai
 import psutil
 
 from tests.support.pool import Nodes, processes_in
@@ -99,6 +100,7 @@ class Soak:
         await self.set_up()
         self.began = time.monotonic()
         ways = [*[self.ask_anything] * CLIENTS, self.ask_for_long, self.ask_on_a_budget, self.run_batch]
+        ways += [self.hold_a_conversation] * 2
         await asyncio.gather(*map(self.client, ways), self.disturb(), self.sample())
         await self.check_the_counts()
         # Before the shutdown, which stops all engines at once since no start can follow.
@@ -113,7 +115,7 @@ class Soak:
                 async with asyncio.timeout(300 if way == self.run_batch else 120):
                     counted = await way(node, self.chance.choice(PROMPTS))
                 self.counts[counted] += 1
-            except (AssertionError, aiohttp.ClientError, TimeoutError) as error:
+            except (AssertionError, aiohttp.ClientError, openai.APIError, TimeoutError) as error:
                 self.failures.append(f"{time.strftime('%T')} {way.__name__} at {node.name}: {error!r}"[:500])
             await asyncio.sleep(self.chance.uniform(0, 0.3))
 
@@ -149,6 +151,28 @@ class Soak:
         assert reply.text == self.expected["m0", prompt], reply
         self.budgeted_tokens += reply["usage"]["total_tokens"]
         return "budgeted"
+
+    async def hold_a_conversation(self, _, prompt):
+        """Each turn goes to any router, in one of three ways, and must have had the whole history."""
+        alias, items, ids = self.chance.choice(["m0", "m1", "m4"]), [], []
+        for number in range(6):
+            items.append({"role": "user", "content": f"{number}. {prompt[:200]}"})
+            asked = {"model": alias, "input": items[-1:], "previous_response_id": ids[-1] if ids else None}
+            async with self.agents_client() as client:
+                response = await respond(client, self.chance.choice(["whole", "stream", "background"]), asked)
+            async with self.agents_client() as client:
+                expected = await client.responses.create(model=alias, input=items, store=False)
+            assert (response.output_text, response.store) == (expected.output_text, True), response
+            items, ids = items + [each.to_dict() for each in response.output], [*ids, response.id]
+        for each in ids:
+            async with self.agents_client() as client:
+                assert await client.responses.delete(each) is None
+        return "chain"
+
+    def agents_client(self):
+        """Like any agent's, it tries again after a 503, which it gets while the chain's only host restarts."""
+        node = self.chance.choice([each for each in self.pool if each is not self.restarting])
+        return node.openai().with_options(max_retries=2)
 
     async def run_batch(self, _, prompt):
         aliases = dict(enumerate(self.chance.choices(["m0", "m1", "m2"], k=20)))
@@ -255,6 +279,13 @@ class Soak:
         print("", *self.failures[:30], f"{len(self.failures)} failures", sep="\n")
 
 
+async def respond(client, way, asked):
+    if way == "whole":
+        return await client.responses.create(**asked)
+    events = [each async for each in await client.responses.create(**asked, stream=True, background=way != "stream")]
+    return events[-1].response
+
+
 def writes_to(pid, folder):
     with suppress(OSError):
         return Path(f"/proc/{pid}/fd/1").readlink().is_relative_to(folder)
@@ -266,8 +297,10 @@ async def figures_of(node):
     sizes = []
     for path in node.state_dir.rglob("*"):
         with suppress(OSError):
-            # The history grows by design, up to a bound that a test of its own checks.
-            sizes.append(0 if path.name.startswith("history.db") else path.stat().st_size)
+            # These grow by design, up to bounds that tests of their own check.
+            sizes.append(
+                0 if path.name.startswith("history.db") or path.parent.name == "responses" else path.stat().st_size
+            )
     return {
         "memory_mb": process.memory_info().rss / 2**20,
         "descriptors": process.num_fds(),

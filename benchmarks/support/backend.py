@@ -44,6 +44,28 @@ _MESSAGE = {"index": 0, "message": {"role": "assistant", "content": " word" * 16
 _ANSWER = _whole(_HEAD | {"object": "chat.completion", "choices": [_MESSAGE], "usage": _USAGE})
 _TOKEN, _FINISH, _COUNTS = _delta(" word"), _delta("", "length"), _event(choices=[], usage=_USAGE)
 _DONE = _chunk(b"data: [DONE]\n\n") + _chunk(b"")
+
+
+def _named(kind, **fields):
+    return _chunk(b"event: response.%b\ndata: %b\n\n" % (kind.encode(), _json({"type": f"response.{kind}"} | fields)))
+
+
+def _response(prompt_bytes, words):
+    part = {"type": "output_text", "text": " word" * words, "annotations": []}
+    message = {"type": "message", "id": "msg_0", "role": "assistant", "status": "completed", "content": [part]}
+    usage = {"input_tokens": prompt_bytes // 4, "output_tokens": words}
+    return {"id": "resp_0", "object": "response", "status": "completed", "output": [message], "usage": usage}
+
+
+_BEGUN = {"id": "resp_0", "object": "response", "status": "in_progress", "output": []}
+_PLACE = {"item_id": "msg_0", "output_index": 0, "content_index": 0}
+_OPENING = (
+    _named("created", response=_BEGUN)
+    + _named("in_progress", response=_BEGUN)
+    + _named("output_item.added", output_index=0, item={"type": "message", "id": "msg_0", "content": []})
+    + _named("content_part.added", **_PLACE, part={"type": "output_text", "text": ""})
+)
+_TEXT_DELTA = _named("output_text.delta", **_PLACE, delta=" word", logprobs=[], sequence_number=4)
 _PAGES = {
     b"/health": _whole({}),
     b"/v1/models": _whole({"object": "list", "data": [{"id": MODEL, "object": "model", "owned_by": "vllm"}]}),
@@ -61,10 +83,9 @@ class Engine:
         while True:
             await asyncio.sleep(self.pace["step_s"])
             count = self.pace["tokens_a_step"]
-            tokens = _TOKEN * count
             for connection, left in list(self.streams.items()):
                 if left > 0 and not connection.paused:
-                    connection.transport.write(tokens)
+                    connection.transport.write(connection.token * count)
                     self.streams[connection] -= count
                     self.sent += count
                 elif left <= 0 and not self.pace["hold"]:
@@ -108,9 +129,16 @@ class Connection(asyncio.Protocol):
         if self._url == b"/v1/chat/completions":
             if not _WANTS_STREAM.search(body):
                 return _ANSWER
+            self.token = _TOKEN
             self.ending = _FINISH + (_COUNTS if _WANTS_USAGE.search(body) else b"") + _DONE
             engine.streams[self] = engine.pace["tokens"]
             return _STREAM_HEAD
+        if self._url == b"/v1/responses":
+            if not _WANTS_STREAM.search(body):
+                return _whole(_response(len(body), 200))
+            self.token, engine.streams[self] = _TEXT_DELTA, engine.pace["tokens"]
+            self.ending = _named("completed", response=_response(len(body), engine.pace["tokens"])) + _chunk(b"")
+            return _STREAM_HEAD + _OPENING
         if self._url == b"/pace":
             engine.pace |= json.loads(body)
             return _whole({"sent": engine.sent, "streams": len(engine.streams)})

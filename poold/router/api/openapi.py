@@ -17,6 +17,13 @@ from poold.wire.operations import Operation
 from poold.wire.roles import Permission, roles_that_may
 
 _SECRETS = {"client": "apiKey", "admin": "adminKey", "manager": "clusterToken", "worker": "clusterToken"}
+_PAGING = {"after": "string", "before": "string", "limit": "integer", "order": "string"}
+_STORED_RESPONSES: list[tuple[str, str, str, dict[str, str]]] = [
+    ("GET", "", "Show a stored response, or stream it", {"stream": "boolean", "starting_after": "integer"}),
+    ("DELETE", "", "Delete a stored response", {}),
+    ("GET", "/input_items", "List its input, with that of earlier turns", _PAGING),
+    ("POST", "/cancel", "Cancel a background response", {}),
+]
 
 
 @frozen
@@ -74,6 +81,11 @@ def describe(config: Config) -> Json:
         "content": {"multipart/form-data": {"schema": upload}},
     }
     paths["/v1/files/{id}/content"]["get"]["responses"]["200"]["content"] = {"application/octet-stream": {}}
+    for method, rest, summary, query in _STORED_RESPONSES:
+        in_query = [{"name": name, "in": "query", "schema": {"type": kind}} for name, kind in query.items()]
+        reply = {"200": _reply("As in OpenAI's Responses API.", {"type": "object"})}
+        entry = {"summary": summary, "parameters": [_in_path("id"), *in_query], "responses": reply}
+        add("client", method, "/v1/responses/{id}" + rest, entry)
     for endpoint in ENDPOINTS:
         add("worker", "POST", "/proxy/{alias}" + endpoint.path, _inference(endpoint))
     return {

@@ -14,6 +14,7 @@ from typing import TypeVar
 
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError
+from poold.net.client.peers import ConnectionRefused
 from poold.router.dispatch.backends import Backends
 from poold.util.tasks import cancel
 from poold.wire import operations as ops
@@ -24,6 +25,7 @@ AskedT = TypeVar("AskedT", bound=r.OwnedResponse)
 
 _ID = re.compile(rf"({r.ID_PREFIX}[0-9a-f]{{40}})([0-9a-f]{{8}})")
 _RETRY_S = 0.25
+_STAND_INS = 2
 
 
 def new_response_id(owner: str, holder: str) -> str:
@@ -70,15 +72,16 @@ class Holders:
             await asyncio.sleep(_RETRY_S)
 
     async def items(self, owner: str, ids: Collection[str]) -> dict[str, bytes]:
-        """An item's id names no host, so all are asked."""
+        """An item's id names no host, so all may have to be asked. In a shared folder, the first finds everything."""
         asked, workers = r.ItemReferences(owner=owner, ids=tuple(ids)), self._backends.worker_ids()
         found, silent = dict[str, bytes](), set(workers)
-        async with aclosing(self._replies(workers, ops.READ_ITEMS, asked)) as replies:
-            async for worker_id, reply in replies:
-                found |= {each.id: each.data for each in reply.items}
-                silent.remove(worker_id)
-                if len(found) == len(ids):
-                    return found
+        for some in (workers[:1], workers[1:]):
+            async with aclosing(self._replies(some, ops.READ_ITEMS, asked)) as replies:
+                async for worker_id, reply in replies:
+                    found |= {each.id: each.data for each in reply.items}
+                    silent.remove(worker_id)
+                    if len(found) == len(ids):
+                        return found
         missing = f"There is no item {shown(next(each for each in ids if each not in found))}"
         if silent:
             message = f"{missing} on the hosts that answer. It may be on {', '.join(sorted(silent))}."
@@ -86,10 +89,30 @@ class Holders:
         why = "Its response has expired, been deleted or gone with its host, or was not stored."
         raise PoolError(Code.NOT_FOUND, f"{missing}. {why} Send the item itself.", param="input")
 
-    def stand_ins(self, worker_id: str, preferred: str | None) -> list[str]:
-        """The workers to try, if this one cannot store a response."""
-        others = [each for each in self._backends.worker_ids() if each != worker_id]
-        return sorted(others, key=lambda each: each != preferred)[:2]
+    async def add(
+        self, holder: str, new: r.NewResponse, whole: Callable[[r.NewResponse], r.NewResponse], server: str | None
+    ) -> str:
+        """Returns the worker that has stored it. One that lacks the parent gets the turn `whole`, with its history.
+
+        The worker that has served the turn is the first to stand in for its holder.
+        """
+        now = asyncio.get_running_loop().time
+        deadline = now() + self._patience_s()
+        while True:
+            try:
+                await self.call(holder, ops.ADD_RESPONSE, new)
+                return holder
+            except PoolError as error:
+                failure = _unless_refused(error)
+            others = sorted(set(self._backends.worker_ids()) - {holder}, key=lambda each: each != server)
+            for worker_id in [holder] if failure.code is Code.NOT_FOUND else others[:_STAND_INS]:
+                with suppress(PoolError):
+                    await self.call(worker_id, ops.ADD_RESPONSE, whole(new))
+                    return worker_id
+            # A worker that restarts finishes its requests, but takes no calls.
+            if not isinstance(failure, ConnectionRefused) or now() >= deadline:
+                raise failure
+            await asyncio.sleep(_RETRY_S)
 
     async def _replies(
         self, workers: Collection[str], operation: Operation[RequestT, ReplyT], request: RequestT
@@ -119,8 +142,8 @@ def _unless_refused(error: PoolError) -> PoolError:
 
 
 def _gone(response_id: str, named: str | None, failure: PoolError | None) -> PoolError:
-    what = f"{named}, cannot be reached. {failure.message}" if failure else "is gone from the pool."
-    message = f"The only host that holds the response {response_id}{',' if failure else ''} {what}"
-    error = PoolError(Code.WORKER_UNAVAILABLE, f"{message} Wait for that host, or send the whole input.")
+    holder = f"The only host that holds the response {response_id}"
+    cause = f"{holder} is {named}, which is out of reach. {failure.message}" if failure else f"{holder} is gone."
+    error = PoolError(Code.WORKER_UNAVAILABLE, f"{cause} Wait for that host, or send the whole input.")
     error.final = failure is None
     return error

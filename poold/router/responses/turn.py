@@ -5,12 +5,11 @@ from typing import Any
 
 from attrs import asdict, define, evolve
 
-from poold.domain.errors import Code, PoolError
+from poold.domain.errors import PoolError
 from poold.protocols.base import Json
 from poold.protocols.sse import event_of, json_of
 from poold.router.responses.holders import Holders, new_response_id
 from poold.router.responses.items import array_of, for_later_turns
-from poold.wire import operations as ops
 from poold.wire.responses import NewResponse, ResponseState
 from poold.wire.routes import Target
 
@@ -66,25 +65,11 @@ class Turn:
         return response
 
     async def store(self, state: ResponseState, target: Target | None) -> None:
-        """If the holder has lost the parent, or has gone itself, the whole history is stored anew."""
         new = NewResponse(**asdict(state), parent=self.parent, input=array_of(self.input), session=self.session)
-        try:
-            await self.holders.call(self.holder, ops.ADD_RESPONSE, new)
-            return
-        except PoolError as error:
-            failure = error
-        workers = [self.holder] if failure.code is Code.NOT_FOUND else []
-        if failure.code is Code.WORKER_UNAVAILABLE:
-            workers = self.holders.stand_ins(self.holder, target.worker_id if target else None)
-        whole = evolve(new, parent=None, input=array_of(self.history, self.input))
-        for worker_id in workers:
-            try:
-                await self.holders.call(worker_id, ops.ADD_RESPONSE, whole)
-            except PoolError:
-                continue
-            self.holder = worker_id
-            return
-        raise failure
+        self.holder = await self.holders.add(self.holder, new, self._whole, target.worker_id if target else None)
+
+    def _whole(self, new: NewResponse) -> NewResponse:
+        return evolve(new, parent=None, input=array_of(self.history, self.input))
 
 
 def named_event(event: Json) -> bytes:

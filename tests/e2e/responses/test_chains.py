@@ -255,7 +255,20 @@ async def test_a_chain_needs_no_manager_and_outlives_its_host_only_in_a_shared_f
     root = await respond(router, "Hello", store=True)
     leaf = await respond(router, "More", root, store=True)
     [holder] = [each for each in workers if each.name == root.headers["X-Poold-Worker"]]
+    [other] = set(workers) - {holder}
+    stream = await router.stream(
+        "m", "Cut", path=PATH, store=True, previous_response_id=leaf["id"], fake={"hold_after": 2}
+    )
+    await stream.read(6)
     await holder.exit(signal.SIGKILL)
+    await other.engine_when("m", held=1)
+    await other.release("m")
+    # The id names the host that has gone, and the other has stood in for it.
+    resumed = (await stream.rest()).events[-1]["response"]
+    assert (resumed["id"], resumed["store"]) == (stream.events[0]["response"]["id"], True)
+    got = await engine_got(workers, await respond(router, "On", resumed))
+    assert texts(got["input"]) == ["Hello", said(root), "More", said(leaf), "Cut", said(resumed), "On"]
+
     reply = await respond(router, "And then", leaf, store=True)
     if is_shared:
         items = (await router.get(f"{PATH}/{reply['id']}/input_items?order=asc"))["data"]
