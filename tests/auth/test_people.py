@@ -101,12 +101,17 @@ async def test_one_allowance_over_keys_routers_and_restarts_until_the_person_is_
     await head.restart(signal.SIGUSR2)
     key = await own_key(second, ann | {"Origin": second.url()}, "second")
     await status(head, key, 200)
+
+    async def has_heard():
+        return (await second.get("/v1/usage", headers=key))["budgets"][0]["tokens_left"] == 0
+
+    await until(has_heard)
     for node, headers in ((head, ann), (head, key), (second, key)):
         refused = await node.chat("m", headers=headers)
-        assert (refused.status, "The person 'ann'" in refused.message) == (429, True), refused
-    assert (await second.get("/v1/usage", headers=key))["budgets"][0]["tokens_left"] == 0
+        assert refused.status == 429, (node.name, headers)
+        assert "The person 'ann'" in refused.message
 
-    await head.register("slow", args=["--fake-hold"])
+    await head.register("slow", fake_delay_ms=600_000, wait=False)
     batches = [(await start_batch(head, each, "slow"))[1] for each in (bob, await own_key(head, bob))]
     assert "bob/laptop" in (await poold(head, "keys")).out
     await poold(head, "people", "rm", "bob")

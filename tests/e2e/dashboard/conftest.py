@@ -1,14 +1,11 @@
-import re
-
 import pytest
 from playwright.async_api import async_playwright, expect
 
 from tests.support.programs import program
 
 
-async def without_outside_files(route):
-    reply = await route.fetch(max_redirects=0)
-    await route.fulfill(response=reply, body=re.sub(r'<(link|script)[^>]*"https://[^>]*>', "", await reply.text()))
+# The page of a sign-in provider has a style sheet on the internet.
+ONLY_LOOPBACK = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE localhost, EXCLUDE 127.0.0.1"]
 
 
 @pytest.fixture
@@ -17,7 +14,7 @@ async def visit():
     faults = []
     expect.set_options(timeout=30_000)
     async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=program("chromium", "install Chromium"))
+        browser = await playwright.chromium.launch(executable_path=program("chromium", "install Chromium"), args=ONLY_LOOPBACK)
 
         async def open_page(node, address="", *, base=None, elsewhere=None, **options):
             base = base or f"{node.url()}/"
@@ -27,14 +24,15 @@ async def visit():
                 if message.type == "error" and not message.text.startswith("Failed to load resource"):
                     faults.append(message.text)
 
+            def on_request(call):
+                if not (call.url.startswith(base) or (elsewhere and elsewhere in call.url + call.frame.url)):
+                    faults.append(call.url)
+
             page = await browser.new_page(reduced_motion="reduce", **options)
             page.set_default_timeout(30_000)
             page.on("console", on_console)
             page.on("pageerror", lambda error: faults.append(error.stack))
-            page.on("request", lambda call: call.url.startswith((base, elsewhere or base)) or faults.append(call.url))
-            if elsewhere:
-                # That site's page has a style sheet on the internet, which is not to be fetched.
-                await page.route(f"{elsewhere}/**", without_outside_files)
+            page.on("request", on_request)
             await page.goto(base + address)
             return page
 
