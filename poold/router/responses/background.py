@@ -13,7 +13,7 @@ from poold.protocols.base import Json, message_in
 from poold.protocols.decoding import object_in
 from poold.protocols.sse import data_of, json_of
 from poold.router.dispatch.request import Outcome, ReplyWriter
-from poold.router.responses.turn import Turn, named_event
+from poold.router.responses.turn import ChainTurn, named_event
 from poold.util.tasks import cancel, set_within
 from poold.wire import operations as ops
 from poold.wire.responses import ResponseState
@@ -29,7 +29,7 @@ _REPORT_EVERY_S = 1
 class BackgroundRun(ReplyWriter):
     """It takes the place of the client, for the pipeline and as the owner of the request's ticket."""
 
-    def __init__(self, turn: Turn, model: str) -> None:
+    def __init__(self, turn: ChainTurn, model: str) -> None:
         super().__init__()
         self.limit_headers = b""
         self.accepted: asyncio.Future[bytes | Outcome] = asyncio.get_running_loop().create_future()

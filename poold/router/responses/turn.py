@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 @define(kw_only=True)
-class Turn:
+class ChainTurn:
     holders: Holders
     owner: str
     parent: str | None

@@ -20,7 +20,7 @@ from poold.router.dispatch.progress import StageSink
 from poold.router.dispatch.request import Request
 from poold.router.responses.holders import Holders
 from poold.router.responses.items import InputItems, array_of, without_encrypted
-from poold.router.responses.turn import Turn, named_event
+from poold.router.responses.turn import ChainTurn, named_event
 from poold.router.stages.base import Context, Handler, Stage
 from poold.router.stages.resolve import resolve
 from poold.util.units import MIB
@@ -53,7 +53,7 @@ class Chain(Stage):
             return evolve(answer, body=json_of(await stamper.finished(response)))
         return answer
 
-    async def expand(self, request: Request) -> tuple[Request, Turn | None]:
+    async def expand(self, request: Request) -> tuple[Request, ChainTurn | None]:
         """The request as one that needs no state. There is no turn if the reply needs no change either."""
         fields, owner = request.body.fields, request.key.id
         assert isinstance(fields, StatefulFields)
@@ -68,7 +68,7 @@ class Chain(Stage):
             return request, None
         holder, earlier = await self._history(owner, parent) if parent else ("", _NO_HISTORY)
         ids = set(items.references.values())
-        turn = Turn(
+        turn = ChainTurn(
             holders=self.holders,
             owner=owner,
             parent=parent,
@@ -106,7 +106,7 @@ class Chain(Stage):
             error.param = "previous_response_id"
             raise
 
-    async def _stateless(self, request: Request, turn: Turn, *, has_new_input: bool) -> Request:
+    async def _stateless(self, request: Request, turn: ChainTurn, *, has_new_input: bool) -> Request:
         body, ticket, limit_mb = request.body, request.ticket, self._context.config().max_body_mb
         if len(body.data) + len(turn.history) > limit_mb * MIB:
             message = f"With its history, the request is larger than max_body_mb ({limit_mb:g} MB). Begin a new chain."
@@ -138,7 +138,7 @@ def _storable(session: str) -> str:
 class _Stamper(StageSink):
     """Changes the events that hold the response, which are the first few and the last."""
 
-    def __init__(self, inner: StageSink, turn: Turn) -> None:
+    def __init__(self, inner: StageSink, turn: ChainTurn) -> None:
         super().__init__(inner)
         self.takes_body = False
         self._turn = turn

@@ -130,6 +130,12 @@ async def test_limits_and_charges_count_the_history(hosts, make_key):
     assert await until(charged) > root["usage"]["input_tokens"] + 1000
 
 
+async def test_a_key_that_stands_for_a_network_is_stored_only_if_it_asks(hosts, make_key):
+    headers = {"Authorization": f"Bearer {(await make_key(hosts[0], networks=['10.1.0.0/16']))['key']}"}
+    replies = [await respond(hosts[0], "Ours", headers=headers, **fields) for fields in ({}, {"store": True})]
+    assert [(await hosts[0].get(f"{PATH}/{each['id']}", headers=headers)).status for each in replies] == [404, 200]
+
+
 async def test_bad_members_are_named(hosts):
     root = await respond(hosts[0], "Hello")
     for name, value in {"store": "yes", "background": 1, "previous_response_id": 7, "input": [1]}.items():
