@@ -11,7 +11,6 @@ from poold.manager.api.keys import Keys
 from poold.manager.api.models import Models
 from poold.manager.api.overview import Overview
 from poold.manager.api.people import People
-from poold.manager.api.shares import Shares
 from poold.manager.api.spending import Spending
 from poold.manager.api.submissions import Submissions
 from poold.manager.api.teams import Teams
@@ -19,6 +18,7 @@ from poold.manager.api.updates import Updates
 from poold.manager.api.weights import Weights
 from poold.manager.cluster.controller import Controller
 from poold.manager.cluster.membership import Membership
+from poold.manager.cluster.shares import Shares
 from poold.manager.cluster.timeline import Timeline
 from poold.manager.oversight import Oversight
 from poold.manager.state.audit import Cause

@@ -7,8 +7,8 @@ from poold.config.schema import RouterConfig
 from poold.domain import codec
 from poold.domain.access import KeyView
 from poold.domain.errors import Code, PoolError
-from poold.manager.api.shares import Shares
 from poold.manager.api.spending import Spending
+from poold.manager.cluster.shares import Shares
 from poold.router.pipeline import STAGES
 from poold.router.usage import UsageMeter
 from poold.wire import operations as ops

@@ -7,7 +7,7 @@ import pytest
 
 from poold.domain.errors import Code
 from poold.domain.quotas import Price, Quota, Team
-from poold.manager.api.shares import ROUTER_GONE_AFTER_S
+from poold.manager.cluster.shares import ROUTER_GONE_AFTER_S
 from tests.support.metered_pool import MeteredPool
 
 A_TOKEN_COSTS_1 = Price(output=1e6)

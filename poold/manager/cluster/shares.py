@@ -6,12 +6,13 @@ A share is given to one router only after another has reported that it has given
 
 import asyncio
 from collections.abc import Mapping
+from typing import Protocol
 
 from attrs import evolve
 
 from poold.domain.quotas import RATES
-from poold.manager.api.spending import Spending
 from poold.wire.shares import Holding, ShareChange, ShareQuery, ShareUpdate
+from poold.wire.spending import SpendingQuery, SpendingUpdate
 
 ROUTER_GONE_AFTER_S = 30
 # A router that has said that it stops keeps its shares only for as long as a restart takes.
@@ -22,8 +23,16 @@ _OWN_ABSENCE_S = 10
 _KEPT_FOR_IDLE_ROUTERS = 0.1
 
 
+class Sums(Protocol):
+    """What keys and teams have spent."""
+
+    def to_divide(self, limit: tuple[str, ...]) -> float | None: ...
+
+    async def since(self, query: SpendingQuery) -> SpendingUpdate: ...
+
+
 class Shares:
-    def __init__(self, spending: Spending) -> None:
+    def __init__(self, spending: Sums) -> None:
         self._spending = spending
         self._now = asyncio.get_running_loop().time
         self._asked_at = self._now()
