@@ -22,10 +22,10 @@ export function signInPage() {
     key.select();
   }
 
-  const hint = "The admin key is admin_key under [router], or $POOLD_ADMIN_KEY. A key is kept until this tab closes.";
+  const hint = "admin_key under [router], or a viewer's or an operator's key. It is kept until this tab closes.";
   const fields = form(
     submit,
-    field("Admin key, or a key with a role", key, hint),
+    field("Admin key", key, hint),
     trouble,
     h("button", { class: !signIn.isOffered && "primary" }, "Sign in"),
   );
