@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from itertools import chain, count
 from typing import Any
+from unicodedata import normalize
 
 from poold.domain import codec
 from poold.domain.checks import MAX_NAME_LENGTH, is_name, shown
@@ -68,7 +69,7 @@ class ConfigDraft:
 def allowed_name(name: str) -> str:
     if is_name(name):
         return name
-    return re.sub(r"[^A-Za-z0-9.:@+_-]+", "-", name).strip(".:@+_-")[: MAX_NAME_LENGTH - 10] or "model"
+    return re.sub(r"[^\w.:@+-]+", "-", normalize("NFC", name)).strip(".:@+_-")[: MAX_NAME_LENGTH - 10] or "model"
 
 
 def claim_among(taken: set[str], name: str) -> str:

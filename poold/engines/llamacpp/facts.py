@@ -7,7 +7,7 @@ from typing import Any
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.spec import Spec
 from poold.engines.flags import count_of, flags_in, number_in, value_of
-from poold.engines.llamacpp.flags import ALL_LAYERS, contexts, embeds
+from poold.engines.llamacpp.flags import ALL_LAYERS, contexts, embeds, keeping_in_ram
 from poold.util.units import GIB
 from poold.weights.files import ModelFiles
 from poold.weights.folder import THINKS
@@ -30,6 +30,8 @@ def facts_of(files: ModelFiles, spec: Spec, args: Sequence[str]) -> ModelFacts:
     template = str(header.get("tokenizer.chat_template"))
     context = _context(header, spec, args)
     batch = min(context, spec.max_model_len or context) if takes_inputs_whole(header, args) else 0
+    # Only the user knows what such flags leave on the GPU. Half of the share that they give is taken for it.
+    in_ram = (files.weights_bytes or 0) - spec.memory_gib * GIB / 2 if spec.memory_gib and keeping_in_ram(args) else 0
     return ModelFacts(
         sees_images=files.has_projector or value_of(args, "--mmproj", "-mm") is not None,
         template_has_tools="tool" in template,
@@ -38,6 +40,7 @@ def facts_of(files: ModelFiles, spec: Spec, args: Sequence[str]) -> ModelFacts:
         kv_bytes_per_token=_kv_bytes_per_token(header, args) * contexts(args),
         context=context,
         overhead_bytes=_OVERHEAD + _batch_bytes(header, batch),
+        offloaded_bytes=max(int(in_ram), 0),
         fixed_cache=True,
         share_on_gpus=min(gpu_layers(spec, args) / layers, 1),
     )

@@ -40,6 +40,8 @@ _IN_ENV = {
     "UBATCH": "--ubatch-size",
     "CACHE_TYPE_K": "--cache-type-k",
     "CACHE_TYPE_V": "--cache-type-v",
+    "N_CPU_MOE": "--n-cpu-moe",
+    "OVERRIDE_TENSOR": "--override-tensor",
     "POOLING": "--pooling",
     "ROPE_SCALING_TYPE": "--rope-scaling",
     "MMPROJ": "--mmproj",
@@ -52,9 +54,11 @@ _SWITCHES_IN_ENV = {
     "EMBEDDINGS": "embeddings",
     "RERANKING": "reranking",
     "KV_UNIFIED": "kv-unified",
+    "CPU_MOE": "cpu-moe",
     "JINJA": "jinja",
     "MMPROJ_AUTO": "mmproj-auto",
 }
+_KEEP_IN_RAM = ("--cpu-moe", "-cmoe", "--n-cpu-moe", "-ncmoe", "--override-tensor", "-ot")
 _ON = ("1", "on", "true", "enabled")
 
 
@@ -112,6 +116,11 @@ def _parallel(args: Sequence[str]) -> int:
     return count_of(args, "--parallel", "-np")
 
 
+def keeping_in_ram(args: Sequence[str]) -> tuple[str, ...]:
+    """The flags that keep some tensors of a GPU's layers off it."""
+    return tuple(flag for flag, _ in flags_in(args) if flag in _KEEP_IN_RAM)
+
+
 def chooses_projector(args: Sequence[str]) -> bool:
     return value_of(args, "--mmproj", "-mm", "--mmproj-url", "-mmu", "--no-mmproj", "--no-mmproj-auto") is not None
 
@@ -129,7 +138,6 @@ _AS_FIELDS = {
     }.items()
     for flag in spellings.split()
 }
-_KEEP_IN_RAM = ("--cpu-moe", "-cmoe", "--n-cpu-moe", "-ncmoe", "--override-tensor", "-ot", "--no-kv-offload", "-nkvo")
 
 
 def native_command(argv: Sequence[str]) -> NativeCommand | None:
@@ -148,5 +156,4 @@ def native_command(argv: Sequence[str]) -> NativeCommand | None:
     if isinstance(layers := number_in(given.get("layers", "all")), int) and layers < ALL_LAYERS:
         fields["gpu_layers"] = layers
     runtime = {} if argv[0] == "llama-server" else {"command": [argv[0]]}
-    unsized = tuple(flag for flag, _ in flags_in(args) if flag in _KEEP_IN_RAM)
-    return NativeCommand(fields, runtime, ("--api-key",) * ("--api-key" in taken), unsized)
+    return NativeCommand(fields, runtime, ("--api-key",) * ("--api-key" in taken), keeping_in_ram(args))

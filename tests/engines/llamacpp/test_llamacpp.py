@@ -10,10 +10,12 @@ from poold.domain.models.allocation import Allocation
 from poold.engines.flags import value_of
 from poold.engines.llamacpp.config import LlamaCppConfig
 from poold.engines.llamacpp.engine import LlamaCpp
+from poold.engines.llamacpp.facts import facts_of
 from poold.models.spec import ModelSpec
 from poold.sizing.fitting import DeviceSpace, fit
 from poold.sizing.sizer import ModelFacts
 from poold.util.units import GIB
+from poold.weights.files import ModelFiles
 from tests.support.stand_ins.tiny_gguf import KV_BYTES_PER_TOKEN, write_model
 
 ENGINE = LlamaCpp(LlamaCppConfig(), os.environ)
@@ -113,6 +115,14 @@ def test_its_share_holds_one_context(kind, device_gib, on_gpus, share_gib, conte
     allocation = fit(spec(), facts, [space], "host").allocation
     assert allocation.fraction * device_gib == pytest.approx(share_gib, abs=0.01)
     assert allocation.max_model_len == context
+
+
+@pytest.mark.parametrize("args", [["--cpu-moe"], ["-ncmoe", "30"], ["-ot", "exps=CPU"]])
+def test_a_model_with_experts_in_ram_gets_the_share_that_it_is_given(args):
+    files = ModelFiles(40 * GIB, {"gguf": {"block_count": 36, "context_length": 8192}})
+    model = spec(args=args, memory_gib=12)
+    space = DeviceSpace.of(Device(index=0, total_bytes=24 * GIB), (), GIB // 2)
+    assert fit(model, facts_of(files, model, model.args), [space], "host").allocation.fraction == 0.5
 
 
 def test_finds_a_lack_of_memory_in_the_log():

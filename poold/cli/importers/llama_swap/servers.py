@@ -99,7 +99,7 @@ class ServerImport:
         for flag in (*native.dropped, *(["cmdStop"] if self._stop else [])):
             self._note(f"{flag} is not carried over, since poold itself guards and stops this server.")
         if native.unsized:
-            fix = "Set memory_gib to what it really takes of each GPU"
+            fix = "Set memory_gib to what it really takes of each GPU, and max_model_len"
             self._note(f"{', '.join(native.unsized)} keeps a part of it in RAM, which poold's sizing ignores. {fix}.")
         runtime = {
             key: self._rooted(value) if key == "python" else [self._rooted(value[0])]
