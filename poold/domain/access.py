@@ -148,6 +148,7 @@ class KeyRequest(ImportedKey):
 class KeyView(KeySpec):
     id: str = Factory(lambda key: key.name, takes_self=True)
     """A key that was made before keys had ids has its usage under its name, which is therefore its id."""
+    version: int = field(default=1, eq=False)
     created_at: float = 0
     hint: str = ""
     """The key's last characters, so that its holder can recognise it."""

@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Annotated, Any
 
-from attrs import field, frozen
+from attrs import field, fields_dict, frozen
 
 from poold.domain import checks
 from poold.domain.access import ImportedKey, KeyView, UsageRow
@@ -217,9 +217,18 @@ class KeyList:
     warnings: tuple[str, ...] = field(default=(), metadata=OMIT_IF_EMPTY)
 
 
+@frozen(kw_only=True)
+class SplitView(Split):
+    version: int | None = field(default=None, metadata=OMIT_IF_EMPTY)
+    """In a save, the one that was read: it is refused if the split has another by now. With 0, it must be new."""
+
+    def defined(self) -> Split:
+        return Split(**{name: getattr(self, name) for name in fields_dict(Split)})
+
+
 @frozen
 class SplitList:
-    splits: tuple[Split, ...]
+    splits: tuple[SplitView, ...]
     warnings: tuple[str, ...] = field(default=(), metadata=OMIT_IF_EMPTY)
     files: dict[str, tuple[str, ...]] = field(factory=dict, metadata=OMIT_IF_EMPTY)
     """For the splits that config files define: those files."""

@@ -12,8 +12,6 @@ from attrs import field, frozen
 from poold.domain.access import KeyReply, KeyRequest, NewKey, UsageBatch
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.weights import WeightsReferences, WeightsRemoval
-from poold.domain.quotas import Team
-from poold.domain.splits import Split
 from poold.models.host import HostReport
 from poold.models.instance import InstanceReport
 from poold.models.spec import ModelSpec
@@ -37,6 +35,7 @@ from poold.wire.spending import (
     SpendingQuery,
     SpendingUpdate,
     TeamList,
+    TeamSave,
     TeamView,
 )
 from poold.wire.verification import VerifyReport, VerifyRequest
@@ -125,14 +124,14 @@ CLEAR_WORKER = Operation(
 )
 FORGET_WORKER = Operation("DELETE", "/workers/{worker_id}", m.ByWorker, m.Done, "Forget a host that is gone")
 LIST_SPLITS = Operation("GET", "/splits", m.Nothing, m.SplitList, "List the splits")
-PUT_SPLIT = Operation("PUT", "/splits/{name}", Split, Split, "Give weighted models one name")
+PUT_SPLIT = Operation("PUT", "/splits/{name}", m.SplitView, m.SplitView, "Give weighted models one name")
 DELETE_SPLIT = Operation("DELETE", "/splits/{name}", m.ByName, m.Done, "Remove a split")
 CREATE_KEY = Operation("POST", "/keys", KeyRequest, NewKey, "Make an API key, which is shown once")
 LIST_KEYS = Operation("GET", "/keys", m.Nothing, m.KeyList, "List the API keys")
 CHANGE_KEY = Operation("PATCH", "/keys/{name}", KeyChange, KeyReply, "Change a key, but not its secret", body="changes")
 ROTATE_KEY = Operation("POST", "/keys/{name}/rotate", KeyRotation, NewKey, "Give a key a new secret")
 LIST_TEAMS = Operation("GET", "/teams", m.Nothing, TeamList, "List the teams")
-PUT_TEAM = Operation("PUT", "/teams/{name}", Team, TeamView, "Make a team, or set its budget")
+PUT_TEAM = Operation("PUT", "/teams/{name}", TeamSave, TeamView, "Make a team, or set its budget")
 DELETE_TEAM = Operation("DELETE", "/teams/{name}", m.ByName, m.Done, "Remove a team that has no keys")
 DELETE_KEY = Operation("DELETE", "/keys/{name}", m.ByName, m.Done, "Revoke an API key")
 LIST_PEOPLE = Operation("GET", "/people", m.Nothing, p.PersonList, "List those who have signed in")

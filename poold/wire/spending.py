@@ -6,6 +6,7 @@ from attrs import field, fields_dict, frozen
 
 from poold.domain.access import UsageRow
 from poold.domain.checks import between, is_day, must_be
+from poold.domain.codec import OMIT_IF_EMPTY
 from poold.domain.quotas import QuotaState, Spent, Team
 
 day = must_be("a day such as '2030-01-31'", is_day)
@@ -15,7 +16,7 @@ day = must_be("a day such as '2030-01-31'", is_day)
 class KeyChange:
     name: str
     changes: dict[str, Any]
-    """Fields of the key. Null restores a field's default."""
+    """Fields of the key. Null restores a field's default. With `version`, any other version is left unchanged."""
 
 
 @frozen(kw_only=True)
@@ -26,14 +27,20 @@ class KeyRotation:
 
 
 @frozen(kw_only=True)
-class TeamView(Team):
+class TeamSave(Team):
+    version: int | None = field(default=None, metadata=OMIT_IF_EMPTY)
+    """The one that was read. The save is refused if the team has another by now. With 0, it must be new."""
+
+    def defined(self) -> Team:
+        return Team(**{name: getattr(self, name) for name in fields_dict(Team)})
+
+
+@frozen(kw_only=True)
+class TeamView(TeamSave):
     keys: tuple[str, ...] = ()
     sources: tuple[str, ...] = ()
     spending: QuotaState | None = None
     warnings: tuple[str, ...] = ()
-
-    def defined(self) -> Team:
-        return Team(**{name: getattr(self, name) for name in fields_dict(Team)})
 
 
 @frozen

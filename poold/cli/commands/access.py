@@ -22,7 +22,7 @@ from poold.domain.errors import invalid
 from poold.domain.quotas import Quota
 from poold.domain.splits import Split
 from poold.wire import operations as ops
-from poold.wire.messages import ByName, Nothing
+from poold.wire.messages import ByName, Nothing, SplitView
 from poold.wire.spending import KeyChange, KeyRotation
 
 _UNSETTABLE = {name: name for name in (*LIMITS, "priority", "team", "networks")} | {"expires": "expires_at"}
@@ -118,12 +118,15 @@ async def set_key(pool: Pool, screen: Screen, name: str, unset: tuple[str, ...],
     \b
       poold keys set intern --team research --rpm 120 --unset expires
     """
-    held = next((key.budget for key in (await pool.call(ops.LIST_KEYS, Nothing())).keys if key.name == name), None)
+    held = next((key for key in (await pool.call(ops.LIST_KEYS, Nothing())).keys if key.name == name), None)
     changes = dict.fromkeys(_UNSETTABLE[each] for each in unset) | _key_fields(
-        held=None if "budget" in unset else held, **options
+        held=held.budget if held and "budget" not in unset else None, **options
     )
     if not changes:
         raise invalid("Say what to change, such as --rpm 60 or --unset budget.")
+    if held and changes.get("budget"):
+        # The budget holds parts of the one that was read.
+        changes["version"] = held.version
     key = await pool.call(ops.CHANGE_KEY, KeyChange(name=name, changes=changes))
     screen.result(key, f"{key.name} is changed.")
     screen.warn(key.warnings)
@@ -196,7 +199,7 @@ async def set_split(
             raise invalid(f"{shown(target)} is not MODEL=WEIGHT, such as qwen=90.")
         weights[parts[1]] = float(parts[2])
     fields = fields_from(f"{field}.{each}" for field, members in presets.items() for each in members)
-    split = await pool.call(ops.PUT_SPLIT, codec.read_strictly({"name": name, "targets": weights} | fields, Split))
+    split = await pool.call(ops.PUT_SPLIT, codec.read_strictly({"name": name, "targets": weights} | fields, SplitView))
     screen.result(split, f"{split.name} goes to {_shares(split)}.")
 
 

@@ -21,7 +21,6 @@ from poold.domain.access import ImportedKey, KeyRequest, KeySpec, KeyView, hint_
 from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.models.parts import SleepOverrides
 from poold.domain.models.spec import HIDDEN
-from poold.domain.splits import Split
 from poold.models.spec import ModelSpec
 from poold.wire import messages as m
 from poold.wire import operations as ops
@@ -45,7 +44,7 @@ async def export(pool: Pool, screen: Screen) -> None:
             for alias, model in models.items()
         },
         "splits": {
-            name: {key: value for key, value in codec.write_briefly(split).items() if key != "name"}
+            name: {key: value for key, value in codec.write_briefly(split.defined()).items() if key != "name"}
             for name, split in splits.items()
         },
     }
@@ -84,22 +83,12 @@ async def apply(pool: Pool, screen: Screen, file: Path, prune: bool, dry_run: bo
     ignored = attrs.fields_dict(Settings).keys() - {"models", "splits", "teams", "keys"}
     wanted = config_from({name: table for name, table in read_toml(file).items() if name not in ignored}, file, {})
     models, splits = await _defined(pool)
+    teams = await _teams(pool)
     steps = [
         *_model_steps(wanted.models, models),
-        *(
-            ApplyStep("change" if name in splits else "add", f"split {name}", ops.PUT_SPLIT, split)
-            for name, split in wanted.splits.items()
-            if splits.get(name) != split
-        ),
+        *_put_steps("split", ops.PUT_SPLIT, wanted.splits, splits),
+        *_put_steps("team", ops.PUT_TEAM, wanted.teams, teams),
     ]
-    teams = await _teams(pool)
-    steps += [
-        ApplyStep("change" if name in teams else "add", f"team {name}", ops.PUT_TEAM, team)
-        for name, team in wanted.teams.items()
-        if name not in teams or teams[name].defined() != team
-    ]
-    if wanted.keys:
-        steps += _key_steps(wanted.keys, {key.name: key for key in (await pool.call(ops.LIST_KEYS, m.Nothing())).keys})
     if prune:
         unwanted = [
             name for name, team in teams.items() if name not in wanted.teams and team.sources == (m.API_SOURCE,)
@@ -133,7 +122,7 @@ async def _warnings(pool: Pool, wanted: Settings) -> list[str]:
     return warnings + [each for team in (await _teams(pool)).values() for each in team.warnings]
 
 
-async def _defined(pool: Pool) -> tuple[dict[str, m.ModelView], dict[str, Split]]:
+async def _defined(pool: Pool) -> tuple[dict[str, m.ModelView], dict[str, m.SplitView]]:
     models = (await pool.call(ops.LIST_MODELS, m.Nothing())).models
     splits = (await pool.call(ops.LIST_SPLITS, m.Nothing())).splits
     return {model.alias: model for model in models if model.sources}, {split.name: split for split in splits}
@@ -141,6 +130,15 @@ async def _defined(pool: Pool) -> tuple[dict[str, m.ModelView], dict[str, Split]
 
 async def _teams(pool: Pool) -> dict[str, TeamView]:
     return {team.name: team for team in (await pool.call(ops.LIST_TEAMS, m.Nothing())).teams}
+
+
+def _put_steps(
+    kind: str, put: ops.Operation[Any, Any], wanted: Mapping[str, Any], found: Mapping[str, m.SplitView | TeamView]
+) -> Iterator[ApplyStep]:
+    for name, defined in wanted.items():
+        if (held := found.get(name)) is None or held.defined() != defined:
+            request = put.request(**attrs.asdict(defined, recurse=False), version=held.version if held else 0)
+            yield ApplyStep("change" if held else "add", f"{kind} {name}", put, request)
 
 
 def _model_steps(wanted: Mapping[str, ModelSpec], models: Mapping[str, m.ModelView]) -> Iterator[ApplyStep]:
@@ -153,7 +151,7 @@ def _model_steps(wanted: Mapping[str, ModelSpec], models: Mapping[str, m.ModelVi
         if model is None:
             yield ApplyStep("add", f"model {alias}", ops.REGISTER_MODEL, spec)
         elif changes := _differences(spec, model):
-            request = m.ModelChange(alias=alias, changes=changes)
+            request = m.ModelChange(alias=alias, changes=changes | {"version": model.version})
             yield ApplyStep("change", f"model {alias} ({', '.join(changes)})", ops.CHANGE_MODEL, request)
 
 
@@ -167,7 +165,12 @@ def _key_steps(wanted: Mapping[str, ImportedKey], keys: Mapping[str, KeyView]) -
             )
         elif held.settings() != key.settings():
             changes = codec.write(KeySpec(**key.settings()))
-            yield ApplyStep("change", f"key {name}", ops.CHANGE_KEY, KeyChange(name=name, changes=changes))
+            yield ApplyStep(
+                "change",
+                f"key {name}",
+                ops.CHANGE_KEY,
+                KeyChange(name=name, changes=changes | {"version": held.version}),
+            )
 
 
 def _differences(spec: ModelSpec, model: m.ModelView) -> dict[str, Any]:

@@ -100,6 +100,9 @@ async def change(
             changes[name][entry] = None
         elif changes[name]:
             changes[name].pop(entry, None)
+    if any(changes.get(name) is not None for name in TABLES):
+        # These hold the entries that were read.
+        changes["version"] = before["version"]
     model = await pool.call(ops.CHANGE_MODEL, m.ModelChange(alias=alias, changes=changes))
     await until_ready(pool, screen, model, no_wait, timeout)
 

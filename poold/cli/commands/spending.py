@@ -10,10 +10,11 @@ from poold.cli.client import Pool
 from poold.cli.command import ListingGroup, completing, with_pool
 from poold.cli.output.screen import Screen, table, text
 from poold.domain import codec
-from poold.domain.quotas import Team, amount, rounded
+from poold.domain.quotas import amount, rounded
 from poold.util.spreadsheet import csv_heading, csv_lines
 from poold.wire import operations as ops
 from poold.wire.messages import ByName, Nothing, UsageQuery
+from poold.wire.spending import TeamSave
 
 _GROUPS = ("day", "key", "model", "team")
 _SUMS = {"requests": "REQUESTS>", "prompt_tokens": "TOKENS IN>", "completion_tokens": "TOKENS OUT>", "cost": "COST>"}
@@ -52,10 +53,10 @@ async def set_team(pool: Pool, screen: Screen, name: str, unset: tuple[str, ...]
       poold teams set research --cost 500 --period month --rpm 600
     """
     listed = await pool.call(ops.LIST_TEAMS, Nothing())
-    held = next((team.defined() for team in listed.teams if team.name == name), None)
+    held, version = next(((team.defined(), team.version) for team in listed.teams if team.name == name), (None, 0))
     kept = {field: value for field, value in codec.write_briefly(held).items() if field not in unset} if held else {}
     fields = kept | given_fields(held.budget if held and "budget" in kept else None, name=name, **options)
-    team = await pool.call(ops.PUT_TEAM, codec.read_strictly(fields, Team))
+    team = await pool.call(ops.PUT_TEAM, codec.read_strictly(fields | {"version": version}, TeamSave))
     screen.result(team, f"{team.name} has {f'a budget of {team.budget}' if team.budget else 'no budget'}.")
     screen.warn(team.warnings)
 

@@ -14,7 +14,6 @@ from poold.domain.access import (
 from poold.domain.checks import did_you_mean
 from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.quotas import person_of
-from poold.domain.splits import Split
 from poold.manager.api.doubts import Doubts
 from poold.manager.cluster.controller import Controller
 from poold.manager.state.definitions import check_not_from_a_file, holder_of, name_clash, put_by_api
@@ -66,11 +65,11 @@ class Access:
         if _SALT not in (table := self._registry.secrets):
             yield table.change(_SALT, PoolSecret(secrets.token_hex(32)))
 
-    async def put_split(self, split: Split) -> Split:
-        registry = self._registry
+    async def put_split(self, request: m.SplitView) -> m.SplitView:
+        registry, split = self._registry, request.defined()
 
         def plan() -> Iterable[Change]:
-            yield put_by_api(registry, registry.splits, split)
+            yield put_by_api(registry, registry.splits, split, request.version)
             if (held := registry.splits.get(split.name)) and held.defined == split:
                 return
             if clash := name_clash(registry, split):
@@ -83,10 +82,10 @@ class Access:
                     raise PoolError(Code.MODEL_NOT_FOUND, message, param="targets")
 
         await registry.edit(plan)
-        return split
+        return self._view(split.name)
 
     async def list_splits(self, _: m.Nothing) -> m.SplitList:
-        splits, doubts = tuple(record.defined for _, record in sorted(self._registry.splits.items())), self._doubts()
+        splits, doubts = tuple(map(self._view, sorted(self._registry.splits))), self._doubts()
         warnings = islice((each for split in splits for each in doubts.about_split(split)), _MOST_WARNINGS)
         files = {name: self._registry.files_among(each.sources) for name, each in self._registry.splits.items()}
         return m.SplitList(splits, tuple(warnings), {name: each for name, each in files.items() if each})
@@ -124,6 +123,10 @@ class Access:
             rows += page.usage
             cursor = page.next
         return m.UsageList(tuple(rows))
+
+    def _view(self, name: str) -> m.SplitView:
+        record = self._registry.splits[name]
+        return m.SplitView(**asdict(record.defined, recurse=False), version=record.version)
 
     def _doubts(self) -> Doubts:
         return Doubts(self._registry, self._controller)

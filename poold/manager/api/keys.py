@@ -23,7 +23,7 @@ from poold.domain.quotas import KEY, key_id_for
 from poold.manager.api.doubts import Doubts
 from poold.manager.api.spending import Spending
 from poold.manager.cluster.controller import Controller
-from poold.manager.state.definitions import check_not_from_a_file
+from poold.manager.state.definitions import check_not_from_a_file, check_version
 from poold.manager.state.keys import KeyClaims, adding, closing, new_key, retiring
 from poold.manager.state.records import ROUTERS
 from poold.manager.state.registry import Change, Registry
@@ -98,12 +98,13 @@ class Keys:
         return m.Done(message=f"{name} is revoked.")
 
     async def change(self, request: KeyChange) -> KeyReply:
-        changes = request.changes
+        version = (changes := dict(request.changes)).pop("version", None)
         if changes.get("name", request.name) != request.name:
             raise invalid("name cannot change, since usage is counted under it. Make a new key.", "name")
 
         def plan() -> Iterable[Change]:
             held = self._table[digest := self._digest_to_edit(request.name)]
+            check_version(request.name, held, version)
             known = codec.write(KeySpec(**held.settings()))
             fields = {
                 name: value for name, value in (known | changes).items() if value is not None or name not in known

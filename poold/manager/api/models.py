@@ -16,7 +16,7 @@ from poold.manager.api.doubts import Doubts
 from poold.manager.api.plans import PLAN_SURVEY_S, Plans
 from poold.manager.cluster.controller import Controller
 from poold.manager.scheduling.placement import Survey, place
-from poold.manager.state.definitions import check_not_from_a_file, merge, name_clash
+from poold.manager.state.definitions import check_not_from_a_file, check_version, merge, name_clash
 from poold.manager.state.records import API, ModelRecord, Pin, with_api
 from poold.manager.state.registry import Change, Registry
 from poold.models.instance import InstanceReport, Status
@@ -233,9 +233,7 @@ class Models:
 
     def _changed(self, request: m.ModelChange) -> ModelRecord:
         record = self.record(request.alias)
-        if request.changes.get("version") not in (None, record.version):
-            message = f"{request.alias!r} has been changed meanwhile: it is at version {record.version}."
-            raise PoolError(Code.ALIAS_EXISTS, f"{message} Read it again.", param="version")
+        check_version(request.alias, record, request.changes.get("version"))
         check_not_from_a_file(self._registry, request.alias, record.sources)
         if "gpu_id" in request.changes:
             record = evolve(record, pin=None)

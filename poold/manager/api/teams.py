@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from attrs import asdict
 
 from poold.domain.errors import invalid
-from poold.domain.quotas import TEAM, Team
+from poold.domain.quotas import TEAM
 from poold.manager.api.doubts import Doubts
 from poold.manager.api.spending import Spending
 from poold.manager.cluster.controller import Controller
@@ -13,7 +13,7 @@ from poold.manager.state.definitions import check_not_from_a_file, put_by_api
 from poold.manager.state.registry import Change, Registry
 from poold.wire import messages as m
 from poold.wire.roles import CALLER
-from poold.wire.spending import TeamList, TeamView
+from poold.wire.spending import TeamList, TeamSave, TeamView
 
 
 class Teams:
@@ -23,8 +23,8 @@ class Teams:
         self._controller = controller
         self._spending = spending
 
-    async def put(self, team: Team) -> TeamView:
-        await self._registry.edit(lambda: [put_by_api(self._registry, self._table, team)])
+    async def put(self, team: TeamSave) -> TeamView:
+        await self._registry.edit(lambda: [put_by_api(self._registry, self._table, team.defined(), team.version)])
         return self._views([team.name])[0]
 
     async def list_teams(self, _: m.Nothing) -> TeamList:
@@ -49,6 +49,7 @@ class Teams:
         return tuple(
             TeamView(
                 **asdict(self._table[name].defined, recurse=False),
+                version=self._table[name].version,
                 keys=tuple(sorted(members[name])),
                 sources=self._registry.describe(self._table[name].sources),
                 spending=self._spending.state((TEAM, name)),

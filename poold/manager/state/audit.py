@@ -132,7 +132,7 @@ def _subject_of(key: str, row: object) -> _Subject | None:
         case SplitRecord() | TeamRecord():
             return _Subject("split" if isinstance(row, SplitRecord) else "team", key, brief(row.defined))
         case KeyView():
-            return _Subject("key", row.name, brief(evolve(row, hint="", created_at=0, sources=())))
+            return _Subject("key", row.name, brief(evolve(row, hint="", created_at=0, sources=(), version=1)))
         case Person():
             return _Subject("person", row.name, {"role": row.role, "team": row.team})
         case WorkerRecord():

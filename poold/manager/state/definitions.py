@@ -15,7 +15,7 @@ from poold.domain.errors import Code, PoolError
 from poold.domain.quotas import Team
 from poold.domain.splits import Split
 from poold.manager.state.keys import merge_keys
-from poold.manager.state.records import API, ModelRecord, SplitRecord, TeamRecord, with_api
+from poold.manager.state.records import API, ModelRecord, SplitRecord, TeamRecord, Versioned, with_api
 from poold.manager.state.registry import Change, Registry, Table
 from poold.models.spec import ModelSpec
 from poold.wire.messages import Submission
@@ -132,14 +132,23 @@ def _names(definition: Definition | Team) -> tuple[str, ...]:
     return definition.names if isinstance(definition, ModelSpec) else (definition.name,)
 
 
-def put_by_api(registry: Registry, table: Table[_RecordT], defined: Any) -> Change:
+def put_by_api(registry: Registry, table: Table[_RecordT], defined: Any, version: int | None) -> Change:
     """For a split or a team. The API may share a file's definition, but not change it."""
+    check_version(defined.name, table.get(defined.name), version)
     if held := table.get(defined.name):
         if held.defined != defined:
             check_not_from_a_file(registry, defined.name, held.sources)
     else:
         table.check_room()
     return table.change(defined.name, table.row_type(defined=defined, sources=with_api(held.sources if held else ())))
+
+
+def check_version(name: str, held: Versioned | None, expected: object) -> None:
+    """Refuses a save that was made from an outdated copy. 0 expects the name to be free, and None expects nothing."""
+    if expected not in (None, held.version if held else 0):
+        news = f"changed meanwhile: it is at version {held.version}. Read it again" if held else "deleted meanwhile"
+        problem = "exists already. Edit it instead" if expected == 0 else f"has been {news}"
+        raise PoolError(Code.ALIAS_EXISTS, f"{name!r} {problem}.", param="version")
 
 
 def check_not_from_a_file(registry: Registry, name: str, sources: Sources) -> None:

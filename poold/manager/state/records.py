@@ -6,6 +6,7 @@ from typing import Any
 from attrs import evolve, field, frozen
 
 from poold.domain import codec
+from poold.domain.access import KeyView
 from poold.domain.gpus import GpuSet
 from poold.domain.quotas import Team
 from poold.domain.splits import Split
@@ -169,6 +170,7 @@ def needs_new_engine(old: ModelSpec, new: ModelSpec) -> bool:
 class SplitRecord:
     defined: Split
     sources: tuple[str, ...]
+    version: int = field(default=1, eq=False)
 
     def is_defined_as(self, claim: object) -> bool:
         return claim == self.defined
@@ -178,6 +180,19 @@ class SplitRecord:
 class TeamRecord:
     defined: Team
     sources: tuple[str, ...]
+    version: int = field(default=1, eq=False)
+
+
+Versioned = ModelRecord | SplitRecord | TeamRecord | KeyView
+"""The registry sets their versions as it stores them."""
+
+
+@frozen
+class Tombstone:
+    """What is left of a deleted definition."""
+
+    version: int
+    deleted_at: float
 
 
 @frozen(kw_only=True)

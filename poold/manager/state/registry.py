@@ -3,11 +3,12 @@
 import asyncio
 import logging
 import math
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import msgspec
-from attrs import frozen
+from attrs import evolve, frozen
 
 from poold.domain import codec
 from poold.domain.access import BATCHES_REMEMBERED, Charge, KeyView, RetiredSecret, UsageBatch
@@ -23,6 +24,8 @@ from poold.manager.state.records import (
     SeenBatches,
     SplitRecord,
     TeamRecord,
+    Tombstone,
+    Versioned,
     WorkerRecord,
 )
 from poold.store.base import Store
@@ -33,6 +36,8 @@ from poold.wire.people import Person
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+
+_TOMBSTONES_KEPT = 10_000
 
 # This is ten times as fast as `codec`, which counts for a year of rows.
 _decode_usage = msgspec.json.Decoder(Charge).decode
@@ -80,6 +85,30 @@ class Change:
         return self.table.get(self.key) != self.row or self.key in self.table.set_aside
 
 
+def _with_versions(changes: list[Change], tombstones: Table[Tombstone]) -> Iterator[Change]:
+    """Gives each definition its next version. One that is made anew goes on counting, so that no version repeats."""
+
+    def subject(change: Change, row: Versioned) -> str:
+        return f"{change.table.name}/{row.name if isinstance(row, KeyView) else change.key}"
+
+    held = ((each, each.table.get(each.key)) for each in changes)
+    gone = {subject(change, row): row.version for change, row in held if isinstance(row, Versioned)}
+    for change in changes:
+        if not isinstance(row := change.row, Versioned):
+            yield change
+        elif version := gone.pop(name := subject(change, row), None):
+            # A model counts for itself, since its record also changes with what its engines show.
+            yield change if isinstance(row, ModelRecord) else evolve(change, row=evolve(row, version=version + 1))
+        elif last := tombstones.get(name):
+            yield from (evolve(change, row=evolve(row, version=last.version + 1)), tombstones.change(name, None))
+        else:
+            yield change
+    if gone and len(tombstones) >= _TOMBSTONES_KEPT:
+        oldest = sorted(tombstones, key=lambda name: tombstones[name].deleted_at)[: len(gone)]
+        yield from (tombstones.change(name, None) for name in oldest)
+    yield from (tombstones.change(name, Tombstone(version, time.time())) for name, version in gone.items())
+
+
 def _payer_in(row: Charge) -> str:
     return row.key if row.payer == row.key else f"{row.key}#{row.payer}"
 
@@ -96,6 +125,7 @@ class Registry:
         self.models = Table("models", ModelRecord, 20_000)
         self.splits = Table("splits", SplitRecord, 1_000)
         self.teams = Table("teams", TeamRecord, 1_000)
+        self.tombstones = Table("tombstones", Tombstone)
         self.submissions = Table("submissions", Submission)
         self.workers = Table("workers", WorkerRecord)
         self.keys = Table("keys", KeyView, 50_000)
@@ -194,7 +224,7 @@ class Registry:
 
     async def _edit(self, plan: Callable[[], Iterable[Change]], cause: audit.Cause, essential: bool = False) -> None:
         async with self._lock:
-            changes = [change for change in plan() if change.is_needed]
+            changes = list(_with_versions([change for change in plan() if change.is_needed], self.tombstones))
             if rows := [change.row for change in changes if isinstance(change.row, Charge)]:
                 await self._commit_with_usage([each for each in changes if each.table is not self.usage], rows, cause)
             elif changes:

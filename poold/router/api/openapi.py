@@ -136,6 +136,7 @@ def _operation(operation: Operation[Any, Any], schemas: dict[str, Json]) -> Json
         if operation.body:
             spec = record_schema(KeySpec if operation is ops.CHANGE_KEY else ModelSpec, schemas)["properties"]
             fields, required = {name: {"anyOf": [not_null(spec[name]), {"type": "null"}]} for name in spec}, []
+            fields["version"] = {"type": "integer", "description": "The version that was read. Another one gives 409."}
         body = {"type": "object", "properties": fields, "required": required} if in_path else request
         entry["requestBody"] = {"required": bool(required), "content": {"application/json": {"schema": body}}}
     return entry

@@ -91,6 +91,11 @@ async def test_splits_and_batches(nodes, visit):
     await fill(page, Weight_2=27)
     await button(page, "Save").click()
     await expect(row(page, "canary")).to_contain_text("old25%new75%")
+    await button(page, "Edit canary").click()
+    await node.call("PUT", "/admin/splits/canary", {"targets": {"old": 1}})
+    await button(page, "Save").click()
+    await expect(page.get_by_text("has been changed meanwhile")).to_be_visible()
+    await page.keyboard.press("Escape")
     await confirm(page, "Delete canary")
     await expect(row(page, "canary")).to_have_count(0)
 

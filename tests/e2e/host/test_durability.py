@@ -116,7 +116,8 @@ async def test_a_state_folder_of_format_1_opens_whole(nodes):
     assert (chat["memory_gib"], chat["env"], chat["sleep"]["level1_after_s"]) == (10, {"HF_TOKEN": "***"}, 900)
     assert (models["pinned"]["gpu_id"], models["pinned"]["exclusive"]) == ("1", True)
     assert models["stopped"]["status"] == "STOPPED"
-    assert (await node.get("/admin/splits"))["splits"] == [{"name": "chat", "targets": {"org/chat:v1": 9, "pinned": 1}}]
+    split = {"name": "chat", "targets": {"org/chat:v1": 9, "pinned": 1}, "version": 1}
+    assert (await node.get("/admin/splits"))["splits"] == [split]
     [key] = (await node.get("/admin/keys"))["keys"]
     assert (key["name"], key["rpm"], key["models"]) == ("colleague", 60, ["org/chat:v1", "direct"])
     [row] = (await node.get("/admin/usage"))["usage"]

@@ -38,12 +38,15 @@ export function keyDialog(teams, key) {
     return () => reveal(made);
   }
 
-  // Only what was edited is sent, so that another admin's change to a different field stays.
+  // Only what was edited is sent, since the form does not show the time of an expiry.
   async function save() {
     const edited = Object.entries(values()).filter(
       ([at, value]) => JSON.stringify(value) !== JSON.stringify(saved[at]),
     );
-    const changed = await admin("PATCH", named`keys/${key.name}`, Object.fromEntries(edited));
+    const changed = await admin("PATCH", named`keys/${key.name}`, {
+      ...Object.fromEntries(edited),
+      version: key.version,
+    });
     report(`The key ${key.name} is saved.`, changed.warnings);
   }
 

@@ -72,7 +72,7 @@ export function keysPage() {
   }
 
   const newKey = button("New key", () => keyDialog(teamNames()), { class: "primary", needs: "keys" });
-  const newTeam = button("New team", () => teamDialog(teamNames()), { needs: "admin" });
+  const newTeam = button("New team", () => teamDialog(), { needs: "admin" });
   return {
     element: h("div.stack", {}, card("API keys", [search, newKey], keyList), card("Teams", newTeam, teamList)),
     update,

@@ -14,7 +14,7 @@ function row(team) {
   const fixed = whyFixed(name, filesIn(team.sources));
   const remove = async () => report((await admin("DELETE", named`teams/${name}`)).message);
   const buttons = [
-    action("Edit", `team ${name}`, () => teamDialog([], team), { blocked: fixed }),
+    action("Edit", `team ${name}`, () => teamDialog(team), { blocked: fixed }),
     action("Delete", `team ${name}`, remove, {
       blocked: fixed || (keys.length > 0 && `${name} has ${plural(keys.length, "key")}. Move or revoke them first.`),
       warning: "Its usage stays.",
@@ -38,15 +38,14 @@ export const teamTable = ({ teams }) => [
     : empty("There are no teams. A team's keys share its limits and its budget."),
 ];
 
-/** Without a `team`, it makes one whose name is not among those `taken`. */
-export function teamDialog(taken, team) {
+/** Without a `team`, it makes one. */
+export function teamDialog(team) {
   const name = h("input", { required: true, autofocus: true, spellcheck: "false" });
   const limits = limitFields(team);
 
   async function send() {
     const wanted = team?.name ?? name.value.trim();
-    if (taken.includes(wanted)) throw new Error(`The team ${wanted} exists already. Edit it instead.`);
-    const saved = await admin("PUT", named`teams/${wanted}`, limits.read());
+    const saved = await admin("PUT", named`teams/${wanted}`, { ...limits.read(), version: team?.version ?? 0 });
     report(`The team ${wanted} is saved.`, saved.warnings);
   }
 

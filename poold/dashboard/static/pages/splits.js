@@ -23,7 +23,7 @@ export function splitsPage() {
     ];
   }
 
-  const add = button("New split", () => splitDialog(feed.data?.splits.map((each) => each.name) ?? []), {
+  const add = button("New split", () => splitDialog(), {
     class: "primary",
     needs: "admin",
   });
@@ -55,14 +55,14 @@ function row(split, files) {
     h(
       "div.row.tight",
       {},
-      action("Edit", name, () => splitDialog([], split), { blocked }),
+      action("Edit", name, () => splitDialog(split), { blocked }),
       action("Delete", name, remove, { blocked, warning: "Requests for this name are refused from now on." }),
     ),
   ];
 }
 
-/** Without a `split`, it makes one whose name is not among those `taken`. */
-function splitDialog(taken, split) {
+/** Without a `split`, it makes one. */
+function splitDialog(split) {
   const name = h("input", { required: true, autofocus: true, spellcheck: "false" });
   const [list, targets] = [h("div.stack"), []];
 
@@ -80,12 +80,16 @@ function splitDialog(taken, split) {
 
   async function send() {
     const wanted = split?.name ?? name.value.trim();
-    if (taken.includes(wanted)) throw new Error(`The split ${wanted} exists already. Edit it instead.`);
     const weights = targets
       .filter(({ model }) => model.value)
       .map(({ model, amount }) => [model.value, amount.valueAsNumber]);
     if (new Map(weights).size < weights.length) throw new Error("A model is listed twice. Give it one weight.");
-    await admin("PUT", named`splits/${wanted}`, { ...split, name: wanted, targets: Object.fromEntries(weights) });
+    await admin("PUT", named`splits/${wanted}`, {
+      version: 0,
+      ...split,
+      name: wanted,
+      targets: Object.fromEntries(weights),
+    });
     report(`The split ${wanted} is saved.`);
   }
 
