@@ -1,5 +1,6 @@
 """The OpenID Connect provider: discovery, the code flow with PKCE, and checked ID tokens. Authlib does all three."""
 
+import logging
 import ssl
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -19,6 +20,9 @@ from poold.wire.people import Attempt
 
 _TIMEOUT_S = 8
 _CLOCK_SKEW_S = 30
+
+# It logs every request.
+logging.getLogger("httpx2").setLevel(logging.WARNING)
 
 
 class _Client(AsyncOAuth2Mixin[httpx2.Response], AsyncOpenIDMixin, BaseApp[Any]):

@@ -22,10 +22,13 @@ from poold.config.schema import Config, Role
 from poold.daemon import topology
 from poold.daemon.control import running_pid
 from poold.daemon.roles import open_etcd
-from poold.devices.nvidia import Nvml, mig_problem
+from poold.devices.amd import has_amd_device
+from poold.devices.nvidia import mig_problem
 from poold.devices.sensor import Reading, SensorError
+from poold.devices.vendors import gpu_sensor
 from poold.domain.errors import PoolError, StartupError
 from poold.domain.failures import EngineFailure
+from poold.domain.gpus import Vendor
 from poold.launchers.container import ContainerRuntime
 from poold.launchers.programs import run_program
 from poold.net.client.peers import Network
@@ -50,6 +53,8 @@ _SETTINGS = (
     "POOLD_CLUSTER_TOKEN",
     "POOLD_MANAGERS",
     "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
     "HF_HOME",
     "HF_HUB_CACHE",
     "XDG_CACHE_HOME",
@@ -199,21 +204,24 @@ def _gpus(config: Config, environ: Mapping[str, str]) -> Iterator[Finding]:
     if mig := mig_problem(environ.get("CUDA_VISIBLE_DEVICES")):
         found, _, fix = mig.partition(". ")
         yield problem("GPUs", f"{found}.", fix)
+    sensor = gpu_sensor(environ)
     try:
-        readings = Nvml(environ.get("CUDA_VISIBLE_DEVICES")).read(())
-        yield ok("driver", f"NVIDIA {pynvml.nvmlSystemGetDriverVersion()}")
+        readings, version = sensor.read(()), sensor.driver_version()
     except SensorError as error:
-        fix = "See whether `nvidia-smi` works. After a driver upgrade, reboot."
-        yield problem("driver", f"{error}.", fix)
+        yield problem("driver", f"{error}.", f"See whether `{sensor.tool}` works. After a driver upgrade, reboot.")
         return
-    except pynvml.NVMLError as error:
-        if not readings:
-            fix = "If this host has a GPU, install NVIDIA's driver; in a container, pass the GPU in."
-            yield warning("driver", "There is no NVIDIA driver, so models would run on the CPU.", fix)
-            return
-        yield warning("driver", f"Its version cannot be read: {error}.", "See whether `nvidia-smi` works.")
-    if not readings:
-        yield warning("GPUs", "The driver shows none.", "Check CUDA_VISIBLE_DEVICES, and `nvidia-smi`.")
+    if version:
+        yield ok("driver", f"{sensor.vendor} {version}")
+    elif readings:
+        yield warning("driver", "Its version cannot be read.", f"See whether `{sensor.tool}` works.")
+    elif has_amd_device():
+        fix = "Install ROCm, and put poold's user into the groups render and video."
+        yield warning("driver", "ROCm does not show this host's AMD GPU, so models would run on the CPU.", fix)
+    else:
+        fix = "If this host has a GPU, install its driver; in a container, pass the GPU in."
+        yield warning("driver", "There is no NVIDIA driver, so models would run on the CPU.", fix)
+    if version and not readings:
+        yield warning("GPUs", "The driver shows none.", f"Check CUDA_VISIBLE_DEVICES, and `{sensor.tool}`.")
     yield from map(_gpu, readings)
 
 
@@ -223,7 +231,10 @@ def _gpu(reading: Reading) -> Finding:
         found, _, fix = reading.unusable.partition(". ")
         return problem("GPUs", f"{name} {found}.", f"{fix}.")
     if reading.errors:
-        return problem("GPUs", f"{name} {reading.errors[0]}.", f"Reset it with `nvidia-smi -r -i {device.index}`.")
+        reset = (
+            f"amd-smi reset -G -g {device.uuid}" if device.vendor is Vendor.AMD else f"nvidia-smi -r -i {device.index}"
+        )
+        return problem("GPUs", f"{name} {reading.errors[0]}.", f"Reset it with `{reset}`.")
     if device.single_process:
         found = f"{name} is in the compute mode EXCLUSIVE_PROCESS, so its models are unloaded in place of sleeping."
         return warning("GPUs", found, f"`nvidia-smi -i {device.index} -c DEFAULT` lets them share it.")

@@ -11,11 +11,13 @@ from contextlib import suppress
 from attrs import evolve, frozen
 
 from poold.config.schema import Config
+from poold.devices.amd import has_amd_device
 from poold.devices.cpu import HostRam, ram
 from poold.devices.faults import Faults
-from poold.devices.nvidia import Nvml, has_nvidia_device, mig_problem
+from poold.devices.nvidia import has_nvidia_device, mig_problem
 from poold.devices.sensor import Reading, Sensor, SensorError
 from poold.devices.simulated import SimulatedGpus
+from poold.devices.vendors import GpuSensor, gpu_sensor
 from poold.domain.gpus import HOST_RAM, Device, label
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread, start_thread
@@ -101,14 +103,14 @@ class DeviceMonitor:
         simulated, visible = config.worker.simulated_gpus, environ.get("CUDA_VISIBLE_DEVICES")
         # Sleep on a simulated GPU uses no real RAM, so only sleep_ram_gib limits it.
         self.ram_bytes = sys.maxsize if simulated else (await asyncio.to_thread(ram))[0]
-        self._sensor = sensor = SimulatedGpus(simulated) if simulated else Nvml(visible)
+        self._sensor = sensor = SimulatedGpus(simulated) if simulated else await asyncio.to_thread(gpu_sensor, environ)
         try:
             readings, failure = await self._read(sensor, (), _FIRST_READING_DEADLINE_S), None
         except SensorError as error:
             readings, failure = [], str(error)
         if readings and not any(each.device.uuid for each in readings):
             readings, failure = [], f"{label([readings[0].device.index])} {readings[0].unusable}"
-        cause = failure or "NVML finds none"
+        cause = failure or f"{_name_of(sensor)} finds none"
         if mig := not simulated and mig_problem(visible):
             log.error("%s", mig)
         if not readings and known:
@@ -119,10 +121,12 @@ class DeviceMonitor:
             self.problem = mig
         elif not readings:
             if visible not in ("", "-1") and (failure or await asyncio.to_thread(has_nvidia_device)):
-                log.warning(
-                    "An NVIDIA device cannot be used yet (%s). poold tries again, and uses the CPU so far.", cause
-                )
+                log.warning("A GPU cannot be used yet (%s). poold tries again, and uses the CPU so far.", cause)
                 self._awaited = sensor
+            elif visible is None and await asyncio.to_thread(has_amd_device):
+                log.warning(
+                    "This host has an AMD GPU, but ROCm does not show it (%s), so models run on the CPU.", cause
+                )
             else:
                 log.info("No GPU is in use (%s), so models run on the CPU.", cause)
             self._sensor = HostRam()
@@ -148,9 +152,9 @@ class DeviceMonitor:
                 self._take(readings)
 
     async def driver_version(self) -> str | None:
-        if not isinstance(self._sensor, Nvml):
+        if not isinstance(self._sensor, GpuSensor):
             return None
-        with suppress(TimeoutError):
+        with suppress(TimeoutError, SensorError):
             return await within(in_own_thread(self._sensor.driver_version), _READING_DEADLINE_S)
         return None
 
@@ -231,10 +235,14 @@ class DeviceMonitor:
     async def _read(self, sensor: Sensor, sessions: Collection[int], deadline_s: float) -> list[Reading]:
         """While an earlier read still hangs, no further thread is started."""
         if (hung := self._hung_reads.get(id(sensor))) and not hung.done():
-            raise SensorError("NVML does not answer")
+            raise SensorError(f"{_name_of(sensor)} does not answer")
         reading = start_thread(sensor.read, sessions)
         try:
             return await within(asyncio.wrap_future(reading), deadline_s)
         except TimeoutError:
             self._hung_reads[id(sensor)] = reading
-            raise SensorError("NVML does not answer") from None
+            raise SensorError(f"{_name_of(sensor)} does not answer") from None
+
+
+def _name_of(sensor: Sensor) -> str:
+    return sensor.name if isinstance(sensor, GpuSensor) else "The kernel"

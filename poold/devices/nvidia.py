@@ -60,6 +60,8 @@ def has_nvidia_device(root: Path = Path("/")) -> bool:
 class Nvml:
     """`visible` is the CUDA_VISIBLE_DEVICES that poold was given. Indices stay those of nvidia-smi."""
 
+    name, vendor, tool = "NVML", "NVIDIA", "nvidia-smi"
+
     def __init__(self, visible: str | None) -> None:
         import pynvml
 

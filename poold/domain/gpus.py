@@ -50,12 +50,20 @@ class DeviceKind(StrEnum):
     CPU = "cpu"
 
 
+class Vendor(StrEnum):
+    NVIDIA = "nvidia"
+    AMD = "amd"
+
+
 @frozen(kw_only=True)
 class Device:
     index: int = 0
     name: str = ""
     uuid: str = ""
     kind: DeviceKind = DeviceKind.GPU
+    vendor: Vendor = field(default=Vendor.NVIDIA, metadata={"omit_if_default": True})
+    render_node: int | None = field(default=None, metadata={"omit_if_default": True})
+    """Of an AMD GPU: the N of /dev/dri/renderDN."""
     total_bytes: int = 0
     foreign_bytes: int = 0
     """Used by programs other than this worker's engines."""

@@ -91,7 +91,7 @@ class Cache:
     def _tokens_in_flight(self) -> int:
         if self.device.kind is DeviceKind.CPU:
             return self.shape.batch_tokens or 2048
-        size = 0 if "A100" in self.device.name else self.device.total_bytes
+        size = 0 if "A100" in self.device.name or "GB10" in self.device.name else self.device.total_bytes
         default = 16_384 if size >= 160 * GIB else 8192 if size >= 70 * GIB else 2048
         # On a GPU, the next step is scheduled while the last one runs.
         return 2 * (self.shape.batch_tokens or default)

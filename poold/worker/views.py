@@ -6,7 +6,7 @@ from attrs import evolve
 
 from poold.config.schema import SleepConfig
 from poold.domain.errors import PoolError
-from poold.domain.gpus import Device, DeviceKind
+from poold.domain.gpus import Device, DeviceKind, Vendor
 from poold.domain.models.level import Level
 from poold.models.instance import Holdup, InstanceReport, Status
 from poold.sizing.sizer import ASSUMED_RESIDUE
@@ -22,11 +22,12 @@ _STARTING = (Phase.PREPARING, Phase.PREPARED, Phase.LAUNCHING, Phase.BACKING_OFF
 def sleep_policy(instance: Instance, devices: Mapping[int, Device], defaults: SleepConfig) -> SleepPolicy:
     record, own = instance.record, instance.spec.sleep
     single_process = any(devices[index].single_process for index in record.assignment.allocation.devices)
+    checkable = record.engine.probe is not None and (record.engine.probe.comparable or record.engine.probe.provisional)
+    # vLLM offers sleep on every AMD GPU, although only some have it. A command's own sleep call is the operator's word.
+    is_amd = any(devices[index].vendor is Vendor.AMD for index in record.assignment.allocation.devices)
+    is_unproven = is_amd and not instance.spec.rules.is_foreign and (record.sleep.has_crashed or not checkable)
     trusted = own.allow_level2
     if trusted is None:
-        checkable = record.engine.probe is not None and (
-            record.engine.probe.comparable or record.engine.probe.provisional
-        )
         reloadable = instance.spec.rules.reloads_all_weights(instance.spec, record.engine.version)
         trusted = checkable and reloadable and not (record.adapters.rank or record.assignment.facts.quantized)
 
@@ -39,7 +40,9 @@ def sleep_policy(instance: Instance, devices: Mapping[int, Device], defaults: Sl
         level2_after_s=chosen(own.level2_after_s, defaults.level2_after_s),
         unload_after_s=0 if instance.spec.rules.is_remote else chosen(own.unload_after_s, defaults.unload_after_s),
         min_awake_s=chosen(own.min_awake_s, defaults.min_awake_s),
-        can_sleep=instance.driver.can_sleep and own.enabled and not (record.sleep.level1_failed or single_process),
+        can_sleep=instance.driver.can_sleep
+        and own.enabled
+        and not (record.sleep.level1_failed or single_process or is_unproven),
         single_process=single_process,
         can_level1=not record.unified_memory,
         can_level2=trusted and not (record.sleep.level2_failed or record.assignment.level2_failed),

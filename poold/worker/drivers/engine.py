@@ -12,6 +12,7 @@ from attrs import evolve
 from poold.domain.endpoints import CHAT
 from poold.domain.errors import PoolError, invalid
 from poold.domain.failures import EngineFailure, Retry
+from poold.domain.gpus import Vendor
 from poold.domain.inference import Answer, Call, NotDelivered, Sink
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.level import Level
@@ -53,6 +54,7 @@ _PATH_CHECK_EVERY_S = 1
 # Fetching starts a child process or two before it can report progress.
 _SHORTEST_STALL_S = 20
 # An engine aborts a request a moment after its connection closes, and can crash if it sleeps before that.
+_ROCM_FREES_WITHIN_S = 6
 _ABORT_TAKES_S = 0.25
 _SLOWEST_DISK_BYTES_PER_S = 50e6
 
@@ -179,6 +181,7 @@ class EngineDriver:
                 level
             )
         await self._measure()
+        await self._wait_until_freed()
         await self.memory.note_sleep(self.measured)
         return Slept(self.measured, await self.ram_bytes() if level is Level.SLEEP_1 else None)
 
@@ -371,6 +374,17 @@ class EngineDriver:
         control = self._control()
         assert isinstance(control, SleepControl)
         return control
+
+    async def _wait_until_freed(self) -> None:
+        """ROCm can take seconds to show it, and a neighbour that woke meanwhile would run out of memory."""
+        devices, awake = self._context.monitor.devices, self._record.sleep.awake_use
+        deadline = time.monotonic() + _ROCM_FREES_WITHIN_S
+        while time.monotonic() < deadline and any(
+            devices[index].vendor is Vendor.AMD and size > awake.get(str(index), size * 2) / 2
+            for index, size in self.measured.items()
+        ):
+            await asyncio.sleep(0.2)
+            await self._measure()
 
     async def _measure(self) -> None:
         await self._context.monitor.refresh(self.session)

@@ -5,7 +5,7 @@ import logging
 import shlex
 import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
@@ -16,9 +16,9 @@ from attrs import evolve
 from yarl import URL
 
 from poold.config.catalog import Catalog
-from poold.devices import nvidia
+from poold.devices import vendors
 from poold.domain.failures import EngineFailure, NoStandby, Retry
-from poold.domain.gpus import DeviceKind
+from poold.domain.gpus import Vendor
 from poold.engines.base import Command, Container, Engine, Preload, Rendezvous
 from poold.launchers.base import RunningEngine
 from poold.launchers.container import ContainerLauncher, ContainerRuntime
@@ -99,7 +99,7 @@ class Spawner:
                 writes = (str(Path(address.socket).parent),) if address.socket else ()
                 running = await self._start_in(evolve(container, writes=writes), command)
             else:
-                running = await self._start(command, self._environment(command, spec.env, str(allocation.gpus)))
+                running = await self._start(command, self._environment(command, spec.env, allocation.gpus))
         except OSError as error:
             if is_shortage(error):
                 raise
@@ -145,12 +145,9 @@ class Spawner:
 
     async def _start_in(self, container: Container, command: Command) -> RunningEngine:
         assignment, devices = self._record.assignment, self._context.monitor.devices
-        gpus = assignment.allocation.gpus
-        real = [index for index in gpus if devices[index].kind is DeviceKind.GPU]
-        env = {**command.default_env, **assignment.spec.env, **command.env}
-        env |= nvidia.container_env(str(gpus), are_real=bool(real))
-        runtime = await self._container_runtime()
-        flags = nvidia.container_flags(real, is_podman=bool(real) and await runtime.is_podman())
+        gpus, runtime = [devices[index] for index in assignment.allocation.gpus], await self._container_runtime()
+        of_gpus, flags = vendors.for_container(gpus, is_podman=bool(gpus) and await runtime.is_podman())
+        env = {**command.default_env, **assignment.spec.env, **command.env, **of_gpus}
         argv, env = await runtime.run_command(container, command.argv, env, flags)
         await asyncio.to_thread(self._log.note, f"It runs as {assignment.spec.hide_secrets(shlex.join(argv))!r}.")
         return await LAUNCHERS[ContainerLauncher.name].start(argv, env, self._log.path)
@@ -162,17 +159,19 @@ class Spawner:
         assignment, context = self._record.assignment, self._context
         gpus, devices = assignment.allocation.gpus, context.monitor.devices
         preload = await self._engine.preload(assignment.spec, on_gpus=bool(gpus))
-        if preload is None:
+        # Nothing shows whether an import has initialised ROCm, which a forked process could then not use.
+        if preload is None or any(devices[index].vendor is Vendor.AMD for index in gpus):
             return None
         # Imports choose kernels by the GPU that they see, so each kind of GPU has a standby of its own.
         kinds = {devices[index].name for index in gpus}
         if len(kinds) > 1:
             raise NoStandby("its GPUs are of different kinds")
-        alike = ",".join(str(index) for index, device in devices.items() if device.name in kinds)
+        alike = [index for index, device in devices.items() if device.name in kinds]
         return context.standbys.get(preload, self._environment(preload, {}, alike), context.logs)
 
-    def _environment(self, base: Command | Preload, own: Mapping[str, str], gpus: str) -> dict[str, str]:
-        return {**base.default_env, **self._context.catalog.environ, **own, **base.env, **nvidia.process_env(gpus)}
+    def _environment(self, base: Command | Preload, own: Mapping[str, str], gpus: Sequence[int]) -> dict[str, str]:
+        env = {**base.default_env, **self._context.catalog.environ, **own, **base.env}
+        return vendors.process_env(env, [self._context.monitor.devices[index] for index in gpus])
 
 
 def meeting_of(assignment: Assignment) -> str:

@@ -289,6 +289,8 @@ class Instance:
         record, failures = self.record, self.failures
         if trigger is Trigger.FAULT:
             failures.present = failures.present or self.span.lost or EngineExited()
+            if self.previous_phase in (Phase.FALLING_ASLEEP, Phase.WAKING):
+                record.sleep = evolve(record.sleep, has_crashed=True)
             if self.previous_phase is Phase.WAKING:
                 record.sleep = sleep.after_failed_wake(record.sleep, failures.present)
         elif trigger is Trigger.LAUNCH:

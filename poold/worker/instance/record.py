@@ -70,6 +70,8 @@ class SleepRecord:
     resident_bytes: int | None = None
     """The engine's host RAM, measured after its last sleep at level 1."""
     level1_failed: bool = False
+    has_crashed: bool = False
+    """An engine has failed while it fell asleep or woke."""
     level2_failed: bool = False
 
 

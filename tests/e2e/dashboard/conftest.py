@@ -3,7 +3,6 @@ from playwright.async_api import async_playwright, expect
 
 from tests.support.programs import program
 
-
 # The page of a sign-in provider has a style sheet on the internet.
 ONLY_LOOPBACK = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE localhost, EXCLUDE 127.0.0.1"]
 
@@ -14,7 +13,9 @@ async def visit():
     faults = []
     expect.set_options(timeout=30_000)
     async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=program("chromium", "install Chromium"), args=ONLY_LOOPBACK)
+        browser = await playwright.chromium.launch(
+            executable_path=program("chromium", "install Chromium"), args=ONLY_LOOPBACK
+        )
 
         async def open_page(node, address="", *, base=None, elsewhere=None, **options):
             base = base or f"{node.url()}/"
