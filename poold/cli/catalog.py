@@ -9,6 +9,8 @@ COMMANDS = {
     "plan": "Say where a model would go, or why it is pending.",
     "logs": "Print the logs of a model's engines.",
     "events": "Print what the pool did lately, and why.",
+    "requests": "Search past requests, with their times and the causes of their waits.",
+    "report": "Show what the models and GPUs did, with advice.",
     "audit": "Print who has changed what.",
     "workers": "List, drain and forget hosts, and lend GPUs.",
     "weights": "List, download and remove the weights on the hosts.",
@@ -50,6 +52,10 @@ def _commands_beside(name: str) -> tuple[click.Command, ...]:
         from poold.cli.commands import people
 
         return people.people, people.login, people.logout
+    if name in ("requests", "report"):
+        from poold.cli.commands.reports import commands
+
+        return commands.requests, commands.report
     if name == "simulate":
         from poold.cli.commands import simulate
 

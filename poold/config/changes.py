@@ -46,6 +46,7 @@ _KEYS = {
     },
     "batch": {"max_file_mb", "max_lines", "max_total_gb", "keep_days", "quiet_s"},
     "responses": {"keep_days", "max_total_gb"},
+    "history": {"keep_days", "max_gb"},
     "cluster": {"heartbeat_interval_s", "heartbeat_timeout_s"},
 }
 

@@ -243,6 +243,13 @@ class ResponsesConfig:
 
 
 @frozen(kw_only=True)
+class HistoryConfig:
+    keep_days: float = field(default=30, validator=checks.between(0, 36_500))
+    """For single requests. Hourly totals are kept for 400 days."""
+    max_gb: float = field(default=5, validator=positive)
+
+
+@frozen(kw_only=True)
 class AuditConfig:
     enabled: bool = True
     max_mb: float = field(default=100, validator=positive)
@@ -331,6 +338,7 @@ class Settings:
     containers: ContainersConfig = ContainersConfig()
     batch: BatchConfig = BatchConfig()
     responses: ResponsesConfig = ResponsesConfig()
+    history: HistoryConfig = HistoryConfig()
     audit: AuditConfig = AuditConfig()
     log: LogConfig = LogConfig()
     webhook: WebhookConfig = WebhookConfig()

@@ -19,6 +19,7 @@ from poold.daemon.progress import report_progress
 from poold.daemon.submitter import Submitter
 from poold.domain.inference import Backend
 from poold.domain.models.weights import WeightsReferences
+from poold.manager.history.service import copy_from_leader
 from poold.manager.leader import Leader
 from poold.manager.manager import Manager
 from poold.net.client.peers import Network
@@ -228,7 +229,9 @@ class Roles:
         running = asyncio.create_task(manager.run())
         for each in (stack, self._lead):
             each.push_async_callback(cancel, running)
-        if not self._config.manager.etcd:
+        if self._config.manager.etcd:
+            self.tasks.spawn(copy_from_leader(archive, manager, lambda: bool(manager.leader), lambda: self._config))
+        else:
             led = self.tasks.spawn(manager.has_led.wait())
             await asyncio.wait([running, led], return_when=asyncio.FIRST_COMPLETED)
             if running.done():

@@ -20,6 +20,7 @@ from poold.manager.cluster.controller import Controller
 from poold.manager.cluster.membership import Membership
 from poold.manager.cluster.shares import Shares
 from poold.manager.cluster.timeline import Timeline
+from poold.manager.history.service import PoolHistory
 from poold.manager.oversight import Oversight
 from poold.manager.state.audit import Cause
 from poold.manager.state.definitions import merge
@@ -220,6 +221,9 @@ class Leader(ops.Service):
         self.on(ops.SEARCH_EVENTS, self._search_events)
         self.on(ops.LIST_AUDIT, self.registry.audit.search)
         self.on(ops.GET_TIMELINE, self._archive.timeline)
+        history = PoolHistory(self._archive, self, lambda: self.controller.config, self.registry.splits)
+        history.serve(self)
+        self.tasks.spawn(history.keep_counting())
 
     async def _watch_routes(self, query: RouteQuery) -> RouteUpdate:
         with self.controller.older.during_poll(query):

@@ -17,7 +17,6 @@ from poold.wire.views import History, Point
 _STEP_S = 2
 _QUEUE_LOOK_S = 0.5
 _WINDOW_S = 300
-_REQUESTS_KEPT = 1000
 _NO_MODEL = ""
 """The label for all unknown model names, so that clients cannot create time series."""
 
@@ -81,15 +80,10 @@ class RouterMetrics:
         self._loads = loads
         self._tallies: dict[str, _Tally] = {}
         self._total: deque[Point] = deque()
-        self.recent: deque[tuple[float, Mapping[str, Any]]] = deque(maxlen=_REQUESTS_KEPT)
-        """The last audit entries, each with the time at which its request ended."""
-        self.counted = 0
 
     def count(self, entry: Mapping[str, Any]) -> None:
         """Takes an inference request's audit entry."""
         tally = self._tallies.get(entry["model"]) or self._tally_for(entry["model"])
-        self.recent.append((time.time(), entry))
-        self.counted += 1
         status, by_status = entry["status"], tally.by_status
         by_status[status] = by_status.get(status, 0) + 1
         tally.prompt_tokens += entry["prompt_tokens"]

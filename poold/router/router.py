@@ -36,6 +36,7 @@ from poold.router.dispatch.accounting import Accounting
 from poold.router.dispatch.backends import Backends, LocalWorker
 from poold.router.dispatch.request import BATCH_CLIENT
 from poold.router.metrics import RouterMetrics
+from poold.router.outbox import RequestOutbox
 from poold.router.pipeline import Pipeline
 from poold.router.stages.authorize import names_for
 from poold.router.stages.base import Context
@@ -103,8 +104,9 @@ class Router:
             tasks=self._tasks,
             stores_responses=lambda: self.config.responses.keep_days > 0,
         )
+        self._outbox = RequestOutbox(manager, files, config.state_dir / "requests.d")
         self._accounting: Accounting = Accounting(
-            self._meter.count, self._record_inference, backends, self._tasks, context.now
+            self._meter.count, self._record_inference, backends, self._tasks, context.now, self._outbox.add
         )
         self.pipeline = Pipeline(context, self._accounting)
         self._responses = ResponseRoutes(context, self.keyring.identify, self.pipeline, self._accounting, traffic)
@@ -123,6 +125,7 @@ class Router:
         self._saving.spawn(self.follower.keep_saved())
         self._saving.spawn(self._meter.report())
         self._tasks.spawn(self.metrics.keep_history())
+        self._outbox.start()
 
     async def release(self) -> None:
         """Leave the state files to the next poold. Requests are still served and counted."""
@@ -135,7 +138,7 @@ class Router:
     async def close(self) -> None:
         await self._tasks.close()
         await self._saving.close()
-        await self._meter.close()
+        await asyncio.gather(self._meter.close(), self._outbox.close())
         if not self._released:
             await self.follower.save()
         self._backends.close()
@@ -149,6 +152,8 @@ class Router:
             isinstance(request, UsageQuery) and not (isinstance(request, UsagePageQuery) and request.cursor)
         ):
             await self._meter.flush_in_time()
+        if operation in (ops.LIST_REQUESTS, ops.GET_REPORT):
+            await self._outbox.flush()
         reply = await self._manager.call(operation, request)
         if operation.method != "GET":
             await self.follower.sync()

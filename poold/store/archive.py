@@ -1,45 +1,40 @@
-"""The pool's past in a SQLite file of its own: events, and the periods of the timeline.
+"""The pool's past: events and the periods of the timeline in one SQLite file, and requests in another.
 
-Nothing depends on this file. Writes never hold up their caller, and a failure costs only history.
+Nothing depends on these files. Writes never hold up their caller, and a failure costs only history.
 """
 
 import asyncio
-import logging
 import math
-import os
 import sqlite3
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from poold.domain import codec
-from poold.domain.errors import Code, PoolError
+from poold.domain.errors import PoolError
 from poold.domain.events import WORTH_A_LOOK, PoolEvent
-from poold.util.tasks import Tasks, restart_on_error, set_within, within
-from poold.util.threads import in_own_thread
+from poold.store.history.file import HistoryFile, is_full
+from poold.store.history.requests import RequestLog
+from poold.util.tasks import Tasks, restart_on_error, set_within
 from poold.util.units import MIB
-from poold.util.warn_once import WarnOnce
 from poold.wire.views import DAY_S, EventSearch, Period, TimelineQuery, TimelineView
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 MAX_BYTES = 64 * MIB
-_FORMAT = 1
+REQUESTS_FILE = "requests.db"
 _LONGEST_TEXT = 2000
 _MOST_PENDING = 5000
 _MOST_PERIODS = 20_000
 _WRITE_GAP_S = 0.1
 _MARK_EVERY_S = 60
 _TIMEOUT_S = 5
-_SIZE_PRAGMAS = ("page_count", "freelist_count", "page_size")
+_EVENT_TIME = "json_extract(CAST(event AS TEXT), '$.time')"
 # An open period ends at infinity, so that one index finds all that reach into a window.
-_SCHEMA = f"""
-    PRAGMA journal_mode = WAL;
-    PRAGMA user_version = {_FORMAT};
+_SCHEMA = """
     CREATE TABLE IF NOT EXISTS events (number INTEGER PRIMARY KEY, kind TEXT, model TEXT, words TEXT, event BLOB);
     CREATE TABLE IF NOT EXISTS periods (
         id INTEGER PRIMARY KEY, worker_id TEXT, devices BLOB, model TEXT, instance TEXT, activity TEXT,
@@ -48,20 +43,19 @@ _SCHEMA = f"""
     CREATE INDEX IF NOT EXISTS periods_by_end ON periods (ended);
     CREATE INDEX IF NOT EXISTS periods_by_model ON periods (model, ended);
     CREATE TABLE IF NOT EXISTS watched (id INTEGER PRIMARY KEY, until REAL);
+    -- The last daemon may have died. What it saw is known only up to its last mark.
+    UPDATE periods SET ended = (SELECT until FROM watched) WHERE ended = 9e999;
 """
 
 
 class Archive:
     def __init__(self, path: Path, max_bytes: int = MAX_BYTES) -> None:
-        self._path = path
+        self.requests = RequestLog(path.with_name(REQUESTS_FILE))
+        self._file = HistoryFile(path, "events and the timeline", _SCHEMA, _TIMEOUT_S)
         self._max_bytes = max_bytes
-        self._db: sqlite3.Connection | None = None
         self._pending: deque[PoolEvent | Period] = deque(maxlen=_MOST_PENDING)
         self._has_pending = asyncio.Event()
-        self._is_closed = False
-        self._lock = asyncio.Lock()
         self._tasks = Tasks()
-        self._trouble = WarnOnce(log, "Events and the timeline are stored again.")
 
     async def open(self) -> tuple[PoolEvent, ...]:
         """Returns the newest events, oldest first."""
@@ -71,11 +65,11 @@ class Archive:
         return ()
 
     async def close(self) -> None:
-        if not self._is_closed:
-            with suppress(PoolError):
-                await self._use(lambda db: db.close(), marks=True)
-            self._is_closed = True
-            await self._tasks.close()
+        await self._tasks.close()
+        with suppress(PoolError):
+            await self._use(lambda _: None, marks=True)
+        await self._file.close()
+        await self.requests.close()
 
     def add(self, entry: PoolEvent | Period) -> None:
         """A period replaces the one with its id."""
@@ -87,8 +81,20 @@ class Archive:
         where: list[tuple[str, Any]] = [("instr(words, ?)", word) for word in _storable(search.text).casefold().split()]
         where += [("model = ?", _storable(search.model))] if search.model else []
         where += [("instr(?, ' ' || kind || ' ')", f" {' '.join(WORTH_A_LOOK)} ")] if search.only_trouble else []
+        where += [(f"{_EVENT_TIME} >= ?", search.since)] if search.since is not None else []
+        where += [(f"{_EVENT_TIME} <= ?", search.until)] if search.until is not None else []
         rows = await self._select("event FROM events", [("number > ?", search.after), *where], "number", search.limit)
         return tuple(codec.from_json(event, PoolEvent) for (event,) in reversed(rows))
+
+    async def count_events(self, since: float, until: float) -> Counter[tuple[str, str]]:
+        """By kind and model."""
+        sql = f"SELECT kind, model, count(*) FROM events WHERE {_EVENT_TIME} BETWEEN ? AND ? GROUP BY 1, 2"
+        return await self._use(lambda db: Counter({row[:2]: row[2] for row in db.execute(sql, (since, until))}))
+
+    async def periods_since(self, moment: float) -> tuple[Period, ...]:
+        """Those that had not ended by then, the oldest first."""
+        sql = f"SELECT * FROM periods WHERE ended >= ? ORDER BY ended DESC LIMIT {_MOST_PERIODS}"
+        return await self._use(lambda db: tuple(map(_period_of, sorted(db.execute(sql, [moment])))))
 
     async def timeline(self, query: TimelineQuery) -> TimelineView:
         now, names = time.time(), {"worker_id": query.worker_id, "model": query.model}
@@ -119,81 +125,28 @@ class Archive:
             await asyncio.sleep(_WRITE_GAP_S)
 
     async def _use(self, then: Callable[[sqlite3.Connection], T], *, marks: bool = False) -> T:
-        """Writes what is pending first. The lock is held until the thread ends, even if the caller has left."""
+        """Writes what is pending first."""
 
-        async def use() -> T:
-            async with self._lock:
-                entries = list(self._pending)
-                self._pending.clear()
-                return await in_own_thread(self._write_and_call, entries, marks, then)
-
-        try:
-            # On a disk that hangs, calls must not pile up behind the one that is stuck.
-            async with asyncio.timeout(_TIMEOUT_S), self._lock:
-                pass
-            return await within(self._tasks.run_shielded(use()), _TIMEOUT_S)
-        except TimeoutError:
-            raise PoolError(Code.MANAGER_UNAVAILABLE, f"{self._path} does not answer. Check its disk.") from None
-
-    def _write_and_call(
-        self, entries: list[PoolEvent | Period], marks: bool, then: Callable[[sqlite3.Connection], T]
-    ) -> T:
-        try:
-            db = self._db = self._db or self._connect()
-            try:
-                if entries or marks:
-                    self._write(db, entries)
-                    self._trouble.clear()
-            except sqlite3.OperationalError as error:
-                self._trouble.warn(f"Events and the timeline cannot be stored in {self._path}: {error}.")
+        def write_and_call(db: sqlite3.Connection) -> T:
+            entries = [self._pending.popleft() for _ in range(len(self._pending))]
+            if entries or marks:
+                self._file.write(db, lambda: self._write(db, entries))
             return then(db)
-        except (OSError, sqlite3.Error) as error:
-            message = f"{self._path}, which holds events and the timeline, cannot be used: {error}."
-            self._trouble.warn(message)
-            if type(error) is sqlite3.DatabaseError:
-                self._set_aside()
-            raise PoolError(Code.MANAGER_UNAVAILABLE, message) from None
 
-    def _connect(self) -> sqlite3.Connection:
-        os.close(os.open(self._path, os.O_CREAT, 0o600))
-        db = sqlite3.connect(self._path, check_same_thread=False)
-        try:
-            if db.execute("PRAGMA user_version").fetchone()[0] > _FORMAT:
-                raise sqlite3.NotSupportedError("a newer poold has written it")
-            db.executescript(f"PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = {MIB}; {_SCHEMA}")
-            with db:
-                # The last daemon may have died. What it saw is known only up to its last mark.
-                db.execute("UPDATE periods SET ended = (SELECT until FROM watched) WHERE ended = ?", [math.inf])
-        except sqlite3.Error:
-            db.close()
-            raise
-        return db
-
-    def _set_aside(self) -> None:
-        """A damaged file is kept once, and the next use starts a new one."""
-        if self._db:
-            self._db.close()
-        self._db = None
-        with suppress(OSError):
-            self._path.replace(self._path.with_suffix(".damaged"))
+        return await self._file.use(write_and_call)
 
     def _write(self, db: sqlite3.Connection, entries: list[PoolEvent | Period]) -> None:
         now = time.time()
-        with db:
-            for each in entries:
-                table, row = (
-                    ("events", _event_row(each)) if isinstance(each, PoolEvent) else ("periods", _period_row(each))
-                )
-                db.execute(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", row)
-                self._make_room(db)
-            if entries or db.execute("SELECT 1 FROM periods WHERE ended = ?", [math.inf]).fetchone():
-                db.execute("REPLACE INTO watched VALUES (0, ?)", [now])
-                db.execute("DELETE FROM periods WHERE ended < ?", [now - 2 * DAY_S])
+        for each in entries:
+            table, row = ("events", _event_row(each)) if isinstance(each, PoolEvent) else ("periods", _period_row(each))
+            db.execute(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", row)
+            self._make_room(db)
+        if entries or db.execute("SELECT 1 FROM periods WHERE ended = ?", [math.inf]).fetchone():
+            db.execute("REPLACE INTO watched VALUES (0, ?)", [now])
+            db.execute("DELETE FROM periods WHERE ended < ?", [now - 2 * DAY_S])
 
     def _make_room(self, db: sqlite3.Connection) -> None:
-        """An eighth of the bound is left for the write-ahead log."""
-        pages, free, size = (db.execute(f"PRAGMA {name}").fetchone()[0] for name in _SIZE_PRAGMAS)
-        if (pages - free) * size > self._max_bytes * 7 / 8:
+        if is_full(db, self._max_bytes):
             for table, age in (("events", "number"), ("periods", "ended")):
                 oldest = f"SELECT rowid FROM {table} ORDER BY {age} LIMIT (SELECT count(*) / 50 + 1 FROM {table})"
                 db.execute(f"DELETE FROM {table} WHERE rowid IN ({oldest}) AND {age} < ?", [math.inf])

@@ -23,6 +23,8 @@ from poold.wire import responses as r
 from poold.wire import views as v
 from poold.wire.audit import AuditList, AuditQuery
 from poold.wire.groups import MemberOrder, MemberState
+from poold.wire.history.report import PoolReport, ReportQuery, Tuning
+from poold.wire.history.requests import CopyQuery, HistoryCopy, PastRequests, RequestBatch, RequestsQuery
 from poold.wire.protocol import ManagerProtocol
 from poold.wire.roles import Identity, Permission
 from poold.wire.routes import RouteQuery, RouteUpdate
@@ -156,6 +158,9 @@ GET_OVERVIEW = Operation(
 GET_POOL = Operation("GET", "/pool", v.PoolQuery, v.PoolUpdate, "The pool in brief, or its changes", routine=True)
 SEARCH_EVENTS = Operation("GET", "/events/search", v.EventSearch, m.EventList, "Search stored events", routine=True)
 GET_TIMELINE = Operation("GET", "/timeline", v.TimelineQuery, v.TimelineView, "What each instance did", routine=True)
+LIST_REQUESTS = Operation("GET", "/requests", RequestsQuery, PastRequests, "Search past requests", routine=True)
+GET_REPORT = Operation("GET", "/report", ReportQuery, PoolReport, "What the GPUs did", routine=True, timeout_s=60)
+GET_TUNING = Operation("GET", "/tuning", m.Nothing, Tuning, "The timers and limits, for a simulation", routine=True)
 LIST_AUDIT = Operation("GET", "/audit", AuditQuery, AuditList, "Who has changed what", routine=True, timeout_s=60)
 PLAN_CHANGE = Operation("POST", "/models/{alias}/plan", m.ModelChange, v.ChangePlan, "Try a change", body="changes")
 PLAN_DRAIN = Operation("POST", "/workers/{worker_id}/plan", f.UndrainRequest, m.DrainReply, "Say what a drain would do")
@@ -206,6 +211,9 @@ ADMIN: Needs = {
     GET_POOL: Permission.READ,
     SEARCH_EVENTS: Permission.READ,
     GET_TIMELINE: Permission.READ,
+    LIST_REQUESTS: Permission.READ,
+    GET_REPORT: Permission.READ,
+    GET_TUNING: Permission.READ,
     PLAN_CHANGE: Permission.ADMINISTER,
     PLAN_DRAIN: Permission.OPERATE,
     LIST_AUDIT: Permission.READ,
@@ -238,13 +246,11 @@ CHANGES_OF_DEFINITIONS: tuple[Operation[Any, Any], ...] = (
 
 # A router's own, under /admin.
 GET_TRAFFIC = Operation("POST", "/traffic", v.TrafficQuery, v.History, "Some models' last minutes", routine=True)
-LIST_REQUESTS = Operation("GET", "/requests", v.RequestsQuery, v.RecentRequests, "The last requests", routine=True)
 GET_FORM = Operation("GET", "/form", m.Nothing, v.ModelForm, "The fields of a model, for a form", routine=True)
 READ_MARKDOWN = Operation("POST", "/markdown", v.MarkdownText, v.MarkdownTree, "Parse Markdown", routine=True)
 
 ROUTER: Needs = {
     GET_TRAFFIC: Permission.READ,
-    LIST_REQUESTS: Permission.READ,
     GET_FORM: Permission.READ,
     READ_MARKDOWN: Permission.USE,
 }
@@ -309,6 +315,8 @@ DEMAND = Operation(
     "POST", "/demand/{alias}", m.ByAlias, m.Done, "Say that a request waits", internal=True, routine=True
 )
 ADD_USAGE = Operation("POST", "/usage", UsageBatch, m.Done, "Add a router's counts", internal=True, routine=True)
+ADD_REQUESTS = Operation("POST", "/requests", RequestBatch, m.Done, "Keep timings", internal=True, routine=True)
+COPY_HISTORY = Operation("POST", "/past", CopyQuery, HistoryCopy, "Copy new timings", internal=True, routine=True)
 LEASE_SHARES = Operation(
     "POST", "/shares", ShareQuery, ShareUpdate, "Renew a router's shares of the limits", internal=True, routine=True
 )
@@ -377,6 +385,8 @@ MANAGER: tuple[Operation[Any, Any], ...] = (
     DEMAND,
     GET_REFERENCES,
     ADD_USAGE,
+    ADD_REQUESTS,
+    COPY_HISTORY,
     LEASE_SHARES,
     GET_SPENDING,
     USAGE_PAGE,

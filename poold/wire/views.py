@@ -79,7 +79,22 @@ class PoolUpdate:
 
 
 @frozen(kw_only=True)
-class EventSearch:
+class TimeRange:
+    since: float | None = None
+    """Unix time, or ISO 8601, which is in UTC unless it says otherwise."""
+    until: float | None = None
+
+    @staticmethod
+    def respell(fields: dict[str, Any]) -> dict[str, Any]:
+        return checks.with_unix_times(fields, "since", "until")
+
+    def __attrs_post_init__(self) -> None:
+        if self.since is not None and self.until is not None and self.until < self.since:
+            raise checks.FieldError("until", "must not be before since")
+
+
+@frozen(kw_only=True)
+class EventSearch(TimeRange):
     text: str = field(default="", validator=checks.must_be("at most 200 characters", lambda text: len(text) <= 200))
     """Every word must be in the message or the kind, in any case."""
     model: str | None = None
@@ -188,37 +203,6 @@ class TrafficQuery:
     models: tuple[str, ...] = field(default=(), validator=checks.must_be("at most 1,000", lambda all: len(all) <= 1000))
     after: float = 0
     """Only points later than this are sent."""
-
-
-@frozen(kw_only=True)
-class RequestsQuery:
-    model: str | None = None
-    limit: int = field(default=50, validator=checks.between(1, 1000))
-
-
-@frozen(kw_only=True)
-class RecentRequest:
-    """The four times add up to the request's duration. No text of the request is kept."""
-
-    number: int
-    ended: float
-    key: str | None
-    model: str | None
-    worker_id: str | None
-    status: int
-    error: str | None
-    prompt_tokens: int
-    completion_tokens: int
-    queue_s: float
-    wake_s: float
-    first_token_s: float
-    generation_s: float
-
-
-@frozen
-class RecentRequests:
-    requests: tuple[RecentRequest, ...]
-    """The newest first."""
 
 
 @frozen(kw_only=True)

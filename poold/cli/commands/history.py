@@ -1,21 +1,21 @@
 """`poold logs`, `poold events` and `poold audit`."""
 
 import json
-import re
-import time
+from collections.abc import Sequence
 
 import click
 from rich.text import Text
 
 from poold.cli.client import Pool
 from poold.cli.command import alias_argument, follow, with_pool
-from poold.cli.durations import seconds_in
+from poold.cli.durations import WHEN, time_from
 from poold.cli.output.screen import Screen, moment, text
 from poold.domain import codec
 from poold.domain.events import EventKind, PoolEvent
 from poold.wire import operations as ops
 from poold.wire.audit import AuditedChange, AuditQuery
 from poold.wire.messages import ByAlias, EventQuery, LogQuery
+from poold.wire.views import EventSearch
 
 _FOLLOW_EVERY_S = 0.3
 _MOST_EVENTS = 2000
@@ -63,24 +63,41 @@ async def logs(pool: Pool, screen: Screen, alias: str, lines: int, following: bo
 @click.command()
 @click.option("--model", metavar="ALIAS", help="Only about this model.")
 @click.option("--worker", metavar="ID", help="Only on this host.")
-@click.option("--lines", "-n", type=click.IntRange(0, _MOST_EVENTS), default=40, help="How many. Default: 40.")
+@click.option("--since", metavar="WHEN", help=WHEN)
+@click.option("--until", metavar="WHEN")
+@click.option(
+    "--lines", "-n", type=click.IntRange(0, _MOST_EVENTS), help=f"Default: 40, or with a time {_MOST_EVENTS:,}."
+)
 @follow_option
 @with_pool
 async def events(
-    pool: Pool, screen: Screen, model: str | None, worker: str | None, lines: int, following: bool
+    pool: Pool, screen: Screen, model: str | None, worker: str | None, lines: int | None, following: bool, **times: str
 ) -> None:
-    """Print what the pool did lately, and why: starts, sleeps, evictions, crashes."""
-    after = 0
+    """Print what the pool did, and why: starts, sleeps, evictions, crashes."""
+    if following and times["until"]:
+        raise click.UsageError("--follow does not go with --until.")
+    after, is_timed = 0, any(times.values())
 
-    async def print_new(most: int = _MOST_EVENTS) -> None:
+    def show(found: Sequence[PoolEvent], most: int) -> None:
         nonlocal after
-        found = (await pool.call(ops.LIST_EVENTS, EventQuery(after=after, limit=_MOST_EVENTS))).events
         after = max((event.number for event in found), default=after)
         wanted = [event for event in found if model in (None, event.model) and worker in (None, event.worker_id)]
         for event in wanted[max(len(wanted) - most, 0) :]:
             screen.item(event, _line(event))
 
-    await print_new(lines)
+    async def print_new(most: int = _MOST_EVENTS) -> None:
+        show((await pool.call(ops.LIST_EVENTS, EventQuery(after=after, limit=_MOST_EVENTS))).events, most)
+
+    if is_timed:
+        fields = {name: time_from(when) for name, when in times.items()} | {"model": model, "limit": _MOST_EVENTS}
+        if following:
+            await print_new(0)
+        found = (await pool.call(ops.SEARCH_EVENTS, codec.read_strictly(fields, EventSearch))).events
+        if len(found) == _MOST_EVENTS:
+            screen.note(f"Only the last {_MOST_EVENTS:,} events of that time were read. Give --until for earlier ones.")
+        show(found, _MOST_EVENTS if lines is None else lines)
+    else:
+        await print_new(40 if lines is None else lines)
     if following:
         await follow(screen, print_new, _FOLLOW_EVERY_S)
 
@@ -91,7 +108,7 @@ def _line(event: PoolEvent) -> Text:
 
 
 @click.command()
-@click.option("--since", metavar="WHEN", help="A date or a time such as 2030-01-31T12:00 (UTC), or 12h or 30d ago.")
+@click.option("--since", metavar="WHEN", help=WHEN)
 @click.option("--until", metavar="WHEN")
 @click.option("--actor", metavar="NAME", help="Only by this key or person.")
 @click.option("--subject", metavar="NAME", help="Only to this model, key, team, split or host.")
@@ -99,16 +116,9 @@ def _line(event: PoolEvent) -> Text:
 @with_pool
 async def audit(pool: Pool, screen: Screen, since: str | None, until: str | None, **filters: object) -> None:
     """Print who has changed what, with the values before and after."""
-    query = codec.read_strictly(filters | {"since": _time_from(since), "until": _time_from(until)}, AuditQuery)
+    query = codec.read_strictly(filters | {"since": time_from(since), "until": time_from(until)}, AuditQuery)
     found = await pool.call(ops.LIST_AUDIT, query)
     screen.result(found, *[*map(_change_line, found.changes)] or [text("No change matches.")])
-
-
-def _time_from(when: str | None) -> float | str | None:
-    if when and re.fullmatch(r"[0-9]{10}(\.[0-9]+)?", when):
-        return float(when)
-    span_s = seconds_in(when or "")
-    return when if span_s is None else time.time() - span_s
 
 
 def _change_line(change: AuditedChange) -> Text:

@@ -1,5 +1,6 @@
 """Counts each request's usage, settles its reservation, and writes its audit entry."""
 
+import time
 from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
@@ -14,8 +15,13 @@ from poold.router.dispatch.backends import Backends
 from poold.router.dispatch.progress import Progress
 from poold.router.dispatch.request import Outcome, ReplyWriter, Request, RequestHead
 from poold.util.tasks import Tasks
+from poold.wire.history.requests import RequestRow
 
 _ASSUMED_TOKENS_PER_S = 50
+_AT_ONCE_S = 0.002
+_MOST_TOKENS = 1 << 53
+# A request that ends with one of these has spent all its time waiting.
+_UNSERVED = (Code.WORKER_BUSY, Code.RESOURCE_INSUFFICIENT, Code.MODEL_NOT_READY)
 # Background work that ends with one of these may succeed later.
 _PASSING = (
     Code.RATE_LIMIT_EXCEEDED,
@@ -39,7 +45,9 @@ class Accounting:
         backends: Backends,
         tasks: Tasks,
         now: Callable[[], float],
+        keep: Callable[[RequestRow], None] = lambda _: None,
     ) -> None:
+        self._keep = keep
         self._count = count
         self._audit = audit
         self._backends = backends
@@ -87,9 +95,10 @@ class Accounting:
             outcome = _with_unseen(request, outcome, round((self._now() - progress.slot_since) * _ASSUMED_TOKENS_PER_S))
         return self._record(request, progress, outcome)
 
-    def audit(self, request: RequestHead, outcome: Outcome) -> None:
+    def audit(self, request: RequestHead, outcome: Outcome, cost: float = 0, *, is_queued: bool = False) -> None:
         key, model, target, first_byte_at = request.key, outcome.model, outcome.target, outcome.first_byte_at
         asked = without_keys(request.body.model[:MAX_NAME_LENGTH]) if isinstance(request, Request) else None
+        self._keep(_row_of(request, outcome, asked, cost, self._now(), is_queued))
         self._audit(
             {
                 "role": "router",
@@ -120,7 +129,7 @@ class Accounting:
             progress.settle(prompt + completion, cost)
         if request.background and not outcome.answer and (outcome.error is None or _may_pass(outcome.error)):
             return replace(outcome, is_postponed=True)
-        self.audit(request, outcome)
+        self.audit(request, outcome, cost, is_queued=progress.is_queued or progress.target is None)
         if outcome.model is None:
             return outcome
         if not request.background:
@@ -136,6 +145,43 @@ class Accounting:
         finally:
             tokens = round(ran_s * _ASSUMED_TOKENS_PER_S) if measured is None else measured
             self._record(request, progress, _with_unseen(request, outcome, tokens))
+
+
+def _row_of(
+    request: RequestHead, outcome: Outcome, asked: str | None, cost: float, now: float, is_queued: bool
+) -> RequestRow:
+    key, target, error, duration_s = request.key, outcome.target, outcome.error, now - request.began
+    if outcome.first_byte_at is not None:
+        waited_s = min(outcome.queue_s, duration_s)
+        generation_s = min(now - outcome.first_byte_at, duration_s - waited_s)
+    else:
+        is_unserved = is_queued or (error is not None and error.code in _UNSERVED)
+        waited_s, generation_s = duration_s if is_unserved else min(outcome.queue_s, duration_s), 0
+    if outcome.completion_tokens > 1 and generation_s < _AT_ONCE_S:
+        # A reply that came whole shows no first token, so all its time counts as generation.
+        generation_s = duration_s - waited_s
+    wake_s = min(outcome.wake_s, waited_s)
+    # Arguments by position are the quickest.
+    return RequestRow(
+        time.time(),
+        request.id,
+        key.name if key else None,
+        key.team if key else None,
+        outcome.model,
+        asked.encode(errors="replace").decode() if asked and asked != outcome.model else None,
+        target.worker_id if target else None,
+        target.id if target else None,
+        outcome.status,
+        error.code.value if error else None,
+        min(outcome.prompt_tokens, _MOST_TOKENS),
+        min(outcome.completion_tokens, _MOST_TOKENS),
+        cost,
+        isinstance(request, Request) and request.background is not None,
+        waited_s - wake_s,
+        wake_s,
+        duration_s - waited_s - generation_s,
+        generation_s,
+    )
 
 
 def _with_unseen(request: Request, outcome: Outcome, tokens: int) -> Outcome:

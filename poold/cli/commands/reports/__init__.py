@@ -1,0 +1,1 @@
+"""The commands that read the pool's past requests."""

@@ -1,0 +1,1 @@
+"""The messages about the pool's past: single requests, and the report."""
