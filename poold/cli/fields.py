@@ -3,7 +3,7 @@
 import json
 import os
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Any, get_origin
@@ -97,6 +97,35 @@ def fields_from(assignments: Iterable[str]) -> dict[str, Any]:
         else:
             raise invalid(f"{shown(name)} is no entry of a table. The tables are {', '.join(TABLES)}.")
     return fields
+
+
+def change_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The last arguments of `changes_from`."""
+    unset = "Restore a default, or drop an entry such as env.NAME."
+    click.option("--unset", metavar="FIELD", multiple=True, help=unset)(command)
+    return click.argument("assignments", metavar="[FIELD=VALUE]...", nargs=-1)(command)
+
+
+def changes_from(model: ModelView, assignments: Sequence[str], unset: Sequence[str]) -> dict[str, Any]:
+    """The API replaces a table whole, so the entries that are not named are sent as they are."""
+    changes = fields_from(assignments)
+    before = codec.write(model)
+    for name in {each.partition(".")[0] for each in (*assignments, *unset)} & set(TABLES):
+        if isinstance(entries := changes.get(name, {}), dict):
+            changes[name] = merged(before[name] or {}, entries)
+    for name, dot, entry in (each.partition(".") for each in unset):
+        if not dot:
+            changes[name] = None
+        elif name not in TABLES or entry not in (before[name] or {}):
+            raise invalid(f"{model.alias} has no {name}.{entry}.")
+        elif name == "sleep" and changes[name]:
+            changes[name][entry] = None
+        elif changes[name]:
+            changes[name].pop(entry, None)
+    if any(changes.get(name) is not None for name in TABLES):
+        # These hold the entries that were read.
+        changes["version"] = before["version"]
+    return changes
 
 
 def spec_fields(model: ModelView) -> dict[str, Any]:

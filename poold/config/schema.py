@@ -291,6 +291,7 @@ class WebhookConfig:
         EventKind.CRASH_LOOP,
         EventKind.START_FAILED,
         EventKind.ROLLED_BACK,
+        EventKind.CANARY_FAILED,
         EventKind.STILL_PENDING,
         EventKind.BUDGET_LOW,
         EventKind.BUDGET_SPENT,

@@ -33,6 +33,7 @@ class EventKind(StrEnum):
     SCALED = "scaled"
     MODEL_CHANGED = "model_changed"
     ROLLED_BACK = "rolled_back"
+    CANARY_FAILED = "canary_failed"
     ADAPTER_CHANGED = "adapter_changed"
     WEIGHTS_REMOVED = "weights_removed"
     WORKER_JOINED = "worker_joined"
@@ -52,6 +53,7 @@ TROUBLE = frozenset(
         EventKind.START_FAILED,
         EventKind.SERVICE_FAILING,
         EventKind.ROLLED_BACK,
+        EventKind.CANARY_FAILED,
         EventKind.WORKER_LOST,
         EventKind.STILL_PENDING,
         EventKind.BUDGET_SPENT,

@@ -16,6 +16,8 @@ from poold.manager.api.submissions import Submissions
 from poold.manager.api.teams import Teams
 from poold.manager.api.updates import Updates
 from poold.manager.api.weights import Weights
+from poold.manager.canaries.evidence import Evidence
+from poold.manager.canaries.operations import Canaries
 from poold.manager.cluster.controller import Controller
 from poold.manager.cluster.membership import Membership
 from poold.manager.cluster.shares import Shares
@@ -73,6 +75,7 @@ class Leader(ops.Service):
         self._closing.callback(controller.feed.close)
         self._membership = membership = Membership(registry, controller, events, self._connect, tasks)
         self.models = Models(registry, controller, events)
+        self._evidence = Evidence(registry, controller, events, tasks)
         self._spending = Spending(registry, events)
         self._people = People(registry, lambda: controller.config.oidc, self._spending)
         self._access = Access(registry, controller)
@@ -142,6 +145,7 @@ class Leader(ops.Service):
 
     def _reconciled(self, alias: str) -> None:
         self._updates.note_change(alias)
+        self._evidence.review(alias)
 
     def _publish_policy(self) -> None:
         """Once for a commit, which may change thousands of keys."""
@@ -175,6 +179,13 @@ class Leader(ops.Service):
         self.on(ops.MODEL_HISTORY, models.history)
         self.on(ops.ROLL_BACK, models.roll_back)
         self.on(ops.UPDATE_MODEL, models.update)
+        canaries = Canaries(self.registry, self.controller, models, self._evidence)
+        self.on(ops.START_CANARY, canaries.start)
+        self.on(ops.GET_CANARY, canaries.compare)
+        self.on(ops.CANARY_PAIRS, canaries.pairs)
+        self.on(ops.ABORT_CANARY, canaries.abort)
+        self.on(ops.PROMOTE_CANARY, canaries.promote)
+        self.on(ops.REPORT_CANARY, self._evidence.take)
         weights = Weights(self.registry, self.controller)
         self.on(ops.LIST_WEIGHTS, weights.list_weights)
         self.on(ops.PULL_WEIGHTS, weights.pull)

@@ -52,4 +52,4 @@ class Oversight:
         return reply if caller.is_admin or needs in _ABOUT_KEYS else await self._censor.reply(reply, model)
 
     def _history_of(self, alias: str) -> Sequence[SpecVersion]:
-        return record.history if (record := self._registry.models.get(alias)) else ()
+        return record.known_versions if (record := self._registry.models.get(alias)) else ()

@@ -10,6 +10,8 @@ from poold.router.dispatch.accounting import Accounting
 from poold.router.dispatch.request import Outcome, ReplyWriter, Request
 from poold.router.stages.authorize import Authorize
 from poold.router.stages.base import Context, Handler, Stage
+from poold.router.stages.canary.divert import Divert
+from poold.router.stages.canary.mirror import Mirror
 from poold.router.stages.chain import Chain
 from poold.router.stages.converse import Converse
 from poold.router.stages.deadline import Deadline
@@ -30,6 +32,8 @@ STAGES: Sequence[type[Stage]] = (
     Resolve,  # Turns an alias or a split into a model.
     Limit,  # Reserves the request's part of its key's and team's rates and budgets.
     Converse,  # Keeps a WebSocket's turn open. Only its first turn goes further, to open the socket.
+    Mirror,  # Sends a copy to a canary that only listens.
+    Divert,  # Asks the model's canary for some sessions, and the stable version if that fails.
     Deadline,  # Ends the request after request_timeout_s.
     Fallback,  # Asks the model, and then each of its fallbacks that the key may reach.
     # Once for each model:

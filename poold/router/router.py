@@ -105,6 +105,7 @@ class Router:
             stores_responses=lambda: self.config.responses.keep_days > 0,
         )
         self._outbox = RequestOutbox(manager, files, config.state_dir / "requests.d")
+        self._sides = context.sides
         self._accounting: Accounting = Accounting(
             self._meter.count, self._record_inference, backends, self._tasks, context.now, self._outbox.add
         )
@@ -154,6 +155,8 @@ class Router:
             await self._meter.flush_in_time()
         if operation in (ops.LIST_REQUESTS, ops.GET_REPORT):
             await self._outbox.flush()
+        if operation in (ops.GET_CANARY, ops.CANARY_PAIRS):
+            await self._sides.report()
         reply = await self._manager.call(operation, request)
         if operation.method != "GET":
             await self.follower.sync()

@@ -22,6 +22,8 @@ from poold.wire import people as p
 from poold.wire import responses as r
 from poold.wire import views as v
 from poold.wire.audit import AuditList, AuditQuery
+from poold.wire.canaries.admin import AnswerPairs, CanaryRequest, CanaryView
+from poold.wire.canaries.reports import CanaryReport
 from poold.wire.groups import MemberOrder, MemberState
 from poold.wire.history.report import PoolReport, ReportQuery, Tuning
 from poold.wire.history.requests import CopyQuery, HistoryCopy, PastRequests, RequestBatch, RequestsQuery
@@ -111,6 +113,11 @@ WAKE_MODEL = Operation("POST", "/models/{alias}/wake", m.ByAlias, m.Done, "Wake 
 MODEL_HISTORY = Operation("GET", "/models/{alias}/history", m.ByAlias, f.ModelHistory, "List its last specs")
 ROLL_BACK = Operation("POST", "/models/{alias}/rollback", f.RollbackRequest, m.ModelView, "Go back to an earlier spec")
 UPDATE_MODEL = Operation("POST", "/models/{alias}/update", m.ByAlias, m.ModelView, "Take its branch's newest commit")
+START_CANARY = Operation("POST", "/models/{alias}/canary", CanaryRequest, CanaryView, "Try a change on some requests")
+GET_CANARY = Operation("GET", "/models/{alias}/canary", m.ByAlias, CanaryView, "Compare it with its canary")
+CANARY_PAIRS = Operation("GET", "/models/{alias}/canary/pairs", m.ByAlias, AnswerPairs, "Read a mirror's answers")
+ABORT_CANARY = Operation("DELETE", "/models/{alias}/canary", m.ByAlias, m.Done, "End its canary")
+PROMOTE_CANARY = Operation("POST", "/models/{alias}/promote", m.ByAlias, m.ModelView, "Make its canary the model")
 LIST_WEIGHTS = Operation("GET", "/weights", f.WeightsQuery, f.WeightsList, "List the hosts' weights", timeout_s=60)
 PULL_WEIGHTS = Operation("POST", "/weights/pull", f.WeightsRequest, f.WeightsReply, "Download ahead", status=202)
 REMOVE_WEIGHTS = Operation("POST", "/weights/remove", f.WeightsRequest, f.WeightsReply, "Remove weights", timeout_s=330)
@@ -172,6 +179,11 @@ ADMIN: Needs = {
     LOAD_MODEL: Permission.OPERATE,
     LIST_MODELS: Permission.READ,
     MODEL_HISTORY: Permission.READ,
+    START_CANARY: Permission.ADMINISTER,
+    GET_CANARY: Permission.READ,
+    CANARY_PAIRS: Permission.ADMINISTER,
+    ABORT_CANARY: Permission.ADMINISTER,
+    PROMOTE_CANARY: Permission.ADMINISTER,
     GET_MODEL: Permission.READ,
     CHANGE_MODEL: Permission.ADMINISTER,
     DELETE_MODEL: Permission.ADMINISTER,
@@ -232,6 +244,8 @@ CHANGES_OF_DEFINITIONS: tuple[Operation[Any, Any], ...] = (
     CHANGE_MODEL,
     ROLL_BACK,
     UPDATE_MODEL,
+    START_CANARY,
+    PROMOTE_CANARY,
     DELETE_MODEL,
     PUT_SPLIT,
     DELETE_SPLIT,
@@ -317,6 +331,7 @@ DEMAND = Operation(
 ADD_USAGE = Operation("POST", "/usage", UsageBatch, m.Done, "Add a router's counts", internal=True, routine=True)
 ADD_REQUESTS = Operation("POST", "/requests", RequestBatch, m.Done, "Keep timings", internal=True, routine=True)
 COPY_HISTORY = Operation("POST", "/past", CopyQuery, HistoryCopy, "Copy new timings", internal=True, routine=True)
+REPORT_CANARY = Operation("POST", "/canary", CanaryReport, m.Done, "Add its figures", internal=True, routine=True)
 LEASE_SHARES = Operation(
     "POST", "/shares", ShareQuery, ShareUpdate, "Renew a router's shares of the limits", internal=True, routine=True
 )
@@ -387,6 +402,7 @@ MANAGER: tuple[Operation[Any, Any], ...] = (
     ADD_USAGE,
     ADD_REQUESTS,
     COPY_HISTORY,
+    REPORT_CANARY,
     LEASE_SHARES,
     GET_SPENDING,
     USAGE_PAGE,

@@ -5,7 +5,7 @@ from enum import IntEnum
 from functools import cached_property
 from typing import Any
 
-from attrs import evolve, field, fields, frozen
+from attrs import evolve, field, fields, frozen, resolve_types
 
 from poold.domain.access import KeySpec, KeyView, RetiredSecret
 from poold.domain.errors import Code
@@ -75,6 +75,7 @@ class Route:
     """Why there is no target."""
     refusal: Code | None = None
     """Set if no target will appear, so that requests fail at once with this code."""
+    canary: "CanaryRoute | None" = None
 
     @property
     def why_down(self) -> str | None:
@@ -82,6 +83,28 @@ class Route:
         if self.targets and all(each.readiness is Readiness.FAILED for each in self.targets):
             return "It is failing."
         return self.why_none
+
+
+@frozen(kw_only=True)
+class CanaryRoute(Route):
+    """The route of the spec that is being tried under the model's name."""
+
+    round: str
+    """Figures of different rounds are not added up."""
+    percent: float
+    mirror: bool
+
+    @cached_property
+    def _sides(self) -> Split:
+        return Split(name=self.round, targets={"stable": 100 - self.percent, "canary": self.percent})
+
+    def takes(self, session: str | None) -> bool:
+        """All routers agree on a session, and a larger share moves none back."""
+        return self._sides.choose(session) == "canary"
+
+
+resolve_types(Route)
+resolve_types(CanaryRoute)
 
 
 @frozen(kw_only=True)

@@ -47,6 +47,7 @@ class ModelSummary:
     files: tuple[str, ...]
     """The config files that define it."""
     has_load_pin: bool
+    has_canary: bool = False
     other_names: tuple[str, ...]
     """Its adapters and its further names."""
     capabilities: tuple[str, ...]

@@ -6,14 +6,14 @@ import click
 
 from poold.cli.client import Pool
 from poold.cli.command import ListingGroup, alias_argument, with_pool
-from poold.cli.fields import FIELDS_HELP, TABLES, fields_from, spec_from, spec_options
+from poold.cli.commands.fleet import canaries
+from poold.cli.fields import FIELDS_HELP, change_options, changes_from, spec_from, spec_options
 from poold.cli.output.model_views import history_table, model_details, model_list
 from poold.cli.output.screen import Screen
 from poold.cli.readiness import until_ready, wait_options
 from poold.domain import codec
 from poold.domain.errors import invalid
 from poold.domain.models.level import Level
-from poold.domain.presets import merged
 from poold.wire import messages as m
 from poold.wire import operations as ops
 from poold.wire.fleet import RollbackRequest
@@ -63,8 +63,7 @@ async def add(pool: Pool, screen: Screen, no_wait: bool, timeout: float | None, 
 
 @models.command("set", epilog=FIELDS_HELP)
 @alias_argument
-@click.argument("assignments", metavar="[FIELD=VALUE]...", nargs=-1)
-@click.option("--unset", metavar="FIELD", multiple=True, help="Restore a default, or drop an entry such as env.NAME.")
+@change_options
 @wait_options
 @with_pool
 async def change(
@@ -86,23 +85,7 @@ async def change(
     """
     if not (assignments or unset):
         raise invalid("Say what to change: FIELD=VALUE, or --unset FIELD.")
-    changes = fields_from(assignments)
-    before = codec.write(await pool.call(ops.GET_MODEL, m.ByAlias(alias)))
-    for name in {each.partition(".")[0] for each in (*assignments, *unset)} & set(TABLES):
-        if isinstance(entries := changes.get(name, {}), dict):
-            changes[name] = merged(before[name] or {}, entries)
-    for name, dot, entry in (each.partition(".") for each in unset):
-        if not dot:
-            changes[name] = None
-        elif name not in TABLES or entry not in (before[name] or {}):
-            raise invalid(f"{alias} has no {name}.{entry}.")
-        elif name == "sleep" and changes[name]:
-            changes[name][entry] = None
-        elif changes[name]:
-            changes[name].pop(entry, None)
-    if any(changes.get(name) is not None for name in TABLES):
-        # These hold the entries that were read.
-        changes["version"] = before["version"]
+    changes = changes_from(await pool.call(ops.GET_MODEL, m.ByAlias(alias)), assignments, unset)
     model = await pool.call(ops.CHANGE_MODEL, m.ModelChange(alias=alias, changes=changes))
     await until_ready(pool, screen, model, no_wait, timeout)
 
@@ -217,3 +200,7 @@ async def sleep(pool: Pool, screen: Screen, alias: str, level: int) -> None:
 async def wake(pool: Pool, screen: Screen, alias: str) -> None:
     """Wake a model ahead of its requests."""
     screen.done(await pool.call(ops.WAKE_MODEL, m.ByAlias(alias)))
+
+
+for command in (canaries.canary, canaries.promote, canaries.abort):
+    models.add_command(command)

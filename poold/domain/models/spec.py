@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from typing import Any, Self
 
 import msgspec
-from attrs import evolve, field, frozen
+from attrs import evolve, field, fields_dict, frozen
 
 from poold.domain import checks, codec
 from poold.domain.checks import between, must_be, not_negative, positive
@@ -37,6 +37,12 @@ _LAUNCH_FIELD_NAMES = """
     fake fake_response fake_delay_ms
 """
 LAUNCH_FIELDS = frozenset(_LAUNCH_FIELD_NAMES.split())
+# Only routers act on these, so one engine can serve two specs that differ in nothing else.
+_ROUTER_FIELD_NAMES = """
+    served_name aliases description defaults overrides system_prompt capabilities fit_max_tokens shared_cache price
+    request_timeout_s fallbacks spill_after_s
+"""
+ROUTER_FIELDS = frozenset(_ROUTER_FIELD_NAMES.split())
 
 
 def is_absolute(path: str) -> bool:
@@ -225,6 +231,9 @@ class Spec:
     @property
     def most_replicas(self) -> int:
         return self.max_replicas or max(self.min_replicas, 1)
+
+    def differences_from(self, other: "Spec") -> tuple[str, ...]:
+        return tuple(name for name in fields_dict(Spec) if getattr(self, name) != getattr(other, name))
 
     def launch_hash(self) -> str:
         fields = codec.write_briefly(self)

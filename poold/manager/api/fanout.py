@@ -49,12 +49,11 @@ class Fanout:
     async def logs(self, query: m.LogQuery) -> m.LogPage:
         """A model without instances gets the logs of its last ones."""
         record = self._models.shown_record(query.alias)
-        may_hold_prompts = not record.sources or any(each.spec.rules.logs_prompts(each.spec) for each in record.history)
+        specs = [each.spec for each in record.known_versions]
+        may_hold_prompts = not record.sources or any(spec.rules.logs_prompts(spec) for spec in specs)
         if may_hold_prompts and not CALLER.get().is_admin:
             raise CALLER.get().refusal("read a log that may hold prompts")
-        present = {
-            part.id: part.worker_id for each in self._controller.instances_of(query.alias) for part in each.parts
-        }
+        present = {part.id: part.worker_id for each in self._controller.with_canary(query.alias) for part in each.parts}
         instances = present or await self._last_instances(record)
         cursors = dict(part.partition(":")[::2] for part in query.cursor.split(",") if part)
 
@@ -84,7 +83,7 @@ class Fanout:
 
     async def _to_all(self, operation: ops.Operation[_RequestT, _ReplyT], request: _RequestT) -> list[_ReplyT]:
         view = self._models.view(request.alias)
-        instances = [each for each in view.instances if not each.leaving]
+        instances = [each for each in self._controller.with_canary(view.alias) if not each.leaving]
         if not instances:
             message = f"{view.alias!r} has no instance; it is {view.status}. {view.error or 'Load it first.'}"
             raise invalid(message)
@@ -108,6 +107,6 @@ class Fanout:
 def _without_secrets(page: m.LogPage, record: ModelRecord) -> m.LogPage:
     """The worker has forgotten the instance's spec, so it cannot hide them."""
     lines = page.lines
-    for spec in (each.spec for each in record.history if each.spec.secrets()):
+    for spec in (each.spec for each in record.known_versions if each.spec.secrets()):
         lines = tuple(evolve(line, text=spec.hide_secrets(line.text)) for line in lines)
     return evolve(page, lines=lines)

@@ -29,7 +29,7 @@ from poold.wire.views import ChangePlan
 
 # A registration waits this long for the model's size. If the Hub is slower, a model that is too large is accepted, and
 # fails later.
-_QUICK_SURVEY_S = 3
+QUICK_SURVEY_S = 3
 
 
 class Models:
@@ -54,10 +54,10 @@ class Models:
                 )
             return evolve(record, sources=with_api(record.sources))
 
-        return await self._define("registered", registered)
+        return await self.define("registered", registered)
 
     async def change(self, request: m.ModelChange) -> m.ModelView:
-        return await self._define("changed", lambda: self._changed(request))
+        return await self.define("changed", lambda: self._changed(request))
 
     async def history(self, request: m.ByAlias) -> ModelHistory:
         record = self.record(request.alias)
@@ -80,7 +80,7 @@ class Models:
                 raise invalid(f"The earlier versions of {alias!r} are {', '.join(map(str, known))}.", "version")
             return record.rolled_back_to(old, f"{CALLER.get()}, back to version {old.version}", time.time(), None)
 
-        return await self._define("rolled back", restored)
+        return await self.define("rolled back", restored)
 
     async def update(self, request: m.ByAlias) -> m.ModelView:
         alias, spec = request.alias, self.record(request.alias).spec
@@ -99,7 +99,7 @@ class Models:
             check_not_from_a_file(self._registry, request.alias, self.record(request.alias).sources)
             yield self._table.change(request.alias, None)
 
-        await self._edit(request.alias, "deleted", plan)
+        await self.edit(request.alias, "deleted", plan)
         # A file's definition of this name was refused until now, and can take effect.
         await self._registry.edit(lambda: merge(self._registry, self._registry.submissions, time.time())[0])
         message = f"{request.alias} is deleted. Its engines stop once their requests have finished."
@@ -132,7 +132,7 @@ class Models:
             gpu_id = request.gpu_id or (record.pin.gpu_id if record.pin else None)
             return evolve(record, stopped=False, pin=Pin(gpu_id, request.exclusive is not False))
 
-        survey = await self._controller.surveyor.within(loaded(self.record(alias)).spec, _QUICK_SURVEY_S)
+        survey = await self._controller.surveyor.within(loaded(self.record(alias)).spec, QUICK_SURVEY_S)
 
         def checked(record: ModelRecord) -> ModelRecord:
             self._check_can_run(loaded(record).spec, survey)
@@ -232,9 +232,12 @@ class Models:
         return m.ModelStatus.ERROR if never_fits_anywhere else m.ModelStatus.PENDING, error
 
     def _changed(self, request: m.ModelChange) -> ModelRecord:
+        check_not_from_a_file(self._registry, request.alias, self.record(request.alias).sources)
+        return self.changed(request)
+
+    def changed(self, request: m.ModelChange) -> ModelRecord:
         record = self.record(request.alias)
         check_version(request.alias, record, request.changes.get("version"))
-        check_not_from_a_file(self._registry, request.alias, record.sources)
         if "gpu_id" in request.changes:
             record = evolve(record, pin=None)
         elif request.changes.keys() & {"exclusive", "tensor_parallel_size"}:
@@ -243,13 +246,13 @@ class Models:
         changes = {name: value for name, value in request.changes.items() if name != "version"}
         return record.redefined(_patched(record.defined, changes), str(CALLER.get()), time.time())
 
-    async def _define(self, verb: str, defined: Callable[[], ModelRecord]) -> m.ModelView:
+    async def define(self, verb: str, defined: Callable[[], ModelRecord]) -> m.ModelView:
         """Every spec from the API comes this way. `defined` is called again once no other edit can come between."""
         spec = defined().spec
         before = self._table.get(spec.alias)
         # New adapters are always read afresh, and waited for.
         fresh = bool(spec.loras.items() - (before.spec.loras if before else {}).items())
-        survey = await self._controller.surveyor.within(spec, PLAN_SURVEY_S if fresh else _QUICK_SURVEY_S, fresh=fresh)
+        survey = await self._controller.surveyor.within(spec, PLAN_SURVEY_S if fresh else QUICK_SURVEY_S, fresh=fresh)
 
         def plan() -> Iterable[Change]:
             held, record = self._table.get(spec.alias), defined()
@@ -259,17 +262,19 @@ class Models:
                 self._check_can_run(record.spec, survey)
             yield self._table.change(spec.alias, record)
 
-        await self._edit(spec.alias, verb, plan)
+        await self.edit(spec.alias, verb, plan)
         return evolve(self.view(spec.alias), warnings=self._plans.warnings(self.record(spec.alias).spec, survey))
 
     async def _amend(self, alias: str, verb: str, amend: Callable[[ModelRecord], ModelRecord]) -> None:
-        await self._edit(alias, verb, lambda: [self._table.change(alias, amend(self.record(alias)))])
+        await self.edit(alias, verb, lambda: [self._table.change(alias, amend(self.record(alias)))])
 
-    async def _edit(self, alias: str, verb: str, plan: Callable[[], Iterable[Change]]) -> None:
+    async def edit(self, alias: str, verb: str, plan: Callable[[], Iterable[Change]]) -> None:
         def after_earlier_edits() -> Iterable[Change]:
             # The instances of earlier edits must be placed before this edit is checked against the pool.
             self._controller.reconcile_due()
-            return plan()
+            for change in plan():
+                _check_spares_canary(self._table.get(alias), change.row)
+                yield change
 
         await self._registry.edit(after_earlier_edits)
         self._events.emit(EventKind.MODEL_CHANGED, f"{alias} was {verb} through the API", model=alias)
@@ -295,6 +300,14 @@ class Models:
             placement = place(spec, survey, self._controller.fleet.sites.values(), self._plans.own_ids(spec.alias))
             if placement.best is None and (error := placement.why_none(spec)).code is Code.GPU_CONFLICT:
                 raise error
+
+
+def _check_spares_canary(old: ModelRecord | None, new: object) -> None:
+    """The two sides could no longer be compared, and a promotion would undo the edit."""
+    if not (old and old.running_canary and isinstance(new, ModelRecord) and new.canary):
+        return
+    if (old.version, old.pin) != (new.version, new.pin):
+        raise PoolError(Code.ALIAS_EXISTS, f"{old.spec.alias!r} has a canary. Promote or abort that first.")
 
 
 def _record_of_unmanaged(instance: InstanceReport) -> ModelRecord:

@@ -113,7 +113,7 @@ class Updates:
             self._workers.put(name, views.get(name), self._version)
 
     def _summary(self, alias: str) -> ModelSummary | None:
-        instances = self._controller.instances_of(alias)
+        instances = self._controller.with_canary(alias)
         if alias not in self._registry.models and not instances:
             return None
         record = self._models.shown_record(alias)
@@ -130,6 +130,7 @@ class Updates:
             is_managed=bool(record.sources),
             files=self._registry.files_among(record.sources),
             has_load_pin=record.pin is not None,
+            has_canary=record.running_canary is not None,
             other_names=record.spec.names[1:],
             capabilities=record.spec.capabilities
             or next((each.profile.capabilities for each in instances if each.profile), ()),
@@ -145,7 +146,7 @@ class Updates:
                     running=0 if each.follows else each.inflight_requests,
                     queued=0 if each.follows else each.queued_requests,
                     replaces=each.replaces,
-                    is_outdated=bool(record.sources) and not record.is_run_by(each),
+                    is_outdated=bool(record.sources) and not (record.is_run_by(each) or record.is_canary(each)),
                     follows=each.follows,
                 )
                 for whole in instances

@@ -114,8 +114,8 @@ def _references_of(records: Iterable[ModelRecord]) -> WeightsReferences:
     fixed: dict[str, tuple[str, ...]] = {}
     fetched: dict[str, tuple[str, ...]] = {}
     for record in records:
-        named = {name for each in record.history for name in each.spec.files.at(each.commit)}
-        in_words = {name for each in record.history for name in references_in(each.spec)}
+        named = {name for each in record.known_versions for name in each.spec.files.at(each.commit)}
+        in_words = {name for each in record.known_versions for name in references_in(each.spec)}
         for table, names in ((fixed, in_words), (fetched, named)):
             for name in names:
                 table[name] = *table.get(name, ()), record.defined.alias

@@ -19,10 +19,11 @@ from poold.manager.cluster.profiles import Profiles
 from poold.manager.cluster.protocols import OlderDaemons
 from poold.manager.cluster.roll_call import RollCall
 from poold.manager.cluster.rollbacks import Rollbacks
-from poold.manager.cluster.routing import RouteFeed, route_of, serving
+from poold.manager.cluster.routing import RouteFeed, route_of, serving, with_canary_route
 from poold.manager.cluster.surveyor import Surveyor
 from poold.manager.cluster.timeline import Timeline
 from poold.manager.scheduling import autoscaler
+from poold.manager.scheduling.canaries import reconcile_canary
 from poold.manager.scheduling.placement import Survey
 from poold.manager.scheduling.reconciler import ModelSnapshot, reconcile
 from poold.manager.scheduling.trials import with_findings
@@ -54,6 +55,7 @@ class _ModelState:
     blocked: PoolError | None = None
     blocked_at: float = math.inf
     """When the model became pending. It is infinite once the `still_pending` event has been sent."""
+    canary_blocked: PoolError | None = None
     improved_at: float = 0
     batch_replicas: int = 0
     failed_on: dict[tuple[str, int], float] = field(factory=dict)
@@ -111,9 +113,20 @@ class Controller:
         return self._connect(worker_id, member.report.worker_url)
 
     def instances_of(self, alias: str) -> list[InstanceReport]:
+        """Without those of its canary."""
         if alias in self._registry.models.set_aside:
             return self.fleet.instances_of(alias)
         return serving(self._registry.models.get(alias), self.fleet.instances_of(alias), self.term.store_id)
+
+    def canary_instances(self, alias: str) -> list[InstanceReport]:
+        record = self._registry.models.get(alias)
+        return list(filter(record.is_canary, self.fleet.instances_of(alias))) if record and record.canary else []
+
+    def with_canary(self, alias: str) -> list[InstanceReport]:
+        return self.instances_of(alias) + self.canary_instances(alias)
+
+    def canary_shortage(self, alias: str) -> PoolError | None:
+        return self._states[alias].canary_blocked if alias in self._states else None
 
     def shortage_of(self, alias: str) -> PoolError | None:
         """Why a model has fewer instances than it should."""
@@ -198,7 +211,7 @@ class Controller:
             self.feed.set_route(alias, route_of(alias, None, self.instances_of(alias), 0, None))
             return
         stored, state, now = self._registry.models.get(alias), self._states[alias], time.monotonic()
-        instances = self.fleet.instances_of(alias)
+        instances = [each for each in self.fleet.instances_of(alias) if not (stored and stored.is_canary(each))]
         record = stored and self._as_of_now(stored, instances)
         scale = self._rescale(alias, record, now)
         refusing = {
@@ -217,26 +230,30 @@ class Controller:
             state.improved_at = now if found else state.improved_at
             return found
 
-        plan = reconcile(
-            ModelSnapshot(
-                record=record,
-                instances=instances,
-                scale=scale,
-                sites=self.fleet.sites | refusing if refusing else self.fleet.sites,
-                store_id=self.term.store_id,
-                new_id=new_instance_id,
-                survey=survey,
-                may_place=self.roll_call.may_place(alias),
-                knows_all_workers=self.knows_all_workers,
-                replaced=self.fleet.replaced,
-                may_improve=may_improve,
-                failed_on=state.failed_on.keys(),
-                batch_replicas=state.batch_replicas,
-                replicas_needed=self._replicas_needed,
-            )
+        snapshot = ModelSnapshot(
+            record=record,
+            instances=instances,
+            scale=scale,
+            sites=self.fleet.sites | refusing if refusing else self.fleet.sites,
+            store_id=self.term.store_id,
+            new_id=new_instance_id,
+            survey=survey,
+            may_place=self.roll_call.may_place(alias),
+            knows_all_workers=self.knows_all_workers,
+            replaced=self.fleet.replaced,
+            may_improve=may_improve,
+            failed_on=state.failed_on.keys(),
+            batch_replicas=state.batch_replicas,
+            replicas_needed=self._replicas_needed,
         )
+        plan = reconcile(snapshot)
         self._report_pending(alias, plan.blocked)
         self._courier.carry_out(alias, plan)
+        state.canary_blocked = None
+        if stored and stored.canary:
+            for_canary = reconcile_canary(snapshot, stored, self.canary_instances(alias), self.surveyor.known)
+            state.canary_blocked = for_canary.blocked
+            self._courier.carry_out(alias, for_canary)
         if stored and with_findings(stored, instances) is not stored:
             table = self._registry.models
             self._registry.edit_later(
@@ -247,7 +264,10 @@ class Controller:
         self._schedule(alias, record, scale, improved=may_improve)
         serving_now = self.instances_of(alias)
         profile = self._profiles.of(alias, record, serving_now)
-        self.feed.set_route(alias, route_of(alias, record, serving_now, scale.replicas, self._why_none(alias), profile))
+        route = route_of(alias, record, serving_now, scale.replicas, self._why_none(alias), profile)
+        self.feed.set_route(
+            alias, with_canary_route(route, stored, self.canary_instances(alias)) if route and stored else route
+        )
         if record is None and not instances:
             del self._states[alias]
             self._courier.forget(alias)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable
 
-from attrs import evolve, fields_dict
+from attrs import evolve
 
 from poold.domain.events import EventKind
 from poold.manager.cluster.surveyor import Surveyor
@@ -37,7 +37,7 @@ class Rollbacks:
             if record and record.version == version and (good := record.fallback):
                 spec = without_failed_edit(record)
                 message = f"Version {version} of {alias} cannot start, so version {good.version} serves again"
-                if kept := [name for name in fields_dict(ModelSpec) if getattr(spec, name) != getattr(good.spec, name)]:
+                if kept := spec.differences_from(good.spec):
                     message += f", with the later changes of {', '.join(kept)}"
                 message += f". {why}" if record.sources == (API,) else f". Its config file is unchanged. {why}"
                 restored = evolve(good, spec=self._without_taken_names(spec))

@@ -4,17 +4,19 @@ import secrets
 from collections import OrderedDict, deque
 from collections.abc import Sequence
 
+from attrs import asdict, evolve
+
 from poold.domain.errors import Code, PoolError
 from poold.domain.events import EventKind
 from poold.domain.models.level import Level
-from poold.domain.models.profile import Profile
+from poold.domain.models.profile import Profile, common
 from poold.engines.registry import rules_named
 from poold.manager.state.records import ModelRecord
 from poold.models.instance import InstanceReport, Status
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import ChangeSignal
 from poold.wire.protocol import PROTOCOL
-from poold.wire.routes import Policy, PolicyChange, Readiness, Route, RouteQuery, RouteUpdate, Target
+from poold.wire.routes import CanaryRoute, Policy, PolicyChange, Readiness, Route, RouteQuery, RouteUpdate, Target
 
 _LONGEST_WAIT_S = 30
 _CHANGES_KEPT = 20_000
@@ -26,7 +28,8 @@ def serving(record: ModelRecord | None, instances: Sequence[InstanceReport], sto
     """The instances that may get the model's requests. One of another owner must have the same launch spec."""
     if record is None:
         return [each for each in instances if each.owner != store_id]
-    return [each for each in instances if each.owner == store_id or each.launch_hash == record.launch_hash]
+    own = (each for each in instances if each.owner == store_id or each.launch_hash == record.launch_hash)
+    return [each for each in own if not record.is_canary(each)]
 
 
 def route_of(
@@ -97,6 +100,19 @@ def route_of(
         why_none=why_none.message if why_none and not targets else None,
         refusal=why_none.code if why_none and hopeless and not targets else None,
     )
+
+
+def with_canary_route(route: Route, record: ModelRecord, instances: Sequence[InstanceReport]) -> Route:
+    """`instances` are the canary's own."""
+    if (canary := record.running_canary) is None:
+        return route
+    profile = common([each.profile for each in instances if each.profile])
+    tried = route_of(route.alias, record.candidate, instances, len(instances), None, profile)
+    assert tried
+    if canary.shares_engines:
+        tried = evolve(tried, targets=route.targets, profile=route.profile)
+    fields = asdict(tried, recurse=False)
+    return evolve(route, canary=CanaryRoute(**fields, round=canary.round, percent=canary.percent, mirror=canary.mirror))
 
 
 def _readiness(instance: InstanceReport) -> Readiness:

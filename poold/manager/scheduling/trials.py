@@ -39,12 +39,12 @@ def why_roll_back(
     if (fallback := with_findings(record, own).fallback) is None:
         return None
     if any(map(record.is_run_by, own)) or (found := survey()) is None:
-        return _why_given_up(record, own)
+        return why_given_up(record, own)
     error = why_cannot_run(fallback.spec, record.spec, found, sites)
     return error.message if error else None
 
 
-def _why_given_up(record: ModelRecord, own: Sequence[InstanceReport]) -> str | None:
+def why_given_up(record: ModelRecord, own: Sequence[InstanceReport]) -> str | None:
     """Why an engine of this version has failed for good, whether or not older ones still serve."""
     for each in filter(record.is_run_by, own):
         if each.adapter_error:

@@ -126,6 +126,7 @@ def _subject_of(key: str, row: object) -> _Subject | None:
                 "stopped": row.stopped or None,
                 "pin": row.pin and brief(row.pin),
                 "restarts": row.generation or None,
+                "canary": _canary_of(row),
             }
             shown = without_arguments(row.defined.without_secrets())
             return _Subject("model", key, brief(row.defined) | state, brief(shown) | state)
@@ -141,6 +142,14 @@ def _subject_of(key: str, row: object) -> _Subject | None:
         case AccessRecord():
             return _Subject("access", key, {"closed": row.closed or None})
     return None
+
+
+def _canary_of(record: ModelRecord) -> dict[str, Any] | None:
+    if (canary := record.running_canary) is None:
+        return None
+    shown = codec.write(without_arguments(canary.defined.without_secrets()))
+    changes = {name: shown[name] for name in canary.defined.differences_from(record.defined)}
+    return {"percent": canary.percent, "mirror": canary.mirror, "changes": changes}
 
 
 def _shown(subject: _Subject | None, changed: list[str]) -> dict[str, Any] | None:

@@ -34,6 +34,32 @@ class Pin:
 
 
 @frozen(kw_only=True)
+class Canary:
+    """A changed spec that runs beside the model's own."""
+
+    id: str
+    defined: ModelSpec
+    pin: Pin | None
+    shares_engines: bool
+    started_at: float
+    percent: float = 5
+    mirror: bool = False
+    ended: str | None = None
+    """Why it has ended. It stays until the next one, so that its instances are never taken for the model's."""
+
+    @property
+    def round(self) -> str:
+        return f"{self.id}-mirror" if self.mirror else self.id
+
+    def after_change(self, old: ModelSpec, new: ModelSpec) -> "Canary | None":
+        """A change that does what the canary does takes over its engines. Any other ends it."""
+        if self.ended:
+            return self
+        is_taken_over = new == self.defined or old.launch_hash() != new.launch_hash() == self.defined.launch_hash()
+        return None if is_taken_over else evolve(self, ended="the model was changed.")
+
+
+@frozen(kw_only=True)
 class ModelRecord:
     defined: ModelSpec
     """The present version. `spec` is this with the pin."""
@@ -56,6 +82,7 @@ class ModelRecord:
     stands_in_for: str | None = None
     """After a rollback, the hash of the definition that the files still have. `defined` holds until that changes."""
     rolled_back: str | None = None
+    canary: Canary | None = None
 
     @staticmethod
     def respell(fields: dict[str, Any]) -> dict[str, Any]:
@@ -85,6 +112,23 @@ class ModelRecord:
     def base_hash(self) -> str:
         return self.spec.base_hash()
 
+    @property
+    def running_canary(self) -> Canary | None:
+        return self.canary if self.canary and not self.canary.ended else None
+
+    @cached_property
+    def candidate(self) -> "ModelRecord | None":
+        """The model as its canary has it. The description gives the canary's instances a spec hash of their own."""
+        if self.canary is None:
+            return None
+        marked = evolve(self.canary.defined, description=f"The canary {self.canary.id}")
+        return evolve(
+            self._next_version(marked, "", self.canary.started_at), pin=self.canary.pin, earlier=(), canary=None
+        )
+
+    def is_canary(self, instance: InstanceReport) -> bool:
+        return self.candidate is not None and instance.spec_hash == self.candidate.spec_hash
+
     def is_defined_as(self, claim: object) -> bool:
         """Whether a source that has this definition has nothing new to say."""
         if self.stands_in_for and isinstance(claim, ModelSpec):
@@ -107,6 +151,11 @@ class ModelRecord:
             generation=self.generation,
         )
         return *self.earlier, present
+
+    @property
+    def known_versions(self) -> tuple[SpecVersion, ...]:
+        """With the canary's, whose secrets and weights need the same care."""
+        return *self.history, *(self.candidate.history if self.candidate else ())
 
     @property
     def fallback(self) -> SpecVersion | None:
@@ -156,6 +205,7 @@ class ModelRecord:
             changed_at=at,
             changed_by=by,
             earlier=tuple(earlier),
+            canary=self.canary and self.canary.after_change(old, spec),
             rolled_back=None,
         )
 

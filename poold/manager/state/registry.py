@@ -31,6 +31,7 @@ from poold.manager.state.records import (
 from poold.store.base import Store
 from poold.util.tasks import Tasks
 from poold.wire.batches import StoredBatch, StoredFile
+from poold.wire.canaries.reports import CanaryFigures
 from poold.wire.messages import Submission
 from poold.wire.people import Person
 
@@ -123,6 +124,7 @@ class Registry:
     ) -> None:
         """`changed` and `counted` are told of each change, and of each batch of usage, once it is stored."""
         self.models = Table("models", ModelRecord, 20_000)
+        self.canary_figures = Table("canary-figures", CanaryFigures)
         self.splits = Table("splits", SplitRecord, 1_000)
         self.teams = Table("teams", TeamRecord, 1_000)
         self.tombstones = Table("tombstones", Tombstone)

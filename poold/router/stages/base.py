@@ -4,7 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 
-from attrs import field, frozen
+from attrs import Factory, field, frozen
 
 from poold.config.schema import RouterConfig
 from poold.domain.inference import Answer
@@ -12,6 +12,7 @@ from poold.router.allowances.leases import Leases
 from poold.router.dispatch.backends import Backends
 from poold.router.dispatch.progress import StageSink
 from poold.router.dispatch.request import Request
+from poold.router.dispatch.sides import Sides
 from poold.router.table import RouteTable
 from poold.util.tasks import Tasks
 from poold.wire.operations import Peer
@@ -29,6 +30,7 @@ class Context:
     backends: Backends
     manager: Peer
     tasks: Tasks
+    sides: Sides = Factory(lambda self: Sides(self.manager, self.tasks), takes_self=True)
     stores_responses: Callable[[], bool] = lambda: False
     now: Callable[[], float] = field(factory=lambda: asyncio.get_running_loop().time)
 

@@ -12,6 +12,7 @@ from poold.router.dispatch.progress import StageSink
 from poold.router.dispatch.request import Background, Crash, Failures, Request
 from poold.router.stages.base import Context, Handler, Stage
 from poold.router.stages.place import Broken
+from poold.wire.routes import CanaryRoute
 
 # Nobody waits for background work, so it is given up only when there is no doubt.
 _MOST_BACKGROUND_CRASHES = 3
@@ -73,13 +74,15 @@ class Failover(Stage):
         if progress.has_begun:
             route = self._context.table.route_for(request.model)
             try:
-                rest = await sink.continuation() if route and route.resumable else None
+                rest = await sink.continuation() if route and route.resumable and request.route.resumable else None
             except Unsound as reason:
                 raise _for_the_client(error, f" The stream cannot be resumed, since {reason}.") from None
             if rest is None:
                 raise _for_the_client(error)
-            # A stream that has begun can no longer change its model.
+            # A stream that has begun can no longer change its model. One of a canary goes on at the stable version.
             request = replace(request, continuation=rest, has_fallback=False)
+            if route and isinstance(request.route, CanaryRoute):
+                request = replace(request, route=route)
         # With nowhere else to go, a request waits for its engine to restart.
         stays = broken.may_be_to_blame and not request.has_fallback
         failed_at = None if stays else {**(request.failed_at or {}), broken.target.id: _for_the_client(error)}

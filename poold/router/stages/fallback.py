@@ -18,7 +18,9 @@ from poold.router.stages.base import Stage
 
 class Fallback(Stage):
     def handle(self, request: Request, sink: StageSink) -> Awaitable[Answer]:
-        if not (request.route.fallbacks or request.split) or request.line or request.background:
+        # A canary's request has a fallback already: the stable version.
+        is_settled = request.has_fallback or request.line or request.background
+        if is_settled or not (request.route.fallbacks or request.split):
             return self._below(request, sink)
         return self._ask_in_turn(request, sink)
 

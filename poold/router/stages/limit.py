@@ -24,7 +24,7 @@ class Limit(Stage):
     def handle(self, request: Request, sink: StageSink) -> Awaitable[Answer]:
         meters = self._context.leases.meters_of(request.key)
         if not request.background:
-            may_cost = request.route.price or request.route.fallbacks or request.split
+            may_cost = request.route.price or request.route.fallbacks or request.split or request.route.canary
             if may_cost or (meters and any(each.unit != RPM for each in meters)):
                 sink.progress.metered()
         elif not is_remote(request.route):
@@ -64,6 +64,8 @@ class Limit(Stage):
             names = (*request.route.fallbacks, *(request.split.targets if request.split else ()))
             fallbacks = filter(None, map(table.route_for, names))
             routes += [each for each in fallbacks if may_reach(table, request.key, each)]
+        if (canary := request.route.canary) and not (canary.mirror or request.background):
+            routes.append(canary)
         prompt, stated = request.body.guessed_tokens, request.most_completion_tokens
         for_rate = for_budget = cost = 0.0
         for route in routes:

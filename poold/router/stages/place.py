@@ -22,7 +22,7 @@ from poold.router.stages.send import salt_for
 from poold.util.cancel_scope import CancelScope
 from poold.wire import operations as ops
 from poold.wire.messages import ByAlias
-from poold.wire.routes import Readiness, Route, Target
+from poold.wire.routes import CanaryRoute, Readiness, Route, Target
 
 _RECHECK_S = 0.25
 # The event loop's clock does not move for a shorter wait.
@@ -147,6 +147,8 @@ class Place(Stage):
     def _targets_for(self, request: Request, tried: Collection[str]) -> tuple[Route, Sequence[Target]]:
         table, name = self._context.table, request.model
         route = table.route_for(name)
+        if route and isinstance(request.route, CanaryRoute):
+            route = route.canary if route.canary and route.canary.round == request.route.round else None
         if route is None:
             raise no_such_model(name)
         if route.engine != request.route.engine and not may_reach(table, request.key, route):

@@ -17,6 +17,7 @@ import { binsOf, chart, MEASURES } from "../ui/plots.js";
 import { card, empty, loaded, note, warnings } from "../ui/widgets.js";
 import { modelActions, reportChange } from "./actions.js";
 import { examples } from "./calling.js";
+import { canaryView } from "./canary.js";
 import { instanceTable, settings, sizing } from "./details.js";
 import { change, editModel } from "./edit.js";
 import { historyTable } from "./history.js";
@@ -36,6 +37,7 @@ export function modelPage(alias) {
   const fields = new Feed(specFields, { everyS: Infinity });
   const events = eventFeed(() => ({ model: alias, limit: 12 }));
   const [traffic, requests, logs] = [trafficOf(() => [alias]), requestsView(alias, 10), logView(() => alias)];
+  const canary = canaryView(alias);
   const parts = Object.fromEntries(
     "head trouble instances settings sizing charts events history calling"
       .split(" ")
@@ -50,6 +52,7 @@ export function modelPage(alias) {
     "div.stack",
     {},
     h("section.card.stack", { "aria-label": alias }, parts.head, parts.trouble),
+    canary.element,
     card("Instances", [], parts.instances),
     h("div.halves", {}, card("Settings", [], parts.settings), card("Sizing", [], parts.sizing)),
     card(
@@ -80,6 +83,7 @@ export function modelPage(alias) {
       calling: examples(model),
     };
     for (const [name, content] of Object.entries(drawn)) patch(parts[name], content);
+    canary.update();
     requests.update();
     logs.update();
   }

@@ -9,7 +9,7 @@ const TONES = new Map(
   Object.entries({
     awake: ["started", "woke", "worker_joined", "service_recovered", "target_restored"],
     asleep: ["slept", "evicted"],
-    warn: ["pending", "still_pending", "cache_full", "device_changed", "budget_low", "target_skipped"],
+    warn: ["pending", "still_pending", "cache_full", "device_changed", "budget_low", "target_skipped", "canary_failed"],
     bad: ["crashed", "crash_loop", "start_failed", "service_failing", "worker_lost", "rolled_back", "budget_spent"],
   }).flatMap(([tone, kinds]) => kinds.map((kind) => [kind, tone])),
 );

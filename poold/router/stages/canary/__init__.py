@@ -1,0 +1,1 @@
+"""The stages that try a changed spec on real requests."""
