@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from attrs import evolve
@@ -50,8 +49,7 @@ class BatchService:
         self._events = events
         self._config = config
         self._router = router
-        # Pools that are given the same folder must not take each other's files for abandoned ones.
-        folder = Path(config().batch.dir or config().state_dir / "batch") / leader.controller.term.store_id
+        folder = config().batch_dir(leader.controller.term.store_id)
         self._files = files = Files(leader.registry, BatchFolder(folder), lambda: config().batch)
         self._tasks = Tasks()
         self._context: RunContext | None = None

@@ -33,6 +33,8 @@ COMMANDS = {
     "doctor": "Check this host, and say how to fix what is wrong.",
     "verify": "Try a model's start, sleep and wake on this host.",
     "stop-engines": "Stop the engines that a dead poold left behind.",
+    "backup": "Write all that the manager keeps into one file.",
+    "restore": "Make a backup the manager's store.",
     "store": "Move the manager's state into etcd.",
     "completion": "Print the shell's completion script.",
 }
@@ -56,6 +58,10 @@ def _commands_beside(name: str) -> tuple[click.Command, ...]:
         from poold.cli.commands.reports import commands
 
         return commands.requests, commands.report
+    if name in ("backup", "restore"):
+        from poold.cli.commands.fleet import backups
+
+        return backups.backup, backups.restore
     if name == "simulate":
         from poold.cli.commands import simulate
 

@@ -390,6 +390,10 @@ class Config(Settings):
     def token(self) -> str | None:
         return self.cluster.token or self.router.admin_key
 
+    def batch_dir(self, store_id: str) -> Path:
+        """Pools that are given the same folder must not take each other's files for abandoned ones."""
+        return Path(self.batch.dir or self.state_dir / "batch") / store_id
+
     def address_of(self, role: Role) -> tuple[str, int]:
         table: RouterConfig | ManagerConfig | WorkerConfig = getattr(self, role)
         return table.host or self.node.host, table.port

@@ -167,6 +167,8 @@ class RetiredSecret:
     until: float = 0
     """It still counts as that key until this Unix time."""
     is_imported: bool = False
+    created_at: float = 0
+    """That of the key. One that is made again with the same secret has another."""
 
 
 @frozen(kw_only=True)

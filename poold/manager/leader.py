@@ -16,6 +16,7 @@ from poold.manager.api.submissions import Submissions
 from poold.manager.api.teams import Teams
 from poold.manager.api.updates import Updates
 from poold.manager.api.weights import Weights
+from poold.manager.backup import Backups
 from poold.manager.canaries.evidence import Evidence
 from poold.manager.canaries.operations import Canaries
 from poold.manager.cluster.controller import Controller
@@ -202,6 +203,8 @@ class Leader(ops.Service):
         self.on(ops.OPEN_ACCESS, keys.open_access)
         self.on(ops.LIST_KEYS, keys.list_keys)
         self.on(ops.CHANGE_KEY, keys.change)
+        self.on(ops.KEEP_REVOKED, keys.keep_revoked)
+        self.on(ops.BACK_UP, Backups(self.registry, self._term.store_id, lambda: self.controller.config).part)
         self.on(ops.CREATE_OWN_KEY, keys.create_own)
         self.on(ops.LIST_OWN_KEYS, keys.list_own)
         self.on(ops.DELETE_OWN_KEY, keys.delete_own)

@@ -19,7 +19,7 @@ from poold.util.warn_once import WarnOnce
 from poold.wire import operations as ops
 from poold.wire.operations import Peer
 from poold.wire.protocol import PROTOCOL
-from poold.wire.routes import Policy, Route, RouteQuery, RouteUpdate
+from poold.wire.routes import Policy, Revocations, Route, RouteQuery, RouteUpdate
 
 log = logging.getLogger(__name__)
 
@@ -171,6 +171,10 @@ class RouteFollower:
         # A concurrent fetch may already have applied a later update.
         same_epoch = update.epoch == self._position.epoch
         if update.version > self._position.version if same_epoch else asked is self._position:
+            if update.policy and (undone := Revocations(self.table.policy.retired).undone_in(update.policy.keys)):
+                # The manager has been restored from a backup. Its next table will lack these keys.
+                await self._manager.call(ops.KEEP_REVOKED, Revocations(undone))
+                return
             # If applying fails halfway, the next fetch asks for the whole table.
             self._position = RouteQuery()
             self.table.apply(update)

@@ -83,3 +83,18 @@ class WeightsReply(Done):
     weights: tuple[HeldWeights, ...] = ()
     """Those that are being pulled, or have been removed."""
     warnings: tuple[str, ...] = ()
+
+
+@frozen
+class BackupQuery:
+    cursor: str = ""
+    offset: int = field(default=0, validator=checks.between(0, 1 << 60))
+
+
+@frozen(kw_only=True)
+class BackupPart:
+    store_id: str
+    name: str = ""
+    """The member of the backup that `data` continues."""
+    data: bytes = b""
+    next: BackupQuery | None = None

@@ -29,7 +29,7 @@ from poold.wire.history.report import PoolReport, ReportQuery, Tuning
 from poold.wire.history.requests import CopyQuery, HistoryCopy, PastRequests, RequestBatch, RequestsQuery
 from poold.wire.protocol import ManagerProtocol
 from poold.wire.roles import Identity, Permission
-from poold.wire.routes import RouteQuery, RouteUpdate
+from poold.wire.routes import Revocations, RouteQuery, RouteUpdate
 from poold.wire.shares import ShareQuery, ShareUpdate
 from poold.wire.spending import (
     KeyChange,
@@ -169,6 +169,7 @@ LIST_REQUESTS = Operation("GET", "/requests", RequestsQuery, PastRequests, "Sear
 GET_REPORT = Operation("GET", "/report", ReportQuery, PoolReport, "What the GPUs did", routine=True, timeout_s=60)
 GET_TUNING = Operation("GET", "/tuning", m.Nothing, Tuning, "The timers and limits, for a simulation", routine=True)
 LIST_AUDIT = Operation("GET", "/audit", AuditQuery, AuditList, "Who has changed what", routine=True, timeout_s=60)
+BACK_UP = Operation("POST", "/backup", f.BackupQuery, f.BackupPart, "Read a part of a backup", timeout_s=60)
 PLAN_CHANGE = Operation("POST", "/models/{alias}/plan", m.ModelChange, v.ChangePlan, "Try a change", body="changes")
 PLAN_DRAIN = Operation("POST", "/workers/{worker_id}/plan", f.UndrainRequest, m.DrainReply, "Say what a drain would do")
 
@@ -229,6 +230,7 @@ ADMIN: Needs = {
     PLAN_CHANGE: Permission.ADMINISTER,
     PLAN_DRAIN: Permission.OPERATE,
     LIST_AUDIT: Permission.READ,
+    BACK_UP: Permission.ADMINISTER,
 }
 
 # A person's own keys. Routers serve these under /v1.
@@ -324,6 +326,7 @@ BEGIN_SIGN_IN = Operation("POST", "/sign-in/begin", p.Attempt, p.SignInUrl, "Get
 FINISH_SIGN_IN = Operation(
     "POST", "/sign-in/finish", p.ProviderAnswer, p.SessionSecret, "Check its answer", internal=True, timeout_s=45
 )
+KEEP_REVOKED = Operation("POST", "/revocations", Revocations, m.Done, "Repeat what a restore has undone", internal=True)
 SIGN_OUT = Operation("POST", "/sign-out", p.SessionSecret, m.Done, "End a session", internal=True)
 DEMAND = Operation(
     "POST", "/demand/{alias}", m.ByAlias, m.Done, "Say that a request waits", internal=True, routine=True
@@ -409,6 +412,7 @@ MANAGER: tuple[Operation[Any, Any], ...] = (
     BEGIN_SIGN_IN,
     FINISH_SIGN_IN,
     SIGN_OUT,
+    KEEP_REVOKED,
     *OWN_KEYS,
     *BATCH,
     *ADMIN,

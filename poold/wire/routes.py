@@ -1,6 +1,7 @@
 """The route table: all that a router needs in order to serve without the manager."""
 
 import time
+from collections.abc import Mapping
 from enum import IntEnum
 from functools import cached_property
 from typing import Any
@@ -162,6 +163,21 @@ class Policy:
     @cached_property
     def quotas(self) -> dict[Owner, Quota]:
         return {owner: each.budget for owner, each in self.allowances.items() if each.budget}
+
+
+@frozen
+class Revocations:
+    retired: dict[str, RetiredSecret]
+
+    def undone_in(self, keys: Mapping[str, KeyView]) -> dict[str, RetiredSecret]:
+        """Those whose keys are back, as after a restore. A config file's keys follow that file."""
+        return {
+            digest: old
+            for digest, old in self.retired.items()
+            if (key := keys.get(digest))
+            and (key.id, key.created_at) == (old.key_id, old.created_at)
+            and not key.sources
+        }
 
 
 @frozen

@@ -23,6 +23,7 @@ from poold.domain.quotas import KEY, key_id_for
 from poold.manager.api.doubts import Doubts
 from poold.manager.api.spending import Spending
 from poold.manager.cluster.controller import Controller
+from poold.manager.state.audit import Cause
 from poold.manager.state.definitions import check_not_from_a_file, check_version
 from poold.manager.state.keys import KeyClaims, adding, closing, new_key, retiring
 from poold.manager.state.records import ROUTERS
@@ -30,6 +31,7 @@ from poold.manager.state.registry import Change, Registry
 from poold.wire import messages as m
 from poold.wire.people import OwnKeyRequest, Person
 from poold.wire.roles import CALLER
+from poold.wire.routes import Revocations
 from poold.wire.spending import KeyChange, KeyRotation
 
 _MOST_WARNINGS = 20
@@ -124,8 +126,8 @@ class Keys:
             held = self._table[digest := self._digest_to_edit(request.name)]
             # At most two secrets work at a time, so that a rotation without overlap shuts out whoever had any.
             for at, old in retired.items():
-                if old.key_id == held.id or old.until < now:
-                    yield retired.change(at, evolve(old, until=0) if old.is_imported else None)
+                if old.key_id == held.id:
+                    yield retired.change(at, evolve(old, until=0))
             yield from retiring(self._registry, digest, request.overlap_s and now + request.overlap_s)
             key = evolve(held, hint=_hint_of(secret), is_imported=False, rotated_at=now)
             yield self._table.change(hash_key(secret), key)
@@ -149,6 +151,17 @@ class Keys:
         await self._registry.edit(plan, essential=True)
         note = "" if self._table else " It was the last key. Clients still need one, until you run `poold keys open`."
         return m.Done(message=f"{request.name} is revoked.{note}")
+
+    async def keep_revoked(self, known: Revocations) -> m.Done:
+        def plan() -> Iterable[Change]:
+            if undone := known.undone_in(self._table):
+                yield closing(self._registry)
+            for digest in undone:
+                yield from retiring(self._registry, digest)
+
+        with self._registry.audit.caused_by(Cause(via="a router that knew of the revocation")):
+            await self._registry.edit(plan, essential=True)
+        return m.Done()
 
     async def open_access(self, _: m.Nothing) -> m.Done:
         def plan() -> Iterable[Change]:

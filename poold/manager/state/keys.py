@@ -1,6 +1,8 @@
 """The stored keys: what a new one must not clash with, what is kept of an old secret, and the keys of config files."""
 
+import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from heapq import nsmallest
 from ipaddress import ip_network
 from secrets import token_hex
 
@@ -22,6 +24,8 @@ from poold.domain.quotas import today
 from poold.manager.state.records import ROUTERS, AccessRecord
 from poold.manager.state.registry import Change, Registry
 from poold.wire.messages import Submission
+
+_SECRETS_REMEMBERED = 10_000
 
 
 class KeyClaims:
@@ -65,11 +69,14 @@ def adding(registry: Registry, digest: str, key: KeyView, given: ImportedKey) ->
 
 
 def retiring(registry: Registry, digest: str, until: float = 0) -> Iterator[Change]:
-    """A secret of poold's own is refused by its prefix. Any other must be remembered, or it would count as no key."""
-    key = registry.keys[digest]
+    """It is remembered, so that a restore cannot bring it back, and an imported one does not count as no key."""
+    key, retired = registry.keys[digest], registry.retired
     yield registry.keys.change(digest, None)
-    if key.is_imported or until:
-        yield registry.retired.change(digest, RetiredSecret(key.id, until, key.is_imported))
+    yield retired.change(digest, RetiredSecret(key.id, until, key.is_imported, key.created_at))
+    if len(retired) >= _SECRETS_REMEMBERED:
+        # A secret of poold's own is still refused, by its prefix.
+        spare = (at for at, old in retired.items() if not old.is_imported and old.until < time.time())
+        yield from (retired.change(at, None) for at in nsmallest(20, spare, key=lambda at: retired[at].created_at))
 
 
 def closing(registry: Registry) -> Change:

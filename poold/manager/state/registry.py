@@ -40,6 +40,9 @@ T = TypeVar("T")
 
 _TOMBSTONES_KEPT = 10_000
 
+HISTORIES = ((f"{audit.TABLE}/", f"{audit.TABLE}0"), ("usage/", "usage0"))
+"""The ranges of entries that stay in the store, and are not loaded. "0" follows "/"."""
+
 # This is ten times as fast as `codec`, which counts for a year of rows.
 _decode_usage = msgspec.json.Decoder(Charge).decode
 
@@ -149,13 +152,13 @@ class Registry:
         self.commits = 0
         self._changed = changed
         self._counted = counted
-        self._store = store
+        self.store = store
         self._tasks = tasks
         self._lock = asyncio.Lock()
 
     @property
     def leading(self) -> bool:
-        return self._store.leading
+        return self.store.leading
 
     async def load(self) -> None:
         tables = {table.name: table for table in vars(self).values() if isinstance(table, Table)}
@@ -167,10 +170,17 @@ class Registry:
                 if (table := tables.get(name)) is not None:
                     table.load(key, data)
 
-        # The audit and the usage stay in the store. "0" follows "/".
-        for start, end in (("", f"{audit.TABLE}/"), (f"{audit.TABLE}0", "usage/"), ("usage0", None)):
-            await asyncio.to_thread(decode, await self._store.read_range(start, end))
+        await asyncio.to_thread(decode, await self.snapshot())
         await self.audit.load()
+
+    async def snapshot(self) -> dict[str, bytes]:
+        """The stored entries at one moment, without the histories."""
+        (audit_start, audit_end), (usage_start, usage_end) = HISTORIES
+        entries: dict[str, bytes] = {}
+        async with self._lock:
+            for start, end in (("", audit_start), (audit_end, usage_start), (usage_end, None)):
+                entries |= await self.store.read_range(start, end)
+        return entries
 
     async def edit(self, plan: Callable[[], Iterable[Change]], *, essential: bool = False) -> None:
         """Store the changes that `plan` returns. Nothing else changes between its checks and the write.
@@ -212,7 +222,7 @@ class Registry:
     async def usage_page(self, start: str, end: str, limit: int) -> dict[str, Charge]:
         """Rows by their keys, which begin with the day."""
         prefix = f"{self.usage.name}/"
-        found = await self._usage_rows(self._store.read_range(prefix + start, prefix + end, limit))
+        found = await self._usage_rows(self.store.read_range(prefix + start, prefix + end, limit))
         return {path.removeprefix(prefix): row for path, row in found.items()}
 
     def describe(self, sources: Iterable[str]) -> tuple[str, ...]:
@@ -243,7 +253,7 @@ class Registry:
         self, changes: list[Change], rows: Sequence[Charge], cause: audit.Cause = audit.BY_POOLD
     ) -> None:
         keys = [" ".join(filter(None, (row.day, _payer_in(row), row.model, row.team))) for row in rows]
-        stored = await self._usage_rows(self._store.read_keys([f"{self.usage.name}/{key}" for key in keys]))
+        stored = await self._usage_rows(self.store.read_keys([f"{self.usage.name}/{key}" for key in keys]))
         for key, row in zip(keys, rows, strict=True):
             before = stored.get(f"{self.usage.name}/{key}")
             changes.append(self.usage.change(key, row.plus(before) if before else row))

@@ -34,7 +34,9 @@ _CHECKED_WHOLE_UP_TO = 4 * MIB
 class SqliteFile:
     """One process's exclusive use of a SQLite file."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, store_id: str | None = None) -> None:
+        """A file that has to be made gets `store_id`, or else a new one."""
+        self._new_id = store_id or uuid.uuid4().hex
         self._path = path
         self._held = ExitStack()
 
@@ -106,7 +108,7 @@ class SqliteFile:
         for leftover in (draft, Path(f"{draft}-journal"), Path(f"{self._path}-journal")):
             leftover.unlink(missing_ok=True)
         draft.touch(0o600)
-        store_id = uuid.uuid4().hex
+        store_id = self._new_id
         with closing(_connect(draft)) as db, db:
             db.executescript(f"PRAGMA synchronous = EXTRA; BEGIN; {_SCHEMA}")
             db.execute("INSERT INTO identity VALUES (?, ?)", (store_id, _checksum(store_id)))
