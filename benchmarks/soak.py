@@ -20,6 +20,7 @@ import time
 from asyncio.subprocess import PIPE, STDOUT
 from collections import Counter
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import aiohttp
@@ -32,6 +33,7 @@ from tests.support.stand_ins import any_server
 from tests.support.stand_ins.batch_files import ENDED, Batch, line
 from tests.support.stand_ins.model_folders import QWEN_SMALL, QWEN_SMALL_BYTES, model_folder
 from tests.support.stand_ins.small_vllm import SmallVllm
+from tests.support.turns import PATHS, agent_request, turn_in
 from tests.support.waiting import until
 
 MODELS = {f"m{number}": size for number, size in enumerate([4, 8, 12, 14, 16, 18, 18, 18])}
@@ -39,7 +41,7 @@ FAKE = {"fake_delay_ms": 60, "capacity": 6}
 # The most asked for come first. "steady" is an adapter of "tuned".
 ASKED = ["m0", "m1", "m2", "m3", "steady", "forked", "m4", "m5", "m6", "m7", "wide", "command"]
 PROMPTS = [f"Question {number}: " + "some words " * 40 * number for number in range(12)]
-CLIENTS = 16
+CLIENTS, AGENTS = 16, 3
 # How far the late median may lie above the early one: a share, plus an amount.
 SLACK = {
     "memory_mb": (0.05, 2),
@@ -82,12 +84,14 @@ class Soak:
         self.adapters = [str(write_adapter(folder / f"lora-{n}", width=896, layers=1, seed=n)) for n in range(3)]
         await head.register("tuned", model_path=base, memory_gib=8, loras={"steady": self.adapters[0]}, **FAKE)
         await head.register("forked", fake=False, model_path=base, memory_gib=8)
+        await head.register("agent", memory_gib=4, max_replicas=2, args=["--fake-reasoning"], **FAKE)
         await head.register("wide", hosts=2, memory_gib=8, **FAKE)
         command = [sys.executable, any_server.__file__, "{port}"]
         await head.register("command", fake=False, engine="command", command=command, memory_gib=8)
         self.expected = {
             (alias, prompt): (await head.chat(alias, prompt)).text for alias in ASKED for prompt in PROMPTS
         }
+        self.turns = {kind: await self.turn(head, *kind) for kind in product(PATHS, PROMPTS[:3], (False, True))}
         await head.call("PUT", "/admin/teams/team", {"budget": {"tokens": 10**12, "period": "month"}})
         self.budgeted = await self.make_key("budgeted", team="team")
         self.spent = await self.make_key("spent", budget={"tokens": 0, "period": "month"})
@@ -100,6 +104,7 @@ class Soak:
         await self.set_up()
         self.began = time.monotonic()
         ways = [*[self.ask_anything] * CLIENTS, self.ask_for_long, self.ask_on_a_budget, self.run_batch]
+        ways += [self.ask_as_an_agent] * AGENTS
         ways += [self.hold_a_conversation] * 2
         await asyncio.gather(*map(self.client, ways), self.disturb(), self.sample())
         await self.check_the_counts()
@@ -144,6 +149,16 @@ class Soak:
         """It outlasts its model's turn, and so is paused."""
         await self.stream(node, self.chance.choice(["m5", "m6", "m7"]), prompt, fake={"token_ms": 100})
         return "long stream"
+
+    async def ask_as_an_agent(self, node, _):
+        """It thinks, and then writes text or calls a tool, slowly enough for kills to find it."""
+        kind = self.chance.choice(list(self.turns))
+        assert await self.turn(node, *kind, fake={"token_ms": 100}) == self.turns[kind], kind
+        return "agent's turn"
+
+    async def turn(self, node, path, prompt, tools, **fields):
+        request = agent_request(path, prompt, limit=20, tools=tools) | fields
+        return turn_in(path, (await (await node.stream("agent", path=path, **request)).rest()).events)
 
     async def ask_on_a_budget(self, node, prompt):
         assert (await node.chat("m0", prompt, headers=self.spent)).status == 429
@@ -198,7 +213,7 @@ class Soak:
         while self.progress < 1:
             await asyncio.sleep(6)
             node = self.chance.choice(self.pool)
-            ways = [self.kill_engine, self.reload, self.sleep_model, self.change_adapter]
+            ways = [self.kill_engine, self.kill_agents_engine, self.reload, self.sleep_model, self.change_adapter]
             way = self.chance.choice(ways if 0.2 < self.progress < 0.8 else [*ways, self.restart, self.hand_over])
             await way(node)
             self.counts[way.__name__] += 1
@@ -207,6 +222,12 @@ class Soak:
         if processes := [pid for session in node.recorded_pids() for pid in processes_in(session)]:
             with suppress(ProcessLookupError):
                 os.kill(self.chance.choice(processes), signal.SIGKILL)
+
+    async def kill_agents_engine(self, node):
+        for instance in (await node.model("agent"))["instances"][:1]:
+            with suppress(ProcessLookupError):
+                if instance["pid"]:
+                    os.kill(instance["pid"], signal.SIGKILL)
 
     async def reload(self, node):
         node.config["models"] = {f"{node.name}-{self.counts['reload']}": {"fake": True}}
