@@ -76,8 +76,8 @@ class Continuation(ABC):
 
     endpoint: Endpoint
     """Where to ask for it."""
-    has_worked = False
-    """An engine has generated something for it."""
+    has_output: bool
+    """An engine has generated a part of the reply, so it is not the prompt that makes engines fail."""
 
     @abstractmethod
     async def request(self, measure: Callable[[Json], Awaitable[Usage | None]]) -> Json | None:

@@ -159,9 +159,9 @@ async def test_a_completion_without_a_limit_is_resumed_without_one(pool, tmp_pat
 
 
 async def test_agents_streams_survive_two_kills(pool, tmp_path):
-    node, script = await pool(), Script(thinks=40, says=80, writes=130)
-    await serve(node, "agent", script.write_gguf(tmp_path / "agent.gguf", ballast=8192), args=["--parallel", "9"])
-    await check_killed_streams(node, "agent", script, kills=2, timeout_s=60)
+    node, script = await pool(), Script(thinks=60, says=100, writes=250)
+    await serve(node, "agent", script.write_gguf(tmp_path / "agent.gguf", ballast=8192), args=["--parallel", "12"])
+    await check_killed_streams(node, "agent", script, kills=2, timeout_s=150)
 
 
 async def test_a_full_shared_cache_is_an_error_event_and_no_crash(pool, model):

@@ -69,7 +69,7 @@ async def test_a_replica_is_killed_mid_stream(real, two_replicas):
 @pytest.mark.both_builds
 async def test_agents_streams_survive_their_engine_and_cached_tokens_are_reported(real, build, tmp_path):
     # The official wheel takes a large part of a second for each step.
-    script, kills = (Script(40, 80, 130), 2) if build == "cpu" else (Script(4, 6, 10), 1)
+    script, kills = (Script(40, 80, 160), 2) if build == "cpu" else (Script(4, 6, 10), 1)
     spec = real_spec(script.write_for_vllm(tmp_path, ballast=32_768), *VLLM_FLAGS)
     await real.register("agent", fake=False, wait=False, **spec)
     try:

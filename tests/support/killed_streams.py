@@ -71,6 +71,11 @@ async def check_killed_streams(node, model, script, kills, timeout_s):
     claude = anthropic.AsyncAnthropic(base_url=node.url(), api_key="none", max_retries=0)
     async with asyncio.timeout(timeout_s), node.openai() as gpt, claude:
         clients = {CHAT: gpt, MESSAGES: claude, RESPONSES: gpt}
+        # A client builds its types when it first meets them, and the engine would run far ahead meanwhile.
+        rehearsal = [each.task for each in await start(first_words)]
+        for task in rehearsal:
+            task.cancel()
+        await asyncio.wait(rehearsal)
         calling, saying, thinking = await start(last_words), await start(first_words), await start("Think:")
         killed = await kill()
         for streams, unsent in ((calling, "Write:"), (saying, last_words), (thinking, first_words)):

@@ -42,6 +42,7 @@ class Resumption(Continuation):
         if not first:
             raise Unsound("it had not yet named its id")
         self.endpoint = endpoint
+        self.has_output = any(sent.deltas.values())
         self._request, self._first, self._deltas = request, first, sent.deltas
         self._reasoning = self._text = ""
         for part, text in said:
@@ -62,7 +63,6 @@ class Resumption(Continuation):
         if not (extended and self._before and after):
             self._before, self._repeated_reasoning, self._repeated_text = None, self._reasoning, self._text
             return self._request
-        self.has_worked = True
         self._repeated_reasoning, self._repeated_text = "", self._text[len(kept) :]
         # An event can hold several tokens, so only the engine can count them. But its template may drop the reasoning.
         at_least = self._deltas["reasoning"] + self._deltas["text"] - len(self._repeated_text)
@@ -78,7 +78,7 @@ class Resumption(Continuation):
         value = object_in(sse.data_of(event.data))
         if value.get("error") or value.get("type") == "error":
             raise Unsound(f"the next engine answered {message_in(sse.data_of(event.data))}")
-        self.has_worked |= bool(event.text)
+        self.has_output |= bool(event.text)
         spliced = list(self._spliced(value, event)) if value or event.is_last else []
         if (event.finishes or event.part == "call") and self._repeated_text.strip():
             raise Unsound("the next engine wrote a shorter text")

@@ -18,7 +18,7 @@ from poold.wire.routes import CanaryRoute
 _MOST_BACKGROUND_CRASHES = 3
 _MOST_BACKGROUND_FAILURES = 5
 _FIRST_PAUSE_S = 0.5
-# A stream that went on after a failure did not cause it. But it may crash an engine every so many tokens.
+# A stream that has had output hardly caused its failures. But it may crash an engine every so many tokens.
 _MOST_ACQUITTALS = 2
 
 
@@ -38,7 +38,7 @@ class Failover(Stage):
             try:
                 answer = await self._below(await self._in_its_turn(request, sink) if blame.crashes else request, sink)
             except Broken as broken:
-                if request.continuation and request.continuation.has_worked and acquittals < _MOST_ACQUITTALS:
+                if request.continuation and request.continuation.has_output and acquittals < _MOST_ACQUITTALS:
                     acquittals += 1
                     sink.progress.failed(Failures())
                     await blame.acquit(request)
