@@ -57,7 +57,7 @@ async def test_a_backup_restores_the_pool_at_another_address_and_revoked_keys_st
         await new.start()
 
         async def knows_of_the_revocations():
-            return [each["name"] for each in (await new.get("/admin/keys")).json.get("keys", ())] == ["kept"]
+            return [(await new.get("/v1/me", headers=each)).status for each in keys.values()] == [200, 401, 401]
 
         await until(knows_of_the_revocations)
         assert (await new.running("m"))["instances"][0]["pid"] == pid
