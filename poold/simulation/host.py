@@ -7,7 +7,7 @@ from typing import NoReturn, Protocol
 from attrs import define, evolve
 
 from poold.domain.errors import Code, PoolError
-from poold.domain.gpus import Device, DeviceKind
+from poold.domain.gpus import Device
 from poold.domain.inference import Answer, Call, Sink
 from poold.models.host import HostReport
 from poold.models.instance import Assignment, Holdup, InstanceReport
@@ -108,25 +108,22 @@ class GpuGroup:
 class SimulatedHost:
     """It is also its routers' `Backend`."""
 
-    def __init__(self, name: str, gpus: int, scenario: Scenario, run: Run, listener: HostObserver) -> None:
-        config, size = scenario.config, int(scenario.gpu_gib * GIB)
+    def __init__(self, machine: HostReport, scenario: Scenario, run: Run, listener: HostObserver) -> None:
+        config, devices = scenario.config, list(machine.gpu_info)
         # No engine hangs here, and looking for one would fill the quiet hours of a trace with work.
-        worker = evolve(config.worker, hang_timeout_s=_NEVER_S)
-        self.config = evolve(config, node=evolve(config.node, id=name), worker=worker)
+        worker = evolve(config.worker, hang_timeout_s=_NEVER_S, reserve_gib=machine.reserve_bytes / GIB)
+        self.config = evolve(config, node=evolve(config.node, id=machine.worker_id), worker=worker)
         self.listener = listener
-        devices = [Device(index=index, kind=DeviceKind.SIMULATED, total_bytes=size) for index in range(gpus)]
         are_linked = any(spec.fewest_gpus > 1 for spec in scenario.models.values())
         parts: Sequence[list[Device]] = [devices] if are_linked else [[device] for device in devices]
         # The last group is for remote models.
         self.groups = [GpuGroup(self, part) for part in (*parts, [])]
-        self._base = HostReport(
-            worker_id=name,
-            gpu_info=tuple(devices),
-            reserve_bytes=int(worker.reserve_gib * GIB),
+        self._base = evolve(
+            machine,
             engines=tuple({spec.engine for spec in scenario.models.values()}),
             cached_models=tuple(spec.model_name for spec in scenario.models.values() if spec.model_name),
         )
-        self._timings = scenario.timings
+        self._timings_of = scenario.timings_of
         self._run = run
         self._moves: Moves = {}
 
@@ -134,7 +131,9 @@ class SimulatedHost:
         used = set(assignment.allocation.devices)
         group = next((each for each in self.groups if used & each.devices.keys()), self.groups[-1])
         record = InstanceRecord(assignment=assignment, created_at=group.supervisor.now(), wanted=assignment.warm)
-        return group.add(record, SimulatedEngine(record, self._timings, self._run, self._moves))
+        return group.add(
+            record, SimulatedEngine(record, self._timings_of(assignment.spec.alias), self._run, self._moves)
+        )
 
     def report(self) -> HostReport:
         reports = reports_of(each for group in self.groups for each in group.replicas.values())

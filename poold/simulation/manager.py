@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import count
 
 from attrs import define, field
 
 from poold.domain.errors import PoolError
+from poold.domain.models.level import Level
 from poold.manager.cluster.routing import route_of
 from poold.manager.scheduling import autoscaler
 from poold.manager.scheduling.placement import Site, Survey
@@ -68,10 +70,8 @@ class _LazyTable(RouteTable):
 class SimulatedManager:
     def __init__(self, scenario: Scenario, gpus: int, run: Run) -> None:
         self.table = _LazyTable()
-        self.hosts: dict[str, SimulatedHost] = {}
-        for number, first in enumerate(range(0, gpus, scenario.gpus_per_host), 1):
-            name, size = f"host-{number}", min(scenario.gpus_per_host, gpus - first)
-            self.hosts[name] = SimulatedHost(name, size, scenario, run, self)
+        machines = scenario.hosts or scenario.like_hosts(gpus)
+        self.hosts = {each.worker_id: SimulatedHost(each, scenario, run, self) for each in machines}
         self._models = {
             spec.alias: _Model(ModelRecord(defined=spec, sources=(API,), created_at=0))
             for spec in scenario.models.values()
@@ -94,6 +94,11 @@ class SimulatedManager:
     @property
     def is_starting(self) -> bool:
         return any(each.status is Status.STARTING for model in self._models.values() for each in model.reports())
+
+    async def bring_to(self, alias: str, level: Level) -> None:
+        for replica in list(self._models[alias].replicas.values()):
+            with suppress(PoolError):
+                await replica.group.supervisor.sleep(replica.instance, level)
 
     async def keep_improving(self) -> None:
         for number in count(1):

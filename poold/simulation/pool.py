@@ -66,6 +66,11 @@ async def _replay(scenario: Scenario, gpus: int, run: Run) -> float:
             await asyncio.sleep(INSTANT_S)
             while manager.is_starting and now() < _LONGEST_WARMING_S:
                 await asyncio.sleep(max(scenario.timings.start_s / 4, 0.25))
+            # The deepest first, so that a model which is to be awake finds its GPU free.
+            for alias, level in sorted(scenario.first_levels.items(), key=lambda each: -each[1]):
+                await manager.bring_to(alias, level)
+            if scenario.first_levels:
+                await asyncio.sleep(scenario.config.sleep.min_awake_s)
             began = now()
             async with asyncio.TaskGroup() as requests:
                 for number, arrival in enumerate(scenario.arrivals):

@@ -8,7 +8,11 @@ from attrs import evolve, field, frozen
 from poold.config.schema import Config
 from poold.domain.checks import is_name
 from poold.domain.errors import invalid
+from poold.domain.gpus import Device, DeviceKind
+from poold.domain.models.level import Level
+from poold.models.host import HostReport
 from poold.models.spec import ModelSpec
+from poold.util.units import GIB
 
 
 class Arrival(NamedTuple):
@@ -42,6 +46,26 @@ class Scenario:
     timings: Timings = Timings()
     gpu_gib: float = 80
     gpus_per_host: int = 8
+    # Only the replay of a real pool has the rest.
+    hosts: Sequence[HostReport] = ()
+    measured: dict[str, Timings] = field(factory=dict)
+    first_levels: dict[str, Level] = field(factory=dict)
+    """How each model's first request found it."""
+
+    @property
+    def gpus(self) -> int:
+        return sum(len(each.gpu_info) for each in self.hosts)
+
+    def like_hosts(self, gpus: int) -> list[HostReport]:
+        size, reserve = int(self.gpu_gib * GIB), int(self.config.worker.reserve_gib * GIB)
+        devices = [Device(index=at, kind=DeviceKind.SIMULATED, total_bytes=size) for at in range(self.gpus_per_host)]
+        return [
+            HostReport(worker_id=f"host-{number}", gpu_info=tuple(devices[: gpus - first]), reserve_bytes=reserve)
+            for number, first in enumerate(range(0, gpus, self.gpus_per_host), 1)
+        ]
+
+    def timings_of(self, alias: str) -> Timings:
+        return self.measured.get(alias, self.timings)
 
     def takes_s(self, arrival: Arrival) -> float:
         return self.timings.request_s if arrival.takes_s is None else arrival.takes_s

@@ -10,6 +10,7 @@ from attrs import frozen
 
 from poold.config.schema import Role
 from poold.domain.checks import shown
+from poold.router.dispatch.request import BATCH_CLIENT
 from poold.simulation.scenario import Arrival
 from poold.simulation.tables import LATEST_S, Row, TraceError, read_lines, read_rows
 
@@ -80,7 +81,15 @@ def read_trace(paths: Sequence[Path], sampling: Sampling) -> Trace:
     arrivals = sorted((each._replace(at=each.at - began) for each in arrivals), key=lambda each: each[:2])
     if arrivals[-1].at > _LONGEST_S:
         raise TraceError(f"{names}: the times span {arrivals[-1].at / 86_400:,.0f} days. Give them all in seconds.")
-    return Trace(arrivals, sorted({each.model for each in arrivals} | {model for model, _ in windows}), notes)
+    models = sorted({each.model for each in arrivals} | {model for model, _ in windows})
+    return Trace(arrivals, models, [*notes, *_spelt_alike(models)])
+
+
+def _spelt_alike(models: Iterable[str]) -> Iterator[str]:
+    first: dict[str, str] = {}
+    for name in models:
+        if (other := first.setdefault(name.casefold(), name)) != name:
+            yield f"{shown(other)} and {shown(name)} differ only in case, and are taken for two models."
 
 
 def _warnings(rows: Sequence[Row]) -> Iterator[str]:
@@ -134,6 +143,7 @@ def gamma_arrivals(rate_per_s: float, cv: float, length_s: float, chance: random
 
 
 def _audited(path: Path, lines: Sequence[str], notes: list[str]) -> Iterator[Arrival]:
+    background = 0
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
@@ -145,8 +155,12 @@ def _audited(path: Path, lines: Sequence[str], notes: list[str]) -> Iterator[Arr
                 notes.append(f"{path}, line {number} is cut off, and was left out.")
                 continue
             raise TraceError(f"{path}, line {number}: this is no entry of poold's audit log. Remove it.") from None
-        if arrival:
+        if arrival and entry.get("client") == BATCH_CLIENT:
+            background += 1
+        elif arrival:
             yield arrival
+    if background:
+        notes.append(f"{path}: {background:,} batch lines are left out, since they take only what clients leave.")
 
 
 def _arrival_in(entry: object) -> Arrival | None:

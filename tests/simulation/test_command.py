@@ -133,3 +133,23 @@ def test_a_remote_model_needs_no_gpu_and_takes_what_spills(simulate, tmp_path, a
     (run,) = found["poold"]["runs"]
     assert (found["dedicated_gpus"], run["meets_goal"], run["fell_back"]) == (dedicated, True, fell_back)
     assert ("fell back" in simulate("--config", "pool.toml").stdout) == bool(fell_back)
+
+
+def test_batch_lines_unknown_sizes_and_names_that_differ_in_case_are_pointed_out(simulate, tmp_path):
+    plain = {"role": "router", "time": 100, "queue_s": 0, "duration_s": 1, "ttft_s": 0.1}
+    entries = [plain | {"model": name} for name in ("chat", "Chat")] + [plain | {"model": "b", "client": "batch"}] * 9
+    (tmp_path / "audit.jsonl").write_text("".join(f"{json.dumps(each)}\n" for each in entries))
+
+    result = simulate("--gpus", "2", trace="audit.jsonl")
+
+    assert result.stdout.startswith("Simulated: 2 requests for 2 models")
+    assert "9 batch lines are left out" in result.stderr
+    assert "'Chat' and 'chat' differ only in case" in result.stderr
+    assert "The size of 2 of the 2 models is unknown, so each counts as 85%" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("args", "message"), [(["--add-hosts", "1"], "needs --pool"), (["--pool"], "does not go with")]
+)
+def test_the_options_of_a_pool_and_of_a_trace_do_not_mix(simulate, args, message):
+    assert message in simulate(*args).stderr

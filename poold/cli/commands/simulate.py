@@ -10,8 +10,14 @@ from typing import Any
 
 import click
 from attrs import fields
+from click.core import ParameterSource
 
+from poold.cli.client import Pool
+from poold.cli.command import with_pool
+from poold.cli.commands.reports.what_if import what_if
+from poold.cli.durations import WHEN
 from poold.cli.exits import Exit, Failed
+from poold.cli.output.screen import Screen
 from poold.config.loading import load_config
 from poold.config.schema import Config
 from poold.domain.checks import shown
@@ -26,6 +32,19 @@ from poold.simulation.traces import Sampling, read_trace
 
 _MOST_GPUS = 4096
 _DAY_S = 86_400
+_FOR_POOL = ("since", "until", "add_hosts", "without_host", "add_model", "url", "admin_key")
+_FOR_TRACES = (
+    "traces",
+    "gpus",
+    "plot",
+    "gpu_gib",
+    "gpus_per_host",
+    "max_replicas",
+    "from_hour",
+    "until_hour",
+    "max_cv",
+    "window_s",
+)
 
 
 class _Number(click.FloatRange):
@@ -68,7 +87,15 @@ def _plot_file(_: click.Context, __: click.Parameter, path: Path | None) -> Path
 
 
 @click.command()
-@click.argument("traces", metavar="TRACE...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.argument("traces", metavar="TRACE...", nargs=-1, type=click.Path(path_type=Path))
+@click.option("--pool", "of_pool", is_flag=True, help="Replay the running pool's own traffic, hosts, sizes and times.")
+@click.option("--since", metavar="WHEN", help=f"With --pool. {WHEN} Default: 1d.")
+@click.option("--until", metavar="WHEN", help="With --pool.")
+@click.option("--add-hosts", type=click.IntRange(-1000, 1000), default=0, help="With --pool: so many more, or fewer.")
+@click.option("--without-host", metavar="ID", multiple=True, help="With --pool: this host is gone. Repeatable.")
+@click.option("--add-model", metavar="LIKE", multiple=True, help="With --pool: one more like this one. Repeatable.")
+@click.option("--url", metavar="URL", help="With --pool: the router, as for the other commands.")
+@click.option("--admin-key", metavar="KEY", help="With --pool: a key that may see the pool.")
 @click.option("--config", metavar="FILE", help="Take the models, [sleep] and the queue limits from this file.")
 @click.option("--gpus", metavar="N,N", callback=_sizes, help="Try these pool sizes. Default: find the smallest.")
 @_number("--wait-s", Goal().wait_s, "The goal: requests wait at most this long.")
@@ -91,7 +118,7 @@ def _plot_file(_: click.Context, __: click.Parameter, path: Path | None) -> Path
 @_step("wake1_s", "A wake from level 1.")
 @_step("wake2_s", "A wake from level 2.")
 @_step("stop_s", "Stopping an engine.")
-@_number("--rate-scale", 1, "Multiply the trace's rates by this.", min_open=True)
+@_number("--rate-scale", 1, "Multiply the trace's rates, or the pool's traffic, by this.", min_open=True)
 @_number("--max-cv", None, "Cap the burstiness of the trace's rates.")
 @_number("--window-s", None, "For how long a rate holds. Default: the shortest gap between times.", min_open=True)
 @click.option("--seed", type=int, default=0, show_default=True, help="For drawing requests from rates.")
@@ -103,12 +130,23 @@ def _plot_file(_: click.Context, __: click.Parameter, path: Path | None) -> Path
     help="Plot waiting time against GPUs (.svg, .png or .pdf).",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
-def simulate(traces: tuple[Path, ...], gpus: list[int], plot: Path | None, as_json: bool, **options: Any) -> None:
+def simulate(
+    traces: tuple[Path, ...], of_pool: bool, gpus: list[int], plot: Path | None, as_json: bool, **options: Any
+) -> None:
     """Find how many GPUs a workload needs, by running poold's own decisions on a virtual clock.
 
     TRACE is poold's audit log, a CSV file of arrivals (time,model and perhaps duration_s), or one of rates
-    (model,start_s,rate_per_s and perhaps cv). No daemon or GPU is needed.
+    (model,start_s,rate_per_s and perhaps cv). No daemon or GPU is needed. With --pool, the running pool is the trace:
+
+    \b
+      poold simulate --pool --since 7d --add-hosts -1 --rate-scale 2
     """
+    _refuse_options(_FOR_TRACES if of_pool else _FOR_POOL, "does not go with --pool" if of_pool else "needs --pool")
+    if of_pool:
+        _simulate_pool(as_json, options)
+        return
+    if not traces:
+        raise click.UsageError("Give a TRACE, or --pool.")
     try:
         result = study(_scenario(traces, options), _goal(options), gpus, _tell)
     except (TraceError, StartupError, PoolError) as error:
@@ -121,6 +159,24 @@ def simulate(traces: tuple[Path, ...], gpus: list[int], plot: Path | None, as_js
             raise Failed(f"{plot} cannot be written: {error.strerror}.", Exit.BAD_INPUT) from None
 
 
+def _refuse_options(names: tuple[str, ...], why: str) -> None:
+    context = click.get_current_context()
+    for each in context.command.params:
+        if each.name in names and context.get_parameter_source(each.name) is ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"{each.get_error_hint(context)} {why}.")
+
+
+def _simulate_pool(as_json: bool, options: dict[str, Any]) -> None:
+    async def command(pool: Pool, screen: Screen) -> None:
+        await what_if(pool, screen, _goal(options), _timings(options), options)
+
+    with_pool(command)(options["config"], as_json, url=options["url"], admin_key=options["admin_key"])
+
+
+def _timings(options: dict[str, Any]) -> Timings:
+    return Timings(**{each.name: options[each.name] for each in fields(Timings)})
+
+
 def _scenario(traces: tuple[Path, ...], options: dict[str, Any]) -> Scenario:
     config = load_config(options["config"], os.environ) if options["config"] else Config()
     sampling = Sampling(**{each.name: options[each.name] for each in fields(Sampling)})
@@ -129,6 +185,16 @@ def _scenario(traces: tuple[Path, ...], options: dict[str, Any]) -> Scenario:
     names = sorted({*trace.models, *(each.model for each in arrivals)} - config.splits.keys())
     for note in trace.notes:
         click.echo(note, err=True)
+    sized = {
+        name
+        for spec in config.models.values()
+        if spec.gpu_memory_utilization or spec.memory_gib is not None or spec.rules.is_remote
+        for name in (spec.alias, *spec.loras, *spec.aliases)
+    }
+    if unsized := len(set(names) - sized):
+        what = f"The size of {unsized} of the {len(names)} models is unknown, so each counts as"
+        fix = "Give --share, or memory_gib in --config. With --pool, the real sizes are used."
+        click.echo(f"Warning: {what} {options['share']:.0%} of a GPU of {options['gpu_gib']:g} GiB. {fix}", err=True)
     known = {name for spec in config.models.values() for name in (spec.alias, *spec.loras, *spec.aliases)}
     if known and (others := [shown(name) for name in names if name not in known]):
         click.echo(f"Not in {config.origin}, and so each a model of its own: {', '.join(others)}.", err=True)
@@ -136,7 +202,7 @@ def _scenario(traces: tuple[Path, ...], options: dict[str, Any]) -> Scenario:
         arrivals=arrivals,
         models=models_for(names, config, options["share"], options["max_replicas"]),
         config=config,
-        timings=Timings(**{each.name: options[each.name] for each in fields(Timings)}),
+        timings=_timings(options),
         gpu_gib=options["gpu_gib"],
         gpus_per_host=options["gpus_per_host"],
     )

@@ -19,6 +19,7 @@ import { batchesPage } from "./pages/batches.js";
 import { eventsPage } from "./pages/events.js";
 import { logsPage } from "./pages/logs.js";
 import { overviewPage } from "./pages/overview.js";
+import { reportPage } from "./pages/report.js";
 import { signInPage } from "./pages/sign-in.js";
 import { splitsPage } from "./pages/splits.js";
 import { weightsPage } from "./pages/weights.js";
@@ -38,6 +39,7 @@ const POOL_TABS = new Map(
     splits: splitsPage,
     batches: batchesPage,
     weights: weightsPage,
+    report: reportPage,
     audit: auditPage,
     people: peoplePage,
   }),

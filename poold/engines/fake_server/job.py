@@ -57,6 +57,7 @@ class Job:
 
     def __enter__(self) -> Self:
         engine = self._engine
+        engine.count_time()
         self._count("requests")
         engine.counts["probes"] += self._is_probe
         self._awake = engine.awake
@@ -69,6 +70,7 @@ class Job:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._engine.count_time()
         self._count("running", -1)
         self._count("aborted" if failure or self._abort.done() else "finished")
         self._engine.in_flight.discard(self._abort)

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import sys
+import time
 from collections import Counter, deque
 from collections.abc import Coroutine
 from contextlib import suppress
@@ -53,7 +54,17 @@ class EngineState:
         self._steps: deque[Signal] = deque()
         self._transition = asyncio.Lock()
         self._tasks: set[asyncio.Task[Any]] = set()
+        self.seconds = {"awake_s": 0.0, "busy_s": 0.0}
+        self._counted_at: float | None = None
         fire(self.awake)
+
+    def count_time(self) -> None:
+        """Called before the engine's sleep or its requests change. The first request, a warm-up, starts the clock."""
+        now = time.monotonic()
+        if self._counted_at is not None and not self._asleep:
+            self.seconds["awake_s"] += now - self._counted_at
+            self.seconds["busy_s"] += now - self._counted_at if self.counts["running"] else 0
+        self._counted_at = now
 
     async def run(self) -> None:
         """Return when the server should exit: after SIGTERM, or after the core's death."""
@@ -152,6 +163,7 @@ class EngineState:
             except GpuError as error:
                 raise ApiError(500, f"Call to sleep method failed: {error}") from error
             await self._tell_followers(SLEEP)
+        self.count_time()
         self.level, self._asleep = level, set(TAGS)
         self.garbage |= level == 2
         self.prefix_cache.clear()
@@ -172,6 +184,7 @@ class EngineState:
             await self._work(self.options.fake_wake_s if "weights" in self._asleep & tags else 0)
         if self.options.fake_fail_wake:
             raise ApiError(500, "Call to wake_up method failed: CUDA Error: invalid argument")
+        self.count_time()
         self._asleep -= tags
         if not self._asleep:
             self.level, self.keeps_requests = 0, False

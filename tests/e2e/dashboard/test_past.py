@@ -9,6 +9,7 @@ import pytest
 from playwright.async_api import expect
 
 from tests.e2e.dashboard.browser import MARKUP, open_tab, region, row
+from tests.e2e.watch.planted import plant_causes
 
 pytestmark = pytest.mark.slow
 
@@ -52,6 +53,37 @@ async def test_the_timeline_and_events_tell_why_and_survive_a_crash(nodes, visit
     await expect(page.get_by_role("listitem")).to_have_text([re.compile(r"^\d{4}-\d\d-\d\d \d\d:.*woke first")])
     await page.get_by_label("Only trouble").check()
     await expect(page.get_by_text("No stored event matches.")).to_be_visible()
+
+
+async def test_the_search_the_report_and_the_splits_show_what_really_happened(nodes, visit):
+    node = await plant_causes(nodes)
+    await node.call("PUT", "/admin/splits/trial", {"targets": {"first": 1, "second": 0}})
+    await node.chat("trial")
+    await node.chat("trial", fake={"status": 400})
+    await node.chat(MARKUP)
+    page = await visit(node, "#timeline", has_touch=True)
+    requests = region(page, "Recent requests")
+    await expect(row(requests, MARKUP)).to_contain_text("404")
+
+    await page.get_by_label("Request id").fill("paused")
+    await page.keyboard.press("Enter")
+    await expect(requests.locator("tbody tr")).to_have_text([re.compile("a pause, as second held the GPU")])
+    await expect(requests.locator("[data-label=Pause]")).to_have_text(re.compile(r"\d s"))
+    await page.get_by_label("Request id").fill("queued")
+    await page.keyboard.press("Enter")
+    await expect(row(requests, "a queue for a slot").locator(".bar .warn")).to_be_visible()
+    lane = page.get_by_role("img", name="idle:")
+    await lane.tap(position={"x": (await lane.bounding_box())["width"] * 0.95, "y": 5})
+    await expect(page.locator(".readout")).to_contain_text("idle · Awake")
+
+    await open_tab(page, "Report")
+    for cause in ("a cold start", "an eviction, as second", "a pause, as second", "a full queue"):
+        await expect(row(region(page, "Waits"), cause)).to_be_visible()
+    await expect(region(page, "Advice")).to_contain_text("poold models set idle always_on=false")
+
+    await open_tab(page, "Splits")
+    told = re.compile(r"first.*Awake2 requests \(100%\) in the last day, 1 failed.*second.*Sleep 10 requests")
+    await expect(row(region(page, "Splits"), "trial")).to_contain_text(told)
 
 
 async def test_logs_of_a_stopped_model_are_shown_searched_and_followed(nodes, visit):

@@ -81,7 +81,7 @@ async def report(
         _save(html, as_page(found))
         screen.note(f"The report is in {html}.")
     if as_csv:
-        click.echo(csv_heading(_CSV_COLUMNS) + csv_lines(_csv_rows(found), _CSV_COLUMNS), nl=False)
+        click.echo(as_spreadsheet(found), nl=False)
     elif screen.as_json or not html:
         screen.result(found, *_as_text(found))
 
@@ -103,7 +103,7 @@ def _as_text(found: PoolReport) -> list[RenderableType]:
     return parts
 
 
-def _csv_rows(found: PoolReport) -> list[dict[str, Any]]:
+def as_spreadsheet(found: PoolReport) -> bytes:
     """One table, whose first column says what each row is about."""
     rows = [asdict(each) | {"kind": "model"} for each in found.models]
     rows += [asdict(each) | {"kind": "gpu", "gpu": gpu_name(each)} for each in found.gpus]
@@ -111,4 +111,4 @@ def _csv_rows(found: PoolReport) -> list[dict[str, Any]]:
         rows += [asdict(each) | {"kind": "wait", "model": model.model} for each in model.waits]
         rows += [asdict(each) | {"kind": "team", "model": model.model} for each in model.teams]
     rows += [asdict(each) | {"kind": "advice", "model": " ".join(each.models)} for each in found.advice]
-    return [dict.fromkeys(_CSV_COLUMNS) | row for row in rows]
+    return csv_heading(_CSV_COLUMNS) + csv_lines((dict.fromkeys(_CSV_COLUMNS) | row for row in rows), _CSV_COLUMNS)

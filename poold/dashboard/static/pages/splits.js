@@ -3,19 +3,26 @@
 import { admin, named, read } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
 import { Feed } from "../core/feed.js";
-import { number, sum } from "../core/format.js";
+import { number, plural, sum } from "../core/format.js";
 import { modelNamed, pool } from "../core/pool.js";
 import { action, whyFixed } from "../ui/action.js";
 import { formDialog, report } from "../ui/dialogs.js";
+import { ladder, stateOfModel } from "../ui/levels.js";
 import { button, card, empty, field, loaded, meter, modelLink, setOptions, table, warnings } from "../ui/widgets.js";
 
 export function splitsPage() {
   const body = h("div.stack");
   const feed = new Feed(() => read("splits"), { everyS: 3 });
+  // From a whole hour on, so that the totals alone answer it.
+  const since = () => 3600 * (Math.floor(pool.now / 3600) - 24);
+  const served = new Feed(() => read("report", { since: since(), advice: false }), {
+    everyS: 5,
+    subject: () => (feed.data?.splits.length ? true : null),
+  });
 
   function draw({ splits, files = {}, warnings: doubts }) {
     const origins = new Map(Object.entries(files));
-    const rows = splits.map((split) => row(split, origins.get(split.name) ?? []));
+    const rows = splits.map((split) => row(split, origins.get(split.name) ?? [], served.data?.splits));
     const none = "There are no splits. A split shares one name's requests among models, as for a canary.";
     return [
       h("div.stack", {}, warnings(doubts)),
@@ -30,19 +37,29 @@ export function splitsPage() {
   return { element: card("Splits", add, body), update: () => patch(body, loaded(feed, draw)) };
 }
 
-function row(split, files) {
+/** A target's state, and what it has really got of the split's requests. `served` may still be loading. */
+function outcome(name, alias, served) {
+  const model = modelNamed(alias) ?? pool.models.find((each) => each.other_names.includes(alias));
+  const ofSplit = served?.filter((each) => each.split === name) ?? [];
+  const { requests = 0, failed = 0 } = ofSplit.find((each) => each.model === alias) ?? {};
+  const share = requests ? ` (${number((100 * requests) / sum(ofSplit, (each) => each.requests), 1)}%)` : "";
+  return h(
+    "p.row",
+    {},
+    model ? ladder(stateOfModel(model)) : h("span.muted", {}, "No such model"),
+    served && h("small", {}, `${plural(requests, "request")}${share} in the last day, ${number(failed)} failed`),
+  );
+}
+
+function row(split, files, served) {
   const { name, targets } = split;
   const all = sum(Object.values(targets), (weight) => weight);
   const target = ([alias, weight]) => {
     const percent = `${number((100 * weight) / all, 1)}%`;
     const shown = modelNamed(alias) ? modelLink(alias) : h("span", {}, alias);
-    return h(
-      "div.target",
-      { key: alias },
-      shown,
-      meter(percent, [[weight / all, "awake"]]),
-      h("span.number", {}, percent),
-    );
+    const bar = meter(percent, [[weight / all, "awake"]]);
+    const typed = h("div.target", {}, shown, bar, h("span.number", {}, percent));
+    return h("div", { key: alias }, typed, outcome(name, alias, served));
   };
   const [blocked, remove] = [
     whyFixed(name, files),

@@ -1,4 +1,4 @@
-// What each GPU did over the last hour or day, and why, beside where the last requests spent their time.
+// What each GPU did over the last hour or day, and why, and where requests spent their time.
 
 import { read } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
@@ -14,7 +14,7 @@ const WINDOWS = { "Last hour": 3600, "Last 10 minutes": 600, "Last day": 86400 }
 const MOST_GPUS_AT_ONCE = 32;
 // A period's reason may arrive a little after its end.
 const OVERLAP_S = 10;
-const HINT = "Point at a lane to see the reason. Click to list the changes up to that time.";
+const HINT = "Point at a lane to see the reason. Click or tap to list the changes and requests up to that time.";
 
 async function load(query, previous) {
   const since = previous && Math.min(pool.now - previous.now + OVERLAP_S, query.window_s);
@@ -27,7 +27,8 @@ async function load(query, previous) {
 export function timelinePage(model) {
   const [period, host] = [choice("Period", WINDOWS), choice("Host", {})];
   const [picture, changes, readout] = [h("div.lanes"), h("div.stack"), h("p.readout.muted", {}, HINT)];
-  const [requests, pager] = [requestsView(model, 25), new Pager(25, "changes")];
+  const pager = new Pager(25, "changes");
+  const requests = requestsView(model, 25, { isSearchable: true, until: () => picked });
   const feed = new Feed(load, { subject: () => ({ window_s: Number(period.value), worker_id: host.value, model }) });
   let [span, picked] = [null, null];
 
@@ -38,7 +39,7 @@ export function timelinePage(model) {
     return { ...lane.dataset, time: span.from + ((event.clientX - left) / width) * (span.to - span.from) };
   }
 
-  picture.onpointermove = (event) => {
+  function tell(event) {
     const at = pointed(event);
     const isAt = (each) =>
       each.model === at.model && each.worker_id === at.worker && String(each.devices[0] ?? "") === (at.device ?? "");
@@ -48,8 +49,12 @@ export function timelinePage(model) {
       readout,
       found ? facts(clock(found.began), found.model, stateOfPeriod(found).word, lasted(found), found.reason) : HINT,
     );
-  };
+  }
+
+  picture.onpointermove = tell;
   picture.onclick = (event) => {
+    // A finger does not hover.
+    tell(event);
     picked = pointed(event)?.time ?? picked;
     redraw();
   };
@@ -103,7 +108,8 @@ export function timelinePage(model) {
     "div.stack",
     {},
     card(model ? `Timeline of ${model}` : "Timeline", [host, period], h("div.row", {}, laneLegend()), readout, picture),
-    h("div.halves.broad", {}, card("Changes", [], changes), card("Recent requests", [], requests.element)),
+    card("Recent requests", [], requests.element),
+    card("Changes", [], changes),
   );
   return { element, update };
 }

@@ -143,8 +143,10 @@ async def unload_adapter(request: web.Request) -> web.Response:
 
 async def state(request: web.Request) -> web.Response:
     engine = request.app[ENGINE]
+    engine.count_time()
     return reply(
         {
+            **engine.seconds,
             "core_pid": engine.core.pid,
             "argv": request.app[ARGV],
             "env": {name: value if _is_shown(name) else "(hidden)" for name, value in os.environ.items()},

@@ -1,0 +1,99 @@
+"""The pool's memory of its requests, the report, and the replay, on real daemons."""
+
+import asyncio
+import csv
+import io
+import signal
+import time
+
+import pytest
+
+from tests.e2e.watch.planted import plant_causes
+from tests.support.commands import poold
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.slow
+
+
+async def past(node, query=""):
+    return (await node.get(f"/admin/requests?{query}")).json.get("requests", [])
+
+
+async def test_the_search_and_the_report_name_each_planted_cause(nodes, tmp_path):
+    began = time.time()
+    node = await plant_causes(nodes)
+
+    found = {each["id"]: each for each in await past(node, "limit=1000")}
+    causes = {name: (found[name]["cause"], found[name]["held_by"]) for name in ("cold", "evicts", "paused", "refused")}
+    assert causes == {
+        "cold": ("start", None),
+        "evicts": ("eviction", "second"),
+        "paused": ("pause", "second"),
+        "refused": ("queue_full", None),
+    }
+    assert found["queued"]["cause"] == "queue" and found["queued"]["queue_s"] > 0.5
+    assert found["paused"]["pause_s"] > 1
+    parts = ("queue_s", "wake_s", "pause_s", "first_token_s", "generation_s")
+    assert all(each["duration_s"] == pytest.approx(sum(each[p] for p in parts), abs=0.001) for each in found.values())
+    assert b"private" not in b"".join(each.read_bytes() for each in node.state_dir.glob("requests.db*"))
+
+    assert "a pause, as second held the GPU" in (await poold(node, "requests", "--id", "paused")).out
+    refused = await poold(node, "requests", "--status", 429, "--model", "narrow", "--since", "1h", "--json")
+    assert [each["id"] for each in refused.json["requests"]] == ["refused"]
+    assert "paused" in [each["id"] for each in await past(node, "min_duration_s=2")]
+    assert await past(node, f"until={began}") == await past(node, "key=nobody") == []
+    assert "to wake first" in (await poold(node, "events", "--since", "1h")).out
+    assert not (await poold(node, "events", "--since", "2000-01-01", "--until", "2000-01-02")).out
+
+    text = (await poold(node, "report")).out
+    for said in ("a cold start", "an eviction, as second", "a pause, as second", "a full queue", "keep evicting"):
+        assert said in text
+    assert "poold models set idle always_on=false" in text
+    rows = list(csv.DictReader(io.StringIO((await poold(node, "report", "--csv")).out.removeprefix("\ufeff"))))
+    assert [(row["requests"], row["failed"]) for row in rows if (row["kind"], row["model"]) == ("model", "narrow")] == [
+        ("3", "1")
+    ]
+    await poold(node, "report", "--html", tmp_path / "report.html")
+    assert (page := (tmp_path / "report.html").read_text()).count("<svg") > 3 and "a full queue" in page
+
+    aliases = ("first", "second", "narrow", "idle")
+    report, *engines = await asyncio.gather(node.get("/admin/report?advice=false"), *map(node.engine, aliases))
+    figures = [each for each in report["models"] if each["model"] in aliases]
+    for kind in ("awake", "busy"):
+        ours, theirs = sum(3600 * each[f"{kind}_gpu_hours"] for each in figures), sum(e[f"{kind}_s"] for e in engines)
+        print(f"{kind}: {ours:.2f} s reported, {theirs:.2f} s in the engines")
+        # In so short a run, the delay of each of the workers' reports is a larger share than in a real one.
+        assert ours == pytest.approx(theirs, rel=0.02, abs=1)
+
+    replayed = (await poold(node, "simulate", "--pool", "--wait-s", 0.3, "--add-hosts", 1, "--json")).json
+    print(replayed)
+    assert replayed["real"]["late_percent"] > 5 and replayed["difference_points"] <= 3
+    assert replayed["what_if"]["late_percent"] < replayed["reproduced"]["late_percent"]
+    changes = ("--rate-scale", 2, "--add-model", "first")
+    assert (await poold(node, "simulate", "--pool", *changes)).out.startswith("The simulation reproduces")
+    await poold(node, "simulate", "--pool", "--add-hosts", -1, code=2)
+    await poold(node, "models", "set", "idle", "always_on=false")
+    assert "always_on" not in (await poold(node, "report")).out
+
+
+async def test_requests_outlast_an_absent_manager_and_restarts(nodes):
+    head, _ = await nodes.cluster(1)
+    router = await nodes("edge", role="router", cluster={"token": nodes.TOKEN, "managers": [head.url("manager")]})
+    await head.register("m")
+    await head.chat("m", headers={"X-Request-Id": "before"})
+    await router.chat("m", headers={"X-Request-Id": "elsewhere"})
+
+    async def kept():
+        return sorted(each["id"] for each in await past(head))
+
+    async def has(*names):
+        return await kept() == sorted(names)
+
+    await until(lambda: has("before", "elsewhere"))
+    await head.exit(signal.SIGKILL)
+    assert (await router.chat("m", headers={"X-Request-Id": "meanwhile"})).status == 200
+    await until(lambda: list(router.state_dir.glob("requests.d/*.json")))
+    await router.restart(signal.SIGKILL)
+    await head.start()
+    await until(lambda: has("before", "elsewhere", "meanwhile"))
+    assert [each["requests"] for each in (await head.get("/admin/report"))["models"]] == [3]
