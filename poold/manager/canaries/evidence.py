@@ -52,8 +52,9 @@ class Evidence:
         if canary := self._running(alias):
             if why := self._why_failing(self._registry.models[alias], canary):
                 self._tasks.spawn(self._end(alias, canary, why))
-        elif alias in self._table:
-            self.pairs.pop(alias, None)
+            return
+        self.pairs.pop(alias, None)
+        if alias in self._table:
             self._registry.edit_later(lambda: [] if self._running(alias) else [self._table.change(alias, None)])
 
     def _running(self, alias: str) -> Canary | None:

@@ -59,6 +59,8 @@ def schema_of(shape: Any, named: dict[str, Json]) -> Json:
     if issubclass(shape, Enum):
         return {"enum": [member.value for member in shape]}
     if shape.__name__ not in named:
+        # A class may refer to itself.
+        named[shape.__name__] = {}
         named[shape.__name__] = record_schema(shape, named)
     return {"$ref": _SCHEMAS + shape.__name__}
 

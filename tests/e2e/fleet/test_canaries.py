@@ -94,8 +94,10 @@ async def test_a_broken_canary_ends_by_itself_and_fails_no_request(nodes):
     ):
         assert cause in (await node.post(CANARY, body)).message
     async with Load([node], "m", token_ms=5) as load:
-        failed = await poold(node, "models", "canary", "m", "args=--fake-some-secret-flag", "--percent", "100", code=1)
-        assert "it cannot serve" in failed.err and "--fake-some-secret-flag" in failed.err
+        failed = await poold(
+            node, "models", "canary", "m", "args=--fake-fail-start some-secret", "--percent", "100", code=1
+        )
+        assert "it cannot serve" in failed.err and "some-secret" in failed.err
         for path in (CANARY, "/admin/events", "/admin/audit", "/admin/models/m"):
             assert b"some-secret" not in (await node.get(path, headers=viewer)).body, path
         for changes in ({"max_model_len": 8}, {"overrides": {"fake": {"status": 500}}}):
