@@ -10,7 +10,8 @@ from attrs import field, frozen
 
 from poold.domain.checks import MAX_NAME_LENGTH, FieldError, OneOf, must_be, names, not_negative, positive
 
-PERIODS = ("day", "week", "month")
+TOTAL = "total"
+PERIODS = ("day", "week", "month", TOTAL)
 Period = Annotated[str, OneOf(lambda: PERIODS)]
 KEY, PERSON, TEAM = "key", "person", "team"
 Owner = tuple[str, str]
@@ -50,7 +51,7 @@ class Quota:
     """Prompt and completion tokens."""
     cost: float | None = field(default=None, validator=not_negative)
     period: Period
-    """In UTC. A week begins on Monday."""
+    """In UTC. A week begins on Monday, and a total never renews."""
 
     def __attrs_post_init__(self) -> None:
         if self.tokens is None and self.cost is None:
@@ -59,7 +60,7 @@ class Quota:
     def __str__(self) -> str:
         tokens = [] if self.tokens is None else [f"{self.tokens:,} tokens"]
         cost = [] if self.cost is None else [f"a cost of {amount(self.cost)}"]
-        return f"{' or '.join(tokens + cost)} a {self.period}"
+        return " or ".join(tokens + cost) + (" in total" if self.period == TOTAL else f" a {self.period}")
 
     def share(self, tokens: int, cost: float) -> float:
         """How much of it so many tokens and such a cost are. From 1 on, it is spent."""
@@ -67,7 +68,9 @@ class Quota:
         of_cost = 0 if self.cost is None else rounded(cost) / self.cost if self.cost else 1
         return max(of_tokens, of_cost)
 
-    def renews_at(self, day: str) -> float:
+    def renews_at(self, day: str) -> float | None:
+        if self.period == TOTAL:
+            return None
         start = datetime.fromisoformat(period_of(self.period, day)).replace(tzinfo=UTC)
         if self.period == "month":
             return (start + timedelta(31)).replace(day=1).timestamp()
@@ -123,8 +126,8 @@ class QuotaState:
     spent_cost: float
     tokens_left: int | None
     cost_left: float | None
-    renews_at: float
-    """Unix time."""
+    renews_at: float | None
+    """Unix time. A total has none."""
 
     @property
     def share(self) -> float:
@@ -224,13 +227,13 @@ def period_of(period: str, day: str) -> str:
     return _starts(day)[period]
 
 
-def renewal(at: float) -> str:
-    return f"It renews at {datetime.fromtimestamp(at, UTC):%FT%TZ}."
+def renewal(at: float | None) -> str:
+    return f"It renews at {datetime.fromtimestamp(at, UTC):%FT%TZ}." if at else "It does not renew."
 
 
 def first_counted_day(day: str) -> str:
-    """The earliest day that belongs to one of the periods which hold `day`."""
-    return min(_starts(day).values())
+    """The earliest day that belongs to the week or the month of `day`."""
+    return min(period_of("week", day), period_of("month", day))
 
 
 def rounded(cost: float) -> float:
@@ -251,4 +254,5 @@ def _day_of(number: int) -> str:
 @lru_cache(maxsize=64)
 def _starts(day: str) -> dict[str, str]:
     found = date.fromisoformat(day)
-    return {"day": day, "week": str(found - timedelta(found.weekday())), "month": str(found.replace(day=1))}
+    week, month = found - timedelta(found.weekday()), found.replace(day=1)
+    return {"day": day, "week": str(week), "month": str(month), TOTAL: str(date.min)}

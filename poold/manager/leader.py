@@ -88,6 +88,7 @@ class Leader(ops.Service):
         # A large submission is stored in several steps, and the last leader may have died between them.
         registry.edit_later(lambda: merge(registry, registry.submissions, time.time())[0])
         tasks.spawn(self._people.follow_config())
+        tasks.spawn(self._spending.complete_totals())
         controller.mark_all_due()
         controller.reconcile_due()
 

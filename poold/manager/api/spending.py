@@ -1,5 +1,6 @@
 """Sums what keys and teams have spent, hands the sums to routers, and tells when a budget runs out."""
 
+import asyncio
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import date
@@ -7,9 +8,21 @@ from itertools import takewhile
 
 from poold.domain.access import Charge
 from poold.domain.events import EventKind
-from poold.domain.quotas import RATES, Allowance, Owner, QuotaState, Tally, first_counted_day, owners_of, renewal, today
+from poold.domain.quotas import (
+    RATES,
+    TOTAL,
+    Allowance,
+    Owner,
+    QuotaState,
+    Tally,
+    first_counted_day,
+    owners_of,
+    renewal,
+    today,
+)
 from poold.manager.state.registry import Registry
 from poold.telemetry.events import EventFeed
+from poold.util.tasks import restart_on_error
 from poold.wire.spending import SpendingQuery, SpendingUpdate
 
 _PAGE_ROWS = 1000
@@ -17,7 +30,10 @@ _THRESHOLDS = {0.8: EventKind.BUDGET_LOW, 1.0: EventKind.BUDGET_SPENT}
 
 
 class Spending:
-    """The sums are not stored. Each leader makes them from the usage of the current periods."""
+    """The sums are not stored. Each leader makes them from the usage of the current periods.
+
+    Older usage may be large, so it is read only once some budget is a total.
+    """
 
     def __init__(self, registry: Registry, events: EventFeed) -> None:
         self._registry = registry
@@ -29,23 +45,31 @@ class Spending:
         self._version = 0
         self._changed_at: dict[Owner, int] = {}
         """In the order of the changes."""
+        self._unread_from = self._unread_until = ""
+        """The range of stored usage that the sums lack."""
+        self._has_total = asyncio.Event()
 
     async def load(self, allowances: Mapping[Owner, Allowance]) -> None:
-        start = first_counted_day(self._day)
-        while rows := await self._registry.usage_page(start, "\x7f", _PAGE_ROWS):
-            self._count(rows.values())
-            start = f"{max(rows)}\x01"
-        self._allowances = allowances
+        self._follow(allowances)
+        start = "" if self._has_total.is_set() else first_counted_day(self._day)
+        self._unread_from, self._unread_until = start, "\x7f"
+        await self._read()
+        self._unread_from, self._unread_until = "", start
+
+    @restart_on_error
+    async def complete_totals(self) -> None:
+        await self._has_total.wait()
+        await self._read()
 
     def add(self, rows: Sequence[Charge]) -> None:
         owners = {owner for row in rows for owner in owners_of(row.payer, row.team)} & self._allowances.keys()
         before = {owner: self.state(owner) for owner in owners}
-        self._count(rows)
+        self._count(row for row in rows if not self._unread_from <= row.day < self._unread_until)
         self._announce(before)
 
     def set_quotas(self, allowances: Mapping[Owner, Allowance]) -> None:
         before = {owner: self.state(owner) for owner, each in allowances.items() if each != self._allowances.get(owner)}
-        self._allowances = allowances
+        self._follow(allowances)
         self._announce(before)
 
     def state(self, owner: Owner) -> QuotaState | None:
@@ -68,6 +92,18 @@ class Spending:
         return SpendingUpdate(
             epoch=self._epoch, version=self._version, whole=whole, spent=tuple(self._tally.entries(changed))
         )
+
+    def _follow(self, allowances: Mapping[Owner, Allowance]) -> None:
+        self._allowances = allowances
+        if any(each.budget and each.budget.period == TOTAL for each in allowances.values()):
+            self._has_total.set()
+
+    async def _read(self) -> None:
+        while self._unread_from < self._unread_until:
+            rows = await self._registry.usage_page(self._unread_from, self._unread_until, _PAGE_ROWS)
+            self._count(rows.values())
+            self._tally.forget_before(self._day)
+            self._unread_from = f"{max(rows)}\x01" if rows else self._unread_until
 
     def _count(self, rows: Iterable[Charge]) -> None:
         if self._day != today():

@@ -141,7 +141,9 @@ class Reservation:
         assert allowance.budget
         renews_at = allowance.budget.renews_at(today())
         message = f"{_holder(meter)} has spent its budget of {allowance.budget}. {renewal(renews_at)}"
-        error = PoolError(Code.INSUFFICIENT_QUOTA, message, retry_after_s=renews_at - time.time())
+        # A total comes back only when somebody raises it.
+        wait_s = renews_at - time.time() if renews_at else 3600
+        error = PoolError(Code.INSUFFICIENT_QUOTA, message, retry_after_s=wait_s)
         error.final = True
         return error
 

@@ -3,7 +3,6 @@
 import codecs
 import hashlib
 import json
-import time
 import tomllib
 
 import pytest
@@ -165,10 +164,9 @@ async def test_no_key_gains_rights(tmp_path):
     }
     config, notes = await with_keys(tmp_path, f"{json.dumps({'keys': keys, 'total_count': 99})}\n{json.dumps(others)}")
     found = {name: {at: value for at, value in row.items() if at != "sha256"} for name, row in config["keys"].items()}
-    assert 0 < found["for-ever"].pop("expires_at") - time.time() <= 31 * 86400
     shared = {"models": ["llama"], "budget": {"cost": 4, "period": "month"}, "spent": 1}
     assert found == {
-        "for-ever": {"budget": {"cost": 5, "period": "month"}, "spent": 2},
+        "for-ever": {"budget": {"cost": 5, "period": "total"}, "spent": 2},
         "hourly": {"budget": {"cost": 5, "period": "day"}, "spent": 2},
         "quarterly": {"budget": {"cost": 30, "period": "month"}, "spent": 20},
         "renewed": {"budget": {"cost": 5, "period": "week"}},

@@ -11,6 +11,7 @@ import openai
 import pytest
 from aiohttp import web
 
+from poold.wire import operations as ops
 from tests.support.commands import poold
 from tests.support.pool import say
 from tests.support.waiting import until
@@ -205,3 +206,23 @@ async def test_teams_come_from_a_config_and_go_through_export_and_apply(nodes, m
         ("filed", "week"),
         ("new", "day"),
     ]
+
+
+async def test_a_total_counts_earlier_months_and_never_renews(nodes, make_key):
+    node = await nodes(router=ADMIN, models={"m": PRICED})
+    await node.running("m")
+    key = await make_key(node, team="old")
+    row = {"day": "2020-01-01", "key": "gone", "team": "old", "model": "m", "prompt_tokens": 1000}
+    sent = await node.post(ops.ADD_USAGE.path, {"router": "late", "id": "1", "rows": [row]}, role="manager")
+    assert sent.status == 200, sent
+    await poold(node, "teams", "set", "old", "--tokens", "1000", "--period", "total")
+
+    async def spent():
+        return (await node.get("/v1/usage", headers=key.headers))["budgets"][0]["spent_tokens"]
+
+    for _ in ("set later", "found at the start"):
+        await until(spent)
+        reply = await spend(node, key)
+        assert (await spent(), reply.error) == (1000, (429, "insufficient_quota"))
+        assert "1,000 tokens in total. It does not renew." in reply["error"]["message"]
+        await node.restart()

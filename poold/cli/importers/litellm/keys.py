@@ -65,7 +65,7 @@ class KeyImport:
         _note_unmatched(row, note, "tpd_limit")
 
     def _add_key(self, name: str, row: Row, note: Note) -> None:
-        team, team_budget = self._teams.get(team_id := text(row.get("team_id")), (None, None))
+        team, _ = self._teams.get(team_id := text(row.get("team_id")), (None, None))
         if team_id and not team:
             is_known = team_id in self._rows["teams"]
             raise LeftOut("its team is" if is_known else "its team's limits are not known. Add the reply of /team/list")
@@ -90,8 +90,9 @@ class KeyImport:
         )
         if models and set(models).isdisjoint(of_team.get("models", models)):
             raise LeftOut("its team has none of its models")
-        ends = [moment_in(row.get("expires")), *(each.ends_at for each in (limits.budget, team_budget) if each)]
-        fields = {"team": team, "models": models, "expires_at": min(filter(None, ends), default=None)} | limits.fields()
+        fields = {"team": team, "models": models, "expires_at": moment_in(row.get("expires"))} | limits.fields()
+        if len({each.period for each in limits.budgets}) > 1:
+            note("Its budgets become one, with the lowest amount and the longest period.")
         if limits.budget:
             fields["spent"] = limits.budget.spent or None
         elif (tokens := amount_in(row.get("tpd_limit"))) is not None:

@@ -1,9 +1,10 @@
 """LiteLLM's rates and budgets as poold's. Where the two differ, poold's are the stricter."""
 
+import math
 import re
 import time
 from collections.abc import Iterable
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Any
 
 from attrs import evolve, frozen
@@ -13,9 +14,10 @@ from poold.cli.importers.litellm.records import Row
 from poold.cli.importers.litellm.source import LeftOut
 from poold.cli.importers.yaml_file import items, number, text
 from poold.domain.checks import shown
+from poold.domain.quotas import TOTAL
 
 _DAYS_IN = {"s": 1 / 86400, "m": 1 / 1440, "h": 1 / 24, "d": 1, "w": 7, "mo": 30}
-_PERIODS = {"day": 1, "week": 7, "month": 30}
+_PERIODS = {"day": 1, "week": 7, "month": 30, TOTAL: math.inf}
 _IN_WORDS = {"hourly": "1h", "daily": "1d", "weekly": "7d", "monthly": "30d"}
 
 
@@ -24,8 +26,6 @@ class CostLimit:
     cost: float
     period: str
     spent: float
-    ends_at: float | None = None
-    """Set if it never renewed. poold's budgets all do, so its keys expire before that."""
 
 
 @frozen
@@ -41,8 +41,7 @@ class ImportedLimits:
             return None
         cost, left = min(each.cost for each in self.budgets), min(each.cost - each.spent for each in self.budgets)
         period = max((each.period for each in self.budgets), key=_PERIODS.__getitem__)
-        ends_at = min(filter(None, (each.ends_at for each in self.budgets)), default=None)
-        return CostLimit(round(cost, 9), period, round(cost - left, 9), ends_at)
+        return CostLimit(round(cost, 9), period, round(cost - left, 9))
 
     def fields(self) -> dict[str, Any]:
         budget = self.budget
@@ -80,15 +79,11 @@ def _budget_in(row: Row, note: Note) -> CostLimit | None:
     has_renewed = (moment_in(row.get("budget_reset_at")) or time.time() + 1) < time.time()
     spent = 0 if has_renewed and row.get("budget_duration") else amount_in(row.get("spend")) or 0
     if not (duration := text(row.get("budget_duration")).strip().lower()):
-        month = datetime.now(UTC).replace(day=1, hour=0, minute=0, second=0, microsecond=0)
-        end = (month + timedelta(31)).replace(day=1)
-        fix = "To let it renew each month instead, remove expires_at"
-        note(f"Its budget never renewed, while poold's do, so its keys expire on {end:%F}. {fix}.")
-        return CostLimit(cost, "month", spent, end.timestamp())
+        return CostLimit(cost, TOTAL, spent)
     if not (found := re.fullmatch(r"([1-9]\d{0,8})\s*(mo|[smhdw])", _IN_WORDS.get(duration, duration))):
         raise LeftOut(f"its budget_duration, {shown(duration)}, is not known")
     days = round(int(found[1]) * _DAYS_IN[found[2]], 6)
-    period = next((name for name, length in _PERIODS.items() if length >= days), "month")
+    period = next((name for name in ("day", "week") if _PERIODS[name] >= days), "month")
     share = cost * min(_PERIODS[period] / days, 1)
     if days != _PERIODS[period]:
         note(f"Its budget of {cost:g} in {duration} becomes {share:g} a {period}, since poold has no such period.")

@@ -19,7 +19,7 @@ export function budgetLeft(spending) {
     {},
     part(budget.tokens, spending.tokens_left, (left, all) => `${number(left ?? 0)} of ${number(all)} tokens left`),
     part(budget.cost, spending.cost_left, (left, all) => `${cost(left ?? 0)} of a cost of ${cost(all)} left`),
-    h("small", {}, facts(`each ${budget.period}`, `renews on ${day(renewal)}`)),
+    h("small", {}, renewal ? facts(`each ${budget.period}`, `renews on ${day(renewal)}`) : "in total"),
   );
 }
 
@@ -33,7 +33,7 @@ export function budgetFields(budget) {
     amountInput(budget?.tokens, "no limit"),
     amountInput(budget?.cost, "no limit", { step: "any" }),
   ];
-  const period = choice("Budget period", { month: "month", week: "week", day: "day" });
+  const period = choice("Budget period", { month: "month", week: "week", day: "day", total: "total" });
   period.value = budget?.period ?? "month";
   const fields = [field("Budget in tokens", tokens), field("Budget in cost", price), field("Budget period", period)];
   return {
