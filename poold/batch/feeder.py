@@ -219,6 +219,8 @@ class Feeder:
         if isinstance(outcome.error, _GivenUp):
             source.charge(outcome)
         elif outcome.is_postponed:
+            if outcome.charge:
+                source.charge(outcome)
             self._postpone(lane, attempt, outcome, began)
         else:
             lane.last_error = ""

@@ -46,7 +46,7 @@ class EngineFailure(PoolError):
 class ServiceFailed(PoolError):
     """A remote service has failed a call, and not by refusing what was asked."""
 
-    def __init__(self, code: Code, message: str, *, is_down: bool) -> None:
-        super().__init__(code, message)
+    def __init__(self, code: Code, message: str, *, is_down: bool, in_doubt: bool = False) -> None:
+        super().__init__(code, message, in_doubt=in_doubt)
         self.is_down = is_down
         """Any other call would have failed too."""

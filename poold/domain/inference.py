@@ -211,5 +211,5 @@ class NotDelivered(PoolError):
 class UpstreamFailed(PoolError):
     """The engine or the worker failed after it had received the request."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(Code.ENGINE_FAILED, message)
+    def __init__(self, message: str, *, in_doubt: bool = False) -> None:
+        super().__init__(Code.ENGINE_FAILED, message, in_doubt=in_doubt)

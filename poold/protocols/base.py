@@ -47,6 +47,10 @@ class Fields(msgspec.Struct, gc=False):
         """For each prompt."""
         return 1
 
+    def replies(self) -> int:
+        """For all prompts together. It may be too high."""
+        return self.choices()
+
 
 class Envelope(msgspec.Struct, gc=False):
     """The members by which an event of any API reports an error."""

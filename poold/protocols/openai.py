@@ -1,5 +1,6 @@
 """OpenAI's chat and completions, and the routes that engines have modelled on them."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -24,6 +25,9 @@ from poold.protocols.base import (
 from poold.protocols.counting import Count, Counts, generated_in
 from poold.protocols.decoding import count_in, decoder_for, object_in
 from poold.protocols.resuming.chat import ChatResumption
+from poold.util.json_members import HUGE
+
+_BETWEEN_PROMPTS = re.compile(rb'["\]]\s*,\s*["[]')
 
 
 class _Fields(Fields, gc=False):
@@ -44,6 +48,10 @@ class _Fields(Fields, gc=False):
 
     def choices(self) -> int:
         return count_in(self.n_cmpl or self.n) or 1
+
+    def replies(self) -> int:
+        is_list = self.prompt and (prompt := memoryview(self.prompt))[0] == ord("[")
+        return self.choices() * (1 + len(_BETWEEN_PROMPTS.findall(prompt[:HUGE])) if is_list else 1)
 
 
 class _Meta(msgspec.Struct, gc=False):

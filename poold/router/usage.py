@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import secrets
 import time
 from collections.abc import Callable, Iterable
@@ -29,6 +30,9 @@ _ROWS_IN_A_BATCH = 90
 _REPORT_EVERY_S = 1
 _URGENT_LEASE_GAP_S = 0.1
 _MANAGER_TIMEOUT_S = 2
+# With more changed sums than this, all move to a file of their own, so that they are not rewritten every second.
+_MOST_SUMS_IN_THE_OUTBOX = 500
+_SAVE_SUMS_EVERY_S = 10
 
 
 @frozen
@@ -37,8 +41,13 @@ class _Outbox:
     """These have their ids and must not change, since the manager may have them already."""
     rows: tuple[Charge, ...] = ()
     spent: tuple[Spent, ...] = ()
-    """So that budgets hold after a restart without the manager."""
+    """So that budgets hold after a restart without the manager. These are newer than those in `_Sums`."""
     leases: SavedLeases = SavedLeases()
+
+
+@frozen
+class _Sums:
+    spent: tuple[Spent, ...] = ()
 
 
 class UsageMeter:
@@ -64,6 +73,7 @@ class UsageMeter:
         """Requests, both kinds of token and cost, by day, the key's name and id, model and team."""
         self._batches: list[UsageBatch] = []
         self._saved = _Outbox()
+        self._sums_path, self._sums_saved_at = path.with_suffix(".sums.json"), -math.inf
         self._lock = asyncio.Lock()
         self._spool = path.with_suffix(".d")
         """Where earlier daemons leave the counts of the requests that they finish, a batch to a file."""
@@ -77,7 +87,8 @@ class UsageMeter:
         self._saved = await self._files.read_or_set_aside(self._path, _Outbox) or _Outbox()
         self._batches = list(self._saved.batches)
         self._add(self._saved.rows)
-        self._leases.restore(self._saved.leases, self._saved.spent)
+        sums = await self._files.read_or_set_aside(self._sums_path, _Sums) or _Sums()
+        self._leases.restore(self._saved.leases, sums.spent + self._saved.spent)
 
     @restart_on_error
     async def report(self) -> None:
@@ -90,11 +101,11 @@ class UsageMeter:
                 await asyncio.sleep(_URGENT_LEASE_GAP_S)
             await self.flush_in_time()
 
-    def count(self, key: KeySpec, model: str, prompt_tokens: int, completion_tokens: int, cost: float) -> None:
+    def count(self, key: KeySpec, model: str, prompt: int, completion: int, cost: float, requests: int = 1) -> None:
         counts = self._counts.setdefault((today(), key.name, key.id, model, key.team), [0, 0, 0, 0])
-        counts[0] += 1
-        counts[1] += prompt_tokens
-        counts[2] += completion_tokens
+        counts[0] += requests
+        counts[1] += prompt
+        counts[2] += completion
         counts[3] += cost
         if self._released:
             self._tasks.spawn(self.flush())
@@ -135,6 +146,7 @@ class UsageMeter:
             if not self._batches:
                 await self._send_spool()
             await self._lease()
+            await self._save_sums()
             await self.save()
 
     async def lease(self) -> None:
@@ -148,6 +160,14 @@ class UsageMeter:
 
     def _outbox(self, running: Iterable[Charge] = ()) -> _Outbox:
         return _Outbox(tuple(self._batches), (*self._rows(), *running), self._leases.spent(), self._leases.saved())
+
+    async def _save_sums(self) -> None:
+        """Sums change only under the lock, which the caller holds."""
+        leases = self._leases
+        if len(leases.unsaved) > _MOST_SUMS_IN_THE_OUTBOX and leases.now() > self._sums_saved_at + _SAVE_SUMS_EVERY_S:
+            self._sums_saved_at, sums, owners = leases.now(), _Sums(leases.spent(whole=True)), set(leases.unsaved)
+            if await self._store(self._sums_path, sums):
+                leases.unsaved -= owners
 
     async def _lease(self) -> None:
         # Only with no batch in doubt is it known which of this router's counts the manager's sums hold.

@@ -17,18 +17,20 @@ from tests.support.virtual_pool import VirtualPool, VirtualRouter
 
 
 class Disk:
-    """The one file of a router's usage."""
+    """The files of a router's usage."""
 
-    data = None
+    def __init__(self):
+        self.files, self.written = {}, 0
 
-    async def read_or_set_aside(self, _, cls):
-        return self.data and codec.from_json(self.data, cls)
+    async def read_or_set_aside(self, path, cls):
+        return codec.from_json(self.files[path], cls) if path in self.files else None
 
     async def list(self, *_):
         return ()
 
-    async def write(self, _, value, essential):
-        self.data = codec.to_json(value)
+    async def write(self, path, value, essential):
+        self.files[path] = codec.to_json(value)
+        self.written += len(self.files[path])
 
 
 class Manager:

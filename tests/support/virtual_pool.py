@@ -88,7 +88,7 @@ class Server:
             if asked["messages"][0]["content"] == "poison":
                 self._engine.crash()
             if number == fails_at or exchange not in self._engine.requests:
-                raise UpstreamFailed("The connection broke.")
+                raise UpstreamFailed("The connection broke.", in_doubt=True)
             entry.tokens, entry.is_whole = number + 1, number + 1 == count
             if streams:
                 finish = "length" if number == count - 1 else None
@@ -167,10 +167,10 @@ class VirtualRouter:
         self.accounting = Accounting(self.count, self.audited.append, self.backends, tasks, context.now)
         self.pipeline = Pipeline(context, self.accounting, stages)
 
-    def count(self, key, model, prompt_tokens, completion_tokens, cost):
-        self.counted.update(requests=1, prompt_tokens=prompt_tokens, completion_tokens=completion_tokens)
+    def count(self, key, model, prompt_tokens, completion_tokens, cost, requests):
+        self.counted.update(requests=requests, prompt_tokens=prompt_tokens, completion_tokens=completion_tokens)
         if self.usage:
-            self.usage.count(key, model, prompt_tokens, completion_tokens, cost)
+            self.usage.count(key, model, prompt_tokens, completion_tokens, cost, requests)
 
     def holds(self):
         loads, stages = self.backends.loads, self.pipeline.stages
@@ -190,6 +190,7 @@ class Batch:
 
     def __init__(self, pool, name, key, bodies):
         self.name, self.key, self.bodies, self.results = name, key, bodies, {}
+        self.charges = []
         self._loop = pool.host.loop
 
     def hold(self, seconds, reason):
@@ -210,6 +211,10 @@ class Batch:
 
     def finish(self, request, outcome):
         assert self.results.setdefault(request.id, outcome) is outcome
+        self.charge(outcome)
+
+    def charge(self, outcome):
+        self.charges += filter(None, [outcome.charge])
 
 
 class VirtualPool:

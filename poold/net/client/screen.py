@@ -26,7 +26,9 @@ _STATUS_BY_WORDS = (
 
 class Silent(PoolError):
     def __init__(self, seconds: float) -> None:
-        super().__init__(Code.REQUEST_TIMEOUT, f"It sent nothing for {seconds:.3g} s. See hang_timeout_s.")
+        super().__init__(
+            Code.REQUEST_TIMEOUT, f"It sent nothing for {seconds:.3g} s. See hang_timeout_s.", in_doubt=True
+        )
 
 
 class _Refused(Exception):

@@ -62,7 +62,7 @@ class RemoteService:
             if isinstance(error, NotDelivered):
                 raise self._down(call, f"failed. {cause}") from None
             raise ServiceFailed(
-                error.code, f"{self._name} failed. {cause}", is_down=isinstance(error, Silent)
+                error.code, f"{self._name} failed. {cause}", is_down=isinstance(error, Silent), in_doubt=error.in_doubt
             ) from None
         masked.flush()
         if answer.body is not None:

@@ -220,7 +220,8 @@ class _Connection(asyncio.Protocol):
             # close normally, even if it was killed.
             self._fail(_NotTaken(f"The connection to {self._upstream.name} was reset before the request was read."))
         else:
-            self._fail(UpstreamFailed(f"The connection to {self._upstream.name} broke before the reply was whole."))
+            message = f"The connection to {self._upstream.name} broke before the reply was whole."
+            self._fail(UpstreamFailed(message, in_doubt=self._status < 300))
 
     def on_message_begin(self) -> None:
         self._headers = {}

@@ -53,11 +53,12 @@ class Leases:
         self._routers: tuple[str, ...] = ()
         self._heard_at = -math.inf
         self._books = Tally()
-        self._spent: tuple[Spent, ...] | None = None
         self._position = SpendingQuery()
         self._meters: dict[tuple[str, ...], Meter] = {}
         self._of_key: dict[str, tuple[KeySpec, list[Meter]]] = {}
         self._followed, self._day = policy(), today()
+        self.unsaved = set(self._followed.quotas)
+        """The owners of the budgets whose sums may have changed since all were saved."""
 
     @property
     def is_cut_off(self) -> bool:
@@ -116,7 +117,7 @@ class Leases:
         if spending := update.spending:
             self._books = Tally() if spending.whole else self._books
             self._books.put(spending.spent)
-            self._spent = None if spending.whole or spending.spent else self._spent
+            self.unsaved |= {(each.scope, each.name) for each in spending.spent} & self._followed.quotas.keys()
             self._position = SpendingQuery(epoch=spending.epoch, version=spending.version)
         # A router that has only just come has nothing of a limit that the others have divided.
         self._fraction = query.fraction
@@ -148,15 +149,12 @@ class Leases:
             meter.pace = None
             meter.announce()
 
-    def spent(self) -> tuple[Spent, ...]:
-        """The manager's sums, for the budgets that exist."""
+    def spent(self, *, whole: bool = False) -> tuple[Spent, ...]:
+        """The manager's sums for the `unsaved` budgets, or for all."""
         self._follow()
-        if self._spent is None:
-            entries = (
-                self._books.entry(owner, each.period, self._day) for owner, each in self._followed.quotas.items()
-            )
-            self._spent = tuple(filter(None, entries))
-        return self._spent
+        quotas = self._followed.quotas
+        owners = quotas if whole else self.unsaved
+        return tuple(filter(None, (self._books.entry(owner, quotas[owner].period, self._day) for owner in owners)))
 
     def saved(self) -> SavedLeases:
         meters = []
@@ -204,7 +202,11 @@ class Leases:
         if policy is self._followed and day == self._day:
             return
         periods = {limit: self._period(meter) for limit, meter in self._meters.items()}
-        self._followed, self._day, self._of_key, self._spent = policy, day, {}, None
+        before = self._followed.quotas
+        self.unsaved = {
+            owner for owner, each in policy.quotas.items() if owner in self.unsaved or each != before.get(owner)
+        }
+        self._followed, self._day, self._of_key = policy, day, {}
         self._books.forget_before(day)
         for limit, meter in list(self._meters.items()):
             allowance = policy.allowances.get(meter.owner)

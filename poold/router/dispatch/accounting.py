@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 
+from attrs import evolve
 from msgspec.structs import replace
 
 from poold.domain.access import Charge, KeySpec, without_keys
@@ -10,9 +11,9 @@ from poold.domain.checks import MAX_NAME_LENGTH
 from poold.domain.errors import Code, PoolError
 from poold.domain.events import AuditSink
 from poold.domain.inference import Answer
-from poold.domain.quotas import today
+from poold.domain.quotas import Price, today
 from poold.router.dispatch.backends import Backends
-from poold.router.dispatch.progress import Progress
+from poold.router.dispatch.progress import LostAttempt, Progress
 from poold.router.dispatch.request import Outcome, ReplyWriter, Request, RequestHead
 from poold.util.tasks import Tasks
 from poold.wire.history.requests import RequestRow
@@ -33,8 +34,8 @@ _PASSING = (
     Code.WORKER_UNAVAILABLE,
 )
 
-Count = Callable[[KeySpec, str, int, int, float], None]
-"""Takes a request's key, model, prompt and completion tokens, and cost."""
+Count = Callable[[KeySpec, str, int, int, float, int], None]
+"""Takes a key, a model, prompt and completion tokens, their cost, and the number of requests."""
 
 
 class Accounting:
@@ -63,7 +64,9 @@ class Accounting:
         """What the requests in flight have used so far. A batch line that costs nothing is run again after a kill."""
         for progress, request in self._open.items():
             if progress.model and (progress.price or not request.background) and (usage := progress.used()):
-                yield _charge(request.key, progress, usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens)
+                counts = usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens
+                yield _charge(request.key, progress.model, progress.price, *counts)
+            yield from map(_charge_for_lost, progress.lost)
 
     def close(self, request: Request, progress: Progress, answer: Answer | None, error: PoolError | None) -> Outcome:
         usage = progress.used(answer)
@@ -125,17 +128,24 @@ class Accounting:
         key, prompt, completion = request.key, outcome.prompt_tokens, outcome.completion_tokens
         cost = progress.price.of(prompt, completion, outcome.cached_tokens) if progress.price else 0
         del self._open[progress]
+        all_tokens, all_cost, lost = prompt + completion, cost, None
+        for lost in map(_charge_for_lost, progress.lost):
+            all_tokens, all_cost = all_tokens + lost.prompt_tokens + lost.completion_tokens, all_cost + lost.cost
+            if not request.background:
+                self._count(key, lost.model, lost.prompt_tokens, lost.completion_tokens, lost.cost, 0)
         if progress.settle:
-            progress.settle(prompt + completion, cost)
+            progress.settle(all_tokens, all_cost)
         if request.background and not outcome.answer and (outcome.error is None or _may_pass(outcome.error)):
-            return replace(outcome, is_postponed=True)
-        self.audit(request, outcome, cost, is_queued=progress.is_queued or progress.target is None)
+            # Background work has only one attempt at a time.
+            return replace(outcome, is_postponed=True, charge=lost)
+        self.audit(request, outcome, all_cost, is_queued=progress.is_queued or progress.target is None)
         if outcome.model is None:
             return outcome
         if not request.background:
-            self._count(key, outcome.model, prompt, completion, cost)
+            self._count(key, outcome.model, prompt, completion, cost, 1)
             return outcome
-        return replace(outcome, charge=_charge(key, progress, prompt, completion, outcome.cached_tokens))
+        charge = _charge(key, outcome.model, progress.price, prompt, completion, outcome.cached_tokens)
+        return replace(outcome, charge=charge.plus(lost) if lost else charge)
 
     async def _record_with_unseen(self, request: Request, progress: Progress, outcome: Outcome) -> None:
         assert progress.target and progress.slot_since is not None
@@ -189,17 +199,26 @@ def _with_unseen(request: Request, outcome: Outcome, tokens: int) -> Outcome:
     return replace(outcome, completion_tokens=max(min(tokens, most), outcome.completion_tokens))
 
 
-def _charge(key: KeySpec, progress: Progress, prompt: int, completion: int, cached: int) -> Charge:
+def _charge_for_lost(attempt: LostAttempt) -> Charge:
+    """Its request is counted where it ends. A stream would have shown its output."""
+    request = attempt.request
+    unseen = round(attempt.ran_s * _ASSUMED_TOKENS_PER_S) if request.body.fields.stream is not True else 0
+    output = unseen if (most := request.most_completion_tokens) is None else min(unseen, most)
+    charge = _charge(request.key, request.model, request.route.price, request.body.guessed_tokens, output, 0)
+    return evolve(charge, requests=0)
+
+
+def _charge(key: KeySpec, model: str, price: Price | None, prompt: int, completion: int, cached: int) -> Charge:
     return Charge(
         day=today(),
         key=key.name,
         key_id=key.id,
-        model=progress.model or "",
+        model=model,
         requests=1,
         prompt_tokens=prompt,
         completion_tokens=completion,
         team=key.team,
-        cost=progress.price.of(prompt, completion, cached) if progress.price else 0,
+        cost=price.of(prompt, completion, cached) if price else 0,
     )
 
 

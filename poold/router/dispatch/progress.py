@@ -1,20 +1,30 @@
 """The sinks through which a reply comes back up, and the record of how far a request has come."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from poold.domain.endpoints import Endpoint
+from poold.domain.errors import PoolError
 from poold.domain.inference import Answer, Event, SinkWrapper, Source, Usage
 from poold.domain.quotas import Price
 from poold.protocols.base import Continuation
 from poold.protocols.counting import BYTES_PER_TOKEN, tokens_in
 from poold.protocols.passing import PassingReply
+from poold.router.dispatch.engines import is_remote
 from poold.router.dispatch.request import Failures, ReplyWriter, Request
 from poold.wire.routes import Target
 
 # An event with more text than this holds several tokens.
 _LONGEST_TOKEN = 16
+
+
+class LostAttempt(NamedTuple):
+    """A remote service had the request, and then broke off or stayed silent. It may bill for that."""
+
+    request: Request
+    ran_s: float
 
 
 class StageSink(SinkWrapper):
@@ -45,6 +55,7 @@ class Progress(StageSink):
     first_byte_at: float | None = None
     """Set once the client has a part of the reply."""
     failures = Failures()
+    lost: tuple[LostAttempt, ...] = ()
     is_metered = False
     """Its tokens have a price or a limit, so those that its client does not wait for are charged too."""
     settle: Callable[[int, float], None] | None = None
@@ -117,7 +128,11 @@ class Progress(StageSink):
         self.target, self.slot_since = target, self._now()
         self.writer.set_target(target)
 
-    def left_instance(self) -> None:
+    def left_instance(self, error: PoolError) -> None:
+        request, since = self._request, self.slot_since
+        is_unanswered = error.in_doubt and not self.has_begun and _reads_text(request.endpoint)
+        if is_unanswered and since is not None and is_remote(request.route):
+            self.lost += (LostAttempt(request, self._now() - since),)
         self.is_queued, self.slot_since = False, None
 
     def failed(self, failures: Failures) -> None:

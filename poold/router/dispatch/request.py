@@ -118,7 +118,7 @@ class Request(RequestHead, frozen=True, kw_only=True):
             return 0
         fields = self.body.fields
         limit = next(filter(None, map(count_in, fields.output_limits().values())), None)
-        return limit and min(limit * fields.choices(), _LARGEST_COUNT)
+        return limit and min(limit * fields.replies(), _LARGEST_COUNT)
 
 
 class ReplyWriter(Sink):
@@ -153,7 +153,7 @@ class Outcome(msgspec.Struct, frozen=True):
     first_byte_at: float | None = None
     failures: Failures = Failures()
     is_postponed: bool = False
-    """Background work is to be sent again, and has not been counted."""
+    """Background work is to be sent again. Its `charge` is only for an attempt that was lost."""
     charge: Charge | None = None
     """For background work, whose caller stores it together with the result, so that a kill cannot count it twice."""
     cached_tokens: int = 0

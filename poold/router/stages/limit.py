@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Sequence
 
+from poold.domain.endpoints import REALTIME
 from poold.domain.errors import PoolError
 from poold.domain.inference import Answer
 from poold.domain.quotas import COST, RPM, TOKENS, TPM
@@ -66,7 +67,9 @@ class Limit(Stage):
             routes += [each for each in fallbacks if may_reach(table, request.key, each)]
         if (canary := request.route.canary) and not (canary.mirror or request.background):
             routes.append(canary)
-        prompt, stated = request.body.guessed_tokens, request.most_completion_tokens
+        # A turn of a WebSocket has yet to send its input, and states no limit.
+        is_turn = request.endpoint is REALTIME
+        prompt, stated = request.body.guessed_tokens, None if is_turn else request.most_completion_tokens
         for_rate = for_budget = cost = 0.0
         for route in routes:
             most = (
@@ -74,10 +77,10 @@ class Limit(Stage):
             )
             reply = most
             if reply is None:
-                reply = (route.profile.max_model_len or _UNSTATED_FOR_A_BUDGET) * request.body.fields.choices()
+                reply = (route.profile.max_model_len or _UNSTATED_FOR_A_BUDGET) * request.body.fields.replies()
             for_rate, for_budget = max(for_rate, _UNSTATED_FOR_A_RATE if most is None else most), max(for_budget, reply)
             if route.price:
-                cost = max(cost, route.price.of(prompt, reply))
+                cost = max(cost, route.price.of(reply if is_turn else prompt, reply))
         return {RPM: (1, 0), TPM: (prompt, for_rate), TOKENS: (0, prompt + for_budget), COST: (0, cost)}
 
 
@@ -87,4 +90,4 @@ def _preset_limit(request: Request, route: Route, stated: int | None) -> int | N
     presets = [each.overrides for each in holders] + ([] if stated else [each.defaults for each in holders])
     limits = (count_in(preset.get(name)) for preset in presets for name in fields.output_limits())
     limit = next(filter(None, limits), None) if request.endpoint.generates else None
-    return limit * fields.choices() if limit else stated
+    return limit * fields.replies() if limit else stated

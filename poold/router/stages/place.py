@@ -136,7 +136,7 @@ class Place(Stage):
             return await self._below(replace(request, target=target, patience_s=_BACKGROUND_PATIENCE_S), sink)
         except PoolError as error:
             had_slot = not sink.progress.is_queued
-            sink.progress.left_instance()
+            sink.progress.left_instance(error)
             if error.code is Code.ENGINE_FAILED and had_slot:
                 raise Broken(error, target, may_be_to_blame=True) from None
             if error.code is Code.MODEL_NOT_FOUND:
@@ -182,7 +182,7 @@ class Place(Stage):
             backends.eject(target.id)
         elif error.code is Code.WORKER_UNAVAILABLE:
             backends.eject(target.worker_id)
-        progress.left_instance()
+        progress.left_instance(error)
         if may_be_to_blame or (has_written and error.code in _WORTH_RETRYING):
             raise Broken(error, target, may_be_to_blame=may_be_to_blame) from None
         return error.with_traceback(None)

@@ -115,7 +115,11 @@ async def test_a_refusal_is_an_http_error_with_its_cause(pool, make_key):
 async def test_a_session_ends_with_its_keys_budget_or_with_its_key(pool, make_key):
     poor, revoked = await make_key(pool, budget={"tokens": 10, "period": "day"}), await make_key(pool)
     async with realtime(pool, "b", poor.headers) as socket:
+        # This one waits, since the first turn has reserved the whole budget.
+        second = asyncio.create_task(refusal(pool, "/v1/realtime?model=b", poor.headers))
+        assert not (await asyncio.wait([second], timeout=0.3))[0]
         await transcribe(socket)
+        assert (await second)[0] == 429
         await tell(socket, COMMIT, AUDIO)
         code, reason = await ending(socket)
         assert code == 1008 and "budget" in reason

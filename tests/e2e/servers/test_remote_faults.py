@@ -65,6 +65,8 @@ class Moody:
             return web.json_response({}, status=429, headers={"Retry-After": formatdate(time.time() + 90, usegmt=True)})
         if mood == "strict" and "stream_options" in body:
             return web.json_response({"detail": [{"loc": ["body", "stream_options"]}]}, status=422)
+        if mood == "drops":
+            request.transport.close()
         if mood == "stalls":
             await (reply := web.StreamResponse(headers={"Content-Type": "text/event-stream"})).prepare(request)
             await reply.write(events(WORD).body)
@@ -108,6 +110,22 @@ async def test_an_error_inside_a_success_and_a_silence_count_as_failures(nodes, 
     assert (await (await node.stream("alone", user="strict")).rest()).text == "paid"
     assert (await node.chat("alone", user="strict", stream=True, stream_options={"include_usage": True})).status == 422
     assert 80 <= int((await node.chat("alone", user="dated")).headers["Retry-After"]) <= 90
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+async def test_a_call_that_a_service_takes_and_never_answers_is_charged(nodes, service, hosts):
+    worker = {"hang_timeout_s": 1}
+    node = await nodes(worker=worker) if hosts == 1 else (await nodes.cluster(1, worker=worker))[0]
+    await node.register("local")
+    moods = ("drops", "silent", "inside", "page")
+    for mood in moods:
+        await node.register(mood, fake=False, **service.spec, fallbacks=["local"], price={"output": 1e6})
+    replies = await asyncio.gather(*(node.chat(mood, user=mood, max_tokens=2) for mood in moods))
+    assert {each.status for each in replies} == {200}
+    rows = (await node.get("/admin/usage"))["usage"]
+    assert {row["model"]: row["requests"] for row in rows} == {"local": 4, "drops": 0, "silent": 0}
+    assert all(row["prompt_tokens"] for row in rows)
+    assert next(row["cost"] for row in rows if row["model"] == "silent") == 2
 
 
 async def test_a_failing_service_is_shown_with_its_cause_until_it_answers(nodes, service):

@@ -18,7 +18,7 @@ STREAM_ERROR = 3
 class Run:
     def __init__(self, seed):
         self.random, self.pool = random.Random(seed), (pool := MeteredPool(ROUTERS))
-        pool.add("paid", capacity=8, engine="remote", price=Price(output=PRICES["paid"] * 1e6))
+        pool.add("paid", capacity=8, engine="remote", resumable=False, price=Price(output=PRICES["paid"] * 1e6))
         pool.add("m", capacity=4, fallbacks=("paid",), spill_after_s=1, price=Price(output=PRICES["m"] * 1e6))
         self.budgets = {name: self.random.randrange(30, 400) for name in ("own", "team")}
         quotas = {name: Quota(cost=cost, period="month") for name, cost in self.budgets.items()}
@@ -30,11 +30,12 @@ class Run:
             pool.key("listed", models=("m",)),
         ]
         self.audits = [router.audited for router in pool.routers]
-        self.doubtful, self.stored, self.ended_at = set(), set(), {}
+        self.ended_at, self.doubtful = {}, set()
         """The prompts of the requests that a kill may have touched."""
 
     def step(self):
         steps = {self.ask: 12, self.hang_up: 3, self.submit: 1, self.cancel: 1, self.restart: 1, self.toggle: 2}
+        steps[self.break_next] = 1
         self.random.choices(list(steps), list(steps.values()))[0]()
         self.advance(self.random.choice((0, 0.1, 0.5, 1)))
 
@@ -42,9 +43,9 @@ class Run:
         pool = self.pool
         pool.host.advance(seconds)
         self.ended_at = {each.name: pool.host.now() for each in pool.clients if each.has_ended} | self.ended_at
-        results = {name: outcome for batch in pool.batches for name, outcome in batch.results.items()}
-        pool.manager.add([results[name].charge for name in results.keys() - self.stored if results[name].charge])
-        self.stored.update(results)
+        for batch in pool.batches:
+            pool.manager.add(batch.charges)
+            batch.charges = []
 
     def ask(self):
         pool, rng = self.pool, self.random
@@ -56,6 +57,9 @@ class Run:
     def hang_up(self):
         if running := [each for each in self.pool.clients if not each.has_ended]:
             self.random.choice(running).task.cancel()
+
+    def break_next(self):
+        self.pool.servers["paid0"].faults.append((self.random.randrange(4), "break"))
 
     def submit(self):
         key, name = self.random.choice(self.keys), f"b{len(self.pool.batches)}"

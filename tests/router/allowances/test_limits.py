@@ -1,13 +1,17 @@
 """Rates and budgets over several routers, on a virtual clock."""
 
+import json
 import time
 from contextlib import ExitStack
 
 import pytest
 
+from poold.domain.access import Charge, KeyView
+from poold.domain.endpoints import COMPLETIONS
 from poold.domain.errors import Code
-from poold.domain.quotas import Price, Quota, Team
+from poold.domain.quotas import Price, Quota, Team, today
 from poold.manager.cluster.shares import ROUTER_GONE_AFTER_S
+from poold.router.admission.body import JsonBody
 from tests.support.metered_pool import MeteredPool
 
 A_TOKEN_COSTS_1 = Price(output=1e6)
@@ -187,3 +191,51 @@ def test_a_running_stream_is_charged_once_whether_or_not_its_router_is_killed(po
     pool.host.advance(20)
     charged = {row.key: (row.requests, row.completion_tokens) for row in pool.manager.rows}
     assert len(pool.manager.rows) == 2 and charged == {"k0": (1, 100), "k1": (1, pytest.approx(79, abs=1))}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_attempt_that_a_service_loses_is_charged_and_one_that_it_refuses_is_not(pool_of, stream):
+    pool = pool_of(1)
+    pool.add("paid", engine="remote", fallbacks=("m",), price=Price(input=1e6, output=1e7))
+    key = pool.key("k", budget=budget(1000))
+    for fault in (500, "break"):
+        pool.servers["paid0"].faults.append((0, fault))
+        client = pool.ask("paid", 2, key=key, stream=stream)
+        pool.host.advance(60)
+        assert client.outcome.model == "m"
+    (lost,) = (row for row in pool.manager.rows if row.model == "paid")
+    assert (lost.requests, lost.completion_tokens) == (0, 0 if stream else 2)
+    assert lost.cost == lost.prompt_tokens + 10 * lost.completion_tokens > 0
+    assert pool.manager.spending.state(("key", key.id)).spent_cost == lost.cost + 4
+
+
+def test_a_batch_line_pays_for_each_attempt_that_its_service_loses(pool_of):
+    pool = pool_of(1)
+    pool.add("paid", engine="remote", price=A_TOKEN_COSTS_1)
+    pool.servers["paid0"].faults += [(1, "break"), (0, 500), (1, "break")]
+    batch = pool.submit("paid", ["Hello"], pool.key("k"))
+    pool.host.advance(60)
+    assert [(each.requests, each.cost) for each in batch.charges] == [(0, 2), (0, 2), (1, 2)]
+
+
+def test_a_request_reserves_a_reply_for_each_of_its_prompts():
+    def replies(prompt):
+        return JsonBody(json.dumps({"model": "m", "n": 2, "prompt": prompt}).encode(), COMPLETIONS).fields.replies()
+
+    assert [replies(each) for each in ("a", "[1], [2]", [1, 2], ['"a", "b"'])] == [2] * 4
+    assert [replies(each) for each in (["a", "b", "c"], [[1, 2], [3], [4]])] == [6] * 2
+
+
+def test_many_budgets_are_not_saved_every_second_and_still_hold_after_a_kill_without_a_manager(pool_of):
+    pool = pool_of(1)
+    keys = [KeyView(name=f"k{number}", budget=budget(2)) for number in range(600)]
+    pool.publish(keys={key.name: key for key in keys})
+    spent = [Charge(day=today(), key=key.name, key_id=key.id, model="m", cost=1) for key in keys]
+    pool.manager.add([*spent, spent[0]])
+    pool.host.advance(15)
+    before = pool.disks[0].written
+    assert served(pool, keys[1], [0], seconds=60) == 1
+    assert pool.disks[0].written - before < 5000
+    pool.manager.is_up = False
+    pool.restart(0)
+    assert [served(pool, key, [0], 3) for key in keys[:3]] == [0, 0, 1]
