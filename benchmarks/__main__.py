@@ -20,6 +20,7 @@ WITHOUT_TRACE = (
     "pressure",
     "restarts",
     "history",
+    "past",
     "batches",
     "dashboard",
     "people",

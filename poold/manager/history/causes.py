@@ -3,11 +3,14 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
+from attrs import evolve
+
 from poold.domain.errors import Code
 from poold.models import activity as a
 from poold.wire.history.requests import RequestRow, WaitCause
 from poold.wire.views import Period
 
+LONGEST_GAP_S = 600
 _SHORTEST_WAIT_S = 0.05
 # A worker's report of a change reaches the manager this much later at most, as a rule.
 _LAG_S = 0.25
@@ -29,6 +32,16 @@ def explain(rows: Iterable[RequestRow], periods: Iterable[Period], splits: Colle
             _correct_times(row, down)
         if not row.is_background:
             _name_cause(row, down, on_worker.get(row.worker_id, ()))
+
+
+def bridged(periods: Iterable[Period]) -> list[Period]:
+    """An instance that is awake on both sides of a short absence of the manager has most likely been so all along."""
+    found, last = [], dict[str, Period]()
+    for period in periods:
+        before, last[period.instance] = last.get(period.instance), period
+        ended = before.ended if before and before.activity == period.activity == a.AWAKE else None
+        found.append(evolve(period, began=ended) if ended and 0 < period.began - ended < LONGEST_GAP_S else period)
+    return found
 
 
 def _correct_times(row: RequestRow, down: Sequence[Period]) -> None:

@@ -10,7 +10,7 @@ from attrs import asdict, evolve
 from poold.config.schema import Config
 from poold.domain.errors import PoolError
 from poold.manager.history.advice import advise
-from poold.manager.history.causes import explain
+from poold.manager.history.causes import LONGEST_GAP_S, bridged, explain
 from poold.manager.history.report import report_of
 from poold.store.archive import Archive
 from poold.store.history.totals import whole_instance
@@ -36,6 +36,7 @@ class PoolHistory:
         self._pool = pool
         self._config = config
         self._splits = splits
+        self._led_since = time.time()
         self._counted_until = 0.0
 
     def serve(self, service: ops.Service) -> None:
@@ -53,16 +54,18 @@ class PoolHistory:
 
     async def _count_hours(self) -> None:
         with suppress(PoolError):
-            now, periods = time.time(), await self._archive.periods_since(self._counted_until)
-            await self._archive.requests.add((), periods, self._config().history)
+            now, periods = time.time(), await self._archive.periods_since(self._counted_until - LONGEST_GAP_S)
+            await self._archive.requests.add((), bridged(periods), self._config().history)
             self._counted_until = now
 
     async def _add(self, batch: RequestBatch) -> Done:
         rows, splits = await asyncio.to_thread(batch.unpacked), set(self._splits)
-        periods = await self._archive.periods_since(min((row.began for row in rows), default=time.time()))
+        began = min((row.began for row in rows), default=time.time())
+        # Requests from before this term may lie in a gap of the timeline.
+        periods = await self._archive.periods_since(began - (LONGEST_GAP_S if began < self._led_since else 0))
         await asyncio.to_thread(explain, rows, periods, splits)
         used = {whole_instance(row.instance) for row in rows}
-        ran_in = [each for each in periods if whole_instance(each.instance) in used]
+        ran_in = bridged(each for each in periods if whole_instance(each.instance) in used)
         await self._archive.requests.add([RequestBatch.of(batch.id, rows)], ran_in, self._config().history)
         return Done()
 

@@ -8,8 +8,13 @@ import time
 
 import pytest
 
+from poold.store.archive import REQUESTS_FILE
+from poold.store.history.requests import RequestLog
+from poold.wire.history.requests import RequestsQuery
 from tests.e2e.watch.planted import plant_causes
+from tests.support.cluster import leader_among, quick
 from tests.support.commands import poold
+from tests.support.etcd import EtcdCluster
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -77,9 +82,9 @@ async def test_the_search_and_the_report_name_each_planted_cause(nodes, tmp_path
 
 
 async def test_requests_outlast_an_absent_manager_and_restarts(nodes):
-    head, _ = await nodes.cluster(1)
+    head, _ = await nodes.cluster(1, worker={"simulated_gpus": [24]})
     router = await nodes("edge", role="router", cluster={"token": nodes.TOKEN, "managers": [head.url("manager")]})
-    await head.register("m")
+    (instance,) = (await head.register("m", memory_gib=8))["instances"]
     await head.chat("m", headers={"X-Request-Id": "before"})
     await router.chat("m", headers={"X-Request-Id": "elsewhere"})
 
@@ -96,4 +101,30 @@ async def test_requests_outlast_an_absent_manager_and_restarts(nodes):
     await router.restart(signal.SIGKILL)
     await head.start()
     await until(lambda: has("before", "elsewhere", "meanwhile"))
-    assert [each["requests"] for each in (await head.get("/admin/report"))["models"]] == [3]
+    await head.running("m")
+    (model,) = (await head.get("/admin/report?advice=false"))["models"]
+    assert model["requests"] == 3
+    assert 3600 * model["awake_gpu_hours"] == pytest.approx((await head.engine(instance))["awake_s"], abs=1)
+
+
+async def test_the_next_leader_has_the_requests_of_one_that_is_gone(nodes, tmp_path):
+    first, second = (nodes.make(name, **quick()) for name in ("first", "second"))
+    async with EtcdCluster(tmp_path, members=1) as etcd:
+        for node in nodes.all:
+            managers = [each.url("manager") for each in nodes.all]
+            node.write_config(manager={"etcd": etcd.endpoints}, cluster={"managers": managers})
+        await first.start()
+        await leader_among([first])
+        await first.register("m")
+        await first.chat("m", headers={"X-Request-Id": "early"})
+        await second.start()
+        copied = RequestLog(second.state_dir / REQUESTS_FILE)
+        await until(lambda: copied.search(RequestsQuery(id="early")))
+        await copied.close()
+
+        await first.exit(signal.SIGTERM)
+        await leader_among([second])
+
+        assert [each["id"] for each in await past(second)] == ["early"]
+        (model,) = (await second.get("/admin/report?advice=false"))["models"]
+        assert model["requests"] == 1
