@@ -6,7 +6,7 @@ from attrs import evolve
 from msgspec.structs import replace
 
 from poold.domain.inference import Answer, Event
-from poold.domain.models.wildcards import name_for_server
+from poold.domain.models.wildcards import ANY, name_for_server
 from poold.domain.presets import Preset, merged
 from poold.protocols.base import ApiProtocol
 from poold.protocols.decoding import count_in
@@ -16,9 +16,17 @@ from poold.router.dispatch.engines import is_remote, overflow_in
 from poold.router.dispatch.progress import StageSink
 from poold.router.dispatch.request import Request
 from poold.router.stages.base import Stage
+from poold.wire.routes import Route
 
 
 class Rewrite(Stage):
+    def _name_for_server(self, route: Route, served_name: str, asked: str) -> str:
+        """A fallback that has no aliases stands in for the wildcard that the client's name has matched."""
+        aliases = route.aliases
+        if ANY in served_name and not aliases and ANY in (matched := self._context.table.untagged(asked)):
+            aliases = (matched,)
+        return name_for_server(served_name, route.alias, aliases, asked)
+
     def handle(self, request: Request, sink: StageSink) -> Awaitable[Answer]:
         sink.progress.serving(request)
         route, split, body = request.route, request.split, request.body
@@ -27,8 +35,7 @@ class Rewrite(Stage):
             defaults, overrides = merged(defaults, split.defaults), merged(overrides, split.overrides)
         if body.extras and not is_remote(route):
             defaults = merged(defaults, body.extras)
-        served = route.served_name
-        model = name_for_server(served, route.alias, route.aliases, body.model) if served else request.model
+        model = self._name_for_server(route, route.served_name, body.model) if route.served_name else request.model
         # A stream may report its usage only when asked. So poold asks, and hides the answer if the client did not.
         asks = request.protocol.ask_for_usage(request.endpoint, body.fields) if body.fields.stream is True else None
         replaced = asks

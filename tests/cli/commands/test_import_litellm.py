@@ -32,12 +32,15 @@ model_list:
       api_key: os.environ/SERVICE_KEY
       cache_read_input_token_cost: 0.0000001
       additional_drop_params: [seed]
-      timeout: 30
+      timeout: 300
+  - model_name: any/*
+    litellm_params: {model: "openai/first-*", api_base: "${SERVICE}/down"}
   - model_name: any/*
     litellm_params: {model: "openai/their-*", litellm_credential_name: shared}
   - {model_name: google, litellm_params: {model: vertex_ai/gemini-2.5-pro}}
-  - {model_name: nowhere, litellm_params: {model: openai/x, api_base: os.environ/NOT_SET}}
+  - {model_name: nowhere, litellm_params: {model: openai/x, api_base: os.environ/NOT_SET, organization: os.environ/ORG}}
 router_settings:
+  timeout: 20
   fallbacks: [{gpt-4o: [any/last, google]}]
   model_group_alias: {smart: {model: gpt-4o, hidden: true}, talk: chat, chat: chat, gone: google}
 general_settings: {master_key: os.environ/MASTER, database_url: "postgresql://u:sk-password@db"}
@@ -114,22 +117,34 @@ async def test_each_model_is_carried_over_or_named(tmp_path):
         "price": {"cached_input": 0.1},
         "drop_params": ["seed"],
         "aliases": ["smart"],
-        "fallbacks": ["any/last"],
+        "fallbacks": ["any/last@1", "any/last@2"],
     }
-    assert (models["llama"]["url"], models["any/last"]["served_name"]) == ("http://localhost:11434/v1", "their-last")
+    assert (models["llama"]["url"], models["any/last@2"]["served_name"]) == ("http://localhost:11434/v1", "their-last")
+    assert (models["any/any"]["fallbacks"], config["worker"]) == (["any/any@2"], {"hang_timeout_s": 300})
     assert config["keys"] == {"master": {"sha256": hashlib.sha256(b"sk-1234").hexdigest()}}
     named = (
         "google: ",
         "nowhere: ",
         "NOT_SET is not set",
+        "export NOT_SET=... ORG=...",
         "gone: ",
-        "timeout",
         "database_url",
         "workers: SERVICE_KEY.",
     )
     assert [words for words in named if words not in notes] == []
     for saved in (codecs.BOM_UTF8 + CONFIG.replace("\n", "\r\n").encode(), CONFIG.encode("utf-16")):
         assert await imported(tmp_path, source=saved) == (config, notes)
+
+
+async def test_a_secret_in_a_header_stays_a_reference(tmp_path):
+    params = {"model": "hosted_vllm/m", "api_base": "${LOCAL}", "extra_headers": {"X-Auth": "Token ${SERVICE_KEY}"}}
+    config, _ = await imported(
+        tmp_path, source=json.dumps({"model_list": [{"model_name": "m", "litellm_params": params}]})
+    )
+    assert (config["models"]["m"]["api_key_env"], config["models"]["m"]["headers"]) == (
+        "SERVICE_KEY",
+        {"X-Auth": "Token {key}"},
+    )
 
 
 async def test_a_pool_stays_closed_when_its_master_key_is_not_known(tmp_path):
@@ -214,6 +229,8 @@ async def test_old_names_and_secrets_serve_with_their_old_limits(tmp_path, nodes
         return web.json_response(replies.get(request.path), status=200 if request.path in replies else 404)
 
     async def service(request):
+        if request.path.startswith("/down"):
+            raise web.HTTPTooManyRequests
         return web.json_response({"asked": (await request.json())["model"], "key": "api-key" in request.headers})
 
     app = web.Application()

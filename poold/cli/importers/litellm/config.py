@@ -6,25 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from poold.cli.importers.draft import ConfigDraft, note_rest
-from poold.cli.importers.litellm.deployments import (
-    ABOUT_DROPPING,
-    ABOUT_TIMEOUTS,
-    Deployment,
-    deployment_of,
-    price_in,
-)
+from poold.cli.importers.litellm.deployments import ABOUT_DROPPING, Deployment, deployment_of, price_in, timeouts_in
 from poold.cli.importers.litellm.groups import ModelGroups
 from poold.cli.importers.litellm.keys import KeyImport
+from poold.cli.importers.litellm.providers import ADDRESS
 from poold.cli.importers.litellm.records import LiteLlmRecords
-from poold.cli.importers.litellm.source import LeftOut, Variables, read_config
+from poold.cli.importers.litellm.source import LeftOut, UnsetVariable, Variables, read_config
 from poold.cli.importers.yaml_file import items, table, text
+from poold.config.schema import WorkerConfig
 from poold.domain.access import hash_key
 from poold.domain.errors import invalid
 from poold.domain.models.wildcards import ANY
 
 _SECTIONS = ("router_settings", "litellm_settings", "general_settings")
 _WHY_NOT = {
-    **dict.fromkeys(("timeout", "stream_timeout", "request_timeout"), ABOUT_TIMEOUTS),
     **dict.fromkeys(("num_retries", "allowed_fails", "cooldown_time", "retry_policy"), "poold retries by itself"),
     **dict.fromkeys(("context_window_fallbacks", "content_policy_fallbacks"), "a refused request has no fallback"),
     "drop_params": ABOUT_DROPPING,
@@ -50,7 +45,10 @@ async def import_litellm(file: Path, key_sources: Sequence[str], environ: Mappin
         else:
             records.read(Path(each))
 
-    groups = ModelGroups(draft, _deployments(source, variables, records, draft), _aliases(settings))
+    deployments, unset = _deployments(source, variables, records, draft)
+    groups = ModelGroups(draft, deployments, _aliases(settings))
+    usual = timeouts_in(settings["litellm_settings"], variables) | timeouts_in(settings["router_settings"], variables)
+    _add_timeout(draft, [usual | each.timeouts for group in deployments.values() for each in group])
     (keys := KeyImport(draft, groups, records)).run()
     groups.add_fallbacks(_fallbacks(settings))
     if master_key and hash_key(master_key) not in records.rows["keys"]:
@@ -69,18 +67,25 @@ async def import_litellm(file: Path, key_sources: Sequence[str], environ: Mappin
         del settings["router_settings"]["routing_strategy"]
     for at, rest in (*settings.items(), ("", source)):
         note_rest(rest, draft.noting(at), _WHY_NOT)
+    if unset:
+        draft.noting()(
+            "Deployments are missing, since only a key can stay a reference to the environment. Give these the values "
+            f"that LiteLLM has, and import again: export {' '.join(f'{name}=...' for name in sorted(unset))}"
+        )
     return draft
 
 
 def _deployments(
     source: dict[str, Any], variables: Variables, records: LiteLlmRecords, draft: ConfigDraft
-) -> dict[str, list[Deployment]]:
+) -> tuple[dict[str, list[Deployment]], set[str]]:
+    """By name, and the variables that the missing ones need."""
     credentials = {
         text(each.get("credential_name")): table(each.get("credential_values"), "credential_values")
         for each in _entries(source, "credential_list")
     }
     prices = {_identity(each): price_in(table(each.get("model_info"), "model_info")) for each in records.deployments}
     found: dict[str, list[Deployment]] = {}
+    unset: set[str] = set()
     for place, entry in enumerate(_entries(source, "model_list"), 1):
         name, model = _identity(entry)
         if not entry.pop("model_name", None):
@@ -91,15 +96,26 @@ def _deployments(
             credential = text(params.pop("litellm_credential_name", None))
             if credential and credential not in credentials:
                 raise LeftOut(f"the credential {credential!r} is not in credential_list")
-            entry["litellm_params"] = params | credentials.get(credential, {})
+            entry["litellm_params"] = params = params | credentials.get(credential, {})
             group.append(deployment := deployment_of(entry, variables, note))
             deployment.fields["price"] = prices.get((name, model), {}) | deployment.fields["price"]
         except LeftOut as why:
             note(f"A deployment is left out, since {why}.")
+            if isinstance(why, UnsetVariable):
+                unset |= {why.name, *variables.unset_in(map(params.get, ADDRESS))}
     for name, _ in prices:
         if name not in found and not any(ANY in each and name.startswith(each.partition(ANY)[0]) for each in found):
             draft.noting(name)("It is left out, since it is only in LiteLLM's database. Add it to the file.")
-    return found
+    return found, unset
+
+
+def _add_timeout(draft: ConfigDraft, timeouts: list[dict[str, float]]) -> None:
+    """LiteLLM's timeouts bound a silence. `request_timeout_s` would cut long streams, and leave fallbacks no time."""
+    if any(timeouts):
+        default = WorkerConfig().hang_timeout_s
+        longest = max(max(each.get("whole", default), each.get("stream", 0)) for each in timeouts)
+        draft.tables["worker"]["hang_timeout_s"] = longest
+        draft.noting()(f"The longest timeout, {longest:g} s, now holds for all models: hang_timeout_s under [worker].")
 
 
 def _entries(source: dict[str, Any], key: str) -> list[dict[str, Any]]:

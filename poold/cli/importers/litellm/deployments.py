@@ -1,22 +1,21 @@
 """Turns one entry of LiteLLM's `model_list` into the fields of a remote model."""
 
+from contextlib import suppress
 from typing import Any
 
 from attrs import frozen
 
 from poold.cli.importers.draft import Note, note_rest, preset
 from poold.cli.importers.litellm.providers import service_of
-from poold.cli.importers.litellm.source import LeftOut, Variables
+from poold.cli.importers.litellm.source import LeftOut, UnsetVariable, Variables
 from poold.cli.importers.yaml_file import items, number, table, text
 from poold.domain.models.profile import of_task
 
 WEIGHTS = ("weight", "rpm", "tpm")
 """The first that any deployment of a group has decides their shares."""
-ABOUT_TIMEOUTS = "poold gives up on a silent service after hang_timeout_s, and request_timeout_s bounds a whole reply"
 ABOUT_DROPPING = "poold does not know which parameters a service lacks. List them in the model's drop_params"
 
 _WHY_NOT = {
-    **dict.fromkeys(("timeout", "stream_timeout"), ABOUT_TIMEOUTS),
     **dict.fromkeys(("rpm", "tpm"), "poold limits keys and teams, and uses a model's rates only as weights"),
     "drop_params": ABOUT_DROPPING,
 }
@@ -43,6 +42,7 @@ class Deployment:
     order: float
     """The lowest of a group serves, and the others stand by."""
     access_groups: list[str]
+    timeouts: dict[str, float]
 
 
 def deployment_of(entry: dict[str, Any], variables: Variables, note: Note) -> Deployment:
@@ -73,9 +73,21 @@ def deployment_of(entry: dict[str, Any], variables: Variables, note: Note) -> De
     fields |= {"defaults": preset("defaults", defaults, note), "overrides": preset("overrides", overrides, note)}
     figures = {key: value for key in (*WEIGHTS, "order") if type(value := take(key)) in (int, float) and value >= 0}
     order, groups = figures.pop("order", float("inf")), list(map(text, items(info.pop("access_groups", None))))
+    timeouts = timeouts_in(params, variables)
     rates = {key: figures.get(key) for key in ("rpm", "tpm")}
     note_rest(entry | params | rates | {f"model_info.{key}": info[key] for key in info if key != "id"}, note, _WHY_NOT)
-    return Deployment(fields, figures, order, groups)
+    return Deployment(fields, figures, order, groups, timeouts)
+
+
+def timeouts_in(settings: dict[str, Any], variables: Variables) -> dict[str, float]:
+    """By whether they are for a "whole" reply or a "stream". This removes the keys that it carries over."""
+    found = {}
+    for key, kind in (("request_timeout", "whole"), ("timeout", "whole"), ("stream_timeout", "stream")):
+        with suppress(UnsetVariable):
+            if type(seconds := number(variables.expand(settings.get(key)))) in (int, float) and 0 < seconds < 1e9:
+                found[kind] = seconds
+                del settings[key]
+    return found
 
 
 def price_in(info: dict[str, Any]) -> dict[str, Any]:

@@ -134,10 +134,10 @@ class ModelGroups:
             note("It is not carried over: a wildcard is a name with one * in it.")
         elif deployments:
             if deployments[1:]:
-                note("Only its first deployment is carried over, since a wildcard leads to one model.")
-            first = min(deployments, key=lambda each: each.order)
-            name = claim_among(self._draft.names, source.replace(ANY, "any"))
-            self._add(source, name, [evolve(first, fields=first.fields | {"aliases": [source]})])
+                note("A wildcard leads to one model, so its first deployment serves and the others are fallbacks.")
+            first, *others = sorted(deployments, key=lambda each: each.order)
+            first = evolve(first, fields=first.fields | {"aliases": [source]}, order=-1)
+            self._add(source, claim_among(self._draft.names, source.replace(ANY, "any")), [first, *others])
 
     def _add_alias(self, name: str, target: str, note: Note) -> None:
         if (group := self._groups.get(target) or self._group_for(target)) is None:

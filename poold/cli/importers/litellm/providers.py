@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from poold.cli.importers.draft import Note
-from poold.cli.importers.litellm.source import LeftOut, Variables, variable_in
+from poold.cli.importers.litellm.source import LeftOut, UnsetVariable, Variables, variable_in
 from poold.cli.importers.yaml_file import table, text
 from poold.domain.checks import shown
 
@@ -76,6 +76,8 @@ _BY_MODEL = {
     "bedrock": r"((us|eu|apac|global)\.)?(anthropic|amazon|meta|mistral|cohere|ai21)\.",
     "vertex_ai": r"gemini-",
 }
+ADDRESS = ("model", "custom_llm_provider", "api_base", "base_url", "api_version", "aws_region_name", "organization")
+"""The parameters whose values are written out, so that their variables must be set at the import."""
 _AZURE_KEY = {"api-key": "{key}"}
 _CAVEATS = {
     "anthropic": "Anthropic offers /v1/chat/completions only for evaluation, and ignores some parameters there.",
@@ -103,10 +105,10 @@ def service_of(params: dict[str, Any], variables: Variables, note: Note) -> dict
     if name == "bedrock":
         region = take("aws_region_name") or variables.get("AWS_REGION_NAME") or variables.get("AWS_REGION")
         if not (base := base or take("aws_bedrock_runtime_endpoint")) and not region:
-            raise LeftOut("it has no aws_region_name. Set AWS_REGION_NAME, and import again")
+            raise UnsetVariable("AWS_REGION_NAME")
         usual, key_variable = f"https://bedrock-runtime.{region}.amazonaws.com", "AWS_BEARER_TOKEN_BEDROCK"
     if not (base := base or variables.get(f"{prefix}_BASE_URL") or variables.get(f"{prefix}_API_BASE") or usual):
-        raise LeftOut(f"it has no api_base. Set {prefix}_API_BASE, and import again")
+        raise UnsetVariable(f"{prefix}_API_BASE")
     if not model:
         raise LeftOut("it names no model")
 
@@ -163,12 +165,14 @@ def _headers(given: dict[str, Any], key: dict[str, Any], note: Note) -> dict[str
     """A model can take one secret from the environment, which a header may add to `key`."""
     headers = {}
     for name, value in given.items():
-        if not (variable := variable_in(value)):
+        scheme, space, last = text(value).strip().rpartition(" ")
+        with_key = scheme + space + "{key}"
+        if not (variable := variable_in(last)):
             headers[name] = text(value)
         elif not any(key.values()):
-            key["api_key_env"], headers[name] = variable, "{key}"
+            key["api_key_env"], headers[name] = variable, with_key
         elif key.get("api_key_env") == variable:
-            headers |= {"Authorization": "Bearer {key}", name: "{key}"}
+            headers = {"Authorization": "Bearer {key}"} | headers | {name: with_key}
         else:
             note(f"The header {shown(name)} is not carried over, since it is a second secret. Write it into headers.")
     return headers

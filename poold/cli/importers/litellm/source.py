@@ -1,7 +1,7 @@
 """Reads LiteLLM's config: the files that it includes, and its references to the environment."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,12 @@ _WHOLE = re.compile(r"os\.environ/(\w+)|\$\{(\w+)(?::?-[^}]*)?\}")
 
 class LeftOut(Exception):
     """A model or a key cannot be carried over. The message is a clause that says why."""
+
+
+class UnsetVariable(LeftOut):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name} is not set")
+        self.name = name
 
 
 def read_config(file: Path, note: Note) -> dict[str, Any]:
@@ -56,14 +62,23 @@ class Variables:
         return self._values.get(name, "")
 
     def expand(self, value: Any) -> Any:
-        """Raises `LeftOut` for a variable that is not set."""
+        """Raises `UnsetVariable`."""
         if not isinstance(value, str):
             return value
         if value.startswith("os.environ/"):
             return self._needed(value.removeprefix("os.environ/").strip())
         return _IN_TEXT.sub(lambda found: self._needed(found[1], found[2]), value)
 
+    def unset_in(self, values: Iterable[object]) -> list[str]:
+        names = []
+        for value in values:
+            try:
+                self.expand(value)
+            except UnsetVariable as unset:
+                names.append(unset.name)
+        return names
+
     def _needed(self, name: str, default: str | None = None) -> str:
         if not (value := self.get(name) or default):
-            raise LeftOut(f"{name} is not set. Set it, and import again")
+            raise UnsetVariable(name)
         return value
