@@ -26,6 +26,7 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "X-DNS-Prefetch-Control": "off",
     "Cache-Control": "no-cache",
+    "Vary": "Accept",
 }
 
 
@@ -50,9 +51,14 @@ def add_dashboard(api: Api) -> None:
             return web.Response(status=304, headers=headers)
         return web.Response(body=file.body, content_type=file.content_type, charset="utf-8", headers=headers)
 
-    api.add("GET", "/", serve, Permission.NONE, routine=True)
-    # The ollama program begins with this.
-    api.add("HEAD", "/", serve, Permission.NONE, routine=True)
+    async def serve_root(request: web.Request) -> web.Response:
+        """Ollama's clients know their server by these words."""
+        if "text/html" in request.headers.get("Accept", ""):
+            return await serve(request)
+        return web.Response(text="Ollama is running", headers=_HEADERS)
+
+    for method in ("GET", "HEAD"):
+        api.add(method, "/", serve_root, Permission.NONE, routine=True)
     api.add("GET", "/dashboard/{name:.+}", serve, Permission.NONE, routine=True)
 
 

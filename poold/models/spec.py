@@ -112,4 +112,4 @@ class ModelSpec(Spec):
         """`context` is the engine's, if that is known, and `answered` the route that it took at its warm-up."""
         capabilities = self.capabilities or self.rules.capabilities(self, facts, answered, remedies or {})
         longest = max(context or 0, 0) or self.max_model_len or facts.context or None
-        return Profile(longest, capabilities, facts.weights_bytes or 0)
+        return Profile(longest, capabilities, facts.weights_bytes or 0, kind=facts.kind)

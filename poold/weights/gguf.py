@@ -75,7 +75,7 @@ def model_header(metadata: dict[str, Any]) -> dict[str, Any]:
     if _DRAFT_ARCHITECTURE.search(architecture):
         raise BadGguf(_IS_DRAFT)
     prefix = f"{architecture}."
-    kept = prefix, "tokenizer.chat_template"
+    kept = prefix, "tokenizer.chat_template", "general.architecture", "general.file_type", "general.size_label"
     return {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(kept)}
 
 

@@ -9,6 +9,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from poold.domain import codec
+from poold.domain.models.profile import WeightsKind
 from poold.engines.llamacpp.facts import facts_of
 from poold.models.spec import ModelSpec
 from poold.sizing.sizer import ModelFacts
@@ -54,7 +55,14 @@ def test_reads_what_the_official_writer_wrote(header):
 
 def test_skips_long_values_and_reads_on(tmp_path):
     values = {"llama.text": "x" * 200_000, "llama.scores": [0.5] * 5000, "llama.block_count": 3}
-    assert read_model(write_header(tmp_path / "m.gguf", **values))[0] == {"block_count": 3}
+    assert read_model(write_header(tmp_path / "m.gguf", **values))[0].keys() == {"general.architecture", "block_count"}
+
+
+def test_a_header_names_its_family_and_quantisation():
+    for known in (each for each in gguf.LlamaFileType if each <= gguf.LlamaFileType.MOSTLY_TQ2_0):
+        header = {"general.architecture": "qwen3", "general.size_label": "8B", "general.file_type": known.value}
+        kind = facts_of(ModelFiles(1, {"gguf": header}), ModelSpec(alias="m", model_path="/m.gguf"), ()).kind
+        assert kind == WeightsKind("gguf", "qwen3", "8B", known.name.partition("_")[2])
 
 
 def test_every_cut_of_a_header_is_refused(header):

@@ -6,6 +6,7 @@ from attrs import field, frozen
 
 from poold.domain.codec import OMIT_IF_EMPTY
 from poold.domain.gpus import HOST_RAM_NAME, Device
+from poold.domain.models.profile import WeightsKind
 
 
 @frozen(kw_only=True)
@@ -112,6 +113,7 @@ class ModelFacts:
     """Without a parser, the engine cannot be made to call a tool."""
     task: str = "chat"
     """One of the capabilities, as far as the files show it."""
+    kind: WeightsKind | None = field(default=None, metadata=OMIT_IF_EMPTY)
     thinks: bool = False
     template_has_tools: bool = False
     advice: tuple[str, ...] = ()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from poold.domain.models.facts import ModelFacts
+from poold.domain.models.profile import WeightsKind, label_in
 from poold.domain.models.spec import Spec
 from poold.engines.flags import count_of, flags_in, number_in, value_of
 from poold.engines.llamacpp.flags import ALL_LAYERS, contexts, embeds, keeping_in_ram
@@ -20,6 +21,12 @@ _OVERHEAD = GIB
 _DEFAULT_LONGEST_BATCH = 8192
 _ASSUMED_VOCABULARY = 152_000
 _LAST_TOKEN_POOLING = 3
+# In the order of their numbers in `general.file_type`. A dash stands for a number that is out of use.
+_FILE_TYPES = """
+    F32 F16 Q4_0 Q4_1 - - - Q8_0 Q5_0 Q5_1 Q2_K Q3_K_S Q3_K_M Q3_K_L Q4_K_S Q4_K_M Q5_K_S Q5_K_M Q6_K IQ2_XXS IQ2_XS
+    Q2_K_S IQ3_XS IQ3_XXS IQ1_S IQ4_NL IQ3_S IQ3_M IQ2_S IQ2_M IQ4_XS IQ1_M BF16 - - - TQ1_0 TQ2_0 MXFP4_MOE
+"""
+_QUANTISATIONS = {number: name for number, name in enumerate(_FILE_TYPES.split()) if name != "-"}
 
 
 def facts_of(files: ModelFiles, spec: Spec, args: Sequence[str]) -> ModelFacts:
@@ -36,6 +43,7 @@ def facts_of(files: ModelFiles, spec: Spec, args: Sequence[str]) -> ModelFacts:
         sees_images=files.has_projector or value_of(args, "--mmproj", "-mm") is not None,
         template_has_tools="tool" in template,
         thinks=THINKS.search(template) is not None,
+        kind=_kind_of(header),
         weights_bytes=files.weights_bytes,
         kv_bytes_per_token=_kv_bytes_per_token(header, args) * contexts(args),
         context=context,
@@ -62,6 +70,12 @@ def takes_inputs_whole(header: dict[str, Any], args: Sequence[str]) -> bool:
     by_last_token = pooling == "last" if pooling else header.get("pooling_type") == _LAST_TOKEN_POOLING
     is_reranker = value_of(args, "--rerank", "--reranking") is not None
     return embeds(args) and (is_reranker or not (by_last_token and has_cache(header)))
+
+
+def _kind_of(header: dict[str, Any]) -> WeightsKind:
+    family, size = (label_in(header.get(f"general.{key}")) for key in ("architecture", "size_label"))
+    file_type = max(_numbers(header, "general.file_type"), default=-1)
+    return WeightsKind("gguf", family, size, _QUANTISATIONS.get(file_type, ""))
 
 
 def _context(header: dict[str, Any], spec: Spec, args: Sequence[str]) -> int:

@@ -10,7 +10,7 @@ from attrs import field, frozen
 
 from poold.domain.checks import did_you_mean, shown
 from poold.domain.errors import Code, PoolError, invalid
-from poold.domain.models.profile import Profile
+from poold.domain.models.profile import Profile, WeightsKind
 from poold.domain.presets import Preset
 from poold.protocols.base import Json
 
@@ -26,8 +26,8 @@ _CAPABILITIES = {
     "embeddings": "embedding",
 }
 _PARAMETERS = {"temperature": "temperature", "top_k": "top_k", "top_p": "top_p", "max_tokens": "num_predict"}
-# Clients find the context under the architecture's name, which a router does not know.
-_FAMILY = "poold"
+# Clients find the context under the architecture's name, so a model whose files poold does not read needs one too.
+_UNKNOWN_FAMILY = "poold"
 # Ollama's default. A model really sleeps when the pool needs its memory, or by its own settings.
 _NOMINAL_KEEP_ALIVE_S = 300
 
@@ -49,6 +49,10 @@ class OllamaModel:
     def tagged(self) -> str:
         return self.name if ":" in self.name else f"{self.name}:latest"
 
+    @property
+    def family(self) -> str:
+        return (self.profile.kind and self.profile.kind.family) or _UNKNOWN_FAMILY
+
     def require(self, capability: str) -> None:
         """Only a model's files prove that it lacks something. Clients look for these words."""
         if self.profile.weights_bytes and self.profile.capabilities and capability not in self.profile.capabilities:
@@ -65,9 +69,9 @@ class OllamaModel:
         }
 
     def as_shown(self) -> Json:
-        about: Json = {"general.architecture": _FAMILY, "general.basename": self.name}
+        about: Json = {"general.architecture": self.family, "general.basename": self.name}
         if self.profile.max_model_len:
-            about[f"{_FAMILY}.context_length"] = self.profile.max_model_len
+            about[f"{self.family}.context_length"] = self.profile.max_model_len
         # Clients hide a model that can do nothing, and most servers of which poold knows nothing can chat.
         capabilities = self.profile.capabilities or ("chat", "tools")
         texts = {"system": self.system_prompt, "parameters": "\n".join(self._parameters())}
@@ -91,8 +95,15 @@ class OllamaModel:
         }
 
     def _details(self) -> Json:
-        unknown = dict.fromkeys(("parent_model", "format", "parameter_size", "quantization_level"), "")
-        return unknown | {"family": _FAMILY, "families": [_FAMILY]}
+        kind = self.profile.kind or WeightsKind()
+        return {
+            "parent_model": "",
+            "format": kind.format,
+            "family": self.family,
+            "families": [self.family],
+            "parameter_size": kind.parameter_size,
+            "quantization_level": kind.quantisation,
+        }
 
     def _parameters(self) -> list[str]:
         pairs = [(theirs, self.defaults[ours]) for ours, theirs in _PARAMETERS.items() if ours in self.defaults]

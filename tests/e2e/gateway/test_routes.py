@@ -58,7 +58,9 @@ async def test_every_safe_route_reaches_the_engine_unchanged(pool):
     for path in SAFE:
         reply = await pool.post(path, body)
         last = (await pool.engine("a"))["last"]
-        assert (reply.status, last["path"], last["body"]) == (200, path, body), reply
+        # poold stores responses itself.
+        sent = body | {"store": False} if path == "/v1/responses" else body
+        assert (reply.status, last["path"], last["body"]) == (200, path, sent), reply
 
 
 @pytest.mark.parametrize("path", AUDIO)

@@ -9,6 +9,7 @@ import ollama
 import pytest
 from aiohttp import web
 
+from tests.e2e.servers.conftest import command
 from tests.support.peers.ollama import lines_of, run_ollama
 from tests.support.pool import Node, say
 
@@ -56,6 +57,7 @@ async def test_names_have_tags_on_every_api_and_need_no_v1(pool):
     assert {"a:latest", "Other:7b", "either:latest"} <= set(listed)
     for name in (*listed, "other:7B", "registry.ollama.ai/library/a"):
         assert (await chat(pool, name, stream=False))["model"] == name
+    assert (await pool.get("/", headers={})).body == b"Ollama is running"
     assert (await pool.get("/models")).json == (await pool.get("/v1/models")).json
     assert (await pool.get("/models/a:latest"))["id"] == "a"
     for path, fields in {
@@ -201,3 +203,17 @@ async def test_the_ollama_program_gets_in_by_its_network_and_a_client_by_a_passw
     await client.close()
     assert [row["requests"] for row in (await pool.get("/admin/usage?key=desks"))["usage"]] == [1]
     await pool.call("DELETE", f"/admin/keys/{made['name']}")
+
+
+async def test_a_command_serves_a_keyless_client_behind_a_trusted_proxy(nodes):
+    router = {"admin_key": "admin-key-for-tests", "trusted_proxies": ["127.0.0.1"]}
+    node = await nodes(router=router, models={"any": command()})
+    await node.post("/admin/keys", {"name": "desks", "networks": ["10.1.0.0/16", "127.0.0.0/8"]})
+    await node.running("any")
+    desk = {"X-Forwarded-For": "10.1.2.3"}
+    assert (await chat(node, "any:latest", desk, stream=False))["message"]["content"] == "from any server"
+    assert lines_of(await chat(node, "any", desk))[-1]["done"]
+    assert (await node.post("/api/show", {"model": "any"}, headers=desk))["capabilities"] == ["completion", "tools"]
+    for others in ({}, {"X-Forwarded-For": "10.2.0.1"}, {"X-Forwarded-For": "10.1.2.3, 10.2.0.1"}):
+        for reply in (await chat(node, "any", others), await node.get("/api/tags", headers=others)):
+            assert (reply.status, type(reply["error"])) == (401, str)

@@ -13,6 +13,7 @@ TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}as
 def write_model(path, *, context=512, tensors_per_file=0):
     """Return the path to load, which for a split model is that of its first file."""
     writer = gguf.GGUFWriter(path, "llama", split_max_tensors=tensors_per_file)
+    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     writer.add_context_length(context)
     writer.add_embedding_length(WIDTH)
     writer.add_block_count(LAYERS)

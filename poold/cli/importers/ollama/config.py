@@ -78,7 +78,7 @@ def _fields_of(model: StoredModel, blobs: dict[str, list[Path]], note: Note) -> 
     args += [word for path in blobs.get("adapter", ()) for word in ("--lora", str(path))]
     if "pooling_type" in header:
         args.append("--reranking" if header["pooling_type"] == _RANK_POOLING else "--embeddings")
-    if header.get("normalize_embeddings", header["architecture"] == "bert"):
+    if header.get("normalize_embeddings", header["general.architecture"] == "bert"):
         # Ollama normalises this model's vectors on /api/embeddings too, and stored ones must still match.
         fields["overrides"] = {"embd_normalize": 2}
     args += [
@@ -111,8 +111,7 @@ def _header_of(model: StoredModel, blobs: dict[str, list[Path]], note: Note) -> 
         header, _ = gguf.read_model(path)
     except gguf.BadGguf as error:
         raise ValueError(f"{path} {error}") from None
-    with path.open("rb") as file:
-        architecture = gguf.read_metadata(file)["general.architecture"]
+    architecture = header["general.architecture"]
     if architecture in _OLLAMAS_OWN:
         note(f"llama.cpp cannot load it, since only Ollama knows the architecture {architecture!r}. {_WAY_OUT}")
     elif any(key.startswith(("vision.", "audio.")) for key in header):
@@ -123,4 +122,4 @@ def _header_of(model: StoredModel, blobs: dict[str, list[Path]], note: Note) -> 
         note("The file has no chat template, so llama.cpp would assume ChatML. Give --chat-template NAME in args.")
     elif "template" in blobs or "prompt" in blobs:
         note("Ollama's template is not carried over: llama.cpp uses the one in the GGUF file.")
-    return header | {"architecture": architecture}
+    return header

@@ -6,6 +6,7 @@ from math import gcd
 from attrs import evolve
 
 from poold.domain.models.facts import CacheShape, Layers, ModelFacts
+from poold.domain.models.profile import WeightsKind, label_in
 from poold.engines.flags import count_of, value_of
 from poold.engines.vllm import flags
 from poold.engines.vllm.names import OLD_TASK_FLAG, Flag
@@ -68,6 +69,10 @@ def facts_of(
         attention_heads=attention_heads(config),
         kv_heads=gcd(*(each.kv_heads for each in shape.layers)),
         quantized=quantized,
+        kind=WeightsKind(
+            family=label_in(outer.get("model_type")),
+            quantisation=label_in(stored.get("quant_method") or stored.get("quant_algo") or on_load).upper(),
+        ),
         sees_images="vision_config" in config,
         task=_task(outer, files, args),
         offloaded_bytes=flags.offloaded_bytes(args),
