@@ -34,6 +34,8 @@ class HostReport:
     """The RAM of its standbys."""
     problem: str | None = None
     """Why the host takes no work."""
+    is_exposed: bool = False
+    """Its address is public, and `insecure` is not set. So it takes no part of a model with `hosts`."""
     gpu_faults: dict[str, str] = field(factory=dict)
     """Why GPUs are out of service, by their indices."""
     version: str = ""

@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from ipaddress import ip_address
 from typing import cast
 
 from attrs import evolve, frozen
@@ -44,7 +45,7 @@ from poold.worker.drivers.context import DriverContext
 from poold.worker.drivers.engine import EngineDriver
 from poold.worker.drivers.headless import HeadlessDriver
 from poold.worker.drivers.remote import RemoteDriver
-from poold.worker.drivers.spawner import meeting_of
+from poold.worker.drivers.spawner import address_of, meeting_of
 from poold.worker.group.follower import GroupFollower
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.lifecycle import Phase
@@ -114,6 +115,7 @@ class Worker:
         self._gpus_file = config.state_dir / "worker.json"
         self._known_uuids: list[str] = []
         self._sequence = 0
+        self._is_public = False
         self._admission = asyncio.Lock()
         self._released = False
 
@@ -143,6 +145,7 @@ class Worker:
             features=FEATURES_OF_0_1,
             run=secrets.token_hex(8),
         )
+        self._tasks.spawn(self._find_address())
         await self._restore(records)
         await self._housekeeping()
         await asyncio.wait([self._tasks.spawn(self._list_cached_models())], timeout=_QUICK_INSPECTION_S)
@@ -160,6 +163,10 @@ class Worker:
         self.supervisor.scheduler.kick()
         self.changed.set()
         self._tasks.spawn(self._find_engines())
+
+    async def _find_address(self) -> None:
+        with suppress(OSError, ValueError):
+            self._is_public = ip_address(await in_own_thread(address_of, self.url)).is_global
 
     async def _find_engines(self) -> None:
         engines = await self._context.catalog.installed()
@@ -205,6 +212,7 @@ class Worker:
             self._base,
             gpu_info=self.monitor.in_service,
             problem=self.monitor.problem or self._base.problem or no_gpu_left or None,
+            is_exposed=self._is_public and not self.config.node.insecure,
             gpu_faults=faults,
             instances=self.supervisor.reports(),
             labels=self.config.worker.labels,

@@ -22,6 +22,10 @@ from poold.sizing.fitting import DeviceSpace, Fit, Fitter, HostSummary, spaces_o
 from poold.sizing.sizer import needs_device
 from poold.wire.messages import Verdict
 
+_EXPOSED = (
+    "has a public address, where anyone could reach the parts of a model with hosts "
+    "(under [node], set advertise_host to a private address, or insecure = true if a firewall keeps others out)"
+)
 _TOO_FEW = "has room, but too few hosts like it have"
 
 
@@ -294,9 +298,12 @@ def never_fits(spec: ModelSpec, survey: Survey, sites: Collection[Site]) -> Pool
     """Why the model would fit on none of its workers, even if they were empty."""
     refusals, fitter = {}, Fitter(spec, survey.facts)
     pool_has_gpus = any(site.has_gpus for site in sites)
-    for site in sites:
-        if _why_unsuitable(site, spec, survey, pool_has_gpus):
-            continue
+    reasons = {site.id: _why_unsuitable(site, spec, survey, pool_has_gpus) for site in sites}
+    suitable = [site for site in sites if not reasons[site.id]]
+    if len(suitable) < spec.hosts and (exposed := [each for each, why in reasons.items() if why == _EXPOSED]):
+        message = f"{spec.alias!r} needs {spec.hosts} hosts, but {exposed[0]} {_EXPOSED}."
+        return PoolError(Code.INVALID_REQUEST, message, param="hosts")
+    for site in suitable:
         if not site.report.gpu_info or site.report.gpu_faults:
             return None
         try:
@@ -329,7 +336,7 @@ def _why_unsuitable(site: Site, spec: ModelSpec, survey: Survey, pool_has_gpus: 
         return "has no GPU, so it takes only models that name it by worker_id or labels"
     if survey.holders and site.id not in survey.holders:
         return f"does not have {spec.model_path}"
-    return None
+    return _EXPOSED if spec.hosts > 1 and site.report.is_exposed else None
 
 
 def _offer(site: Site, fitter: Fitter, without: Collection[str], outgoing: Collection[str]) -> Offer:

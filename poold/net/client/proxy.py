@@ -14,6 +14,7 @@ from poold.domain.failures import EngineFailure, Retry
 from poold.net.client.upstream import Upstream
 
 _LONGEST_HEAD = 64 * 1024
+_PORTS = {"http": 80, "https": 443}
 
 
 class Way(NamedTuple):
@@ -26,18 +27,21 @@ class Way(NamedTuple):
 class _Proxy(NamedTuple):
     host: str
     port: int
+    is_secure: bool
     headers: dict[str, str]
 
 
-def way_to(url: SplitResult, tls: ssl.SSLContext | None) -> Way:
+async def way_to(url: SplitResult) -> Way:
     """Raises `EngineFailure` if the proxy's variable cannot be used."""
-    host, port, proxy = url.hostname or "", url.port or (443 if tls else 80), _proxy_for(url)
+    is_secure, proxy = url.scheme == "https", _proxy_for(url)
+    host, port = url.hostname or "", url.port or _PORTS[url.scheme]
+    tls = await asyncio.to_thread(ssl.create_default_context) if is_secure or (proxy and proxy.is_secure) else None
     if proxy is None:
         way = Way(Upstream(url.netloc, host, port, tls), "", {})
-    elif tls:
+    elif tls and is_secure:
         way = Way(_Tunnel(f"{url.netloc} through {proxy.host}:{proxy.port}", host, port, tls, proxy), "", {})
     else:
-        upstream = Upstream(f"the proxy {proxy.host}:{proxy.port}", proxy.host, proxy.port)
+        upstream = Upstream(f"the proxy {proxy.host}:{proxy.port}", proxy.host, proxy.port, tls)
         way = Way(upstream, f"http://{url.netloc}", proxy.headers)
     way.upstream.host_header, way.upstream.is_peer = url.netloc.encode(), False
     return way
@@ -50,11 +54,13 @@ def _proxy_for(url: SplitResult) -> _Proxy | None:
         return None
     with suppress(ValueError):
         proxy = urlsplit(given if "://" in given else f"http://{given}")
-        if proxy.scheme == "http" and proxy.hostname:
+        if proxy.scheme in _PORTS and proxy.hostname:
             login = base64.b64encode(unquote(f"{proxy.username}:{proxy.password or ''}").encode()).decode()
             headers = {"Proxy-Authorization": f"Basic {login}"} if proxy.username else {}
-            return _Proxy(proxy.hostname, proxy.port or 80, headers)
-    raise EngineFailure(f"{url.scheme.upper()}_PROXY on this host must be like http://proxy:3128.", Retry.NEVER)
+            return _Proxy(proxy.hostname, proxy.port or _PORTS[proxy.scheme], proxy.scheme == "https", headers)
+    raise EngineFailure(
+        f"{url.scheme.upper()}_PROXY on this host must be like http://proxy:3128, or begin with https://.", Retry.NEVER
+    )
 
 
 def _is_listed(host: str, no_proxy: str) -> bool:
@@ -77,7 +83,10 @@ class _Tunnel(Upstream):
 
     async def _open(self, connection: asyncio.Protocol) -> None:
         assert self._tls
-        transport, reply = await self._loop.create_connection(_ReplyHead, self._proxy.host, self._proxy.port)
+        host, port, is_secure, _ = self._proxy
+        transport, reply = await self._loop.create_connection(
+            _ReplyHead, host, port, ssl=self._tls if is_secure else None
+        )
         try:
             transport.write(self._request)
             line = (await reply.whole).partition(b"\r\n")[0].decode(errors="replace")

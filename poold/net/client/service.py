@@ -1,7 +1,6 @@
 """Relays calls to someone else's OpenAI-compatible service, with poold's key for it."""
 
 import re
-import ssl
 from urllib.parse import unquote, urlsplit
 
 import poold
@@ -11,7 +10,7 @@ from poold.domain.inference import Answer, Call, NotDelivered, Sink, UpstreamFai
 from poold.domain.models.spec import Spec
 from poold.net.client.masking import Masked, Secrets
 from poold.net.client.outbound import for_service
-from poold.net.client.proxy import way_to
+from poold.net.client.proxy import Way
 from poold.net.client.relay import relay
 from poold.net.client.screen import ReplyScreen, Silent
 from poold.protocols.base import message_in
@@ -25,11 +24,10 @@ _MOST_TIMEOUTS = 30
 
 
 class RemoteService:
-    def __init__(self, spec: Spec, key: str, tls: ssl.SSLContext | None) -> None:
-        """`tls` is needed for an https URL. Raises `EngineFailure` if the host's proxy cannot be used."""
+    def __init__(self, spec: Spec, key: str, way: Way) -> None:
         url = urlsplit(spec.url or "")
         self._name = f"The remote service of {spec.alias!r}"
-        self._way = way_to(url, tls)
+        self._way = way
         self._base, self._query = url.path.rstrip("/") or "/v1", url.query
         self._dropped = spec.drop_params
         self._bearer = b"" if any("{key}" in value for value in spec.headers.values()) else key.encode()

@@ -3,12 +3,13 @@
 import asyncio
 import os
 import re
-import ssl
 from collections.abc import Callable
+from urllib.parse import urlsplit
 
 from poold.domain.failures import EngineFailure, Retry
 from poold.domain.inference import Answer, Call, NotDelivered, Sink
 from poold.domain.models.spec import Spec
+from poold.net.client.proxy import way_to
 from poold.net.client.service import RemoteService
 from poold.worker.drivers.engine import EngineDriver
 from poold.worker.instance.driver import Spawned, Started
@@ -20,8 +21,7 @@ class RemoteDriver(EngineDriver):
     async def launch(self, spawned: Spawned, is_waited_for: Callable[[], bool]) -> Started:
         spec = self._record.assignment.spec
         assert spec.url
-        tls = await asyncio.to_thread(ssl.create_default_context) if spec.url.startswith("https:") else None
-        self._service = RemoteService(spec, _key_of(spec), tls)
+        self._service = RemoteService(spec, _key_of(spec), await way_to(urlsplit(spec.url)))
         await asyncio.to_thread(self.log.mark_launch, f"none, since requests go to {spec.without_secrets().url}")
         return Started(None, None)
 

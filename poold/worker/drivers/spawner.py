@@ -189,7 +189,7 @@ def check_meeting_place(member: GroupMember) -> None:
     """The members talk on further ports, which take no key and can be made to run code. This blocks."""
     host = member.worker_of(member.rank)
     try:
-        address = _address_of(member, member.rank)
+        address = address_of(member.url_of(member.rank))
     except OSError as error:
         raise EngineFailure(f"The address of {host} cannot be found: {error}.") from None
     if ip_address(address).is_global:
@@ -198,15 +198,15 @@ def check_meeting_place(member: GroupMember) -> None:
         raise EngineFailure(f"{problem}. {fix}.", Retry.NEVER)
 
 
-def _address_of(member: GroupMember, rank: int) -> str:
+def address_of(worker_url: str) -> str:
     """The members use the addresses of their workers. This blocks."""
-    found = getaddrinfo(URL(member.url_of(rank)).host, None)
+    found = getaddrinfo(URL(worker_url).host, None)
     return min((family, str(address[0])) for family, *_, address in found)[1]
 
 
 def _rendezvous(member: GroupMember) -> Rendezvous:
     """This blocks."""
-    leader, own = _address_of(member, 0), _address_of(member, member.rank)
+    leader, own = address_of(member.url_of(0)), address_of(member.url_of(member.rank))
     interfaces = [name for name, found in psutil.net_if_addrs().items() if any(each.address == own for each in found)]
     interface = next(iter(interfaces), "lo" if own.startswith("127.") else None)
     return Rendezvous(rank=member.rank, leader=leader, port=member.port, own_address=own, interface=interface)

@@ -6,6 +6,7 @@ import re
 import ssl
 import subprocess
 import tomllib
+from contextlib import closing, suppress
 
 import pytest
 import trustme
@@ -116,11 +117,16 @@ async def test_its_failures_are_clear_and_never_look_like_the_clients_own(nodes,
 
 
 @pytest.fixture
-async def secure_port(aiohttp_server, tmp_path):
-    authority, service, tls = trustme.CA(), Service(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+def tls(tmp_path):
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("localhost").configure_cert(tls)
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    return (await aiohttp_server(service.app, ssl=tls)).port
+    return tls
+
+
+@pytest.fixture
+async def secure_port(aiohttp_server, tls):
+    return (await aiohttp_server(Service().app, ssl=tls)).port
 
 
 async def test_https_is_verified(nodes, secure_port, tmp_path):
@@ -145,9 +151,30 @@ async def proxy(tmp_path):
             process.kill()
 
 
-async def test_only_remote_services_go_through_the_hosts_proxy(nodes, service, secure_port, proxy, tmp_path):
+@pytest.fixture
+async def secure_proxy(proxy, tls):
+    """The address of TLS in front of tinyproxy, which has none of its own."""
+
+    async def copy(reader, writer):
+        with closing(writer), suppress(OSError):
+            while data := await reader.read(65536):
+                writer.write(data)
+
+    async def serve(reader, writer):
+        back, forth = await asyncio.open_connection(*proxy[0].split(":"))
+        await asyncio.gather(copy(reader, forth), copy(back, writer))
+
+    with closing(await asyncio.start_server(serve, "127.0.0.1", 0, ssl=tls)) as server:
+        yield f"localhost:{server.sockets[0].getsockname()[1]}"
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+async def test_only_remote_services_go_through_the_hosts_proxy(
+    nodes, service, secure_port, proxy, secure_proxy, tmp_path, scheme
+):
     address, log = proxy
-    env = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), f"http://me:pass%2Dword@{address}")
+    address = secure_proxy if scheme == "https" else address
+    env = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), f"{scheme}://me:pass%2Dword@{address}")
     env |= {"SSL_CERT_FILE": str(tmp_path / "ca.pem"), "NO_PROXY": "example.com, 127.0.0.2/31"}
     urls = {
         "plain": service.spec["url"],

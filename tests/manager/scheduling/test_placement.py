@@ -139,3 +139,12 @@ def test_leaving_out_the_workers_that_cannot_win_changes_no_choice(seed):
             assert (str(quick.best), quick.refusals.keys()) == (str(whole.best), whole.refusals.keys())
             skipped += len(whole.offers) - len(quick.offers)
     assert skipped
+
+
+def test_the_parts_of_a_model_keep_off_public_addresses_and_it_is_refused_without_others():
+    a, b, c = Tabletop(a=[24], b=[24], c=[24]).sites().values()
+    a, wide = evolve(a, report=evolve(a.report, is_exposed=True)), spec(hosts=2)
+    best = place(wide, Survey(), [a, b, c]).best
+    assert [each.site.id for each in (best, *best.others)] == ["b", "c"]
+    assert "a has a public address" in never_fits(wide, Survey(), [a, b]).message
+    assert never_fits(wide, Survey(), [a, b, c]) is never_fits(M, Survey(), [a]) is None
