@@ -105,7 +105,9 @@ class Holders:
             except PoolError as error:
                 failure = _unless_refused(error)
             others = sorted(set(self._backends.worker_ids()) - {holder}, key=lambda each: each != server)
-            for worker_id in [holder] if failure.code is Code.NOT_FOUND else others[:_STAND_INS]:
+            # A worker that is too old to store responses also answers NOT_FOUND.
+            again = [holder] if failure.code is Code.NOT_FOUND else []
+            for worker_id in again + others[:_STAND_INS]:
                 with suppress(PoolError):
                     await self.call(worker_id, ops.ADD_RESPONSE, whole(new))
                     return worker_id

@@ -59,6 +59,12 @@ async def test_a_new_manager_serves_with_older_daemons_and_lets_definitions_chan
     assert (await router.admin("filed", "sleep"))["level"] == 1
     assert (await router.chat("other-name")).text
     assert (await router.chat("own")).text
+    # The new worker holds the responses that the older one serves.
+    turn = {"model": "filed", "input": "Hello", "max_output_tokens": 3, "store": True}
+    for _ in range(2):
+        stored = await head.post("/v1/responses", turn)
+        assert (stored["store"], stored.headers["X-Poold-Worker"]) == (True, "worker")
+        turn["previous_response_id"] = stored["id"]
 
     for node in (worker, router):
         assert "newer poold" not in (await poold(node, "reload")).err
