@@ -18,8 +18,6 @@ from poold.wire.routes import CanaryRoute
 _MOST_BACKGROUND_CRASHES = 3
 _MOST_BACKGROUND_FAILURES = 5
 _FIRST_PAUSE_S = 0.5
-# A stream that has had output hardly caused its failures. But it may crash an engine every so many tokens.
-_MOST_ACQUITTALS = 2
 
 
 class Failover(Stage):
@@ -33,13 +31,14 @@ class Failover(Stage):
         return self._try_once(background, request, sink) if background else self._keep_trying(request, sink)
 
     async def _keep_trying(self, request: Request, sink: StageSink) -> Answer:
-        blame, acquittals = self.blame, 0
+        blame, was_acquitted = self.blame, False
         while True:
             try:
                 answer = await self._below(await self._in_its_turn(request, sink) if blame.crashes else request, sink)
             except Broken as broken:
-                if request.continuation and request.continuation.has_output and acquittals < _MOST_ACQUITTALS:
-                    acquittals += 1
+                # A stream with output survives a second failure. A third ends it, since it may be their cause.
+                if request.continuation and request.continuation.has_output and not was_acquitted:
+                    was_acquitted = True
                     sink.progress.failed(Failures())
                     await blame.acquit(request)
                 request = await self._next_try(request, sink, broken)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from poold.domain.admission import Ticket
 from poold.domain.errors import Code, PoolError
 from poold.domain.inference import Answer, Event, Part, Source, Usage
-from poold.protocols.base import ApiProtocol, Continuation, Json, Sent, Unsound
+from poold.protocols.base import ApiProtocol, Continuation, Fields, Json, Sent, Unsound
 from poold.protocols.sse import json_of
 from poold.router.admission.body import Body
 from poold.router.dispatch.engines import rules_of
@@ -68,9 +68,10 @@ class Resume(Stage):
 
     async def _ask_for(self, rest: Continuation, request: Request, sink: StageSink) -> Answer:
         spliced, plain = _Spliced(sink, rest, request.protocol), replace(request, endpoint=rest.endpoint, edits=None)
+        fields = Fields(cache_salt=request.body.fields.cache_salt)
 
         def send(body: Json) -> Awaitable[Answer]:
-            return self._below(replace(plain, body=Body(json_of(body), request.model)), spliced)
+            return self._below(replace(plain, body=Body(json_of(body), request.model, fields)), spliced)
 
         async def measure(body: Json) -> Usage | None:
             answer = await send(body)
@@ -96,7 +97,8 @@ class _Transcript(StageSink):
     """Keeps what the client has got, and sees to it that a stream can break only where it can be continued.
 
     That is after its first event, or after a piece of text or reasoning. So other events are held back until the next
-    such piece. From the first tool call on, everything is held back until the stream has ended.
+    such piece. From the first tool call on, everything is held back until the stream has ended, since no engine can go
+    on after a call.
     """
 
     def __init__(self, inner: StageSink, request: Request, room: Room) -> None:

@@ -8,7 +8,7 @@ import pytest
 from tests.engines.bare_engine import BareEngine
 from tests.support.pool import say
 from tests.support.stand_ins.cutter import ENDINGS, Cutter, check_every_cut, outcome
-from tests.support.turns import PATHS, agent_request, turn_in
+from tests.support.turns import PATHS, RESPONSES, agent_request, turn_in
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 USAGE = {"stream_options": {"include_usage": True}}
@@ -19,11 +19,11 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"ty
 async def cutting(nodes, tmp_path):
     async with AsyncExitStack() as stack:
 
-        async def start(*flags, **tables):
+        async def start(*flags, role="router,manager", **tables):
             command = [sys.executable, "-m", "poold.engines.fake_server", "--served-model-name", "m", *flags]
             engine = BareEngine(command, tmp_path / "engine.log", {})
             stack.callback(engine.close)
-            head = await nodes(role="router,manager", **tables)
+            head = await nodes(role=role, **tables)
             return head, await stack.enter_async_context(Cutter(head, "m", engine.ready().port))
 
         yield start
@@ -123,13 +123,31 @@ async def test_every_cut_of_an_agents_turn_gives_the_same_turn(cutting, path):
             assert not cutter.cuts and turn_in(path, resumed.events) == turn, f"after {cut} events"
 
 
-async def test_a_stream_that_goes_on_survives_three_failures(cutting):
+async def test_a_stream_that_goes_on_survives_two_failures(cutting):
     head, cutter = await cutting()
     whole = await (await head.stream("m", **USAGE)).rest()
-    cutter.cuts.extend([(3, "closed")] * 3)
+    cutter.cuts.extend([(3, "closed")] * 2)
     assert outcome(await (await head.stream("m", **USAGE)).rest()) == outcome(whole)
-    assert await cut_off(head, cutter, 3, 3, 3, 3) == 4
+    assert await cut_off(head, cutter, 3, 3, 3) == 3
     assert await cut_off(head, cutter, 1, 1) == 2
+
+
+@pytest.mark.parametrize("background", [False, True])
+async def test_a_resumed_turn_of_a_chain_keeps_its_history_and_its_salt_and_is_stored_whole(cutting, background):
+    head, cutter = await cutting(role="router,manager,worker")
+    headers = {"Authorization": f"Bearer {(await head.post('/admin/keys', {'name': 'agent'}))['key']}"}
+    asked = {"path": RESPONSES, "headers": headers, "cache_salt": "mine", "max_output_tokens": 12}
+    first = (await (await head.stream("m", **asked)).rest()).events[-1]["response"]
+    asked |= {"previous_response_id": first["id"], "background": background}
+    whole = await (await head.stream("m", **asked)).rest()
+    cutter.cuts.append((8, "closed"))
+    resumed = await (await head.stream("m", **asked)).rest()
+
+    assert turn_in(RESPONSES, resumed.events) == turn_in(RESPONSES, whole.events)
+    response = resumed.events[-1]["response"]
+    assert (await head.get(f"{RESPONSES}/{response['id']}", headers=headers)).json == response
+    assert [len(each["input"]) for each in cutter.generations[1:]] == [3, 3, 4]
+    assert len({each["cache_salt"] for each in cutter.generations}) == 1
 
 
 async def test_a_stream_beyond_the_memory_budget_ends_with_an_error(cutting):
