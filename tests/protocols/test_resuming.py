@@ -9,6 +9,8 @@ import json
 import os
 import re
 import urllib.request
+from collections import Counter
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 
@@ -20,10 +22,13 @@ from msgspec.structs import replace
 
 from poold.config.schema import RouterConfig
 from poold.domain.access import KeySpec
+from poold.domain.endpoints import CHAT
 from poold.domain.errors import PoolError
-from poold.domain.inference import Answer, UpstreamFailed
+from poold.domain.inference import Answer, UpstreamFailed, Usage
+from poold.engines.rules import EngineRules
 from poold.protocols import sse
-from poold.protocols.base import Unsound
+from poold.protocols.base import Sent, Unsound
+from poold.protocols.openai import OpenAi
 from poold.protocols.registry import ENDPOINTS
 from poold.protocols.resuming.as_chat import as_chat
 from poold.router.admission.body import JsonBody
@@ -180,6 +185,21 @@ def test_an_engine_that_ignores_the_begun_answer_and_thinks_anew_ends_the_stream
 
     with pytest.raises(PoolError, match="began a new answer"):
         Exchange(build, path, cut_after(build, path, "say1"), then=anew).turn()
+
+
+@pytest.mark.parametrize(("growth", "is_whole"), [(0, True), (9, False)], ids=["dropped", "closed"])
+def test_an_engine_that_ignores_the_begun_answer_and_writes_anew_is_found_out(growth, is_whole):
+    words = ["It", " was", " a", " dark", " and", " stormy", " night"]
+    events = [sse.event_of({"id": "1", "choices": [{"delta": {"content": each}}]}) for each in words]
+    sent = Sent([OpenAi().read_event(each) for each in (sse.event_of({"id": "1"}), *events[:6])], Counter(text=6))
+    rest = OpenAi().continuation(CHAT, {"messages": [{"role": "user", "content": "Hello"}]}, sent, EngineRules)
+
+    async def measure(body):
+        return Usage(5 + growth * (len(body["messages"]) - 1), 1)
+
+    asyncio.run(rest.request(measure))
+    with nullcontext() if is_whole else pytest.raises(Unsound, match="began a new answer"):
+        assert [data for each in events for data in rest.splice(OpenAi().read_event(each))] == events[6:]
 
 
 def test_a_call_that_is_held_back_is_charged_if_the_stream_ends_there():

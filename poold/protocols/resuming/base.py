@@ -27,6 +27,10 @@ _ONLY_AFRESH = (
     *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "grammar", "json_schema"),
     *("truncate_prompt_tokens", "prompt_embeds"),
 )
+# An answer is known again by this many of its first characters.
+_OPENING = 20
+# A template that closes one turn and opens another adds at least this many tokens.
+_TOKENS_BETWEEN_TURNS = 3
 
 
 class Resumption(Continuation):
@@ -60,13 +64,18 @@ class Resumption(Continuation):
         self._before = await measure(self._for_one_token(self._request)) if extended else None
         after = await measure(self._for_one_token(extended)) if extended and self._before else None
         self._has_spoken = self._hides_reasoning = False
-        if not (extended and self._before and after):
+        self._opening = self._written = ""
+        # If the prompt has not grown, the engine has dropped the begun answer.
+        if not (extended and self._before and after) or after.prompt_tokens == self._before.prompt_tokens:
             self._before, self._repeated_reasoning, self._repeated_text = None, self._reasoning, self._text
             return self._request
         self._repeated_reasoning, self._repeated_text = "", self._text[len(kept) :]
         # An event can hold several tokens, so only the engine can count them. But its template may drop the reasoning.
         at_least = self._deltas["reasoning"] + self._deltas["text"] - len(self._repeated_text)
         self._earlier_tokens = max(after.prompt_tokens - self._before.prompt_tokens, at_least)
+        may_be_closed, opening = self._earlier_tokens - at_least >= _TOKENS_BETWEEN_TURNS, kept.lstrip()[:_OPENING]
+        if may_be_closed and len(opening) == _OPENING and kept.count(opening) == 1:
+            self._opening = opening
         left = {
             name: max(limit - self._earlier_tokens, 0)
             for name in (*self.limits, "min_tokens")
@@ -108,6 +117,10 @@ class Resumption(Continuation):
         return "" if self._hides_reasoning else text[same:]
 
     def _new_text(self, text: str) -> str:
+        if len(self._written) < len(self._opening):
+            self._written = (self._written + text).lstrip()
+            if self._written.startswith(self._opening):
+                raise Unsound("the next engine began a new answer")
         same = _same_length(self._repeated_text, text)
         self._repeated_text = self._repeated_text[same:]
         self._has_spoken |= bool(text.strip())
