@@ -8,7 +8,7 @@ from attrs import frozen
 import poold
 from poold.config.schema import Config, Role
 from poold.domain.access import KeySpec
-from poold.domain.endpoints import Endpoint
+from poold.domain.endpoints import REALTIME, Endpoint
 from poold.models.spec import ModelSpec
 from poold.protocols.registry import ENDPOINTS
 from poold.router.api.schemas import Json, not_null, record_schema, schema_of
@@ -86,6 +86,9 @@ def describe(config: Config) -> Json:
         reply = {"200": _reply("As in OpenAI's Responses API.", {"type": "object"})}
         entry = {"summary": summary, "parameters": [_in_path("id"), *in_query], "responses": reply}
         add("client", method, "/v1/responses/{id}" + rest, entry)
+    model = {"name": "model", "in": "query", "required": True, "schema": {"type": "string"}}
+    opened = {"101": {"description": "The WebSocket is open. Its events are the engine's own."}}
+    add("client", "GET", REALTIME.path, {"summary": "Open a WebSocket", "parameters": [model], "responses": opened})
     for endpoint in ENDPOINTS:
         add("worker", "POST", "/proxy/{alias}" + endpoint.path, _inference(endpoint))
     return {
