@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import signal
+from contextlib import suppress
 
 import anthropic
 
@@ -52,41 +53,51 @@ class AgentStream:
 async def check_killed_streams(node, model, script, kills, timeout_s):
     """One kill finds each API's streams in their reasoning, their text and their call's arguments.
 
-    The script's text must outlast a stream's start, and its arguments must also outlast its reasoning.
+    The script's text should outlast a stream's start, and its arguments should also outlast its reasoning. On a busy
+    machine, the engine may run past the place for a kill all the same. New streams are then started.
     """
     changed, first_words, last_words = ChangeSignal(), "Say:", script.text.split()[-1]
 
-    async def all_of(streams, condition):
-        await changed.until(lambda: all(condition(each) or each.task.done() for each in streams))
+    async def all_of(streams, words):
+        await changed.until(lambda: all(words in each.received or each.task.done() for each in streams))
 
     async def start(words):
         streams = [AgentStream(clients, model, path, changed) for path in PATHS]
-        await all_of(streams, lambda each: words in each.received)
+        await all_of(streams, words)
         return streams
 
-    async def kill():
-        os.kill(pid := (await node.instance(model))["pid"], signal.SIGKILL)
-        return pid
+    async def abandon(streams):
+        for each in streams:
+            each.task.cancel()
+        for each in streams:
+            with suppress(asyncio.CancelledError):
+                await each.task
+
+    def are_before(streams, words):
+        return not any(words in each.received or each.task.done() for each in streams)
+
+    async def kills_in_time():
+        pid = (await node.instance_when(model, status="RUNNING"))["pid"]
+        calling, saying, thinking = await start(last_words), await start(first_words), await start("Think:")
+        streams, left = [*calling, *saying, *thinking], kills
+        if not all(map(are_before, (calling, saying, thinking), ("Write:", last_words, first_words))):
+            await abandon(streams)
+            return False
+        while left and are_before(thinking, "Write:"):
+            os.kill(pid, signal.SIGKILL)
+            pid = (await node.instance_when(model, pid=lambda new, old=pid: new not in (None, old)))["pid"]
+            left -= 1
+            await all_of(thinking, first_words)
+        for stream in streams:
+            assert await stream.task == (script.text, [script.arguments])
+            turn = turn_in(stream.path, stream.events)
+            assert (turn.reasoning, turn.ending, turn.tokens[1]) == (script.reasoning, "call", len(script.tokens))
+        return not left
 
     claude = anthropic.AsyncAnthropic(base_url=node.url(), api_key="none", max_retries=0)
     async with asyncio.timeout(timeout_s), node.openai() as gpt, claude:
         clients = {CHAT: gpt, MESSAGES: claude, RESPONSES: gpt}
         # A client builds its types when it first meets them, and the engine would run far ahead meanwhile.
-        rehearsal = [each.task for each in await start(first_words)]
-        for task in rehearsal:
-            task.cancel()
-        await asyncio.wait(rehearsal)
-        calling, saying, thinking = await start(last_words), await start(first_words), await start("Think:")
-        killed = await kill()
-        for streams, unsent in ((calling, "Write:"), (saying, last_words), (thinking, first_words)):
-            assert not any(unsent in each.received for each in streams), f"the kill came after {unsent}"
-        for _ in range(kills - 1):
-            await node.instance_when(model, pid=lambda pid, old=killed: pid not in (None, old))
-            await all_of(thinking, lambda each: first_words in each.received)
-            killed = await kill()
-            assert not any(each.task.done() for each in thinking)
-
-        for stream in (*calling, *saying, *thinking):
-            assert await stream.task == (script.text, [script.arguments])
-            turn = turn_in(stream.path, stream.events)
-            assert (turn.reasoning, turn.ending, turn.tokens[1]) == (script.reasoning, "call", len(script.tokens))
+        await abandon(await start(first_words))
+        while not await kills_in_time():
+            print("The engine was too far ahead.")

@@ -124,7 +124,8 @@ async def test_a_foreign_bearer_a_zstd_body_and_anthropics_error_shape(pool, mak
     body, headers = agents.codex("a", "session")
     packed = key.headers | headers | {"Content-Encoding": "zstd"}
     reply = await pool.post("/v1/responses", data=zstd.compress(json.dumps(body).encode()), headers=packed)
-    assert b"response.completed" in reply.body and (await pool.engine("a"))["last"]["body"] == body
+    got = (await pool.engine("a"))["last"]["body"]
+    assert b"response.completed" in reply.body and got.pop("cache_salt") and got == body
     assert (await pool.post("/v1/responses", data=zstd.compress(bytes(200 << 20)), headers=packed)).status == 413
 
     refusal = await pool.post("/v1/messages", agents.claude_code("absent", "session")[0])
