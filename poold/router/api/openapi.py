@@ -1,8 +1,10 @@
 """The OpenAPI description of all three roles, made from the operations and their attrs classes."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 from attrs import frozen
 
 import poold
@@ -10,6 +12,8 @@ from poold.config.schema import Config, Role
 from poold.domain.access import KeySpec
 from poold.domain.endpoints import REALTIME, Endpoint
 from poold.models.spec import ModelSpec
+from poold.protocols.ollama.replies import LINES, REPLIES
+from poold.protocols.ollama.requests import AboutModel
 from poold.protocols.registry import ENDPOINTS
 from poold.router.api.schemas import Json, not_null, record_schema, schema_of
 from poold.wire import operations as ops
@@ -24,6 +28,18 @@ _STORED_RESPONSES: list[tuple[str, str, str, dict[str, str]]] = [
     ("GET", "/input_items", "List its input, with that of earlier turns", _PAGING),
     ("POST", "/cancel", "Cancel a background response", {}),
 ]
+_OLLAMA = {
+    "/api/chat": "Continue a chat",
+    "/api/generate": "Answer a prompt",
+    "/api/embed": "Embed texts",
+    "/api/embeddings": "Embed one text, without normalising",
+    "/api/tags": "List the models",
+    "/api/ps": "List the models that are awake",
+    "/api/show": "Describe a model",
+    "/api/pull": "Confirm that a model exists",
+    "/api/version": "Name the release of Ollama that poold follows",
+}
+_KEYLESS = (ops.WORKER_HEALTH.path, "/api/version")
 
 
 @frozen
@@ -56,7 +72,7 @@ def describe(config: Config) -> Json:
         paths.setdefault(path, {"servers": [servers[role]]})[method.lower()] = entry | {
             "operationId": "_".join([group, method.lower(), *re.findall(r"\w+", path.removeprefix("/admin"))]),
             "tags": [group],
-            "security": [] if path == ops.WORKER_HEALTH.path else [{_SECRETS[group]: []}],
+            "security": [] if path in _KEYLESS else [{_SECRETS[group]: []}],
         }
 
     for group, operations in groups.items():
@@ -89,6 +105,8 @@ def describe(config: Config) -> Json:
     model = {"name": "model", "in": "query", "required": True, "schema": {"type": "string"}}
     opened = {"101": {"description": "The WebSocket is open. Its events are the engine's own."}}
     add("client", "GET", REALTIME.path, {"summary": "Open a WebSocket", "parameters": [model], "responses": opened})
+    for path, entry in _ollama(schemas):
+        add("client", "POST" if "requestBody" in entry else "GET", path, entry)
     for endpoint in ENDPOINTS:
         add("worker", "POST", "/proxy/{alias}" + endpoint.path, _inference(endpoint))
     return {
@@ -161,6 +179,24 @@ def _inference(endpoint: Endpoint) -> Json:
             "default": _reply("The engine's error, or else an ErrorReply.", {"type": "object"}),
         },
     }
+
+
+def _ollama(schemas: dict[str, Json]) -> Iterator[tuple[str, Json]]:
+    requests = {path: each.reads for path, each in REPLIES.items()} | {"/api/show": AboutModel, "/api/pull": AboutModel}
+    references, named = msgspec.json.schema_components(
+        requests.values(), ref_template="#/components/schemas/Ollama{name}"
+    )
+    schemas |= {f"Ollama{name}": schema for name, schema in named.items()}
+    bodies = dict(zip(requests, references, strict=True))
+    error = _reply("An error.", {"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]})
+    for path, summary in _OLLAMA.items():
+        reply = _reply("As in Ollama's API.", {"type": "object"})
+        if path in ("/api/chat", "/api/generate", "/api/pull"):
+            reply["content"][LINES] = {}
+        entry: Json = {"summary": summary, "responses": {"200": reply, "default": error}}
+        if path in bodies:
+            entry["requestBody"] = {"required": True, "content": {"application/json": {"schema": bodies[path]}}}
+        yield path, entry
 
 
 def _in_path(name: str) -> Json:

@@ -37,6 +37,7 @@ model_list:
     litellm_params: {model: "openai/first-*", api_base: "${SERVICE}/down"}
   - model_name: any/*
     litellm_params: {model: "openai/their-*", litellm_credential_name: shared}
+  - {model_name: any/own, litellm_params: {model: sagemaker/own}}
   - {model_name: google, litellm_params: {model: vertex_ai/gemini-2.5-pro}}
   - {model_name: nowhere, litellm_params: {model: openai/x, api_base: os.environ/NOT_SET, organization: os.environ/ORG}}
 router_settings:
@@ -99,6 +100,7 @@ async def with_keys(folder, reply, **options):
 async def test_each_model_is_carried_over_or_named(tmp_path):
     config, notes = await imported(tmp_path)
     models = config["models"]
+    assert config["splits"].pop("any/last") == {"targets": {"any/last@1": 1, "any/last@2": 1}}
     assert config["splits"] == {name: {"targets": {"chat@1": 3, "chat@2": 1}} for name in ("chat", "talk")}
     assert models["chat@1"] == {
         "engine": "remote",
@@ -127,6 +129,7 @@ async def test_each_model_is_carried_over_or_named(tmp_path):
         "nowhere: ",
         "NOT_SET is not set",
         "export NOT_SET=... ORG=...",
+        "any/own: Until you add it, its prompts go to the service behind 'any/*'",
         "gone: ",
         "database_url",
         "workers: SERVICE_KEY.",

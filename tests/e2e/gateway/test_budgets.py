@@ -210,7 +210,7 @@ async def test_teams_come_from_a_config_and_go_through_export_and_apply(nodes, m
 
 async def test_a_total_counts_earlier_months_and_never_renews(nodes, make_key):
     node = await nodes(router=ADMIN, models={"m": PRICED})
-    await node.running("m")
+    await poold(node, "teams", "set", "old")
     key = await make_key(node, team="old")
     row = {"day": "2020-01-01", "key": "gone", "team": "old", "model": "m", "prompt_tokens": 1000}
     sent = await node.post(ops.ADD_USAGE.path, {"router": "late", "id": "1", "rows": [row]}, role="manager")

@@ -17,6 +17,7 @@ from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance
 
+from poold.protocols.ollama.replies import REPLIES
 from poold.wire import operations as ops
 
 ROLES = {"admin": "router", "client": "router", "manager": "manager", "worker": "worker"}
@@ -62,6 +63,8 @@ async def test_the_description_covers_every_operation(pool):
     for prefix, operations in (("/admin", ops.ADMIN), ("", ops.MANAGER), ("", ops.WORKER)):
         for operation in operations:
             assert description["paths"][prefix + operation.path][operation.method.lower()]["summary"]
+    assert {*REPLIES, "/api/tags", "/api/ps", "/api/show", "/api/version"} < description["paths"].keys()
+    assert "keep_alive" in description["components"]["schemas"]["OllamaChatRequest"]["properties"]
     assert description["paths"]["/info"]["servers"][0]["variables"]["port"]["default"] in pool.url("worker")
     assert "per minute" in description["components"]["schemas"]["KeyRequest"]["properties"]["rpm"]["description"]
 
@@ -71,7 +74,7 @@ def fuzz(node, operation, dead_url, statuses):
     cases = st.one_of([operation.as_strategy(generation_mode=mode) for mode in GenerationMode])
 
     @settings(
-        max_examples=2 if operation.path.startswith("/proxy") else EXAMPLES,
+        max_examples=2 if operation.path.startswith(("/proxy", "/api")) else EXAMPLES,
         derandomize=True,
         database=None,
         deadline=None,
@@ -91,9 +94,9 @@ def fuzz(node, operation, dead_url, statuses):
             response = case.call(base_url=node.url(role), headers=node.headers(operation.path, role), timeout=60)
             statuses[operation.label, response.status_code] += 1
             case.validate_response(response, checks=[not_a_server_error, response_schema_conformance])
-            if response.status_code != 400 or not repair(
-                case.body, response.json().get("error", {}).get("param"), statuses
-            ):
+            # Ollama's errors are plain text.
+            error = response.status_code == 400 and response.json().get("error")
+            if not isinstance(error, dict) or not repair(case.body, error.get("param"), statuses):
                 break
 
     attempt()

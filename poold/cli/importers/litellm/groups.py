@@ -47,6 +47,9 @@ class ModelGroups:
                 self._add_wildcard(source, found)
             else:
                 self._add(source, names[source], found)
+        for source in (each for each in names if each not in self._groups):
+            if wildcard := closest(self._groups, source):
+                draft.noting(source)(f"Until you add it, its prompts go to the service behind {wildcard!r}.")
         for source, target in self._aliases.items():
             self._add_alias(self._claimed[source], target, draft.noting(source))
 
