@@ -1,6 +1,7 @@
 """AMD's GPUs, through amdsmi. Their indices are HIP's."""
 
 import io
+import os
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import redirect_stdout, suppress
@@ -22,10 +23,12 @@ def process_env(environ: Mapping[str, str], gpus: str) -> dict[str, str]:
     return kept | {"CUDA_VISIBLE_DEVICES": gpus, "HIP_VISIBLE_DEVICES": gpus}
 
 
-def container_flags(gpus: Sequence[Device]) -> list[str]:
+def container_flags(gpus: Sequence[Device], *, is_podman: bool) -> list[str]:
     """The container sees only these GPUs, numbered from 0."""
     nodes = [_COMPUTE_NODE, *(Path(f"/dev/dri/renderD{each.render_node}") for each in gpus)]
-    groups = sorted({node.stat().st_gid for node in nodes if node.exists()})
+    owners = sorted({str(node.stat().st_gid) for node in nodes if node.exists()})
+    # Rootless podman maps a group's number to another, and refuses any number beside keep-groups.
+    groups = ["keep-groups"] if is_podman and os.geteuid() else owners
     return [*(f"--device={node}" for node in nodes), *(f"--group-add={group}" for group in groups)]
 
 

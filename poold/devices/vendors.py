@@ -24,7 +24,7 @@ def process_env(environ: Mapping[str, str], gpus: Sequence[Device]) -> dict[str,
 def for_container(gpus: Sequence[Device], *, is_podman: bool) -> tuple[dict[str, str], list[str]]:
     """The variables and the runtime's flags."""
     if _are_amd(gpus):
-        return {}, amd.container_flags(gpus)
+        return {}, amd.container_flags(gpus, is_podman=is_podman)
     real = [each.index for each in gpus if each.kind is DeviceKind.GPU]
     env = nvidia.container_env(str(GpuSet(each.index for each in gpus)), are_real=bool(real))
     return env, nvidia.container_flags(real, is_podman=is_podman)

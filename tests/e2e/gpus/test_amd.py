@@ -28,7 +28,7 @@ def rocm(tmp_path, monkeypatch):
     return says
 
 
-async def test_gpus_have_hips_numbers_and_an_engine_sees_only_its_own(nodes, rocm):
+async def test_gpus_have_hips_numbers_and_an_engine_sees_only_its_own(nodes, rocm, monkeypatch):
     env = rocm({"hip": 3, "used": 2 * GIB, "busy": 35}, {"hip": 0}, {"hip": 2}, {"hip": 1})
     node = await nodes(env=env | {"ROCR_VISIBLE_DEVICES": "1,GPU-2a,3", "HIP_VISIBLE_DEVICES": "1,2"})
     gpus = await gpus_of(node)
@@ -38,8 +38,9 @@ async def test_gpus_have_hips_numbers_and_an_engine_sees_only_its_own(nodes, roc
     environ = psutil.Process((await node.instance("m"))["pid"]).environ()
     visible = {name: value for name, value in environ.items() if name.endswith("VISIBLE_DEVICES")}
     assert visible == {"CUDA_VISIBLE_DEVICES": "3", "HIP_VISIBLE_DEVICES": "3"}
+    monkeypatch.setattr("os.geteuid", lambda: 1000)
     _, flags = for_container([codec.read(gpus[1], Device)], is_podman=True)
-    assert flags[:2] == ["--device=/dev/kfd", "--device=/dev/dri/renderD152"]
+    assert flags == ["--device=/dev/kfd", "--device=/dev/dri/renderD152", "--group-add=keep-groups"]
 
 
 async def test_a_faulty_gpu_is_out_of_service(nodes, rocm):
