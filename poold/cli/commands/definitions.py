@@ -89,6 +89,8 @@ async def apply(pool: Pool, screen: Screen, file: Path, prune: bool, dry_run: bo
         *_put_steps("split", ops.PUT_SPLIT, wanted.splits, splits),
         *_put_steps("team", ops.PUT_TEAM, wanted.teams, teams),
     ]
+    if wanted.keys:
+        steps += _key_steps(wanted.keys, {key.name: key for key in (await pool.call(ops.LIST_KEYS, m.Nothing())).keys})
     if prune:
         unwanted = [
             name for name, team in teams.items() if name not in wanted.teams and team.sources == (m.API_SOURCE,)
