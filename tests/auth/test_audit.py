@@ -18,7 +18,7 @@ async def test_only_the_latest_changes_are_kept(pool, monkeypatch):
         await pool.call("PUT", "/admin/teams/t", {"rpm": rpm}, headers=key("admin"))
     assert [after["rpm"] for *_, after in await changes(pool, actor="a-admin")] == list(range(11, 31))
     assert await changes(pool, limit=1) == [("a-admin", "team.change", "t", {"rpm": 29}, {"rpm": 30})]
-    assert len(await pool.leader.registry._store.read_range("audit/0", "audit/1")) == 20
+    assert len(await pool.leader.registry.store.read_range("audit/0", "audit/1")) == 20
     assert await changes(pool, until="2001-01-01T00:00Z") == await changes(pool, since=9e9) == []
     assert "since must be" in (await pool.get("/admin/audit?since=lately")).message
 

@@ -8,7 +8,8 @@ import aiohttp
 import pytest
 
 from tests.support.commands import poold, running
-from tests.support.pool import say
+from tests.support.inprocess import running_here
+from tests.support.pool import Node, say
 from tests.support.sign_in import own_key, with_sign_in
 from tests.support.stand_ins.provider import StandInProvider
 from tests.support.waiting import until
@@ -56,6 +57,8 @@ async def test_nobody_reaches_what_is_anothers(company):
             ("POST", f"/v1/batches/{batch}/cancel"),
         ):
             assert (await node.call(verb, path, headers=other)).status in (401, 403, 404), path
+    for name in ("ann", "ann/desktop"):
+        assert (await node.post("/admin/keys", {"name": name}, headers=lead)).status == 409
     assert [each["name"] for each in (await node.get("/v1/me/keys", headers=ann))["keys"]] == ["ann/laptop"]
     assert (await node.call("DELETE", "/v1/me/keys/laptop", headers=ann)).status == 200
     assert (await node.chat("m", headers=key)).status == 401
@@ -77,6 +80,20 @@ async def test_a_persons_key_is_a_plain_client_in_their_team(company):
     for number in range(19):
         await own_key(node, root, f"key-{number}")
     assert "20 keys" in (await node.post("/v1/me/keys", {"name": "more"}, headers=root)).message
+
+
+async def test_a_team_stays_while_people_are_in_it(tmp_path):
+    async with StandInProvider().running() as provider:
+        node = with_sign_in(Node(tmp_path), provider.table, oidc={"teams": {"green-group": "green"}})
+        try:
+            async with running_here(node):
+                await node.call("PUT", "/admin/teams/green", {"local_only": True})
+                await provider.sign_in(node, "ann", ["staff", "green-group"])
+                assert "such as 'ann'" in (await node.call("DELETE", "/admin/teams/green")).message
+                await node.call("DELETE", "/admin/people/ann")
+                assert (await node.call("DELETE", "/admin/teams/green")).status == 200
+        finally:
+            await node.close()
 
 
 @pytest.mark.slow

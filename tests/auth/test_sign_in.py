@@ -44,6 +44,9 @@ async def test_a_name_takes_nothing_along(company):
     assert (await name_of("2", email="ann@example.com")).startswith("ann@example.com-")
     assert await name_of("auth0|3", email="boss@example.com", email_verified=False) == "auth0_3"
     assert (await name_of("4", preferred_username="admin")).startswith("admin-")
+    await node.post("/admin/keys", {"name": "on-call", "role": "operator"})
+    for taken in ("on-call", "poold"):
+        assert (await name_of(f"as-{taken}", preferred_username=taken)).startswith(f"{taken}-")
     assert await name_of("5", preferred_username="=Zoë <b>/x") == "_Zoë__b__x"
 
 

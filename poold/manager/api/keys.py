@@ -59,6 +59,10 @@ class Keys:
             if held := self._table.get(digest):
                 raise PoolError(Code.ALIAS_EXISTS, f"The key {held.name!r} already has this secret.")
             self._table.check_room()
+            owner = request.name.partition("/")[0]
+            if not CALLER.get().is_admin and any(each.name == owner for each in self._registry.people.values()):
+                message = f"A key named {request.name!r} would pass for one of {owner}'s. Choose another name."
+                raise PoolError(Code.ALIAS_EXISTS, message, param="name")
             key = new_key(self._registry, digest, request, {each.id for each in self._table.values()}, time.time())
             self._check(key)
             key = evolve(

@@ -22,7 +22,7 @@ from poold.manager.state.keys import closing, retiring
 from poold.manager.state.registry import Change, Registry
 from poold.wire import messages as m
 from poold.wire import people as p
-from poold.wire.roles import CALLER, AccessRole
+from poold.wire.roles import CALLER, POOLD, AccessRole
 
 if TYPE_CHECKING:
     from poold.auth.oidc import Provider
@@ -142,7 +142,7 @@ class People:
     def _placed(self, person: p.Person) -> p.Person:
         role, team = self._config().role_and_team(person.groups)
         if role is None:
-            return evolve(person, role=None, sessions={})
+            return evolve(person, role=None, team=team, sessions={})
         return evolve(person, role=AccessRole(role), team=team)
 
     def _storing(self, person: p.Person) -> Iterator[Change]:
@@ -156,7 +156,9 @@ class People:
         return [digest for digest, key in self._registry.keys.items() if key.person == person_id]
 
     def _free_name(self, name: str, person_id: str) -> str:
-        is_taken = is_reserved(name) or any(each.name == name for each in self._table.values())
+        """People may choose their own user names, and must not pass for another actor in the audit."""
+        actors = (POOLD, *self._table.values(), *(key for key in self._registry.keys.values() if key.role != "client"))
+        is_taken = is_reserved(name) or any(each.name == name for each in actors)
         return f"{name}-{person_id[:6]}" if is_taken else name
 
     @asynccontextmanager

@@ -37,6 +37,10 @@ class Teams:
                 raise invalid(
                     f"The team {request.name!r} has {len(keys)} key(s), such as {keys[0]!r}. Move or revoke them first."
                 )
+            # Their sessions and later keys would lose the team's limits.
+            if people := [each.name for each in self._registry.people.values() if each.team == request.name]:
+                fix = "Take it out of [oidc] first."
+                raise invalid(f"The team {request.name!r} has {len(people)} member(s), such as {people[0]!r}. {fix}")
             yield self._table.change(request.name, None)
 
         await self._registry.edit(plan)
