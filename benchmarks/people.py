@@ -6,6 +6,7 @@ import statistics
 import sys
 import time
 from contextlib import AsyncExitStack
+from datetime import date, timedelta
 
 from playwright.async_api import async_playwright
 
@@ -31,8 +32,8 @@ PAGES = {"account": "[aria-label='Your usage'] td", "people": "td b", "keys": "t
 
 
 async def store_people(node, count):
-    """Each has a session and keys, and has used one key today."""
-    rows = {}
+    """Each has a session and keys, and has used one key on every day of the last month."""
+    rows, days = {}, [str(date.fromisoformat(today()) - timedelta(back)) for back in range(31)]
     for name in (f"person-{number}" for number in range(count)):
         person_id, sessions = secrets.token_hex(8), {hash_key(name): time.time() + 3600}
         rows[f"people/{person_id}"] = Person(
@@ -46,7 +47,8 @@ async def store_people(node, count):
         for number in range(KEYS_EACH):
             key = KeyView(name=f"{name}/key-{number}", id=key_id_for(person_id, str(number)))
             rows[f"keys/{hash_key(key.name)}"] = key
-        rows[f"usage/{today()} {key.name} m"] = Charge(day=today(), key=key.name, key_id=key.id, model="m", requests=1)
+        for day in days:
+            rows[f"usage/{day} {key.name} m"] = Charge(day=day, key=key.name, key_id=key.id, model="m", requests=1)
     node.state_dir.mkdir(parents=True)
     await (store := SqliteStore(node.state_dir / "poold.db", DiskReserve(node.state_dir))).open()
     await store.lead("")

@@ -249,7 +249,8 @@ class BatchRun:
         if not is_reserved(owner.key) and policy is not self._keys_seen:
             registry = self._context.registry
             keys = (*registry.keys.values(), *(person.key for person in registry.people.values()))
-            found = next((key for key in keys if b.Caller.of(key) == owner), None)
+            named = (key for key in keys if key.id in (owner.since, owner.key))
+            found = next((key for key in named if b.Caller.of(key) == owner), None)
             self._keys_seen, self.key, self._is_revoked = policy, found or self.key, found is None
         return not self._is_revoked and not policy.why_stopped(self.key)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from operator import attrgetter
 from secrets import token_urlsafe
 from typing import Annotated, Any, Self
 
@@ -207,6 +208,7 @@ class UsageRow:
 
 
 _SHOWN = tuple(fields_dict(UsageRow))
+_shown_values = attrgetter(*_SHOWN)
 
 
 @frozen(kw_only=True)
@@ -221,7 +223,7 @@ class Charge(UsageRow):
         return self.key_id or self.key
 
     def shown(self) -> UsageRow:
-        return UsageRow(**{name: getattr(self, name) for name in _SHOWN})
+        return UsageRow(**dict(zip(_SHOWN, _shown_values(self), strict=True)))
 
     def count_in(self, tally: Tally) -> None:
         tally.add(self.day, self.payer, self.team, self.prompt_tokens + self.completion_tokens, self.cost)

@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+import msgspec
+
 from poold.domain import codec
 from poold.domain.errors import PoolError, StartupError
 from poold.store.base import FORMAT_VERSION
@@ -100,7 +102,7 @@ def _read(path: Path, cls: type[T]) -> T | None:
 
 
 def _write(path: Path, value: object, durable: bool) -> None:
-    data = codec.to_json({"format": FORMAT_VERSION, "data": codec.write(value)})
+    data = msgspec.json.encode({"format": FORMAT_VERSION, "data": codec.write(value)})
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     draft = path.with_suffix(".draft")
     try:

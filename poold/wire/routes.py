@@ -1,9 +1,10 @@
 """The route table: all that a router needs in order to serve without the manager."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import IntEnum
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from attrs import evolve, field, fields, frozen, resolve_types
@@ -147,16 +148,15 @@ class Policy:
     @cached_property
     def allowances(self) -> dict[Owner, Allowance]:
         """Of the keys, people and teams that have any limit."""
-        holders: dict[Owner, KeyView | Team] = {(KEY, key.id): key for key in self.keys.values()}
-        holders |= {(TEAM, team.name): team for team in self.teams.values()}
-        limits: dict[Owner, tuple[str, KeyView | Team | Limits]] = {
-            at: (each.name, each) for at, each in holders.items()
-        }
-        if rules := self.people_rules:
-            limits |= {(PERSON, each.id): (each.name, rules.limits) for each in self.people.values()}
+        rules = self.people_rules
+        holders: Iterable[tuple[str, str, str, KeyView | Team | Limits]] = chain(
+            ((KEY, key.id, key.name, key) for key in self.keys.values()),
+            ((TEAM, team.name, team.name, team) for team in self.teams.values()),
+            ((PERSON, each.id, each.name, rules.limits) for each in self.people.values()) if rules else (),
+        )
         return {
-            owner: Allowance(owner[0], name, each.rpm, each.tpm, each.budget)
-            for owner, (name, each) in limits.items()
+            (scope, at): Allowance(scope, name, each.rpm, each.tpm, each.budget)
+            for scope, at, name, each in holders
             if each.rpm or each.tpm or each.budget
         }
 

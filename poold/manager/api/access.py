@@ -26,6 +26,8 @@ from poold.wire.routes import Policy
 
 # A page holds up the event loop for about a millisecond.
 _USAGE_PAGE_ROWS = 250
+# One key or person has few rows a day, and the rest of a page is read in vain.
+_ROWS_AT_A_PREFIX = 40
 _SALT = "cache-salt"
 _MOST_WARNINGS = 20
 
@@ -107,13 +109,17 @@ class Access:
     async def usage_page(self, query: m.UsagePageQuery) -> m.UsagePage:
         # In a row's key a space follows the day, and "!" follows the space.
         start, end = max(query.since or "", query.cursor), f"{query.until}!" if query.until else "\x7f"
-        found = await self._registry.usage_page(start, end, _USAGE_PAGE_ROWS)
-        rows = (row for row in found.values() if query.key in (None, row.key) and query.model in (None, row.model))
-        rows = (row for row in rows if query.team in (None, row.team) and CALLER.get().sees(row.team))
-        shown = tuple(row.shown() for row in rows if query.key_id in (None, row.payer, person_of(row.payer)))
         person = self._registry.people.get(query.key_id or "")
         prefix = person.name if person else query.key or ""
-        return m.UsagePage(shown, _next_after(max(found), prefix) if len(found) == _USAGE_PAGE_ROWS else None)
+        most = _ROWS_AT_A_PREFIX if prefix else _USAGE_PAGE_ROWS
+        found = await self._registry.usage_page(start, end, most)
+        teams = {row.team for row in found.values()}
+        teams = {team for team in teams if query.team in (None, team) and CALLER.get().sees(team)}
+        rows = (row for row in found.values() if row.team in teams and query.model in (None, row.model))
+        if query.key_id is not None:
+            rows = (row for row in rows if query.key_id in (row.payer, person_of(row.payer)))
+        shown = tuple(row.shown() for row in rows if query.key in (None, row.key))
+        return m.UsagePage(shown, _next_after(max(found), prefix) if len(found) == most else None)
 
     async def usage(self, query: m.UsageQuery) -> m.UsageList:
         rows: list[UsageRow] = []

@@ -206,8 +206,9 @@ class Leases:
         self.unsaved = {
             owner for owner, each in policy.quotas.items() if owner in self.unsaved or each != before.get(owner)
         }
+        if day != self._day:
+            self._books.forget_before(day)
         self._followed, self._day, self._of_key = policy, day, {}
-        self._books.forget_before(day)
         for limit, meter in list(self._meters.items()):
             allowance = policy.allowances.get(meter.owner)
             if allowance is None or meter.unit not in allowance.limits:

@@ -14,12 +14,15 @@ import { limitsOf } from "./limits.js";
 import { teamDialog, teamTable } from "./teams.js";
 
 const HEADINGS = ["Name", "Team", "Models", "Limits", "Budget", "Expires", "#Actions"];
+// A large pool is asked less often, so that this page stays cheap for the daemon.
+const KEYS_A_SECOND = 500;
 const NONE =
   "No keys have been made. Once one has, every client needs a key, even if all are revoked, until an admin runs: poold keys open";
 
 export function keysPage() {
   const [keyList, teamList, search] = [h("div.stack"), h("div.stack"), searchBox("Filter keys")];
-  const [keys, teams] = ["keys", "teams"].map((path) => new Feed(() => read(path), { everyS: 3 }));
+  const everyS = () => 3 + (keys.data?.keys.length ?? 0) / KEYS_A_SECOND;
+  const [keys, teams] = ["keys", "teams"].map((path) => new Feed(() => read(path), { everyS }));
   const pager = new Pager(50, "keys");
   const teamNames = () => teams.data?.teams.map((each) => each.name) ?? [];
 
