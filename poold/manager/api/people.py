@@ -157,8 +157,8 @@ class People:
 
     def _free_name(self, name: str, person_id: str) -> str:
         """People may choose their own user names, and must not pass for another actor in the audit."""
-        actors = (POOLD, *self._table.values(), *(key for key in self._registry.keys.values() if key.role != "client"))
-        is_taken = is_reserved(name) or any(each.name == name for each in actors)
+        keys = (key.name for key in self._registry.keys.values() if key.role != AccessRole.CLIENT)
+        is_taken = is_reserved(name) or name in {POOLD.name, *keys, *(each.name for each in self._table.values())}
         return f"{name}-{person_id[:6]}" if is_taken else name
 
     @asynccontextmanager
