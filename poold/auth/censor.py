@@ -17,6 +17,7 @@ from poold.domain.models.arguments import hide_arguments, without_arguments
 from poold.domain.models.spec import Spec
 from poold.models.instance import InstanceReport
 from poold.wire.fleet import SpecVersion
+from poold.wire.history.requests import PastRequest
 from poold.wire.messages import LogLine
 from poold.wire.views import Period
 
@@ -55,7 +56,8 @@ class Censor:
         for field in attrs.fields(type(record)):
             if not (isinstance(record, Spec) and field.name in _SPEC_FIELDS):
                 object.__setattr__(shown, field.name, self._shown(getattr(record, field.name), history))
-        if model and not history and getattr(record, "error", None):
+        # A past request's error is only a code.
+        if model and not history and getattr(record, "error", None) and not isinstance(record, PastRequest):
             object.__setattr__(shown, "error", _WITHHELD)
         known_since = history[0].changed_at if history else float("inf")
         match shown:

@@ -63,7 +63,8 @@ class EngineState:
         now = time.monotonic()
         if self._counted_at is not None and not self._asleep:
             self.seconds["awake_s"] += now - self._counted_at
-            self.seconds["busy_s"] += now - self._counted_at if self.counts["running"] else 0
+            # Requests stand still from the beginning of a sleep.
+            self.seconds["busy_s"] += now - self._counted_at if self.counts["running"] and self.awake.done() else 0
         self._counted_at = now
 
     async def run(self) -> None:
@@ -151,6 +152,7 @@ class EngineState:
         if self._asleep:
             return await self._work(0)
         with self.gpus.transition("sleep"):
+            self.count_time()
             self.awake, self.keeps_requests = Signal(), keep
             if not keep:
                 await self._expect_idle("sleep")

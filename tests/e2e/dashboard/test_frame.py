@@ -27,7 +27,7 @@ pytestmark = pytest.mark.slow
 ADMIN_KEY = "admin-key-for-tests"
 LONG_NAME = "an-organisation/" + "a-very-long-name" * 5
 PAGES = {"overview": "Models", "events": "Events", "logs": "Logs", "usage": "Usage", "keys": "API keys", "chat": "Chat"}
-PAGES |= {"timeline": "Timeline", "splits": "Splits", "batches": "Batches", "weights": "Weights"}
+PAGES |= {"timeline": "Timeline", "splits": "Splits", "batches": "Batches", "weights": "Weights", "report": "Report"}
 
 
 async def test_every_page_is_accessible_and_fits_a_phone_in_both_themes(nodes, visit):

@@ -68,10 +68,9 @@ async def test_the_search_and_the_report_name_each_planted_cause(nodes, tmp_path
         ours, theirs = sum(3600 * each[f"{kind}_gpu_hours"] for each in figures), sum(e[f"{kind}_s"] for e in engines)
         print(f"{kind}: {ours:.2f} s reported, {theirs:.2f} s in the engines")
         # In so short a run, the delay of each of the workers' reports is a larger share than in a real one.
-        assert ours == pytest.approx(theirs, rel=0.02, abs=1)
+        assert ours == pytest.approx(theirs, rel=0.02, abs=0.5)
 
     replayed = (await poold(node, "simulate", "--pool", "--wait-s", 0.3, "--add-hosts", 1, "--json")).json
-    print(replayed)
     assert replayed["real"]["late_percent"] > 5 and replayed["difference_points"] <= 3
     assert replayed["what_if"]["late_percent"] < replayed["reproduced"]["late_percent"]
     changes = ("--rate-scale", 2, "--add-model", "first")
