@@ -39,7 +39,7 @@ export function canaryView(alias) {
     patch(body, [loaded(figures, comparison), figures.data?.mirror && pairs.data && pairTable(pairs.data.pairs)]);
   }
 
-  return { element, update };
+  return { element, update, instances: () => figures.data?.canary.instances ?? [] };
 }
 
 function actions({ alias, files }) {

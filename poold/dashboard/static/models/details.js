@@ -38,13 +38,15 @@ export function sizing(view) {
 }
 
 /** The summary is fresher than the view, and lists each host of an instance that spans several. */
-export function instanceTable(model, view) {
-  const reports = new Map(view.instances.map((each) => [each.id, each]));
+export function instanceTable(model, view, ofCanary) {
+  const reports = new Map([...view.instances, ...ofCanary].map((each) => [each.id, each]));
   const rows = model.instances.map((each) => {
     const report = reports.get(each.id) ?? {};
+    const isCanary = ofCanary.includes(report) && !view.instances.some(({ id }) => id === each.id);
+    const remark = isCanary ? "canary" : each.is_outdated && "to be replaced";
     return [
       each.id,
-      [placeName(each.worker_id, each.devices), h("small", {}, facts(each.id, each.is_outdated && "to be replaced"))],
+      [placeName(each.worker_id, each.devices), h("small", {}, facts(each.id, remark))],
       [ladder(stateOf(each)), h("small", {}, each.detail !== "waking" && each.detail)],
       gib(each.held_bytes),
       report.capacity ? `${each.running} of ${report.capacity}` : "–",

@@ -74,7 +74,7 @@ export function modelPage(alias) {
     const drawn = {
       head: head(model, view.data),
       trouble: trouble(model, view.data),
-      instances: loaded(view, (full) => instanceTable(model, full)),
+      instances: loaded(view, (full) => instanceTable(model, full, canary.instances())),
       settings: loaded(view, (full) => settings(full, fields.data ?? [])),
       sizing: loaded(view, sizing),
       charts: h("div.charts", {}, charts),
