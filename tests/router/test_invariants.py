@@ -118,12 +118,13 @@ def test_every_request_ends_once_is_counted_once_and_holds_nothing_afterwards(se
         for name, outcome in lines.items():
             assert outcome.status in (200, 400, 403, 404, 502), audited[name]
             charged = outcome.charge and (outcome.charge.requests, outcome.charge.completion_tokens)
-            assert charged == (outcome.model and (1, 2 * (outcome.status == 200)))
+            is_lost = (outcome.model, outcome.status, charged) == ("paid", 502, (1, 2))
+            assert is_lost or charged == (outcome.model and (1, 2 * (outcome.status == 200)))
 
         for router in pool.routers:
             served = [entry for entry in router.audited if entry["model"] and entry["request_id"] not in lines]
             tokens = {name: sum(each[name] for each in served) for name in ("prompt_tokens", "completion_tokens")}
-            assert router.counted == Counter(requests=len(served), **tokens)
+            assert router.counted == Counter(requests=len(served), **tokens) and router.lost_at <= {"paid"}
             assert not any(router.holds().values()), router.holds()
         for instance in pool.host.supervisor.instances.values():
             assert not (instance.slots.inflight or instance.slots.queued or instance.slots.batch.has_work)

@@ -149,7 +149,7 @@ class Client(ReplyWriter):
 class VirtualRouter:
     def __init__(self, pool, config, stages, place):
         self.name, self.usage = f"router{place}", None
-        self.audited, self.counted = [], Counter()
+        self.audited, self.counted, self.lost_at = [], Counter(), set()
         self.admission = Admission(100, 1000)
         self.tasks, self.table = tasks, table = Tasks(), RouteTable()
         self.leases = Leases(self.name, lambda: table.policy)
@@ -168,7 +168,10 @@ class VirtualRouter:
         self.pipeline = Pipeline(context, self.accounting, stages)
 
     def count(self, key, model, prompt_tokens, completion_tokens, cost, requests):
-        self.counted.update(requests=requests, prompt_tokens=prompt_tokens, completion_tokens=completion_tokens)
+        if requests:
+            self.counted.update(requests=requests, prompt_tokens=prompt_tokens, completion_tokens=completion_tokens)
+        else:
+            self.lost_at.add(model)
         if self.usage:
             self.usage.count(key, model, prompt_tokens, completion_tokens, cost, requests)
 

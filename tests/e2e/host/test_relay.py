@@ -245,7 +245,7 @@ async def test_bad_requests_get_the_contracts_errors_and_reach_no_engine(host):
     assert [(await node.post("/v1/chat/completions", data=body)).error for body, _ in cases] == [
         each for _, each in cases
     ]
-    assert "Did you mean '/v1/chat/completions'?" in (await node.post("/chat/completions", {"model": "m"})).message
+    assert "Did you mean '/v1/chat/completions'?" in (await node.post("/v1/chat/completion", {"model": "m"})).message
     assert (await node.get("/v1/chat/completions")).status == 405
     assert (await node.engine("m"))["requests"] == 0
 
