@@ -42,6 +42,7 @@ _KEYS = {
         "reserve_gib",
         "sleep_ram_gib",
         "weights_limit_gib",
+        "copy_mb_per_s",
         "labels",
     },
     "batch": {"max_file_mb", "max_lines", "max_total_gb", "keep_days", "quiet_s"},

@@ -165,6 +165,7 @@ class WorkerConfig:
     reserve_gib: float = field(default=0.5, validator=not_negative)
     sleep_ram_gib: float | None = field(default=None, validator=not_negative)
     weights_limit_gib: float | None = field(default=None, validator=not_negative)
+    copy_mb_per_s: float = field(default=1000, validator=must_be("1 or more", lambda rate: rate >= 1))
     simulated_gpus: tuple[float, ...] = field(
         default=(),
         validator=must_be("sizes in GiB, each 0.1 or more", lambda sizes: min(sizes, default=1) >= 0.1),

@@ -18,7 +18,6 @@ from poold.daemon.monitoring import Monitoring
 from poold.daemon.progress import report_progress
 from poold.daemon.submitter import Submitter
 from poold.domain.inference import Backend
-from poold.domain.models.weights import WeightsReferences
 from poold.manager.history.service import copy_from_leader
 from poold.manager.leader import Leader
 from poold.manager.manager import Manager
@@ -36,8 +35,7 @@ from poold.store.sqlite.store import SqliteStore
 from poold.util.tasks import Tasks, cancel, within
 from poold.util.threads import in_own_thread
 from poold.wire import operations as ops
-from poold.wire.messages import Nothing
-from poold.wire.operations import Peer
+from poold.wire.operations import Operation, Peer, ReplyT, RequestT
 from poold.worker.api.routes import add_proxy_routes, worker_api
 from poold.worker.api.service import WorkerService
 from poold.worker.link import ManagerLink
@@ -48,6 +46,16 @@ ARCHIVE_FILE = "history.db"
 # How long a start or a stop waits for a manager that does not answer.
 _MANAGER_TIMEOUT_S = 2
 _FILL_RESERVE_EVERY_S = 10
+
+
+class _LatePeer:
+    """The worker starts before the manager, so its calls wait for that."""
+
+    def __init__(self) -> None:
+        self.peer: asyncio.Future[Peer] = asyncio.Future()
+
+    async def call(self, operation: Operation[RequestT, ReplyT], request: RequestT) -> ReplyT:
+        return await (await asyncio.shield(self.peer)).call(operation, request)
 
 
 class Roles:
@@ -83,7 +91,7 @@ class Roles:
         self._dispatching: Router | None = None
         """The router, or for a manager without that role one that does not listen, made for its first batch."""
         self._router_lock = asyncio.Lock()
-        self._has_manager = asyncio.Event()
+        self._workers_manager = _LatePeer()
         self._may_run_batches = asyncio.Event()
 
     async def prepare(self, stack: AsyncExitStack, config: Config) -> None:
@@ -106,7 +114,7 @@ class Roles:
         if Role.WORKER in self._names:
             await self._start_worker(stack)
         self._manager_peer = manager = await self._start_manager(stack, store)
-        self._has_manager.set()
+        self._workers_manager.peer.set_result(manager)
         stack.push_async_callback(self.tasks.close)
         self.tasks.every(_FILL_RESERVE_EVERY_S, self._fill_reserve)
         self._link = link = ManagerLink(self.worker, manager) if self.worker else None
@@ -191,13 +199,9 @@ class Roles:
             each.push_async_callback(store.close)
         return store
 
-    async def _references(self) -> WeightsReferences:
-        await self._has_manager.wait()
-        return await self._manager_peer.call(ops.GET_REFERENCES, Nothing())
-
     async def _start_worker(self, stack: AsyncExitStack) -> None:
         self.worker = worker = Worker(
-            self._config, self._environ, self._files, self.urls[Role.WORKER], self._network.worker, self._references
+            self._config, self._environ, self._files, self.urls[Role.WORKER], self._network, self._workers_manager
         )
         stack.push_async_callback(worker.close)
         if self._takes_over:

@@ -194,6 +194,7 @@ class Leader(ops.Service):
         self.on(ops.REMOVE_WEIGHTS, weights.remove)
         self.on(ops.PRUNE_WEIGHTS, weights.prune)
         self.on(ops.GET_REFERENCES, weights.references)
+        self.on(ops.CLAIM_DOWNLOAD, weights.claim)
         self.on(ops.SLEEP_MODEL, fanout.sleep)
         self.on(ops.WAKE_MODEL, fanout.wake)
         self.on(ops.MODEL_LOGS, fanout.logs)

@@ -29,6 +29,8 @@ class HostReport:
     features: tuple[str, ...] = ()
     """Only a manager of poold 0.1 reads these."""
     cached_models: tuple[str, ...] = ()
+    unobtainable: tuple[str, ...] = ()
+    """The models whose weights it has lately failed to get."""
     reserve_bytes: int = 0
     standby_bytes: int = 0
     """The RAM of its standbys."""

@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from attrs import field, frozen
@@ -16,9 +17,10 @@ from poold.util.home import expand_home
 from poold.util.own_module import own_module
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
+from poold.weights.folder import SUPPORT_FILES
 from poold.weights.marks import repository_folder
 from poold.weights.partials import remove_abandoned
-from poold.weights.source import ModelSource, Progress, hub_cache
+from poold.weights.source import ModelSource, OutOfReach, Progress, Unobtainable, hub_cache
 
 _INSPECT_TIMEOUT_S = 30
 
@@ -61,6 +63,10 @@ _PROBLEMS = {
     ),
     "no_room": (Retry.NEVER, "{source!r} is not downloaded: it needs {detail}. `poold weights prune` frees space."),
     "disk": (Retry.SOON, "{source!r} cannot be saved to the Hugging Face cache: {detail}."),
+}
+_FAILURES: dict[str, type[EngineFailure]] = {
+    **dict.fromkeys(("offline", "unreachable", "incomplete_on_hub"), OutOfReach),
+    **dict.fromkeys(("no_room", "disk"), Unobtainable),
 }
 
 
@@ -181,17 +187,22 @@ async def _follow(output: asyncio.StreamReader, spec: Spec, progress: Progress |
         if "problem" in message:
             retry, sentence = _PROBLEMS[message["problem"]]
             detail = spec.hide_secrets(message["detail"]).rstrip(".")
-            raise EngineFailure(sentence.format(source=spec.source, detail=detail), retry)
+            failure = _FAILURES.get(message["problem"], EngineFailure)
+            raise failure(sentence.format(source=spec.source, detail=detail), retry)
         if progress:
             progress(message["progress"])
     raise EngineFailure(f"Reading the files of {spec.source} failed: {spec.hide_secrets(noise)}")
 
 
 def cached_models(environ: Mapping[str, str]) -> tuple[str, ...]:
-    """The model ids in this host's Hub cache. This blocks."""
+    """The model ids that have weights in this host's Hub cache. A plan leaves only a config there. This blocks."""
     try:
         with os.scandir(hub_cache(environ)) as entries:
-            folders = sorted(entry.name for entry in entries if entry.name.startswith("models--"))
+            folders = sorted(each.name for each in entries if each.name.startswith("models--") and _has_weights(each))
     except OSError:
         return ()
     return tuple(folder.removeprefix("models--").replace("--", "/") for folder in folders)
+
+
+def _has_weights(repository: os.DirEntry[str]) -> bool:
+    return any(not each.name.endswith(SUPPORT_FILES) for each in Path(repository).glob("snapshots/*/*"))

@@ -39,6 +39,7 @@ from poold.weights.marks import Marks, repository_folder
 from poold.weights.quantisations import model_files, projector_file
 
 _OTHER_RUNTIMES = ("onnx/", "openvino/", "original/", "coreml/", "metal/")
+_SHA256 = re.compile("[0-9a-f]{64}")
 _HUB_TIMEOUT_S = 10
 # The Hub's library buffers large pieces, so on a slow link a healthy download can write nothing for minutes.
 _QUIET_DOWNLOAD_S = 600
@@ -103,6 +104,8 @@ class _HubModel:
         self._rigour = Rigour.NONE if job["rigour"] == Rigour.NONE else Rigour.PLACEHOLDERS
         self._commit: str | None = None
         """What the Hub has resolved the revision to. All files come from it, even if the branch moves meanwhile."""
+        self._hashes: dict[str, str] = {}
+        """The Hub's SHA-256 of each large file."""
 
     def inspect(self, *, fetch: bool) -> dict[str, Any]:
         cached = self._cached_snapshot()
@@ -174,7 +177,11 @@ class _HubModel:
         return {name: size for name, size in weights.items() if self._size_in_cache(name) < size}
 
     def _size_in_cache(self, name: str) -> int:
-        return path.stat().st_size if (path := self._snapshot() / name).exists() else -1
+        """0 for a link to a blob that the Hub does not have under this name."""
+        if not (path := self._snapshot() / name).exists():
+            return -1
+        blob = path.readlink().name if path.is_symlink() else ""
+        return 0 if _SHA256.fullmatch(blob) and blob != self._hashes.get(name, blob) else path.stat().st_size
 
     def _state_of(self, weights: dict[str, int]) -> dict[str, Any]:
         return {"commit": self._commit, "missing_bytes": sum(self._missing(weights).values())}
@@ -215,6 +222,8 @@ class _HubModel:
     def _sizes(self) -> dict[str, int | None]:
         info = self._hub.model_info(self._id, revision=self._revision, files_metadata=True, timeout=_HUB_TIMEOUT_S)
         self._commit = info.sha if re.fullmatch("[0-9a-f]{40}", info.sha or "") else None
+        large = (file for file in info.siblings or () if file.lfs and _SHA256.fullmatch(file.lfs.sha256))
+        self._hashes = {file.rfilename: file.lfs.sha256 for file in large}
         return {file.rfilename: file.size for file in info.siblings or ()}
 
     def _size_of(self, name: str) -> int:

@@ -1,7 +1,7 @@
 """The files of downloads that have not finished. Every function here blocks.
 
 The Hub's library writes to `blobs/ETAG.RANDOM.incomplete` while it holds a lock for that ETAG, and never resumes such a
-file. Its older versions write to `blobs/ETAG.incomplete`, and do resume that.
+file. Its older versions write to `blobs/ETAG.incomplete`, and do resume that, as does a copy from another host.
 """
 
 import fcntl
@@ -32,7 +32,8 @@ def remove_abandoned(repository: Path, *, resumable_too: bool = False) -> None:
     """A repository from which poold has downloaded nothing is left alone."""
     with suppress(OSError):
         for path in partial_files(repository) if (repository / MARKS).is_dir() else ():
-            if (resumable_too or "." in path.stem) and _is_abandoned(path):
+            can_resume = "." not in path.stem and not path.with_suffix("").exists()
+            if (resumable_too or not can_resume) and _is_abandoned(path):
                 path.unlink(missing_ok=True)
 
 

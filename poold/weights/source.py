@@ -13,6 +13,14 @@ from poold.weights.folder import Rigour
 Progress = Callable[[str], None]
 
 
+class Unobtainable(EngineFailure):
+    """This host cannot get a model's weights, though another might."""
+
+
+class OutOfReach(Unobtainable):
+    """The weights are not here whole, and the Hub cannot supply them."""
+
+
 @frozen
 class ModelSource:
     spec: Spec

@@ -26,7 +26,7 @@ from poold.util.warn_once import WarnOnce
 from poold.weights.files import newest_commit, started_job
 from poold.weights.marks import Marks, repository_folder
 from poold.weights.references import references_in
-from poold.weights.source import ModelSource, Progress, hub_cache
+from poold.weights.source import ModelSource, Progress, Unobtainable, hub_cache
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +49,6 @@ class Downloader(Protocol):
     def files(self, spec: Spec) -> ModelSource: ...
 
     async def inspect(self, spec: Spec) -> ModelFacts: ...
-
-    async def download(self, spec: Spec, progress: Progress) -> None: ...
 
 
 class _StateFiles(Protocol):
@@ -103,6 +101,9 @@ class WeightsStore:
     async def open(self) -> None:
         self._caches = (await self._files.read_or_set_aside(self._file, _Caches) or _Caches()).folders
 
+    def caches(self) -> list[Path]:
+        return [hub_cache(self._environ), *map(Path, self._caches)]
+
     async def held(self) -> tuple[HeldWeights, ...]:
         folders: dict[str, HeldWeights] = {}
         for source, _, size, last_used in self._users():
@@ -115,7 +116,7 @@ class WeightsStore:
         await self._mark()
         return *(await self._scan()).held, *folders.values(), *pulls
 
-    def pull(self, spec: Spec) -> HeldWeights:
+    def pull(self, spec: Spec, get: Callable[[Progress], Awaitable[None]]) -> HeldWeights:
         key = f"{spec.source}@{spec.revision}"
         if (known := self._pulls.get(key)) and known.progress:
             return known
@@ -131,8 +132,7 @@ class WeightsStore:
 
         async def download() -> None:
             try:
-                async with self.room_for(spec):
-                    await self._engine_for(spec).download(spec, progress)
+                await get(progress)
             except (PoolError, OSError) as error:
                 self._pulls[key] = evolve(row, progress=None, error=str(error))
             else:
@@ -150,14 +150,15 @@ class WeightsStore:
             return (await self._scan(removal=removal, why="on request")).removed
 
     @asynccontextmanager
-    async def room_for(self, spec: Spec) -> AsyncIterator[None]:
-        """Make room under the limit for what the model still has to download, or refuse."""
+    async def room_for(self, spec: Spec, size: int | None = None) -> AsyncIterator[None]:
+        """Make room under the limit, or refuse. By default, `size` is what the model still has to download."""
         if not (source := self._engine_for(spec).files(spec)).is_from_hub:
             yield
             return
         await self._note_cache(source)
         limit, token = self._limit, object()
-        size = 0 if limit is None else (await self._engine_for(spec).inspect(spec)).missing_bytes
+        if size is None:
+            size = 0 if limit is None else (await self._engine_for(spec).inspect(spec)).missing_bytes
         try:
             async with self._lock:
                 self._coming[token] = spec, size
@@ -197,7 +198,7 @@ class WeightsStore:
         coming = sum({each.source: size for each, size in self._coming.values()}.values())
         scan = await self._scan(down_to=limit - coming, for_download=True, why=f"to make room for {spec.source}")
         if scan.own_bytes + coming > limit:
-            raise EngineFailure(
+            raise Unobtainable(
                 f"{spec.source!r} is not downloaded: it needs {gib(size)}, weights_limit_gib allows {gib(limit)}, and "
                 f"other models need {gib(scan.needed_bytes + coming - size)} of that. Raise it, or remove a model.",
                 Retry.NEVER,
@@ -231,7 +232,7 @@ class WeightsStore:
         is_offline = environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "yes", "true")
         fixed = named.fetched | named.fixed if is_offline and down_to is not None else named.fixed
         job = {
-            "caches": [str(hub_cache(environ)), *self._caches],
+            "caches": list(map(str, self.caches())),
             "node": node,
             "needs": fixed | {name: (*models, *fixed.get(name, ())) for name, models in self._needs().items()},
             "last": list(named.fetched),
@@ -254,8 +255,8 @@ class WeightsStore:
         return scan
 
     async def _note_cache(self, source: ModelSource) -> None:
-        if (folder := str(source.cache(self._environ))) not in (str(hub_cache(self._environ)), *self._caches):
-            self._caches = *self._caches, folder
+        if (folder := source.cache(self._environ)) not in self.caches():
+            self._caches = *self._caches, str(folder)
             with suppress(OSError):
                 await self._files.write(self._file, _Caches(self._caches))
 

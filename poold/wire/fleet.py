@@ -9,6 +9,8 @@ from poold.models.spec import ModelSpec
 from poold.wire.messages import ByAlias, ByWorker, Done
 
 _LONGEST_DRAIN_S = 366 * 86400
+DOWNLOAD_TURN_S = 15
+"""A host's turn to download a model ends after this long, unless it renews its claim."""
 
 
 @frozen
@@ -98,3 +100,22 @@ class BackupPart:
     """The member of the backup that `data` continues."""
     data: bytes = b""
     next: BackupQuery | None = None
+
+
+@frozen(kw_only=True)
+class DownloadClaim:
+    """With no source, it only asks for the other hosts."""
+
+    worker_id: str
+    source: str | None = None
+    token: str = ""
+    """Tells two downloads on one host apart."""
+    is_done: bool = False
+
+
+@frozen(kw_only=True)
+class DownloadTurn:
+    peers: dict[str, str] = field(factory=dict)
+    """The URLs of the other workers, by their ids."""
+    taken_by: str | None = None
+    """The worker whose turn it is, unless it is the claimant's."""

@@ -11,7 +11,7 @@ from attrs import field, frozen
 
 from poold.domain.access import KeyReply, KeyRequest, NewKey, UsageBatch
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.weights import WeightsReferences, WeightsRemoval
+from poold.domain.models.weights import WeightsOffer, WeightsReferences, WeightsRemoval, WeightsWish
 from poold.models.host import HostReport
 from poold.models.instance import InstanceReport
 from poold.models.spec import ModelSpec
@@ -346,6 +346,9 @@ GET_SPENDING = Operation(
 GET_REFERENCES = Operation(
     "GET", "/weights/references", m.Nothing, WeightsReferences, "What models refer to", internal=True, routine=True
 )
+CLAIM_DOWNLOAD = Operation(
+    "POST", "/weights/claim", f.DownloadClaim, f.DownloadTurn, "Take turns", internal=True, routine=True, timeout_s=3
+)
 
 
 def _about_batches(
@@ -402,6 +405,7 @@ MANAGER: tuple[Operation[Any, Any], ...] = (
     WATCH_ROUTES,
     DEMAND,
     GET_REFERENCES,
+    CLAIM_DOWNLOAD,
     ADD_USAGE,
     ADD_REQUESTS,
     COPY_HISTORY,
@@ -466,6 +470,9 @@ LEAD_MEMBER = Operation(
 CLEAR_GPUS = Operation("POST", "/gpus/clear", f.ClearRequest, m.Done, "Overlook hardware errors", internal=True)
 HELD_WEIGHTS = Operation("GET", "/weights", m.Nothing, f.WeightsList, "List this host's weights", timeout_s=40)
 FETCH_WEIGHTS = Operation("POST", "/weights/pull", ModelSpec, f.WeightsList, "Begin a download", internal=True)
+OFFER_WEIGHTS = Operation(
+    "POST", "/weights/offer", WeightsWish, WeightsOffer, "List files to copy", internal=True, routine=True, timeout_s=10
+)
 NEWEST_COMMIT = Operation(
     "POST", "/weights/commit", ModelSpec, f.NewestCommit, "Ask the Hub for a commit", internal=True, timeout_s=15
 )
@@ -506,6 +513,7 @@ WORKER: tuple[Operation[Any, Any], ...] = (
     CLEAR_GPUS,
     HELD_WEIGHTS,
     FETCH_WEIGHTS,
+    OFFER_WEIGHTS,
     NEWEST_COMMIT,
     DROP_WEIGHTS,
     ADD_RESPONSE,

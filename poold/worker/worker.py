@@ -4,8 +4,9 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from ipaddress import ip_address
 from typing import cast
 
@@ -22,12 +23,12 @@ from poold.domain.failures import EngineFailure
 from poold.domain.gpus import Device, DeviceKind, GpuSet, label
 from poold.domain.models.allocation import Allocation
 from poold.domain.models.facts import ModelFacts
-from poold.domain.models.weights import WeightsReferences
 from poold.launchers.base import RunningEngine
 from poold.launchers.ports import Ports
 from poold.models.host import HostReport
 from poold.models.instance import Assignment, new_instance_id
 from poold.models.spec import ModelSpec
+from poold.net.client.peers import Network
 from poold.sizing.fitting import fit, spaces_of
 from poold.store.files import StateFiles
 from poold.telemetry.events import EventFeed
@@ -36,10 +37,14 @@ from poold.util.threads import in_own_thread
 from poold.util.units import GIB, MIB
 from poold.weights.files import cached_models
 from poold.weights.store import WeightsStore, WeightsUser
-from poold.wire.messages import Orders
-from poold.wire.operations import Peer
+from poold.wire.messages import Nothing, Orders
+from poold.wire.operations import GET_REFERENCES, Peer
 from poold.wire.protocol import FEATURES_OF_0_1, PROTOCOL
 from poold.wire.term import Term
+from poold.worker.copies.offers import WeightsOffers
+from poold.worker.copies.pace import CopyPace
+from poold.worker.copies.receiver import WeightsReceiver
+from poold.worker.copies.supply import WeightsSupply
 from poold.worker.drivers.adoption import adopt, on_present_devices
 from poold.worker.drivers.context import DriverContext
 from poold.worker.drivers.engine import EngineDriver
@@ -72,8 +77,8 @@ class Worker:
         environ: Mapping[str, str],
         files: StateFiles,
         url: str,
-        connect: Callable[[str], Peer],
-        ask_references: Callable[[], Awaitable[WeightsReferences]],
+        network: Network,
+        manager: Peer,
     ) -> None:
         self.url = url
         self.events = EventFeed(config.node.id)
@@ -85,10 +90,11 @@ class Worker:
         self.monitor = DeviceMonitor(
             self._claims, faults, lambda: self.supervisor.scheduler.kick(), self._devices_changed
         )
-        self.supervisor = Supervisor(config, self.monitor, self.events, self.changed.set, connect, time.time())
+        self.supervisor = Supervisor(config, self.monitor, self.events, self.changed.set, network.worker, time.time())
         self._environ = environ
         self._tasks = Tasks()
         catalog = Catalog(config, environ)
+        ask_references = partial(manager.call, GET_REFERENCES, Nothing())
         self.weights = WeightsStore(
             node=config.node.id,
             file=config.state_dir / "weights.json",
@@ -101,10 +107,20 @@ class Worker:
             references=ask_references,
             tasks=self._tasks,
         )
+        pace = CopyPace(lambda: self.config.worker.copy_mb_per_s, self._is_serving)
+        self.offers = WeightsOffers(self.weights.caches, ask_references, pace, self._tasks)
+        self.supply = WeightsSupply(
+            node=config.node.id,
+            store=self.weights,
+            catalog=catalog,
+            manager=manager,
+            receiver=WeightsReceiver(network, pace),
+            tasks=self._tasks,
+        )
         self._context = DriverContext(
             config=lambda: self.config,
             catalog=catalog,
-            room_for=self.weights.room_for,
+            weights=self.supply,
             monitor=self.monitor,
             events=self.events,
             ports=Ports(config.worker),
@@ -214,6 +230,7 @@ class Worker:
             problem=self.monitor.problem or self._base.problem or no_gpu_left or None,
             is_exposed=self._is_public and not self.config.node.insecure,
             gpu_faults=faults,
+            unobtainable=self.supply.unobtainable,
             instances=self.supervisor.reports(),
             labels=self.config.worker.labels,
             runtimes=self._context.catalog.runtimes(),
@@ -318,6 +335,9 @@ class Worker:
     def _new_driver(self, record: InstanceRecord, running: RunningEngine | None = None) -> EngineDriver:
         kind = RemoteDriver if record.assignment.spec.rules.is_remote else EngineDriver
         return (HeadlessDriver if record.assignment.follows else kind)(record, self._context, running)
+
+    def _is_serving(self) -> bool:
+        return any(each.slots.inflight for each in self.supervisor.instances.values())
 
     def _weights_users(self) -> list[WeightsUser]:
         records = [each.record for each in self.supervisor.instances.values()]

@@ -1,6 +1,17 @@
 """The weights on a host's disks."""
 
+import re
+
 from attrs import field, frozen
+
+from poold.domain.checks import must_be
+
+DIGEST = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
+"""Git's hash of a file, or its SHA-256."""
+
+
+def _stays_inside(name: str) -> bool:
+    return "\0" not in name and not {"", ".", ".."}.intersection(name.split("/"))
 
 
 @frozen(kw_only=True)
@@ -32,6 +43,46 @@ class WeightsReferences:
     """poold would not download these again."""
     fetched: dict[str, tuple[str, ...]] = field(factory=dict)
     """A start downloads these, if they are gone."""
+    shared: tuple[str, ...] = ()
+    """Hosts may copy these from each other: the models from the Hub, and what has lately been pulled."""
+
+
+@frozen(kw_only=True)
+class WeightsWish:
+    """What one host asks another for. It holds nothing of the model's `env`, such as its token."""
+
+    source: str
+    """A path, or a Hub id with any quantisation."""
+    revision: str | None = None
+    gguf: bool = False
+
+    @property
+    def repository(self) -> str:
+        return self.source.partition(":")[0]
+
+
+@frozen(kw_only=True)
+class OfferedFile:
+    name: str = field(validator=must_be("a relative path", _stays_inside))
+    size: int
+    digest: str = field(validator=must_be("a hash", DIGEST.fullmatch))
+    changed_at: float = 0
+    """This tells a file that has been repaired from one that was damaged."""
+
+
+@frozen(kw_only=True)
+class WeightsOffer:
+    """With no files, the host does not have the model, or may not give it."""
+
+    files: tuple[OfferedFile, ...] = ()
+    commit: str | None = field(default=None, validator=must_be("a commit", DIGEST.fullmatch))
+    branches: tuple[str, ...] = field(
+        default=(), validator=must_be("relative paths", lambda names: all(map(_stays_inside, names)))
+    )
+    """The branches and tags that name the commit on that host."""
+    is_folder: bool = False
+    is_coming: bool = False
+    """The host is still hashing the files of a path."""
 
 
 @frozen(kw_only=True)

@@ -35,7 +35,7 @@ from poold.util.home import expand_home
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
 from poold.weights.files import ModelFiles, read_files
-from poold.weights.source import Progress
+from poold.weights.source import ModelSource, Progress
 
 _FIND_TIMEOUT_S = 30
 # llama-server rounds its context up to a multiple of this.
@@ -81,6 +81,10 @@ class LlamaCpp(Engine):
     @classmethod
     def overflow_in(cls, message: str) -> Overflow | None:
         return overflow.overflow_in(message)
+
+    @classmethod
+    def files(cls, spec: Spec) -> ModelSource:
+        return evolve(super().files(spec), gguf=True)
 
     @classmethod
     def start_measures(cls, spec: Spec) -> bool:
@@ -203,7 +207,7 @@ class LlamaCpp(Engine):
         return None
 
     async def _read(self, spec: Spec, progress: Progress | None) -> ModelFiles:
-        source = evolve(self.files(spec), gguf=True, projector=not flags.chooses_projector(self._args(spec)))
+        source = evolve(self.files(spec), projector=not flags.chooses_projector(self._args(spec)))
         return await read_files(source, self.environ, progress)
 
     def _facts(self, spec: Spec, files: ModelFiles) -> ModelFacts:

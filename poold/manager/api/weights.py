@@ -1,6 +1,7 @@
 """The operations on the weights that the hosts hold."""
 
 import asyncio
+import time
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -9,6 +10,7 @@ from attrs import evolve
 from poold.domain import codec
 from poold.domain.checks import did_you_mean, shown
 from poold.domain.errors import Code, PoolError, invalid, no_such
+from poold.domain.models.spec import is_absolute
 from poold.domain.models.weights import HeldWeights, WeightsReferences, WeightsRemoval
 from poold.manager.cluster.controller import Controller
 from poold.manager.scheduling.placement import Site
@@ -18,16 +20,29 @@ from poold.models.spec import ModelSpec
 from poold.util.units import gib
 from poold.weights.references import references_in
 from poold.wire import operations as ops
-from poold.wire.fleet import WeightsList, WeightsQuery, WeightsReply, WeightsRequest
+from poold.wire.fleet import (
+    DOWNLOAD_TURN_S,
+    DownloadClaim,
+    DownloadTurn,
+    WeightsList,
+    WeightsQuery,
+    WeightsReply,
+    WeightsRequest,
+)
 from poold.wire.messages import Nothing
 
 _RequestT = TypeVar("_RequestT")
+_PULL_LASTS_S = 86400
 
 
 class Weights:
     def __init__(self, registry: Registry, controller: Controller) -> None:
         self._registry = registry
         self._controller = controller
+        self._turns: dict[str, tuple[DownloadClaim, float]] = {}
+        """By model: the one download from the Hub, and when its claim ends."""
+        self._pulled: dict[str, float] = {}
+        """Hub ids and paths, each with the time until which hosts may copy it."""
 
     async def list_weights(self, query: WeightsQuery) -> WeightsList:
         found = await self._ask(self._sites(query), ops.HELD_WEIGHTS, Nothing())
@@ -47,8 +62,11 @@ class Weights:
         else:
             fields = {"alias": request.source, "model_name": request.source, "revision": request.revision}
             spec = codec.read_strictly(fields, ModelSpec)
-        if not spec.is_from_hub or spec.rules.is_foreign:
-            raise invalid(f"{request.source!r} is not loaded from the Hub, so there is nothing to download.", "source")
+        if not spec.files.exists or (spec.is_from_hub and spec.rules.is_foreign):
+            raise invalid(f"{request.source!r} has no files that poold knows, so there is nothing to get.", "source")
+        if spec.model_path and not record:
+            raise invalid("A path is copied only for a model. Give that model's alias.", "source")
+        self._pulled |= dict.fromkeys(spec.files.names, time.monotonic() + _PULL_LASTS_S)
         sites = self._sites(request)
         if not request.worker_id:
             sites = [site for site in sites if not site.mismatch(record.spec if record else spec)]
@@ -84,7 +102,20 @@ class Weights:
         return _freed(await self._ask(self._sites(query), ops.DROP_WEIGHTS, removal))
 
     async def references(self, _: Nothing) -> WeightsReferences:
-        return await asyncio.to_thread(_references_of, list(self._registry.models.values()))
+        named = await asyncio.to_thread(_references_of, list(self._registry.models.values()))
+        self._pulled = {name: until for name, until in self._pulled.items() if until > time.monotonic()}
+        return evolve(named, shared=(*(name for name in named.fetched if not is_absolute(name)), *self._pulled))
+
+    async def claim(self, claim: DownloadClaim) -> DownloadTurn:
+        now, sites = time.monotonic(), self._controller.fleet.sites
+        peers = {name: site.report.worker_url for name, site in sites.items() if name != claim.worker_id}
+        self._turns = {source: each for source, each in self._turns.items() if each[1] > now}
+        if claim.source:
+            holder, _ = self._turns.get(claim.source, (claim, now))
+            if holder.token != claim.token:
+                return DownloadTurn(peers=peers, taken_by=holder.worker_id)
+            self._turns[claim.source] = claim, now if claim.is_done else now + DOWNLOAD_TURN_S
+        return DownloadTurn(peers=peers)
 
     def _sites(self, query: WeightsQuery) -> list[Site]:
         sites = self._controller.fleet.sites

@@ -27,6 +27,8 @@ _EXPOSED = (
     "(under [node], set advertise_host to a private address, or insecure = true if a firewall keeps others out)"
 )
 _TOO_FEW = "has room, but too few hosts like it have"
+# About what gigabit Ethernet carries, from another host or from the Hub.
+_FETCHED_BYTES_A_MINUTE = 6e9
 
 
 # With slots, a cached property would slow down the reading of every attribute.
@@ -95,6 +97,9 @@ class Site:
         others = frozenset(each.index for each in self.report.gpu_info if each.index not in devices)
         return evolve(self, lent=self.lent | others) if devices else evolve(self, draining=True)
 
+    def cannot_get(self, spec: ModelSpec) -> bool:
+        return spec.source in self.report.unobtainable
+
     def mismatch(self, spec: ModelSpec) -> str | None:
         """Why this worker cannot run the spec, or None if it can."""
         if spec.worker_id not in (None, self.id):
@@ -128,6 +133,7 @@ class Rank(NamedTuple):
     """Less is better, and earlier fields weigh more."""
 
     lacks_engine: bool
+    cannot_get_weights: bool
     squeeze: int
     strands: bool
     must_evict: bool
@@ -135,6 +141,7 @@ class Rank(NamedTuple):
     replicas: int
     devices: int
     heat: float
+    fetch_minutes: int
     instances: int
     taken: int
     lacks_weights: bool
@@ -143,6 +150,7 @@ class Rank(NamedTuple):
     def lost_to(self, winner: "Rank") -> str:
         reasons = (
             (self.lacks_engine > winner.lacks_engine, "does not have the engine installed"),
+            (self.cannot_get_weights > winner.cannot_get_weights, "has failed to get the weights"),
             (self.squeeze > winner.squeeze, "would leave the model less memory than it can use"),
             (self.strands > winner.strands, "would have no room left for another of its models"),
             (self.must_evict > winner.must_evict, "would have to put another model to sleep"),
@@ -150,6 +158,7 @@ class Rank(NamedTuple):
             (self.replicas > winner.replicas, "already holds a replica"),
             (self.devices > winner.devices, "would need more GPUs"),
             (self.heat > winner.heat, "has busier models"),
+            (self.fetch_minutes > winner.fetch_minutes, f"would need {self.fetch_minutes} min to get the weights"),
             (self.instances > winner.instances, "holds more instances"),
             (self.taken > winner.taken, "has less free memory"),
             (self.lacks_weights > winner.lacks_weights, "would have to download the weights"),
@@ -346,7 +355,7 @@ def _offer(site: Site, fitter: Fitter, without: Collection[str], outgoing: Colle
     if replicas := [each for each in staying if each.model == spec.alias]:
         spaces = [space.beside(spec.alias) for space in spaces]
     found = fitter.fit(spaces, site.id)
-    rank = _rank(site, found, len([each for each in replicas if each.id not in outgoing]), len(staying))
+    rank = _rank(site, found, fitter.facts, len([each for each in replicas if each.id not in outgoing]), len(staying))
     return Offer(site, found, rank, spaces)
 
 
@@ -356,14 +365,15 @@ def _rank_at_best(site: Site, fitter: Fitter, without: Collection[str]) -> Rank 
     if without and any(each.id in without for each in site.staying):
         return None
     found = fitter.at_best(site.outline)
-    return found and _rank(site, found, 0, len(site.staying))
+    return found and _rank(site, found, fitter.facts, 0, len(site.staying))
 
 
-def _rank(site: Site, found: Fit, replicas: int, instances: int) -> Rank:
+def _rank(site: Site, found: Fit, facts: ModelFacts, replicas: int, instances: int) -> Rank:
     report, spec, crowding = site.report, found.spec, found.crowding
-    rules = spec.rules
+    rules, lacks_weights = spec.rules, spec.hub_id not in report.cached_models and spec.is_from_hub
     return Rank(
         lacks_engine=rules.needs_installing and spec.engine not in report.engines and spec.runtime is None,
+        cannot_get_weights=site.cannot_get(spec),
         squeeze=found.squeeze.value,
         strands=crowding.strands,
         must_evict=crowding.must_evict,
@@ -371,9 +381,10 @@ def _rank(site: Site, found: Fit, replicas: int, instances: int) -> Rank:
         replicas=replicas,
         devices=len(found.devices),
         heat=crowding.heat,
+        fetch_minutes=round((facts.weights_bytes or 0) / _FETCHED_BYTES_A_MINUTE) if lacks_weights else 0,
         instances=instances,
         taken=crowding.taken,
-        lacks_weights=spec.is_from_hub and spec.hub_id not in report.cached_models,
+        lacks_weights=lacks_weights,
         utilization=crowding.utilization,
     )
 

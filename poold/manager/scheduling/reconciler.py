@@ -286,7 +286,9 @@ class _Reconciler:
             neighbours = {other.id: other for space in spaces for other in space.tenants if other.id != each.id}
             heat = sum(other.heat for other in neighbours.values() if other.id not in self._snapshot.replaced)
             collisions = min(other.collisions for other in self._current) if heat else 0
-            if each.stranded or each.lacks_memory:
+            if self._cannot_get_weights(each):
+                self._move(each, "its weights cannot be had", lambda _: True)
+            elif each.stranded or each.lacks_memory:
                 self._move(each, "it no longer fits there", lambda _: True)
             elif crowded_out and share <= most_free(sites.values()):
                 self._move(each, "its GPUs are taken", lambda offer: not offer.rank.must_evict)
@@ -300,6 +302,10 @@ class _Reconciler:
                 self._separate(each, heat)
             if self._plan.place:
                 return
+
+    def _cannot_get_weights(self, instance: InstanceReport) -> bool:
+        sites = (self._snapshot.sites[part.worker_id] for part in instance.parts)
+        return bool(instance.error) and instance.pid is None and any(site.cannot_get(self._spec) for site in sites)
 
     def _is_surplus(self, instance: InstanceReport) -> bool:
         quiet = sum(each.heat for each in self._current) < QUIET_HEAT
@@ -352,10 +358,11 @@ class _Reconciler:
         """The other places in which the model would serve as well as it does in this one, the best first."""
         if failed_on := self._snapshot.failed_on:
             sites = [site.without_devices([at for worker, at in failed_on if worker == site.id]) for site in sites]
-        must_move = old.stranded or old.lacks_memory
+        must_move = old.stranded or old.lacks_memory or self._cannot_get_weights(old)
         for offer in place(self._spec, survey, sites, without).offers:
             # A download is not worth it for an instance that nobody is asking for.
-            costly = offer.rank.lacks_engine or (offer.rank.lacks_weights and old.pid is None and not must_move)
+            unable = offer.rank.lacks_engine or offer.rank.cannot_get_weights
+            costly = unable or (offer.rank.lacks_weights and old.pid is None and not must_move)
             shrunk = (offer.fit.allocation.max_model_len or 1 << 60) < (old.allocation.max_model_len or 1 << 60)
             if not (costly or offer.fit.crowding.has_replica or (shrunk and not must_move)):
                 yield offer

@@ -36,6 +36,7 @@ from poold.wire import operations as ops
 from poold.wire.operations import Peer
 from poold.wire.roles import Permission
 from poold.worker.api.service import WorkerService
+from poold.worker.copies.offers import FILE_ROUTE
 from poold.worker.worker import Worker
 
 
@@ -48,6 +49,7 @@ def worker_api(
     api.add("GET", "/health", serving(ops.WORKER_HEALTH, WorkerService(worker)), Permission.NONE, routine=True)
     api.mount([operation for operation in ops.WORKER if operation is not ops.WORKER_HEALTH], service)
     add_proxy_routes(api, worker, backend, traffic)
+    api.add("GET", FILE_ROUTE, worker.offers.send, Permission.CLUSTER)
     more(api)
     return api.finish()
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 
 from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.failures import EngineFailure, Retry
@@ -48,6 +49,7 @@ class WorkerService(ops.Service):
         self.on(ops.CLEAR_GPUS, self._clear_gpus)
         self.on(ops.HELD_WEIGHTS, self._held_weights)
         self.on(ops.FETCH_WEIGHTS, self._fetch_weights)
+        self.on(ops.OFFER_WEIGHTS, worker.offers.offer)
         self.on(ops.NEWEST_COMMIT, self._newest_commit)
         self.on(ops.DROP_WEIGHTS, self._drop_weights)
 
@@ -131,7 +133,7 @@ class WorkerService(ops.Service):
         return WeightsList(weights=await self._worker.weights.held())
 
     async def _fetch_weights(self, spec: ModelSpec) -> WeightsList:
-        return WeightsList(weights=(self._worker.weights.pull(spec),))
+        return WeightsList(weights=(self._worker.weights.pull(spec, partial(self._worker.supply.pull, spec)),))
 
     async def _newest_commit(self, spec: ModelSpec) -> NewestCommit:
         try:

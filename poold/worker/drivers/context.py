@@ -1,7 +1,6 @@
 """What the drivers of one worker share."""
 
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
 from attrs import field, frozen
@@ -18,6 +17,7 @@ from poold.models.spec import ModelSpec
 from poold.net.address import Address
 from poold.store.files import StateFiles
 from poold.telemetry.events import EventFeed
+from poold.worker.copies.supply import WeightsSupply
 from poold.worker.drivers.sessions import ControlSessions
 from poold.worker.instance.logs import EngineLog
 from poold.worker.measurements import Measurements
@@ -32,8 +32,7 @@ class DriverContext:
     files: StateFiles
     resize: Callable[[Assignment], Allocation]
     """The share that an instance should have on its devices, as they are now. Raises `PoolError`."""
-    room_for: Callable[[ModelSpec], AbstractAsyncContextManager[object]]
-    """Held while a model's files are fetched."""
+    weights: WeightsSupply
     events: EventFeed
     measurements: Measurements = field(factory=Measurements)
     standbys: Standbys = field(factory=Standbys)

@@ -138,6 +138,7 @@ class EngineDriver:
         return evolve(sized, allocation=evolve(allocation, cache_bytes=None) if record.failures.last else allocation)
 
     async def files_appeared(self) -> None:
+        await self._context.weights.until_offered(self._record.assignment.pinned_spec)
         while True:
             await asyncio.sleep(_PATH_CHECK_EVERY_S)
             if await in_own_thread(has_local_files, self._record.assignment.spec.files):
@@ -326,7 +327,7 @@ class EngineDriver:
         stall_s = max(self._context.config().worker.hang_timeout_s, _SHORTEST_STALL_S)
         stalled = f"Reading the files of {spec.source} made no progress for {stall_s:g} s"
         failure = EngineFailure(f"{stalled}; check the disk that holds them, or raise hang_timeout_s.", Retry.NEVER)
-        async with self._context.room_for(spec), _deadline(stall_s, failure) as timeout:
+        async with self._context.weights.arriving(spec, progress), _deadline(stall_s, failure) as timeout:
 
             def progressed(detail: str) -> None:
                 if not timeout.expired():

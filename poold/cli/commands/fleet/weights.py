@@ -9,6 +9,7 @@ from poold.cli.command import ListingGroup, with_pool
 from poold.cli.exits import Failed
 from poold.cli.output.screen import Screen, ago, table, text
 from poold.domain import codec
+from poold.domain.models.spec import is_absolute
 from poold.domain.models.weights import HeldWeights
 from poold.util.units import gib
 from poold.wire import operations as ops
@@ -59,6 +60,7 @@ async def pull(pool: Pool, screen: Screen, no_wait: bool, **given: str | None) -
     """Download a model ahead, on every host that may run it.
 
     SOURCE is a Hugging Face id, or the alias of a model, whose token and commit are then used.
+    A model at a model_path is copied from a host that has it to the same path on the others.
     """
     begun = await pool.call(ops.PULL_WEIGHTS, codec.read_strictly(given, WeightsRequest))
     screen.warn(begun.warnings)
@@ -78,8 +80,10 @@ async def pull(pool: Pool, screen: Screen, no_wait: bool, **given: str | None) -
             ]
             pulls = list(filter(_is_pull, own))
     held = [each for each in own if not _is_pull(each)]
+    # A path is listed only once an instance uses it.
+    is_listed = not is_absolute(source)
     failures = [*map(_state, pulls)] or [
-        f"{host} no longer has it." for host in set(hosts) - {each.worker_id for each in held}
+        f"{host} no longer has it." for host in set(hosts) - {each.worker_id for each in held} if is_listed
     ]
     if failures:
         raise Failed("\n".join(failures))
