@@ -2,6 +2,8 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 
+from attrs import evolve
+
 from poold.auth.censor import Censor
 from poold.domain import codec
 from poold.domain.errors import PoolError
@@ -52,4 +54,8 @@ class Oversight:
         return reply if caller.is_admin or needs in _ABOUT_KEYS else await self._censor.reply(reply, model)
 
     def _history_of(self, alias: str) -> Sequence[SpecVersion]:
-        return record.known_versions if (record := self._registry.models.get(alias)) else ()
+        if (record := self._registry.models.get(alias)) is None:
+            return ()
+        # What was said before then may quote a canary whose arguments can no longer be hidden.
+        oldest, *others = record.known_versions
+        return evolve(oldest, changed_at=max(oldest.changed_at, record.canary_replaced_at or 0)), *others

@@ -268,7 +268,7 @@ READ_MARKDOWN = Operation("POST", "/markdown", v.MarkdownText, v.MarkdownTree, "
 ROUTER: Needs = {
     GET_TRAFFIC: Permission.READ,
     GET_FORM: Permission.READ,
-    READ_MARKDOWN: Permission.USE,
+    READ_MARKDOWN: Permission.USE_PAGES,
 }
 
 # A router's own, under /v1 and for any key.

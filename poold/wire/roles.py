@@ -26,6 +26,7 @@ class Permission(Enum):
     USE = "use the models"
     OWN_KEYS = "have keys of its own"
     """Every role has this in a session. No key has it, or one that has leaked could outlive its revocation."""
+    USE_PAGES = "use the dashboard"
     READ_KEYS = "see keys, teams and usage"
     MANAGE_KEYS = "make, change or revoke keys"
     READ_METRICS = "read the metrics"
@@ -36,12 +37,13 @@ class Permission(Enum):
 
 
 _OF_CLIENTS = {Permission.NONE, Permission.USE}
-_OF_VIEWERS = _OF_CLIENTS | {Permission.READ_KEYS, Permission.READ_METRICS, Permission.READ}
+_OF_MEMBERS = _OF_CLIENTS | {Permission.USE_PAGES}
+_OF_VIEWERS = _OF_MEMBERS | {Permission.READ_KEYS, Permission.READ_METRICS, Permission.READ}
 
 GRANTS = {
     AccessRole.CLIENT: _OF_CLIENTS,
-    AccessRole.MEMBER: _OF_CLIENTS,
-    AccessRole.LEAD: _OF_CLIENTS | {Permission.READ_KEYS, Permission.MANAGE_KEYS},
+    AccessRole.MEMBER: _OF_MEMBERS,
+    AccessRole.LEAD: _OF_MEMBERS | {Permission.READ_KEYS, Permission.MANAGE_KEYS},
     AccessRole.VIEWER: _OF_VIEWERS,
     AccessRole.OPERATOR: _OF_VIEWERS | {Permission.OPERATE},
     AccessRole.ADMIN: set(Permission) - {Permission.CLUSTER, Permission.OWN_KEYS},

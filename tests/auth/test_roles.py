@@ -12,6 +12,7 @@ from poold.net.server.api import Api
 from poold.wire import operations as ops
 from poold.wire.roles import AccessRole, Principal, acting_as
 from tests.support.commands import poold
+from tests.support.waiting import until
 from tests.test_manual import quoted, rows, section
 
 TABLE = [(quoted(routes), roles.split(", ")) for routes, roles in rows(section("running/access.md", "Roles"))]
@@ -115,7 +116,7 @@ async def test_no_role_below_admin_reads_a_secret_or_a_prompt(pool, tmp_path):
     await pool.register("remote", fake=False, wait=False, engine="remote", **remote)
     await pool.call("PATCH", "/admin/models/remote", {"api_key": "hush-later"})
 
-    paths = [each.path for each in (*ops.ADMIN, *ops.ROUTER) if each.method == "GET"]
+    paths = [each.path for each in (*ops.ADMIN, *ops.ROUTER) if each.method == "GET" and "canary" not in each.path]
     shown = {
         path: await pool.get(f"/admin{path}", headers=key("operator"))
         for path in {each.format(alias=alias) for each in paths for alias in ("fake", "broken", "remote")}
@@ -134,6 +135,23 @@ async def test_no_role_below_admin_reads_a_secret_or_a_prompt(pool, tmp_path):
     assert "hush" not in exported.out
     (file := tmp_path / "viewed.toml").write_text(exported.out)
     assert "Only an admin's export" in (await poold(pool, "apply", file, code=2)).err
+
+
+async def test_a_failed_canarys_arguments_stay_hidden_after_the_next_one(pool):
+    await pool.register("m")
+    command = [sys.executable, "-c", "import sys; sys.exit(sys.argv[2])", "{port}", "--token=hush-flag"]
+    changes = {"engine": "command", "command": command, "fake": False, "args": None}
+    started = await pool.post("/admin/models/m/canary", {"changes": changes})
+    assert started.status == 200, started
+
+    async def has_ended():
+        return "hush-flag" in (await pool.get("/admin/models/m/canary")).json.get("error", {}).get("message", "")
+
+    await until(has_ended)
+    assert (await pool.post("/admin/models/m/canary", {"changes": {"system_prompt": "Be brief."}})).status == 200
+    assert b"hush" in (await pool.get("/admin/events")).body
+    for path in ("events", "events/search", "timeline", "overview", "pool", "models/m/canary", "audit"):
+        assert b"hush" not in (await pool.get(f"/admin/{path}", headers=key("viewer"))).body, path
 
 
 async def test_the_command_line_takes_any_key_and_says_what_it_lacks(pool):

@@ -44,6 +44,8 @@ class Canaries:
                 raise PoolError(Code.ALIAS_EXISTS, f"{alias!r} has another canary. Promote or abort that first.")
             mirror = canary.mirror if request.mirror is None else request.mirror
             canary = evolve(canary, percent=request.percent or canary.percent, mirror=mirror)
+            if record.canary and record.canary.ended:
+                record = evolve(record, canary_replaced_at=canary.started_at)
             yield self._registry.models.change(alias, evolve(record, canary=canary))
 
         await self._models.edit(alias, "given a canary", plan)

@@ -83,6 +83,8 @@ class ModelRecord:
     """After a rollback, the hash of the definition that the files still have. `defined` holds until that changes."""
     rolled_back: str | None = None
     canary: Canary | None = None
+    canary_replaced_at: float | None = None
+    """When a canary last took the place of an ended one, whose spec is then gone."""
 
     @staticmethod
     def respell(fields: dict[str, Any]) -> dict[str, Any]:
