@@ -115,13 +115,19 @@ async def test_no_role_below_admin_reads_a_secret_or_a_prompt(pool, tmp_path):
     remote = {"url": "http://127.0.0.1:1/v1?k=hush-query", "api_key": "hush-key", "headers": {"X-A": "hush-header"}}
     await pool.register("remote", fake=False, wait=False, engine="remote", **remote)
     await pool.call("PATCH", "/admin/models/remote", {"api_key": "hush-later"})
+    await pool.running("fake")
+    assert (await pool.admin("fake", "canary", {"changes": {"args": ["--hf-token", "hush-canary"]}})).status == 200
 
     paths = [each.path for each in (*ops.ADMIN, *ops.ROUTER) if each.method == "GET" and "canary" not in each.path]
     shown = {
         path: await pool.get(f"/admin{path}", headers=key("operator"))
         for path in {each.format(alias=alias) for each in paths for alias in ("fake", "broken", "remote")}
     }
-    assert {path for path, reply in shown.items() if reply.status != 200} == {"/logs/broken"}
+    assert {path: reply.status for path, reply in shown.items() if reply.status != 200} == {
+        "/logs/broken": 403,
+        **{f"/models/{alias}/canary/pairs": 403 for alias in ("fake", "broken", "remote")},
+        **{f"/models/{alias}/canary": 404 for alias in ("broken", "remote")},
+    }
     assert "may hold prompts" in shown["/logs/broken"].message
     assert shown["/models/fake"]["args"] == ["--hf-token", "***"]
     assert "--hf-token ***" in str(shown["/logs/fake"]["lines"])
