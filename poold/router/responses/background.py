@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Sequence
+from contextlib import suppress
 
 from attrs import evolve
 
@@ -16,7 +17,7 @@ from poold.router.dispatch.request import Outcome, ReplyWriter
 from poold.router.responses.turn import ChainTurn, named_event
 from poold.util.tasks import cancel, set_within
 from poold.wire import operations as ops
-from poold.wire.responses import ResponseState
+from poold.wire.responses import OwnedResponse, ResponseState
 from poold.wire.routes import Target
 
 log = logging.getLogger(__name__)
@@ -115,11 +116,19 @@ class BackgroundRun(ReplyWriter):
         except PoolError as error:
             if error.code is not Code.WORKER_UNAVAILABLE:
                 raise
+            await self._seek_holder()
         else:
             del self._unsent[:sent]
             if state.response is self._unsent_response:
                 self._unsent_response = b""
         await asyncio.sleep(_REPORT_GAP_S)
+
+    async def _seek_holder(self) -> None:
+        """Another worker may share the holder's folder. With no reports, it would take the response for abandoned."""
+        turn = self._turn
+        await asyncio.sleep(_REPORT_EVERY_S)
+        with suppress(PoolError):
+            turn.holder, _ = await turn.holders.find(ops.READ_RESPONSE, OwnedResponse(owner=turn.owner, id=turn.id))
 
     async def _finish(self, outcome: Outcome) -> None:
         turn = self._turn

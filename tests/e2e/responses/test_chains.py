@@ -8,6 +8,7 @@ import openai
 import pytest
 from aiohttp import web
 
+from poold.wire.responses import tag_in, tag_of
 from tests.support.commands import poold
 from tests.support.stand_ins.batch_files import Batch, upload
 from tests.support.waiting import until
@@ -285,3 +286,19 @@ async def test_a_chain_needs_no_manager_and_outlives_its_host_only_in_a_shared_f
         assert "only host that holds" in reply.message and holder.name in reply.message
         await holder.start()
         assert (await respond(router, "Back", leaf)).status == 200
+
+
+async def test_a_background_response_outlives_its_holder_in_a_shared_folder(nodes, tmp_path):
+    tables = {"responses": {"dir": str(tmp_path / "shared")}}
+    _, *workers = await nodes.cluster(worker={"simulated_gpus": [24]}, **tables)
+    router = await nodes(role="router", cluster=workers[0].config["cluster"], **tables)
+    await router.register("m", min_replicas=2)
+    queued = await respond(router, "Later", store=True, background=True, max_output_tokens=9, fake={"hold_after": 2})
+    [other] = [each for each in workers if tag_of(each.name) != tag_in(queued["id"])]
+    [holder] = set(workers) - {other}
+    await holder.exit(signal.SIGKILL)
+    await other.engine_when("m", held=1)
+
+    # The router learns of this only through its reports.
+    assert (await router.post(f"{PATH}/{queued['id']}/cancel"))["status"] == "cancelled"
+    await other.engine_when("m", running=0)
