@@ -24,6 +24,7 @@ WITHOUT_TRACE = (
     "batches",
     "dashboard",
     "people",
+    "copies",
 )
 
 

@@ -16,12 +16,12 @@ from poold.weights.quantisations import model_files, projector_file
 _NOT_WHOLE = OSError, ValueError, FilesError, gguf.BadGguf
 
 
-class Holding(NamedTuple):
+class HeldFiles(NamedTuple):
     folder: Path
     offer: WeightsOffer
 
 
-def in_cache(caches: Iterable[Path], wish: WeightsWish) -> Holding | None:
+def in_cache(caches: Iterable[Path], wish: WeightsWish) -> HeldFiles | None:
     """A blob is named by the Hub's hash of it. A commit with a file that is no link to a blob is not offered."""
     for cache in caches:
         with suppress(*_NOT_WHOLE):
@@ -30,7 +30,7 @@ def in_cache(caches: Iterable[Path], wish: WeightsWish) -> Holding | None:
             refs = snapshot.parent.parent / "refs"
             branches = tuple(name for name in _names_in(refs) if (refs / name).read_text().strip() == snapshot.name)
             if all(DIGEST.fullmatch(each.digest) for each in files):
-                return Holding(snapshot, WeightsOffer(commit=snapshot.name, branches=branches, files=files))
+                return HeldFiles(snapshot, WeightsOffer(commit=snapshot.name, branches=branches, files=files))
     return None
 
 
@@ -54,7 +54,7 @@ def paths_at(source: str) -> tuple[Path, list[str]] | None:
     return None
 
 
-def at_path(source: str) -> Holding | None:
+def at_path(source: str) -> HeldFiles | None:
     """This reads every file, since nothing else knows their hashes."""
     if not (found := paths_at(source)):
         return None
@@ -63,7 +63,7 @@ def at_path(source: str) -> Holding | None:
         for name in names:
             with (folder / name).open("rb") as file:
                 files.append(_described(folder, name, hashlib.file_digest(file, "sha256").hexdigest()))
-        return Holding(folder, WeightsOffer(files=tuple(files), is_folder=Path(expand_home(source)).is_dir()))
+        return HeldFiles(folder, WeightsOffer(files=tuple(files), is_folder=Path(expand_home(source)).is_dir()))
     return None
 
 

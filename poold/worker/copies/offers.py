@@ -14,7 +14,7 @@ from poold.domain.models.spec import is_absolute
 from poold.domain.models.weights import WeightsOffer, WeightsReferences, WeightsWish
 from poold.util.tasks import Tasks
 from poold.util.threads import in_own_thread, start_thread
-from poold.weights.copying.holdings import Holding, at_path, in_cache
+from poold.weights.copying.holdings import HeldFiles, at_path, in_cache
 from poold.worker.copies.pace import PIECE_BYTES, CopyPace
 
 FILE_ROUTE = "/weights/files/{digest}"
@@ -37,7 +37,7 @@ class WeightsOffers:
         self._pace = pace
         self._tasks = tasks
         self._offered: dict[str, tuple[Path, float]] = {}
-        self._hashing: dict[str, asyncio.Task[Holding | None]] = {}
+        self._hashing: dict[str, asyncio.Task[HeldFiles | None]] = {}
 
     async def offer(self, wish: WeightsWish) -> WeightsOffer:
         if is_absolute(wish.source):

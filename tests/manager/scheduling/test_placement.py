@@ -60,6 +60,19 @@ def test_weights_on_the_host_come_before_low_utilisation():
     assert chosen(pool) == ("z", "would have to download the weights")
 
 
+def test_minutes_to_get_the_weights_come_before_most_free_memory():
+    pool = Tabletop(a=[80])
+    pool.join("z", [48], cached_models=("org/m",))
+    found = placement(pool, spec(memory_gib=40), Survey(ModelFacts(weights_bytes=30 * 10**9)))
+    assert found.offers[1].rank.lost_to(found.best.rank) == "would need 5 min to get the weights"
+
+
+def test_a_host_that_cannot_get_the_weights_comes_last():
+    pool = Tabletop(z=[24])
+    pool.join("a", [80], unobtainable=("org/m",))
+    assert chosen(pool) == ("z", "has failed to get the weights")
+
+
 def test_low_utilisation_breaks_the_last_tie():
     pool = Tabletop(z=[24])
     pool.join("a", [24], utilization=50)
