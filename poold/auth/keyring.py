@@ -8,13 +8,13 @@ from typing import Protocol
 from aiohttp import web
 
 from poold.auth.networks import NetworkKeys, Proxies
-from poold.auth.sessions import session_in
+from poold.auth.sessions import SESSION_COOKIE, session_in
 from poold.config.schema import Config, Role
 from poold.domain.access import ADMIN, ANONYMOUS, FROM_CONFIG, KEY_PREFIX, KeySpec, KeyView, hash_key, id_of_secret
 from poold.domain.errors import Code, PoolError
-from poold.net.server.guard import other_key, presented_key, refuse_foreign_pages
+from poold.net.server.guard import is_loopback, other_key, presented_key, refuse_foreign_pages
 from poold.wire.batches import Caller
-from poold.wire.roles import AccessRole, Permission, Principal
+from poold.wire.roles import CREDENTIAL, AccessRole, Permission, Principal
 from poold.wire.routes import Policy
 
 _HOW = "as 'Authorization: Bearer ...'"
@@ -39,12 +39,16 @@ class Keyring:
     def reconfigure(self, config: Config) -> None:
         self._config = config
         self.proxies = Proxies(config.router.trusted_proxies)
-        self._fixed = {
+        self.fixed: dict[str, KeyView] = {}
+        """The keys of the config, by their hashes."""
+        if config.has_joined:
+            return
+        self.fixed = {
             hash_key(secret): KeyView(name=f"{FROM_CONFIG}:{id_of_secret(secret)[:8]}", id=id_of_secret(secret))
             for secret in config.router.api_keys
         }
         if secret := config.router.admin_key:
-            self._fixed[hash_key(secret)] = KeyView(name=ADMIN, id=id_of_secret(secret), role=AccessRole.ADMIN)
+            self.fixed[hash_key(secret)] = KeyView(name=ADMIN, id=id_of_secret(secret), role=AccessRole.ADMIN)
 
     def identify(self, request: web.BaseRequest) -> KeySpec:
         """The key that a request to a model counts as."""
@@ -67,11 +71,18 @@ class Keyring:
         message = "This API key is not known." if secrets else "An API key is needed."
         raise PoolError(Code.INVALID_API_KEY, f"{message} Send a valid one {_HOW}.")
 
+    def key_of(self, secret: str) -> KeySpec | None:
+        """What a credential counts as that the router of a joined host has forwarded."""
+        return self._find(secret) or (None if self._asks_clients_for_keys else self._anonymous)
+
     def caller(self, request: web.BaseRequest) -> Caller:
         return Caller.of(self.identify(request))
 
     def admit(self, request: web.BaseRequest, needs: Permission) -> Principal:
         """The gate of a router's listener."""
+        if self._config.has_joined:
+            given = presented_key(request), other_key(request), _basic_password(request)
+            CREDENTIAL.set(next(filter(self._find, (*given, request.cookies.get(SESSION_COOKIE, ""))), ""))
         if needs in (Permission.USE, Permission.OWN_KEYS):
             (caller := self._principal(self.identify(request), request)).require(needs)
             return caller
@@ -90,7 +101,7 @@ class Keyring:
             if router.open_metrics or not (router.admin_key or self._asks_clients_for_keys):
                 return self._principal(self._anonymous, request)
             problem = "The metrics need a viewer's key, unless open_metrics is set under [router]."
-        elif router.admin_key:
+        elif router.admin_key or self._config.has_joined:
             problem = f"{key.name!r} has the role client. {_NEED_A_ROLE}" if key else _NEED_A_ROLE
         else:
             refuse_foreign_pages(request, self._host)
@@ -98,6 +109,9 @@ class Keyring:
         raise PoolError(Code.INVALID_API_KEY, f"{problem} Send it {_HOW}.")
 
     def _principal(self, key: KeySpec, request: web.BaseRequest) -> Principal:
+        return self.principal_of(key, self.proxies.client_of(request))
+
+    def principal_of(self, key: KeySpec, address: str | None) -> Principal:
         return Principal(
             name=key.name,
             role=AccessRole(key.role),
@@ -109,12 +123,12 @@ class Keyring:
             if key.name == ADMIN
             else f"the key {key.name}",
             person=key.person if key.is_session else "",
-            address=self.proxies.client_of(request),
+            address=address,
         )
 
     def _find(self, secret: str) -> KeySpec | None:
         digest, policy = hash_key(secret), self._table.policy
-        key = self._fixed.get(digest) or policy.keys.get(digest)
+        key = (policy.config_keys if self._config.has_joined else self.fixed).get(digest) or policy.keys.get(digest)
         if key is None and (old := policy.retired.get(digest)) and old.until > time.time():
             key = policy.keys_by_id.get(old.key_id)
         if key is None and policy.people and (person := policy.sessions.get(digest)):
@@ -140,6 +154,10 @@ class Keyring:
     @property
     def _asks_clients_for_keys(self) -> bool:
         config, policy = self._config, self._table.policy
+        if config.has_joined:
+            is_exposed = not (is_loopback(self._host) or config.node.insecure)
+            has_keys = any(key.name != ADMIN for key in policy.config_keys.values())
+            return bool(is_exposed or has_keys or policy.keys or policy.people_rules)
         return bool(config.router.api_keys or config.keys or config.oidc.issuer or policy.keys or policy.people_rules)
 
     @property

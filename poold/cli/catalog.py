@@ -13,6 +13,8 @@ COMMANDS = {
     "report": "Show what the models and GPUs did, with advice.",
     "audit": "Print who has changed what.",
     "workers": "List, drain and forget hosts, and lend GPUs.",
+    "invite": "Print the command with which a new host joins.",
+    "join": "Join a pool with the token of an invitation.",
     "weights": "List, download and remove the weights on the hosts.",
     "keys": "Make, change and revoke API keys, with limits.",
     "splits": "Give weighted models one name.",
@@ -62,6 +64,10 @@ def _commands_beside(name: str) -> tuple[click.Command, ...]:
         from poold.cli.commands.fleet import backups
 
         return backups.backup, backups.restore
+    if name in ("invite", "join"):
+        from poold.cli.commands.fleet import joining
+
+        return joining.invite, joining.join
     if name == "simulate":
         from poold.cli.commands import simulate
 

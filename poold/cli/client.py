@@ -124,7 +124,7 @@ async def connect(target: PoolAddress) -> AsyncIterator[Pool]:
             "With sign-in, run `poold login`",
         )
         managers = None
-        if not target.url:
+        if not (target.url or config.has_joined):
             as_peer = await session(config.cluster.token or key, "the cluster token in POOLD_CLUSTER_TOKEN")
             urls = config.cluster.managers or [own_url(config, Role.MANAGER)]
             managers = RemotePeer(as_peer, urls, "manager", Code.MANAGER_UNAVAILABLE)

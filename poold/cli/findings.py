@@ -32,6 +32,7 @@ from poold.domain.gpus import Vendor
 from poold.launchers.container import ContainerRuntime
 from poold.launchers.programs import run_program
 from poold.net.client.peers import Network
+from poold.net.identity import HostIdentity
 from poold.net.server.listener import PortInUse, bind
 from poold.net.tls import client_tls
 from poold.util.tasks import within
@@ -84,7 +85,7 @@ async def examine(config_path: str | None, role: str, environ: Mapping[str, str]
         environ = {**environ, **_settings_of(pid)}
         config = load_config(config_path, environ)
         roles = topology.check_startable(role, config)
-        network = Network(config.token, client_tls(config.tls, config.origin))
+        network = Network(config.token, client_tls(config.tls, config.origin), HostIdentity.of(config))
     except StartupError as error:
         return [problem("config", str(error), "Mend the file, and run this again for the other checks.")]
     checks: dict[str, Awaitable[list[Finding]]] = {
@@ -281,13 +282,14 @@ async def _peers(config: Config, roles: Collection[Role], network: Network, pid:
     workers: dict[str, WorkerView] = {}
     for url in urls:
         try:
-            listed = await network.managers([url]).call(ops.LIST_WORKERS, Nothing())
+            await (manager := network.managers([url])).call(ops.GET_PROTOCOL, Nothing())
+            listed = () if config.has_joined else (await manager.call(ops.LIST_WORKERS, Nothing())).workers
         except PoolError as error:
             fix = "Start poold there, open its port, and check managers and token under [cluster]."
             findings.append(problem("peers", error.message, fix))
         else:
             findings.append(ok("peers", f"the manager at {url} answers"))
-            workers |= {worker.worker_id: worker for worker in listed.workers}
+            workers |= {worker.worker_id: worker for worker in listed}
     return findings + await asyncio.gather(*(_worker(worker, network) for worker in workers.values()))
 
 

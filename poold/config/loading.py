@@ -1,5 +1,6 @@
 """Finds and reads the config file, and completes it from the environment and the command line."""
 
+import os
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ from urllib.parse import urlsplit
 
 import attrs
 
-from poold.config.schema import ENGINE_TABLES, Config, ManagerConfig, Settings
+from poold.config.schema import ENGINE_TABLES, Config, ManagerConfig, Settings, Standing
 from poold.domain import codec
 from poold.domain.checks import shown
 from poold.domain.errors import PoolError, StartupError, invalid
@@ -47,7 +48,9 @@ def config_from(
         _name_entries(tables)
         _resolve_paths(tables, file.parent if file else Path.cwd())
         settings = codec.read_strictly(tables, Settings)
-        return _with_full_urls(Config(origin=origin, **attrs.asdict(settings, recurse=False)))
+        config = Config(origin=origin, **attrs.asdict(settings, recurse=False))
+        standing = next((each for each in Standing if os.access(config.identity_file(each), os.F_OK)), None)
+        return _with_full_urls(attrs.evolve(config, standing=standing))
     except PoolError as error:
         raise StartupError(f"{origin}: {error.message}") from None
 

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+LOCAL_HOST = "127.0.0.1"
 ENGINE_TABLES = {name: engine.table for name, engine in ENGINES.items() if engine.table}
 
 
@@ -33,6 +34,15 @@ class Role(StrEnum):
     ROUTER = "router"
     MANAGER = "manager"
     WORKER = "worker"
+
+
+class Standing(StrEnum):
+    """How a daemon has got a certificate from the pool's own CA."""
+
+    JOINED = "joined"
+    """By invitation. It may be that host, and nothing more."""
+    TRUSTED = "trusted"
+    """As a manager, or with the cluster token."""
 
 
 def _is_host(text: str) -> bool:
@@ -49,7 +59,7 @@ _host = must_be("a name or an address alone, with no scheme, port or brackets", 
 class NodeConfig:
     id: str = field(factory=socket.gethostname, validator=checks.name)
     state_dir: str = ""
-    host: str = field(default="127.0.0.1", validator=_host)
+    host: str = field(default=LOCAL_HOST, validator=_host)
     advertise_host: str | None = field(default=None, validator=_host)
     drain_timeout_s: float = field(default=30, validator=not_negative)
     insecure: bool = False
@@ -370,6 +380,15 @@ class Settings:
 class Config(Settings):
     origin: str = "the command line"
     """The config file's path, for messages."""
+    standing: Standing | None = None
+    """It follows from the `identity_file` that exists."""
+
+    @property
+    def has_joined(self) -> bool:
+        return self.standing is Standing.JOINED
+
+    def identity_file(self, standing: Standing) -> Path:
+        return self.state_dir / f"{standing}-host.pem"
 
     @property
     def state_dir(self) -> Path:
@@ -389,7 +408,7 @@ class Config(Settings):
 
     @property
     def token(self) -> str | None:
-        return self.cluster.token or self.router.admin_key
+        return None if self.has_joined else self.cluster.token or self.router.admin_key
 
     def batch_dir(self, store_id: str) -> Path:
         """Pools that are given the same folder must not take each other's files for abandoned ones."""
@@ -397,4 +416,11 @@ class Config(Settings):
 
     def address_of(self, role: Role) -> tuple[str, int]:
         table: RouterConfig | ManagerConfig | WorkerConfig = getattr(self, role)
-        return table.host or self.node.host, table.port
+        # The hosts of a pool with its own CA must reach each other. Only their certificates get in from outside.
+        opens = self.standing and role is not Role.ROUTER and not table.host and self.node.host == LOCAL_HOST
+        return "0.0.0.0" if opens else self.named_host(role), table.port
+
+    def named_host(self, role: Role) -> str:
+        """Where the role listens for callers that have no certificate of the pool."""
+        host: str | None = getattr(self, role).host
+        return host or self.node.host

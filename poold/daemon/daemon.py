@@ -191,7 +191,7 @@ class Daemon:
         listeners.bind(stack, config, self.roles)
         stack.push_async_callback(self._audit.close)
         stack.push_async_callback(self._monitoring.close)
-        await running.prepare(stack, config)
+        await running.prepare(stack, config, lambda: self._restart(Nothing()))
         if predecessor:
             predecessor.send(HandoverStep.RELEASE)
             await predecessor.expect(HandoverStep.RELEASED)

@@ -12,6 +12,7 @@ from poold.daemon.handover.sockets import InheritedSocket, keep_open, usable_soc
 from poold.daemon.systemd import at_addresses, held_sockets
 from poold.domain.admission import Admission
 from poold.net.descriptors import descriptor_shares
+from poold.net.identity import HostIdentity
 from poold.net.server.connections import Connections
 from poold.net.server.listener import Listener, bind
 from poold.net.server.reply import OpenReplies
@@ -81,10 +82,10 @@ class Listeners:
             keep_open(role, sock, config, from_systemd=role in self.held_at) for role, sock in self._sockets.items()
         )
 
-    def add(self, stack: AsyncExitStack, role: Role, app: web.Application) -> None:
+    def add(self, stack: AsyncExitStack, role: Role, app: web.Application, identity: HostIdentity | None) -> None:
         tls = self.certificate.listening if self.certificate else None
         limit = self._shares.client_connections if role is Role.ROUTER else self._shares.peer_connections
-        self._listeners[role] = listener = Listener(app, self._sockets[role], tls, self._connections, limit)
+        self._listeners[role] = listener = Listener(app, self._sockets[role], tls, self._connections, limit, identity)
         stack.push_async_callback(listener.close)
 
     async def serve_control(self, stack: AsyncExitStack, sock: socket.socket, app: web.Application) -> None:

@@ -1,12 +1,13 @@
 """Makes the roles of a daemon, wires them together, and starts them in order."""
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 
 from aiohttp import web
 
+from poold.auth.renewal import Renewal
 from poold.batch.routes import BatchRoutes
 from poold.batch.service import BatchService
 from poold.config.schema import Config, Role
@@ -22,6 +23,7 @@ from poold.manager.history.service import copy_from_leader
 from poold.manager.leader import Leader
 from poold.manager.manager import Manager
 from poold.net.client.peers import Network
+from poold.net.identity import HostIdentity
 from poold.net.server.api import Api
 from poold.net.tls import client_tls, load_certificate
 from poold.router.router import Router
@@ -94,7 +96,7 @@ class Roles:
         self._workers_manager = _LatePeer()
         self._may_run_batches = asyncio.Event()
 
-    async def prepare(self, stack: AsyncExitStack, config: Config) -> None:
+    async def prepare(self, stack: AsyncExitStack, config: Config, restart: Callable[[], Awaitable[object]]) -> None:
         """The part of the start that needs no state folder."""
         self._config = config
         for role in self._names:
@@ -102,8 +104,9 @@ class Roles:
         self._reserve = DiskReserve(config.state_dir)
         self._files = StateFiles(self._reserve)
         stack.push_async_callback(self._files.close)
-        self._network = Network(config.token, client_tls(config.tls, config.origin))
+        self._network = Network(config.token, client_tls(config.tls, config.origin), HostIdentity.of(config))
         stack.push_async_callback(self._network.close)
+        self._renewal = Renewal(config, self._network.identity, self._files, restart)
 
     async def start(self, stack: AsyncExitStack, own: Peer) -> None:
         """`own` serves the daemon's own operations."""
@@ -111,12 +114,14 @@ class Roles:
         # The store comes first, so that a damaged one is refused before any engine is touched.
         store = await self._open_store(stack) if Role.MANAGER in self._names else None
         await self._fill_reserve()
+        await self._renewal.load()
         if Role.WORKER in self._names:
             await self._start_worker(stack)
         self._manager_peer = manager = await self._start_manager(stack, store)
         self._workers_manager.peer.set_result(manager)
         stack.push_async_callback(self.tasks.close)
         self.tasks.every(_FILL_RESERVE_EVERY_S, self._fill_reserve)
+        self.tasks.spawn(self._renewal.run(manager))
         self._link = link = ManagerLink(self.worker, manager) if self.worker else None
         self.submitter = submitter = Submitter(config, manager, link.joined if link else None)
         leads = self.manager and self.manager.leader
@@ -131,7 +136,8 @@ class Roles:
                 await within(submitter.accepted.wait(), _MANAGER_TIMEOUT_S)
         if Role.ROUTER in self._names:
             await self._start_router(stack, self.switch.wrap(Role.MANAGER, manager), own)
-            self.tasks.spawn(report_progress(config, manager, self.urls[Role.ROUTER], submitter.accepted))
+            if not config.has_joined:
+                self.tasks.spawn(report_progress(config, manager, self.urls[Role.ROUTER], submitter.accepted))
         self._may_run_batches.set()
 
     def serve_predecessors(self, api: Api) -> None:
@@ -215,7 +221,9 @@ class Roles:
         monitoring, traffic = self._monitoring, self._listeners.traffic[Role.WORKER]
         self._local[self._config.node.id] = backend = monitoring.watch_worker(worker)
         switched = self.switch.wrap(Role.WORKER, service)
-        app = worker_api(worker, switched, traffic, monitoring.record, backend, monitoring.add_worker_routes)
+        app = worker_api(
+            worker, switched, traffic, monitoring.record, backend, monitoring.add_worker_routes, self._network.identity
+        )
         await self._listen(stack, Role.WORKER, app)
 
     async def _start_manager(self, stack: AsyncExitStack, store: Store | None) -> Peer:
@@ -283,7 +291,7 @@ class Roles:
             return self._dispatching or await self._new_router(self._manager_peer)
 
     async def _listen(self, stack: AsyncExitStack, role: Role, app: web.Application) -> None:
-        self._listeners.add(stack, role, app)
+        self._listeners.add(stack, role, app, None if role is Role.ROUTER else self._network.identity)
         # A predecessor accepts until this daemon is ready, so that no request is lost if this start fails.
         if not self._takes_over:
             await self._listeners.start(role)

@@ -8,11 +8,15 @@ from itertools import combinations
 import psutil
 from yarl import URL
 
-from poold.config.schema import Config, Role
+from poold.config.schema import LOCAL_HOST, Config, Role, Standing
 from poold.domain.checks import did_you_mean, shown
 from poold.domain.errors import StartupError
+from poold.net.identity import HostIdentity
 from poold.net.server.guard import is_loopback, is_wildcard
 from poold.net.tls import client_tls, server_tls
+
+# An address that is set aside for examples, and so has only the default route.
+_BEYOND_THE_NETWORK = "http://203.0.113.1"
 
 
 def check_startable(role: str, config: Config) -> frozenset[Role]:
@@ -21,12 +25,18 @@ def check_startable(role: str, config: Config) -> frozenset[Role]:
     check_closed(config, roles)
     check_ports_differ(config, roles)
     server_tls(config)
+    HostIdentity.of(config)
     client_tls(config.tls, config.origin)
     return roles
 
 
 def choose_roles(text: str, config: Config) -> frozenset[Role]:
     roles, managers = _roles_named(text, config), config.cluster.managers
+    if config.has_joined and (Role.MANAGER in roles or not managers):
+        raise StartupError(
+            f"{config.origin}: this host has joined a pool by invitation, so it needs cluster.managers, and runs no "
+            f"manager itself. To leave that pool, remove {config.identity_file(Standing.JOINED)}."
+        )
     alone = len(managers) < 2 or all(is_this_manager(url, config) for url in managers)
     if Role.MANAGER in roles and not config.manager.etcd and not alone:
         raise StartupError(
@@ -40,7 +50,7 @@ def _roles_named(text: str, config: Config) -> frozenset[Role]:
     words = [word.strip().lower() for word in text.split(",")]
     if words == ["all"]:
         manages = not config.cluster.managers or any(is_this_manager(url, config) for url in config.cluster.managers)
-        return frozenset(Role) if manages else frozenset(Role) - {Role.MANAGER}
+        return frozenset(Role) if manages and not config.has_joined else frozenset(Role) - {Role.MANAGER}
     for word in words:
         if word not in tuple(Role):
             known = "all, or a list of router, manager and worker"
@@ -75,8 +85,9 @@ def url_of(role: Role, config: Config) -> str:
     if config.node.advertise_host and not is_loopback(host):
         host = config.node.advertise_host
     elif is_wildcard(host):
-        host = _address_facing(config.cluster.managers) or socket.getfqdn()
-    return str(URL.build(scheme=config.tls.scheme, host=host, port=port))
+        host = _address_facing(config.cluster.managers) or (config.standing and _first_address()) or socket.getfqdn()
+    scheme = "https" if config.standing and role is Role.WORKER else config.tls.scheme
+    return str(URL.build(scheme=scheme, host=host, port=port))
 
 
 def check_closed(config: Config, roles: Collection[Role]) -> None:
@@ -90,8 +101,9 @@ def check_closed(config: Config, roles: Collection[Role]) -> None:
         Role.WORKER: {"cluster.token (or POOLD_CLUSTER_TOKEN)": config.token},
     }
     for role in Role:
-        host, _ = config.address_of(role)
-        missing = [key for key, value in needs[role].items() if not value]
+        # A joined host always asks for the pool's own keys and certificates.
+        host = config.named_host(role)
+        missing = [key for key, value in needs[role].items() if not (value or config.has_joined)]
         if role in roles and missing and not is_loopback(host) and not config.node.insecure:
             raise StartupError(
                 f"{config.origin}: the {role} would listen on {host or 'all addresses'} with nothing to keep others "
@@ -126,6 +138,13 @@ def _resolved(host: str) -> set[str]:
         return {str(entry[4][0]) for entry in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)}
     except (OSError, UnicodeError):
         return set()
+
+
+def _first_address() -> str:
+    """That of the default route, or else of the first interface. Other hosts may not know this one's name."""
+    listed = (each for addresses in psutil.net_if_addrs().values() for each in addresses)
+    own = (each.address for each in listed if each.family == socket.AF_INET)
+    return _address_facing([_BEYOND_THE_NETWORK]) or min(own, key=is_loopback, default=LOCAL_HOST)
 
 
 def _address_facing(urls: Collection[str]) -> str | None:

@@ -3,6 +3,9 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import cast
+
+from attrs import evolve
 
 from poold.config.schema import Config
 from poold.manager.api.access import Access
@@ -24,6 +27,8 @@ from poold.manager.cluster.membership import Membership
 from poold.manager.cluster.shares import Shares
 from poold.manager.cluster.timeline import Timeline
 from poold.manager.history.service import PoolHistory
+from poold.manager.hosts.confinement import Confinement
+from poold.manager.hosts.invites import Invites
 from poold.manager.oversight import Oversight
 from poold.manager.state.audit import Cause
 from poold.manager.state.definitions import merge
@@ -35,6 +40,7 @@ from poold.util.tasks import Tasks
 from poold.wire import messages as m
 from poold.wire import operations as ops
 from poold.wire.protocol import FEATURES_OF_0_1, PROTOCOL, ManagerProtocol
+from poold.wire.roles import CALLER
 from poold.wire.routes import RouteQuery, RouteUpdate
 from poold.wire.term import Term
 from poold.wire.views import EventSearch
@@ -51,6 +57,7 @@ class Leader(ops.Service):
         events: EventFeed,
         connect: Callable[[str, str], ops.Peer],
         archive: Archive,
+        url: str,
     ) -> None:
         super().__init__()
         self._archive = archive
@@ -64,6 +71,8 @@ class Leader(ops.Service):
         """These end with the term."""
         self.registry = Registry(store, self.tasks, self._follow, lambda rows: self._spending.add(rows))
         self._oversight = Oversight(self.registry)
+        self._invites = Invites(self.registry, lambda: self.controller.config, url)
+        self._confinement = Confinement(self.registry, config, self._invites, self.call)
         self._policy_of_commit = -1
         events.listeners.append(self._timeline.explain)
 
@@ -83,6 +92,7 @@ class Leader(ops.Service):
         self._updates = Updates(registry, controller, self.models, membership.list_workers, events, tasks)
         await self._spending.load(self._access.policy(self._people.rules()).allowances)
         self._serve()
+        self._invites.publish()
         self._publish_policy()
         registry.edit_later(self._access.missing_secrets)
         # A large submission is stored in several steps, and the last leader may have died between them.
@@ -101,6 +111,8 @@ class Leader(ops.Service):
         self.tasks.every(_TICK_S, tick)
 
     async def call(self, operation: ops.Operation[ops.RequestT, ops.ReplyT], request: ops.RequestT) -> ops.ReplyT:
+        if host := CALLER.get().host:
+            return cast(ops.ReplyT, await self._confinement.call(host, operation, request))
         if operation in ops.PERMISSIONS:
             return await self._oversight.run(operation, request, self._call)
         if isinstance(request, m.Submission):
@@ -115,6 +127,7 @@ class Leader(ops.Service):
 
     def reconfigure(self, config: Config) -> None:
         self.controller.config = config
+        self._confinement.keyring.reconfigure(config)
         self.controller.mark_all_due()
         self._policy_of_commit = -1
         self._publish_policy()
@@ -128,6 +141,8 @@ class Leader(ops.Service):
 
     def _follow(self, change: Change) -> None:
         registry = self.registry
+        if change.table is registry.hosts or change.table is registry.secrets:
+            self._invites.publish()
         if change.table is registry.models:
             self.controller.mark_due([change.key])
         elif change.table is registry.workers:
@@ -154,7 +169,10 @@ class Leader(ops.Service):
         if self._policy_of_commit == self.registry.commits:
             return
         self._policy_of_commit = self.registry.commits
-        self.controller.feed.set_policy(policy := self._access.policy(self._people.rules()))
+        self._confinement.policy = policy = self._access.policy(self._people.rules())
+        if self.controller.config.standing:
+            policy = evolve(policy, config_keys=self._confinement.keyring.fixed)
+        self.controller.feed.set_policy(policy)
         self._spending.set_quotas(policy.allowances)
 
     def _serve(self) -> None:
@@ -167,6 +185,10 @@ class Leader(ops.Service):
         self.on(ops.UNDRAIN_WORKER, membership.drains.undrain)
         self.on(ops.CLEAR_WORKER, fanout.clear)
         self.on(ops.FORGET_WORKER, membership.forget)
+        self.on(ops.INVITE, self._invites.invite)
+        self.on(ops.JOIN, self._invites.join)
+        self.on(ops.CERTIFY, self._invites.certify)
+        self.on(ops.WATCH_HOSTS, self._invites.watch)
         self.on(ops.SUBMIT, Submissions(self.registry, self.controller).submit)
         self.on(ops.GET_PROTOCOL, _state_protocol)
         self.on(ops.REGISTER_MODEL, models.register)

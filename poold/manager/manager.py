@@ -11,13 +11,14 @@ from poold.domain.errors import Code, PoolError
 from poold.domain.events import AuditSink, EventKind
 from poold.manager.leader import Leader
 from poold.net.client.peers import IN_DOUBT, Network
-from poold.net.server.api import Api, MoreRoutes
+from poold.net.server.api import Api, MoreRoutes, serving
 from poold.net.server.guard import ClusterGate
 from poold.store.archive import Archive
 from poold.store.base import Store
 from poold.telemetry.events import EventFeed
 from poold.wire import operations as ops
 from poold.wire.operations import Operation, Peer, ReplyT, RequestT
+from poold.wire.roles import Permission
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ class Manager:
         """Ends only with `StartupError`, if the store cannot be used at all."""
         while True:
             term = await self._store.lead(self._url)
-            leader = Leader(self._config, self._store, term, self.events, self._connect, self._archive)
+            leader = Leader(self._config, self._store, term, self.events, self._connect, self._archive, self._url)
             try:
                 await leader.start()
                 self._extend(leader)
@@ -98,9 +99,12 @@ class Manager:
             raise _no_leader(in_doubt=True) from None
 
     def api(self, record: AuditSink, more: MoreRoutes, wrap: Callable[[Peer], Peer]) -> web.Application:
-        api = Api(Role.MANAGER, record, ClusterGate(self._config.token, self._config.address_of(Role.MANAGER)[0]))
+        gate = ClusterGate(self._config.token, self._config.named_host(Role.MANAGER), self._network.identity)
+        api = Api(Role.MANAGER, record, gate)
         api.add_health()
-        api.mount(ops.MANAGER, wrap(self))
+        # The token in its body is all that a new host has.
+        api.add("POST", ops.JOIN.path, serving(ops.JOIN, wrap(self)), Permission.NONE)
+        api.mount([operation for operation in ops.MANAGER if operation is not ops.JOIN], wrap(self))
         api.mount(ops.MANAGER, wrap(_LocalPeer(self)), _FORWARDED)
         more(api)
         return api.finish()

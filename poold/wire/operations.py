@@ -27,6 +27,7 @@ from poold.wire.canaries.reports import CanaryReport
 from poold.wire.groups import MemberOrder, MemberState
 from poold.wire.history.report import PoolReport, ReportQuery, Tuning
 from poold.wire.history.requests import CopyQuery, HistoryCopy, PastRequests, RequestBatch, RequestsQuery
+from poold.wire.joining import messages as j
 from poold.wire.protocol import ManagerProtocol
 from poold.wire.roles import Identity, Permission
 from poold.wire.routes import Revocations, RouteQuery, RouteUpdate
@@ -132,6 +133,8 @@ CLEAR_WORKER = Operation(
     "POST", "/workers/{worker_id}/clear", f.ClearRequest, m.Done, "Take GPUs back into service after hardware errors"
 )
 FORGET_WORKER = Operation("DELETE", "/workers/{worker_id}", m.ByWorker, m.Done, "Forget a host that is gone")
+# The first waits for a restart.
+INVITE = Operation("POST", "/invites", j.InviteRequest, j.Invite, "Make a token for one new host", timeout_s=None)
 LIST_SPLITS = Operation("GET", "/splits", m.Nothing, m.SplitList, "List the splits")
 PUT_SPLIT = Operation("PUT", "/splits/{name}", m.SplitView, m.SplitView, "Give weighted models one name")
 DELETE_SPLIT = Operation("DELETE", "/splits/{name}", m.ByName, m.Done, "Remove a split")
@@ -204,6 +207,7 @@ ADMIN: Needs = {
     UNDRAIN_WORKER: Permission.OPERATE,
     CLEAR_WORKER: Permission.OPERATE,
     FORGET_WORKER: Permission.ADMINISTER,
+    INVITE: Permission.ADMINISTER,
     LIST_SPLITS: Permission.READ,
     PUT_SPLIT: Permission.ADMINISTER,
     DELETE_SPLIT: Permission.ADMINISTER,
@@ -258,6 +262,7 @@ CHANGES_OF_DEFINITIONS: tuple[Operation[Any, Any], ...] = (
     CHANGE_KEY,
     ROTATE_KEY,
     OPEN_ACCESS,
+    INVITE,
 )
 
 # A router's own, under /admin.
@@ -322,6 +327,9 @@ WATCH_ROUTES = Operation(
     routine=True,
     timeout_s=10,
 )
+JOIN = Operation("POST", "/hosts/join", j.JoinRequest, j.HostCertificate, "Use an invitation")
+CERTIFY = Operation("POST", "/hosts/certify", j.CertificateRequest, j.HostCertificate, "Certify a key", internal=True)
+WATCH_HOSTS = Operation("GET", "/hosts", j.RosterQuery, j.Roster, "Wait for joined hosts", internal=True, routine=True)
 BEGIN_SIGN_IN = Operation("POST", "/sign-in/begin", p.Attempt, p.SignInUrl, "Get the provider's address", internal=True)
 FINISH_SIGN_IN = Operation(
     "POST", "/sign-in/finish", p.ProviderAnswer, p.SessionSecret, "Check its answer", internal=True, timeout_s=45
@@ -403,6 +411,9 @@ MANAGER: tuple[Operation[Any, Any], ...] = (
     SUBMIT,
     GET_PROTOCOL,
     WATCH_ROUTES,
+    JOIN,
+    CERTIFY,
+    WATCH_HOSTS,
     DEMAND,
     GET_REFERENCES,
     CLAIM_DOWNLOAD,

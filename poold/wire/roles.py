@@ -72,6 +72,8 @@ class Principal(Identity):
     address: str | None = None
     person: str = ""
     """For a session, the person's id."""
+    host: str = ""
+    """For a host that has joined by invitation, its id. See `HOST_RIGHTS`."""
 
     def __str__(self) -> str:
         return f"{self.credential}, from {self.address}" if self.address else self.credential or self.name
@@ -105,6 +107,9 @@ POOLD = Principal(name="poold", role=AccessRole.ADMIN)
 
 CALLER: ContextVar[Principal] = ContextVar("caller", default=POOLD)
 """For whom the present operation runs. A call to a manager carries it along."""
+
+CREDENTIAL: ContextVar[str] = ContextVar("credential", default="")
+"""The secret that the caller has given to the router of a joined host, whose word for `CALLER` does not count."""
 
 
 @contextmanager

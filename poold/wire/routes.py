@@ -117,6 +117,8 @@ class Policy:
     teams: dict[str, Team] = field(factory=dict)
     retired: dict[str, RetiredSecret] = field(factory=dict)
     """By the hash of the secret."""
+    config_keys: dict[str, KeyView] = field(factory=dict)
+    """The manager's `api_keys` and `admin_key` by their hashes, for the routers of joined hosts."""
     salt_secret: str = field(default="", repr=False)
     """The salts of the prefix caches are derived from it."""
     people: dict[str, Person] = field(factory=dict)

@@ -6,9 +6,23 @@ A further namespace routes between them, so that nothing of this machine's forwa
 import os
 import secrets
 import subprocess
-from contextlib import ExitStack
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager
 
 from tests.support.programs import missing, program
+
+# Writes the IPv4 packets whose source and target are both among its arguments.
+_CAPTURE = """
+import os, socket, sys
+hosts = set(map(socket.inet_aton, sys.argv[1:]))
+tap = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM, socket.htons(0x0800))
+tap.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 24)
+os.close(2)
+while packet := tap.recv(1 << 17):
+    if {packet[12:16], packet[16:20]} <= hosts:
+        os.write(1, packet)
+"""
 
 
 class Subnet:
@@ -42,6 +56,20 @@ class Subnet:
 
     def __exit__(self, *_):
         self._undo.close()
+
+    @contextmanager
+    def capture(self):
+        """Gives a buffer that afterwards holds the packets between the hosts, without those from or to the test."""
+        command, packets = [self._ip, "netns", "exec", self._hub, sys.executable, "-c", _CAPTURE], bytearray()
+        with tempfile.TemporaryFile() as file:
+            with subprocess.Popen([*command, *self.addresses], stdout=file, stderr=subprocess.PIPE) as tap:
+                try:
+                    assert tap.stderr.read() == b""
+                    yield packets
+                finally:
+                    tap.kill()
+            file.seek(0)
+            packets += file.read()
 
     def isolate(self, host):
         """Packets vanish with no refusal, as when a cable is pulled."""

@@ -57,7 +57,9 @@ class Fleet:
         return self._by_model.keys()
 
     def accept(self, member: Member, report: HostReport) -> None:
-        """Take a report, unless a later one has already arrived."""
+        """Take a report, unless a later one has already arrived, or it bears another worker's id."""
+        if report.worker_id != member.report.worker_id:
+            return
         if report.run == member.report.run and report.sequence < member.report.sequence:
             return
         # A script that acts as a worker may leave out the ids, model names and URL, so they are filled in.

@@ -133,16 +133,17 @@ class Membership:
 
         def plan() -> Iterable[Change]:
             member = self._fleet.members.get(node)
-            if node not in registry.submissions:
+            if node not in registry.submissions and node not in registry.hosts:
                 self._check_known(node)
-            if member and not member.lost and not member.unreachable:
+            if member and not member.lost and not member.unreachable and node not in registry.hosts:
                 raise invalid(f"{node} is still running, and would join again. Drain it and stop its poold first.")
+            yield registry.hosts.change(node, None)
             yield registry.workers.change(node, None)
             yield registry.submissions.change(node, None)
             rest = {each: submission for each, submission in registry.submissions.items() if each != node}
             yield from merge(registry, rest, time.time())[0]
 
-        await registry.edit(plan)
+        await registry.edit(plan, essential=True)
         self._fleet.forget(node)
         self._stop_awaiting(node)
         self._publish()

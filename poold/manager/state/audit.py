@@ -12,7 +12,15 @@ from attrs import evolve
 from poold.domain import codec
 from poold.domain.access import KeyView
 from poold.domain.models.arguments import without_arguments
-from poold.manager.state.records import AccessRecord, ModelRecord, SplitRecord, TeamRecord, WorkerRecord
+from poold.manager.state.records import (
+    AccessRecord,
+    InviteRecord,
+    JoinedHost,
+    ModelRecord,
+    SplitRecord,
+    TeamRecord,
+    WorkerRecord,
+)
 from poold.store.base import Store
 from poold.wire.audit import AuditedChange, AuditList, AuditQuery
 from poold.wire.people import Person
@@ -139,6 +147,10 @@ def _subject_of(key: str, row: object) -> _Subject | None:
         case WorkerRecord():
             fields = brief(row)
             return _Subject("worker", key, {each: fields[each] for each in fields.keys() - {"worker_url", "lost"}})
+        case JoinedHost():
+            return _Subject("host", key, brief(row))
+        case InviteRecord():
+            return _Subject("invite", key[:8], brief(row))
         case AccessRecord():
             return _Subject("access", key, {"closed": row.closed or None})
     return None

@@ -18,6 +18,8 @@ from poold.wire.messages import API_SOURCE
 API = API_SOURCE
 ROUTERS = "routers"
 """The key of the `AccessRecord`."""
+AUTHORITY, AUTHORITY_KEY = "ca-certificate", "ca-key"
+"""Among the `PoolSecret`s."""
 VERSIONS_KEPT = 10
 
 
@@ -258,6 +260,17 @@ class WorkerRecord:
     drained_until: float | None = None
     lent_gpus: dict[str, float | None] = field(factory=dict)
     """By index, each with the Unix time at which it is taken back."""
+
+
+@frozen
+class JoinedHost:
+    fingerprint: str
+    """Of the key that its certificates are for."""
+
+
+@frozen
+class InviteRecord:
+    expires_at: float
 
 
 @frozen

@@ -19,6 +19,8 @@ from poold.manager.state.records import (
     API,
     AccessRecord,
     ConfigKeys,
+    InviteRecord,
+    JoinedHost,
     ModelRecord,
     PoolSecret,
     SeenBatches,
@@ -133,6 +135,9 @@ class Registry:
         self.tombstones = Table("tombstones", Tombstone)
         self.submissions = Table("submissions", Submission)
         self.workers = Table("workers", WorkerRecord)
+        self.hosts = Table("joined-hosts", JoinedHost)
+        self.invites = Table("invites", InviteRecord)
+        """By the hash of the token."""
         self.keys = Table("keys", KeyView, 50_000)
         """By the hash of the secret."""
         self.retired = Table("retired-secrets", RetiredSecret)

@@ -20,6 +20,7 @@ from poold.net.client.upstream import CONNECT_TIMEOUT_S, Upstream
 from poold.net.headers import (
     BACKGROUND_HEADER,
     CALLER_HEADER,
+    CREDENTIAL_HEADER,
     KEY_HEADER,
     LINE_HEADER,
     METERED_HEADER,
@@ -27,10 +28,11 @@ from poold.net.headers import (
     PRIORITY_HEADER,
     REFUSAL_HEADER,
 )
+from poold.net.identity import HostIdentity
 from poold.net.websocket import connect
 from poold.util.errors import is_shortage
 from poold.wire.operations import PERMISSIONS, Operation, ReplyT, RequestT
-from poold.wire.roles import CALLER, POOLD
+from poold.wire.roles import CALLER, CREDENTIAL, POOLD
 
 # A frozen host keeps its connections open.
 _SOCKET_HEARTBEAT_S = 60
@@ -45,23 +47,35 @@ class ConnectionRefused(PoolError):
 class Network:
     """The HTTP session, token and TLS settings with which this daemon calls others."""
 
-    def __init__(self, token: str | None, tls: ssl.SSLContext | None) -> None:
-        self.token = token
-        self.tls = tls
-        self.session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=tls or True),
-            headers={"Authorization": f"Bearer {token}"} if token else None,
-            cookie_jar=aiohttp.DummyCookieJar(),
-        )
+    def __init__(self, token: str | None, tls: ssl.SSLContext | None, identity: HostIdentity | None = None) -> None:
+        """With an `identity`, no worker gets the token, since it may be that of a joined host."""
+        self.identity = identity
+        self.token, self.tls = (None, identity.to_workers) if identity else (token, tls)
+        self.session = _session(self.token, self.tls)
+        """For calls to workers, at their `secured` URLs."""
+        self._to_managers = _session(token, identity.to_managers if identity and identity.has_joined else tls)
+
+    def secured(self, url: str) -> str:
+        return url.replace("http://", "https://", 1) if self.identity else url
 
     def managers(self, urls: Sequence[str], prefix: str = "") -> "RemotePeer":
-        return RemotePeer(self.session, urls, "manager", Code.MANAGER_UNAVAILABLE, prefix)
+        urls = [self.secured(url) for url in urls] if self.identity and self.identity.has_joined else urls
+        return RemotePeer(self._to_managers, urls, "manager", Code.MANAGER_UNAVAILABLE, prefix)
 
     def worker(self, url: str) -> "RemotePeer":
-        return RemotePeer(self.session, [url], "worker", Code.WORKER_UNAVAILABLE)
+        return RemotePeer(self.session, [self.secured(url)], "worker", Code.WORKER_UNAVAILABLE)
 
     async def close(self) -> None:
         await self.session.close()
+        await self._to_managers.close()
+
+
+def _session(token: str | None, tls: ssl.SSLContext | None) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, ssl=tls or True),
+        headers={"Authorization": f"Bearer {token}"} if token else None,
+        cookie_jar=aiohttp.DummyCookieJar(),
+    )
 
 
 class RemotePeer:
@@ -103,8 +117,10 @@ class RemotePeer:
         target = URL(url + self._prefix + path, encoded=True)
         as_query = operation.method == "GET"
         headers = {} if as_query else {"Content-Type": "application/json"}
-        if (caller := CALLER.get()) is not POOLD and operation in PERMISSIONS:
+        if (caller := CALLER.get()) is not POOLD and (operation in PERMISSIONS or caller.host):
             headers[CALLER_HEADER] = quote(codec.to_json(caller))
+        if self._role == "manager" and (credential := CREDENTIAL.get()):
+            headers[CREDENTIAL_HEADER] = quote(credential)
         async with self._session.request(
             operation.method,
             target.with_query(fields) if as_query else target,
@@ -145,7 +161,7 @@ def _cause(error: Exception) -> str:
     if isinstance(error, TimeoutError):
         return "no answer in time"
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        return f"its certificate is not trusted ({error.certificate_error}); check ca under [tls]"
+        return f"its certificate is not trusted ({error.certificate_error}); check ca under [tls], or join again"
     if isinstance(error, aiohttp.ClientSSLError):
         return "it does not speak HTTPS"
     if isinstance(error, aiohttp.ServerDisconnectedError):
@@ -160,7 +176,7 @@ class RemoteBackend:
     """A worker on another host, reached through its /proxy route."""
 
     def __init__(self, worker_id: str, url: str, network: Network) -> None:
-        address = URL(url)
+        address = URL(url := network.secured(url))
         tls = (network.tls or ssl.create_default_context()) if address.scheme == "https" else None
         self._upstream = Upstream(f"worker {worker_id}", address.raw_host or "", address.port or 80, tls)
         self._authorization = f"Authorization: Bearer {network.token}\r\n" if network.token else ""

@@ -20,6 +20,7 @@ from poold.net.server.reply import error_headers
 from poold.net.server.requests import discard_body, given_request_id, read_body
 from poold.net.server.route_cache import ROUTE_CACHE, Handler, HandlerFactory, RouteCache
 from poold.util.spreadsheet import csv_heading, csv_lines
+from poold.wire.joining.rights import HOST_RIGHTS, beyond_its_rights
 from poold.wire.operations import PERMISSIONS, Operation, Peer
 from poold.wire.roles import Permission, Principal, acting_as
 
@@ -88,7 +89,9 @@ class Api:
             began = time.monotonic()
             try:
                 if needs is not Permission.NONE:
-                    self._admit(request, needs)
+                    host = self._admit(request, needs).host
+                    if host and needs is not Permission.CLUSTER:
+                        raise beyond_its_rights(host, needs.value)
                 response = await handler(request)
             except asyncio.CancelledError:
                 # A change continues after its caller has left, so the call is still audited.
@@ -110,11 +113,16 @@ class Api:
             needs = PERMISSIONS[operation] if self._role == "router" else PERMISSIONS.get(operation, Permission.CLUSTER)
             # Names may hold slashes, which are also accepted unencoded.
             path = prefix + operation.path.replace("}", ":.+}")
-            handler = partial(self._for_its_caller, serving(operation, peer), needs)
+            handler = partial(self._for_its_caller, operation, serving(operation, peer), needs)
             self.add_unguarded(operation.method, path, self.guard(handler, Permission.NONE, routine=operation.routine))
 
-    async def _for_its_caller(self, handler: Handler, needs: Permission, request: web.Request) -> web.StreamResponse:
-        with acting_as(self._admit(request, needs)):
+    async def _for_its_caller(
+        self, operation: Operation[Any, Any], handler: Handler, needs: Permission, request: web.Request
+    ) -> web.StreamResponse:
+        caller = self._admit(request, needs)
+        if caller.host and operation not in HOST_RIGHTS:
+            raise beyond_its_rights(caller.host, f"call {operation.method} {operation.path}")
+        with acting_as(caller):
             return await handler(request)
 
     def add_health(self) -> None:

@@ -11,6 +11,9 @@ from typing import Any
 
 from aiohttp import web
 
+from poold.net.identity import HostIdentity
+from poold.util.tasks import within
+
 # A connection gets this long to send a request before it can be closed to make room.
 _GRACE_S = 0.5
 _ANSWERED_GRACE_S = 0.01
@@ -38,10 +41,11 @@ class Connection(web.RequestHandler):
         poll.register(self.transport.get_extra_info("socket").fileno(), select.POLLIN)
         return bool(poll.poll(0))
 
-    def open(self, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
+    def open(self, sock: socket.socket, usual: ssl.SSLContext | None, identity: HostIdentity | None) -> None:
         async def handshake() -> None:
-            options: dict[str, Any] = {"ssl": tls, "ssl_handshake_timeout": _HANDSHAKE_TIMEOUT_S} if tls else {}
             with suppress(OSError):
+                tls = identity.context_for(await _first_bytes(sock), usual) if identity else usual
+                options: dict[str, Any] = {"ssl": tls, "ssl_handshake_timeout": _HANDSHAKE_TIMEOUT_S} if tls else {}
                 await asyncio.get_running_loop().connect_accepted_socket(lambda: self, sock, **options)
 
         def opened(_: object) -> None:
@@ -66,6 +70,17 @@ class Connection(web.RequestHandler):
     def connection_lost(self, exc: BaseException | None) -> None:
         self._connections.remove(self)
         super().connection_lost(exc)
+
+
+async def _first_bytes(sock: socket.socket) -> bytes:
+    """They stay in the socket."""
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(sock.fileno(), readable.set)
+    try:
+        await within(readable.wait(), _HANDSHAKE_TIMEOUT_S)
+    finally:
+        loop.remove_reader(sock.fileno())
+    return sock.recv(1024, socket.MSG_PEEK | socket.MSG_DONTWAIT)
 
 
 class Connections:

@@ -5,7 +5,7 @@ import ipaddress
 import socket
 from collections.abc import Collection
 from functools import lru_cache
-from urllib.parse import unquote_to_bytes
+from urllib.parse import unquote, unquote_to_bytes
 
 from aiohttp import web
 
@@ -13,8 +13,9 @@ from poold.domain import codec
 from poold.domain.access import ANONYMOUS
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError
-from poold.net.headers import CALLER_HEADER
-from poold.wire.roles import POOLD, AccessRole, Permission, Principal
+from poold.net.headers import CALLER_HEADER, CREDENTIAL_HEADER
+from poold.net.identity import HostIdentity
+from poold.wire.roles import CREDENTIAL, POOLD, AccessRole, Permission, Principal
 
 
 def presented_key(request: web.BaseRequest) -> str:
@@ -70,20 +71,36 @@ def _is_same(key: str, secret: bytes) -> bool:
 class ClusterGate:
     """The gate of a manager or a worker. With no token set, it admits all but foreign web pages."""
 
-    def __init__(self, token: str | None, host: str) -> None:
+    def __init__(self, token: str | None, host: str, identity: HostIdentity | None = None) -> None:
+        self._identity = identity
         self._token = token.encode() if token else None
         self._host = host
 
     def __call__(self, request: web.BaseRequest, needs: Permission) -> Principal:
+        if credential := request.headers.get(CREDENTIAL_HEADER):
+            CREDENTIAL.set(unquote(credential))
+        if self._identity and (certificate := request.get_extra_info("peercert")):
+            if host := self._identity.joined_host(certificate):
+                return Principal(name=host, role=AccessRole.CLIENT, host=host)
+        else:
+            self._check_token(request)
+        # Whoever has come this far may do anything, so it is safe to believe for whom it calls.
+        if passed_on := request.headers.get(CALLER_HEADER):
+            return codec.from_json(unquote_to_bytes(passed_on), Principal)
+        if needs is Permission.CLUSTER:
+            return POOLD
+        name, credential = ("cluster", "the cluster token") if self._token else (ANONYMOUS, "no key")
+        return Principal(name=name, role=AccessRole.ADMIN, credential=credential, address=request.remote)
+
+    def _check_token(self, request: web.BaseRequest) -> None:
+        if self._identity and (self._identity.has_joined or (is_loopback(self._host) and not _is_local(request))):
+            raise PoolError(Code.INVALID_API_KEY, "This route needs the certificate of one of the pool's hosts.")
         if self._token is None:
             refuse_foreign_pages(request, self._host)
         elif not (_is_same(presented_key(request), self._token) or _is_same(other_key(request), self._token)):
             message = "This route needs the cluster token. Send it as 'Authorization: Bearer ...'."
             raise PoolError(Code.INVALID_API_KEY, message)
-        if needs is Permission.CLUSTER:
-            return POOLD
-        # Whoever has the token may do anything, so it is safe to believe for whom it calls.
-        if passed_on := request.headers.get(CALLER_HEADER):
-            return codec.from_json(unquote_to_bytes(passed_on), Principal)
-        name, credential = ("cluster", "the cluster token") if self._token else (ANONYMOUS, "no key")
-        return Principal(name=name, role=AccessRole.ADMIN, credential=credential, address=request.remote)
+
+
+def _is_local(request: web.BaseRequest) -> bool:
+    return is_loopback(request.remote or "") or request.remote == request.get_extra_info("sockname", [""])[0]

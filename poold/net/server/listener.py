@@ -14,6 +14,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from poold.config.schema import Config, Role
 from poold.domain.errors import StartupError
+from poold.net.identity import HostIdentity
 from poold.net.server.connections import Connection, Connections
 from poold.net.server.route_cache import ROUTE_CACHE, RouteCache
 from poold.util.errors import is_shortage
@@ -66,6 +67,7 @@ class Listener:
         tls: ssl.SSLContext | None,
         connections: Connections | None = None,
         limit: int = sys.maxsize,
+        identity: HostIdentity | None = None,
     ) -> None:
         """While `connections` holds `limit` that are in use, new ones wait in the kernel."""
         self.keeps_alive = True
@@ -75,6 +77,7 @@ class Listener:
         app.on_response_prepare.append(self._close_connection_when_stopping)
         self._socket = sock
         self._tls = tls
+        self._identity = identity
         self._connections = connections or Connections()
         self._limit = limit
         self._log = _ServerLog(logging.getLogger("aiohttp.server"))
@@ -153,7 +156,7 @@ class Listener:
             connection = Connection(
                 server, self, connections, access_log=None, logger=self._log, keepalive_timeout=_KEEP_ALIVE_S
             )
-            connection.open(sock, self._tls)
+            connection.open(sock, self._tls, self._identity)
 
     def _pause(self) -> None:
         loop = asyncio.get_running_loop()

@@ -24,6 +24,7 @@ from poold.net.headers import (
     REFUSAL_HEADER,
     SLOT_HEADER,
 )
+from poold.net.identity import HostIdentity
 from poold.net.server.api import Api, MoreRoutes, serving
 from poold.net.server.guard import ClusterGate
 from poold.net.server.reply import OpenReplies, Reply, header_lines
@@ -41,10 +42,16 @@ from poold.worker.worker import Worker
 
 
 def worker_api(
-    worker: Worker, service: Peer, traffic: OpenReplies, record: AuditSink, backend: Backend, more: MoreRoutes
+    worker: Worker,
+    service: Peer,
+    traffic: OpenReplies,
+    record: AuditSink,
+    backend: Backend,
+    more: MoreRoutes,
+    identity: HostIdentity | None,
 ) -> web.Application:
     config = worker.config
-    api = Api(Role.WORKER, record, ClusterGate(config.token, config.address_of(Role.WORKER)[0]))
+    api = Api(Role.WORKER, record, ClusterGate(config.token, config.named_host(Role.WORKER), identity))
     # Routers take a late answer to this for a frozen host, so it never waits for a restart as `service` may.
     api.add("GET", "/health", serving(ops.WORKER_HEALTH, WorkerService(worker)), Permission.NONE, routine=True)
     api.mount([operation for operation in ops.WORKER if operation is not ops.WORKER_HEALTH], service)

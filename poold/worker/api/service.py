@@ -15,6 +15,9 @@ from poold.models.spec import ModelSpec
 from poold.wire import messages as m
 from poold.wire import operations as ops
 from poold.wire.fleet import ClearRequest, NewestCommit, WeightsList
+from poold.wire.groups import MemberOrder, MemberState
+from poold.wire.joining.rights import beyond_its_rights
+from poold.wire.roles import CALLER, POOLD, acting_as
 from poold.wire.views import OldLogQuery
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.logs import EngineLog
@@ -45,7 +48,7 @@ class WorkerService(ops.Service):
         self.on(ops.GIVE_ORDERS, worker.take_orders)
         self.on(ops.PARDON_CRASH, self._pardon)
         self.on(ops.ESTIMATE_TOKENS, self._estimate_tokens)
-        self.on(ops.LEAD_MEMBER, self._supervisor.follow)
+        self.on(ops.LEAD_MEMBER, self._follow)
         self.on(ops.CLEAR_GPUS, self._clear_gpus)
         self.on(ops.HELD_WEIGHTS, self._held_weights)
         self.on(ops.FETCH_WEIGHTS, self._fetch_weights)
@@ -91,6 +94,13 @@ class WorkerService(ops.Service):
         why = why_not_reached(self._supervisor.scheduler.policy_of(instance), request.wanted, level)
         message = f"{instance.spec.alias} is at {level.name}{why}."
         return m.SleepReply(message=message, level=level, level_name=level.name)
+
+    async def _follow(self, order: MemberOrder) -> MemberState:
+        member = self._supervisor.find(order.alias).record.assignment.member
+        if (host := CALLER.get().host) and not (member and member.worker_of(0) == host):
+            raise beyond_its_rights(host, "lead an instance of which it is not rank 0")
+        with acting_as(POOLD):
+            return await self._supervisor.follow(order)
 
     async def _pardon(self, request: m.CrashPardon) -> m.Done:
         self._supervisor.find(request.alias).pardon(request.crash)

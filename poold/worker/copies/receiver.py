@@ -99,7 +99,7 @@ class WeightsReceiver:
     async def _download(self, partial: PartialFile, url: str, file: OfferedFile, show: Callable[[int], None]) -> None:
         left, writing = file.size - partial.size, start_thread(lambda: None)
         async with self._network.session.get(
-            url + FILE_ROUTE.format(digest=file.digest),
+            self._network.secured(url) + FILE_ROUTE.format(digest=file.digest),
             params={"offset": partial.size},
             timeout=_TIMEOUT,
             read_bufsize=PIECE_BYTES,
