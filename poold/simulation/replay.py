@@ -139,11 +139,13 @@ def _measured(view: ModelView, hosts: Sequence[HostReport], share: float, notes:
     sizes = {(host.worker_id, each.index): each.total_bytes for host in hosts for each in host.gpu_info}
     for instance in view.instances:
         devices, fraction = instance.allocation.devices, instance.allocation.fraction
-        if not devices or (instance.worker_id, devices[0]) in sizes:
+        if not devices:
+            return spec
+        if (instance.worker_id, devices[0]) in sizes:
             # Rounded down, so that what fits in the real pool fits here.
-            memory_gib = devices and int(100 * fraction * sizes[instance.worker_id, devices[0]] / GIB) / 100
+            memory_gib = int(100 * fraction * sizes[instance.worker_id, devices[0]] / GIB) / 100
             ranks = len(devices) // spec.tensor_groups if len(devices) > 1 else spec.tensor_parallel_size
-            return evolve(spec, memory_gib=memory_gib or 0, kv_cache_tokens=None, tensor_parallel_size=ranks)
+            return evolve(spec, memory_gib=max(memory_gib, 0.01), kv_cache_tokens=None, tensor_parallel_size=ranks)
     notes.append(f"{spec.alias} has no instance to take its size from, so it counts as {share:.0%} of a GPU (--share).")
     return evolve(spec, gpu_memory_utilization=share, kv_cache_tokens=None)
 
