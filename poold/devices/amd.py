@@ -5,7 +5,6 @@ import os
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import redirect_stdout, suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +48,8 @@ def has_amd_device() -> bool:
 def _binding() -> Any:
     """Without ROCm's library, the import prints and raises KeyError. With an older one, it raises AttributeError."""
     with redirect_stdout(io.StringIO()):
-        return import_module("amdsmi")
+        import amdsmi
+    return amdsmi
 
 
 class AmdSmi:
