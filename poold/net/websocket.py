@@ -33,7 +33,12 @@ class WebSocket:
         self._stall_timeout_s = stall_timeout_s
 
     async def receive(self) -> Message:
-        message = await self._inner.receive()
+        try:
+            message = await self._inner.receive()
+        except asyncio.CancelledError:
+            # aiohttp takes this for a break. Its close would then not wait, and a worker could miss the code.
+            self._inner._close_code = None
+            raise
         data: Any = message.data
         if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
             return data  # type: ignore[no-any-return]
