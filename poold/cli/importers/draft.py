@@ -7,6 +7,7 @@ from itertools import chain, count
 from typing import Any
 from unicodedata import normalize
 
+from poold.cli.importers.yaml_file import number
 from poold.domain import codec
 from poold.domain.checks import MAX_NAME_LENGTH, is_name, shown
 from poold.domain.errors import PoolError
@@ -17,6 +18,8 @@ Note = Callable[[str], None]
 
 _ESSENTIAL = ("engine", "command", "url", "model_name", "model_path", "memory_gib", "gpu_memory_utilization")
 _DEFINITIONS = ("models", "splits", "teams", "keys")
+# A service refuses these in quotes, and a variable's value is always text.
+_NUMERIC = ("temperature", "top_p", "top_k", "min_p", "seed", "max_tokens", "presence_penalty", "frequency_penalty")
 
 
 class ConfigDraft:
@@ -75,7 +78,7 @@ def allowed_name(name: str) -> str:
 def claim_among(taken: set[str], name: str) -> str:
     """Takes the name, or one like it that is allowed and free."""
     allowed = allowed_name(name)
-    numbered = (allowed_name(f"{allowed[: MAX_NAME_LENGTH - 20]}-{number}") for number in count(2))
+    numbered = (allowed_name(f"{allowed[: MAX_NAME_LENGTH - 20]}-{n}") for n in count(2))
     taken.add(free := next(each for each in chain([allowed], numbered) if each not in taken))
     return free
 
@@ -84,6 +87,7 @@ def preset(field: str, parameters: Mapping[str, Any], note: Note) -> dict[str, A
     """Those of the parameters that `defaults` or `overrides` can hold."""
     kept = {}
     for name, value in parameters.items():
+        value = number(value) if name in _NUMERIC else value
         if problem := refusal({"name": "any", "targets": {"other": 1}, field: {name: value}}, Split):
             note(f"The parameter {shown(name)} is not carried over: {problem}")
         else:

@@ -7,6 +7,7 @@ import msgspec
 from attrs import field, frozen
 
 from poold.domain import checks
+from poold.domain.errors import invalid
 from poold.wire.views import Period, TimeRange
 
 
@@ -84,7 +85,10 @@ class RequestBatch:
         return cls(id=batch_id, rows=msgspec.json.encode(rows).decode(), taken_at=taken_at)
 
     def unpacked(self) -> list[RequestRow]:
-        return msgspec.json.decode(self.rows, type=list[RequestRow])
+        try:
+            return msgspec.json.decode(self.rows, type=list[RequestRow])
+        except (ValueError, RecursionError) as error:
+            raise invalid(f"rows must be a JSON list of requests: {error}.", "rows") from None
 
 
 @frozen(kw_only=True)

@@ -19,7 +19,7 @@ model_list:
     litellm_params: &local {model: hosted_vllm/org/big, api_base: os.environ/LOCAL, weight: 3, order: 1}
     model_info: {input_cost_per_token: 2e-6, output_cost_per_token: "0.000008", access_groups: [usual]}
   - model_name: chat
-    litellm_params: {<<: *local, model: openai/small, weight: 1, temperature: 0.2, extra_body: {top_k: 5}}
+    litellm_params: {<<: *local, model: openai/small, weight: 1, temperature: '0.2', extra_body: {top_k: 5}}
     model_info: {access_groups: [usual]}
   - model_name: chat
     litellm_params: {model: openai/spare, litellm_credential_name: shared, order: 2}
@@ -100,8 +100,8 @@ async def with_keys(folder, reply, **options):
 async def test_each_model_is_carried_over_or_named(tmp_path):
     config, notes = await imported(tmp_path)
     models = config["models"]
-    assert config["splits"].pop("any/last") == {"targets": {"any/last@1": 1, "any/last@2": 1}}
-    assert config["splits"] == {name: {"targets": {"chat@1": 3, "chat@2": 1}} for name in ("chat", "talk")}
+    assert (splits := dict(config["splits"])).pop("any/last") == {"targets": {"any/last@1": 1, "any/last@2": 1}}
+    assert splits == {name: {"targets": {"chat@1": 3, "chat@2": 1}} for name in ("chat", "talk")}
     assert models["chat@1"] == {
         "engine": "remote",
         "url": "http://127.0.0.1:1/a",
