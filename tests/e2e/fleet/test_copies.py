@@ -139,3 +139,13 @@ async def test_a_model_at_a_path_is_copied_on_request(pool, tmp_path):
     assert {str(each.relative_to(tmp_path / "b/my model")): each.read_bytes() for each in copied} == files
     assert "overwrites nothing" in (await poold(head, "weights", "pull", "m", "--worker", "c", code=1)).err
     assert theirs.read_text() == "{ half"
+
+
+async def test_an_adapter_from_the_hub_comes_with_its_model(pool, hub, tmp_path):
+    head, *_ = await pool("ab", offline="b")
+    hub.files["adapter_config.json"] = b'{"r": 8, "peft_type": "LORA"}'
+    await asyncio.gather(
+        *(poold(head, "weights", "pull", name, "--worker", "a") for name in ("org/open", "org/open-lora"))
+    )
+    await head.register("m", fake=False, model_name="org/open", loras={"tuned": "org/open-lora"}, worker_id="b")
+    assert in_cache(tmp_path / "b", "open-lora").with_name("adapter_config.json").exists()
