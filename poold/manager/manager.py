@@ -101,9 +101,15 @@ class Manager:
     def api(self, record: AuditSink, more: MoreRoutes, wrap: Callable[[Peer], Peer]) -> web.Application:
         gate = ClusterGate(self._config.token, self._config.named_host(Role.MANAGER), self._network.identity)
         api = Api(Role.MANAGER, record, gate)
+
+        async def join(request: web.Request) -> web.StreamResponse:
+            """A new host has only the invitation in its body, and sends that only over TLS."""
+            if not (self._network.identity and request.secure):
+                gate(request, Permission.CLUSTER)
+            return await serving(ops.JOIN, wrap(self))(request)
+
         api.add_health()
-        # The token in its body is all that a new host has.
-        api.add("POST", ops.JOIN.path, serving(ops.JOIN, wrap(self)), Permission.NONE)
+        api.add("POST", ops.JOIN.path, join, Permission.NONE)
         api.mount([operation for operation in ops.MANAGER if operation is not ops.JOIN], wrap(self))
         api.mount(ops.MANAGER, wrap(_LocalPeer(self)), _FORWARDED)
         more(api)
