@@ -146,7 +146,7 @@ async def test_no_role_below_admin_reads_a_secret_or_a_prompt(pool, tmp_path):
 async def test_a_failed_canarys_arguments_stay_hidden_after_the_next_one(pool):
     await pool.register("m")
     command = [sys.executable, "-c", "import sys; sys.exit(sys.argv[2])", "{port}", "--token=hush-flag"]
-    changes = {"engine": "command", "command": command, "fake": False, "args": None}
+    changes = {"engine": "command", "command": command, "fake": False, "memory_gib": 0}
     started = await pool.post("/admin/models/m/canary", {"changes": changes})
     assert started.status == 200, started
 
