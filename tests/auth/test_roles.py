@@ -47,7 +47,7 @@ async def test_every_route_admits_the_roles_that_the_manual_names(pool):
             reply = await pool.call(verb, re.sub(r"{\w+}", "absent", path), body, role=listener, headers=key(role))
             admitted += [role or "anyone"] * (reply.status not in (401, 403))
         # Managers and workers take only the cluster token.
-        expected = documented_roles(route) if listener == "router" or path == "/health" else []
+        expected = documented_roles(route) if listener == "router" or path in ("/health", "/hosts/join") else []
         # These callers have keys, and no sessions.
         expected = [] if expected == ["any session"] else expected
         if admitted != (["anyone", *AccessRole] if expected == ["anyone"] else expected):
@@ -157,7 +157,7 @@ async def test_a_failed_canarys_arguments_stay_hidden_after_the_next_one(pool):
     assert (await pool.post("/admin/models/m/canary", {"changes": {"system_prompt": "Be brief."}})).status == 200
     assert b"hush" in (await pool.get("/admin/events")).body
     for path in ("events", "events/search", "timeline", "overview", "pool", "models/m/canary", "audit"):
-        assert b"hush" not in (await pool.get(f"/admin/{path}", headers=key("viewer"))).body, path
+        assert re.findall(rb".{0,200}hush", (await pool.get(f"/admin/{path}", headers=key("viewer"))).body) == [], path
 
 
 async def test_the_command_line_takes_any_key_and_says_what_it_lacks(pool):

@@ -23,7 +23,7 @@ def reconcile_canary(
     canary, candidate = record.canary, record.candidate
     assert canary and candidate
     if canary.ended or canary.shares_engines:
-        return Plan(stop=[Stop(each, f"its canary has ended, since {canary.ended}") for each in instances])
+        return Plan(stop=[Stop(each, "its canary has ended") for each in instances])
     replicas = min(math.ceil(max(stable.scale.replicas, 1) * canary.percent / 100), candidate.spec.most_replicas)
     return reconcile(
         evolve(
