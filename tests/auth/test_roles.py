@@ -47,7 +47,7 @@ async def test_every_route_admits_the_roles_that_the_manual_names(pool):
             reply = await pool.call(verb, re.sub(r"{\w+}", "absent", path), body, role=listener, headers=key(role))
             admitted += [role or "anyone"] * (reply.status not in (401, 403))
         # Managers and workers take only the cluster token.
-        expected = documented_roles(route) if listener == "router" or path in ("/health", "/hosts/join") else []
+        expected = documented_roles(route) if listener == "router" or path == "/health" else []
         # These callers have keys, and no sessions.
         expected = [] if expected == ["any session"] else expected
         if admitted != (["anyone", *AccessRole] if expected == ["anyone"] else expected):
