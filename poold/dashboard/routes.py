@@ -26,7 +26,6 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "X-DNS-Prefetch-Control": "off",
     "Cache-Control": "no-cache",
-    "Vary": "Accept",
 }
 
 
@@ -51,14 +50,9 @@ def add_dashboard(api: Api) -> None:
             return web.Response(status=304, headers=headers)
         return web.Response(body=file.body, content_type=file.content_type, charset="utf-8", headers=headers)
 
-    async def serve_root(request: web.Request) -> web.Response:
-        """Ollama's clients know their server by these words."""
-        if "text/html" in request.headers.get("Accept", ""):
-            return await serve(request)
-        return web.Response(text="Ollama is running", headers=_HEADERS)
-
+    # The ollama program begins with HEAD.
     for method in ("GET", "HEAD"):
-        api.add(method, "/", serve_root, Permission.NONE, routine=True)
+        api.add(method, "/", serve, Permission.NONE, routine=True)
     api.add("GET", "/dashboard/{name:.+}", serve, Permission.NONE, routine=True)
 
 

@@ -87,7 +87,7 @@ async def serves_a_model_and_the_dashboard(router, worker):
     assert instance["worker_id"] == worker.name
     assert str(ROOT) not in Path(f"/proc/{instance['pid']}/cmdline").read_text().split("\0")
 
-    page = await router.get("/", headers={"Accept": "text/html"})
+    page = await router.get("/")
     script = re.search(rb'src="([^"]*main\.js)"', page.body)[1].decode()
     served = await router.get("/" + script.lstrip("./"))
     assert served.body == (ROOT / "poold/dashboard/static/main.js").read_bytes()

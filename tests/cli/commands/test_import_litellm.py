@@ -123,13 +123,14 @@ async def test_each_model_is_carried_over_or_named(tmp_path):
     }
     assert (models["llama"]["url"], models["any/last@2"]["served_name"]) == ("http://localhost:11434/v1", "their-last")
     assert (models["any/any"]["fallbacks"], config["worker"]) == (["any/any@2"], {"hang_timeout_s": 300})
+    assert models["any/own"]["url"] == "http://127.0.0.1:1/v1"
     assert config["keys"] == {"master": {"sha256": hashlib.sha256(b"sk-1234").hexdigest()}}
     named = (
         "google: ",
         "nowhere: ",
         "NOT_SET is not set",
         "export NOT_SET=... ORG=...",
-        "any/own: Until you add it, its prompts go to the service behind 'any/*'",
+        "any/own: A model that cannot answer holds its name, so that its prompts do not go to 'any/*'",
         "gone: ",
         "database_url",
         "workers: SERVICE_KEY.",

@@ -152,9 +152,9 @@ async def test_every_file_is_served_from_a_zip_under_a_strict_policy(nodes, tmp_
     )
     for path in (static := ROOT / "poold/dashboard/static").rglob("*.*"):
         assert (await node.get(f"/dashboard/{path.relative_to(static)}")).body == path.read_bytes()
-    index = await node.get("/", headers=(browser := {"Accept": "text/html,*/*"}))
+    index = await node.get("/")
     assert index.headers["Content-Security-Policy"].startswith("default-src 'none'; script-src 'self';")
-    assert (await node.get("/", headers=browser | {"If-None-Match": index.headers["ETag"]})).status == 304
+    assert (await node.get("/", headers={"If-None-Match": index.headers["ETag"]})).status == 304
     assert (await node.get("/dashboard/..%2Froutes.py")).error == (404, "not_found")
     for path in ("/admin/overview", "/admin/history", "/admin/pool", "/admin/requests", "/admin/batches"):
         assert (await node.get(path, headers={})).error == (401, "invalid_api_key")

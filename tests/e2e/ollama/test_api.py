@@ -57,7 +57,7 @@ async def test_names_have_tags_on_every_api_and_need_no_v1(pool):
     assert {"a:latest", "Other:7b", "either:latest"} <= set(listed)
     for name in (*listed, "other:7B", "registry.ollama.ai/library/a"):
         assert (await chat(pool, name, stream=False))["model"] == name
-    assert (await pool.get("/", headers={})).body == b"Ollama is running"
+    assert b"Ollama is running" in (await pool.get("/", headers={})).body
     assert (await pool.get("/models")).json == (await pool.get("/v1/models")).json
     assert (await pool.get("/models/a:latest"))["id"] == "a"
     for path, fields in {

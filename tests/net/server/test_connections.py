@@ -17,7 +17,7 @@ async def test_a_client_whose_request_is_on_its_way_is_spared_once(monkeypatch):
         client, accepted = socket.socketpair()
         clients.append(client)
         opened.append(Connection(web.Server(lambda request: asyncio.sleep(0)), None, connections))
-        opened[-1].open(accepted, None)
+        opened[-1].open(accepted, None, None)
     await until(lambda: all(each.transport for each in opened))
     sending, silent, _ = opened
 

@@ -111,11 +111,14 @@ def _deployments(
 
 def _add_timeout(draft: ConfigDraft, timeouts: list[dict[str, float]]) -> None:
     """LiteLLM's timeouts bound a silence. `request_timeout_s` would cut long streams, and leave fallbacks no time."""
-    if any(timeouts):
-        default = WorkerConfig().hang_timeout_s
-        longest = max(max(each.get("whole", default), each.get("stream", 0)) for each in timeouts)
+    default = WorkerConfig().hang_timeout_s
+    longest = max((seconds for each in timeouts for seconds in each.values()), default=None)
+    if longest is not None and longest > default:
         draft.tables["worker"]["hang_timeout_s"] = longest
         draft.noting()(f"The longest timeout, {longest:g} s, now holds for all models: hang_timeout_s under [worker].")
+    elif longest is not None:
+        # A shorter one would also take the pool's own engines for hung.
+        draft.noting()(f"Its timeouts are not carried over. A service may be silent for hang_timeout_s, {default:g} s.")
 
 
 def _entries(source: dict[str, Any], key: str) -> list[dict[str, Any]]:

@@ -13,6 +13,8 @@ from poold.domain.models.wildcards import ANY, closest, is_wildcard, part_matche
 
 _MOST_FALLBACK_GROUPS = 5
 
+_PLACEHOLDER = {"engine": "remote", "url": "http://127.0.0.1:1/v1", "description": "The import has left this out."}
+
 
 @define(eq=False)
 class _Group:
@@ -49,7 +51,9 @@ class ModelGroups:
                 self._add(source, names[source], found)
         for source in (each for each in names if each not in self._groups):
             if wildcard := closest(self._groups, source):
-                draft.noting(source)(f"Until you add it, its prompts go to the service behind {wildcard!r}.")
+                note = draft.noting(source)
+                note(f"A model that cannot answer holds its name, so that its prompts do not go to {wildcard!r}.")
+                draft.put_model(names[source], dict(_PLACEHOLDER), note)
         for source, target in self._aliases.items():
             self._add_alias(self._claimed[source], target, draft.noting(source))
 
