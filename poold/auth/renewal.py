@@ -13,7 +13,7 @@ from poold.store.files import StateFiles
 from poold.util.tasks import restart_on_error
 from poold.util.warn_once import WarnOnce
 from poold.wire import operations as ops
-from poold.wire.joining.messages import CertificateRequest, Roster, RosterQuery
+from poold.wire.joining.messages import CertificateRequest, Forgotten, Roster, RosterQuery
 from poold.wire.operations import Peer
 
 log = logging.getLogger(__name__)
@@ -55,8 +55,13 @@ class Renewal:
                 self._warning.clear()
             except (PoolError, StartupError, OSError) as error:
                 self._warning.warn(f"This host's certificate or its list of hosts cannot be renewed: {error}")
+                await asyncio.sleep(_RETRY_S)
 
     async def _follow(self, roster: Roster, manager: Peer) -> None:
+        if undone := {at: seal for at, seal in self._roster.forgotten.items() if at in roster.hosts}:
+            # The manager has been restored from a backup. Its next roster will lack these hosts.
+            await manager.call(ops.KEEP_FORGOTTEN, Forgotten(undone))
+            return
         before, self._roster = self._roster, roster
         if not roster.authority:
             return

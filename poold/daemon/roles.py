@@ -299,7 +299,7 @@ class Roles:
     def _worker_at(self, worker_id: str, url: str) -> Peer:
         if self._worker_service and (worker_id, url) == (self._config.node.id, self.urls[Role.WORKER]):
             return self._worker_service
-        return self._network.worker(url)
+        return self._network.worker(url, worker_id)
 
     def _fail_with(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):

@@ -170,6 +170,8 @@ class RetiredSecret:
     is_imported: bool = False
     created_at: float = 0
     """That of the key. One that is made again with the same secret has another."""
+    seal: str = ""
+    """With it, the router of a joined host can prove the revocation to a manager that has been restored."""
 
 
 @frozen(kw_only=True)

@@ -43,7 +43,8 @@ class Backups:
     async def _definitions(self) -> dict[str, bytes]:
         await self._registry.note("pool.backup", "all", None)
         entries = await self._registry.snapshot()
-        # A session that has ended since must not come back.
+        # An invitation that has been used since must not come back, nor a session that has ended.
+        entries = {path: row for path, row in entries.items() if not path.startswith(f"{self._registry.invites.name}/")}
         for person in self._registry.people.values():
             if person.sessions and (path := f"{self._registry.people.name}/{person.id}") in entries:
                 entries[path] = codec.to_json(evolve(person, sessions={}))

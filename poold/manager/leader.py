@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import cast
 
 from attrs import evolve
@@ -141,7 +142,7 @@ class Leader(ops.Service):
 
     def _follow(self, change: Change) -> None:
         registry = self.registry
-        if change.table is registry.hosts or change.table is registry.secrets:
+        if any(change.table is each for each in (registry.hosts, registry.forgotten_hosts, registry.secrets)):
             self._invites.publish()
         if change.table is registry.models:
             self.controller.mark_due([change.key])
@@ -189,6 +190,7 @@ class Leader(ops.Service):
         self.on(ops.JOIN, self._invites.join)
         self.on(ops.CERTIFY, self._invites.certify)
         self.on(ops.WATCH_HOSTS, self._invites.watch)
+        self.on(ops.KEEP_FORGOTTEN, partial(self._invites.keep_forgotten, membership.forget))
         self.on(ops.SUBMIT, Submissions(self.registry, self.controller).submit)
         self.on(ops.GET_PROTOCOL, _state_protocol)
         self.on(ops.REGISTER_MODEL, models.register)

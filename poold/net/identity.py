@@ -19,19 +19,20 @@ _TLS_HANDSHAKE = b"\x16"
 
 
 class HostIdentity:
-    def __init__(self, path: Path, standing: Standing) -> None:
+    def __init__(self, config: Config, standing: Standing) -> None:
         """Raises `StartupError`."""
+        self.node_id = config.node.id
         self.has_joined = standing is Standing.JOINED
         self.hosts: Mapping[str, str] = {}
         """As in `Roster`."""
         self.to_workers = expecting(HOST_NAME, lambda: self._calling)
         self.to_managers = expecting(TRUSTED_NAME, lambda: self._calling)
-        self._path = path
+        self._path = config.identity_file(standing)
         self.load()
 
     @staticmethod
     def of(config: Config) -> "HostIdentity | None":
-        return HostIdentity(config.identity_file(config.standing), config.standing) if config.standing else None
+        return HostIdentity(config, config.standing) if config.standing else None
 
     def load(self) -> None:
         """New connections use what the file holds now."""

@@ -173,13 +173,8 @@ class RouteFollower:
         if update.version > self._position.version if same_epoch else asked is self._position:
             if update.policy and (undone := Revocations(self.table.policy.retired).undone_in(update.policy.keys)):
                 # The manager has been restored from a backup. Its next table will lack these keys.
-                try:
-                    await self._manager.call(ops.KEEP_REVOKED, Revocations(undone))
-                    return
-                except PoolError as error:
-                    if error.code is not Code.FORBIDDEN:
-                        raise
-                    log.warning("A restore has brought back %d revoked key(s). Revoke them again.", len(undone))
+                await self._manager.call(ops.KEEP_REVOKED, Revocations(undone))
+                return
             # If applying fails halfway, the next fetch asks for the whole table.
             self._position = RouteQuery()
             self.table.apply(update)

@@ -330,6 +330,7 @@ WATCH_ROUTES = Operation(
 JOIN = Operation("POST", "/hosts/join", j.JoinRequest, j.HostCertificate, "Use an invitation")
 CERTIFY = Operation("POST", "/hosts/certify", j.CertificateRequest, j.HostCertificate, "Certify a key", internal=True)
 WATCH_HOSTS = Operation("GET", "/hosts", j.RosterQuery, j.Roster, "Wait for joined hosts", internal=True, routine=True)
+KEEP_FORGOTTEN = Operation("POST", "/hosts/forgotten", j.Forgotten, m.Done, "Forget hosts again", internal=True)
 BEGIN_SIGN_IN = Operation("POST", "/sign-in/begin", p.Attempt, p.SignInUrl, "Get the provider's address", internal=True)
 FINISH_SIGN_IN = Operation(
     "POST", "/sign-in/finish", p.ProviderAnswer, p.SessionSecret, "Check its answer", internal=True, timeout_s=45
@@ -414,6 +415,7 @@ MANAGER: tuple[Operation[Any, Any], ...] = (
     JOIN,
     CERTIFY,
     WATCH_HOSTS,
+    KEEP_FORGOTTEN,
     DEMAND,
     GET_REFERENCES,
     CLAIM_DOWNLOAD,

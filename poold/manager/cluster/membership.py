@@ -17,8 +17,9 @@ from poold.manager.cluster.drains import Drains, lent_in
 from poold.manager.cluster.fleet import Member
 from poold.manager.cluster.polls import note_answer
 from poold.manager.state.definitions import merge
-from poold.manager.state.records import WorkerRecord
+from poold.manager.state.records import PoolSecret, WorkerRecord
 from poold.manager.state.registry import Change, Registry
+from poold.manager.state.seals import host_seal
 from poold.models.host import HostReport
 from poold.telemetry.events import EventFeed
 from poold.util.errors import is_shortage
@@ -137,6 +138,9 @@ class Membership:
                 self._check_known(node)
             if member and not member.lost and not member.unreachable and node not in registry.hosts:
                 raise invalid(f"{node} is still running, and would join again. Drain it and stop its poold first.")
+            if joined := registry.hosts.get(node):
+                seal = PoolSecret(host_seal(registry, joined.fingerprint))
+                yield registry.forgotten_hosts.change(joined.fingerprint, seal)
             yield registry.hosts.change(node, None)
             yield registry.workers.change(node, None)
             yield registry.submissions.change(node, None)

@@ -14,6 +14,7 @@ from poold.domain.models.wildcards import ANY
 from poold.manager.hosts.invites import Invites
 from poold.manager.state.definitions import holder_of
 from poold.manager.state.registry import Registry
+from poold.manager.state.seals import is_genuine, key_seal
 from poold.models.host import HostReport
 from poold.models.spec import ModelSpec
 from poold.net.identity import forgotten
@@ -25,7 +26,7 @@ from poold.wire.joining.rights import HOST_RIGHTS, HostRight, beyond_its_rights
 from poold.wire.messages import Submission, SubmissionReply, UsagePageQuery
 from poold.wire.operations import Operation
 from poold.wire.roles import CREDENTIAL, POOLD, Permission, Principal, acting_as
-from poold.wire.routes import Policy
+from poold.wire.routes import Policy, Revocations
 from poold.wire.shares import ShareQuery
 
 Serve = Callable[[Operation[Any, Any], Any], Awaitable[Any]]
@@ -73,10 +74,17 @@ class Confinement:
                 return await self._invites.renew(host, request)
             case Submission() if request.node_id == host:
                 return await self._submit(host, request)
+            case HostReport() if request.worker_id == host and not request.worker_url.startswith("https://"):
+                # A daemon that has no certificate yet would send the cluster token there.
+                raise beyond_its_rights(host, "be called without TLS")
             case HostReport() | DownloadClaim() if request.worker_id == host:
                 pass
             case ShareQuery() if request.router.startswith(f"{host} "):
                 pass
+            case Revocations():
+                for digest, old in request.retired.items():
+                    if not is_genuine(old.seal, key_seal(self._registry, digest, old.created_at)):
+                        raise beyond_its_rights(host, "revoke keys")
             case UsageBatch():
                 if any(
                     min(row.requests, row.prompt_tokens, row.completion_tokens, row.cost) < 0 for row in request.rows

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import closing, suppress
 from itertools import count
 from typing import TYPE_CHECKING
@@ -16,9 +16,11 @@ from poold.domain.errors import Code, PoolError, invalid
 from poold.manager.state.audit import Cause
 from poold.manager.state.records import AUTHORITY, AUTHORITY_KEY, InviteRecord, JoinedHost, PoolSecret
 from poold.manager.state.registry import Change, Registry
+from poold.manager.state.seals import host_seal, is_genuine
 from poold.net.server.guard import is_loopback
 from poold.util.tasks import ChangeSignal, within
 from poold.wire.joining import messages as j
+from poold.wire.messages import ByWorker, Done
 
 if TYPE_CHECKING:
     from poold.auth.certificates import Authority
@@ -40,8 +42,9 @@ class Invites:
     def publish(self) -> None:
         authority = self._registry.secrets.get(AUTHORITY, PoolSecret("")).value
         hosts = {each.fingerprint: host for host, each in self._registry.hosts.items()}
-        version = authority and hash_key(f"{authority} {sorted(hosts.items())}")
-        self._roster = j.Roster(authority=authority, hosts=hosts, version=version)
+        forgotten = {at: seal.value for at, seal in self._registry.forgotten_hosts.items()}
+        version = authority and hash_key(f"{authority} {sorted(hosts.items())} {len(forgotten)}")
+        self._roster = j.Roster(authority=authority, hosts=hosts, forgotten=forgotten, version=version)
         self._changes.announce()
 
     async def watch(self, query: j.RosterQuery) -> j.Roster:
@@ -99,6 +102,14 @@ class Invites:
         if self._roster.hosts.get(fingerprint(request.public_key)) != host:
             raise PoolError(Code.FORBIDDEN, f"This is not the key with which {host} has joined.")
         return j.HostCertificate(id=host, chain=chain)
+
+    async def keep_forgotten(self, forget: Callable[[ByWorker], Awaitable[Done]], known: j.Forgotten) -> Done:
+        if not all(is_genuine(seal, host_seal(self._registry, at)) for at, seal in known.seals.items()):
+            raise PoolError(Code.FORBIDDEN, "This pool has never forgotten that host.")
+        with self._registry.audit.caused_by(Cause(via="a host that knew of the revocation")):
+            for host in filter(None, map(self._roster.hosts.get, known.seals)):
+                await forget(ByWorker(host))
+        return Done()
 
     def _check_open(self, digest: str) -> None:
         if digest not in (table := self._registry.invites) or table[digest].expires_at < time.time():

@@ -23,6 +23,7 @@ from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.quotas import today
 from poold.manager.state.records import ROUTERS, AccessRecord
 from poold.manager.state.registry import Change, Registry
+from poold.manager.state.seals import key_seal
 from poold.wire.messages import Submission
 
 _SECRETS_REMEMBERED = 10_000
@@ -72,7 +73,8 @@ def retiring(registry: Registry, digest: str, until: float = 0) -> Iterator[Chan
     """It is remembered, so that a restore cannot bring it back, and an imported one does not count as no key."""
     key, retired = registry.keys[digest], registry.retired
     yield registry.keys.change(digest, None)
-    yield retired.change(digest, RetiredSecret(key.id, until, key.is_imported, key.created_at))
+    seal = key_seal(registry, digest, key.created_at)
+    yield retired.change(digest, RetiredSecret(key.id, until, key.is_imported, key.created_at, seal))
     if len(retired) >= _SECRETS_REMEMBERED:
         # A secret of poold's own is still refused, by its prefix.
         spare = (at for at, old in retired.items() if not old.is_imported and old.until < time.time())

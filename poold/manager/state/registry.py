@@ -136,6 +136,8 @@ class Registry:
         self.submissions = Table("submissions", Submission)
         self.workers = Table("workers", WorkerRecord)
         self.hosts = Table("joined-hosts", JoinedHost)
+        self.forgotten_hosts = Table("forgotten-hosts", PoolSecret)
+        """Their seals, by the fingerprints of their keys."""
         self.invites = Table("invites", InviteRecord)
         """By the hash of the token."""
         self.keys = Table("keys", KeyView, 50_000)

@@ -27,6 +27,7 @@ from poold.net.headers import (
     PATIENCE_HEADER,
     PRIORITY_HEADER,
     REFUSAL_HEADER,
+    WORKER_HEADER,
 )
 from poold.net.identity import HostIdentity
 from poold.net.websocket import connect
@@ -62,8 +63,9 @@ class Network:
         urls = [self.secured(url) for url in urls] if self.identity and self.identity.has_joined else urls
         return RemotePeer(self._to_managers, urls, "manager", Code.MANAGER_UNAVAILABLE, prefix)
 
-    def worker(self, url: str) -> "RemotePeer":
-        return RemotePeer(self.session, [self.secured(url)], "worker", Code.WORKER_UNAVAILABLE)
+    def worker(self, url: str, worker_id: str = "") -> "RemotePeer":
+        """With `worker_id`, another worker at that address refuses the calls, if the pool has its own CA."""
+        return RemotePeer(self.session, [self.secured(url)], "worker", Code.WORKER_UNAVAILABLE, worker_id=worker_id)
 
     async def close(self) -> None:
         await self.session.close()
@@ -82,13 +84,20 @@ class RemotePeer:
     """Calls whichever of `urls` answers, beginning with the one that last did."""
 
     def __init__(
-        self, session: aiohttp.ClientSession, urls: Sequence[str], role: str, down: Code, prefix: str = ""
+        self,
+        session: aiohttp.ClientSession,
+        urls: Sequence[str],
+        role: str,
+        down: Code,
+        prefix: str = "",
+        worker_id: str = "",
     ) -> None:
         self._session = session
         self._urls = list(urls)
         self._role = role
         self._down = down
         self._prefix = prefix
+        self._worker_id = worker_id
 
     async def call(self, operation: Operation[RequestT, ReplyT], request: RequestT) -> ReplyT:
         repeatable = operation.internal or operation.method == "GET"
@@ -119,6 +128,8 @@ class RemotePeer:
         headers = {} if as_query else {"Content-Type": "application/json"}
         if (caller := CALLER.get()) is not POOLD and (operation in PERMISSIONS or caller.host):
             headers[CALLER_HEADER] = quote(codec.to_json(caller))
+        if self._worker_id:
+            headers[WORKER_HEADER] = quote(self._worker_id)
         if self._role == "manager" and (credential := CREDENTIAL.get()):
             headers[CREDENTIAL_HEADER] = quote(credential)
         async with self._session.request(

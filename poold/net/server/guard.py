@@ -13,7 +13,7 @@ from poold.domain import codec
 from poold.domain.access import ANONYMOUS
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError
-from poold.net.headers import CALLER_HEADER, CREDENTIAL_HEADER
+from poold.net.headers import CALLER_HEADER, CREDENTIAL_HEADER, WORKER_HEADER
 from poold.net.identity import HostIdentity
 from poold.wire.roles import CREDENTIAL, POOLD, AccessRole, Permission, Principal
 
@@ -80,6 +80,8 @@ class ClusterGate:
         if credential := request.headers.get(CREDENTIAL_HEADER):
             CREDENTIAL.set(unquote(credential))
         if self._identity and (certificate := request.get_extra_info("peercert")):
+            if (meant := request.headers.get(WORKER_HEADER)) and unquote(meant) != self._identity.node_id:
+                raise PoolError(Code.WORKER_UNAVAILABLE, f"Its address is that of the worker {self._identity.node_id}.")
             if host := self._identity.joined_host(certificate):
                 return Principal(name=host, role=AccessRole.CLIENT, host=host)
         else:

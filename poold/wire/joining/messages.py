@@ -75,7 +75,15 @@ class Roster:
     """The CA's certificate. Empty until the first invitation."""
     hosts: dict[str, str] = field(factory=dict)
     """The ids of the hosts that have joined, by the fingerprints of their keys. Any other is revoked."""
+    forgotten: dict[str, str] = field(factory=dict)
+    """As in `Forgotten`."""
     version: str = ""
+
+
+@frozen
+class Forgotten:
+    seals: dict[str, str]
+    """The manager's proofs that it has forgotten hosts, by the fingerprints of their keys."""
 
 
 @frozen

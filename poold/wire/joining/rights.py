@@ -12,7 +12,7 @@ from poold.wire import operations as ops
 class HostRight(Enum):
     FREELY = auto()
     AS_ITSELF = auto()
-    """The request must be about the host that sends it."""
+    """The request must be about the host that sends it, or bear the manager's seal."""
     FOR_A_CALLER = auto()
     """The manager checks the credential that the host's router was given, and grants what that allows."""
 
@@ -27,10 +27,12 @@ _FREELY = (
     ops.DROP_RESPONSE,
     # A worker copies weights from its peers.
     ops.OFFER_WEIGHTS,
+    # This needs the manager's seal.
+    ops.KEEP_FORGOTTEN,
 )
 _AS_ITSELF = (
     *(ops.REGISTER_WORKER, ops.HEARTBEAT, ops.SUBMIT, ops.CERTIFY, ops.ADD_USAGE, ops.LEASE_SHARES),
-    *(ops.LEAD_MEMBER, ops.CLAIM_DOWNLOAD),
+    *(ops.LEAD_MEMBER, ops.CLAIM_DOWNLOAD, ops.KEEP_REVOKED),
 )
 _FOR_A_CALLER = (*ops.ADMIN, *ops.OWN_KEYS, *ops.BATCH, ops.USAGE_PAGE)
 

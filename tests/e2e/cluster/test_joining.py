@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import signal
 import ssl
 import sys
 import tomllib
@@ -18,14 +19,17 @@ from poold.wire import operations as ops
 from poold.wire.joining.messages import JoinToken
 from poold.wire.joining.rights import HOST_RIGHTS
 from poold.wire.protocol import PROTOCOL
-from tests.support.cluster import pids_of, quick, running_on, workers_when
+from tests.support.cluster import held_on, pids_of, quick, running_on, workers_when
 from tests.support.commands import poold
 from tests.support.netns import Subnet
 from tests.support.pool import ROOT, Reply
+from tests.support.sign_in import bearer, own_key, with_sign_in
+from tests.support.stand_ins.provider import StandInProvider
 from tests.support.waiting import until
 
 ADMIN_KEY, CLIENT_KEY, PROMPT = "the-admin-key-of-this-pool", "the-client-key-of-this-pool", "a-prompt-that-is-private"
 KEYS = {"api_keys": [CLIENT_KEY], "admin_key": ADMIN_KEY}
+LOCAL = {"worker": {"host": "127.0.0.1"}, "manager": {"host": "127.0.0.1"}}
 AS_ADMIN, AS_CLIENT = ({"Authorization": f"Bearer {key}"} for key in (ADMIN_KEY, CLIENT_KEY))
 
 
@@ -138,6 +142,9 @@ async def test_two_hosts_join_and_can_only_be_themselves(subnet, nodes):
             ("POST", f"{manager}/backup", {}, None),
             ("POST", f"{manager}/batch/get-file", {"caller": {"key": "admin"}, "id": file.id}, as_client),
             ("POST", f"{manager}/workers/register", {"worker_id": "h2", "worker_url": worker}, None),
+            ("POST", f"{manager}/workers/register", {"worker_id": "h1", "worker_url": "http://127.0.0.1:1"}, None),
+            ("POST", f"{manager}/revocations", {"retired": {"0" * 64: {"key_id": "a", "seal": "0" * 32}}}, None),
+            ("POST", f"{manager}/hosts/forgotten", {"seals": {"0" * 64: ""}}, None),
             ("PUT", f"{manager}/submissions/h0", {"origin": "a file"}, None),
             ("POST", f"{manager}/shares", {"router": "h2 /state", "fraction": 1}, None),
             ("POST", f"{manager}/hosts/certify", {"public_key": asked["public_key"]}, None),
@@ -183,16 +190,15 @@ async def test_two_hosts_join_and_can_only_be_themselves(subnet, nodes):
 
 @pytest.mark.timeout(300)
 async def test_a_pool_with_a_token_invites_and_a_failed_join_keeps_its_token(nodes):
-    local = {"worker": {"host": "127.0.0.1"}, "manager": {"host": "127.0.0.1"}}
-    head, old = await nodes.cluster(1, **quick(router=KEYS, **local))
+    head, old = await nodes.cluster(1, **quick(router=KEYS, **LOCAL))
     engines = pids_of(await head.register("m"))
     token = await invitation(head)
 
-    new = nodes.make("w1", **quick(**local))
+    new = nodes.make("w1", **quick(**LOCAL))
     assert "already has a host with the id 'w1'" in await join(new, token, code=1)
     new.write_config(worker={"host": "0.0.0.0"}, node={"id": "new", "advertise_host": "::1"})
     assert "cannot call this host back" in await join(new, token, code=2)
-    new.write_config(**local)
+    new.write_config(**LOCAL)
     await join(new, token)
     await new.start()
 
@@ -203,3 +209,81 @@ async def test_a_pool_with_a_token_invites_and_a_failed_join_keeps_its_token(nod
     await until(lambda: is_served(head))
     assert pids_of(await head.model("m")) == engines
     assert (await old.get("/info", role="worker")).status == 200
+
+    # A host that gives another's address as its own cannot have its models run there.
+    await new.exit(signal.SIGTERM)
+    async with calls_as(new) as call:
+        manager = head.url("manager").replace("http:", "https:")
+        report = (await old.get("/info", role="worker")).json
+        report |= {"worker_id": "new", "run": "another", "instances": {}}
+        submission = {"origin": "a file", "state_dir": str(new.state_dir), "protocol": PROTOCOL}
+        submission["models"] = [{"alias": "smuggled", "fake": True}]
+        assert (await call("PUT", f"{manager}/submissions/new", submission)).status == 200
+        assert (await call("POST", f"{manager}/workers/register", report)).status == 200
+
+    async def is_found_out():
+        return "that of the worker w1" in str((await head.get("/admin/workers")).json)
+
+    await until(is_found_out)
+    assert "smuggled" not in {each["model"] for each in await held_on(old)}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+async def test_joined_hosts_serve_people_copy_weights_and_follow_a_restore(nodes, hub, hub_host, tmp_path):
+    head, restored = (nodes.make(name, role="router,manager", router=KEYS, **LOCAL) for name in ("head", "restored"))
+    a, b = (nodes.make(name, **hub_host(name, host="127.0.0.1")) for name in "ab")
+    async with StandInProvider().running() as provider:
+        await with_sign_in(head, provider.table, router=KEYS).start()
+        tokens = await invitation(head), await invitation(head)
+        a.write_config(router={"public_url": a.url()})
+        await asyncio.gather(join(a, tokens[0]), join(b, tokens[1]))
+        await asyncio.gather(a.start(), b.start())
+        await workers_when(head, a="ACTIVE", b="ACTIVE")
+        session = await provider.sign_in(a, "ann")
+    key = await own_key(a, session)
+    assert (await a.get("/admin/workers", headers=session)).error == (403, "forbidden")
+
+    await poold(head, "weights", "pull", "org/open", "--worker", "a")
+    assert (await head.post("/admin/models/register", {"alias": "m", "model_name": "org/open", "worker_id": "b"})).json
+    await running_on(head, "m", "b")
+    assert "Copied org/open from a" in b.log and hub.downloaded.count("model.safetensors") == 1
+
+    first = await a.post("/v1/responses", {"model": "m", "input": "One"}, headers=key)
+    chained = await b.post("/v1/responses", {"model": "m", "previous_response_id": first["id"]}, headers=key)
+    assert chained.status == 200
+    assert (await a.chat("m", headers=session)).text
+
+    async def are_in_the_history():
+        return len((await a.get("/admin/requests", headers=AS_ADMIN))["requests"]) == 3
+
+    await until(are_in_the_history)
+
+    # Only a joined host survives to tell what has been revoked since the backup.
+    revoked = bearer((await head.post("/admin/keys", {"name": "revoked"}))["key"])
+    token = await invitation(head)
+    await poold(head, "backup", file := tmp_path / "pool.zip")
+    await poold(head, "workers", "forget", "b")
+    assert (await a.call("DELETE", "/admin/keys/revoked", headers=AS_ADMIN)).status == 200
+    await until(lambda: json.loads((a.state_dir / "hosts.json").read_text())["data"].get("forgotten"))
+    await head.exit(signal.SIGTERM)
+
+    restored.write_config()
+    await poold(restored, "restore", file)
+    await restored.start()
+    a.write_config(cluster={"managers": [restored.url("manager")]})
+    await poold(a, "restart")
+    await workers_when(restored, a="ACTIVE")
+
+    async def are_revoked_again():
+        hosts = {each["worker_id"] for each in (await restored.get("/admin/workers"))["workers"]}
+        return hosts == {"a"} and (await restored.get("/v1/me", headers=revoked)).status == 401
+
+    await until(are_revoked_again)
+    await restored.register("n")
+    assert (await a.chat("n", headers=AS_CLIENT)).text
+    assert (await a.chat("n", headers=revoked)).status == 401
+    async with calls_as(None) as call:
+        asked = {"public_key": public_key_of(new_private_key()), "id": "c", "host": "127.0.0.1", "port": 1}
+        manager = restored.url("manager").replace("http:", "https:")
+        assert (await call("POST", f"{manager}/hosts/join", asked | {"token": token})).error == (403, "forbidden")
