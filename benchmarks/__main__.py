@@ -10,8 +10,8 @@ from pathlib import Path
 
 WITHOUT_TRACE = (
     "relay",
-    "chains",
-    "limits",
+    "features.chains",
+    "features.limits",
     "footprint",
     "control",
     "throughput",
@@ -20,11 +20,11 @@ WITHOUT_TRACE = (
     "pressure",
     "restarts",
     "history",
-    "past",
+    "features.past",
     "batches",
     "dashboard",
-    "people",
-    "copies",
+    "features.people",
+    "features.copies",
 )
 
 
@@ -46,7 +46,7 @@ def main(argv=None):
         # A process each, so that one's memory or failure does not reach the next.
         command = [sys.executable, "-m", f"benchmarks.{name}", *([traces[name]] if name in traces else [])]
         outcomes[name] = "FAILED or missed a target" if subprocess.run(command).returncode else "done"
-    print("".join(f"\n{name:12}{outcome}" for name, outcome in outcomes.items()))
+    print("".join(f"\n{name:18}{outcome}" for name, outcome in outcomes.items()))
     return int(any(outcome.startswith("FAILED") for outcome in outcomes.values()))
 
 

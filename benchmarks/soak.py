@@ -31,7 +31,7 @@ from tests.support.pool import Nodes, processes_in
 from tests.support.real import write_adapter
 from tests.support.stand_ins import any_server
 from tests.support.stand_ins.batch_files import ENDED, Batch, line
-from tests.support.stand_ins.model_folders import QWEN_SMALL, QWEN_SMALL_BYTES, model_folder
+from tests.support.stand_ins.models.model_folders import QWEN_SMALL, QWEN_SMALL_BYTES, model_folder
 from tests.support.stand_ins.small_vllm import SmallVllm
 from tests.support.turns import PATHS, agent_request, turn_in
 from tests.support.waiting import until

@@ -1,1 +1,1 @@
-"""Who is calling, and what they may see and do. The roles themselves are values, in `wire/roles.py`."""
+"""Who is calling, and what they may see and do. The roles themselves are values, in `wire/access/roles.py`."""

@@ -13,8 +13,8 @@ from poold.config.schema import Config, Role
 from poold.domain.access import ADMIN, ANONYMOUS, FROM_CONFIG, KEY_PREFIX, KeySpec, KeyView, hash_key, id_of_secret
 from poold.domain.errors import Code, PoolError
 from poold.net.server.guard import is_loopback, other_key, presented_key, refuse_foreign_pages
+from poold.wire.access.roles import CREDENTIAL, AccessRole, Permission, Principal
 from poold.wire.batches import Caller
-from poold.wire.roles import CREDENTIAL, AccessRole, Permission, Principal
 from poold.wire.routes import Policy
 
 _HOW = "as 'Authorization: Bearer ...'"

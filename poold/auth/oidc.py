@@ -16,7 +16,7 @@ from authlib.integrations.httpx_client import AsyncOAuth2Client
 from poold.config.oidc import OidcConfig
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError
-from poold.wire.people import Attempt
+from poold.wire.access.people import Attempt
 
 _TIMEOUT_S = 8
 _CLOCK_SKEW_S = 30

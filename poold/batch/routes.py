@@ -22,8 +22,8 @@ from poold.net.server.requests import read_body
 from poold.util.tasks import within
 from poold.wire import batches as b
 from poold.wire import operations as ops
+from poold.wire.access.roles import Permission
 from poold.wire.operations import Operation, Peer
-from poold.wire.roles import Permission
 
 T = TypeVar("T")
 

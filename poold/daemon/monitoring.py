@@ -21,7 +21,7 @@ from poold.telemetry import metrics
 from poold.telemetry.logs import log_request
 from poold.telemetry.webhook import Webhook
 from poold.util.tasks import Tasks
-from poold.wire.roles import Permission
+from poold.wire.access.roles import Permission
 from poold.worker.api.metrics import WorkerMetrics
 from poold.worker.worker import Worker
 

@@ -12,7 +12,7 @@ from attrs import frozen
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError
 from poold.net.server.api import Api
-from poold.wire.roles import Permission
+from poold.wire.access.roles import Permission
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {

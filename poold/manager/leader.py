@@ -40,8 +40,8 @@ from poold.telemetry.events import EventFeed
 from poold.util.tasks import Tasks
 from poold.wire import messages as m
 from poold.wire import operations as ops
+from poold.wire.access.roles import CALLER
 from poold.wire.protocol import FEATURES_OF_0_1, PROTOCOL, ManagerProtocol
-from poold.wire.roles import CALLER
 from poold.wire.routes import RouteQuery, RouteUpdate
 from poold.wire.term import Term
 from poold.wire.views import EventSearch

@@ -17,8 +17,8 @@ from poold.store.archive import Archive
 from poold.store.base import Store
 from poold.telemetry.events import EventFeed
 from poold.wire import operations as ops
+from poold.wire.access.roles import Permission
 from poold.wire.operations import Operation, Peer, ReplyT, RequestT
-from poold.wire.roles import Permission
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from poold.domain.errors import PoolError
 from poold.manager.state.audit import Cause
 from poold.manager.state.registry import Registry
 from poold.wire import operations as ops
+from poold.wire.access.roles import CALLER, Permission
 from poold.wire.fleet import SpecVersion
 from poold.wire.operations import Operation, ReplyT, RequestT
-from poold.wire.roles import CALLER, Permission
 
 # These replies can be long, and never quote a model.
 _ABOUT_KEYS = (Permission.READ_KEYS, Permission.MANAGE_KEYS)

@@ -46,9 +46,9 @@ from poold.router.usage import UsageMeter
 from poold.store.files import StateFiles
 from poold.util.tasks import Tasks
 from poold.wire import operations as ops
+from poold.wire.access.roles import CALLER, Identity, Permission
 from poold.wire.messages import Nothing, UsagePageQuery, UsageQuery
 from poold.wire.operations import Operation, Peer, ReplyT, RequestT
-from poold.wire.roles import CALLER, Identity, Permission
 from poold.wire.views import PoolQuery, PoolUpdate
 
 # Clients of other gateways have base URLs without /v1.

@@ -19,7 +19,7 @@ from poold.domain.quotas import QuotaState, Team
 from poold.domain.splits import Split
 from poold.models.instance import Assignment, InstanceReport
 from poold.models.spec import ModelSpec
-from poold.wire.spending import day
+from poold.wire.access.spending import day
 from poold.wire.term import Term
 
 

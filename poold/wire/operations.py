@@ -18,21 +18,13 @@ from poold.models.spec import ModelSpec
 from poold.wire import batches as b
 from poold.wire import fleet as f
 from poold.wire import messages as m
-from poold.wire import people as p
 from poold.wire import responses as r
 from poold.wire import views as v
-from poold.wire.audit import AuditList, AuditQuery
-from poold.wire.canaries.admin import AnswerPairs, CanaryRequest, CanaryView
-from poold.wire.canaries.reports import CanaryReport
-from poold.wire.groups import MemberOrder, MemberState
-from poold.wire.history.report import PoolReport, ReportQuery, Tuning
-from poold.wire.history.requests import CopyQuery, HistoryCopy, PastRequests, RequestBatch, RequestsQuery
-from poold.wire.joining import messages as j
-from poold.wire.protocol import ManagerProtocol
-from poold.wire.roles import Identity, Permission
-from poold.wire.routes import Revocations, RouteQuery, RouteUpdate
-from poold.wire.shares import ShareQuery, ShareUpdate
-from poold.wire.spending import (
+from poold.wire.access import people as p
+from poold.wire.access.audit import AuditList, AuditQuery
+from poold.wire.access.roles import Identity, Permission
+from poold.wire.access.shares import ShareQuery, ShareUpdate
+from poold.wire.access.spending import (
     KeyChange,
     KeyRotation,
     OwnUsage,
@@ -43,6 +35,14 @@ from poold.wire.spending import (
     TeamSave,
     TeamView,
 )
+from poold.wire.canaries.admin import AnswerPairs, CanaryRequest, CanaryView
+from poold.wire.canaries.reports import CanaryReport
+from poold.wire.groups import MemberOrder, MemberState
+from poold.wire.history.report import PoolReport, ReportQuery, Tuning
+from poold.wire.history.requests import CopyQuery, HistoryCopy, PastRequests, RequestBatch, RequestsQuery
+from poold.wire.joining import messages as j
+from poold.wire.protocol import ManagerProtocol
+from poold.wire.routes import Revocations, RouteQuery, RouteUpdate
 from poold.wire.verification import VerifyReport, VerifyRequest
 
 RequestT = TypeVar("RequestT")

@@ -16,7 +16,7 @@ from poold.domain.presets import Preset
 from poold.domain.quotas import KEY, PERSON, TEAM, Allowance, Limits, Owner, Price, Quota, Team
 from poold.domain.splits import Split
 from poold.models.instance import Holdup
-from poold.wire.people import PeopleRules, Person
+from poold.wire.access.people import PeopleRules, Person
 
 
 class Readiness(IntEnum):

@@ -1,7 +1,7 @@
 import pytest
 
 from poold.domain.access import KeyView, hash_key
-from poold.wire.roles import AccessRole
+from poold.wire.access.roles import AccessRole
 from tests.support.inprocess import running_here
 from tests.support.pool import Node
 from tests.support.sign_in import with_sign_in

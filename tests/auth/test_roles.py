@@ -10,7 +10,7 @@ import pytest
 from poold.domain.errors import PoolError, StartupError
 from poold.net.server.api import Api
 from poold.wire import operations as ops
-from poold.wire.roles import AccessRole, Principal, acting_as
+from poold.wire.access.roles import AccessRole, Principal, acting_as
 from tests.support.commands import poold
 from tests.support.waiting import until
 from tests.test_manual import quoted, rows, section

@@ -12,8 +12,8 @@ from poold.engines.flags import value_of
 from tests.support.killed_streams import check_killed_streams
 from tests.support.pool import say
 from tests.support.programs import program
-from tests.support.stand_ins.scripted_model import Script
-from tests.support.stand_ins.tiny_gguf import write_model
+from tests.support.stand_ins.models.scripted_model import Script
+from tests.support.stand_ins.models.tiny_gguf import write_model
 from tests.support.waiting import alive, until
 
 LONG = 32_768

@@ -11,7 +11,7 @@ from poold.protocols.registry import ENDPOINTS
 from poold.router.admission.body import JsonBody
 from poold.router.dispatch.progress import Progress
 from poold.router.dispatch.request import ReplyWriter, Request
-from tests.support.virtual_pool import ANYONE
+from tests.support.simulated.virtual_pool import ANYONE
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 HUNDRED_WORDS = "any " * 100

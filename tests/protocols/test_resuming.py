@@ -38,7 +38,7 @@ from poold.router.stages.base import Context
 from poold.router.stages.resume import Resume, Transcribe
 from poold.wire.routes import Route
 from tests.support.stand_ins.agents import claude_code
-from tests.support.stand_ins.scripted_model import Script
+from tests.support.stand_ins.models.scripted_model import Script
 from tests.support.turns import PATHS, RESPONSES, agent_request, events_in, turn_in
 
 BUILDS = {"vllm-0.32": "vllm", "vllm-0.36": "vllm", "llama.cpp": "llamacpp"}

@@ -14,7 +14,7 @@ from poold.sizing.cache import Cache
 from poold.weights.files import ModelFiles
 from tests.support.programs import vllm_python
 from tests.support.real import NO_WORKER_PROCESS, ONE_THREAD
-from tests.support.stand_ins.model_folders import published
+from tests.support.stand_ins.models.model_folders import published
 
 CACHE_BYTES = 1 << 30
 CONTEXT = 8192

@@ -9,7 +9,7 @@ from tests.support.killed_streams import check_killed_streams
 from tests.support.pool import say
 from tests.support.real import CHAT, START_TIMEOUT_S, real_spec
 from tests.support.stand_ins.cutter import Cutter, check_every_cut
-from tests.support.stand_ins.scripted_model import VLLM_FLAGS, Script
+from tests.support.stand_ins.models.scripted_model import VLLM_FLAGS, Script
 
 STORY = "Write a long story about a lighthouse."
 USAGE = {"include_usage": True}

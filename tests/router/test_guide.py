@@ -9,7 +9,7 @@ from aiohttp import web
 from poold.router.pipeline import STAGES
 from tests.support.guide import example
 from tests.support.pool import ROOT
-from tests.support.virtual_pool import VirtualPool
+from tests.support.simulated.virtual_pool import VirtualPool
 
 
 def test_the_guides_stage_ends_a_long_stream_which_is_neither_resumed_nor_free():

@@ -10,7 +10,7 @@ import pytest
 
 from poold.domain.access import KeySpec
 from poold.domain.errors import Code, PoolError
-from tests.support.virtual_pool import ANYONE, VirtualPool, words
+from tests.support.simulated.virtual_pool import ANYONE, VirtualPool, words
 
 KEYS = [ANYONE, KeySpec(name="listed", priority=1, models=("m", "lone")), KeySpec(name="limited", rpm=20, tpm=300)]
 STEPS = 120

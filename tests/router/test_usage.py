@@ -12,8 +12,8 @@ from poold.router.usage import UsageMeter
 from poold.store.files import StateFiles
 from poold.util.tasks import Tasks
 from poold.wire import operations as ops
+from poold.wire.access.shares import ShareUpdate
 from poold.wire.routes import Policy
-from poold.wire.shares import ShareUpdate
 
 
 class Manager:

@@ -18,7 +18,7 @@ from poold.sizing.fitting import DeviceSpace, fit
 from poold.sizing.sizer import ModelFacts
 from poold.util.units import GIB
 from poold.weights.files import ModelFiles
-from tests.support.stand_ins import model_folders as known
+from tests.support.stand_ins.models import model_folders as known
 
 KIB = 1024
 

@@ -14,8 +14,8 @@ from poold.engines.vllm.adapters import bad_adapters
 from poold.models.spec import ModelSpec
 from poold.weights.folder import Rigour, read_folder
 from tests.support.stand_ins.hub import Hub
-from tests.support.stand_ins.model_folders import QWEN_SMALL
-from tests.support.stand_ins.tiny_gguf import write_model
+from tests.support.stand_ins.models.model_folders import QWEN_SMALL
+from tests.support.stand_ins.models.tiny_gguf import write_model
 from tests.weights.reading import fetch_files, has_local_files, inspect_files
 
 FIRST, SECOND = (f"model-0000{n}-of-00002.safetensors" for n in "12")

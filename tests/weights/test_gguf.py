@@ -15,7 +15,7 @@ from poold.models.spec import ModelSpec
 from poold.sizing.sizer import ModelFacts
 from poold.weights.files import ModelFiles
 from poold.weights.gguf import _BLOCKS, BadGguf, read_metadata, read_model
-from tests.support.stand_ins.tiny_gguf import write_model
+from tests.support.stand_ins.models.tiny_gguf import write_model
 
 LLAMA_3_8B = {
     "block_count": 32,

@@ -8,7 +8,7 @@ from poold.weights.folder import FilesError
 from poold.weights.quantisations import model_files, projector_file
 from tests.support.programs import program
 from tests.support.stand_ins.hub import Hub
-from tests.support.stand_ins.tiny_gguf import LAYERS, write_model
+from tests.support.stand_ins.models.tiny_gguf import LAYERS, write_model
 from tests.weights.reading import fetch_files, inspect_files
 
 SPLIT = ["Q8_0/M-Q8_0-00001-of-00002.gguf", "Q8_0/M-Q8_0-00002-of-00002.gguf"]

@@ -13,7 +13,7 @@ from poold.models.spec import ModelSpec
 from poold.weights.files import cached_models
 from poold.weights.folder import weight_files
 from tests.support.stand_ins.hub import Hub
-from tests.support.stand_ins.model_folders import QWEN_SMALL, model_folder
+from tests.support.stand_ins.models.model_folders import QWEN_SMALL, model_folder
 from tests.weights.reading import fetch_files, inspect_files
 
 

@@ -28,7 +28,7 @@ from poold.util.units import GIB
 from poold.worker.instance.driver import Slept, Started
 from poold.worker.instance.lifecycle import Phase
 from poold.worker.instance.record import InstanceRecord
-from tests.support.virtual import SLEEP_S, WAKE_S, Engine, Ignored, VirtualHost
+from tests.support.simulated.virtual import SLEEP_S, WAKE_S, Engine, Ignored, VirtualHost
 
 LONGEST_WAIT_S = 3000
 

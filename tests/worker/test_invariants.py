@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from poold.domain.errors import Code, PoolError
 from poold.domain.models.level import Level
 from poold.worker.instance.lifecycle import MOVING, TRANSITIONS, Phase
-from tests.support.virtual import SLEEP_S, START_S, STOP_S, VirtualHost
+from tests.support.simulated.virtual import SLEEP_S, START_S, STOP_S, VirtualHost
 
 LONGEST_REQUEST_S = 30
 MIN_AWAKE_S = PAUSE_AFTER_S = 10

@@ -22,8 +22,8 @@ from poold.domain.errors import invalid
 from poold.domain.quotas import Quota
 from poold.domain.splits import Split
 from poold.wire import operations as ops
+from poold.wire.access.spending import KeyChange, KeyRotation
 from poold.wire.messages import ByName, Nothing, SplitView
-from poold.wire.spending import KeyChange, KeyRotation
 
 _UNSETTABLE = {name: name for name in (*LIMITS, "priority", "team", "networks")} | {"expires": "expires_at"}
 

@@ -24,7 +24,7 @@ from poold.domain.models.spec import HIDDEN
 from poold.models.spec import ModelSpec
 from poold.wire import messages as m
 from poold.wire import operations as ops
-from poold.wire.spending import KeyChange, TeamView
+from poold.wire.access.spending import KeyChange, TeamView
 
 _HEADING = "# A pool's definitions, for `poold apply` or a config file.\n"
 _ABOUT_SECRETS = f'# "{HIDDEN}" stands for a hidden value. `poold apply` keeps the one that the pool has.\n'

@@ -13,7 +13,7 @@ from poold.cli.output.screen import Screen, moment, text
 from poold.domain import codec
 from poold.domain.events import EventKind, PoolEvent
 from poold.wire import operations as ops
-from poold.wire.audit import AuditedChange, AuditQuery
+from poold.wire.access.audit import AuditedChange, AuditQuery
 from poold.wire.messages import ByAlias, EventQuery, LogQuery
 from poold.wire.views import EventSearch
 

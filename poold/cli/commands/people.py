@@ -22,9 +22,9 @@ from poold.cli.logins import store_login, stored_logins
 from poold.cli.output.screen import Screen, moment, table
 from poold.util.tasks import within
 from poold.wire import operations as ops
+from poold.wire.access.people import SESSION_S
+from poold.wire.access.roles import Identity
 from poold.wire.messages import ByName, Done, Nothing
-from poold.wire.people import SESSION_S
-from poold.wire.roles import Identity
 
 _WAIT_S = 600
 

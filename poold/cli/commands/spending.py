@@ -13,8 +13,8 @@ from poold.domain import codec
 from poold.domain.quotas import amount, rounded
 from poold.util.spreadsheet import csv_heading, csv_lines
 from poold.wire import operations as ops
+from poold.wire.access.spending import TeamSave
 from poold.wire.messages import ByName, Nothing, UsageQuery
-from poold.wire.spending import TeamSave
 
 _GROUPS = ("day", "key", "model", "team")
 _SUMS = {"requests": "REQUESTS>", "prompt_tokens": "TOKENS IN>", "completion_tokens": "TOKENS OUT>", "cost": "COST>"}

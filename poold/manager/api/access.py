@@ -20,8 +20,8 @@ from poold.manager.state.definitions import check_not_from_a_file, holder_of, na
 from poold.manager.state.records import ROUTERS, AccessRecord, PoolSecret
 from poold.manager.state.registry import Change, Registry
 from poold.wire import messages as m
-from poold.wire.people import PeopleRules
-from poold.wire.roles import CALLER
+from poold.wire.access.people import PeopleRules
+from poold.wire.access.roles import CALLER
 from poold.wire.routes import Policy
 
 # A page holds up the event loop for about a millisecond.

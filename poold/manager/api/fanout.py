@@ -15,8 +15,8 @@ from poold.models.instance import InstanceReport
 from poold.store.archive import Archive
 from poold.wire import messages as m
 from poold.wire import operations as ops
+from poold.wire.access.roles import CALLER
 from poold.wire.fleet import ClearRequest
-from poold.wire.roles import CALLER
 from poold.wire.views import OldLogQuery
 
 _RequestT = TypeVar("_RequestT", m.ByAlias, m.SleepRequest)

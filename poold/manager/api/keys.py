@@ -29,10 +29,10 @@ from poold.manager.state.keys import KeyClaims, adding, closing, new_key, retiri
 from poold.manager.state.records import ROUTERS
 from poold.manager.state.registry import Change, Registry
 from poold.wire import messages as m
-from poold.wire.people import OwnKeyRequest, Person
-from poold.wire.roles import CALLER
+from poold.wire.access.people import OwnKeyRequest, Person
+from poold.wire.access.roles import CALLER
+from poold.wire.access.spending import KeyChange, KeyRotation
 from poold.wire.routes import Revocations
-from poold.wire.spending import KeyChange, KeyRotation
 
 _MOST_WARNINGS = 20
 _MOST_OF_A_PERSON = 20

@@ -23,8 +23,8 @@ from poold.models.instance import InstanceReport, Status
 from poold.models.spec import ModelSpec
 from poold.telemetry.events import EventFeed
 from poold.wire import messages as m
+from poold.wire.access.roles import CALLER
 from poold.wire.fleet import ModelHistory, RollbackRequest
-from poold.wire.roles import CALLER
 from poold.wire.views import ChangePlan
 
 # A registration waits this long for the model's size. If the Hub is slower, a model that is too large is accepted, and

@@ -21,8 +21,8 @@ from poold.manager.state.audit import Cause
 from poold.manager.state.keys import closing, retiring
 from poold.manager.state.registry import Change, Registry
 from poold.wire import messages as m
-from poold.wire import people as p
-from poold.wire.roles import CALLER, POOLD, AccessRole
+from poold.wire.access import people as p
+from poold.wire.access.roles import CALLER, POOLD, AccessRole
 
 if TYPE_CHECKING:
     from poold.auth.oidc import Provider

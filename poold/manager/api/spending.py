@@ -23,7 +23,7 @@ from poold.domain.quotas import (
 from poold.manager.state.registry import Registry
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import restart_on_error
-from poold.wire.spending import SpendingQuery, SpendingUpdate
+from poold.wire.access.spending import SpendingQuery, SpendingUpdate
 
 _PAGE_ROWS = 1000
 _THRESHOLDS = {0.8: EventKind.BUDGET_LOW, 1.0: EventKind.BUDGET_SPENT}

@@ -12,8 +12,8 @@ from poold.manager.cluster.controller import Controller
 from poold.manager.state.definitions import check_not_from_a_file, put_by_api
 from poold.manager.state.registry import Change, Registry
 from poold.wire import messages as m
-from poold.wire.roles import CALLER
-from poold.wire.spending import TeamList, TeamSave, TeamView
+from poold.wire.access.roles import CALLER
+from poold.wire.access.spending import TeamList, TeamSave, TeamView
 
 
 class Teams:

@@ -19,8 +19,8 @@ from poold.manager.state.records import Canary, ModelRecord
 from poold.manager.state.registry import Change, Registry
 from poold.models.instance import InstanceReport, Status
 from poold.wire import messages as m
+from poold.wire.access.roles import CALLER
 from poold.wire.canaries.admin import AnswerPairs, CanaryRequest, CanaryView, SideView, Spread
-from poold.wire.roles import CALLER
 
 
 class Canaries:

@@ -11,8 +11,8 @@ from typing import Protocol
 from attrs import evolve
 
 from poold.domain.quotas import RATES
-from poold.wire.shares import Holding, ShareChange, ShareQuery, ShareUpdate
-from poold.wire.spending import SpendingQuery, SpendingUpdate
+from poold.wire.access.shares import Holding, ShareChange, ShareQuery, ShareUpdate
+from poold.wire.access.spending import SpendingQuery, SpendingUpdate
 
 ROUTER_GONE_AFTER_S = 30
 # A router that has said that it stops keeps its shares only for as long as a restart takes.

@@ -19,15 +19,15 @@ from poold.models.host import HostReport
 from poold.models.spec import ModelSpec
 from poold.net.identity import forgotten
 from poold.wire import operations as ops
+from poold.wire.access.roles import CREDENTIAL, POOLD, Permission, Principal, acting_as
+from poold.wire.access.shares import ShareQuery
 from poold.wire.batches import Caller
 from poold.wire.fleet import DownloadClaim
 from poold.wire.joining.messages import CertificateRequest
 from poold.wire.joining.rights import HOST_RIGHTS, HostRight, beyond_its_rights
 from poold.wire.messages import Submission, SubmissionReply, UsagePageQuery
 from poold.wire.operations import Operation
-from poold.wire.roles import CREDENTIAL, POOLD, Permission, Principal, acting_as
 from poold.wire.routes import Policy, Revocations
-from poold.wire.shares import ShareQuery
 
 Serve = Callable[[Operation[Any, Any], Any], Awaitable[Any]]
 

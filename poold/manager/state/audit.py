@@ -22,8 +22,8 @@ from poold.manager.state.records import (
     WorkerRecord,
 )
 from poold.store.base import Store
-from poold.wire.audit import AuditedChange, AuditList, AuditQuery
-from poold.wire.people import Person
+from poold.wire.access.audit import AuditedChange, AuditList, AuditQuery
+from poold.wire.access.people import Person
 
 TABLE = "audit"
 KEPT = 50_000

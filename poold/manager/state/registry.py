@@ -32,10 +32,10 @@ from poold.manager.state.records import (
 )
 from poold.store.base import Store
 from poold.util.tasks import Tasks
+from poold.wire.access.people import Person
 from poold.wire.batches import StoredBatch, StoredFile
 from poold.wire.canaries.reports import CanaryFigures
 from poold.wire.messages import Submission
-from poold.wire.people import Person
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -32,8 +32,8 @@ from poold.net.headers import (
 from poold.net.identity import HostIdentity
 from poold.net.websocket import connect
 from poold.util.errors import is_shortage
+from poold.wire.access.roles import CALLER, CREDENTIAL, POOLD
 from poold.wire.operations import PERMISSIONS, Operation, ReplyT, RequestT
-from poold.wire.roles import CALLER, CREDENTIAL, POOLD
 
 # A frozen host keeps its connections open.
 _SOCKET_HEARTBEAT_S = 60

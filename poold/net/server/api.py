@@ -20,9 +20,9 @@ from poold.net.server.reply import error_headers
 from poold.net.server.requests import discard_body, given_request_id, read_body
 from poold.net.server.route_cache import ROUTE_CACHE, Handler, HandlerFactory, RouteCache
 from poold.util.spreadsheet import csv_heading, csv_lines
+from poold.wire.access.roles import Permission, Principal, acting_as
 from poold.wire.joining.rights import HOST_RIGHTS, beyond_its_rights
 from poold.wire.operations import PERMISSIONS, Operation, Peer
-from poold.wire.roles import Permission, Principal, acting_as
 
 log = logging.getLogger(__name__)
 

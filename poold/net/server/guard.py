@@ -15,7 +15,7 @@ from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError
 from poold.net.headers import CALLER_HEADER, CREDENTIAL_HEADER, WORKER_HEADER
 from poold.net.identity import HostIdentity
-from poold.wire.roles import CREDENTIAL, POOLD, AccessRole, Permission, Principal
+from poold.wire.access.roles import CREDENTIAL, POOLD, AccessRole, Permission, Principal
 
 
 def presented_key(request: web.BaseRequest) -> str:

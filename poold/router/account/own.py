@@ -21,11 +21,11 @@ from poold.router.api.cards import card_of
 from poold.router.stages.authorize import names_for
 from poold.router.table import RouteTable
 from poold.wire import operations as ops
+from poold.wire.access.people import ClientSettings
+from poold.wire.access.roles import CALLER, Identity, Permission
+from poold.wire.access.spending import OwnUsage
 from poold.wire.messages import Nothing, UsagePageQuery
 from poold.wire.operations import Peer
-from poold.wire.people import ClientSettings
-from poold.wire.roles import CALLER, Identity, Permission
-from poold.wire.spending import OwnUsage
 
 
 class OwnRoutes:

@@ -18,9 +18,9 @@ from poold.net.server.guard import presented_key
 from poold.net.server.route_cache import Handler
 from poold.router.table import RouteTable
 from poold.wire import operations as ops
-from poold.wire import people as p
+from poold.wire.access import people as p
+from poold.wire.access.roles import Permission
 from poold.wire.operations import Peer
-from poold.wire.roles import Permission
 
 _ATTEMPT_S = 600
 _OWN_PAGE = re.compile(r"/?(#[\w./%:@+-]{0,300})?", re.ASCII)

@@ -10,9 +10,9 @@ from attrs import frozen
 from poold.domain.access import Charge, KeySpec
 from poold.domain.quotas import KEY, Allowance, Owner, QuotaState, Spent, Tally, owners_of, period_of, today
 from poold.router.allowances.meter import NOTHING, Meter
+from poold.wire.access.shares import ShareQuery, ShareUpdate
+from poold.wire.access.spending import SpendingQuery
 from poold.wire.routes import Policy
-from poold.wire.shares import ShareQuery, ShareUpdate
-from poold.wire.spending import SpendingQuery
 
 _CUT_OFF_AFTER_S = 5
 # This is longer than a router that is cut off keeps its shares.

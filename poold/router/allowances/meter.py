@@ -5,7 +5,7 @@ import math
 
 from poold.domain.quotas import RATES, Allowance, Owner
 from poold.util.tasks import ChangeSignal
-from poold.wire.shares import Holding
+from poold.wire.access.shares import Holding
 
 NOTHING = 1e-11
 """Adding many fractions leaves errors below this."""

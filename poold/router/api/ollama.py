@@ -27,7 +27,7 @@ from poold.router.api.inference import HttpReplyWriter, InferenceRoutes
 from poold.router.dispatch.request import Outcome
 from poold.router.stages.authorize import authorize, names_for
 from poold.router.table import RouteTable
-from poold.wire.roles import Permission
+from poold.wire.access.roles import Permission
 from poold.wire.routes import Readiness
 
 _JSON = b"application/json; charset=utf-8"

@@ -17,8 +17,8 @@ from poold.protocols.ollama.requests import AboutModel
 from poold.protocols.registry import ENDPOINTS
 from poold.router.api.schemas import Json, not_null, record_schema, schema_of
 from poold.wire import operations as ops
+from poold.wire.access.roles import Permission, roles_that_may
 from poold.wire.operations import Operation
-from poold.wire.roles import Permission, roles_that_may
 
 _SECRETS = {"client": "apiKey", "admin": "adminKey", "manager": "clusterToken", "worker": "clusterToken"}
 _PAGING = {"after": "string", "before": "string", "limit": "integer", "order": "string"}

@@ -32,7 +32,7 @@ from poold.router.stages.chain import Chain
 from poold.router.stages.resolve import resolve
 from poold.wire import operations as ops
 from poold.wire import responses as r
-from poold.wire.roles import Permission
+from poold.wire.access.roles import Permission
 
 _JSON = b"application/json"
 _POLL_S = 2

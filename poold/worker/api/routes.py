@@ -34,8 +34,8 @@ from poold.net.server.socket_reply import SocketReply
 from poold.net.websocket import offer_header, offered_in
 from poold.protocols.registry import ENDPOINTS, protocol_at
 from poold.wire import operations as ops
+from poold.wire.access.roles import Permission
 from poold.wire.operations import Peer
-from poold.wire.roles import Permission
 from poold.worker.api.service import WorkerService
 from poold.worker.copies.offers import FILE_ROUTE
 from poold.worker.worker import Worker

@@ -14,10 +14,10 @@ from poold.models.instance import InstanceReport
 from poold.models.spec import ModelSpec
 from poold.wire import messages as m
 from poold.wire import operations as ops
+from poold.wire.access.roles import CALLER, POOLD, acting_as
 from poold.wire.fleet import ClearRequest, NewestCommit, WeightsList
 from poold.wire.groups import MemberOrder, MemberState
 from poold.wire.joining.rights import beyond_its_rights
-from poold.wire.roles import CALLER, POOLD, acting_as
 from poold.wire.views import OldLogQuery
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.logs import EngineLog

@@ -13,7 +13,7 @@ from tests.support.commands import poold
 from tests.support.pool import ROOT
 from tests.support.programs import program
 from tests.support.stand_ins import any_server
-from tests.support.stand_ins.tiny_gguf import write_model
+from tests.support.stand_ins.models.tiny_gguf import write_model
 
 FULL = (ROOT / "tests/fixtures/llama-swap.yaml").read_text()
 ENV = {

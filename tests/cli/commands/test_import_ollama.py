@@ -9,7 +9,7 @@ import gguf
 import pytest
 
 from tests.support.commands import poold
-from tests.support.stand_ins.tiny_gguf import write_model
+from tests.support.stand_ins.models.tiny_gguf import write_model
 
 LIBRARY = "registry.ollama.ai/library"
 

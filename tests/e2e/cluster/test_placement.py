@@ -6,7 +6,7 @@ import signal
 
 from tests.support.cluster import Load, held_on, hosts_of, pids_of, running_on, workers_when
 from tests.support.pool import Nodes
-from tests.support.stand_ins.model_folders import QWEN_SMALL, model_folder
+from tests.support.stand_ins.models.model_folders import QWEN_SMALL, model_folder
 from tests.support.waiting import until
 
 ONE_GPU = {"worker": {"simulated_gpus": [24]}, "sleep": {"min_awake_s": 0}}

@@ -9,7 +9,7 @@ from tests.support.cluster import Load, pids_of
 from tests.support.commands import poold
 from tests.support.real import write_adapter
 from tests.support.stand_ins.hub import COMMIT
-from tests.support.stand_ins.model_folders import QWEN_SMALL, QWEN_SMALL_BYTES, model_folder
+from tests.support.stand_ins.models.model_folders import QWEN_SMALL, QWEN_SMALL_BYTES, model_folder
 
 ONE_ENGINE = {"fake": True, "memory_gib": 16}
 NEWER = "d" * 40

@@ -10,7 +10,7 @@ import pytest
 from tests.support.commands import poold
 from tests.support.programs import program
 from tests.support.stand_ins.hub import COMMIT
-from tests.support.stand_ins.tiny_gguf import write_model
+from tests.support.stand_ins.models.tiny_gguf import write_model
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.cluster import held_on, named, power_off, quick
 from tests.support.commands import poold
-from tests.support.stand_ins.model_folders import LLAMA_70B, LLAMA_70B_BYTES, model_folder
+from tests.support.stand_ins.models.model_folders import LLAMA_70B, LLAMA_70B_BYTES, model_folder
 from tests.support.stand_ins.spanning import is_up, pids_in, sleeps_restarts_and_recovers
 from tests.support.waiting import alive, until
 

@@ -2,8 +2,8 @@
 
 from poold.cli.client import Pool
 from poold.wire import operations as ops
+from poold.wire.access.spending import KeyChange, TeamSave
 from poold.wire.messages import ModelChange, SplitView
-from poold.wire.spending import KeyChange, TeamSave
 from tests.support.commands import poold
 
 MODEL = {"fake": True, "min_replicas": 0}

@@ -12,7 +12,7 @@ from aiohttp import web
 
 from tests.support.commands import poold
 from tests.support.stand_ins import agents
-from tests.support.stand_ins.model_folders import QWEN_SMALL, QWEN_SMALL_BYTES, model_folder, published
+from tests.support.stand_ins.models.model_folders import QWEN_SMALL, QWEN_SMALL_BYTES, model_folder, published
 from tests.support.waiting import until
 
 if sys.version_info >= (3, 14):

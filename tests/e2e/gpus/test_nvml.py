@@ -9,7 +9,7 @@ from poold.devices.nvidia import has_nvidia_device
 from poold.util.own_module import own_module
 from poold.util.units import GIB
 from tests.support.commands import running
-from tests.support.stand_ins.model_folders import LLAMA_8B, QWEN_SMALL, model_folder
+from tests.support.stand_ins.models.model_folders import LLAMA_8B, QWEN_SMALL, model_folder
 from tests.support.stand_ins.nvml import DRIVER_NOT_LOADED, GPU_IS_LOST, NOT_AVAILABLE, NOT_SUPPORTED, gpu, gpus_of
 from tests.support.waiting import until
 

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.pool import processes_in, say
 from tests.support.programs import program
-from tests.support.stand_ins import model_folders as known
+from tests.support.stand_ins.models import model_folders as known
 from tests.support.waiting import free_port, until
 
 INSTANCE_FIELDS = {

@@ -15,8 +15,8 @@ from tests.e2e.servers.conftest import command
 from tests.support.commands import poold
 from tests.support.programs import program
 from tests.support.stand_ins import any_server
+from tests.support.stand_ins.models.tiny_gguf import write_model
 from tests.support.stand_ins.stranger import DENIED, as_stranger, readable_by_stranger, visible_folder
-from tests.support.stand_ins.tiny_gguf import write_model
 
 LLAMA_PATHS = """/ /health /v1/health /metrics /props /models /v1/models /api/tags /api/show /completion /completions
 /v1/completions /chat/completions /v1/chat/completions /v1/responses /v1/messages /v1/messages/count_tokens /infill

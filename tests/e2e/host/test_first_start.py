@@ -11,7 +11,7 @@ from poold.util.units import GIB
 from tests.support.commands import poold
 from tests.support.real import write_adapter
 from tests.support.stand_ins.hub import Hub
-from tests.support.stand_ins.model_folders import QWEN_SMALL, model_folder
+from tests.support.stand_ins.models.model_folders import QWEN_SMALL, model_folder
 
 THINKING = '<think><tool_call>{"name": ..., "arguments": ...}</tool_call>'
 # It needs 1 GiB for its weights and 9 GiB more on a 24 GiB card, and 24 KiB for a token.

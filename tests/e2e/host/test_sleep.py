@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tests.support.stand_ins.model_folders import QWEN_SMALL, model_folder
+from tests.support.stand_ins.models.model_folders import QWEN_SMALL, model_folder
 from tests.support.waiting import until
 
 

@@ -11,7 +11,7 @@ import pytest
 from poold.util.own_module import own_module
 from tests.support.pool import processes_in
 from tests.support.stand_ins.hub import Hub
-from tests.support.stand_ins.model_folders import QWEN_SMALL, QWEN_SMALL_BYTES, model_folder
+from tests.support.stand_ins.models.model_folders import QWEN_SMALL, QWEN_SMALL_BYTES, model_folder
 from tests.support.waiting import alive, free_ports, until
 
 FAKE_AS_VLLM = {"command": list(own_module("poold.engines.fake_server"))}

@@ -12,7 +12,7 @@ from tests.support.commands import poold
 from tests.support.peers.ollama import check_clients, lines_of, real_ollama, run_ollama
 from tests.support.pool import Reply, say
 from tests.support.programs import program
-from tests.support.stand_ins.tiny_gguf import write_encoder, write_model
+from tests.support.stand_ins.models.tiny_gguf import write_encoder, write_model
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow

@@ -4,7 +4,7 @@ import signal
 
 from tests.e2e.responses.frameworks import converse
 from tests.support.programs import program
-from tests.support.stand_ins.scripted_model import Script
+from tests.support.stand_ins.models.scripted_model import Script
 
 KEY = "key-of-the-agents"
 SCHEMA = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}

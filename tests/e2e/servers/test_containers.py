@@ -19,9 +19,9 @@ from tests.support.pool import ROOT, processes_in
 from tests.support.programs import program
 from tests.support.real import write_adapter
 from tests.support.stand_ins import any_server
-from tests.support.stand_ins.model_folders import QWEN_SMALL, model_folder
+from tests.support.stand_ins.models.model_folders import QWEN_SMALL, model_folder
+from tests.support.stand_ins.models.tiny_gguf import write_model
 from tests.support.stand_ins.stranger import as_stranger
-from tests.support.stand_ins.tiny_gguf import write_model
 from tests.support.waiting import alive, until
 
 SECRET = "a-secret,with=signs\nand two lines"

@@ -11,7 +11,7 @@ from poold.engines.flags import value_of
 from tests.support.pool import say
 from tests.support.programs import program
 from tests.support.stand_ins.batch_files import Batch, lines
-from tests.support.stand_ins.tiny_gguf import write_encoder, write_model
+from tests.support.stand_ins.models.tiny_gguf import write_encoder, write_model
 from tests.support.waiting import until
 
 

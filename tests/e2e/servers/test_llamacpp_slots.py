@@ -4,7 +4,7 @@ import asyncio
 
 from tests.support.pool import say
 from tests.support.programs import program
-from tests.support.stand_ins.tiny_gguf import write_model
+from tests.support.stand_ins.models.tiny_gguf import write_model
 
 PROMPT = "the secret plan of a team " * 8
 BODIES = {

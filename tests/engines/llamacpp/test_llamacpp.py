@@ -16,7 +16,7 @@ from poold.sizing.fitting import DeviceSpace, fit
 from poold.sizing.sizer import ModelFacts
 from poold.util.units import GIB
 from poold.weights.files import ModelFiles
-from tests.support.stand_ins.tiny_gguf import KV_BYTES_PER_TOKEN, write_model
+from tests.support.stand_ins.models.tiny_gguf import KV_BYTES_PER_TOKEN, write_model
 
 ENGINE = LlamaCpp(LlamaCppConfig(), os.environ)
 

@@ -18,8 +18,8 @@ from poold.models.spec import ModelSpec
 from poold.util.units import GIB
 from poold.weights.files import ModelFiles
 from tests.sizing.test_fitting import KIB, LLAMA_8B, LLAMA_70B, allocate, facts, spec_of
-from tests.support.stand_ins import model_folders as known
-from tests.support.stand_ins.model_folders import PUBLISHED, published
+from tests.support.stand_ins.models import model_folders as known
+from tests.support.stand_ins.models.model_folders import PUBLISHED, published
 
 H100 = 79
 

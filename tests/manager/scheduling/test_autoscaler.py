@@ -7,7 +7,7 @@ from poold.config.schema import ManagerConfig
 from poold.domain.models.level import Level
 from poold.manager.scheduling.autoscaler import on_demand, rescale
 from poold.models.instance import InstanceReport, Status
-from tests.support.tabletop import spec
+from tests.support.simulated.tabletop import spec
 
 CONFIG = ManagerConfig(scale_up_after_s=2, scale_down_after_s=20)
 SLOTS = 10

@@ -12,7 +12,7 @@ from poold.domain.models.level import Level
 from poold.manager.scheduling.placement import Survey, never_fits, place
 from poold.sizing.sizer import ModelFacts
 from poold.util.units import GIB
-from tests.support.tabletop import Tabletop, spec, specs, tabletops
+from tests.support.simulated.tabletop import Tabletop, spec, specs, tabletops
 
 M = spec()
 

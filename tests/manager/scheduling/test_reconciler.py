@@ -6,7 +6,7 @@ from poold.domain.models.level import Level
 from poold.manager.scheduling.placement import Survey, place
 from poold.manager.scheduling.reconciler import Plan
 from poold.models.instance import Status
-from tests.support.tabletop import Tabletop, gpu_sizes, spec, specs, tabletops
+from tests.support.simulated.tabletop import Tabletop, gpu_sizes, spec, specs, tabletops
 
 
 def pool_with(defined, **hosts):

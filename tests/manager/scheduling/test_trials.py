@@ -8,7 +8,7 @@ from poold.manager.scheduling.trials import without_failed_edit
 from poold.manager.state.records import API, VERSIONS_KEPT, ModelRecord
 from poold.models.instance import Status
 from poold.models.spec import ModelSpec
-from tests.support.tabletop import Tabletop, spec
+from tests.support.simulated.tabletop import Tabletop, spec
 
 GOOD = {"alias": "m", "model_name": "org/m", "fallbacks": ["other"], "defaults": {"top_k": 1}}
 BAD = {"args": ["--nonsense"]}

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from poold.domain.quotas import Price, Quota, Team
-from tests.support.metered_pool import MeteredPool
+from tests.support.simulated.metered_pool import MeteredPool
 
 ROUTERS, LONGEST_REPLY, DEAREST = 3, 12, 5
 PRICES = {"m": 1, "paid": DEAREST}

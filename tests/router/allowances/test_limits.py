@@ -12,7 +12,7 @@ from poold.domain.errors import Code
 from poold.domain.quotas import Price, Quota, Team, today
 from poold.manager.cluster.shares import ROUTER_GONE_AFTER_S
 from poold.router.admission.body import JsonBody
-from tests.support.metered_pool import MeteredPool
+from tests.support.simulated.metered_pool import MeteredPool
 
 A_TOKEN_COSTS_1 = Price(output=1e6)
 

@@ -18,7 +18,7 @@ from poold.router.stages.resume import Transcribe
 from poold.router.stages.rewrite import Rewrite
 from poold.router.table import RouteTable
 from poold.wire.routes import Route
-from tests.support.virtual_pool import ANYONE, body_of
+from tests.support.simulated.virtual_pool import ANYONE, body_of
 
 
 def stage_of(kind, below, **settings):

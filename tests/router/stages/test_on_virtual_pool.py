@@ -7,7 +7,7 @@ import pytest
 from poold.domain.access import KeySpec
 from poold.domain.errors import Code
 from poold.domain.splits import Split
-from tests.support.virtual_pool import VirtualPool, words
+from tests.support.simulated.virtual_pool import VirtualPool, words
 
 STOPPED = {"targets": (), "why_none": "It is stopped.", "refusal": Code.MODEL_NOT_READY}
 

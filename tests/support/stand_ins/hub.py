@@ -7,7 +7,7 @@ import os
 
 from aiohttp import web
 
-from tests.support.stand_ins.model_folders import QWEN_SMALL
+from tests.support.stand_ins.models.model_folders import QWEN_SMALL
 
 COMMIT = "c" * 40
 

@@ -6,7 +6,7 @@ from poold.domain.models.level import Level
 from poold.models.instance import Status
 from poold.worker.instance.lifecycle import TRANSITIONS, Inputs, Phase, Trigger, diagram, pending_trigger
 from poold.worker.views import status_of
-from tests.support.virtual import START_S, VirtualHost
+from tests.support.simulated.virtual import START_S, VirtualHost
 
 
 def reachable(start):

@@ -8,7 +8,7 @@ from poold.domain.errors import Code
 from poold.domain.models.level import Level
 from poold.domain.models.spec import SleepOverrides
 from poold.util.units import GIB
-from tests.support.virtual import SLEEP_S, START_S, WAKE_S, VirtualHost
+from tests.support.simulated.virtual import SLEEP_S, START_S, WAKE_S, VirtualHost
 
 NO_LADDER = {"level1_after_s": 0, "level2_after_s": 0, "unload_after_s": 0}
 

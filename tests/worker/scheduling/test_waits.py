@@ -8,7 +8,7 @@ from attrs import evolve
 
 from poold.domain.errors import Code
 from poold.domain.models.level import Level
-from tests.support.virtual import SLEEP_S, START_S, STOP_S, WAKE_S, VirtualHost
+from tests.support.simulated.virtual import SLEEP_S, START_S, STOP_S, WAKE_S, VirtualHost
 
 SWAP_S = SLEEP_S + WAKE_S
 NO_LADDER = {"level1_after_s": 0, "level2_after_s": 0, "unload_after_s": 0}

@@ -2,7 +2,7 @@ from contextlib import closing
 
 from poold.domain.errors import Code, PoolError
 from poold.domain.models.level import Level
-from tests.support.virtual import VirtualHost
+from tests.support.simulated.virtual import VirtualHost
 
 
 def test_a_revoked_lease_ends_its_request_and_passes_the_slot_on():

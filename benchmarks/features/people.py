@@ -18,8 +18,8 @@ from poold.domain.access import Charge, KeyView, hash_key
 from poold.domain.quotas import key_id_for, today
 from poold.store.reserve import DiskReserve
 from poold.store.sqlite.store import SqliteStore
-from poold.wire.people import Person
-from poold.wire.roles import AccessRole
+from poold.wire.access.people import Person
+from poold.wire.access.roles import AccessRole
 from tests.support.pool import Nodes
 from tests.support.programs import program
 from tests.support.sign_in import own_key, with_sign_in
@@ -107,7 +107,7 @@ async def measure(options, folder, report):
 
 
 def main(argv=None):
-    return harness.run("people", measure, harness.parser_for(__doc__, repeats=9).parse_args(argv))
+    return harness.run("features.people", measure, harness.parser_for(__doc__, repeats=9).parse_args(argv))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from attrs import frozen
 
-from poold.wire.spending import SpendingQuery, SpendingUpdate
+from poold.wire.access.spending import SpendingQuery, SpendingUpdate
 
 
 @frozen(kw_only=True)

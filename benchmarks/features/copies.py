@@ -105,7 +105,7 @@ async def measure(options, folder, report):
 def main(argv=None):
     parser = harness.parser_for(__doc__, repeats=3)
     parser.add_argument("--megabytes", type=int, default=4000)
-    return harness.run("copies", measure, parser.parse_args(argv))
+    return harness.run("features.copies", measure, parser.parse_args(argv))
 
 
 if __name__ == "__main__":

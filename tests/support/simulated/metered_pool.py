@@ -13,7 +13,7 @@ from poold.router.pipeline import STAGES
 from poold.router.usage import UsageMeter
 from poold.wire import operations as ops
 from poold.wire.routes import Policy
-from tests.support.virtual_pool import VirtualPool, VirtualRouter
+from tests.support.simulated.virtual_pool import VirtualPool, VirtualRouter
 
 
 class Disk:

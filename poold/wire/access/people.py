@@ -9,7 +9,7 @@ from attrs import field, frozen
 from poold.domain import checks
 from poold.domain.access import SESSION, KeyView
 from poold.domain.quotas import Limits, Quota, QuotaState, key_id_for
-from poold.wire.roles import AccessRole
+from poold.wire.access.roles import AccessRole
 
 SESSION_S = 12 * 3600
 

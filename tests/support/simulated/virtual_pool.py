@@ -29,7 +29,7 @@ from poold.util.tasks import Tasks
 from poold.wire import operations as ops
 from poold.wire.messages import Done, TokenEstimate
 from poold.wire.routes import Policy, Readiness, Route, RouteUpdate, Target
-from tests.support.virtual import START_S, VirtualHost
+from tests.support.simulated.virtual import START_S, VirtualHost
 
 TOKEN_S = 0.5
 ANYONE = KeySpec(name="anyone")

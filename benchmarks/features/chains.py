@@ -90,7 +90,7 @@ async def measure(options, folder, report):
 def main(argv=None):
     parser = harness.parser_for(__doc__, repeats=11)
     parser.add_argument("--before", type=Path, metavar="FOLDER", help="a checkout of an earlier poold")
-    return harness.run("chains", measure, parser.parse_args(argv))
+    return harness.run("features.chains", measure, parser.parse_args(argv))
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ QWEN_SMALL = {
     "torch_dtype": "bfloat16",
 }
 QWEN_SMALL_BYTES = 988_000_000
-PUBLISHED = Path(__file__).parents[2] / "fixtures/model-configs"
+PUBLISHED = Path(__file__).parents[3] / "fixtures/model-configs"
 
 
 def published(name):

@@ -89,7 +89,7 @@ async def measure(options, folder, report):
 def main(argv=None):
     parser = harness.parser_for(__doc__, repeats=1)
     parser.add_argument("--requests", type=int, default=10_000_000)
-    return harness.run("past", measure, parser.parse_args(argv))
+    return harness.run("features.past", measure, parser.parse_args(argv))
 
 
 if __name__ == "__main__":

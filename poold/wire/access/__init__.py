@@ -1,0 +1,1 @@
+"""The messages about who may do what: roles, people, allowances and the audit of changes."""
