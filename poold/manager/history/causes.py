@@ -82,7 +82,7 @@ def _holder(own: Sequence[Period], beside: Sequence[Period], began: float, ended
     if not own:
         return None
     model, devices = own[0].model, set(own[0].devices)
-    has_risen = any(each.ended and began < each.ended < ended + _LAG_S for each in own if each.activity in _HOLDING)
+    has_risen = _within((each for each in own if each.activity in _HOLDING), began, ended + _LAG_S) > 0
     rivals = [each for each in beside if each.model != model and not devices.isdisjoint(each.devices)]
     left = {each.instance for each in rivals if each.activity not in _HOLDING and began < each.began < ended + _LAG_S}
     held: dict[str, float] = defaultdict(float)

@@ -138,7 +138,7 @@ def read(db: sqlite3.Connection, since: float, until: float, whole_since: float,
             parts += [*_summing(f"ended >= {began} AND ended < {ended}"), _spans_within(began, ended)]
     figures = f"WITH figures AS ({' UNION ALL '.join(parts)})"
     sums = ", ".join(f"sum({each})" for each in _FIGURES)
-    step_s = HOUR_S if until - since <= _LONGEST_IN_HOURS_S else DAY_S
+    step_s = HOUR_S if min(until, now) - since <= _LONGEST_IN_HOURS_S else DAY_S
     by_step = f"""
         SELECT hour / {step_s} * {step_s}, sum(requests), sum(failed),
             total(seconds) FILTER (WHERE kind = '{TotalKind.AWAKE}'),

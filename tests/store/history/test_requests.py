@@ -6,12 +6,14 @@ import time
 from collections import Counter
 
 import pytest
+from attrs import evolve
 
 from poold.cli.commands.reports.commands import as_spreadsheet
 from poold.cli.commands.reports.page import as_page
 from poold.config.schema import HistoryConfig
 from poold.domain.models.weights import HeldWeights
 from poold.manager.history.advice import advise
+from poold.manager.history.causes import explain
 from poold.manager.history.report import report_of
 from poold.store.history.requests import RequestLog
 from poold.wire.history.requests import RequestBatch, RequestRow, RequestsQuery
@@ -61,6 +63,27 @@ async def test_time_that_overlaps_or_arrives_twice_counts_once(log):
     assert [(each.requests, *seconds(each)) for each in found.gpus] == [(3, 3 * HOUR, 120), (3, 2 * HOUR, 120)]
     part = (await report(log, START + HOUR - 10, START + HOUR + 60)).models[0]
     assert (part.requests, *seconds(part)) == (1, 140, 140)
+    assert (await report(log, START)).step_s == HOUR
+
+
+async def test_a_pause_is_neither_generation_nor_busy_time(log):
+    paused = evolve(awake(START + 10, START + 40), activity="paused")
+    periods = [awake(START, START + 10), paused, awake(START + 12, START + 38, "other"), awake(START + 40, START + 60)]
+    explain([row := request(START + 50, 45)], periods, ())
+    await log.add([RequestBatch.of("1", [row])], periods, KEEP)
+
+    assert (row.cause, row.held_by, row.pause_s, row.generation_s) == ("pause", "other", 30, 15)
+    assert seconds((await report(log)).models[0]) == (30, 15)
+
+
+@pytest.mark.parametrize("reported_at", [START + 10, START + 11, None])
+def test_a_neighbour_that_stays_is_not_blamed_for_a_start(reported_at):
+    row = request(START + 12, 2)
+    row.wake_s = 10
+
+    explain([row], [awake(START - 5, None, "neighbour"), evolve(awake(START, reported_at), activity="starting")], ())
+
+    assert (row.cause, row.held_by) == ("start", None)
 
 
 async def test_totals_outlast_the_requests_and_widen_the_range_to_hours(log):

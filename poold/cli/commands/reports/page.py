@@ -18,6 +18,7 @@ _HEAD = """<!doctype html>
 body { max-width: 64rem; margin: 2rem auto; padding: 0 1rem }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { padding: .3rem .6rem; text-align: left; border-bottom: 1px solid #8884; overflow-wrap: anywhere }
+th:not(.number) { min-width: 8rem }
 .number { text-align: right; white-space: nowrap }
 figure { margin: 1.5rem 0 }
 figcaption { font-weight: 600 }
@@ -54,12 +55,12 @@ def _columns(title: str, per: str, report: PoolReport, steps: Sequence[tuple[flo
     first, last = steps[0][0], steps[-1][0] + report.step_s
     boxes = "".join(
         f'<rect class="{name}" x="{(began - first) / report.step_s + 0.05:.2f}" width="0.9" y="{1 - value / most:.4f}" '
-        f'height="{value / most:.4f}"><title>{_moment(began)}: {value:,.6g}</title></rect>'
+        f'height="{value / most:.4f}"><title>{_moment(began)}: {_figure(value)}</title></rect>'
         for began, whole, part in steps
         for name, value in (("whole", whole), (tone, part))
     )
     return (
-        f"<figure><figcaption>{title}: at most {most:,.6g} in {per}</figcaption>"
+        f"<figure><figcaption>{title}: at most {_figure(most)} in {per}</figcaption>"
         f"{_svg(title, (last - first) / report.step_s, boxes)}"
         f'<div class="ends"><span>{_moment(first)}</span><span>{_moment(last)}</span></div></figure>'
     )
@@ -100,6 +101,10 @@ def _advice(report: PoolReport) -> Iterator[str]:
     yield "<h2>Advice</h2>" if report.advice else "<h2>Advice</h2><p>There is none.</p>"
     for each in report.advice:
         yield f"<p><b>{escape(each.message)}</b> {escape(each.evidence)}</p><pre>{escape(each.command)}</pre>"
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _moment(unix_time: float) -> str:

@@ -50,7 +50,7 @@ function draw({ models, gpus, teams, advice, warnings: doubts }) {
   );
   const teamRows = teams.map((each) => [each.team, each.team ?? "(no team)", number(each.requests), cost(each.cost)]);
   const pieces = advice.map((each) =>
-    h("p", { key: each.message }, h("b", {}, each.message), ` ${each.evidence}`, h("small.code", {}, each.command)),
+    h("div", { key: each.message }, h("b", {}, each.message), ` ${each.evidence}`, h("p.code", {}, each.command)),
   );
   return [
     warnings(doubts),
