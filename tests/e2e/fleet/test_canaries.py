@@ -101,17 +101,21 @@ async def test_a_broken_canary_ends_by_itself_and_fails_no_request(nodes):
         for path in (CANARY, "/admin/events", "/admin/audit", "/admin/models/m"):
             assert b"some-secret" not in (await node.get(path, headers=viewer)).body, path
         for changes in ({"max_model_len": 8}, {"overrides": {"fake": {"status": 500}}}):
-            await node.post(CANARY, {"changes": changes, "percent": 50})
+            assert (reply := await node.post(CANARY, {"changes": changes, "percent": 50})).status == 200, reply
             assert "requests, and the stable version 0 of" in await ended(node)
         await load.carries_on()
     assert len(await node.events("canary_failed")) == 3
 
+    whole = (await node.chat("m", max_tokens=40)).text
     view = await start(node, {"args": ["--fake-crash-on", "poison"]}, percent=100)
-    held = await (await node.stream("m", fake={"token_ms": 50}, max_tokens=40)).read(2)
+    held = await (await node.stream("m", fake={"hold_after": 2}, max_tokens=40)).read(2)
     assert held.instance == view["canary"]["instances"][0]["id"]
-    assert (await node.chat("m", "poison")).status == 200
-    assert (await held.rest()).text == (await node.chat("m", max_tokens=40)).text
-    assert (await node.get(CANARY))["canary"]["failed"] == 2
+    poisoned = asyncio.create_task(node.chat("m", "poison"))
+    # The rest of the stream is held again, now by the stable version.
+    await node.engine_when("m", held=1)
+    await node.release("m")
+    assert ((await poisoned).status, (await held.rest()).text) == (200, whole)
+    assert (await counted(node, canary=2))["canary"]["failed"] == 2
     await poold(node, "models", "abort", "m")
     await until(lambda: len(node.records()) == 1)
     assert pids_of(await node.model("m")) == pids

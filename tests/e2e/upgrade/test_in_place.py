@@ -126,12 +126,19 @@ async def test_the_state_of_the_previous_release_opens_whole_and_opens_there_aga
         len(before["files"]) == 3 and before["workers"][0]["status"] == "DRAINING" and before["workers"][0]["lent_gpus"]
     )
 
+    async def history():
+        events = (await node.get("/admin/events/search?limit=2000"))["events"]
+        periods = (await node.get("/admin/timeline"))["periods"]
+        return {each["message"] for each in events} | {(each["id"], each["began"]) for each in periods}
+
     for source in (ROOT, release(PREVIOUS)):
+        assert (past := await history())
         install(source, node)
         await poold(node, "restart")
         await node.running("paid")
 
         assert lost(before, await whole_state()) == []
+        assert past <= await history()
         assert set(node.recorded_pids()) == pids
         assert await batch.results() == results
         assert (await node.chat("paid", headers=spent)).error == (429, "insufficient_quota")

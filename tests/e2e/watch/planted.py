@@ -13,23 +13,30 @@ async def plant_causes(nodes):
     for alias in ("first", "second"):
         await node.register(alias, memory_gib=18, gpu_id=0, args=slow)
 
-    def ask(model, name, tokens=1):
-        fields = {"max_tokens": tokens, "fake": {"token_ms": 100}}
-        return asyncio.create_task(node.chat(model, "a private prompt", headers={"X-Request-Id": name}, **fields))
+    def ask(model, name, **fields):
+        fields = {"headers": {"X-Request-Id": name}, "max_tokens": 1, **fields}
+        return asyncio.create_task(node.chat(model, "a private prompt", **fields))
 
-    await ask("cold", "cold")
+    async def hold(model, name):
+        """The request goes on for a second after its release."""
+        asking = ask(model, name, max_tokens=10, fake={"hold_after": 0, "token_ms": 100})
+        await node.engine_when(model, held=1)
+        return asking
+
     await ask("first", "evicts")
-    paused = ask("first", "paused", 25)
-    await node.engine_when("first", running=1)
-    await ask("second", "pauses", 1)
+    await ask("cold", "cold")
+    paused = await hold("first", "paused")
+    await ask("second", "pauses")
+    await node.instance_when("first", sleep_level=0)
+    await node.release("first")
     await paused
 
-    waiting = [ask("narrow", "holds", 20)]
-    await node.engine_when("narrow", running=1)
-    waiting.append(ask("narrow", "queued"))
+    waiting = [await hold("narrow", "holds"), ask("narrow", "queued")]
     await node.instance_when("narrow", queued_requests=1)
     assert (await ask("narrow", "refused")).status == 429
+    await node.release("narrow")
     await asyncio.gather(*waiting)
-    for number in range(30):
-        await ask("first", f"plain-{number}")
+    # This model never leaves its GPU, so none of these can be late.
+    for number in range(70):
+        await ask("cold", f"plain-{number}")
     return node

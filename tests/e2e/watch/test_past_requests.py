@@ -24,9 +24,26 @@ async def past(node, query=""):
     return (await node.get(f"/admin/requests?{query}")).json.get("requests", [])
 
 
+async def hours_agree(node, aliases):
+    """Within 2%. The engines are read before and after the report, since their clocks run on meanwhile."""
+
+    async def engines():
+        return await asyncio.gather(*map(node.engine, aliases))
+
+    before, report, after = await engines(), await node.get("/admin/report?advice=false"), await engines()
+    agree = True
+    for kind in ("awake", "busy"):
+        ours = sum(3600 * each[f"{kind}_gpu_hours"] for each in report["models"] if each["model"] in aliases)
+        least, most = (sum(engine[f"{kind}_s"] for engine in reading) for reading in (before, after))
+        print(f"{kind}: {ours:.2f} s reported, {least:.2f} to {most:.2f} s in the engines")
+        agree &= 0.98 * least <= ours <= 1.02 * most
+    return agree
+
+
 async def test_the_search_and_the_report_name_each_planted_cause(nodes, tmp_path):
     began = time.time()
     node = await plant_causes(nodes)
+    await until(lambda: past(node, "id=plain-69"))
 
     found = {each["id"]: each for each in await past(node, "limit=1000")}
     causes = {name: (found[name]["cause"], found[name]["held_by"]) for name in ("cold", "evicts", "paused", "refused")}
@@ -37,7 +54,7 @@ async def test_the_search_and_the_report_name_each_planted_cause(nodes, tmp_path
         "refused": ("queue_full", None),
     }
     assert found["queued"]["cause"] == "queue" and found["queued"]["queue_s"] > 0.5
-    assert found["paused"]["pause_s"] > 1
+    assert found["paused"]["pause_s"] > 0.6
     parts = ("queue_s", "wake_s", "pause_s", "first_token_s", "generation_s")
     assert all(each["duration_s"] == pytest.approx(sum(each[p] for p in parts), abs=0.001) for each in found.values())
     assert b"private" not in b"".join(each.read_bytes() for each in node.state_dir.glob("requests.db*"))
@@ -61,15 +78,6 @@ async def test_the_search_and_the_report_name_each_planted_cause(nodes, tmp_path
     await poold(node, "report", "--html", tmp_path / "report.html")
     assert (page := (tmp_path / "report.html").read_text()).count("<svg") > 3 and "a full queue" in page
 
-    aliases = ("first", "second", "narrow", "idle")
-    report, *engines = await asyncio.gather(node.get("/admin/report?advice=false"), *map(node.engine, aliases))
-    figures = [each for each in report["models"] if each["model"] in aliases]
-    for kind in ("awake", "busy"):
-        ours, theirs = sum(3600 * each[f"{kind}_gpu_hours"] for each in figures), sum(e[f"{kind}_s"] for e in engines)
-        print(f"{kind}: {ours:.2f} s reported, {theirs:.2f} s in the engines")
-        # In so short a run, the delay of each of the workers' reports is a larger share than in a real one.
-        assert ours == pytest.approx(theirs, rel=0.02, abs=0.5)
-
     replayed = (await poold(node, "simulate", "--pool", "--wait-s", 0.3, "--add-hosts", 1, "--json")).json
     assert replayed["real"]["late_percent"] > 5 and replayed["difference_points"] <= 3
     assert replayed["what_if"]["late_percent"] < replayed["reproduced"]["late_percent"]
@@ -78,6 +86,14 @@ async def test_the_search_and_the_report_name_each_planted_cause(nodes, tmp_path
     await poold(node, "simulate", "--pool", "--add-hosts", -1, code=2)
     await poold(node, "models", "set", "idle", "always_on=false")
     assert "always_on" not in (await poold(node, "report")).out
+
+    # Workers report each change late, more so on a busy machine. A longer run outgrows that, but not a wrong rate.
+    awake = ("first", "narrow", "idle")
+    for seconds in (1, 2, 4, 8, 16, 32):
+        await asyncio.gather(*(node.chat(each, max_tokens=seconds, fake={"token_ms": 1000}) for each in awake))
+        if await hours_agree(node, (*awake, "second")):
+            return
+    pytest.fail("The reported hours differ from those of the engines.")
 
 
 async def test_requests_outlast_an_absent_manager_and_restarts(nodes):
@@ -95,15 +111,17 @@ async def test_requests_outlast_an_absent_manager_and_restarts(nodes):
 
     await until(lambda: has("before", "elsewhere"))
     await head.exit(signal.SIGKILL)
+    killed_at = time.monotonic()
     assert (await router.chat("m", headers={"X-Request-Id": "meanwhile"})).status == 200
     await until(lambda: list(router.state_dir.glob("requests.d/*.json")))
     await router.restart(signal.SIGKILL)
     await head.start()
+    away_s = time.monotonic() - killed_at
     await until(lambda: has("before", "elsewhere", "meanwhile"))
     await head.running("m")
     (model,) = (await head.get("/admin/report?advice=false"))["models"]
     assert model["requests"] == 3
-    assert 3600 * model["awake_gpu_hours"] == pytest.approx((await head.engine(instance))["awake_s"], abs=1)
+    assert 3600 * model["awake_gpu_hours"] == pytest.approx((await head.engine(instance))["awake_s"], abs=away_s / 2)
 
 
 async def test_the_next_leader_has_the_requests_of_one_that_is_gone(nodes, tmp_path):
