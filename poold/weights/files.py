@@ -96,6 +96,8 @@ class ModelFiles:
     """The paths of a GGUF model's files, once they are on this host."""
     projector: str | None = None
     commit: str | None = None
+    hashes: dict[str, str] = field(factory=dict)
+    """Only from `hub_listing`: all files of the commit. A hash that the Hub has not given is empty."""
     missing_bytes: int = 0
     adapters: tuple[AdapterFiles | None, ...] = ()
     """In the order of `loras`. None stands for one that could not be read."""
@@ -132,10 +134,12 @@ async def read_files(source: ModelSource, environ: Mapping[str, str], progress: 
 
 async def newest_commit(source: ModelSource, environ: Mapping[str, str]) -> str | None:
     """The commit that the model's revision names on the Hub now, whatever the cache holds."""
-    if not source.is_from_hub:
-        return None
+    return (await hub_listing(source, environ)).commit if source.is_from_hub else None
+
+
+async def hub_listing(source: ModelSource, environ: Mapping[str, str]) -> ModelFiles:
     job = {"name": source.spec.hub_id, "revision": source.revision, "cache_dir": None, "commit_only": True}
-    return (await _run_job(job | {"rigour": source.rigour}, source.spec, environ, None)).commit
+    return await _run_job(job | {"rigour": source.rigour}, source.spec, environ, None)
 
 
 async def _run_job(job: object, spec: Spec, environ: Mapping[str, str], progress: Progress | None) -> ModelFiles:

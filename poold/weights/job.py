@@ -39,6 +39,7 @@ from poold.weights.marks import Marks, repository_folder
 from poold.weights.quantisations import model_files, projector_file
 
 _OTHER_RUNTIMES = ("onnx/", "openvino/", "original/", "coreml/", "metal/")
+_SHA1 = re.compile("[0-9a-f]{40}")
 _SHA256 = re.compile("[0-9a-f]{64}")
 _HUB_TIMEOUT_S = 10
 # The Hub's library buffers large pieces, so on a slow link a healthy download can write nothing for minutes.
@@ -106,6 +107,8 @@ class _HubModel:
         """What the Hub has resolved the revision to. All files come from it, even if the branch moves meanwhile."""
         self._hashes: dict[str, str] = {}
         """The Hub's SHA-256 of each large file."""
+        self._listed: dict[str, str] = {}
+        """Every file, with the hash that names its blob. That is empty where the Hub or a mirror withholds it."""
 
     def inspect(self, *, fetch: bool) -> dict[str, Any]:
         cached = self._cached_snapshot()
@@ -123,14 +126,14 @@ class _HubModel:
                 return _inspect_folder(cached, self._rigour, preload=fetch) | {"offline": True, "commit": cached.name}
             raise _hub_problem(error) from None
 
-    def newest_commit(self) -> str | None:
-        """None if the Hub may not be asked, or does not say."""
+    def listing(self) -> dict[str, Any]:
+        """The commit is None if the Hub may not be asked, or does not say."""
         if not self._hub.constants.HF_HUB_OFFLINE:
             try:
                 self._sizes()
             except Exception as error:
                 raise _hub_problem(error) from None
-        return self._commit
+        return {"commit": self._commit, "hashes": self._listed}
 
     def read_adapter(self) -> dict[str, Any] | None:
         """Only a clear refusal is a problem here. The engine downloads the adapter."""
@@ -221,9 +224,11 @@ class _HubModel:
 
     def _sizes(self) -> dict[str, int | None]:
         info = self._hub.model_info(self._id, revision=self._revision, files_metadata=True, timeout=_HUB_TIMEOUT_S)
-        self._commit = info.sha if re.fullmatch("[0-9a-f]{40}", info.sha or "") else None
+        self._commit = info.sha if _SHA1.fullmatch(info.sha or "") else None
         large = (file for file in info.siblings or () if file.lfs and _SHA256.fullmatch(file.lfs.sha256))
         self._hashes = {file.rfilename: file.lfs.sha256 for file in large}
+        blobs = {file.rfilename: "" if file.lfs else str(file.blob_id) for file in info.siblings or ()}
+        self._listed = {name: sha if _SHA1.fullmatch(sha) else "" for name, sha in blobs.items()} | self._hashes
         return {file.rfilename: file.size for file in info.siblings or ()}
 
     def _size_of(self, name: str) -> int:
@@ -368,7 +373,7 @@ def main() -> None:
     try:
         files: dict[str, Any] = {"adapters": [_read_adapter(job, source) for source in job.get("adapters", ())]}
         if job.get("commit_only"):
-            files["commit"] = _HubModel(job).newest_commit()
+            files |= _HubModel(job).listing()
         elif job["path"] and job["gguf"]:
             files |= _inspect_gguf(Path(job["path"]), preload=job["fetch"])
         elif job["path"]:

@@ -63,6 +63,13 @@ class WeightsReceiver:
         found = list(filter(None, await asyncio.gather(*(ask(*each) for each in peers.items()))))
         return random.sample(found, len(found))
 
+    def check(self, holder: Holder, hashes: Mapping[str, str]) -> None:
+        """Holds an offer against the Hub's list of its commit, which is empty if the Hub cannot be asked."""
+        for file in holder.offer.files if hashes else ():
+            if hashes.get(file.name) not in ("", file.digest):
+                self._damaged[holder.id, file] = _MOST_DAMAGED
+                raise CopyDamaged(f"{file.name} on {holder.id} is not the file that Hugging Face has in that commit.")
+
     async def take(self, holder: Holder, files: list[OfferedFile], landing: Landing, progress: Progress) -> None:
         """An `OSError` is a fault of this host's disk."""
         total = sum(each.size for each in holder.offer.files)

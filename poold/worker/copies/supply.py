@@ -21,6 +21,7 @@ from poold.util.tasks import Tasks
 from poold.util.threads import in_own_thread
 from poold.weights.copying.holdings import is_in_cache, paths_at
 from poold.weights.copying.landing import CacheLanding, Landing, PathLanding, missing_in
+from poold.weights.files import hub_listing
 from poold.weights.marks import repository_folder
 from poold.weights.partials import remove_abandoned
 from poold.weights.source import ModelSource, OutOfReach, Progress, Unobtainable
@@ -47,6 +48,8 @@ class _Search:
     wish: WeightsWish
     progress: Progress
     peers: Mapping[str, str] = field(factory=dict)
+    hashes: dict[str, Mapping[str, str]] = field(factory=dict)
+    """What the Hub lists, by commit."""
     trouble: str = ""
     """Why the last copy failed."""
 
@@ -195,6 +198,8 @@ class WeightsSupply:
 
     async def _take(self, search: _Search, holder: Holder) -> None:
         wish, offer = search.wish, holder.offer
+        if offer.commit:
+            self._receiver.check(holder, await self._hashes_on_hub(search, offer.commit))
         landing: Landing = (
             PathLanding(wish, offer) if is_absolute(wish.source) else CacheLanding(self._cache_of(search), wish, offer)
         )
@@ -206,6 +211,15 @@ class WeightsSupply:
             message = f"{wish.source!r} cannot be copied to {error.filename or 'the disk'}: {error.strerror}."
             raise Unobtainable(message, Retry.NEVER) from None
         log.info("Copied %s from %s.", wish.source, holder.id)
+
+    async def _hashes_on_hub(self, search: _Search, commit: str) -> Mapping[str, str]:
+        """A host that cannot ask the Hub has to believe the hashes that the holder has had from there."""
+        if commit not in search.hashes:
+            search.hashes[commit] = {}
+            with suppress(EngineFailure):
+                listing = await hub_listing(evolve(search.source, revision=commit), self._catalog.environ)
+                search.hashes[commit] = listing.hashes
+        return search.hashes[commit]
 
     async def _is_available(self, search: _Search) -> bool:
         return await self._is_here(search) or bool(await self._receiver.holders(search.peers, search.wish))

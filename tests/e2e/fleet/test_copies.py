@@ -55,6 +55,7 @@ def in_cache(folder, name="open"):
 
 async def test_hosts_that_want_a_model_at_once_download_it_once(pool, hub, tmp_path):
     head, a, *_ = await pool("abcd")
+    hub.lists_hashes = True
     hub.may_finish.clear()
     await poold(head, "weights", "pull", "org/open", "--no-wait")
     await shows(head, "waiting for . to download")
@@ -107,6 +108,20 @@ async def test_a_copy_resumes_and_a_damaged_one_is_never_used(pool, hub, tmp_pat
     await a.start()
     await poold(head, "weights", "pull", "m", "--worker", "b")
     assert in_cache(tmp_path / "b", "gated").read_bytes() == hub.WEIGHTS
+
+
+async def test_files_that_the_hub_does_not_list_are_not_copied(pool, hub, tmp_path):
+    head, _, b = await pool("ab")
+    hub.lists_hashes = True
+    await poold(head, "weights", "pull", "org/open", "--worker", "a")
+    # The blob is named by its own hash, so only the Hub can tell that it is the wrong one.
+    link = in_cache(tmp_path / "a").with_name("tokenizer.json")
+    (blob := link.resolve().with_name(hashlib.sha256(b"[]").hexdigest())).write_bytes(b"[]")
+    link.unlink()
+    link.symlink_to(blob)
+    await poold(head, "weights", "pull", "org/open", "--worker", "b")
+    assert in_cache(tmp_path / "b").with_name("tokenizer.json").read_bytes() == hub.files["tokenizer.json"]
+    assert "tokenizer.json on a is not the file that Hugging Face has" in b.log
 
 
 async def test_an_offline_host_is_left_or_served_by_its_neighbour(pool, hub, tmp_path):

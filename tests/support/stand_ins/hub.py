@@ -18,6 +18,8 @@ class Hub:
 
     def __init__(self):
         self.calls = 0
+        self.lists_hashes = False
+        """Mirrors may leave them out."""
         self.commit = COMMIT
         self.earlier = {}
         self.downloaded = []
@@ -70,6 +72,9 @@ class Hub:
         await self.may_answer.wait()
         commit, files = self._resolve(request)
         siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
+        for each in siblings if self.lists_hashes else ():
+            digest = hashlib.sha256(files[each["rfilename"]]).hexdigest()
+            each["lfs"] = {"sha256": digest, "size": each["size"], "pointerSize": 134}
         return web.json_response({"id": f"org/{request.match_info['name']}", "sha": commit, "siblings": siblings})
 
     async def _file(self, request):
