@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from bisect import bisect_left
 from collections.abc import Callable
 from pathlib import Path
 
@@ -24,6 +25,7 @@ class Backups:
         self._registry = registry
         self._store_id = store_id
         self._config = config
+        self._files: list[str] | None = None
 
     async def part(self, query: BackupQuery) -> BackupPart:
         """The files come last and only grow, so they hold all that the store says of them."""
@@ -53,7 +55,10 @@ class Backups:
     def _of_files(self, least: str, offset: int) -> BackupPart:
         folder = self._config().batch_dir(self._store_id)
         try:
-            for path in sorted(each for each in folder.glob("*") if each.name >= least):
+            # The folder is listed once for each backup, since it may hold thousands of files.
+            if self._files is None or not least:
+                self._files = sorted(each.name for each in folder.glob("*"))
+            for path in map(folder.joinpath, self._files[bisect_left(self._files, least) :]):
                 start = offset if path.name == least else 0
                 if (data := _chunk_of(path, start)) is not None:
                     name, is_whole = BATCH_FILES + path.name, len(data) < _CHUNK_BYTES

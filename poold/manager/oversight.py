@@ -1,12 +1,14 @@
 """What every admin operation passes: the check of its caller, the audit, and the hiding of secrets."""
 
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 
 from attrs import evolve
 
 from poold.auth.censor import Censor
 from poold.domain import codec
-from poold.domain.errors import PoolError
+from poold.domain.errors import Code, PoolError
+from poold.domain.quotas import today
 from poold.manager.state.audit import Cause
 from poold.manager.state.registry import Registry
 from poold.wire import operations as ops
@@ -26,11 +28,16 @@ _UNSTORED = {
     ops.PRUNE_WEIGHTS: ("weights", "worker_id"),
 }
 
+# So that nobody can push the other entries out of the audit, or fill the table of keys. A revocation is never refused.
+_RATIONED = (ops.CREATE_OWN_KEY, ops.CREATE_KEY, ops.CHANGE_KEY)
+_MOST_A_DAY = 200
+
 
 class Oversight:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._censor = Censor(self._history_of)
+        self._changes: tuple[str, Counter[str]] = "", Counter()
 
     async def run(
         self,
@@ -40,6 +47,8 @@ class Oversight:
     ) -> ReplyT:
         caller, model = CALLER.get(), getattr(request, "alias", None) or getattr(request, "model_id", None)
         caller.require(needs := ops.PERMISSIONS[operation])
+        if operation in _RATIONED and not caller.is_admin:
+            self._ration(caller.id)
         verb = operation.path.rpartition("/")[2] if operation.method == "POST" else None
         with self._registry.audit.caused_by(Cause(caller.name, str(caller), verb)):
             try:
@@ -52,6 +61,14 @@ class Oversight:
                 (kind, subject), fields = _UNSTORED[operation], codec.write_briefly(request)
                 await self._registry.note(f"{kind}.{verb}", fields.pop(subject, "all"), fields or None)
         return reply if caller.is_admin or needs in _ABOUT_KEYS else await self._censor.reply(reply, model)
+
+    def _ration(self, caller_id: str) -> None:
+        if self._changes[0] != today():
+            self._changes = today(), Counter()
+        self._changes[1][caller_id] += 1
+        if self._changes[1][caller_id] > _MOST_A_DAY:
+            message = f"You have made or changed keys {_MOST_A_DAY} times today. Ask an admin, or wait for tomorrow."
+            raise PoolError(Code.RATE_LIMIT_EXCEEDED, message, retry_after_s=3600)
 
     def _history_of(self, alias: str) -> Sequence[SpecVersion]:
         if (record := self._registry.models.get(alias)) is None:

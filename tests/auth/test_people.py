@@ -96,6 +96,16 @@ async def test_a_team_stays_while_people_are_in_it(tmp_path):
             await node.close()
 
 
+async def test_a_member_cannot_flood_the_audit(company, monkeypatch):
+    node, provider = company
+    monkeypatch.setattr("poold.manager.oversight._MOST_A_DAY", 2)
+    ann, bob = await provider.sign_in(node, "ann"), await provider.sign_in(node, "bob")
+    made = [await node.post("/v1/me/keys", {"name": name}, headers=ann) for name in "abc"]
+    assert [each.status for each in made] == [200, 200, 429]
+    assert (await node.call("DELETE", "/v1/me/keys/a", headers=ann)).status == 200
+    await own_key(node, bob)
+
+
 @pytest.mark.slow
 async def test_one_allowance_over_keys_routers_and_restarts_until_the_person_is_removed(nodes):
     async with StandInProvider().running() as provider:
