@@ -118,7 +118,7 @@ async def test_no_role_below_admin_reads_a_secret_or_a_prompt(pool, tmp_path):
     await pool.running("fake")
     assert (await pool.admin("fake", "canary", {"changes": {"args": ["--hf-token", "hush-canary"]}})).status == 200
 
-    paths = [each.path for each in (*ops.ADMIN, *ops.ROUTER) if each.method == "GET" and "canary" not in each.path]
+    paths = [each.path for each in (*ops.ADMIN, *ops.ROUTER) if each.method == "GET"]
     shown = {
         path: await pool.get(f"/admin{path}", headers=key("operator"))
         for path in {each.format(alias=alias) for each in paths for alias in ("fake", "broken", "remote")}
