@@ -32,7 +32,7 @@ async def key(node, name, **fields):
 
 
 async def held_bytes(node):
-    page = (await node.get("/metrics")).body.decode()
+    page = (await node.get("/metrics", role="worker")).body.decode()
     return next(float(line.split()[1]) for line in page.splitlines() if line.startswith("poold_held_bytes"))
 
 
