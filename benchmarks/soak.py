@@ -150,10 +150,12 @@ class Soak:
         await self.stream(node, self.chance.choice(["m5", "m6", "m7"]), prompt, fake={"token_ms": 100})
         return "long stream"
 
-    async def ask_as_an_agent(self, node, _):
+    async def ask_as_an_agent(self, node, mark):
         """It thinks, and then writes text or calls a tool, slowly enough for kills to find it."""
         kind = self.chance.choice(list(self.turns))
-        assert await self.turn(node, *kind, fake={"token_ms": 100}) == self.turns[kind], kind
+        # poold takes equal bodies for one request, which it refuses once two crashes in a row have met it.
+        fields = {"fake": {"token_ms": 100}, "metadata": {"user_id": mark}}
+        assert await self.turn(node, *kind, **fields) == self.turns[kind], kind
         return "agent's turn"
 
     async def turn(self, node, path, prompt, tools, **fields):
@@ -320,7 +322,9 @@ async def figures_of(node):
         with suppress(OSError):
             # These grow by design, up to bounds that tests of their own check.
             sizes.append(
-                0 if path.name.startswith("history.db") or path.parent.name == "responses" else path.stat().st_size
+                0
+                if path.name.startswith(("history.db", "requests.db")) or path.parent.name == "responses"
+                else path.stat().st_size
             )
     return {
         "memory_mb": process.memory_info().rss / 2**20,
