@@ -150,11 +150,11 @@ class Soak:
         await self.stream(node, self.chance.choice(["m5", "m6", "m7"]), prompt, fake={"token_ms": 100})
         return "long stream"
 
-    async def ask_as_an_agent(self, node, mark):
+    async def ask_as_an_agent(self, node, _):
         """It thinks, and then writes text or calls a tool, slowly enough for kills to find it."""
         kind = self.chance.choice(list(self.turns))
         # poold takes equal bodies for one request, which it refuses once two crashes in a row have met it.
-        fields = {"fake": {"token_ms": 100}, "metadata": {"user_id": mark}}
+        fields = {"fake": {"token_ms": 100}, "metadata": {"user_id": str(self.chance.random())}}
         assert await self.turn(node, *kind, **fields) == self.turns[kind], kind
         return "agent's turn"
 
