@@ -16,7 +16,12 @@ TOOL = {"type": "function", "function": {"name": "weather", "description": "The 
 async def test_ollamas_clients(real, tmp_path):
     assert "Paris" in await check_clients(real.url(), tmp_path, f"{CHAT}:latest", f"{EMBED}:latest", QUESTION)
     assert json.loads(await run_ollama(real.url(), tmp_path, "run", EMBED, QUESTION))
-    assert (await run_ollama(real.url(), tmp_path, "run", CHAT, "Say yes, and nothing else.")).strip()
+    # The program sets no limit, and this small model may write until its context is full.
+    assert (await real.call("PATCH", f"/admin/models/{CHAT}", {"overrides": {"max_tokens": 8}})).status == 200
+    try:
+        assert (await run_ollama(real.url(), tmp_path, "run", CHAT, QUESTION)).strip()
+    finally:
+        await real.call("PATCH", f"/admin/models/{CHAT}", {"overrides": None})
 
 
 async def test_options_formats_tools_and_contexts(real):

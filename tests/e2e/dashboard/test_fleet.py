@@ -1,6 +1,7 @@
 """Hosts, splits, batches and weights in the dashboard."""
 
 import json
+import re
 import signal
 
 import pytest
@@ -86,11 +87,11 @@ async def test_splits_and_batches(nodes, visit):
     for place, alias in enumerate(("old", "new"), 1):
         await page.get_by_role("combobox", name=f"Model {place}").select_option(alias)
     await button(page, "Create").click()
-    await expect(row(page, "canary")).to_contain_text("old90%new10%")
+    await expect(row(page, "canary")).to_contain_text(re.compile("old90%.*new10%"))
     await button(page, "Edit canary").click()
     await fill(page, Weight_2=27)
     await button(page, "Save").click()
-    await expect(row(page, "canary")).to_contain_text("old25%new75%")
+    await expect(row(page, "canary")).to_contain_text(re.compile("old25%.*new75%"))
     await button(page, "Edit canary").click()
     await node.call("PUT", "/admin/splits/canary", {"targets": {"old": 1}})
     await button(page, "Save").click()

@@ -2,6 +2,7 @@
 
 import signal
 import zipfile
+from itertools import zip_longest
 
 import pytest
 from aiohttp import web
@@ -48,8 +49,9 @@ async def test_every_page_is_accessible_and_fits_a_phone_in_both_themes(nodes, v
         assert (await off_the_screen(page), await serious_faults(page)) == ([], []), what
 
     async def check_pages():
-        for key, title in zip("1234567890", PAGES.values(), strict=True):
-            await page.locator("main").press(key)
+        # Only the first ten have a key.
+        for key, title in zip_longest("1234567890", PAGES.values()):
+            await (page.locator("main").press(key) if key else open_tab(page, title))
             await expect(region(page, title)).to_be_visible()
             await check(title)
         await page.goto(f"{node.url()}/#models/{LONG_NAME}")
