@@ -19,7 +19,7 @@ demo: .venv/installed ## Serve fake models on simulated GPUs
 
 test: .venv/installed-dev $(if $(shell command -v npm),node_modules/installed) ## Run every test, also those on real vLLM
 	vllm="$${VLLM_PYTHON:-$$(scripts/install-vllm --cpu)}" && official=$$(tests/official/install) && \
-	VLLM_PYTHON="$$vllm" OFFICIAL_VLLM_PYTHON="$$official" $(BIN)/python -m pytest $(or $(PYTEST_ARGS),--numprocesses=3 --dist=loadgroup)
+	VLLM_PYTHON="$$vllm" OFFICIAL_VLLM_PYTHON="$$official" $(BIN)/python -m pytest $(or $(PYTEST_ARGS),--numprocesses=4 --dist=loadgroup)
 
 test-fast: .venv/installed-dev ## Run the quick tests
 	$(BIN)/python -m pytest -m "not vllm and not slow" $(PYTEST_ARGS)

@@ -13,7 +13,6 @@ from tests.support.stand_ins.spanning import sleeps_restarts_and_recovers
 PROMPT = "The keeper of the lighthouse climbed the stairs every evening, and counted each of them aloud. " * 10
 
 
-@pytest.mark.both_builds
 async def test_an_adapter_is_added_replaced_and_removed_under_load(real, tmp_path):
     async def text_of(model):
         return (

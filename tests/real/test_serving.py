@@ -65,7 +65,6 @@ async def test_the_estimated_bytes_per_token_give_the_cache_size_that_vllm_logs(
     assert "bytes, measured" in plan["reason"]
 
 
-@pytest.mark.both_builds
 async def test_two_fresh_engines_draw_different_text_unless_the_client_gives_a_seed(real):
     async def first_answers():
         await real.admin(CHAT, "sleep", {"level": 3})

@@ -126,7 +126,9 @@ async def test_a_request_that_waits_for_room_outlives_a_crash(serve):
     long = await (await node.stream("m")).read(2)
     waiting = asyncio.create_task(node.chat("m", max_tokens=5))
     os.kill((await node.instance_when("m", inflight_requests=2))["pid"], signal.SIGKILL)
-    assert (await long.rest()).errors
+    await node.instance_when("m", crashes=1)
+    # It would be resumed, and would fill the context again.
+    long.close()
     assert (await waiting).status == 200
 
 
