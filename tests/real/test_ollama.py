@@ -13,15 +13,21 @@ CITY = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "
 TOOL = {"type": "function", "function": {"name": "weather", "description": "The weather", "parameters": CITY}}
 
 
+async def with_overrides(node, overrides):
+    node.config["models"][CHAT]["overrides"] = overrides
+    node.write_config()
+    assert (await node.post("/admin/reload"))["refused"] == []
+
+
 async def test_ollamas_clients(real, tmp_path):
     assert "Paris" in await check_clients(real.url(), tmp_path, f"{CHAT}:latest", f"{EMBED}:latest", QUESTION)
     assert json.loads(await run_ollama(real.url(), tmp_path, "run", EMBED, QUESTION))
     # The program sets no limit, and this small model may write until its context is full.
-    assert (await real.call("PATCH", f"/admin/models/{CHAT}", {"overrides": {"max_tokens": 8}})).status == 200
+    await with_overrides(real, {"max_tokens": 8})
     try:
         assert (await run_ollama(real.url(), tmp_path, "run", CHAT, QUESTION)).strip()
     finally:
-        await real.call("PATCH", f"/admin/models/{CHAT}", {"overrides": None})
+        await with_overrides(real, {})
 
 
 async def test_options_formats_tools_and_contexts(real):
