@@ -117,11 +117,7 @@ class Keyring:
             role=AccessRole(key.role),
             team=key.team,
             id=key.id,
-            credential=f"the session of {key.name}"
-            if key.is_session
-            else "the admin key"
-            if key.name == ADMIN
-            else f"the key {key.name}",
+            credential=_in_words(key),
             person=key.person if key.is_session else "",
             address=address,
         )
@@ -163,6 +159,12 @@ class Keyring:
     @property
     def _host(self) -> str:
         return self._config.address_of(Role.ROUTER)[0]
+
+
+def _in_words(key: KeySpec) -> str:
+    if key.is_session:
+        return f"the session of {key.name}"
+    return "the admin key" if key.name == ADMIN else f"the key {key.name}"
 
 
 def _basic_password(request: web.BaseRequest) -> str:

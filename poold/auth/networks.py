@@ -12,6 +12,7 @@ from poold.config.schema import Config
 from poold.domain.access import KeyView
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError
+from poold.net.server.guard import is_from_another_site
 
 _FORWARDING_HEADERS = ("X-Forwarded-For", "Forwarded", "X-Real-IP", "X-Forwarded-Host", "X-Forwarded-Proto", "Via")
 # Nobody can register a name under these, so no page on the internet has one.
@@ -76,8 +77,7 @@ def _doubt_about(request: web.BaseRequest, client: str | None, proxies: Proxies,
         return f"the pool was asked as {shown(host)}, which is not the host of public_url under [router]"
     if origin and origin.partition("://")[2] != host and origin not in (*router.cors_origins, router.public_url):
         return f"pages from {shown(origin)} are not named in cors_origins under [router]"
-    # A browser sends no Origin when a page embeds an address, or leads to it.
-    if not origin and headers.get("Sec-Fetch-Site") in ("cross-site", "same-site"):
+    if not origin and is_from_another_site(request):
         return "a page of another site has made the request"
     return None
 

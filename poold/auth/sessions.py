@@ -6,6 +6,7 @@ from yarl import URL
 from poold.config.schema import RouterConfig
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError
+from poold.net.server.guard import is_from_another_site
 
 SESSION_COOKIE = "poold_session"
 
@@ -16,9 +17,7 @@ def session_in(request: web.BaseRequest, config: RouterConfig) -> str:
         return ""
     origin, headers = request.headers.get("Origin"), request.headers
     if origin is None:
-        # A browser sends no Origin when a page embeds an address, or leads to it.
-        is_foreign = headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
-        if request.method not in ("GET", "HEAD") or is_foreign:
+        if request.method not in ("GET", "HEAD") or is_from_another_site(request):
             raise PoolError(Code.FORBIDDEN, "With a session's cookie, this request needs the pool's own Origin.")
     elif origin.partition("://")[2] != headers.get("Host") and origin != _public_origin(config):
         raise PoolError(Code.FORBIDDEN, f"Pages from {shown(origin)} may not use a session's cookie. Send a key.")

@@ -8,7 +8,7 @@ from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
-from poold.devices.sensor import Reading, SensorError
+from poold.devices.sensor import Reading, SensorError, ecc_errors
 from poold.domain.gpus import Device, Vendor
 from poold.launchers import procfs
 
@@ -124,8 +124,7 @@ class AmdSmi:
             utilization=busy if isinstance(busy, int) else 0,
         )
         count = (self._optional(smi.amdsmi_get_gpu_total_ecc_count, handle) or {}).get("uncorrectable_count")
-        errors = (f"has had {count} uncorrectable ECC error{'s' * (count > 1)}",) if count else ()
-        return Reading(device, used, by_session, errors=errors)
+        return Reading(device, used, by_session, errors=ecc_errors(count))
 
     def _optional(self, call: Callable[[object], Any], handle: object) -> Any:
         with suppress(self._smi.AmdSmiException):

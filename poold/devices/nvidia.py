@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from poold.devices.cpu import ram
-from poold.devices.sensor import Reading, SensorError
+from poold.devices.sensor import Reading, SensorError, ecc_errors
 from poold.domain.gpus import Device
 from poold.launchers import procfs
 
@@ -138,8 +138,7 @@ class Nvml:
     def _memory_errors(self, handle: object) -> Iterator[str]:
         nvml = self._nvml
         since_reset = nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
-        if count := self._optional(nvml.nvmlDeviceGetTotalEccErrors, handle, *since_reset):
-            yield f"has had {count} uncorrectable ECC error{'s' * (count > 1)}"
+        yield from ecc_errors(self._optional(nvml.nvmlDeviceGetTotalEccErrors, handle, *since_reset))
         _, bad_rows, is_pending, has_failed = self._optional(nvml.nvmlDeviceGetRemappedRows, handle) or (0, 0, 0, 0)
         if has_failed:
             yield "has failed to remap a faulty row of its memory"

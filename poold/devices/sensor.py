@@ -32,3 +32,7 @@ class Sensor(Protocol):
 
 class SensorError(Exception):
     pass
+
+
+def ecc_errors(count: int | None) -> tuple[str, ...]:
+    return (f"has had {count} uncorrectable ECC error{'s' * (count > 1)}",) if count else ()

@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from attrs import evolve
@@ -23,6 +24,7 @@ from poold.manager.state.registry import Change, Registry
 from poold.wire import messages as m
 from poold.wire.access import people as p
 from poold.wire.access.roles import CALLER, POOLD, AccessRole
+from poold.wire.views import DAY_S
 
 if TYPE_CHECKING:
     from poold.auth.oidc import Provider
@@ -31,7 +33,6 @@ log = logging.getLogger(__name__)
 
 _MOST_SESSIONS = 20
 _MOST_AT_THE_PROVIDER = 64
-_DAY_S = 86_400
 
 
 class People:
@@ -46,9 +47,7 @@ class People:
     def rules(self) -> p.PeopleRules | None:
         config = self._config()
         return (
-            p.PeopleRules(limits=config.member_limits, recheck_s=config.recheck_days * _DAY_S)
-            if config.issuer
-            else None
+            p.PeopleRules(limits=config.member_limits, recheck_s=config.recheck_days * DAY_S) if config.issuer else None
         )
 
     async def follow_config(self) -> None:
@@ -58,9 +57,11 @@ class People:
             person = self._table.get(person_id)
             return self._storing(self._placed(person)) if person and self._config().issuer else ()
 
+        if not self._config().issuer:
+            return
         for person in list(self._table.values()):
             if self._placed(person) != person:
-                await self._registry.edit(lambda: plan(person.id), essential=True)  # noqa: B023 (it is awaited here)
+                await self._registry.edit(partial(plan, person.id), essential=True)
 
     async def begin_sign_in(self, attempt: p.Attempt) -> p.SignInUrl:
         async with self._provider() as provider:
@@ -114,7 +115,7 @@ class People:
                 role=each.role,
                 team=each.team,
                 signed_in_at=each.signed_in_at,
-                keys_stop_at=each.signed_in_at + self._config().recheck_days * _DAY_S,
+                keys_stop_at=each.signed_in_at + self._config().recheck_days * DAY_S,
                 sessions=sum(end > now for end in each.sessions.values()),
                 keys=tuple(sorted(keys[each.id])),
                 spending=self._spending.state((PERSON, each.id)),

@@ -39,6 +39,11 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def is_from_another_site(request: web.BaseRequest) -> bool:
+    """A browser sends no Origin when a page embeds an address or leads to it, but it still says this much."""
+    return request.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
+
+
 def refuse_foreign_pages(request: web.BaseRequest, host: str, origins: Collection[str] = ()) -> None:
     """Without this check, any web page in a local browser could use a poold that has no keys."""
     asked = request.headers.get("Host", "")
