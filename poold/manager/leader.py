@@ -114,7 +114,7 @@ class Leader(ops.Service):
     async def call(self, operation: ops.Operation[ops.RequestT, ops.ReplyT], request: ops.RequestT) -> ops.ReplyT:
         if host := CALLER.get().host:
             return cast(ops.ReplyT, await self._confinement.call(host, operation, request))
-        if operation in ops.PERMISSIONS:
+        if not operation.is_for_daemons:
             return await self._oversight.run(operation, request, self._call)
         if isinstance(request, m.Submission):
             with self.registry.audit.caused_by(Cause(f"{request.origin} on {request.node_id}", "a config file")):
@@ -122,7 +122,7 @@ class Leader(ops.Service):
         return await self._call(operation, request)
 
     async def _call(self, operation: ops.Operation[ops.RequestT, ops.ReplyT], request: ops.RequestT) -> ops.ReplyT:
-        if operation in ops.CHANGES_OF_DEFINITIONS and (refusal := self.controller.older.refusal()):
+        if operation.defines and (refusal := self.controller.older.refusal()):
             raise refusal
         return await super().call(operation, request)
 

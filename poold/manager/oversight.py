@@ -46,7 +46,7 @@ class Oversight:
         serve: Callable[[Operation[RequestT, ReplyT], RequestT], Awaitable[ReplyT]],
     ) -> ReplyT:
         caller, model = CALLER.get(), getattr(request, "alias", None) or getattr(request, "model_id", None)
-        caller.require(needs := ops.PERMISSIONS[operation])
+        caller.require(needs := operation.needs)
         if operation in _RATIONED and not caller.is_admin:
             self._ration(caller.id)
         verb = operation.path.rpartition("/")[2] if operation.method == "POST" else None

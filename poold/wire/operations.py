@@ -58,6 +58,9 @@ class Operation(Generic[RequestT, ReplyT]):
     request: type[RequestT]
     reply: type[ReplyT]
     summary: str
+    needs: Permission = field(default=Permission.CLUSTER, kw_only=True)
+    defines: bool = field(default=False, kw_only=True)
+    """It changes a definition, and is refused while an older daemon is live. A revocation cannot wait, so it is not."""
     status: int = field(default=200, kw_only=True)
     body: str | None = field(default=None, kw_only=True)
     """The one field that the whole body goes into."""
@@ -70,8 +73,9 @@ class Operation(Generic[RequestT, ReplyT]):
     pages: "Operation[Any, Any] | None" = field(default=None, kw_only=True)
     """For a list of any length: the operation that gives it in parts, with `cursor` and `next`."""
 
-
-Needs = dict[Operation[Any, Any], Permission]
+    @property
+    def is_for_daemons(self) -> bool:
+        return self.needs is Permission.CLUSTER
 
 
 class Peer(Protocol):
@@ -92,67 +96,122 @@ class Service:
         return reply
 
 
-# The manager's admin operations. Routers serve them too, under /admin.
-REGISTER_MODEL = Operation("POST", "/models/register", ModelSpec, m.ModelView, "Add a model", status=202)
-PLAN_MODEL = Operation("POST", "/models/plan", ModelSpec, m.PlanView, "Say where a model would go, and why")
-LOAD_MODEL = Operation("POST", "/models/load", m.LoadRequest, m.ModelView, "Bring a model up", status=202)
-LIST_MODELS = Operation("GET", "/models", m.Nothing, m.ModelList, "List the models")
-GET_MODEL = Operation("GET", "/models/{alias}", m.ByAlias, m.ModelView, "Show a model")
-CHANGE_MODEL = Operation("PATCH", "/models/{alias}", m.ModelChange, m.ModelView, "Change fields", body="changes")
-DELETE_MODEL = Operation("DELETE", "/models/{alias}", m.ByAlias, m.DoneWithWarnings, "Drain, stop and forget a model")
-STOP_MODEL = Operation("POST", "/models/{alias}/stop", m.ByAlias, m.Done, "Keep it stopped until it is loaded")
-RESTART_MODEL = Operation("POST", "/models/{alias}/restart", m.ByAlias, m.Done, "Replace its engines in turn")
-SLEEP_MODEL = Operation(
-    "POST",
-    "/models/{alias}/sleep",
-    m.SleepRequest,
-    m.SleepReply,
-    "Put every instance to sleep",
-    timeout_s=None,
+class _Kind:
+    """Makes operations that share some traits, and lists them in the tables from which they are served."""
+
+    def __init__(self, *tables: list[Operation[Any, Any]], **traits: Any) -> None:
+        self._tables = tables
+        self._traits = traits
+
+    def __call__(
+        self, method: str, path: str, request: type[RequestT], reply: type[ReplyT], summary: str, **traits: Any
+    ) -> Operation[RequestT, ReplyT]:
+        operation = Operation(method, path, request, reply, summary, **self._traits | traits)
+        for table in self._tables:
+            table.append(operation)
+        return operation
+
+
+# Of two paths in a table that both match, the first is taken.
+MANAGER: list[Operation[Any, Any]] = []
+WORKER: list[Operation[Any, Any]] = []
+ROUTER: list[Operation[Any, Any]] = []
+DAEMON: list[Operation[Any, Any]] = []
+ADMIN: list[Operation[Any, Any]] = []
+"""Those of the manager that routers serve too, under /admin."""
+OWN_KEYS: list[Operation[Any, Any]] = []
+"""Those of the manager that routers serve too, under /v1."""
+BATCH: list[Operation[Any, Any]] = []
+
+_read = _Kind(MANAGER, ADMIN, needs=Permission.READ)
+_read_keys = _Kind(MANAGER, ADMIN, needs=Permission.READ_KEYS)
+_manage_keys = _Kind(MANAGER, ADMIN, needs=Permission.MANAGE_KEYS)
+_operate = _Kind(MANAGER, ADMIN, needs=Permission.OPERATE)
+_administer = _Kind(MANAGER, ADMIN, needs=Permission.ADMINISTER)
+_define = _Kind(MANAGER, ADMIN, needs=Permission.ADMINISTER, defines=True)
+_own_keys = _Kind(MANAGER, OWN_KEYS, needs=Permission.OWN_KEYS)
+_manager = _Kind(MANAGER)
+_internal = _Kind(MANAGER, internal=True)
+_routine = _Kind(MANAGER, internal=True, routine=True)
+_batch = _Kind(MANAGER, BATCH, internal=True, routine=True, timeout_s=60)
+_dashboard = _Kind(ROUTER, needs=Permission.READ, routine=True)
+_for_clients = _Kind(needs=Permission.USE)
+_daemon = _Kind(DAEMON, needs=Permission.ADMINISTER)
+_worker = _Kind(WORKER)
+_worker_internal = _Kind(WORKER, internal=True)
+_worker_routine = _Kind(WORKER, internal=True, routine=True)
+_responses = _Kind(WORKER, internal=True, routine=True, timeout_s=12)
+
+# The manager's admin operations.
+REGISTER_MODEL = _define("POST", "/models/register", ModelSpec, m.ModelView, "Add a model", status=202)
+PLAN_MODEL = _administer("POST", "/models/plan", ModelSpec, m.PlanView, "Say where a model would go, and why")
+LOAD_MODEL = _operate("POST", "/models/load", m.LoadRequest, m.ModelView, "Bring a model up", status=202)
+LIST_MODELS = _read("GET", "/models", m.Nothing, m.ModelList, "List the models")
+STOP_MODEL = _operate("POST", "/models/{alias}/stop", m.ByAlias, m.Done, "Keep it stopped until it is loaded")
+RESTART_MODEL = _operate("POST", "/models/{alias}/restart", m.ByAlias, m.Done, "Replace its engines in turn")
+SLEEP_MODEL = _operate(
+    "POST", "/models/{alias}/sleep", m.SleepRequest, m.SleepReply, "Put every instance to sleep", timeout_s=None
 )
-WAKE_MODEL = Operation("POST", "/models/{alias}/wake", m.ByAlias, m.Done, "Wake every instance", timeout_s=None)
-MODEL_HISTORY = Operation("GET", "/models/{alias}/history", m.ByAlias, f.ModelHistory, "List its last specs")
-ROLL_BACK = Operation("POST", "/models/{alias}/rollback", f.RollbackRequest, m.ModelView, "Go back to an earlier spec")
-UPDATE_MODEL = Operation("POST", "/models/{alias}/update", m.ByAlias, m.ModelView, "Take its branch's newest commit")
-START_CANARY = Operation("POST", "/models/{alias}/canary", CanaryRequest, CanaryView, "Try a change on some requests")
-GET_CANARY = Operation("GET", "/models/{alias}/canary", m.ByAlias, CanaryView, "Compare it with its canary")
-CANARY_PAIRS = Operation("GET", "/models/{alias}/canary/pairs", m.ByAlias, AnswerPairs, "Read a mirror's answers")
-ABORT_CANARY = Operation("DELETE", "/models/{alias}/canary", m.ByAlias, m.Done, "End its canary")
-PROMOTE_CANARY = Operation("POST", "/models/{alias}/promote", m.ByAlias, m.ModelView, "Make its canary the model")
-LIST_WEIGHTS = Operation("GET", "/weights", f.WeightsQuery, f.WeightsList, "List the hosts' weights", timeout_s=60)
-PULL_WEIGHTS = Operation("POST", "/weights/pull", f.WeightsRequest, f.WeightsReply, "Download ahead", status=202)
-REMOVE_WEIGHTS = Operation("POST", "/weights/remove", f.WeightsRequest, f.WeightsReply, "Remove weights", timeout_s=330)
-PRUNE_WEIGHTS = Operation(
+WAKE_MODEL = _operate("POST", "/models/{alias}/wake", m.ByAlias, m.Done, "Wake every instance", timeout_s=None)
+MODEL_HISTORY = _read("GET", "/models/{alias}/history", m.ByAlias, f.ModelHistory, "List its last specs")
+ROLL_BACK = _define("POST", "/models/{alias}/rollback", f.RollbackRequest, m.ModelView, "Go back to an earlier spec")
+UPDATE_MODEL = _define("POST", "/models/{alias}/update", m.ByAlias, m.ModelView, "Take its branch's newest commit")
+
+START_CANARY = _define("POST", "/models/{alias}/canary", CanaryRequest, CanaryView, "Try a change on some requests")
+GET_CANARY = _read("GET", "/models/{alias}/canary", m.ByAlias, CanaryView, "Compare it with its canary")
+CANARY_PAIRS = _administer("GET", "/models/{alias}/canary/pairs", m.ByAlias, AnswerPairs, "Read a mirror's answers")
+ABORT_CANARY = _administer("DELETE", "/models/{alias}/canary", m.ByAlias, m.Done, "End its canary")
+PROMOTE_CANARY = _define("POST", "/models/{alias}/promote", m.ByAlias, m.ModelView, "Make its canary the model")
+PLAN_CHANGE = _administer("POST", "/models/{alias}/plan", m.ModelChange, v.ChangePlan, "Try a change", body="changes")
+
+# An alias may hold slashes, so these come after the paths that add to theirs.
+GET_MODEL = _read("GET", "/models/{alias}", m.ByAlias, m.ModelView, "Show a model")
+CHANGE_MODEL = _define("PATCH", "/models/{alias}", m.ModelChange, m.ModelView, "Change fields", body="changes")
+DELETE_MODEL = _define("DELETE", "/models/{alias}", m.ByAlias, m.DoneWithWarnings, "Drain, stop and forget a model")
+
+LIST_WEIGHTS = _read("GET", "/weights", f.WeightsQuery, f.WeightsList, "List the hosts' weights", timeout_s=60)
+PULL_WEIGHTS = _administer("POST", "/weights/pull", f.WeightsRequest, f.WeightsReply, "Download ahead", status=202)
+REMOVE_WEIGHTS = _administer(
+    "POST", "/weights/remove", f.WeightsRequest, f.WeightsReply, "Remove weights", timeout_s=330
+)
+PRUNE_WEIGHTS = _administer(
     "POST", "/weights/prune", f.WeightsQuery, f.WeightsReply, "Remove the weights that no model needs", timeout_s=330
 )
-MODEL_LOGS = Operation("GET", "/logs/{alias}", m.LogQuery, m.LogPage, "Read the logs of a model's engines")
-LIST_WORKERS = Operation("GET", "/workers", m.Nothing, m.WorkerList, "List the workers")
-DRAIN_WORKER = Operation("POST", "/workers/{worker_id}/drain", f.DrainRequest, m.DrainReply, "Move its models away")
-UNDRAIN_WORKER = Operation("POST", "/workers/{worker_id}/undrain", f.UndrainRequest, m.Done, "Let it take work again")
-CLEAR_WORKER = Operation(
+MODEL_LOGS = _read("GET", "/logs/{alias}", m.LogQuery, m.LogPage, "Read the logs of a model's engines")
+
+LIST_WORKERS = _read("GET", "/workers", m.Nothing, m.WorkerList, "List the workers")
+DRAIN_WORKER = _operate("POST", "/workers/{worker_id}/drain", f.DrainRequest, m.DrainReply, "Move its models away")
+UNDRAIN_WORKER = _operate("POST", "/workers/{worker_id}/undrain", f.UndrainRequest, m.Done, "Let it take work again")
+PLAN_DRAIN = _operate("POST", "/workers/{worker_id}/plan", f.UndrainRequest, m.DrainReply, "Say what a drain would do")
+CLEAR_WORKER = _operate(
     "POST", "/workers/{worker_id}/clear", f.ClearRequest, m.Done, "Take GPUs back into service after hardware errors"
 )
-FORGET_WORKER = Operation("DELETE", "/workers/{worker_id}", m.ByWorker, m.Done, "Forget a host that is gone")
+FORGET_WORKER = _administer("DELETE", "/workers/{worker_id}", m.ByWorker, m.Done, "Forget a host that is gone")
 # The first waits for a restart.
-INVITE = Operation("POST", "/invites", j.InviteRequest, j.Invite, "Make a token for one new host", timeout_s=None)
-LIST_SPLITS = Operation("GET", "/splits", m.Nothing, m.SplitList, "List the splits")
-PUT_SPLIT = Operation("PUT", "/splits/{name}", m.SplitView, m.SplitView, "Give weighted models one name")
-DELETE_SPLIT = Operation("DELETE", "/splits/{name}", m.ByName, m.Done, "Remove a split")
-CREATE_KEY = Operation("POST", "/keys", KeyRequest, NewKey, "Make an API key, which is shown once")
-LIST_KEYS = Operation("GET", "/keys", m.Nothing, m.KeyList, "List the API keys")
-CHANGE_KEY = Operation("PATCH", "/keys/{name}", KeyChange, KeyReply, "Change a key, but not its secret", body="changes")
-ROTATE_KEY = Operation("POST", "/keys/{name}/rotate", KeyRotation, NewKey, "Give a key a new secret")
-LIST_TEAMS = Operation("GET", "/teams", m.Nothing, TeamList, "List the teams")
-PUT_TEAM = Operation("PUT", "/teams/{name}", TeamSave, TeamView, "Make a team, or set its budget")
-DELETE_TEAM = Operation("DELETE", "/teams/{name}", m.ByName, m.Done, "Remove a team that has no keys")
-DELETE_KEY = Operation("DELETE", "/keys/{name}", m.ByName, m.Done, "Revoke an API key")
-LIST_PEOPLE = Operation("GET", "/people", m.Nothing, p.PersonList, "List those who have signed in")
-REMOVE_PERSON = Operation("DELETE", "/people/{name}", m.ByName, m.Done, "End a person's sessions, keys and batches")
-OPEN_ACCESS = Operation("POST", "/access/open", m.Nothing, m.Done, "Serve clients without a key again")
-USAGE_PAGE = Operation(
-    "GET", "/usage/page", m.UsagePageQuery, m.UsagePage, "A part of the usage rows", internal=True, routine=True
+INVITE = _define("POST", "/invites", j.InviteRequest, j.Invite, "Make a token for one new host", timeout_s=None)
+
+LIST_SPLITS = _read("GET", "/splits", m.Nothing, m.SplitList, "List the splits")
+PUT_SPLIT = _define("PUT", "/splits/{name}", m.SplitView, m.SplitView, "Give weighted models one name")
+DELETE_SPLIT = _define("DELETE", "/splits/{name}", m.ByName, m.Done, "Remove a split")
+
+CREATE_KEY = _manage_keys("POST", "/keys", KeyRequest, NewKey, "Make an API key, which is shown once", defines=True)
+LIST_KEYS = _read_keys("GET", "/keys", m.Nothing, m.KeyList, "List the API keys")
+CHANGE_KEY = _manage_keys(
+    "PATCH", "/keys/{name}", KeyChange, KeyReply, "Change a key, but not its secret", body="changes", defines=True
 )
-GET_USAGE = Operation(
+ROTATE_KEY = _define("POST", "/keys/{name}/rotate", KeyRotation, NewKey, "Give a key a new secret")
+LIST_TEAMS = _read_keys("GET", "/teams", m.Nothing, TeamList, "List the teams")
+PUT_TEAM = _define("PUT", "/teams/{name}", TeamSave, TeamView, "Make a team, or set its budget")
+DELETE_TEAM = _define("DELETE", "/teams/{name}", m.ByName, m.Done, "Remove a team that has no keys")
+DELETE_KEY = _manage_keys("DELETE", "/keys/{name}", m.ByName, m.Done, "Revoke an API key")
+LIST_PEOPLE = _read_keys("GET", "/people", m.Nothing, p.PersonList, "List those who have signed in")
+REMOVE_PERSON = _administer("DELETE", "/people/{name}", m.ByName, m.Done, "End a person's sessions, keys and batches")
+OPEN_ACCESS = _define("POST", "/access/open", m.Nothing, m.Done, "Serve clients without a key again")
+
+USAGE_PAGE = _routine(
+    "GET", "/usage/page", m.UsagePageQuery, m.UsagePage, "A part of the usage rows", needs=Permission.READ_KEYS
+)
+GET_USAGE = _read_keys(
     "GET",
     "/usage",
     m.UsageQuery,
@@ -161,137 +220,45 @@ GET_USAGE = Operation(
     pages=USAGE_PAGE,
     timeout_s=300,
 )
-LIST_EVENTS = Operation("GET", "/events", m.EventQuery, m.EventList, "What the pool did lately, and why")
-GET_OVERVIEW = Operation(
+
+LIST_EVENTS = _read("GET", "/events", m.EventQuery, m.EventList, "What the pool did lately, and why")
+GET_OVERVIEW = _read(
     "GET", "/overview", m.EventQuery, m.PoolView, "Workers, models and events, with fresh figures", routine=True
 )
-GET_POOL = Operation("GET", "/pool", v.PoolQuery, v.PoolUpdate, "The pool in brief, or its changes", routine=True)
-SEARCH_EVENTS = Operation("GET", "/events/search", v.EventSearch, m.EventList, "Search stored events", routine=True)
-GET_TIMELINE = Operation("GET", "/timeline", v.TimelineQuery, v.TimelineView, "What each instance did", routine=True)
-LIST_REQUESTS = Operation("GET", "/requests", RequestsQuery, PastRequests, "Search past requests", routine=True)
-GET_REPORT = Operation("GET", "/report", ReportQuery, PoolReport, "What the GPUs did", routine=True, timeout_s=60)
-GET_TUNING = Operation("GET", "/tuning", m.Nothing, Tuning, "The timers and limits, for a simulation", routine=True)
-LIST_AUDIT = Operation("GET", "/audit", AuditQuery, AuditList, "Who has changed what", routine=True, timeout_s=60)
-BACK_UP = Operation("POST", "/backup", f.BackupQuery, f.BackupPart, "Read a part of a backup", timeout_s=60)
-PLAN_CHANGE = Operation("POST", "/models/{alias}/plan", m.ModelChange, v.ChangePlan, "Try a change", body="changes")
-PLAN_DRAIN = Operation("POST", "/workers/{worker_id}/plan", f.UndrainRequest, m.DrainReply, "Say what a drain would do")
+GET_POOL = _read("GET", "/pool", v.PoolQuery, v.PoolUpdate, "The pool in brief, or its changes", routine=True)
+SEARCH_EVENTS = _read("GET", "/events/search", v.EventSearch, m.EventList, "Search stored events", routine=True)
+GET_TIMELINE = _read("GET", "/timeline", v.TimelineQuery, v.TimelineView, "What each instance did", routine=True)
+LIST_REQUESTS = _read("GET", "/requests", RequestsQuery, PastRequests, "Search past requests", routine=True)
+GET_REPORT = _read("GET", "/report", ReportQuery, PoolReport, "What the GPUs did", routine=True, timeout_s=60)
+GET_TUNING = _read("GET", "/tuning", m.Nothing, Tuning, "The timers and limits, for a simulation", routine=True)
+LIST_AUDIT = _read("GET", "/audit", AuditQuery, AuditList, "Who has changed what", routine=True, timeout_s=60)
+BACK_UP = _administer("POST", "/backup", f.BackupQuery, f.BackupPart, "Read a part of a backup", timeout_s=60)
 
-# Each with the permission that it needs. Of two paths that both match, the first is taken.
-ADMIN: Needs = {
-    REGISTER_MODEL: Permission.ADMINISTER,
-    PLAN_MODEL: Permission.ADMINISTER,
-    LOAD_MODEL: Permission.OPERATE,
-    LIST_MODELS: Permission.READ,
-    MODEL_HISTORY: Permission.READ,
-    START_CANARY: Permission.ADMINISTER,
-    GET_CANARY: Permission.READ,
-    CANARY_PAIRS: Permission.ADMINISTER,
-    ABORT_CANARY: Permission.ADMINISTER,
-    PROMOTE_CANARY: Permission.ADMINISTER,
-    GET_MODEL: Permission.READ,
-    CHANGE_MODEL: Permission.ADMINISTER,
-    DELETE_MODEL: Permission.ADMINISTER,
-    STOP_MODEL: Permission.OPERATE,
-    RESTART_MODEL: Permission.OPERATE,
-    SLEEP_MODEL: Permission.OPERATE,
-    WAKE_MODEL: Permission.OPERATE,
-    MODEL_LOGS: Permission.READ,
-    ROLL_BACK: Permission.ADMINISTER,
-    UPDATE_MODEL: Permission.ADMINISTER,
-    LIST_WEIGHTS: Permission.READ,
-    PULL_WEIGHTS: Permission.ADMINISTER,
-    REMOVE_WEIGHTS: Permission.ADMINISTER,
-    PRUNE_WEIGHTS: Permission.ADMINISTER,
-    LIST_WORKERS: Permission.READ,
-    DRAIN_WORKER: Permission.OPERATE,
-    UNDRAIN_WORKER: Permission.OPERATE,
-    CLEAR_WORKER: Permission.OPERATE,
-    FORGET_WORKER: Permission.ADMINISTER,
-    INVITE: Permission.ADMINISTER,
-    LIST_SPLITS: Permission.READ,
-    PUT_SPLIT: Permission.ADMINISTER,
-    DELETE_SPLIT: Permission.ADMINISTER,
-    CREATE_KEY: Permission.MANAGE_KEYS,
-    LIST_KEYS: Permission.READ_KEYS,
-    ROTATE_KEY: Permission.ADMINISTER,
-    CHANGE_KEY: Permission.MANAGE_KEYS,
-    DELETE_KEY: Permission.MANAGE_KEYS,
-    LIST_TEAMS: Permission.READ_KEYS,
-    PUT_TEAM: Permission.ADMINISTER,
-    DELETE_TEAM: Permission.ADMINISTER,
-    OPEN_ACCESS: Permission.ADMINISTER,
-    LIST_PEOPLE: Permission.READ_KEYS,
-    REMOVE_PERSON: Permission.ADMINISTER,
-    GET_USAGE: Permission.READ_KEYS,
-    LIST_EVENTS: Permission.READ,
-    GET_OVERVIEW: Permission.READ,
-    GET_POOL: Permission.READ,
-    SEARCH_EVENTS: Permission.READ,
-    GET_TIMELINE: Permission.READ,
-    LIST_REQUESTS: Permission.READ,
-    GET_REPORT: Permission.READ,
-    GET_TUNING: Permission.READ,
-    PLAN_CHANGE: Permission.ADMINISTER,
-    PLAN_DRAIN: Permission.OPERATE,
-    LIST_AUDIT: Permission.READ,
-    BACK_UP: Permission.ADMINISTER,
-}
-
-# A person's own keys. Routers serve these under /v1.
-CREATE_OWN_KEY = Operation("POST", "/me/keys", p.OwnKeyRequest, NewKey, "Make a key of one's own, which is shown once")
-LIST_OWN_KEYS = Operation("GET", "/me/keys", m.Nothing, m.KeyList, "List one's own keys", routine=True)
-DELETE_OWN_KEY = Operation("DELETE", "/me/keys/{name}", m.ByName, m.Done, "Revoke a key of one's own")
-
-OWN_KEYS: Needs = dict.fromkeys((CREATE_OWN_KEY, LIST_OWN_KEYS, DELETE_OWN_KEY), Permission.OWN_KEYS)
-
-# These are refused while an older daemon is live. A revocation is not among them, since it cannot wait.
-CHANGES_OF_DEFINITIONS: tuple[Operation[Any, Any], ...] = (
-    REGISTER_MODEL,
-    CHANGE_MODEL,
-    ROLL_BACK,
-    UPDATE_MODEL,
-    START_CANARY,
-    PROMOTE_CANARY,
-    DELETE_MODEL,
-    PUT_SPLIT,
-    DELETE_SPLIT,
-    PUT_TEAM,
-    DELETE_TEAM,
-    CREATE_KEY,
-    CREATE_OWN_KEY,
-    CHANGE_KEY,
-    ROTATE_KEY,
-    OPEN_ACCESS,
-    INVITE,
+# A person's own keys.
+CREATE_OWN_KEY = _own_keys(
+    "POST", "/me/keys", p.OwnKeyRequest, NewKey, "Make a key of one's own, which is shown once", defines=True
 )
+LIST_OWN_KEYS = _own_keys("GET", "/me/keys", m.Nothing, m.KeyList, "List one's own keys", routine=True)
+DELETE_OWN_KEY = _own_keys("DELETE", "/me/keys/{name}", m.ByName, m.Done, "Revoke a key of one's own")
 
 # A router's own, under /admin.
-GET_TRAFFIC = Operation("POST", "/traffic", v.TrafficQuery, v.History, "Some models' last minutes", routine=True)
-GET_FORM = Operation("GET", "/form", m.Nothing, v.ModelForm, "The fields of a model, for a form", routine=True)
-READ_MARKDOWN = Operation("POST", "/markdown", v.MarkdownText, v.MarkdownTree, "Parse Markdown", routine=True)
-
-ROUTER: Needs = {
-    GET_TRAFFIC: Permission.READ,
-    GET_FORM: Permission.READ,
-    READ_MARKDOWN: Permission.USE_PAGES,
-}
+GET_TRAFFIC = _dashboard("POST", "/traffic", v.TrafficQuery, v.History, "Some models' last minutes")
+GET_FORM = _dashboard("GET", "/form", m.Nothing, v.ModelForm, "The fields of a model, for a form")
+READ_MARKDOWN = _dashboard(
+    "POST", "/markdown", v.MarkdownText, v.MarkdownTree, "Parse Markdown", needs=Permission.USE_PAGES
+)
 
 # A router's own, under /v1 and for any key.
-OWN_USAGE = Operation(
+OWN_USAGE = _for_clients(
     "GET", "/usage", OwnUsageQuery, OwnUsage, "The calling key's usage, and what is left of its budgets"
 )
-OWN_SETTINGS = Operation("GET", "/me/settings", p.ClientQuery, p.ClientSettings, "The settings to paste into a client")
-GET_ME = Operation("GET", "/me", m.Nothing, Identity, "The caller's name, role and team", routine=True)
+OWN_SETTINGS = _for_clients(
+    "GET", "/me/settings", p.ClientQuery, p.ClientSettings, "The settings to paste into a client"
+)
+GET_ME = _for_clients("GET", "/me", m.Nothing, Identity, "The caller's name, role and team", routine=True)
 
-# The operations of every daemon, on its control socket. A router serves them too, under /admin.
-RELOAD = Operation("POST", "/reload", m.Nothing, m.ReloadReply, "Read this host's config file again", timeout_s=60)
-
-DAEMON: Needs = {RELOAD: Permission.ADMINISTER}
-
-PERMISSIONS: Needs = ADMIN | OWN_KEYS | ROUTER | DAEMON | {USAGE_PAGE: ADMIN[GET_USAGE], GET_ME: Permission.USE}
-"""A router serves no operation that is not here."""
-
-# Only on the control socket.
+# On a daemon's control socket. A router serves the first too, under /admin.
+RELOAD = _daemon("POST", "/reload", m.Nothing, m.ReloadReply, "Read this host's config file again", timeout_s=60)
 RESTART_DAEMON = Operation("POST", "/restart", m.Nothing, m.Done, "Hand over to a new poold", timeout_s=None)
 HELD_LEASES = Operation(
     "GET", "/leases", m.Nothing, m.HeldLeases, "Count the requests of a draining daemon", routine=True, timeout_s=2
@@ -300,98 +267,46 @@ VERIFY = Operation("POST", "/verify", VerifyRequest, VerifyReport, "Try a model'
 STOP_DRAINING = Operation("POST", "/stop-draining", m.Nothing, m.Done, "End those requests", timeout_s=2)
 
 # The manager's operations for other daemons.
-REGISTER_WORKER = Operation("POST", "/workers/register", HostReport, m.HeartbeatReply, "Join the pool", internal=True)
-HEARTBEAT = Operation(
-    "POST",
-    "/workers/{worker_id}/heartbeat",
-    HostReport,
-    m.HeartbeatReply,
-    "Report a host's state",
-    internal=True,
-    routine=True,
-    timeout_s=5,
+REGISTER_WORKER = _internal("POST", "/workers/register", HostReport, m.HeartbeatReply, "Join the pool")
+HEARTBEAT = _routine(
+    "POST", "/workers/{worker_id}/heartbeat", HostReport, m.HeartbeatReply, "Report a host's state", timeout_s=5
 )
-SUBMIT = Operation(
-    "PUT", "/submissions/{node_id}", m.Submission, m.SubmissionReply, "Submit a file's models", internal=True
+SUBMIT = _internal("PUT", "/submissions/{node_id}", m.Submission, m.SubmissionReply, "Submit a file's models")
+GET_PROTOCOL = _routine("GET", "/features", m.Nothing, ManagerProtocol, "State its protocol number")
+WATCH_ROUTES = _routine("GET", "/routes", RouteQuery, RouteUpdate, "Wait for route changes", timeout_s=10)
+JOIN = _manager("POST", "/hosts/join", j.JoinRequest, j.HostCertificate, "Use an invitation")
+CERTIFY = _internal("POST", "/hosts/certify", j.CertificateRequest, j.HostCertificate, "Certify a key")
+WATCH_HOSTS = _routine("GET", "/hosts", j.RosterQuery, j.Roster, "Wait for joined hosts")
+KEEP_FORGOTTEN = _internal("POST", "/hosts/forgotten", j.Forgotten, m.Done, "Forget hosts again")
+BEGIN_SIGN_IN = _internal("POST", "/sign-in/begin", p.Attempt, p.SignInUrl, "Get the provider's address")
+FINISH_SIGN_IN = _internal(
+    "POST", "/sign-in/finish", p.ProviderAnswer, p.SessionSecret, "Check its answer", timeout_s=45
 )
-GET_PROTOCOL = Operation(
-    "GET", "/features", m.Nothing, ManagerProtocol, "State its protocol number", internal=True, routine=True
-)
-WATCH_ROUTES = Operation(
-    "GET",
-    "/routes",
-    RouteQuery,
-    RouteUpdate,
-    "Wait for route changes",
-    internal=True,
-    routine=True,
-    timeout_s=10,
-)
-JOIN = Operation("POST", "/hosts/join", j.JoinRequest, j.HostCertificate, "Use an invitation")
-CERTIFY = Operation("POST", "/hosts/certify", j.CertificateRequest, j.HostCertificate, "Certify a key", internal=True)
-WATCH_HOSTS = Operation("GET", "/hosts", j.RosterQuery, j.Roster, "Wait for joined hosts", internal=True, routine=True)
-KEEP_FORGOTTEN = Operation("POST", "/hosts/forgotten", j.Forgotten, m.Done, "Forget hosts again", internal=True)
-BEGIN_SIGN_IN = Operation("POST", "/sign-in/begin", p.Attempt, p.SignInUrl, "Get the provider's address", internal=True)
-FINISH_SIGN_IN = Operation(
-    "POST", "/sign-in/finish", p.ProviderAnswer, p.SessionSecret, "Check its answer", internal=True, timeout_s=45
-)
-KEEP_REVOKED = Operation("POST", "/revocations", Revocations, m.Done, "Repeat what a restore has undone", internal=True)
-SIGN_OUT = Operation("POST", "/sign-out", p.SessionSecret, m.Done, "End a session", internal=True)
-DEMAND = Operation(
-    "POST", "/demand/{alias}", m.ByAlias, m.Done, "Say that a request waits", internal=True, routine=True
-)
-ADD_USAGE = Operation("POST", "/usage", UsageBatch, m.Done, "Add a router's counts", internal=True, routine=True)
-ADD_REQUESTS = Operation("POST", "/requests", RequestBatch, m.Done, "Keep timings", internal=True, routine=True)
-COPY_HISTORY = Operation("POST", "/past", CopyQuery, HistoryCopy, "Copy new timings", internal=True, routine=True)
-REPORT_CANARY = Operation("POST", "/canary", CanaryReport, m.Done, "Add its figures", internal=True, routine=True)
-LEASE_SHARES = Operation(
-    "POST", "/shares", ShareQuery, ShareUpdate, "Renew a router's shares of the limits", internal=True, routine=True
-)
+KEEP_REVOKED = _internal("POST", "/revocations", Revocations, m.Done, "Repeat what a restore has undone")
+SIGN_OUT = _internal("POST", "/sign-out", p.SessionSecret, m.Done, "End a session")
+DEMAND = _routine("POST", "/demand/{alias}", m.ByAlias, m.Done, "Say that a request waits")
+ADD_USAGE = _routine("POST", "/usage", UsageBatch, m.Done, "Add a router's counts")
+ADD_REQUESTS = _routine("POST", "/requests", RequestBatch, m.Done, "Keep timings")
+COPY_HISTORY = _routine("POST", "/past", CopyQuery, HistoryCopy, "Copy new timings")
+REPORT_CANARY = _routine("POST", "/canary", CanaryReport, m.Done, "Add its figures")
+LEASE_SHARES = _routine("POST", "/shares", ShareQuery, ShareUpdate, "Renew a router's shares of the limits")
 # Routers of poold 0.1 ask for this in place of shares.
-GET_SPENDING = Operation(
-    "GET", "/spending", SpendingQuery, SpendingUpdate, "What keys and teams have spent", internal=True, routine=True
-)
+GET_SPENDING = _routine("GET", "/spending", SpendingQuery, SpendingUpdate, "What keys and teams have spent")
+GET_REFERENCES = _routine("GET", "/weights/references", m.Nothing, WeightsReferences, "What models refer to")
+CLAIM_DOWNLOAD = _routine("POST", "/weights/claim", f.DownloadClaim, f.DownloadTurn, "Take turns", timeout_s=3)
 
-GET_REFERENCES = Operation(
-    "GET", "/weights/references", m.Nothing, WeightsReferences, "What models refer to", internal=True, routine=True
-)
-CLAIM_DOWNLOAD = Operation(
-    "POST", "/weights/claim", f.DownloadClaim, f.DownloadTurn, "Take turns", internal=True, routine=True, timeout_s=3
-)
-
-
-def _about_batches(
-    name: str, request: type[RequestT], reply: type[ReplyT], summary: str
-) -> Operation[RequestT, ReplyT]:
-    """The router has checked the client's key, and audits the call."""
-    return Operation("POST", f"/batch/{name}", request, reply, summary, internal=True, routine=True, timeout_s=60)
-
-
-WRITE_UPLOAD = _about_batches("write-upload", b.UploadChunk, m.Done, "Write a part of an upload")
-END_UPLOAD = _about_batches("end-upload", b.UploadEnd, b.FileObject, "Make a file of an upload")
-DROP_UPLOAD = _about_batches("drop-upload", b.UploadChunk, m.Done, "Remove an upload that has failed")
-GET_FILE = _about_batches("get-file", b.OwnedId, b.FileObject, "Show a file")
-READ_FILE = _about_batches("read-file", b.ChunkQuery, b.FileChunk, "Read a part of a file")
-LIST_FILES = _about_batches("list-files", b.OwnedPage, b.ObjectPage, "List a key's files")
-DELETE_FILE = _about_batches("delete-file", b.OwnedId, b.DeletedFile, "Delete a file")
-CREATE_BATCH = _about_batches("create", b.BatchOrder, b.BatchObject, "Make a batch")
-GET_BATCH = _about_batches("get", b.OwnedId, b.BatchObject, "Show a batch")
-LIST_BATCHES = _about_batches("list", b.OwnedPage, b.ObjectPage, "List a key's batches")
-CANCEL_BATCH = _about_batches("cancel", b.OwnedId, b.BatchObject, "Cancel a batch")
-
-BATCH: tuple[Operation[Any, Any], ...] = (
-    WRITE_UPLOAD,
-    END_UPLOAD,
-    DROP_UPLOAD,
-    GET_FILE,
-    READ_FILE,
-    LIST_FILES,
-    DELETE_FILE,
-    CREATE_BATCH,
-    GET_BATCH,
-    LIST_BATCHES,
-    CANCEL_BATCH,
-)
+# The router has checked the client's key, and audits these calls.
+WRITE_UPLOAD = _batch("POST", "/batch/write-upload", b.UploadChunk, m.Done, "Write a part of an upload")
+END_UPLOAD = _batch("POST", "/batch/end-upload", b.UploadEnd, b.FileObject, "Make a file of an upload")
+DROP_UPLOAD = _batch("POST", "/batch/drop-upload", b.UploadChunk, m.Done, "Remove an upload that has failed")
+GET_FILE = _batch("POST", "/batch/get-file", b.OwnedId, b.FileObject, "Show a file")
+READ_FILE = _batch("POST", "/batch/read-file", b.ChunkQuery, b.FileChunk, "Read a part of a file")
+LIST_FILES = _batch("POST", "/batch/list-files", b.OwnedPage, b.ObjectPage, "List a key's files")
+DELETE_FILE = _batch("POST", "/batch/delete-file", b.OwnedId, b.DeletedFile, "Delete a file")
+CREATE_BATCH = _batch("POST", "/batch/create", b.BatchOrder, b.BatchObject, "Make a batch")
+GET_BATCH = _batch("POST", "/batch/get", b.OwnedId, b.BatchObject, "Show a batch")
+LIST_BATCHES = _batch("POST", "/batch/list", b.OwnedPage, b.ObjectPage, "List a key's batches")
+CANCEL_BATCH = _batch("POST", "/batch/cancel", b.OwnedId, b.BatchObject, "Cancel a batch")
 
 # The same as a router's clients see them, under /v1. These only describe the routes of `batch/routes.py`.
 BATCH_FOR_CLIENTS: tuple[Operation[Any, Any], ...] = (
@@ -406,136 +321,59 @@ BATCH_FOR_CLIENTS: tuple[Operation[Any, Any], ...] = (
     Operation("POST", "/batches/{id}/cancel", b.ById, b.BatchObject, "Cancel a batch"),
 )
 
-MANAGER: tuple[Operation[Any, Any], ...] = (
-    REGISTER_WORKER,
-    HEARTBEAT,
-    SUBMIT,
-    GET_PROTOCOL,
-    WATCH_ROUTES,
-    JOIN,
-    CERTIFY,
-    WATCH_HOSTS,
-    KEEP_FORGOTTEN,
-    DEMAND,
-    GET_REFERENCES,
-    CLAIM_DOWNLOAD,
-    ADD_USAGE,
-    ADD_REQUESTS,
-    COPY_HISTORY,
-    REPORT_CANARY,
-    LEASE_SHARES,
-    GET_SPENDING,
-    USAGE_PAGE,
-    BEGIN_SIGN_IN,
-    FINISH_SIGN_IN,
-    SIGN_OUT,
-    KEEP_REVOKED,
-    *OWN_KEYS,
-    *BATCH,
-    *ADMIN,
-)
-
 # The worker's operations. Here `alias` is an instance's name or id.
-WORKER_HEALTH = Operation("GET", "/health", m.Nothing, m.WorkerHealth, "Liveness", routine=True)
-WORKER_INFO = Operation("GET", "/info", m.Nothing, HostReport, "The host and its instances", routine=True, timeout_s=3)
-START_INSTANCE = Operation("POST", "/instances/start", ModelSpec, m.StartReply, "Start a model here", status=202)
-INSTANCE_STATUS = Operation("GET", "/instances/{alias}/status", m.ByAlias, InstanceReport, "Show an instance")
-STOP_INSTANCE = Operation("POST", "/instances/{alias}/stop", m.ByAlias, m.Done, "Drain and stop", timeout_s=None)
-SLEEP_INSTANCE = Operation(
+WORKER_HEALTH = _worker("GET", "/health", m.Nothing, m.WorkerHealth, "Liveness", routine=True)
+WORKER_INFO = _worker("GET", "/info", m.Nothing, HostReport, "The host and its instances", routine=True, timeout_s=3)
+START_INSTANCE = _worker("POST", "/instances/start", ModelSpec, m.StartReply, "Start a model here", status=202)
+INSTANCE_STATUS = _worker("GET", "/instances/{alias}/status", m.ByAlias, InstanceReport, "Show an instance")
+STOP_INSTANCE = _worker("POST", "/instances/{alias}/stop", m.ByAlias, m.Done, "Drain and stop", timeout_s=None)
+SLEEP_INSTANCE = _worker(
     "POST", "/instances/{alias}/sleep", m.SleepRequest, m.SleepReply, "Drain and sleep", timeout_s=None
 )
-WAKE_INSTANCE = Operation("POST", "/instances/{alias}/wake", m.ByAlias, m.Done, "Wake", timeout_s=None)
-INSTANCE_LOGS = Operation("GET", "/instances/{alias}/logs", m.LogQuery, m.LogPage, "Read its log", timeout_s=5)
-OLD_LOGS = Operation("POST", "/old-logs", v.OldLogQuery, m.LogPage, "Read a past log", internal=True, timeout_s=5)
-INSPECT_MODEL = Operation(
-    "POST",
-    "/inspect",
-    ModelSpec,
-    ModelFacts,
-    "Read a model's size from its files",
-    internal=True,
-    timeout_s=40,
+WAKE_INSTANCE = _worker("POST", "/instances/{alias}/wake", m.ByAlias, m.Done, "Wake", timeout_s=None)
+INSTANCE_LOGS = _worker("GET", "/instances/{alias}/logs", m.LogQuery, m.LogPage, "Read its log", timeout_s=5)
+OLD_LOGS = _worker_internal("POST", "/old-logs", v.OldLogQuery, m.LogPage, "Read a past log", timeout_s=5)
+INSPECT_MODEL = _worker_internal(
+    "POST", "/inspect", ModelSpec, ModelFacts, "Read a model's size from its files", timeout_s=40
 )
-GIVE_ORDERS = Operation("POST", "/orders", m.Orders, HostReport, "Take a manager's orders", internal=True)
-PARDON_CRASH = Operation(
-    "POST", "/instances/{alias}/pardon", m.CrashPardon, m.Done, "Blame a crash on a request", internal=True
+GIVE_ORDERS = _worker_internal("POST", "/orders", m.Orders, HostReport, "Take a manager's orders")
+PARDON_CRASH = _worker_internal(
+    "POST", "/instances/{alias}/pardon", m.CrashPardon, m.Done, "Blame a crash on a request"
 )
-ESTIMATE_TOKENS = Operation(
+ESTIMATE_TOKENS = _worker_routine(
     "GET",
     "/instances/{alias}/tokens",
     m.TokenQuery,
     m.TokenEstimate,
     "Estimate the tokens of a request that was cut short",
-    internal=True,
-    routine=True,
     timeout_s=3,
 )
-LEAD_MEMBER = Operation(
-    "POST",
-    "/instances/{alias}/follow",
-    MemberOrder,
-    MemberState,
-    "Keep in step with rank 0",
-    internal=True,
-    routine=True,
-    timeout_s=3,
+LEAD_MEMBER = _worker_routine(
+    "POST", "/instances/{alias}/follow", MemberOrder, MemberState, "Keep in step with rank 0", timeout_s=3
 )
-CLEAR_GPUS = Operation("POST", "/gpus/clear", f.ClearRequest, m.Done, "Overlook hardware errors", internal=True)
-HELD_WEIGHTS = Operation("GET", "/weights", m.Nothing, f.WeightsList, "List this host's weights", timeout_s=40)
-FETCH_WEIGHTS = Operation("POST", "/weights/pull", ModelSpec, f.WeightsList, "Begin a download", internal=True)
-OFFER_WEIGHTS = Operation(
-    "POST", "/weights/offer", WeightsWish, WeightsOffer, "List files to copy", internal=True, routine=True, timeout_s=10
+CLEAR_GPUS = _worker_internal("POST", "/gpus/clear", f.ClearRequest, m.Done, "Overlook hardware errors")
+HELD_WEIGHTS = _worker("GET", "/weights", m.Nothing, f.WeightsList, "List this host's weights", timeout_s=40)
+FETCH_WEIGHTS = _worker_internal("POST", "/weights/pull", ModelSpec, f.WeightsList, "Begin a download")
+OFFER_WEIGHTS = _worker_routine("POST", "/weights/offer", WeightsWish, WeightsOffer, "List files to copy", timeout_s=10)
+NEWEST_COMMIT = _worker_internal(
+    "POST", "/weights/commit", ModelSpec, f.NewestCommit, "Ask the Hub for a commit", timeout_s=15
 )
-NEWEST_COMMIT = Operation(
-    "POST", "/weights/commit", ModelSpec, f.NewestCommit, "Ask the Hub for a commit", internal=True, timeout_s=15
-)
-DROP_WEIGHTS = Operation(
-    "POST", "/weights/remove", WeightsRemoval, f.WeightsList, "Remove weights", internal=True, timeout_s=310
+DROP_WEIGHTS = _worker_internal(
+    "POST", "/weights/remove", WeightsRemoval, f.WeightsList, "Remove weights", timeout_s=310
 )
 
-
-def _on_responses(path: str, request: type[RequestT], reply: type[ReplyT], summary: str) -> Operation[RequestT, ReplyT]:
-    return Operation("POST", f"/responses/{path}", request, reply, summary, internal=True, routine=True, timeout_s=12)
-
-
-ADD_RESPONSE = _on_responses("add", r.NewResponse, m.Done, "Store a response")
-EXTEND_RESPONSE = _on_responses("extend", r.ResponseState, m.Done, "Report on a background response")
-READ_RESPONSE = _on_responses("read", r.OwnedResponse, r.ResponseJson, "Read a response")
-READ_RESPONSE_EVENTS = _on_responses("events", r.ResponseEventQuery, r.ResponseEvents, "Wait for its events")
-READ_CONVERSATION = _on_responses("conversation", r.OwnedResponse, r.Conversation, "Read all items of its chain")
-READ_INPUT_ITEMS = _on_responses("input-items", r.InputItemQuery, r.StoredItems, "Read a page of its input")
-READ_ITEMS = _on_responses("items", r.ItemReferences, r.StoredItems, "Find items by their ids")
-STOP_RESPONSE = _on_responses("cancel", r.OwnedResponse, r.ResponseJson, "Cancel a background response")
-DROP_RESPONSE = _on_responses("delete", r.OwnedResponse, m.Done, "Delete a response")
-
-WORKER: tuple[Operation[Any, Any], ...] = (
-    WORKER_HEALTH,
-    WORKER_INFO,
-    START_INSTANCE,
-    INSTANCE_STATUS,
-    STOP_INSTANCE,
-    SLEEP_INSTANCE,
-    WAKE_INSTANCE,
-    INSTANCE_LOGS,
-    OLD_LOGS,
-    INSPECT_MODEL,
-    GIVE_ORDERS,
-    PARDON_CRASH,
-    ESTIMATE_TOKENS,
-    LEAD_MEMBER,
-    CLEAR_GPUS,
-    HELD_WEIGHTS,
-    FETCH_WEIGHTS,
-    OFFER_WEIGHTS,
-    NEWEST_COMMIT,
-    DROP_WEIGHTS,
-    ADD_RESPONSE,
-    EXTEND_RESPONSE,
-    READ_RESPONSE,
-    READ_RESPONSE_EVENTS,
-    READ_CONVERSATION,
-    READ_INPUT_ITEMS,
-    READ_ITEMS,
-    STOP_RESPONSE,
-    DROP_RESPONSE,
+ADD_RESPONSE = _responses("POST", "/responses/add", r.NewResponse, m.Done, "Store a response")
+EXTEND_RESPONSE = _responses("POST", "/responses/extend", r.ResponseState, m.Done, "Report on a background response")
+READ_RESPONSE = _responses("POST", "/responses/read", r.OwnedResponse, r.ResponseJson, "Read a response")
+READ_RESPONSE_EVENTS = _responses(
+    "POST", "/responses/events", r.ResponseEventQuery, r.ResponseEvents, "Wait for its events"
 )
+READ_CONVERSATION = _responses(
+    "POST", "/responses/conversation", r.OwnedResponse, r.Conversation, "Read all items of its chain"
+)
+READ_INPUT_ITEMS = _responses(
+    "POST", "/responses/input-items", r.InputItemQuery, r.StoredItems, "Read a page of its input"
+)
+READ_ITEMS = _responses("POST", "/responses/items", r.ItemReferences, r.StoredItems, "Find items by their ids")
+STOP_RESPONSE = _responses("POST", "/responses/cancel", r.OwnedResponse, r.ResponseJson, "Cancel a background response")
+DROP_RESPONSE = _responses("POST", "/responses/delete", r.OwnedResponse, m.Done, "Delete a response")

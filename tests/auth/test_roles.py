@@ -64,7 +64,7 @@ async def test_the_manager_checks_the_caller_by_itself(pool):
 
 async def test_a_route_without_a_permission_does_not_start():
     api = Api("router", print, print)
-    with pytest.raises(KeyError):
+    with pytest.raises(StartupError, match="states no permission"):
         api.mount([ops.HEARTBEAT], None)
     api.app.router.add_get("/forgotten", unreached)
     with pytest.raises(StartupError, match="states no permission"):

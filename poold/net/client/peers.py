@@ -33,7 +33,7 @@ from poold.net.identity import HostIdentity
 from poold.net.websocket import connect
 from poold.util.errors import is_shortage
 from poold.wire.access.roles import CALLER, CREDENTIAL, POOLD
-from poold.wire.operations import PERMISSIONS, Operation, ReplyT, RequestT
+from poold.wire.operations import Operation, ReplyT, RequestT
 
 # A frozen host keeps its connections open.
 _SOCKET_HEARTBEAT_S = 60
@@ -126,7 +126,7 @@ class RemotePeer:
         target = URL(url + self._prefix + path, encoded=True)
         as_query = operation.method == "GET"
         headers = {} if as_query else {"Content-Type": "application/json"}
-        if (caller := CALLER.get()) is not POOLD and (operation in PERMISSIONS or caller.host):
+        if (caller := CALLER.get()) is not POOLD and (caller.host or not operation.is_for_daemons):
             headers[CALLER_HEADER] = quote(codec.to_json(caller))
         if self._worker_id:
             headers[WORKER_HEADER] = quote(self._worker_id)

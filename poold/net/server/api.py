@@ -22,7 +22,7 @@ from poold.net.server.route_cache import ROUTE_CACHE, Handler, HandlerFactory, R
 from poold.util.spreadsheet import csv_heading, csv_lines
 from poold.wire.access.roles import Permission, Principal, acting_as
 from poold.wire.joining.rights import HOST_RIGHTS, beyond_its_rights
-from poold.wire.operations import PERMISSIONS, Operation, Peer
+from poold.wire.operations import Operation, Peer
 
 log = logging.getLogger(__name__)
 
@@ -110,16 +110,17 @@ class Api:
 
     def mount(self, operations: Iterable[Operation[Any, Any]], peer: Peer, prefix: str = "") -> None:
         for operation in operations:
-            needs = PERMISSIONS[operation] if self._role == "router" else PERMISSIONS.get(operation, Permission.CLUSTER)
+            if self._role == "router" and operation.is_for_daemons:
+                raise StartupError(f"{operation.path} states no permission, so a router must not serve it.")
             # Names may hold slashes, which are also accepted unencoded.
             path = prefix + operation.path.replace("}", ":.+}")
-            handler = partial(self._for_its_caller, operation, serving(operation, peer), needs)
+            handler = partial(self._for_its_caller, operation, serving(operation, peer))
             self.add_unguarded(operation.method, path, self.guard(handler, Permission.NONE, routine=operation.routine))
 
     async def _for_its_caller(
-        self, operation: Operation[Any, Any], handler: Handler, needs: Permission, request: web.Request
+        self, operation: Operation[Any, Any], handler: Handler, request: web.Request
     ) -> web.StreamResponse:
-        caller = self._admit(request, needs)
+        caller = self._admit(request, operation.needs)
         if caller.host and operation not in HOST_RIGHTS:
             raise beyond_its_rights(caller.host, f"call {operation.method} {operation.path}")
         with acting_as(caller):

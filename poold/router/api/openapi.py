@@ -145,9 +145,9 @@ def _operation(operation: Operation[Any, Any], schemas: dict[str, Json]) -> Json
     }
     if operation.pages:
         entry["responses"]["200"]["content"]["text/csv"] = {"schema": {"type": "string"}}
-    if (needs := ops.PERMISSIONS.get(operation)) is Permission.OWN_KEYS:
+    if (needs := operation.needs) is Permission.OWN_KEYS:
         entry["description"] = "It needs a person's session."
-    elif needs and needs is not Permission.USE:
+    elif needs not in (Permission.USE, Permission.CLUSTER):
         entry["description"] = f"On a router, it needs the role {roles_that_may(needs)}."
     if operation.internal:
         entry["description"] = "Daemons call this among themselves."
