@@ -9,7 +9,7 @@ from aiohttp import web
 
 from poold.auth.networks import NetworkKeys, Proxies
 from poold.auth.sessions import SESSION_COOKIE, session_in
-from poold.config.schema import Config, Role
+from poold.config.schema import Config, Role, RouterConfig
 from poold.domain.access import ADMIN, ANONYMOUS, FROM_CONFIG, KEY_PREFIX, KeySpec, KeyView, hash_key, id_of_secret
 from poold.domain.errors import Code, PoolError
 from poold.net.server.guard import is_loopback, other_key, presented_key, refuse_foreign_pages
@@ -39,23 +39,18 @@ class Keyring:
     def reconfigure(self, config: Config) -> None:
         self._config = config
         self.proxies = Proxies(config.router.trusted_proxies)
-        self.fixed: dict[str, KeyView] = {}
-        """The keys of the config, by their hashes."""
-        if config.has_joined:
-            return
-        self.fixed = {
-            hash_key(secret): KeyView(name=f"{FROM_CONFIG}:{id_of_secret(secret)[:8]}", id=id_of_secret(secret))
-            for secret in config.router.api_keys
-        }
-        if secret := config.router.admin_key:
-            self.fixed[hash_key(secret)] = KeyView(name=ADMIN, id=id_of_secret(secret), role=AccessRole.ADMIN)
+        self._own_keys = _keys_in(config.router)
+
+    @property
+    def config_keys(self) -> dict[str, KeyView]:
+        """`api_keys` and `admin_key`, by their hashes."""
+        return self._own_keys
 
     def identify(self, request: web.BaseRequest) -> KeySpec:
         """The key that a request to a model counts as."""
-        secret = presented_key(request)
-        if key := self._find(secret):
+        if key := self._find(presented_key(request)):
             return key
-        secrets = [each for each in (secret, other_key(request), _basic_password(request)) if each]
+        secrets = _secrets_in(request)
         if key := next(filter(None, map(self._find, secrets)), None):
             return key
         if not secrets and (session := session_in(request, self._config.router)):
@@ -80,9 +75,6 @@ class Keyring:
 
     def admit(self, request: web.BaseRequest, needs: Permission) -> Principal:
         """The gate of a router's listener."""
-        if self._config.has_joined:
-            given = presented_key(request), other_key(request), _basic_password(request)
-            CREDENTIAL.set(next(filter(self._find, (*given, request.cookies.get(SESSION_COOKIE, ""))), ""))
         if needs in (Permission.USE, Permission.OWN_KEYS):
             (caller := self._principal(self.identify(request), request)).require(needs)
             return caller
@@ -101,7 +93,7 @@ class Keyring:
             if router.open_metrics or not (router.admin_key or self._asks_clients_for_keys):
                 return self._principal(self._anonymous, request)
             problem = "The metrics need a viewer's key, unless open_metrics is set under [router]."
-        elif router.admin_key or self._config.has_joined:
+        elif self._asks_admins_for_keys:
             problem = f"{key.name!r} has the role client. {_NEED_A_ROLE}" if key else _NEED_A_ROLE
         else:
             refuse_foreign_pages(request, self._host)
@@ -124,7 +116,7 @@ class Keyring:
 
     def _find(self, secret: str) -> KeySpec | None:
         digest, policy = hash_key(secret), self._table.policy
-        key = (policy.config_keys if self._config.has_joined else self.fixed).get(digest) or policy.keys.get(digest)
+        key = self.config_keys.get(digest) or policy.keys.get(digest)
         if key is None and (old := policy.retired.get(digest)) and old.until > time.time():
             key = policy.keys_by_id.get(old.key_id)
         if key is None and policy.people and (person := policy.sessions.get(digest)):
@@ -149,16 +141,57 @@ class Keyring:
 
     @property
     def _asks_clients_for_keys(self) -> bool:
-        config, policy = self._config, self._table.policy
-        if config.has_joined:
-            is_exposed = not (is_loopback(self._host) or config.node.insecure)
-            has_keys = any(key.name != ADMIN for key in policy.config_keys.values())
-            return bool(is_exposed or has_keys or policy.keys or policy.people_rules)
-        return bool(config.router.api_keys or config.keys or config.oidc.issuer or policy.keys or policy.people_rules)
+        policy = self._table.policy
+        return bool(self._config_asks_for_keys or policy.keys or policy.people_rules)
+
+    @property
+    def _config_asks_for_keys(self) -> bool:
+        return bool(self._config.router.api_keys or self._config.keys or self._config.oidc.issuer)
+
+    @property
+    def _asks_admins_for_keys(self) -> bool:
+        return bool(self._config.router.admin_key)
 
     @property
     def _host(self) -> str:
         return self._config.address_of(Role.ROUTER)[0]
+
+
+class JoinedKeyring(Keyring):
+    """That of a host which has joined by invitation. The manager's config counts here, and not the host's own."""
+
+    @property
+    def config_keys(self) -> dict[str, KeyView]:
+        return self._table.policy.config_keys
+
+    def admit(self, request: web.BaseRequest, needs: Permission) -> Principal:
+        """The manager does not believe this host, so the caller's credential goes along with each call."""
+        given = *_secrets_in(request), request.cookies.get(SESSION_COOKIE, "")
+        CREDENTIAL.set(next(filter(self._find, given), ""))
+        return super().admit(request, needs)
+
+    @property
+    def _config_asks_for_keys(self) -> bool:
+        is_exposed = not (is_loopback(self._host) or self._config.node.insecure)
+        return is_exposed or any(key.name != ADMIN for key in self.config_keys.values())
+
+    @property
+    def _asks_admins_for_keys(self) -> bool:
+        return True
+
+
+def _keys_in(config: RouterConfig) -> dict[str, KeyView]:
+    keys = {
+        hash_key(secret): KeyView(name=f"{FROM_CONFIG}:{id_of_secret(secret)[:8]}", id=id_of_secret(secret))
+        for secret in config.api_keys
+    }
+    if secret := config.admin_key:
+        keys[hash_key(secret)] = KeyView(name=ADMIN, id=id_of_secret(secret), role=AccessRole.ADMIN)
+    return keys
+
+
+def _secrets_in(request: web.BaseRequest) -> list[str]:
+    return list(filter(None, (presented_key(request), other_key(request), _basic_password(request))))
 
 
 def _in_words(key: KeySpec) -> str:

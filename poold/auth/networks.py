@@ -12,7 +12,7 @@ from poold.config.schema import Config
 from poold.domain.access import KeyView
 from poold.domain.checks import shown
 from poold.domain.errors import Code, PoolError
-from poold.net.server.guard import is_from_another_site
+from poold.net.server.guard import foreign_origin, is_from_another_site
 
 _FORWARDING_HEADERS = ("X-Forwarded-For", "Forwarded", "X-Real-IP", "X-Forwarded-Host", "X-Forwarded-Proto", "Via")
 # Nobody can register a name under these, so no page on the internet has one.
@@ -72,12 +72,11 @@ def _doubt_about(request: web.BaseRequest, client: str | None, proxies: Proxies,
         return "the proxy has named no client in X-Forwarded-For"
     if not proxies.trusts(request.remote) and any(name in headers for name in _FORWARDING_HEADERS):
         return "the request has come through a proxy that is not in trusted_proxies under [router]"
-    host, origin = headers.get("Host", ""), headers.get("Origin")
-    if not _is_own_name(host, config):
+    if not _is_own_name(host := headers.get("Host", ""), config):
         return f"the pool was asked as {shown(host)}, which is not the host of public_url under [router]"
-    if origin and origin.partition("://")[2] != host and origin not in (*router.cors_origins, router.public_url):
+    if origin := foreign_origin(request, (*router.cors_origins, router.public_origin)):
         return f"pages from {shown(origin)} are not named in cors_origins under [router]"
-    if not origin and is_from_another_site(request):
+    if "Origin" not in headers and is_from_another_site(request):
         return "a page of another site has made the request"
     return None
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from attrs import Factory, field, frozen
+from yarl import URL
 
 from poold.config.oidc import OidcConfig
 from poold.domain import checks
@@ -96,6 +97,11 @@ class RouterConfig:
             lambda origins: all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9.:\[\]_-]+", each) for each in origins),
         ),
     )
+
+    @property
+    def public_origin(self) -> str | None:
+        """`public_url` as a browser sends it, without a path."""
+        return self.public_url and str(URL(self.public_url).origin())
 
 
 @frozen(kw_only=True)

@@ -172,7 +172,7 @@ class Leader(ops.Service):
         self._policy_of_commit = self.registry.commits
         self._confinement.policy = policy = self._access.policy(self._people.rules())
         if self.controller.config.standing:
-            policy = evolve(policy, config_keys=self._confinement.keyring.fixed)
+            policy = evolve(policy, config_keys=self._confinement.keyring.config_keys)
         self.controller.feed.set_policy(policy)
         self._spending.set_quotas(policy.allowances)
 

@@ -9,7 +9,7 @@ from typing import Any, cast
 from aiohttp import web
 from attrs import evolve
 
-from poold.auth.keyring import Keyring
+from poold.auth.keyring import JoinedKeyring, Keyring
 from poold.config.schema import Config, Role
 from poold.domain.endpoints import REALTIME, UPSTREAM, UPSTREAM_SOCKET
 from poold.domain.errors import Code, PoolError
@@ -46,8 +46,8 @@ from poold.router.usage import UsageMeter
 from poold.store.files import StateFiles
 from poold.util.tasks import Tasks
 from poold.wire import operations as ops
-from poold.wire.access.roles import CALLER, Identity, Permission
-from poold.wire.messages import Nothing, UsagePageQuery, UsageQuery
+from poold.wire.access.roles import Permission
+from poold.wire.messages import UsagePageQuery, UsageQuery
 from poold.wire.operations import Operation, Peer, ReplyT, RequestT
 from poold.wire.views import PoolQuery, PoolUpdate
 
@@ -78,7 +78,7 @@ class Router:
         self._saving = Tasks()
         self._released = False
         self._description: asyncio.Task[dict[str, Any]] | None = None
-        self.keyring = Keyring(config, self.table)
+        self.keyring = (JoinedKeyring if config.has_joined else Keyring)(config, self.table)
         # Daemons on one host share their id by default.
         self._leases = Leases(f"{config.node.id} {config.state_dir}", lambda: self.table.policy)
         self._meter = UsageMeter(
@@ -250,11 +250,6 @@ class Router:
     async def _add_cors(self, request: web.Request, response: web.StreamResponse) -> None:
         if request.path.startswith(_FOR_PAGES):
             response.headers.update(cors_headers(request, self.config.router.cors_origins))
-
-
-def _me(_: Nothing) -> Identity:
-    caller = CALLER.get()
-    return Identity(name=caller.name, role=caller.role, team=caller.team)
 
 
 def _spellings(path: str) -> tuple[str, ...]:

@@ -43,6 +43,7 @@ def basic(password):
         (OFFICE, {"Origin": "null"}, "cors_origins"),
         (OFFICE, {"Sec-Fetch-Site": "cross-site"}, "another site"),
         (OFFICE, {"Origin": "https://chat.example"}, "office"),
+        (PROXY, {"Origin": "https://llm.example", "X-Forwarded-For": OFFICE}, "office"),
         (OFFICE, {"Host": "evil.example", "Origin": "http://evil.example"}, "public_url"),
         (OFFICE, {"Host": "LLM.example:443"}, "office"),
         (OFFICE, {"Host": "[fd00::1]:8000"}, "office"),
@@ -59,7 +60,7 @@ def test_a_network_stands_in_for_a_key_only_where_the_address_is_the_authors(add
     router = {
         "trusted_proxies": [PROXY],
         "cors_origins": ["https://chat.example", "*"],
-        "public_url": "https://llm.example",
+        "public_url": "https://llm.example/pool/",
     }
     keys = {
         "1": KeyView(name="office", networks=("10.1.0.0/16",)),

@@ -44,14 +44,21 @@ def is_from_another_site(request: web.BaseRequest) -> bool:
     return request.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
 
 
+def foreign_origin(request: web.BaseRequest, trusted: Collection[str | None]) -> str | None:
+    """The origin of the page that has made the request, unless that is the host which was asked, or a trusted one."""
+    origin = request.headers.get("Origin")
+    if origin is None or origin in trusted or origin.partition("://")[2] == request.headers.get("Host"):
+        return None
+    return origin or "null"
+
+
 def refuse_foreign_pages(request: web.BaseRequest, host: str, origins: Collection[str] = ()) -> None:
     """Without this check, any web page in a local browser could use a poold that has no keys."""
     asked = request.headers.get("Host", "")
     if not _is_own_name(asked, host):
         message = f"A poold without keys answers only as localhost, not as {shown(asked)}. Set its keys."
         raise PoolError(Code.FORBIDDEN, message)
-    origin = request.headers.get("Origin")
-    if origin and origin.partition("://")[2] != asked and origin not in origins and "*" not in origins:
+    if (origin := foreign_origin(request, origins)) and "*" not in origins:
         message = f"Pages from {shown(origin)} may not use a poold without keys. Set keys or cors_origins."
         raise PoolError(Code.FORBIDDEN, message)
 
