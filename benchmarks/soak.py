@@ -270,7 +270,7 @@ class Soak:
             await until(is_right, 15)
         except AssertionError:
             self.failures.append(f"The key used {self.budgeted_tokens} tokens, and was charged {await charged()}.")
-        for what, sign in (("pauses", "request(s) paused"), ("starts from the standby", "from the standby")):
+        for what, sign in (("pauses", " paused)"), ("starts from the standby", "from the standby")):
             self.counts[what] = self.head.log.count(sign)
             if not self.counts[what]:
                 self.failures.append(f"The soak had no {what}.")

@@ -10,6 +10,7 @@ from poold.domain import codec
 from poold.domain.access import KeySpec
 from poold.domain.errors import invalid
 from poold.domain.quotas import PERIODS, Quota, QuotaState, Team, amount
+from poold.util.units import plural
 
 BUDGET_HEADINGS = ("BUDGET", "LEFT")
 LIMITS = ("models", "rpm", "tpm", "budget")
@@ -61,6 +62,6 @@ def _budget_from(
 def budget_cells(state: QuotaState | None) -> tuple[str | None, str | None]:
     if state is None:
         return None, None
-    left = [] if state.tokens_left is None else [f"{state.tokens_left:,} tokens"]
-    left += [] if state.cost_left is None else [amount(round(state.cost_left, 4))]
+    left = [] if state.tokens_left is None else [plural(state.tokens_left, "token")]
+    left += [] if state.cost_left is None else [f"{amount(round(state.cost_left, 4))} in cost"]
     return str(state.budget), ", ".join(left)

@@ -31,6 +31,7 @@ from poold.router.router import Router
 from poold.telemetry.audit import AuditLog
 from poold.telemetry.logs import set_style
 from poold.util.tasks import cancel, first_of, set_within
+from poold.util.units import plural
 from poold.wire import operations as ops
 from poold.wire.messages import Done, HeldLeases, Nothing, ReloadReply
 from poold.wire.operations import Peer
@@ -165,7 +166,7 @@ class Daemon:
         self._listeners.leave_to_successor()
         self._watchdog.cancel()
         channel.send(HandoverStep.DRAINING)
-        log.info("A new poold has taken over. This one finishes its %d request(s).", len(self._listeners.admission))
+        log.info("A new poold has taken over. This one finishes %s.", plural(len(self._listeners.admission), "request"))
         with suppress(HandoverFailed):
             await channel.expect(HandoverStep.SERVING)
         if not self._stop.done():

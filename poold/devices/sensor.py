@@ -6,6 +6,7 @@ from typing import Protocol
 from attrs import field, frozen
 
 from poold.domain.gpus import Device
+from poold.util.units import plural
 
 
 @frozen
@@ -35,4 +36,4 @@ class SensorError(Exception):
 
 
 def ecc_errors(count: int | None) -> tuple[str, ...]:
-    return (f"has had {count} uncorrectable ECC error{'s' * (count > 1)}",) if count else ()
+    return (f"has had {plural(count, 'uncorrectable ECC error')}",) if count else ()

@@ -3,10 +3,12 @@
 import difflib
 import ipaddress
 import re
+import unicodedata
 from bisect import bisect
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import filterfalse
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -115,13 +117,27 @@ def http_headers(_: object, attribute: Any, headers: dict[str, str]) -> None:
             raise FieldError(attribute.name, f"must give {shown(name)} a header's name and one line of ASCII")
 
 
-NAME_RULE = (
-    f"a name such as 'org/model:v1' (up to {MAX_NAME_LENGTH} letters, digits and . : @ + - _ /, "
-    "where each part between slashes begins with a letter or digit)"
-)
+def name(_: object, attribute: Any, value: Any) -> None:
+    if value is not None and not is_name(value):
+        raise FieldError(attribute.name, f"must be a name, but {_why_no_name(value)}")
 
-name = must_be(NAME_RULE, is_name)
-names = must_be(f"made of names, each {NAME_RULE}", lambda values: all(map(is_name, values)))
+
+def names(_: object, attribute: Any, values: Any) -> None:
+    for value in filterfalse(is_name, values or ()):
+        raise FieldError(attribute.name, f"must be made of names, but {_why_no_name(value)}")
+
+
+def _why_no_name(text: str) -> str:
+    if not text.strip():
+        return "it is empty"
+    if len(text) > MAX_NAME_LENGTH:
+        return f"{shown(text)} is longer than {MAX_NAME_LENGTH} characters"
+    if odd := re.search(r"[^\w.:@+/-]", text):
+        what = "a space" if odd[0] == " " else ascii(odd[0]) if unicodedata.combining(odd[0]) else repr(odd[0])
+        return f"{shown(text)} has {what}. Use letters, digits and . : @ + - _ /"
+    return f"{shown(text)} does not have a letter or a digit at its start and after each slash"
+
+
 positive = must_be("above 0", lambda value: value > 0)
 not_negative = must_be("0 or more", lambda value: value >= 0)
 port = between(1, 65535)

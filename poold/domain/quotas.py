@@ -9,6 +9,7 @@ from typing import Annotated
 from attrs import field, frozen
 
 from poold.domain.checks import MAX_NAME_LENGTH, FieldError, OneOf, must_be, names, not_negative, positive
+from poold.util.units import plural
 
 TOTAL = "total"
 PERIODS = ("day", "week", "month", TOTAL)
@@ -58,8 +59,8 @@ class Quota:
             raise FieldError("tokens", "or cost is required")
 
     def __str__(self) -> str:
-        tokens = [] if self.tokens is None else [f"{self.tokens:,} tokens"]
-        cost = [] if self.cost is None else [f"a cost of {amount(self.cost)}"]
+        tokens = [] if self.tokens is None else [plural(self.tokens, "token")]
+        cost = [] if self.cost is None else [f"{amount(self.cost)} in cost"]
         return " or ".join(tokens + cost) + (" in total" if self.period == TOTAL else f" a {self.period}")
 
     def share(self, tokens: int, cost: float) -> float:

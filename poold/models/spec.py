@@ -15,6 +15,7 @@ from poold.domain.models.profile import Profile
 from poold.domain.models.spec import Spec, is_absolute, is_hub_id
 from poold.engines.registry import check_for_engine, default_engine, engine_names, rules_for
 from poold.engines.rules import EngineRules
+from poold.util.units import plural
 from poold.weights.source import ModelSource
 
 
@@ -39,7 +40,7 @@ class ModelSpec(Spec):
         if self.min_replicas > self.most_replicas:
             raise FieldError("max_replicas", f"must be at least min_replicas, which is {self.min_replicas}")
         if self.gpu_id and len(self.gpu_id) * self.hosts % (self.tensor_parallel_size or 1):
-            raise FieldError("tensor_parallel_size", f"must divide the {len(self.gpu_id)} GPU(s) in gpu_id")
+            raise FieldError("tensor_parallel_size", f"must divide the {plural(len(self.gpu_id), 'GPU')} in gpu_id")
         if self.alias in self.fallbacks or self.alias in self.loras:
             where = "loras" if self.alias in self.loras else "fallbacks"
             raise FieldError(where, "must not hold the model's own alias")

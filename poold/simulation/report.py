@@ -9,6 +9,7 @@ from attrs import asdict
 
 from poold.simulation.outcome import RunSummary
 from poold.simulation.study import Curve, Study
+from poold.util.units import plural
 
 PLOT_FORMATS = (".svg", ".png", ".pdf")
 
@@ -55,7 +56,8 @@ def as_text(study: Study) -> str:
     table = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
     return "\n".join(
         [
-            f"Simulated: {study.poold.outcomes[0].requests:,} requests for {len(scenario.models)} models, "
+            f"Simulated: {plural(study.poold.outcomes[0].requests, 'request')} "
+            f"for {plural(len(scenario.models), 'model')}, "
             f"on GPUs of {scenario.gpu_gib:g} GiB.",
             f"[sleep] {sleep}",
             "",
@@ -95,7 +97,7 @@ def plot(study: Study, path: Path) -> None:
     goal, figure = study.goal, Figure(figsize=(9, 3.6), layout="constrained")
     waits, shares = figure.subplots(1, 2, sharex=True)
     for curve in (study.poold, study.baseline):
-        label = curve.name if curve.fewest is None else f"{curve.name}: {curve.fewest} GPUs"
+        label = curve.name if curve.fewest is None else f"{curve.name}: {plural(curve.fewest, 'GPU')}"
         sizes = [each.gpus for each in curve.outcomes]
         waits.plot(sizes, [each.goal_percentile_s for each in curve.outcomes], marker="o", markersize=4, label=label)
         shares.plot(sizes, [100 - each.on_time_percent for each in curve.outcomes], marker="o", markersize=4)
@@ -107,5 +109,5 @@ def plot(study: Study, path: Path) -> None:
         axes.locator_params(axis="x", integer=True)
         axes.grid(alpha=0.25)
     figure.legend(*waits.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
-    figure.suptitle(f"Simulated waiting time against GPUs ({len(study.scenario.models)} models)")
+    figure.suptitle(f"Simulated waiting time against GPUs ({plural(len(study.scenario.models), 'model')})")
     figure.savefig(path, dpi=120)

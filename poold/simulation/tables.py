@@ -14,6 +14,7 @@ from pathlib import Path
 from attrs import frozen
 
 from poold.domain.checks import shown
+from poold.util.units import plural
 
 LATEST_S = 1e11
 """Unix time is far below this in seconds, and above it in milliseconds."""
@@ -101,7 +102,7 @@ def read_rows(
     for where, cells in split:
         if any(cells[len(header) :]):
             fix = "Put text with a delimiter in quotes, and write numbers as 1234.5"
-            raise TraceError(f"{where}: there are {len(cells)} cells, and the header has {len(header)}. {fix}.")
+            raise TraceError(f"{where}: it has {plural(len(cells), 'cell')}, and the header has {len(header)}. {fix}.")
         if _named(cells, columns)[: len(header)] != header:
             rows.append(Row(where, dict(zip_longest(header, cells[: len(header)], fillvalue="")), commas, proven))
     return rows

@@ -15,7 +15,7 @@ from poold.models.host import HostReport
 from poold.models.instance import InstanceReport, Status
 from poold.models.spec import ModelSpec
 from poold.sizing.sizer import ASSUMED_RESIDUE, Sizer, Squeeze, device_counts, needs_device
-from poold.util.units import gib
+from poold.util.units import gib, plural
 
 
 @frozen
@@ -261,7 +261,8 @@ def _pinned(spec: ModelSpec, spaces: Sequence[DeviceSpace], host: str) -> list[D
         message = f"gpu_id names {label(absent)}, but {host} has {label(present)}."
         raise PoolError(Code.INVALID_REQUEST, message, param="gpu_id")
     if len(spec.gpu_id) * spec.hosts % (ranks := (spec.tensor_parallel_size or 1) * spec.tensor_groups):
-        message = f"gpu_id names {len(spec.gpu_id)} GPU(s), and the parallel sizes in args need a multiple of {ranks}."
+        named = plural(len(spec.gpu_id), "GPU")
+        message = f"gpu_id names {named}, and the parallel sizes in args need a multiple of {ranks}."
         raise PoolError(Code.INVALID_REQUEST, message, param="gpu_id")
     return [present[index] for index in spec.gpu_id]
 
@@ -300,7 +301,7 @@ def _insufficient(spec: ModelSpec, facts: ModelFacts, spaces: Sequence[DeviceSpa
     on_cpu = any(space.device.kind is DeviceKind.CPU for space in spaces)
     count = max(device_counts(spec, facts, len(spaces), on_cpu=on_cpu))
     if count > len(spaces):
-        message = f"{spec.alias!r} needs {count} GPU(s), and {host} has {len(spaces)} available."
+        message = f"{spec.alias!r} needs {plural(count, 'GPU')}, and {host} has {len(spaces)} available."
         return PoolError(Code.RESOURCE_INSUFFICIENT, message)
     best = sorted(spaces, key=lambda space: -space.room)[:count]
     space = best[-1]

@@ -1,4 +1,4 @@
-"""Sizes, and how they are shown."""
+"""Sizes and counts, and how they are shown."""
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -6,3 +6,8 @@ GIB = 1 << 30
 
 def gib(size: float) -> str:
     return f"{size / GIB:.1f} GiB"
+
+
+def plural(count: int, noun: str, nouns: str = "") -> str:
+    """`nouns` is for a noun that does not just take an s."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {nouns or f'{noun}s'}"

@@ -63,7 +63,7 @@ def test_arrivals_as_people_save_them(read, content):
         ("time,model\n-1,a\n", "line 2: time must be a plain number, 0 or more"),
         ('time,model,prompt\n1,a,"Hi\n2,b,x\n', "line 2: a quote opens here and never closes"),
         ("time,model\n1,\n", "line 2: model is empty"),
-        ("time,model\n1,5,a\n", "line 2: there are 3 cells"),
+        ("time,model\n1,5,a\n", "line 2: it has 3 cells"),
         ("time;model\n1,200;a\n", "line 2: time must be a number whose separator"),
         ("time;model\n0,5;a\n1.200;a\n", "line 3: time must be a number whose separator"),
         ("time,model,duration_s\n1,a,nan\n", "line 2: duration_s must be a plain number"),

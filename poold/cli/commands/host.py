@@ -24,6 +24,7 @@ from poold.domain.errors import Code, StartupError
 from poold.net.client.peers import RemotePeer
 from poold.store.copy import copy_to_etcd
 from poold.store.sqlite.store import SqliteStore
+from poold.util.units import plural
 from poold.wire import operations as ops
 from poold.wire.messages import Done, Nothing
 
@@ -50,7 +51,7 @@ async def check(config_path: str | None, screen: Screen, file: str | None, role:
         "models": list(config.models),
         "splits": list(config.splits),
     }
-    holds = f"{len(config.models)} model(s) and {len(config.splits)} split(s)"
+    holds = f"{plural(len(config.models), 'model')} and {plural(len(config.splits), 'split')}"
     screen.result(value, f"{config.origin} is valid. It has {holds}, and runs {', '.join(sorted(roles))} here.")
     screen.warn(_unknown_names(config))
 
@@ -172,4 +173,4 @@ async def copy(config_path: str | None, screen: Screen) -> None:
         raise StartupError(f'{config.origin}: manager.etcd is empty. Set it first, as in etcd = ["10.0.0.5:2379"].')
     with state_lock(config):
         count = await copy_to_etcd(SqliteStore(config.state_dir / STORE_FILE), open_etcd(config))
-    screen.result({"entries": count}, f"Copied {count} entries into etcd. Start poold again.")
+    screen.result({"entries": count}, f"Copied {plural(count, 'entry', 'entries')} into etcd. Start poold again.")

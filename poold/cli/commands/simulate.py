@@ -29,6 +29,7 @@ from poold.simulation.scenario import Scenario, Timings, models_for, past_splits
 from poold.simulation.study import study
 from poold.simulation.tables import TraceError
 from poold.simulation.traces import Sampling, read_trace
+from poold.util.units import plural
 
 _MOST_GPUS = 4096
 _DAY_S = 86_400
@@ -217,4 +218,4 @@ def _goal(options: dict[str, Any]) -> Goal:
 
 def _tell(name: str, outcome: RunSummary) -> None:
     if sys.stderr.isatty():
-        click.echo(f"{name}, {outcome.gpus} GPUs: {outcome.on_time_percent:.2f}% on time", err=True)
+        click.echo(f"{name}, {plural(outcome.gpus, 'GPU')}: {outcome.on_time_percent:.2f}% on time", err=True)

@@ -17,7 +17,12 @@ from poold.wire.access.spending import TeamSave
 from poold.wire.messages import ByName, Nothing, UsageQuery
 
 _GROUPS = ("day", "key", "model", "team")
-_SUMS = {"requests": "REQUESTS>", "prompt_tokens": "TOKENS IN>", "completion_tokens": "TOKENS OUT>", "cost": "COST>"}
+_SUMS = {
+    "requests": "REQUESTS>",
+    "prompt_tokens": "PROMPT TOKENS>",
+    "completion_tokens": "COMPLETION TOKENS>",
+    "cost": "COST>",
+}
 
 _team_argument = click.argument("name", shell_complete=completing(ops.LIST_TEAMS, "teams", "name"))
 

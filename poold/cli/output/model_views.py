@@ -13,13 +13,11 @@ from poold.cli.fields import spec_fields
 from poold.cli.output.screen import ago, moment, state, table, text
 from poold.domain import codec
 from poold.domain.gpus import label
-from poold.domain.models.level import Level
-from poold.models.instance import InstanceReport, Status
-from poold.util.units import gib
+from poold.models.activity import activity_of
+from poold.models.instance import InstanceReport
+from poold.util.units import gib, plural
 from poold.wire.fleet import SpecVersion
 from poold.wire.messages import ModelStatus, ModelView, WorkerView
-
-_LEVELS = {Level.ACTIVE: "awake", Level.SLEEP_1: "sleep 1", Level.SLEEP_2: "sleep 2", Level.UNLOADED: "unloaded"}
 
 
 def place_of(instance: InstanceReport) -> str:
@@ -38,8 +36,8 @@ def drains_of(workers: Sequence[WorkerView]) -> Iterator[Text]:
 
 
 def level_of(instance: InstanceReport) -> str:
-    level = "failing" if instance.is_failing else _LEVELS[instance.sleep_level]
-    return level if instance.status is Status.RUNNING else instance.status.lower()
+    """In the dashboard's words."""
+    return activity_of(instance).replace("sleep", "sleep ")
 
 
 def model_list(models: Sequence[ModelView]) -> Iterator[RenderableType]:
@@ -126,7 +124,8 @@ def _remarks(model: ModelView) -> Iterator[Text]:
         yield Text.assemble(name, text(doing))
     elif crashes := sum(each.crashes for each in model.instances):
         advice = f"`poold events --model {shlex.quote(model.alias)}` says why."
-        yield Text.assemble(name, text(f"It has crashed lately ({crashes}x), and was restarted. "), text(advice, "dim"))
+        found = f"It has crashed {plural(crashes, 'time')} lately, and was restarted. "
+        yield Text.assemble(name, text(found), text(advice, "dim"))
 
 
 def _facts(instance: InstanceReport) -> Iterator[tuple[str, str | int | None]]:

@@ -217,4 +217,4 @@ class EngineState:
         if requests := set(self.in_flight):
             _, left = await asyncio.wait(requests, timeout=CLOSE_GRACE_S)
             if left:
-                self.gpus.violation(f"{what} with {len(left)} request(s) in flight")
+                self.gpus.violation(f"{what} with requests in flight: {len(left)}")

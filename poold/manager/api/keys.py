@@ -28,6 +28,7 @@ from poold.manager.state.definitions import check_not_from_a_file, check_version
 from poold.manager.state.keys import KeyClaims, adding, closing, new_key, retiring
 from poold.manager.state.records import ROUTERS
 from poold.manager.state.registry import Change, Registry
+from poold.util.units import plural
 from poold.wire import messages as m
 from poold.wire.access.people import OwnKeyRequest, Person
 from poold.wire.access.roles import CALLER
@@ -170,7 +171,7 @@ class Keys:
     async def open_access(self, _: m.Nothing) -> m.Done:
         def plan() -> Iterable[Change]:
             if count := len(self._table):
-                raise invalid(f"The pool has {count} key(s), so clients need one. Revoke them first.")
+                raise invalid(f"The pool has {plural(count, 'key')}, so clients need one. Revoke every key first.")
             yield self._registry.access.change(ROUTERS, None)
 
         await self._registry.edit(plan)

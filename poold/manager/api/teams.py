@@ -11,6 +11,7 @@ from poold.manager.api.spending import Spending
 from poold.manager.cluster.controller import Controller
 from poold.manager.state.definitions import check_not_from_a_file, put_by_api
 from poold.manager.state.registry import Change, Registry
+from poold.util.units import plural
 from poold.wire import messages as m
 from poold.wire.access.roles import CALLER
 from poold.wire.access.spending import TeamList, TeamSave, TeamView
@@ -35,12 +36,14 @@ class Teams:
             check_not_from_a_file(self._registry, request.name, self._table.existing(request.name).sources)
             if keys := self._views([request.name])[0].keys:
                 raise invalid(
-                    f"The team {request.name!r} has {len(keys)} key(s), such as {keys[0]!r}. Move or revoke them first."
+                    f"The team {request.name!r} has {plural(len(keys), 'key')}, such as {keys[0]!r}. "
+                    "Move or revoke each first."
                 )
             # Their sessions and later keys would lose the team's limits.
             if people := [each.name for each in self._registry.people.values() if each.team == request.name]:
                 fix = "Take it out of [oidc] first."
-                raise invalid(f"The team {request.name!r} has {len(people)} member(s), such as {people[0]!r}. {fix}")
+                members = plural(len(people), "member")
+                raise invalid(f"The team {request.name!r} has {members}, such as {people[0]!r}. {fix}")
             yield self._table.change(request.name, None)
 
         await self._registry.edit(plan)

@@ -32,6 +32,7 @@ from poold.manager.state.registry import Registry
 from poold.models.instance import InstanceReport, new_instance_id
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import Tasks, restart_on_error
+from poold.util.units import plural
 from poold.wire.operations import Peer
 from poold.wire.term import Term
 
@@ -301,8 +302,8 @@ class Controller:
         staying = [each for each in self.instances_of(alias) if not each.leaving]
         state.scale = scale = autoscaler.rescale(before, record.spec, staying, now, self.config.manager)
         if before and scale.replicas != before.replicas:
-            load = sum(each.load for each in staying)
-            message = f"{alias} now needs {scale.replicas} replica(s), with {load} request(s) running or waiting"
+            load = plural(sum(each.load for each in staying), "request")
+            message = f"{alias} now needs {plural(scale.replicas, 'replica')}, with {load} running or waiting"
             self._events.emit(EventKind.SCALED, message, model=alias)
         return scale
 

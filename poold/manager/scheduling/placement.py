@@ -218,8 +218,7 @@ class Placement:
         if self.refusals:
             # An error about a taken or small GPU is more useful than one about a GPU that does not exist.
             error = min(self.refusals.values(), key=lambda error: error.code is Code.INVALID_REQUEST)
-            others = len(self.refusals) - 1
-            more = f" It fits on none of the {others} other worker(s) either." if others else ""
+            more = " It fits on no other worker either." if len(self.refusals) > 1 else ""
             return PoolError(error.code, error.message + more, param=error.param)
         reasons = [f"{worker} {reason}" for worker, reason in list(self.passed_over.items())[:3]]
         why = "; ".join(reasons) + ("; ..." if len(self.passed_over) > 3 else "") or "none has joined the pool"

@@ -9,6 +9,8 @@ from secrets import token_hex
 from attrs import evolve
 
 from poold.domain.access import (
+    ADMIN,
+    ANONYMOUS,
     IMPORTED,
     Charge,
     ImportedKey,
@@ -27,6 +29,7 @@ from poold.manager.state.seals import key_seal
 from poold.wire.messages import Submission
 
 _SECRETS_REMEMBERED = 10_000
+_RESERVED_FOR = {ADMIN: "the admin key", ANONYMOUS: "clients without a key"}
 
 
 class KeyClaims:
@@ -41,7 +44,10 @@ class KeyClaims:
         if key.team and key.team not in self._teams:
             hint = did_you_mean(key.team, self._teams) or " Make it first, with `poold teams set`."
             raise invalid(f"There is no team {shown(key.team)}.{hint}", "team")
-        if is_reserved(key.name) or self._holders.get(key.name, key).id != key.id:
+        if is_reserved(key.name):
+            message = f"The name {key.name!r} is reserved for the usage of {_RESERVED_FOR.get(key.name, 'api_keys')}."
+            raise PoolError(Code.ALIAS_EXISTS, f"{message} Choose another name.", param="name")
+        if self._holders.get(key.name, key).id != key.id:
             message = f"The name {key.name!r} is taken. Revoke that key first, or choose another name."
             raise PoolError(Code.ALIAS_EXISTS, message, param="name")
         for claim in _claims_of(key):

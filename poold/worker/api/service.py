@@ -92,7 +92,7 @@ class WorkerService(ops.Service):
         instance = self._supervisor.find(request.alias)
         level = await self._supervisor.sleep(instance, request.wanted)
         why = why_not_reached(self._supervisor.scheduler.policy_of(instance), request.wanted, level)
-        message = f"{instance.spec.alias} is at {level.name}{why}."
+        message = f"{instance.spec.alias} is {level.in_words}{why}."
         return m.SleepReply(message=message, level=level, level_name=level.name)
 
     async def _follow(self, order: MemberOrder) -> MemberState:

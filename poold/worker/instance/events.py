@@ -4,6 +4,7 @@ from poold.domain.events import EventKind
 from poold.domain.gpus import label
 from poold.domain.models.level import Level
 from poold.telemetry.events import EventFeed
+from poold.util.units import plural
 from poold.worker.instance.record import InstanceRecord
 from poold.worker.scheduling.decision import Step
 
@@ -30,9 +31,10 @@ class EventReporter:
         )
 
     def failure(self, kind: EventKind, cause: str) -> None:
+        crashes = plural(self._record.failures.crashes, "time")
         what = {
             EventKind.START_FAILED: f"cannot start on {self._place}",
-            EventKind.CRASH_LOOP: f"failed {self._record.failures.crashes} times on {self._place}, and is given up",
+            EventKind.CRASH_LOOP: f"failed {crashes} on {self._place}, and is given up",
             EventKind.CRASHED: f"failed on {self._place}, and will restart",
         }
         self._events.emit(kind, f"{self._name} {what[kind]}: {cause}", model=self._name)

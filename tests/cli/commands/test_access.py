@@ -32,7 +32,7 @@ async def test_a_limited_key_is_made_counted_and_revoked(nodes):
     assert "no model 'c'" in (await poold(node, "keys", "add", "early", "--model", "c")).err
     await poold(node, "keys", "add", "intern", code=1)
     assert "last key" not in (await poold(node, "keys", "rm", "early")).out
-    assert "Revoke them first" in (await poold(node, "keys", "open", code=2)).err
+    assert "Revoke every key first" in (await poold(node, "keys", "open", code=2)).err
     assert "poold keys open" in (await poold(node, "keys", "rm", "intern")).out
     assert (await node.chat("a", headers=as_intern)).error == (401, "invalid_api_key")
 

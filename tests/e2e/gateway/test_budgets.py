@@ -146,7 +146,7 @@ async def test_a_key_changes_without_a_new_secret_and_history_stays(nodes, make_
 
     await poold(node, "keys", "set", key.name, "--cost", "1")
     assert (await spend(node, key)).status == 200
-    assert "a cost of 1 a day" in (await poold(node, "keys")).out
+    assert "1 in cost a day" in (await poold(node, "keys")).out
     await node.call("PATCH", f"/admin/keys/{key.name}", {"models": ["other"]})
     assert (await spend(node, key)).status == 403
     await node.call("PATCH", f"/admin/keys/{key.name}", {"models": None, "expires_at": 1})

@@ -39,7 +39,7 @@ async def test_a_drain_waits_and_lists_what_blocks_it(nodes):
     held = await first.instance("free")
 
     with running(head, "workers", "drain", "w1", "--wait") as draining:
-        await draining.shows("free: finishing 1 request(s)")
+        await draining.shows("free: finishing 1 request")
         await first.release(held)
         assert await draining.exit() == 5
 

@@ -255,7 +255,7 @@ def test_a_sleep_finishes_without_its_caller_and_misuse_is_recorded(launch, viol
     wait_for(lambda: state(engine)["held"])
     engine.core().suspend()
     caller = engine.send("/sleep", {})
-    wait_for(lambda: "sleep with 1 request(s) in flight" in violations())
+    wait_for(lambda: "sleep with requests in flight: 1" in violations())
     caller.close()
     assert state(engine)["level"] == 0
     engine.core().resume()
@@ -278,7 +278,7 @@ def test_sigterm_hangs_until_the_callers_leave(launch, violations, send):
     core, caller = engine.core().pid, engine.send(CHAT, HELD)
     wait_for(lambda: state(engine)["held"])
     send(engine.process.pid, signal.SIGTERM)
-    wait_for(lambda: not alive(core) and "SIGTERM with 1 request(s) in flight" in violations())
+    wait_for(lambda: not alive(core) and "SIGTERM with requests in flight: 1" in violations())
     assert state(engine)["running"] == 1
     caller.close()
     assert engine.process.wait(60) == 0

@@ -16,6 +16,7 @@ from poold.config.schema import Config
 from poold.daemon.state_lock import state_lock
 from poold.store.backup_file import ENTRIES, BackupReader, writing_backup
 from poold.store.copy import replace_etcd, replace_sqlite
+from poold.util.units import plural
 from poold.wire import operations as ops
 from poold.wire.fleet import BackupQuery
 
@@ -66,7 +67,8 @@ async def restore(config_path: str | None, screen: Screen, file: Path) -> None:
                 kept.append(aside)
         except OSError as error:
             raise Failed(f"{error.filename or config.state_dir} cannot be written: {error.strerror}.") from None
-    said = f"Restored {len(source.entries)} entries." + "".join(f" The earlier store is in {each}." for each in kept)
+    said = f"Restored {plural(len(source.entries), 'entry', 'entries')}."
+    said += "".join(f" The earlier store is in {each}." for each in kept)
     screen.result({"entries": len(source.entries), "kept": list(map(str, kept))}, f"{said} Start poold now.")
 
 

@@ -18,6 +18,7 @@ from poold.domain.checks import shown
 from poold.domain.errors import invalid
 from poold.domain.gpus import label
 from poold.models.instance import InstanceReport
+from poold.util.units import plural
 from poold.wire import operations as ops
 from poold.wire.fleet import ClearRequest, DrainRequest, UndrainRequest
 from poold.wire.messages import ByWorker, DrainReply, ModelView, Nothing, WorkerStatus
@@ -155,7 +156,7 @@ async def _ask_again(pool: Pool, request: DrainRequest) -> DrainReply:
 
 def _why_still_here(model: ModelView, instance: InstanceReport) -> str:
     if instance.leaving:
-        return f"finishing {instance.load} request(s)" if instance.load else "stopping"
+        return f"finishing {plural(instance.load, 'request')}" if instance.load else "stopping"
     for successor in model.instances:
         if successor.replaces == instance.id:
             doing = successor.error or successor.detail or successor.status.lower()
