@@ -1,4 +1,4 @@
-// The frame around the pages. A page is a function that returns { element, update?, leave? }.
+// The frame around the pages.
 
 import { accountPage } from "./access/account.js";
 import { auditPage } from "./access/audit.js";
@@ -25,35 +25,47 @@ import { splitsPage } from "./pages/splits.js";
 import { weightsPage } from "./pages/weights.js";
 import { timelinePage } from "./timeline/page.js";
 import { toast } from "./ui/dialogs.js";
+import { isPhone } from "./ui/fitting.js";
+import { button } from "./ui/widgets.js";
 
-/** In the order of their tabs, and of the keys 1 to 0. */
-const POOL_TABS = new Map(
-  Object.entries({
-    overview: overviewPage,
-    events: eventsPage,
-    logs: logsPage,
-    usage: usagePage,
-    keys: keysPage,
-    chat: chatPage,
-    timeline: timelinePage,
-    splits: splitsPage,
-    batches: batchesPage,
-    weights: weightsPage,
-    report: reportPage,
-    audit: auditPage,
-    people: peoplePage,
-  }),
-);
+/** @type {Record<string, Record<string, (subject?: string) => Page>>} The pages, by what people come to do. */
+const GROUPS = {
+  Operate: { overview: overviewPage, splits: splitsPage, weights: weightsPage },
+  Diagnose: { timeline: timelinePage, events: eventsPage, logs: logsPage, report: reportPage },
+  Govern: { keys: keysPage, usage: usagePage, people: peoplePage, audit: auditPage },
+  Use: { account: accountPage, chat: chatPage, batches: batchesPage },
+};
+const PAGES = Object.assign({}, ...Object.values(GROUPS));
+const LEAST_ROLES = { account: "member", chat: "member", usage: "lead", keys: "lead", people: "lead" };
 
-const LEAST_ROLES = { chat: "member", usage: "lead", keys: "lead", people: "lead" };
+const isShown = (name) =>
+  may(LEAST_ROLES[name] ?? "viewer") && (name !== "people" || signIn.isOffered) && (name !== "account" || me.isPerson);
 
-function tabs() {
-  const isShown = ([name]) => may(LEAST_ROLES[name] ?? "viewer") && (name !== "people" || signIn.isOffered);
-  const [shared, account] = [[...POOL_TABS].filter(isShown), me.isPerson ? [["account", accountPage]] : []];
-  return new Map(may("viewer") ? [...shared, ...account] : [...account, ...shared]);
+/** Who cannot see the pool has come to use it, so that group is first. */
+function groups() {
+  const ordered = Object.entries(may("viewer") ? GROUPS : { Use: GROUPS.Use, ...GROUPS });
+  const shown = ordered.map(([title, pages]) => ({ title, names: Object.keys(pages).filter(isShown) }));
+  return shown.filter(({ names }) => names.length);
+}
+
+/** In the order of the keys 1 to 0. */
+const tabs = () => groups().flatMap(({ names }) => names);
+
+function navigation(current) {
+  const tab = (name) => h("a", { href: `#${name}`, "aria-current": name === current && "page" }, capitalised(name));
+  return groups().map(({ title, names }) => h("div", {}, h("small", {}, title), names.map(tab)));
+}
+
+/** On a phone, the sections of a page lie several screens apart. */
+function shortcuts() {
+  const sections = [...byId("page").querySelectorAll(".card:has(> header)")].filter((each) => each.checkVisibility());
+  const jump = (section) => button(section.ariaLabel, () => section.scrollIntoView());
+  return sections.length > 2 && sections.map(jump);
 }
 
 const byId = (id) => document.getElementById(id);
+const focus = (selector) => /** @type {HTMLElement} */ (document.querySelector(selector))?.focus();
+/** @type {Partial<Page> & { id: string | number | null }} */
 let shown = { id: null };
 let visit = 0;
 
@@ -67,8 +79,8 @@ function address() {
     // A stray percent sign stands for itself.
   }
   if (name === "models" && subject && may("viewer")) return { name, subject, page: modelPage };
-  const [[first, firstPage]] = tabs();
-  return tabs().has(name) ? { name, subject, page: tabs().get(name) } : { name: first, page: firstPage };
+  const [first] = tabs();
+  return tabs().includes(name) ? { name, subject, page: PAGES[name] } : { name: first, page: PAGES[first] };
 }
 
 function open(id, title, makePage) {
@@ -80,7 +92,7 @@ function open(id, title, makePage) {
   document.title = `${title} · poold`;
   byId("page").replaceChildren(shown.element);
   scrollTo(0, 0);
-  shown.element.querySelector("[autofocus]")?.focus();
+  focus("main [autofocus]");
 }
 
 function draw() {
@@ -94,8 +106,8 @@ function draw() {
   if (!focused.isConnected && document.activeElement === document.body) byId("page").focus({ preventScroll: true });
 
   const trouble = !isLocked && whyNotLive();
-  const tab = (each) => h("a", { href: `#${each}`, "aria-current": each === name && "page" }, capitalised(each));
-  patch(byId("tabs"), !isLocked && [...tabs().keys()].map(tab));
+  patch(byId("tabs"), !isLocked && navigation(name));
+  patch(byId("sections"), isPhone() && shortcuts());
   patch(
     byId("connection"),
     !isLocked && h("span.chip", { class: trouble ? "bad" : "awake" }, trouble ? "Not live" : "Live"),
@@ -109,11 +121,11 @@ function draw() {
 function onKey(event) {
   const isBusy = event.target.closest("input, textarea, select, form") || document.querySelector("dialog");
   if (isBusy || event.ctrlKey || event.metaKey || event.altKey) return;
-  const page = /^\d$/.test(event.key) && [...tabs().keys()][(Number(event.key) + 9) % 10];
+  const page = /^\d$/.test(event.key) && tabs()[(Number(event.key) + 9) % 10];
   if (page) location.hash = page;
   if (event.key === "/") {
     event.preventDefault();
-    document.querySelector("main [type=search], main .composer textarea")?.focus();
+    focus("main [type=search], main .composer textarea");
   }
 }
 

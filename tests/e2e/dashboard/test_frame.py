@@ -27,8 +27,8 @@ pytestmark = pytest.mark.slow
 
 ADMIN_KEY = "admin-key-for-tests"
 LONG_NAME = "an-organisation/" + "a-very-long-name" * 5
-PAGES = {"overview": "Models", "events": "Events", "logs": "Logs", "usage": "Usage", "keys": "API keys", "chat": "Chat"}
-PAGES |= {"timeline": "Timeline", "splits": "Splits", "batches": "Batches", "weights": "Weights", "report": "Report"}
+PAGES = ["Models", "Splits", "Weights", "Timeline", "Events", "Logs", "Report", "API keys", "Usage", "Audit"]
+PAGES += ["Chat", "Batches"]
 
 
 async def test_every_page_is_accessible_and_fits_a_phone_in_both_themes(nodes, visit):
@@ -50,7 +50,7 @@ async def test_every_page_is_accessible_and_fits_a_phone_in_both_themes(nodes, v
 
     async def check_pages():
         # Only the first ten have a key.
-        for key, title in zip_longest("1234567890", PAGES.values()):
+        for key, title in zip_longest("1234567890", PAGES):
             await (page.locator("main").press(key) if key else open_tab(page, title))
             await expect(region(page, title)).to_be_visible()
             await check(title)

@@ -122,7 +122,7 @@ async def test_an_edit_shows_its_plan_notices_a_rival_and_reports_a_failure(node
     await node.call("PATCH", "/admin/models/m", {"priority": 7})
     await expect(page.get_by_text("Someone else has changed m meanwhile")).to_be_visible()
     await button(page, "Save").click()
-    await expect(page.get_by_text("has been changed meanwhile: it is at version 2")).to_be_visible()
+    await expect(page.get_by_role("alert").get_by_text("it is at version 2")).to_be_visible()
     await button(page, "Take their changes, and keep mine").click()
     await button(page, "Save").click()
     await expect(toast(page, "m is changed.", "good")).to_be_visible()

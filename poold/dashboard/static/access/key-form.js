@@ -5,6 +5,7 @@ import { h } from "../core/dom.js";
 import { day } from "../core/format.js";
 import { may } from "../core/roles.js";
 import { copy, dialog, formDialog, report } from "../ui/dialogs.js";
+import { entryOf } from "../ui/rival.js";
 import { button, field, setOptions, warnings } from "../ui/widgets.js";
 import { amountIn, amountInput } from "./budgets.js";
 import { limitFields, listIn } from "./limits.js";
@@ -52,7 +53,12 @@ export function keyDialog(teams, key) {
 
   formDialog(
     key
-      ? { title: `Edit key ${key.name}`, verb: "Save", send: save }
+      ? {
+          title: `Edit key ${key.name}`,
+          verb: "Save",
+          send: save,
+          basis: entryOf("keys", key, (latest) => keyDialog(teams, latest)),
+        }
       : { title: "New API key", verb: "Create", send: create },
     h(
       "div.fields",

@@ -5,6 +5,7 @@ import { h } from "../core/dom.js";
 import { facts, plural, some } from "../core/format.js";
 import { action, filesIn, whyFixed } from "../ui/action.js";
 import { formDialog, report } from "../ui/dialogs.js";
+import { entryOf } from "../ui/rival.js";
 import { empty, field, table, warnings } from "../ui/widgets.js";
 import { budgetLeft } from "./budgets.js";
 import { limitFields, limitsOf } from "./limits.js";
@@ -51,7 +52,7 @@ export function teamDialog(team) {
 
   const [title, verb] = team ? [`Edit team ${team.name}`, "Save"] : ["New team", "Create"];
   formDialog(
-    { title, verb, send },
+    { title, verb, send, basis: entryOf("teams", team, teamDialog) },
     h("div.fields", {}, !team && field("Name", name), limits.models),
     h("div.fields.short", {}, limits.rates),
     limits.rest,

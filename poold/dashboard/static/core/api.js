@@ -9,6 +9,12 @@ export class ApiError extends Error {
   }
 }
 
+/** Whether the same call may succeed once the router or the manager is back. */
+export const isOutage = (error) => error instanceof ApiError && (error.status === 0 || error.status >= 502);
+
+/** For `catch`, where it is no fault that the subject is gone. */
+export const nullIfGone = (error) => (error.status === 404 ? null : Promise.reject(error));
+
 /** The key lasts as long as the tab. It is no cookie, so no other site can make the browser send it. */
 export const adminKey = {
   get: () => sessionStorage.getItem(KEY),
@@ -16,6 +22,11 @@ export const adminKey = {
   forget: () => sessionStorage.removeItem(KEY),
 };
 
+/**
+ * @param {string} method
+ * @param {string} path
+ * @param {{ body?: object, key?: string | null, signal?: AbortSignal }} [options]
+ */
 export async function request(method, path, { body, key = adminKey.get(), signal } = {}) {
   if (key && !/^[!-~]+$/.test(key)) throw new ApiError("A key is ASCII text without spaces.", 401);
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
@@ -30,10 +41,14 @@ export async function request(method, path, { body, key = adminKey.get(), signal
   throw new ApiError(failure?.error?.message ?? `The router answered ${reply.status}.`, reply.status);
 }
 
+/** @type {(method: string, path: string, body?: object, signal?: AbortSignal) => Promise<any>} */
 export const admin = async (method, path, body, signal) =>
   (await request(method, `admin/${path}`, { body, signal })).json();
 
-/** A route that is about the visitor. */
+/**
+ * A route that is about the visitor.
+ * @type {(method: string, path: string, body?: object) => Promise<any>}
+ */
 export const own = async (method, path, body) =>
   (await request(method, `v1/${path}`, { body, signal: AbortSignal.timeout(15_000) })).json();
 
@@ -41,6 +56,7 @@ export const own = async (method, path, body) =>
 export const withQuery = (path, query) =>
   `${path}?${new URLSearchParams(Object.entries(query).filter(([, value]) => value != null && value !== ""))}`;
 
+/** @type {(path: string, query?: object, timeoutS?: number) => Promise<any>} */
 export const read = (path, query = {}, timeoutS = 15) =>
   admin("GET", withQuery(path, query), undefined, AbortSignal.timeout(1000 * timeoutS));
 

@@ -2,9 +2,17 @@
 
 const SVG_TAGS = new Set(["svg", "path", "rect", "title"]);
 
-/** h("button.primary", { onclick }, "Save"). A `key` lets `patch` follow an element that moves. */
+/**
+ * h("button.primary", { onclick }, "Save"). A `key` lets `patch` follow an element that moves.
+ * @template {string} Selector
+ * @param {Selector} selector
+ * @param {Props} [props]
+ * @param {...Content} children
+ * @returns {ElementOf<Selector>}
+ */
 export function h(selector, props = {}, ...children) {
   const [tag, ...classes] = selector.split(".");
+  /** @type {any} */
   const element = SVG_TAGS.has(tag)
     ? document.createElementNS("http://www.w3.org/2000/svg", tag)
     : document.createElement(tag);
@@ -22,7 +30,11 @@ export function h(selector, props = {}, ...children) {
   return element;
 }
 
-/** Gives `parent` these children but keeps the nodes that it has, and with them focus, selection and scrolling. */
+/**
+ * Gives `parent` these children but keeps the nodes that it has, and with them focus, selection and scrolling.
+ * @param {Element} parent
+ * @param {...Content} children
+ */
 export function patch(parent, ...children) {
   const wanted = nodesOf(children);
   const keys = new Set(wanted.map(keyOf));

@@ -32,12 +32,18 @@ export class Feed {
   /**
    * `load(subject, previous)` gets the last data if that is about the same subject. A new subject is loaded at once,
    * and a null one is not loaded. `everyS` may be a function.
+   * @param {(subject: any, previous: any) => Promise<any>} load
+   * @param {{ everyS?: number | (() => number), subject?: () => unknown }} [options]
    */
   constructor(load, { everyS = 2, subject = () => true } = {}) {
     this.#load = load;
     this.#everyS = typeof everyS === "function" ? everyS : () => everyS;
     this.#subject = subject;
     feeds.add(this);
+  }
+
+  drop() {
+    feeds.delete(this);
   }
 
   poll() {

@@ -41,6 +41,13 @@ export const instances = () => pool.models.flatMap((model) => model.instances);
 export const residentsOf = (workerId, index) =>
   (residents.get(workerId) ?? []).filter((each) => each.devices.includes(index));
 
+/** A text that changes whenever something has changed on which a placement depends. */
+export const layout = () =>
+  JSON.stringify([
+    pool.workers.map((each) => [each.worker_id, each.status, each.lent_gpus, each.gpu_info.length]),
+    pool.models.map((each) => [each.version, each.status, each.instances.map(({ id, activity }) => id + activity)]),
+  ]);
+
 /** Returns the function that ends the watch. */
 export function watch(watcher) {
   watchers.add(watcher);

@@ -1,11 +1,12 @@
 // Drains a host, lends some of its GPUs, takes them back, and forgets a host that is gone.
 
 import { admin, named } from "../core/api.js";
-import { h, patch } from "../core/dom.js";
+import { h } from "../core/dom.js";
 import { deviceName, plural, some } from "../core/format.js";
 import { pool } from "../core/pool.js";
 import { action } from "../ui/action.js";
 import { formDialog, report } from "../ui/dialogs.js";
+import { reasons } from "../ui/plan.js";
 import { choice, field, note, tick } from "../ui/widgets.js";
 
 const HOUR_S = 3600;
@@ -57,17 +58,8 @@ function drainDialog({ worker_id: id, gpu_info: devices, lent_gpus: lent }) {
   const free = devices.map((each) => each.index).filter((index) => index >= 0 && !(index in lent));
   const gpus = gpuChoice(free, "Lend only these GPUs. With none ticked, the whole host is drained.");
   const lasting = choice("For", DURATIONS);
-  const outlook = h("div.stack", { role: "status", "aria-label": "Plan" });
-  let latest = 0;
-
-  async function showOutlook() {
-    const turn = ++latest;
-    patch(outlook, note("Planning…", "off"));
-    const shown = await admin("POST", named`workers/${id}/plan`, { gpu_id: gpus.chosen() }).then(outlookOf, (error) =>
-      note(error.message),
-    );
-    if (turn === latest) patch(outlook, shown);
-  }
+  const plan = async (signal) =>
+    outlookOf(await admin("POST", named`workers/${id}/plan`, { gpu_id: gpus.chosen() }, signal));
 
   async function send() {
     const asked = { gpu_id: gpus.chosen(), for_s: Number(lasting.value) || null };
@@ -80,25 +72,17 @@ function drainDialog({ worker_id: id, gpu_info: devices, lent_gpus: lent }) {
     );
   }
 
-  const { fields } = formDialog(
-    { title: `Drain ${id}?`, verb: "Drain", send },
-    gpus.element,
-    field("For", lasting),
-    outlook,
-  );
-  fields.onchange = (event) => event.target === lasting || showOutlook();
-  showOutlook();
+  formDialog({ title: `Drain ${id}?`, verb: "Drain", send, plan }, gpus.element, field("For", lasting));
 }
 
 function outlookOf({ moving, stuck }) {
   const staying = Object.entries(stuck);
-  const reasons = staying.map(([alias, why]) => h("li", {}, h("b", {}, alias), " ", why));
   return [
     !moving.length && !staying.length && note("No model runs there, so nothing moves.", "good"),
     moving.length > 0 && note(`${plural(moving.length, "model")} will move: ${some(moving)}.`, "good"),
     staying.length > 0 && [
       note(`${plural(staying.length, "model")} cannot move, and will stay until there is room elsewhere.`, "warn"),
-      h("ul.reasons", { tabindex: 0, "aria-label": "Reasons" }, reasons),
+      reasons(staying),
     ],
   ];
 }

@@ -2,27 +2,28 @@
 
 import { admin, named } from "../core/api.js";
 import { modelNamed, refresh } from "../core/pool.js";
-import { formDialog, toast } from "../ui/dialogs.js";
+import { toast } from "../ui/dialogs.js";
 import { reportStart } from "./actions.js";
-import { keepPlanned, placementNotes, planBox } from "./plan.js";
+import { placementNotes } from "./plan.js";
 import { SpecForm, specFields } from "./spec-form.js";
 
 const withoutDefaults = (changes) => Object.fromEntries(Object.entries(changes).filter(([, value]) => value != null));
 
 export async function addModel() {
   const fields = await specFields().catch((error) => toast(error.message, "bad"));
-  if (!fields || document.querySelector("dialog")) return;
+  if (!fields || document.querySelector("dialog[open]")) return;
   const form = new SpecForm(fields);
-  const send = (signal) => add(withoutDefaults(form.changes()), signal);
-  const shown = formDialog({ title: "Add a model", verb: "Add", send, abortable: true }, form.element);
+  const spec = () => withoutDefaults(form.changes());
 
-  async function ask(changes, signal) {
-    const placement = await admin("POST", "models/plan", withoutDefaults(changes), signal);
-    return { placement, notes: placementNotes(placement) };
+  async function plan(signal) {
+    const placement = await admin("POST", "models/plan", spec(), signal);
+    form.highlight(placement);
+    return placementNotes(placement);
   }
 
-  const blank = (changes) => !changes.alias && "Name a model to see where it would go.";
-  keepPlanned({ shown, form, box: planBox(), ask, blank });
+  const check = () => !spec().alias && "Name a model to see where it would go.";
+  const send = (signal) => add(spec(), signal);
+  form.openIn({ title: "Add a model", verb: "Add", send, check, plan, abortable: true });
 }
 
 async function add(spec, signal) {

@@ -26,6 +26,7 @@ export function settings(view, fields) {
 
 export function sizing(view) {
   const sized = Map.groupBy(view.instances, (each) => each.allocation.sums);
+  /** @param {[string, any[]]} group */
   const item = ([sums, [{ allocation, profile }]]) =>
     h(
       "p",

@@ -1,13 +1,12 @@
-// The dialog that changes a model. It saves only what its plan has shown, and only onto the version that was read.
+// The dialog that changes a model. It saves only onto the version that was read.
 
-import { admin, named } from "../core/api.js";
-import { h, patch } from "../core/dom.js";
+import { admin, named, nullIfGone, read } from "../core/api.js";
+import { h } from "../core/dom.js";
 import { plural, shownValue } from "../core/format.js";
-import { modelNamed } from "../core/pool.js";
-import { formDialog, report, toast, whileOpen } from "../ui/dialogs.js";
-import { badge, button, note } from "../ui/widgets.js";
+import { report, toast } from "../ui/dialogs.js";
+import { badge, note } from "../ui/widgets.js";
 import { reportChange } from "./actions.js";
-import { keepPlanned, placementNotes, planBox } from "./plan.js";
+import { placementNotes } from "./plan.js";
 import { SpecForm, specFields, specOfView } from "./spec-form.js";
 
 export const changeList = (changes) =>
@@ -35,50 +34,38 @@ export async function change(alias, changes) {
   reportChange(saved).catch((error) => toast(error.message, "bad"));
 }
 
+/** @param {string} alias */
 export async function editModel(alias) {
-  const read = () => admin("GET", named`models/${alias}`);
-  let [fields, base] = await Promise.all([specFields(), read()]);
-  const form = new SpecForm(fields, specOfView(base));
-  const send = () => change(alias, { ...form.changes(), version: base.version });
-  const shown = formDialog({ title: `Edit ${alias}`, verb: "Save", send }, form.element);
-  const conflict = h("div", { role: "alert" });
+  editDialog(...(await Promise.all([specFields(), read(named`models/${alias}`)])));
+}
 
-  async function ask(changes, signal) {
-    const reply = await admin("POST", named`models/${alias}/plan`, { ...changes, version: base.version }, signal);
+function editDialog(fields, view) {
+  const { alias, version } = view;
+  const form = new SpecForm(fields, specOfView(view));
+  const changes = () => ({ ...form.changes(), version });
+
+  async function plan(signal) {
+    const reply = await admin("POST", named`models/${alias}/plan`, changes(), signal);
     const { replaced, plan } = reply;
     const effect = replaced.length
       ? note(`${plural(replaced.length, "instance")} will restart, one at a time.`, "warn")
       : note("Nothing will restart.", "off");
     const movesOrDoubts = replaced.length > 0 || !plan.fits || plan.warnings.length > 0;
-    return { placement: plan, notes: [changeList(reply.changes), effect, movesOrDoubts && placementNotes(plan)] };
+    form.highlight(plan);
+    return [changeList(reply.changes), effect, movesOrDoubts && placementNotes(plan)];
   }
 
-  const planAgain = keepPlanned({
-    shown,
-    form,
-    box: planBox(),
-    ask,
-    blank: (changes) => !Object.keys(changes).length && "Change a field to see what that would do.",
-    onState: (isPlanned) => shown.submit.setAttribute("aria-disabled", !isPlanned),
+  form.openIn({
+    title: `Edit ${alias}`,
+    verb: "Save",
+    send: () => change(alias, changes()),
+    check: () => !Object.keys(form.changes()).length && "Change a field to see what that would do.",
+    plan,
+    basis: {
+      name: alias,
+      version,
+      read: () => read(named`models/${alias}`).catch(nullIfGone),
+      reopen: (latest) => editDialog(fields, latest),
+    },
   });
-
-  async function takeNewer() {
-    base = await read();
-    form.rebase(specOfView(base));
-    shown.submit.focus();
-    drawConflict();
-    planAgain();
-  }
-
-  function drawConflict() {
-    const version = modelNamed(alias)?.version;
-    const take = button("Take their changes, and keep mine", () =>
-      takeNewer().catch(({ message }) => toast(message, "bad")),
-    );
-    const changed = [`Someone else has changed ${alias} meanwhile: it is at version ${version}. `, take];
-    patch(conflict, !version ? note(`${alias} has been deleted.`) : version > base.version && note(changed, "warn"));
-  }
-
-  shown.fields.querySelector(".sticky").prepend(conflict);
-  whileOpen(shown.element, drawConflict);
 }

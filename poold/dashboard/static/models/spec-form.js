@@ -2,6 +2,7 @@
 
 import { read } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
+import { formDialog, whileOpen } from "../ui/dialogs.js";
 import { field, tick } from "../ui/widgets.js";
 import { inputFor, json } from "./inputs.js";
 import { gpuChoices } from "./picker.js";
@@ -31,6 +32,7 @@ export class SpecForm {
   #picker = h("div.picker");
   #gpus = h("fieldset", {}, h("legend", {}, "GPUs ", h("small", {}, "Pick none, and poold chooses.")), this.#picker);
   #isNew;
+  #plan = null;
 
   /** Without a `spec`, the form is for a new model. */
   constructor(fields, spec = null) {
@@ -54,7 +56,7 @@ export class SpecForm {
       this.#gpus,
       h("details", {}, h("summary", {}, "More fields"), h("div.stack", {}, grid(rest), others)),
     );
-    this.draw();
+    this.#draw();
     usual.find((each) => !each.box.hidden).input.element.autofocus = true;
   }
 
@@ -72,18 +74,20 @@ export class SpecForm {
     return { ...changes, ...extra };
   }
 
-  /** Takes a newer spec, and keeps what the user has typed. */
-  rebase(spec) {
-    for (const entry of this.#entries.values()) {
-      const newer = inputFor(entry.schema);
-      newer.write(spec[entry.name]);
-      if (entry.input.text() === entry.saved) entry.input.write(spec[entry.name]);
-      entry.saved = newer.text();
-    }
+  /** @param {Parameters<typeof formDialog>[0]} options */
+  openIn(options) {
+    this.element.oninput = () => this.highlight(null);
+    whileOpen(formDialog(options, this.element).element, () => this.#draw());
+  }
+
+  /** Marks the GPUs that a plan has chosen. */
+  highlight(plan) {
+    this.#plan = plan;
+    this.#draw();
   }
 
   /** A field that the engine does not take is hidden, unless it holds something that has to be cleared. */
-  draw(plan = null) {
+  #draw() {
     const engine = this.#text("engine") || this.#entries.get("engine").schema.enum[0];
     for (const { name, engines, input, box } of this.#entries.values()) {
       const applies = engines.includes(engine) && (!name.startsWith("fake_") || this.#text("fake"));
@@ -94,7 +98,7 @@ export class SpecForm {
     const pin = { worker: this.#text("worker_id"), gpus: this.#text("gpu_id").match(/\d+/g)?.map(Number) ?? [] };
     patch(
       this.#picker,
-      gpuChoices(pin, plan, (chosen) => this.#pin(chosen)),
+      gpuChoices(pin, this.#plan, (chosen) => this.#pin(chosen)),
     );
   }
 

@@ -8,6 +8,7 @@ import { modelNamed, pool } from "../core/pool.js";
 import { action, whyFixed } from "../ui/action.js";
 import { formDialog, report } from "../ui/dialogs.js";
 import { ladder, stateOfModel } from "../ui/levels.js";
+import { entryOf } from "../ui/rival.js";
 import { button, card, empty, field, loaded, meter, modelLink, setOptions, table, warnings } from "../ui/widgets.js";
 
 export function splitsPage() {
@@ -97,6 +98,7 @@ function splitDialog(split) {
 
   async function send() {
     const wanted = split?.name ?? name.value.trim();
+    /** @type {[string, number][]} */
     const weights = targets
       .filter(({ model }) => model.value)
       .map(({ model, amount }) => [model.value, amount.valueAsNumber]);
@@ -114,7 +116,7 @@ function splitDialog(split) {
   const more = button("Add a model", () => addTarget().focus());
   const [title, verb] = split ? [`Edit split ${split.name}`, "Save"] : ["New split", "Create"];
   formDialog(
-    { title, verb, send },
+    { title, verb, send, basis: entryOf("splits", split, splitDialog) },
     !split && field("Name", name, "Clients send it as the model."),
     list,
     h("div", {}, more),

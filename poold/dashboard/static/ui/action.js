@@ -10,6 +10,10 @@ const underWay = new Set();
 /**
  * The button is busy until `run` ends, which reports the outcome itself. With a `blocked` reason it does nothing but
  * say that reason. It stays focusable, so that the keyboard's focus is never lost. A `warning` is confirmed first.
+ * @param {string} label
+ * @param {string} subject
+ * @param {() => unknown} run
+ * @param {{ blocked?: Reason, warning?: Content } & Props} [options]
  */
 export function action(label, subject, run, { blocked, warning, ...props } = {}) {
   const id = `${label} ${subject}`;

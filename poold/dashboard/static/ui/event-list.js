@@ -3,6 +3,7 @@
 import { h } from "../core/dom.js";
 import { clock, moment } from "../core/format.js";
 import { pool } from "../core/pool.js";
+import { fitted } from "./fitting.js";
 import { empty } from "./widgets.js";
 
 const TONES = new Map(
@@ -19,7 +20,12 @@ export function eventList(events, { dates = false, none = "No events yet." } = {
   const today = moment(pool.now).slice(0, 10);
   const item = ({ number, time, kind, message }) => {
     const when = dates || !moment(time).startsWith(today) ? moment(time) : clock(time);
-    return h("li", { key: number, class: TONES.get(kind) ?? "off" }, h("time", {}, when), h("span", {}, message));
+    return h(
+      "li",
+      { key: number, class: TONES.get(kind) ?? "off" },
+      h("time", {}, when),
+      fitted(h("span", {}, message)),
+    );
   };
   return events.length ? h("ol.events", {}, events.map(item)) : empty(none);
 }
