@@ -79,7 +79,7 @@ def test_links_and_anchors_resolve(page):
 
 
 def test_the_readme_lists_every_page_and_the_guides_first():
-    listed = re.findall(r"^\| \[.*?\]\((.*?)\)", PAGES[0].read_text(), re.MULTILINE)
+    listed = re.findall(r"\]\((docs/.*?)\)", PAGES[0].read_text().partition("\n## Docs\n")[2])
     assert sorted(ROOT / each for each in listed) == PAGES[1:]
     assert listed == sorted(listed, key=lambda each: "guides/" not in each)
 
@@ -168,12 +168,12 @@ def command_names(group, *outer):
             yield " ".join((*outer, name)).removesuffix(" list")
 
 
-def test_every_command_has_one_row_with_options_that_it_takes():
+def test_every_command_is_listed_once_with_options_that_it_takes():
     page = prose(ROOT / "docs/running/commands.md")
     tables = "\n".join(re.findall(r"^\| Command \|.*\n(?:\|.*\n)+", page, re.MULTILINE))
     documented = []
-    for usage, _ in rows(tables):
-        name, command, _ = resolve(usage.strip("`").split())
+    for usage in quoted(" ".join(cell for cell, _ in rows(tables))):
+        name, command, _ = resolve(usage.split())
         taken = {option for each in command.params for option in (*each.opts, *each.secondary_opts)}
         assert set(re.findall(r"\[(-[\w-]+)", usage)) <= taken, usage
         documented.append(name)

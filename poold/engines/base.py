@@ -197,6 +197,7 @@ class Engine(EngineRules, ABC):
         return
 
     def memory_use(self, log: str, remedies: Mapping[str, str]) -> MemoryUse:
+        """What the engine's log says about the memory that its start took."""
         return MemoryUse()
 
     def takes_socket(self, spec: Spec, *, preferred: bool) -> bool:
@@ -211,6 +212,7 @@ class Engine(EngineRules, ABC):
         return evolve(command, argv=(*argv[:at], self.socket_flag, path, *argv[at + 4 :]))
 
     def takes_key(self, spec: Spec, *, on_socket: bool) -> bool:
+        """Whether it gets a key, which keeps the host's other users out. See `with_key`."""
         return False
 
     def with_key(self, command: Command, key: str) -> Command:
@@ -222,6 +224,7 @@ class Engine(EngineRules, ABC):
         return ""
 
     def control(self, spec: Spec, url: str, session: aiohttp.ClientSession) -> Control:
+        """What warms the running engine up, and detects hangs."""
         return EngineClient(url, session)
 
     def gate(self, spec: Spec, facts: ModelFacts, allocation: Allocation, control: Control) -> Gate | None:

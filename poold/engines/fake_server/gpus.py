@@ -1,6 +1,13 @@
 """Simulated GPU memory, accounted by the engines themselves so that it can contradict poold's ledger.
 
 Each engine writes what it holds into a claim file, which counts for as long as its core holds a lock on it.
+
+These mistakes are appended to the file `violations`, so a test can assert that it does not exist:
+
+- A request reached an engine that slept without mode=keep, or was in flight during such a sleep or a SIGTERM.
+- A start or a wake ran out of memory, or an engine needed more than its share.
+- A sleep overlapped a wake or a start on its GPU.
+- A start without --kv-cache-memory-bytes overlapped another start, a sleep, a wake or a stop on its GPU.
 """
 
 import fcntl

@@ -58,7 +58,7 @@ class Options(argparse.Namespace):
 
 
 def parse(argv: Sequence[str]) -> Options:
-    parser = argparse.ArgumentParser(prog="fake_server", allow_abbrev=False)
+    parser = argparse.ArgumentParser(prog="fake_server", allow_abbrev=False, epilog="Other flags are ignored.")
     add = parser.add_argument
     add("--model", default="fake")
     add("--served-model-name", nargs="+")
@@ -81,22 +81,27 @@ def parse(argv: Sequence[str]) -> Options:
     add("--master-addr", default="127.0.0.1")
     add("--master-port", type=int, default=29501)
     add("--headless", action="store_true")
-    for text in ("response", "fail-start", "crash-on"):
-        add(f"--fake-{text}")
-    for delay in ("delay", "token", "first-token"):
-        add(f"--fake-{delay}-ms", type=float, default=0.0)
+    add("--fake-response", help="Reply with this text.")
+    add("--fake-delay-ms", type=float, default=0.0, help="The time of a whole reply.")
+    add("--fake-token-ms", type=float, default=0.0, help="Added to each token.")
+    add("--fake-first-token-ms", type=float, default=0.0, help="Added before the first token.")
     for step in ("start", "sleep", "wake", "reload", "stop", "health"):
-        add(f"--fake-{step}-s", type=float, default=0.0)
-    for switch in ("broken-reload", "fail-wake", "open", "reasoning", "small-cache"):
-        add(f"--fake-{switch}", action="store_true")
-    add("--fake-tokens-per-event", type=positive, default=1)
-    add("--fake-task", choices=["generate", "embed", "transcribe", "realtime"])
-    add("--fake-prefix-cache-blocks", type=int, default=0)
-    add("--fake-block-tokens", type=positive, default=16)
-    add("--fake-residue-gib", type=float, default=1.2)
-    add("--fake-weights-gib", type=float)
-    add("--fake-activations-gib", type=float)
-    add("--fake-graphs-gib", type=float)
+        add(f"--fake-{step}-s", type=float, default=0.0, help="The time of this step.")
+    add("--fake-fail-start", metavar="MESSAGE", help="Log the message and exit with code 1.")
+    add("--fake-fail-wake", action="store_true", help="Answer every wake with 500.")
+    add("--fake-broken-reload", action="store_true", help="Return garbage after level 2, even after a reload.")
+    add("--fake-crash-on", metavar="WORD", help="Kill the core when a prompt contains the word.")
+    add("--fake-open", action="store_true", help="Ask for no key.")
+    add("--fake-reasoning", action="store_true", help="Begin replies with three reasoning tokens.")
+    add("--fake-small-cache", action="store_true", help="Count each request as preempted.")
+    add("--fake-tokens-per-event", type=positive, default=1, help="The tokens in each event of a stream.")
+    add("--fake-task", choices=["generate", "embed", "transcribe", "realtime"], help="Serve only this task's routes.")
+    add("--fake-prefix-cache-blocks", type=int, default=0, help="The size of an LRU prefix cache.")
+    add("--fake-block-tokens", type=positive, default=16, help="The tokens in each of its blocks. Default: 16.")
+    add("--fake-residue-gib", type=float, default=1.2, help="What it holds while it sleeps. Default: 1.2.")
+    add("--fake-weights-gib", type=float, help="With this, it logs its memory as vLLM does on a GPU.")
+    for part in ("activations", "graphs"):
+        add(f"--fake-{part}-gib", type=float, help="A further part of that memory. Default: at most 0.5.")
 
     options, others = parser.parse_known_args(argv, Options())
     if unknown := [flag for flag in others if flag.startswith("--fake-")]:

@@ -11,8 +11,12 @@ from poold.wire import operations as ops
 
 class HostRight(Enum):
     FREELY = auto()
+    """With any request, so none may be able to do harm."""
     AS_ITSELF = auto()
-    """The request must be about the host that sends it, or bear the manager's seal."""
+    """The request must be about the host that sends it, or bear the manager's seal.
+
+    The manager checks that in manager/hosts/confinement.py, and a worker's handler checks the caller's `host`.
+    """
     FOR_A_CALLER = auto()
     """The manager checks the credential that the host's router was given, and grants what that allows."""
 
