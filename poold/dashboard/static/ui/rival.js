@@ -71,7 +71,8 @@ export class RivalNotice {
 /** By the words above and beside each, which stay the same when the values differ. */
 function controlsIn(form) {
   const legend = (control) => control.closest("fieldset")?.querySelector("legend")?.textContent;
-  const words = (control) => [...(control.labels[0]?.childNodes ?? [])].find((each) => each !== control)?.textContent;
+  const words = (control) =>
+    [...(control.closest("label")?.childNodes ?? [])].find((each) => each !== control)?.textContent;
   const label = (control) => control.ariaLabel ?? words(control);
   return new Map(
     [...form.querySelectorAll("input, select, textarea")].map((each) => [`${legend(each)} ${label(each)}`, each]),
