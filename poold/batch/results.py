@@ -27,6 +27,7 @@ class LineResult(NamedTuple):
     """Empty for a charge alone."""
     is_success: bool
     usage: Charge | None = None
+    has_run: bool = True
 
 
 class Results:
@@ -56,7 +57,7 @@ class Results:
 
     def _next_group(self) -> tuple[list[LineResult], list[Charge]]:
         rows: dict[object, Charge] = {}
-        for place, (_, _, row) in enumerate(self.unsaved):
+        for place, row in enumerate(each.usage for each in self.unsaved):
             if len(rows) == _MOST_USAGE_ROWS:
                 return self.unsaved[:place], list(rows.values())
             if row:
@@ -74,9 +75,8 @@ class Results:
             errors = await in_own_thread(self._append, jobs[self._id].errors, f"{self._name}.errors", bad)
 
         def plan() -> Iterable[Change]:
-            yield jobs.change(
-                self._id, evolve(_counted(jobs[self._id], len(good), len(bad), rows), output=output, errors=errors)
-            )
+            counted = _counted(jobs[self._id], len(good), len(bad), sum(not each.has_run for each in group), rows)
+            yield jobs.change(self._id, evolve(counted, output=output, errors=errors))
 
         await self._registry.edit_with_usage(plan, rows)
 
@@ -88,7 +88,7 @@ class Results:
         return *(each for each in segments if each.name != name), Segment(name, size + len(data))
 
 
-def _counted(batch: StoredBatch, completed: int, failed: int, rows: list[Charge]) -> StoredBatch:
+def _counted(batch: StoredBatch, completed: int, failed: int, not_run: int, rows: list[Charge]) -> StoredBatch:
     counts, usage = batch.view.request_counts, batch.view.usage
     prompt = usage.input_tokens + sum(row.prompt_tokens for row in rows)
     completion = usage.output_tokens + sum(row.completion_tokens for row in rows)
@@ -97,6 +97,7 @@ def _counted(batch: StoredBatch, completed: int, failed: int, rows: list[Charge]
         request_counts=RequestCounts(
             total=counts.total, completed=counts.completed + completed, failed=counts.failed + failed
         ),
+        lines_not_run=batch.view.lines_not_run + not_run,
         usage=BatchUsage(input_tokens=prompt, output_tokens=completion, total_tokens=prompt + completion),
     )
     return evolve(batch, view=view)

@@ -39,7 +39,7 @@ from poold.router.stages.resolve import resolve
 from poold.router.table import RouteFollower, RouteTable
 from poold.util.tasks import restart_on_error, set_within
 from poold.util.threads import in_own_thread
-from poold.util.units import MIB
+from poold.util.units import MIB, plural
 from poold.wire import batches as b
 
 _SAVE_EVERY_S = 0.5
@@ -226,7 +226,7 @@ class BatchRun:
         model = next(iter(index.names)) if len(index.names) == 1 else None
         counts = b.RequestCounts(total=index.total)
         if await self._move("validating", "in_progress", request_counts=counts, model=model):
-            self._emit(EventKind.BATCH_STARTED, f"has begun, with {index.total:,} line(s)")
+            self._emit(EventKind.BATCH_STARTED, f"has begun, with {plural(index.total, 'line')}")
         return True
 
     async def _keep_up(self) -> None:
@@ -276,7 +276,7 @@ class BatchRun:
                 with disk_errors(self._folder):
                     while lines := await in_own_thread(lambda: list(islice(unrun, _UNRUN_AT_A_TIME))):
                         for line in lines:
-                            self._results.add(LineResult(line, is_success=False))
+                            self._results.add(LineResult(line, is_success=False, has_run=False))
                         await self._results.save()
         await self._move(view.status, status)
 
@@ -307,8 +307,9 @@ class BatchRun:
         await registry.edit(plan, essential=True)
         view = self._stored.view
         if view.status == new and new not in b.UNDER_WAY:
-            counts, problem = view.request_counts, view.errors and view.errors.data[0]
-            figures = f"{counts.completed:,} line(s) answered and {counts.failed:,} failed"
+            problem = view.errors and view.errors.data[0]
+            figures = f"{plural(view.request_counts.completed, 'line')} answered and {view.lines_failed:,} failed"
+            figures += f", and {view.lines_not_run:,} not run" if view.lines_not_run else ""
             self._emit(
                 EventKind.BATCH_ENDED, f"has failed: {problem.message}" if problem else f"is {new}, with {figures}"
             )

@@ -1,11 +1,14 @@
 """The limits of a key or a team on the command line: their options, and their columns."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any
 
 import click
+from rich.text import Text
 
+from poold.cli.output.screen import text
 from poold.domain import codec
 from poold.domain.access import KeySpec
 from poold.domain.errors import invalid
@@ -57,6 +60,14 @@ def _budget_from(
         raise invalid(f"A budget needs --period, which is one of {', '.join(PERIODS)}.")
     codec.read_strictly(fields, Quota, "budget")
     return fields
+
+
+def refusal_lines(refusals: Mapping[str, str | None]) -> list[Text]:
+    """One line for each cause, with the names that it holds for."""
+    names = defaultdict[str | None, list[str]](list)
+    for name, why in refusals.items():
+        names[why].append(name)
+    return [text(f"Refused: {', '.join(each)}. {why}", "red") for why, each in names.items() if why]
 
 
 def budget_cells(state: QuotaState | None) -> tuple[str | None, str | None]:

@@ -32,6 +32,8 @@ class EventKind(StrEnum):
     STILL_PENDING = "still_pending"
     SCALED = "scaled"
     MODEL_CHANGED = "model_changed"
+    SPLIT_CHANGED = "split_changed"
+    TEAM_CHANGED = "team_changed"
     ROLLED_BACK = "rolled_back"
     CANARY_FAILED = "canary_failed"
     ADAPTER_CHANGED = "adapter_changed"
@@ -60,6 +62,36 @@ TROUBLE = frozenset(
     }
 )
 WORTH_A_LOOK = TROUBLE | {EventKind.PENDING, EventKind.CACHE_FULL, EventKind.DEVICE_CHANGED, EventKind.BUDGET_LOW}
+
+# Events tell of the past, and people search for other forms of the word.
+_OTHER_FORMS = {
+    "slept": "sleep sleeps sleeping asleep",
+    "woke": "wake wakes waking woken awake",
+    "started": "start starts starting",
+    "stopp": "stop stops stopping stopped",
+    "evicted": "evicts evicting eviction evictions",
+    "unloaded": "unloads unloading",
+    "crash": "crashes crashing crashed",
+    "fail": "fails failing failed failure failures error errors",
+    "placed": "placing placement",
+    "removed": "removes removing removal",
+    "changed": "changes changing edit edits edited",
+    "scaled": "scales scaling",
+    "rolled_back": "rollback rollbacks",
+    "drain": "drains draining drained",
+    "lend": "lent lends lending loan",
+    "lost": "lose loses loss",
+    "spent": "spend spends spending",
+    "worker": "host hosts workers",
+    "batch": "batches",
+    "split": "splits",
+}
+_AS_TOLD = {form: told for told, forms in _OTHER_FORMS.items() for form in forms.split()}
+
+
+def as_told(word: str) -> str:
+    """What events say in place of a word in lower case."""
+    return _AS_TOLD.get(word, word)
 
 
 @frozen(kw_only=True)

@@ -27,11 +27,12 @@ from poold.manager.cluster.controller import Controller
 from poold.manager.cluster.membership import Membership
 from poold.manager.cluster.shares import Shares
 from poold.manager.cluster.timeline import Timeline
+from poold.manager.history.changes import announce_change
 from poold.manager.history.service import PoolHistory
 from poold.manager.hosts.confinement import Confinement
 from poold.manager.hosts.invites import Invites
 from poold.manager.oversight import Oversight
-from poold.manager.state.audit import Cause
+from poold.manager.state.audit import FROM_A_FILE, Cause
 from poold.manager.state.definitions import merge
 from poold.manager.state.registry import Change, Registry
 from poold.store.archive import Archive
@@ -76,6 +77,7 @@ class Leader(ops.Service):
         self._confinement = Confinement(self.registry, config, self._invites, self.call)
         self._policy_of_commit = -1
         events.listeners.append(self._timeline.explain)
+        self.registry.audit.listeners.append(partial(announce_change, events))
 
     async def start(self) -> None:
         registry, events, tasks = self.registry, self._events, self.tasks
@@ -117,7 +119,7 @@ class Leader(ops.Service):
         if not operation.is_for_daemons:
             return await self._oversight.run(operation, request, self._call)
         if isinstance(request, m.Submission):
-            with self.registry.audit.caused_by(Cause(f"{request.origin} on {request.node_id}", "a config file")):
+            with self.registry.audit.caused_by(Cause(f"{request.origin} on {request.node_id}", FROM_A_FILE)):
                 return await self._call(operation, request)
         return await self._call(operation, request)
 

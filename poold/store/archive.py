@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from poold.domain import codec
 from poold.domain.errors import PoolError
-from poold.domain.events import WORTH_A_LOOK, PoolEvent
+from poold.domain.events import WORTH_A_LOOK, PoolEvent, as_told
 from poold.store.history.file import HistoryFile, is_full
 from poold.store.history.requests import RequestLog
 from poold.util.tasks import Tasks, restart_on_error, set_within
@@ -78,7 +78,8 @@ class Archive:
 
     async def events(self, search: EventSearch) -> tuple[PoolEvent, ...]:
         """The newest that match, oldest first."""
-        where: list[tuple[str, Any]] = [("instr(words, ?)", word) for word in _storable(search.text).casefold().split()]
+        words = _storable(search.text).casefold().split()
+        where: list[tuple[Any, ...]] = [("(instr(words, ?) OR instr(words, ?))", each, as_told(each)) for each in words]
         where += [("model = ?", _storable(search.model))] if search.model else []
         where += [("instr(?, ' ' || kind || ' ')", f" {' '.join(WORTH_A_LOOK)} ")] if search.only_trouble else []
         where += [(f"{_EVENT_TIME} >= ?", search.since)] if search.since is not None else []
@@ -111,9 +112,10 @@ class Archive:
         rows = await self._select("* FROM periods", [("model = ?", model), ("began >= ?", since)], "ended", 50)
         return tuple(map(_period_of, rows))
 
-    async def _select(self, what: str, where: Sequence[tuple[str, Any]], order: str, limit: int) -> list[Any]:
-        sql = f"SELECT {what} WHERE {' AND '.join(each for each, _ in where)} ORDER BY {order} DESC LIMIT {limit}"
-        return await self._use(lambda db: db.execute(sql, [value for _, value in where]).fetchall())
+    async def _select(self, what: str, where: Sequence[tuple[Any, ...]], order: str, limit: int) -> list[Any]:
+        """Each condition is followed by its values."""
+        sql = f"SELECT {what} WHERE {' AND '.join(each[0] for each in where)} ORDER BY {order} DESC LIMIT {limit}"
+        return await self._use(lambda db: db.execute(sql, [value for each in where for value in each[1:]]).fetchall())
 
     @restart_on_error
     async def _keep_written(self) -> None:

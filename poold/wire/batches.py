@@ -117,6 +117,12 @@ class BatchObject:
     """Why no line runs at the moment."""
     seconds_left: int | None = None
     """At the pace of the last minute."""
+    lines_not_run: int = 0
+    """It was cancelled or expired before their turn. They are in the error file, and so in `request_counts.failed`."""
+
+    @property
+    def lines_failed(self) -> int:
+        return self.request_counts.failed - self.lines_not_run
 
 
 @frozen(kw_only=True)

@@ -94,6 +94,8 @@ class ModelView(ModelSpec):
     """This version has not run yet, and an earlier one has."""
     rolled_back: str | None = None
     """Why the spec in effect is not the last one that was given."""
+    canary_note: str | None = field(default=None, metadata=OMIT_IF_EMPTY)
+    """While a canary runs: what it gets."""
 
 
 @frozen
@@ -215,6 +217,8 @@ class KeyList:
     spending: tuple[QuotaState, ...] = field(default=(), metadata=OMIT_IF_EMPTY)
     """For the keys that have a budget of their own."""
     warnings: tuple[str, ...] = field(default=(), metadata=OMIT_IF_EMPTY)
+    refusals: dict[str, str] = field(factory=dict, metadata=OMIT_IF_EMPTY)
+    """By name, for the keys whose requests are all refused: why."""
 
 
 @frozen(kw_only=True)
@@ -239,6 +243,8 @@ class UsageQuery:
     key: str | None = None
     model: str | None = None
     team: str | None = None
+    no_team: bool = field(default=False, metadata=OMIT_IF_EMPTY)
+    """Only the usage of keys that were in no team."""
     since: str | None = field(default=None, validator=day)
     until: str | None = field(default=None, validator=day)
     format: Annotated[str, checks.OneOf(lambda: ("json", "csv"))] = "json"

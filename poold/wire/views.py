@@ -48,6 +48,8 @@ class ModelSummary:
     """The config files that define it."""
     has_load_pin: bool
     has_canary: bool = False
+    awake_bytes: int = 0
+    """The memory that one replica takes while it is awake, whether or not it has been placed."""
     other_names: tuple[str, ...]
     """Its adapters and its further names."""
     capabilities: tuple[str, ...]
@@ -97,7 +99,7 @@ class TimeRange:
 @frozen(kw_only=True)
 class EventSearch(TimeRange):
     text: str = field(default="", validator=checks.must_be("at most 200 characters", lambda text: len(text) <= 200))
-    """Every word must be in the message or the kind, in any case."""
+    """Every word must be in the message or the kind, in any case. "sleep" also finds "slept"."""
     model: str | None = None
     only_trouble: bool = False
     limit: int = field(default=200, validator=checks.between(1, 5000))

@@ -9,7 +9,15 @@ from typing import Any, TextIO
 import click
 from attrs import evolve
 
-from poold.cli.budgets import BUDGET_HEADINGS, LIMITS, budget_cells, given_fields, limit_options, models_cell
+from poold.cli.budgets import (
+    BUDGET_HEADINGS,
+    LIMITS,
+    budget_cells,
+    given_fields,
+    limit_options,
+    models_cell,
+    refusal_lines,
+)
 from poold.cli.client import Pool
 from poold.cli.command import ListingGroup, completing, with_pool
 from poold.cli.durations import seconds_in
@@ -52,7 +60,8 @@ async def list_keys(pool: Pool, screen: Screen) -> None:
         *BUDGET_HEADINGS,
     ) * has_teams
     headings += ("ROLE", "NETWORKS") * has_roles
-    screen.result(listed, table(headings, rows) if rows else "No keys. Make one: poold keys add NAME")
+    listing = table(headings, rows) if rows else "No keys. Make one: poold keys add NAME"
+    screen.result(listed, listing, *refusal_lines(listed.refusals))
     screen.warn(listed.warnings)
 
 

@@ -20,6 +20,7 @@ from poold.cli.output.screen import Screen, ago, table
 from poold.domain import codec
 from poold.domain.endpoints import CHAT
 from poold.domain.errors import PoolError, invalid
+from poold.util.units import plural
 from poold.wire.batches import BATCH_ENDPOINTS, CHUNK_BYTES, UNDER_WAY, BatchObject, FileObject, ObjectPage
 
 _POLL_S = 0.5
@@ -56,7 +57,7 @@ async def list_batches(api: ApiClient, screen: Screen, count: int) -> None:
             each.status,
             each.model,
             _done(each),
-            each.request_counts.failed,
+            each.lines_failed,
             ago(each.created_at),
             _outlook(each),
         )
@@ -111,7 +112,7 @@ async def cancel(api: ApiClient, screen: Screen, batch_id: str) -> None:
 
 @batches.command()
 @click.argument("batch_id", metavar="ID")
-@click.option("--errors", is_flag=True, help="Print the lines that failed instead.")
+@click.option("--errors", is_flag=True, help="Print the lines that failed or did not run instead.")
 @_with_api
 async def results(api: ApiClient, screen: Screen, batch_id: str, errors: bool) -> None:
     """Print the results of a batch that has ended, as JSON lines."""
@@ -126,7 +127,7 @@ async def results(api: ApiClient, screen: Screen, batch_id: str, errors: bool) -
                 sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()
     if batch.request_counts.failed and not errors:
-        screen.note(f"{batch.request_counts.failed:,} line(s) failed. --errors prints them.")
+        screen.note(f"{plural(batch.request_counts.failed, 'line')} got no answer. --errors says why.")
 
 
 def _path_of(batch_id: str) -> str:
@@ -171,17 +172,19 @@ def _progress(batch: BatchObject) -> str:
     counts = batch.request_counts
     if not counts.total:
         return batch.status
-    filled = _BAR_WIDTH * (counts.completed + counts.failed) // counts.total
-    words = (batch.status.replace("_", " "), counts.failed and f"{counts.failed:,} failed", _outlook(batch))
+    filled = _BAR_WIDTH * (counts.completed + batch.lines_failed) // counts.total
+    words = (batch.status.replace("_", " "), batch.lines_failed and f"{batch.lines_failed:,} failed", _outlook(batch))
     return f"{'█' * filled}{'·' * (_BAR_WIDTH - filled)} {_done(batch)}, {', '.join(each for each in words if each)}"
 
 
 def _done(batch: BatchObject) -> str:
     counts = batch.request_counts
-    return f"{counts.completed + counts.failed:,} of {counts.total:,}"
+    return f"{counts.completed + batch.lines_failed:,} of {counts.total:,}"
 
 
 def _outlook(batch: BatchObject) -> str | None:
+    if batch.lines_not_run:
+        return f"{batch.lines_not_run:,} not run"
     if (left_s := batch.seconds_left) is None:
         return batch.waiting_for and f"waiting: {batch.waiting_for}"
     time_left = f"{left_s / 3600:.1f} h" if left_s > 5400 else f"{left_s // 60} min" if left_s > 120 else f"{left_s} s"

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 import click
 from rich.text import Text
@@ -11,7 +12,7 @@ from poold.cli.command import alias_argument, follow, with_pool
 from poold.cli.durations import WHEN, time_from
 from poold.cli.output.screen import Screen, moment, text
 from poold.domain import codec
-from poold.domain.events import EventKind, PoolEvent
+from poold.domain.events import TROUBLE, WORTH_A_LOOK, PoolEvent
 from poold.wire import operations as ops
 from poold.wire.access.audit import AuditedChange, AuditQuery
 from poold.wire.messages import ByAlias, EventQuery, LogQuery
@@ -19,14 +20,6 @@ from poold.wire.views import EventSearch
 
 _FOLLOW_EVERY_S = 0.3
 _MOST_EVENTS = 2000
-_TROUBLE = {
-    EventKind.CRASHED,
-    EventKind.CRASH_LOOP,
-    EventKind.START_FAILED,
-    EventKind.ROLLED_BACK,
-    EventKind.WORKER_LOST,
-}
-_WAITING = {EventKind.PENDING, EventKind.STILL_PENDING}
 
 follow_option = click.option("--follow", "-f", "following", is_flag=True, help="Keep printing, until Ctrl-C.")
 
@@ -63,6 +56,7 @@ async def logs(pool: Pool, screen: Screen, alias: str, lines: int, following: bo
 @click.command()
 @click.option("--model", metavar="ALIAS", help="Only about this model.")
 @click.option("--worker", metavar="ID", help="Only on this host.")
+@click.option("--search", metavar="WORDS", default="", help="Only those that have all of these words.")
 @click.option("--since", metavar="WHEN", help=WHEN)
 @click.option("--until", metavar="WHEN")
 @click.option(
@@ -71,7 +65,14 @@ async def logs(pool: Pool, screen: Screen, alias: str, lines: int, following: bo
 @follow_option
 @with_pool
 async def events(
-    pool: Pool, screen: Screen, model: str | None, worker: str | None, lines: int | None, following: bool, **times: str
+    pool: Pool,
+    screen: Screen,
+    model: str | None,
+    worker: str | None,
+    search: str,
+    lines: int | None,
+    following: bool,
+    **times: str,
 ) -> None:
     """Print what the pool did, and why: starts, sleeps, evictions, crashes."""
     if following and times["until"]:
@@ -86,13 +87,18 @@ async def events(
             screen.item(event, _line(event))
 
     async def print_new(most: int = _MOST_EVENTS) -> None:
-        show((await pool.call(ops.LIST_EVENTS, EventQuery(after=after, limit=_MOST_EVENTS))).events, most)
+        if search:
+            found = await pool.call(ops.SEARCH_EVENTS, EventSearch(after=after, **asked))
+        else:
+            found = await pool.call(ops.LIST_EVENTS, EventQuery(after=after, limit=_MOST_EVENTS))
+        show(found.events, most)
 
+    asked: dict[str, Any] = {"text": search, "model": model, "limit": _MOST_EVENTS}
+    query = codec.read_strictly({name: time_from(when) for name, when in times.items()} | asked, EventSearch)
     if is_timed:
-        fields = {name: time_from(when) for name, when in times.items()} | {"model": model, "limit": _MOST_EVENTS}
         if following:
             await print_new(0)
-        found = (await pool.call(ops.SEARCH_EVENTS, codec.read_strictly(fields, EventSearch))).events
+        found = (await pool.call(ops.SEARCH_EVENTS, query)).events
         if len(found) == _MOST_EVENTS:
             screen.note(f"Only the last {_MOST_EVENTS:,} events of that time were read. Give --until for earlier ones.")
         show(found, _MOST_EVENTS if lines is None else lines)
@@ -103,7 +109,7 @@ async def events(
 
 
 def _line(event: PoolEvent) -> Text:
-    style = "red" if event.kind in _TROUBLE else "yellow" if event.kind in _WAITING else ""
+    style = "red" if event.kind in TROUBLE else "yellow" if event.kind in WORTH_A_LOOK else ""
     return Text.assemble((moment(event.time), "dim"), "  ", text(event.message, style))
 
 

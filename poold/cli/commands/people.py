@@ -14,7 +14,7 @@ from aiohttp import web
 
 from poold.auth.sessions import SESSION_COOKIE
 from poold.cli.api_client import connect_as_client
-from poold.cli.budgets import BUDGET_HEADINGS, budget_cells
+from poold.cli.budgets import BUDGET_HEADINGS, budget_cells, refusal_lines
 from poold.cli.client import Pool, PoolAddress
 from poold.cli.command import ListingGroup, completing, with_pool, with_target
 from poold.cli.exits import Failed
@@ -51,7 +51,8 @@ async def list_people(pool: Pool, screen: Screen) -> None:
         for each in listed.people
     ]
     headings = ("NAME", "ROLE", "TEAM", "SIGNED IN", "KEYS>", *BUDGET_HEADINGS)
-    screen.result(listed, table(headings, rows) if rows else "Nobody has signed in.")
+    refusals = refusal_lines({each.name: each.refusal for each in listed.people})
+    screen.result(listed, table(headings, rows) if rows else "Nobody has signed in.", *refusals)
     screen.warn(listed.warnings)
 
 

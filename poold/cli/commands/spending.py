@@ -10,7 +10,7 @@ from poold.cli.client import Pool
 from poold.cli.command import ListingGroup, completing, with_pool
 from poold.cli.output.screen import Screen, table, text
 from poold.domain import codec
-from poold.domain.quotas import amount, rounded
+from poold.domain.quotas import PERIODS, amount, period_of, rounded, today
 from poold.util.spreadsheet import csv_heading, csv_lines
 from poold.wire import operations as ops
 from poold.wire.access.spending import TeamSave
@@ -77,14 +77,22 @@ async def remove_team(pool: Pool, screen: Screen, name: str) -> None:
 @click.command()
 @click.option("--key", metavar="NAME", help="Only this key.")
 @click.option("--team", metavar="NAME", help="Only this team.")
+@click.option("--no-team", is_flag=True, help="Only keys that are in no team.")
 @click.option("--model", metavar="ALIAS", help="Only this model.")
+@click.option("--period", type=click.Choice(PERIODS), help="The present one, as a budget counts it.")
 @click.option("--since", metavar="DAY", help="The first day, such as 2030-01-31. Days are in UTC.")
 @click.option("--until", metavar="DAY", help="The last day.")
 @click.option("--by", type=click.Choice(_GROUPS), multiple=True, help="Sum by this. Repeatable. Default: all four.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV, for a spreadsheet.")
 @with_pool
-async def usage(pool: Pool, screen: Screen, by: tuple[str, ...], as_csv: bool, **query: Any) -> None:
+async def usage(
+    pool: Pool, screen: Screen, by: tuple[str, ...], as_csv: bool, period: str | None, **query: Any
+) -> None:
     """Show requests, tokens and cost by day, key, model and team."""
+    if period:
+        if query["since"]:
+            raise click.UsageError("--period does not go with --since.")
+        query["since"] = period_of(period, today())
     rows = (await pool.call(ops.GET_USAGE, UsageQuery(**query))).usage
     # A table has no column that would be empty.
     groups = tuple(dict.fromkeys(by)) or (_GROUPS if as_csv or any(row.team for row in rows) else _GROUPS[:3])

@@ -67,6 +67,8 @@ def model_details(model: ModelView) -> Iterator[RenderableType]:
         yield text(model.error)
     if model.rolled_back:
         yield text(model.rolled_back, "yellow")
+    if model.canary_note:
+        yield text(model.canary_note)
     fields = [
         (name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
         for name, value in spec_fields(model).items()
@@ -113,6 +115,9 @@ def _remarks(model: ModelView) -> Iterator[Text]:
     name = text(f"{model.alias}: ", "bold")
     if model.rolled_back:
         yield Text.assemble(name, text(model.rolled_back, "yellow"))
+    if model.canary_note:
+        advice = f" `poold models canary {shlex.quote(model.alias)}` compares the two."
+        yield Text.assemble(name, text(model.canary_note), text(advice, "dim"))
     if hosts := sorted({each.worker_id for each in model.instances if each.is_open}):
         found = f"Its engine from an older poold is open to every user of {', '.join(hosts)}. "
         advice = f"`poold models restart {shlex.quote(model.alias)}` closes it."

@@ -113,7 +113,7 @@ class Access:
         prefix = person.name if person else query.key or ""
         most = _ROWS_AT_A_PREFIX if prefix else _USAGE_PAGE_ROWS
         found = await self._registry.usage_page(start, end, most)
-        teams = {row.team for row in found.values()}
+        teams = {row.team for row in found.values() if not (query.no_team and row.team)}
         teams = {team for team in teams if query.team in (None, team) and CALLER.get().sees(team)}
         rows = (row for row in found.values() if row.team in teams and query.model in (None, row.model))
         if query.key_id is not None:

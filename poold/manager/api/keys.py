@@ -97,7 +97,8 @@ class Keys:
 
     async def list_own(self, _: m.Nothing) -> m.KeyList:
         keys = sorted(self._own().values(), key=lambda key: key.name)
-        return m.KeyList(tuple(keys), tuple(filter(None, (self._spending.state((KEY, key.id)) for key in keys))), ())
+        spending = (self._spending.state((KEY, key.id)) for key in keys)
+        return m.KeyList(tuple(keys), tuple(filter(None, spending)), (), self._refusals(keys))
 
     async def delete_own(self, request: m.ByName) -> m.Done:
         name = _own_name(self._person(), request.name)
@@ -145,7 +146,7 @@ class Keys:
         spending = (self._spending.state((KEY, key.id)) for key in keys)
         warnings = islice((each for key in keys for each in doubts.about_key_models(key)), _MOST_WARNINGS)
         described = (evolve(key, sources=self._registry.describe(key.sources)) if key.sources else key for key in keys)
-        return m.KeyList(tuple(described), tuple(filter(None, spending)), tuple(warnings))
+        return m.KeyList(tuple(described), tuple(filter(None, spending)), tuple(warnings), self._refusals(keys))
 
     async def delete(self, request: m.ByName) -> m.Done:
         def plan() -> Iterable[Change]:
@@ -176,6 +177,11 @@ class Keys:
 
         await self._registry.edit(plan)
         return m.Done(message="Routers without api_keys now serve clients that have no key.")
+
+    def _refusals(self, keys: Iterable[KeyView]) -> dict[str, str]:
+        policy = self._controller.feed.policy
+        found = ((key, policy.why_stopped(key) or self._spending.why_spent(key.id, key.team)) for key in keys)
+        return {key.name: why for key, why in found if why}
 
     def _check(self, key: KeyView) -> None:
         if (key.expires_at or 0) > _YEAR_10000_S:

@@ -208,6 +208,7 @@ class Models:
             version=record.version,
             is_on_trial=record.fallback is not None,
             rolled_back=record.rolled_back,
+            canary_note=_canary_note(record),
         )
 
     def status(self, alias: str, record: ModelRecord) -> tuple[m.ModelStatus, str | None]:
@@ -300,6 +301,12 @@ class Models:
             placement = place(spec, survey, self._controller.fleet.sites.values(), self._plans.own_ids(spec.alias))
             if placement.best is None and (error := placement.why_none(spec)).code is Code.GPU_CONFLICT:
                 raise error
+
+
+def _canary_note(record: ModelRecord) -> str | None:
+    if (canary := record.running_canary) is None:
+        return None
+    return f"A canary gets {'copies of ' * canary.mirror}{canary.percent:g}% of the sessions."
 
 
 def _check_spares_canary(old: ModelRecord | None, new: object) -> None:

@@ -119,6 +119,7 @@ class People:
                 sessions=sum(end > now for end in each.sessions.values()),
                 keys=tuple(sorted(keys[each.id])),
                 spending=self._spending.state((PERSON, each.id)),
+                refusal=self._spending.why_spent(each.key.id, each.team),
             )
             for each in sorted(self._table.values(), key=lambda each: each.name)
             if caller.sees(each.team)

@@ -76,6 +76,11 @@ class Spending:
         held = self._allowances.get(owner)
         return self._tally.state(owner, held.name, held.budget, today()) if held and held.budget else None
 
+    def why_spent(self, key_id: str, team: str | None) -> str | None:
+        """Of the budgets of a key, its person and its team."""
+        states = filter(None, map(self.state, owners_of(key_id, team)))
+        return next((_spent(each, "") for each in states if each.share >= 1), None)
+
     def to_divide(self, limit: tuple[str, ...]) -> float | None:
         """A rate, or what is left of a budget. None if there is no such limit."""
         scope, name, unit = limit
@@ -121,8 +126,11 @@ class Spending:
             now = self.state(owner)
             for threshold, kind in _THRESHOLDS.items():
                 if now and (earlier.share if earlier else 0) < threshold <= now.share:
-                    message = f"The {now.scope} {now.name!r} has spent {threshold:.0%} of its budget of {now.budget}."
-                    self._events.emit(kind, f"{message} {renewal(now.renews_at)}")
+                    self._events.emit(kind, _spent(now, f"{threshold:.0%} of "))
+
+
+def _spent(state: QuotaState, part: str) -> str:
+    return f"The {state.scope} {state.name!r} has spent {part}its budget of {state.budget}. {renewal(state.renews_at)}"
 
 
 def _is_date(text: str) -> bool:

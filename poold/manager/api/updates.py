@@ -131,6 +131,7 @@ class Updates:
             files=self._registry.files_among(record.sources),
             has_load_pin=record.pin is not None,
             has_canary=record.running_canary is not None,
+            awake_bytes=self._controller.profiles.awake_bytes.get(alias, 0),
             other_names=record.spec.names[1:],
             capabilities=record.spec.capabilities
             or next((each.profile.capabilities for each in instances if each.profile), ()),

@@ -81,7 +81,7 @@ class Controller:
         self.feed = RouteFeed(events)
         self.older = OlderDaemons(self.fleet)
         self.surveyor = Surveyor(self.fleet, self.worker, tasks, lambda alias: self.mark_due([alias]))
-        self._profiles = Profiles(self.fleet, self.surveyor)
+        self.profiles = Profiles(self.fleet, self.surveyor)
         self._reconciled = reconciled
         self.config = config
         self._registry = registry
@@ -264,7 +264,7 @@ class Controller:
             self._rollbacks.begin(stored, plan.roll_back)
         self._schedule(alias, record, scale, improved=may_improve)
         serving_now = self.instances_of(alias)
-        profile = self._profiles.of(alias, record, serving_now)
+        profile = self.profiles.of(alias, record, serving_now)
         route = route_of(alias, record, serving_now, scale.replicas, self._why_none(alias), profile)
         self.feed.set_route(
             alias, with_canary_route(route, stored, self.canary_instances(alias)) if route and stored else route

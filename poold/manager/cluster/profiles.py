@@ -1,4 +1,4 @@
-"""Finds a model's context and capabilities without waking it."""
+"""Finds a model's context, capabilities and size without waking it."""
 
 from attrs import evolve
 
@@ -6,6 +6,7 @@ from poold.domain.models.facts import ModelFacts
 from poold.domain.models.profile import Profile, common
 from poold.manager.cluster.fleet import Fleet
 from poold.manager.cluster.surveyor import Surveyor
+from poold.manager.scheduling.footprint import bytes_expected, bytes_given
 from poold.manager.scheduling.placement import place
 from poold.manager.state.records import ModelRecord
 from poold.models.instance import InstanceReport
@@ -17,6 +18,8 @@ class Profiles:
         self._surveyor = surveyor
         self._last: dict[str, tuple[str, Profile]] = {}
         """By alias, each with the launch hash for which it holds."""
+        self.awake_bytes: dict[str, int] = {}
+        """By alias: the memory of one replica."""
 
     def of(self, alias: str, record: ModelRecord | None, instances: list[InstanceReport]) -> Profile:
         """Instances know best. A model that has none is known from its last ones, or else from its files."""
@@ -25,10 +28,12 @@ class Profiles:
         reported = [each.profile for each in [each for each in staying if each.warm_up_path] or staying if each.profile]
         if record is None:
             self._last.pop(alias, None)
+            self.awake_bytes.pop(alias, None)
             return common(reported)
         launch_hash, profile = self._last.get(alias, ("", Profile()))
         if reported:
             launch_hash, profile = record.launch_hash, common(reported)
+            self.awake_bytes[alias] = bytes_given(staying[-1], self._fleet.sites)
         elif launch_hash != record.launch_hash:
             launch_hash, profile = self._from_files(record)
         self._last[alias] = launch_hash, profile
@@ -38,6 +43,8 @@ class Profiles:
     def _from_files(self, record: ModelRecord) -> tuple[str, Profile]:
         spec = record.spec
         survey = self._surveyor.known(spec)
+        facts = survey.facts if survey else ModelFacts()
+        self.awake_bytes[spec.alias] = bytes_expected(spec, facts, self._fleet.sites.values())
         if survey is None or not survey.facts.weights_bytes:
             return "", spec.profile(ModelFacts(task="chat" if spec.fake else ""), None)
         best = place(spec, survey, self._fleet.sites.values(), ()).best

@@ -167,8 +167,12 @@ class RouteFeed:
         if urls != self._workers[1]:
             self._workers = self._advance(), urls
 
+    @property
+    def policy(self) -> Policy:
+        return self._policies[-1][1]
+
     def set_policy(self, policy: Policy) -> None:
-        if policy != self._policies[-1][1]:
+        if policy != self.policy:
             self._policies.append((self._advance(), policy))
 
     def settle(self) -> None:
@@ -188,7 +192,7 @@ class RouteFeed:
             if version <= seen:
                 break
             routes[alias] = self._routes.get(alias)
-        policy = self._policies[-1][1]
+        policy = self.policy
         held = next((each for version, each in reversed(self._policies) if version <= seen), None)
         is_partial = held is not None and held is not policy and query.protocol >= PROTOCOL
         return RouteUpdate(

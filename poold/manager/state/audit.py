@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import Any, NamedTuple
 
 import msgspec
@@ -27,6 +28,7 @@ from poold.wire.access.people import Person
 
 TABLE = "audit"
 KEPT = 50_000
+FROM_A_FILE = "a config file"
 _COUNT = f"{TABLE}/count"
 _PAGE = 500
 _LONGEST_VALUE = 2000
@@ -56,6 +58,7 @@ class _Subject(NamedTuple):
 
 class ChangeAudit:
     def __init__(self, store: Store) -> None:
+        self.listeners: list[Callable[[AuditedChange], None]] = []
         self._store = store
         self._count = 0
         self._causes: dict[object, Cause] = {}
@@ -89,6 +92,8 @@ class ChangeAudit:
                 audit[_key_of(number - KEPT)] = None
         await self._store.commit(entries | audit, essential=essential)
         self._count = count
+        for listener, change in product(self.listeners, changes):
+            listener(change)
 
     async def search(self, query: AuditQuery) -> AuditList:
         found: list[AuditedChange] = []

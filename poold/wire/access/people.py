@@ -69,6 +69,8 @@ class PersonView:
     sessions: int
     keys: tuple[str, ...]
     spending: QuotaState | None
+    refusal: str | None = None
+    """Set while their own budget or their team's is spent."""
 
 
 @frozen

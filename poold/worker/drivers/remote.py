@@ -33,7 +33,7 @@ class RemoteDriver(EngineDriver):
 
     async def terminate(self, failure: EngineFailure | None) -> EngineFailure | None:
         self.detach()
-        return failure
+        return await super().terminate(failure)
 
     def detach(self) -> None:
         if self._service:

@@ -27,6 +27,11 @@ class EngineLog:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.note(f"{_LAUNCH_MARK} at {time.strftime('%F %T')}: {command!r}")
 
+    def note_failure(self, cause: str) -> None:
+        with suppress(OSError):
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.note(f"==> ERROR at {time.strftime('%F %T')}: {cause}")
+
     def note(self, line: str) -> None:
         with suppress(OSError), self.path.open("a", encoding="utf-8", errors="replace") as file:
             file.write(f"{line}\n")

@@ -20,6 +20,8 @@ class Turn:
     lost_gpu_at: float
     urgent: bool
     """It is in line although no request waits."""
+    has_spilled: bool = False
+    """A request has waited for it, and has gone elsewhere."""
     overdue: bool = False
     yielding: bool = False
     yielding_since: float = 0
@@ -46,7 +48,7 @@ class Turn:
     def begin(self, now: float) -> None:
         """An instance that woke only to reach a deeper sleep still serves the requests that came meanwhile."""
         self.awake_since = now
-        self.urgent = self.yielding = self.overtime = False
+        self.urgent = self.has_spilled = self.yielding = self.overtime = False
 
     def put_on_probation(self, now: float) -> None:
         """This does nothing unless it was a start that failed."""

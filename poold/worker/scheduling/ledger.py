@@ -80,6 +80,7 @@ class Occupant:
     """Those of them that were already running when it had to yield."""
     waiting_since: float | None = None
     """Since when it has waited for its GPUs, if requests are waiting."""
+    why_waiting: str = "for a request"
     wanted: bool = False
     """It should start although no request waits."""
     has_batch: bool = False

@@ -201,7 +201,7 @@ class _Planner:
         if evictions:
             mover, step = evictions[0].victim, self._eviction_step(evictions[0], target, f"to {verb} {target.name}")
         else:
-            why = "" if target.waiting_since is None or target.always_on else "for a request"
+            why = "" if target.waiting_since is None else target.why_waiting
             why = why or ("for a batch" if target.has_batch else "")
             mover, step = target, Step(target.id, Level.ACTIVE, why, overdue=target.overdue_at <= now)
         obstacles = self._ledger.obstacles(mover, step.level)

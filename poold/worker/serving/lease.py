@@ -7,6 +7,9 @@ from poold.domain.admission import Ticket
 from poold.domain.errors import PoolError
 from poold.util.cancel_scope import CancelScope
 
+BY_HAND = "(by hand)"
+"""In place of a key, for the lease with which an operator wakes an instance."""
+
 
 class LeaseIssuer(Protocol):
     def free(self, lease: "Lease", /) -> None: ...

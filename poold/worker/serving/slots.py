@@ -3,10 +3,11 @@
 import asyncio
 import math
 from collections.abc import Callable, Iterator
+from itertools import chain
 
 from poold.domain.errors import Code, PoolError
 from poold.worker.serving.batch_slots import BatchSlots
-from poold.worker.serving.lease import Lease
+from poold.worker.serving.lease import BY_HAND, Lease
 
 # Batch lines leave one in so many slots free, and take only one in so many of a model that clients use.
 _KEPT_FREE = 16
@@ -107,6 +108,10 @@ class Slots:
     @property
     def oldest(self) -> float | None:
         return next((lease.since for lease in self._queue), None)
+
+    @property
+    def has_requests(self) -> bool:
+        return any(lease.key != BY_HAND for lease in chain(self.held, self._queue))
 
     def set(self, *, is_open: bool, capacity: int) -> None:
         self._open, self._capacity = is_open, capacity
