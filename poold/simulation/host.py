@@ -10,7 +10,7 @@ from poold.domain.errors import Code, PoolError
 from poold.domain.gpus import Device
 from poold.domain.inference import Answer, Call, Sink
 from poold.models.host import HostReport
-from poold.models.instance import Assignment, Holdup, InstanceReport
+from poold.models.instance import Assignment, InstanceReport
 from poold.simulation.engine import Moves, SimulatedEngine
 from poold.simulation.outcome import Run
 from poold.simulation.scenario import Scenario
@@ -22,8 +22,6 @@ from poold.worker.instance.record import InstanceRecord
 from poold.worker.scheduling.ledger import Ledger
 from poold.worker.supervisor import Supervisor
 
-# The statistics of an idle instance only decay, and slowly, so its report is reused for this long.
-_STATS_VALID_S = 120
 _NEVER_S = 1e9
 
 
@@ -41,22 +39,9 @@ class Replica:
     group: "GpuGroup"
     seen_in: Phase = Phase.UNLOADED
     """The phase that the manager knows of."""
-    _report: InstanceReport | None = None
-    _made_from: object = None
-    _made_at: float = 0
 
-    def report(self) -> InstanceReport:
-        """Building reports is slow, so each is kept until the instance or its rivals change."""
-        instance, supervisor = self.instance, self.group.supervisor
-        occupant, now = self.group.ledger().occupants[instance.id], supervisor.now()
-        obstacles, slots = self.group.obstacles(instance.id), instance.slots
-        contested = instance.id in supervisor.scheduler.decision.contested
-        state = instance.phase, instance.record.leaving, instance.idle_since, slots.inflight, slots.queued
-        inputs = occupant, obstacles, contested, state
-        if self._report is None or inputs != self._made_from or now - self._made_at >= _STATS_VALID_S:
-            self._report = supervisor.report_on(instance, instance.spec.alias, occupant, *obstacles)
-            self._made_from, self._made_at = inputs, now
-        return self._report
+    def report(self, *, with_load: bool = True) -> InstanceReport:
+        return self.group.report_on(self.instance, with_load=with_load)
 
 
 class GpuGroup:
@@ -70,23 +55,27 @@ class GpuGroup:
         self.supervisor = Supervisor(
             host.config, self, EventFeed(), self._planned, _no_peer, epoch=asyncio.get_running_loop().time()
         )
-        self.ram_held = 0
         self._host = host
+        self._ram_held = 0
         self._ledger: Ledger | None = None
-        self._obstacles: dict[str, tuple[tuple[str, ...], Holdup]] = {}
+        self._reports: dict[str, tuple[object, InstanceReport]] = {}
 
-    def ledger(self) -> Ledger:
-        """As of the last plan."""
+    def report_on(self, instance: Instance, *, with_load: bool) -> InstanceReport:
+        """As of the last plan. Building reports is slow, so the load is brought up to date only where it matters."""
         if self._ledger is None:
-            self._ledger, self._obstacles = self.supervisor.scheduler.ledger(), {}
-        return self._ledger
-
-    def obstacles(self, instance_id: str) -> tuple[tuple[str, ...], Holdup]:
-        ledger = self.ledger()
-        if instance_id not in self._obstacles:
-            occupant = ledger.occupants[instance_id]
-            self._obstacles[instance_id] = ledger.rivals(occupant), ledger.holdup(occupant)
-        return self._obstacles[instance_id]
+            self._ledger, self._reports = self.supervisor.scheduler.ledger(), {}
+        inputs = (
+            instance.change_count,
+            instance.idle_since,
+            instance.slots.inflight,
+            instance.slots.queued,
+            self.supervisor.now() // 60,
+        )
+        kept = self._reports.get(instance.id)
+        if kept is None or (with_load and kept[0] != inputs):
+            kept = inputs, self.supervisor.reporter.on(instance, instance.spec.alias, self._ledger)
+            self._reports[instance.id] = kept
+        return kept[1]
 
     def add(self, record: InstanceRecord, engine: SimulatedEngine) -> Replica:
         replica = self.replicas[record.assignment.id] = Replica(self.supervisor.add(record, engine), self)
@@ -95,12 +84,9 @@ class GpuGroup:
 
     def _planned(self) -> None:
         self._ledger, host = None, self._host
-        if host.config.worker.sleep_ram_gib is not None:
-            self.ram_held = sum(each.ram for each in self.ledger().occupants.values() if each.holds_ram)
-            held = sum(group.ram_held for group in host.groups)
-            for group in host.groups:
-                # Like a standby's RAM, that of the other groups is not there for this one's sleepers.
-                group.supervisor.scheduler.standby_bytes = held - group.ram_held
+        if self._ram_held != self.supervisor.scheduler.ram_held:
+            self._ram_held = self.supervisor.scheduler.ram_held
+            host.share_ram()
         host.listener.planned(self.replicas.values())
         self.replicas = {key: each for key, each in self.replicas.items() if each.instance.phase is not Phase.STOPPED}
 
@@ -135,6 +121,13 @@ class SimulatedHost:
             record, SimulatedEngine(record, self._timings_of(assignment.spec.alias), self._run, self._moves)
         )
 
+    def share_ram(self) -> None:
+        """Like a standby's RAM, that of the other groups is not there for a group's sleepers."""
+        schedulers = [group.supervisor.scheduler for group in self.groups]
+        held = sum(each.ram_held for each in schedulers)
+        for each in schedulers:
+            each.standby_bytes = held - each.ram_held
+
     def report(self) -> HostReport:
         reports = reports_of(each for group in self.groups for each in group.replicas.values())
         return evolve(self._base, instances={each.id: each for each in reports})
@@ -152,8 +145,8 @@ class SimulatedHost:
             await group.supervisor.close()
 
 
-def reports_of(replicas: Iterable[Replica]) -> list[InstanceReport]:
-    return [each.report() for each in replicas if each.instance.phase is not Phase.STOPPED]
+def reports_of(replicas: Iterable[Replica], *, with_load: bool = True) -> list[InstanceReport]:
+    return [each.report(with_load=with_load) for each in replicas if each.instance.phase is not Phase.STOPPED]
 
 
 def _no_peer(url: str) -> NoReturn:

@@ -62,7 +62,8 @@ class _LazyTable(RouteTable):
 
     def refresh(self, alias: str) -> None:
         if model := self.stale.pop(alias, None):
-            route = route_of(alias, model.record, model.reports(), model.replicas_needed, model.blocked)
+            reports = reports_of(model.replicas.values(), with_load=False)
+            route = route_of(alias, model.record, reports, model.replicas_needed, model.blocked)
             if route != self.routes.get(alias):
                 self.apply(RouteUpdate(epoch="", version=0, routes={alias: route}, settled=True))
 

@@ -3,9 +3,9 @@
 import asyncio
 import logging
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from poold.config.schema import Config, SleepConfig
+from poold.config.schema import Config
 from poold.domain.errors import PoolError
 from poold.domain.gpus import Device
 from poold.domain.models.level import Level
@@ -16,11 +16,12 @@ from poold.worker.instance.lifecycle import Phase
 from poold.worker.scheduling.decision import Decision
 from poold.worker.scheduling.ledger import Ledger, Occupant, SleepPolicy
 from poold.worker.scheduling.planner import decide
-from poold.worker.views import occupant_of, sleep_policy
+from poold.worker.views import Footprint, footprint_of, occupant_of, sleep_policy
 
 log = logging.getLogger(__name__)
 
 _RETRY_S = 1
+_STEADY = (Phase.ASLEEP, Phase.ACTIVE, Phase.UNLOADED)
 
 
 class Hardware(Protocol):
@@ -29,6 +30,15 @@ class Hardware(Protocol):
 
     @property
     def ram_bytes(self) -> int: ...
+
+
+class _View(NamedTuple):
+    """An instance's footprint and occupant, each with what it was made from."""
+
+    recorded: object
+    footprint: Footprint
+    at_rest: object
+    occupant: Occupant
 
 
 class Scheduler:
@@ -45,16 +55,46 @@ class Scheduler:
         """Some instance waits for a GPU, so the planner must run when any request ends."""
         self.standby_bytes = 0
         """The standbys' RAM, which the sleepers cannot have."""
+        self.live: dict[str, Instance] = {}
+        """The instances in the ledger. The others are dormant: unloaded and left alone, so that they cost nothing."""
+        self.roster = 0
+        """Rises when an instance comes, goes, or ceases to be dormant."""
+        self.always_on: list[str] = []
+        """The instances that no eviction can move, as of the last plan."""
+        self.ram_held = 0
+        """The host RAM that its sleepers hold or have been granted, as of the last plan."""
         self._instances = instances
+        self._added = 0
+        self._places: dict[str, int] = {}
+        """The order in which the instances came, which breaks the planner's ties."""
         self._hardware = hardware
         self._config = config
         self._now = now
         self._decided = decided
         self._collided: set[str] = set()
-        self._resting: dict[str, tuple[object, Occupant]] = {}
+        self._views: dict[str, _View] = {}
         self._soon: asyncio.Handle | None = None
         self._later: asyncio.TimerHandle | None = None
         self._stopped = False
+
+    def add(self, instance: Instance) -> None:
+        self._places[instance.id] = self._added = self._added + 1
+        self.stir(instance.id)
+
+    def remove(self, instance: Instance) -> None:
+        for each in (self.live, self._places, self._views):
+            each.pop(instance.id, None)
+        self._collided.discard(instance.id)
+        self.roster += 1
+        self.kick()
+
+    def stir(self, instance_id: str) -> None:
+        """The instance has changed."""
+        if instance_id not in self.live and instance_id in self._places:
+            ids = sorted([*self.live, instance_id], key=self._places.__getitem__)
+            self.live = {each: self._instances[each] for each in ids}
+            self.roster += 1
+        self.kick()
 
     def kick(self) -> None:
         if self._soon is None and not self._stopped:
@@ -78,32 +118,43 @@ class Scheduler:
         return Ledger(
             room={index: device.total_bytes - reserve - device.foreign_bytes for index, device in devices.items()},
             ram_budget=max(ram - self.standby_bytes, 0),
-            occupants=self._occupants(devices, config.sleep),
+            occupants={key: self.view_of(instance) for key, instance in self.live.items()},
             single_process=frozenset(index for index, device in devices.items() if device.single_process),
         )
 
-    def _occupants(self, devices: Mapping[int, Device], defaults: SleepConfig) -> dict[str, Occupant]:
+    def view_of(self, instance: Instance) -> Occupant:
         """Most instances of a host are at rest, so their views are kept and not built each time."""
-        occupants, earlier, self._resting = {}, self._resting, {}
-        for instance_id, instance in self._instances.items():
-            inputs = _inputs_at_rest(instance, devices, defaults)
-            kept = earlier.get(instance_id)
-            if inputs is None or kept is None or kept[0] != inputs:
-                kept = inputs, occupant_of(instance, devices, defaults)
-            self._resting[instance_id], occupants[instance_id] = kept, kept[1]
-        return occupants
+        record, devices, config = instance.record, self._hardware.devices, self._config()
+        own = [devices[index] for index in record.assignment.allocation.devices]
+        recorded = record.assignment, record.engine, record.sleep, record.adapters, own, config
+        at_rest = None
+        if self.is_at_rest(instance):
+            at_rest = instance.change_count, instance.idle_since, dict(instance.driver.measured)
+        kept = self._views.get(instance.id)
+        if kept is None or kept.recorded != recorded:
+            footprint = footprint_of(instance, devices, config.sleep)
+        elif at_rest and kept.at_rest == at_rest:
+            return kept.occupant
+        else:
+            footprint = kept.footprint
+        kept = self._views[instance.id] = _View(recorded, footprint, at_rest, occupant_of(instance, footprint))
+        return kept.occupant
+
+    def is_at_rest(self, instance: Instance) -> bool:
+        return instance.record.phase in _STEADY and instance.is_left_alone
 
     def policy_of(self, instance: Instance) -> SleepPolicy:
         return sleep_policy(instance, self._hardware.devices, self._config().sleep)
 
     def no_room_for(self, instance: Instance) -> PoolError | None:
-        if instance.id not in self.decision.hopeless:
-            return None
-        index, room = self.decision.hopeless[instance.id]
+        unfit = self.decision.hopeless.get(instance.id)
+        return unfit and self.too_little_room(instance, *unfit)
+
+    def too_little_room(self, instance: Instance, index: int, room: int) -> PoolError:
         device = self._hardware.devices[index]
         always_on = [
             other.spec.alias
-            for other in self._instances.values()
+            for other in self.live.values()
             if other.spec.always_on and other is not instance and index in other.record.assignment.allocation.devices
         ]
         needs = f"{instance.spec.alias!r} needs {gib(device.share(instance.record.assignment.allocation.fraction))}"
@@ -119,7 +170,10 @@ class Scheduler:
             or (each.has_batch and not each.awake)
             for each in ledger
         )
-        self._collided = {each for each in self._collided if each in self._instances} | decision.colliding
+        self.always_on = [each.id for each in ledger if each.immovable]
+        pinning = [step.instance for step in decision.steps if step.level is Level.SLEEP_1]
+        self.ram_held = sum(each.ram for each in ledger if each.holds_ram or each.id in pinning)
+        self._collided |= decision.colliding
         for step in decision.steps:
             instance = self._instances[step.instance]
             instance.grant(step)
@@ -127,7 +181,7 @@ class Scheduler:
                 self._collided.remove(instance.id)
                 instance.stats.collisions.add(1, now)
                 instance.stats.turn_waits_s.add(now - (ledger.occupants[instance.id].waiting_since or now), now)
-        for instance in self._instances.values():
+        for instance in map(self._instances.__getitem__, ledger.occupants):
             if instance.id in decision.settled and instance.asked is not None:
                 instance.settle(ledger.occupants[instance.id].level)
             instance.set_yielding(instance.id in decision.yielding, overtime=instance.id in decision.overtime)
@@ -139,6 +193,8 @@ class Scheduler:
                 if instance.asked is None:
                     instance.slots.refuse_all(error)
                     instance.changes.announce()
+            if instance.record.phase is Phase.UNLOADED and instance.is_left_alone:
+                del self.live[instance.id]
         return decision.review_at
 
     def _run(self) -> None:
@@ -155,17 +211,3 @@ class Scheduler:
             # Timers have a resolution of a millisecond, and may fire that much early.
             self._later = asyncio.get_running_loop().call_later(review_at - now + 0.001, self.kick)
         self._decided()
-
-
-def _inputs_at_rest(instance: Instance, devices: Mapping[int, Device], defaults: SleepConfig) -> object:
-    """All that can change the view of an instance of which nothing is asked. None for any other instance."""
-    record, slots, driver = instance.record, instance.slots, instance.driver
-    if record.phase is not Phase.ASLEEP:
-        return (record.assignment, instance.idle_since, defaults) if instance.is_dormant else None
-    is_asked = instance.needed or instance.step or instance.asked is not None or record.leaving or instance.turn.urgent
-    if is_asked or slots.held or slots.background or slots.batch.has_work or driver.exited or record.assignment.member:
-        return None
-    own = [devices[index] for index in record.assignment.allocation.devices]
-    since = instance.entered_at, instance.idle_since
-    asked = instance.why_asked, instance.asked_to_pause, instance.turn.yielding, slots.batch.quiet_s
-    return record.assignment, record.sleep, since, asked, dict(driver.measured), own, defaults

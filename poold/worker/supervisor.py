@@ -18,7 +18,7 @@ from poold.domain.models.arguments import hide_arguments
 from poold.domain.models.level import Level
 from poold.domain.paths import is_listed
 from poold.launchers.base import Handle
-from poold.models.instance import Assignment, Holdup, InstanceReport
+from poold.models.instance import InstanceReport
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import Tasks, first_of, within
 from poold.wire.groups import MemberOrder, MemberState
@@ -33,14 +33,12 @@ from poold.worker.instance.lifecycle import Phase
 from poold.worker.instance.record import InstanceRecord
 from poold.worker.instance.runner import Runner
 from poold.worker.leased_socket import LeasingSink
+from poold.worker.reporter import Reporter
 from poold.worker.scheduler import Hardware, Scheduler
-from poold.worker.scheduling.ledger import Occupant
 from poold.worker.serving.lease import Lease
-from poold.worker.views import level_of, report_of
+from poold.worker.views import level_of
 
 _DELIVERY_TRIES = 3
-# The statistics of a dormant instance still decay.
-_FRESH_S = 60
 _HANDED_OVER = "A new poold has taken over."
 
 
@@ -69,14 +67,12 @@ class Supervisor:
             config=lambda: self.config,
             now=self.now,
             events=events,
-            changed=self.scheduler.kick,
+            changed=self.scheduler.stir,
             is_contended=lambda: self.scheduler.contended,
         )
-        self._bases: dict[str, tuple[Assignment, InstanceReport]] = {}
+        self.reporter = Reporter(config.node.id, self.instances, self.scheduler, self.now)
         self._tasks = Tasks()
         self._runs: dict[str, asyncio.Task[None]] = {}
-        self._dormant: dict[str, tuple[object, InstanceReport]] = {}
-        """The reports on dormant instances, each with what it was made from."""
         self._inherited: dict[str, list[Lease]] = {}
         self._successor: Backend | None = None
         self._closed = False
@@ -90,71 +86,17 @@ class Supervisor:
         elif record.assignment.member:
             instance.span = GroupLeader(instance, self.scheduler, lambda: self.config, self.now, self._connect)
         self._runs[instance.id] = self._tasks.spawn(self._run(runner))
-        self.scheduler.kick()
+        self.scheduler.add(instance)
         return instance
 
-    def names(self) -> dict[str, Instance]:
-        """The instances by name.
-
-        A model's first instance is named by the alias, and the next takes that name when it leaves.
-        """
-        seen: Counter[str] = Counter()
-        names = {}
-        for instance in sorted(self.instances.values(), key=lambda each: each.record.leaving):
-            alias = instance.spec.alias
-            seen[alias] += 1
-            names[alias if seen[alias] == 1 else f"{alias}~{seen[alias]}"] = instance
-        return names
-
     def find(self, id_or_name: str) -> Instance:
-        instance = self.instances.get(id_or_name) or self.names().get(id_or_name)
+        instance = self.instances.get(id_or_name) or self.reporter.names().get(id_or_name)
         if instance is None:
             raise PoolError(Code.MODEL_NOT_FOUND, f"{self.config.node.id} has no instance {shown(id_or_name)}.")
         return instance
 
     def reports(self) -> dict[str, InstanceReport]:
-        ledger, now = self.scheduler.ledger(), self.now()
-        reports, earlier, self._dormant = {}, self._dormant, {}
-        # Dormant instances of one size have the same rivals and the same holdup.
-        by_size: dict[object, tuple[tuple[str, ...], Holdup]] = {}
-        for alias, instance in self.names().items():
-            occupant, is_dormant = ledger.occupants[instance.id], instance.is_dormant
-            size = (*occupant.shares.items(), None, *occupant.grown_to.items()) if is_dormant else instance.id
-            if size not in by_size:
-                by_size[size] = ledger.rivals(occupant), ledger.holdup(occupant)
-            rivals, holdup = by_size[size]
-            inputs = (
-                occupant,
-                instance.record.assignment,
-                alias,
-                rivals,
-                holdup,
-                self.scheduler.decision.hopeless.get(instance.id),
-                now // _FRESH_S,
-            )
-            kept = earlier.get(instance.id) if is_dormant else None
-            if kept is None or kept[0] != inputs:
-                kept = inputs, self.report_on(instance, alias, occupant, rivals, holdup)
-            reports[alias] = kept[1]
-            if is_dormant:
-                self._dormant[instance.id] = kept
-        return reports
-
-    def report_on(
-        self, instance: Instance, alias: str, occupant: Occupant, rivals: tuple[str, ...], holdup: Holdup
-    ) -> InstanceReport:
-        return report_of(
-            instance,
-            self._base_report(instance),
-            occupant,
-            alias=alias,
-            no_room=self.scheduler.no_room_for(instance),
-            waiting_for=self.scheduler.decision.waits.get(instance.id),
-            rivals=rivals,
-            holdup=holdup,
-            now=self.now(),
-            contested=instance.id in self.scheduler.decision.contested,
-        )
+        return self.reporter.all()
 
     async def infer(self, instance: str, call: Call, sink: Sink) -> Answer:
         try:
@@ -367,9 +309,9 @@ class Supervisor:
         await (first_of(runner.run(), span.run()) if isinstance(span, GroupSpan) else runner.run())
         if instance.phase is Phase.STOPPED:
             del self.instances[instance.id], self._runs[instance.id]
-            self._bases.pop(instance.id, None)
+            self.scheduler.remove(instance)
+            self.reporter.forget(instance)
             instance.changes.announce()
-            self.scheduler.kick()
 
     async def _wait_for_slot(self, instance: Instance, lease: Lease, patience_s: float, sink: Sink | None) -> None:
         instance.check_can_serve()
@@ -395,11 +337,3 @@ class Supervisor:
             ) from None
         if sink:
             sink.admitted(self.now() - began, max(instance.turn.awake_since - began, 0))
-
-    def _base_report(self, instance: Instance) -> InstanceReport:
-        """Hashing a spec is too slow to do for every report."""
-        assignment, base = self._bases.get(instance.id, (None, None))
-        if base is None or assignment is not instance.record.assignment:
-            base = InstanceReport.expected(instance.record.assignment, self.config.node.id)
-            self._bases[instance.id] = instance.record.assignment, base
-        return base

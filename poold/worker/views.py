@@ -1,6 +1,7 @@
 """Builds the two views of an instance: the planner's `Occupant`, and the `InstanceReport` for the rest of the pool."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from attrs import evolve
 
@@ -71,7 +72,19 @@ def why_not_reached(policy: SleepPolicy, wanted: Level, reached: Level) -> str:
     return ": its weights do not fit into sleep_ram_gib"
 
 
-def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: SleepConfig) -> Occupant:
+class Footprint(NamedTuple):
+    """The parts of an `Occupant` that follow from the instance's record, and so change seldom."""
+
+    shares: Bytes
+    grown_to: Bytes
+    residue: Bytes
+    on_gpu: bool
+    ram: int
+    measures: bool
+    policy: SleepPolicy
+
+
+def footprint_of(instance: Instance, devices: Mapping[int, Device], defaults: SleepConfig) -> Footprint:
     record, spec = instance.record, instance.spec
     allocation = record.assignment.allocation
     own = [devices[index] for index in allocation.devices]
@@ -84,16 +97,28 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
         index: record.sleep.residue.get(str(index), min(share, expected_residue)) if on_gpu else share
         for index, share in shares.items()
     }
-    level = _destination(instance)
-    grown_to = {int(index): size for index, size in record.sleep.awake_use.items()} if on_gpu else {}
+    return Footprint(
+        shares=shares,
+        grown_to={int(index): size for index, size in record.sleep.awake_use.items()} if on_gpu else {},
+        residue=residue,
+        on_gpu=on_gpu,
+        ram=(pinned_at_level1(record) or sum(shares.values())) if on_gpu else 0,
+        measures=not allocation.cache_bytes and spec.rules.start_measures(spec),
+        policy=sleep_policy(instance, devices, defaults),
+    )
+
+
+def occupant_of(instance: Instance, footprint: Footprint) -> Occupant:
+    record, spec, phase, level = instance.record, instance.spec, instance.phase, _destination(instance)
+    shares, grown_to, residue, on_gpu, ram, measures, policy = footprint
     held = {} if level is Level.UNLOADED else larger_of(shares, grown_to) if level is Level.ACTIVE else residue
-    if instance.phase in (Phase.ACTIVE, Phase.ASLEEP) and instance.step is None:
+    if phase in (Phase.ACTIVE, Phase.ASLEEP) and instance.step is None:
         held = larger_of(held, instance.driver.measured)
     slots = instance.slots
     paused = len(slots.held) if level in (Level.SLEEP_1, Level.SLEEP_2) else 0
-    moving_from = instance.phase if instance.step else instance.previous_phase if instance.phase in MOVING else None
+    moving_from = phase if instance.step else instance.previous_phase if phase in MOVING else None
     asked = Level.UNLOADED if record.leaving else instance.asked
-    owes_probe = record.engine.lacks_probe and instance.phase is Phase.ACTIVE and asked is not Level.UNLOADED
+    owes_probe = record.engine.lacks_probe and phase is Phase.ACTIVE and asked is not Level.UNLOADED
     releasing: Bytes = {}
     if moving_from and record.engine.process and level is not Level.ACTIVE:
         before = residue if moving_from is Phase.ASLEEP else larger_of(shares, grown_to)
@@ -106,14 +131,14 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
         residue=residue if on_gpu else held or shares,
         held=held,
         releasing=releasing,
-        ram=(pinned_at_level1(record) or sum(shares.values())) if on_gpu else 0,
+        ram=ram,
         holds_ram=record.sleep.holds_ram or level is Level.SLEEP_1,
         level=level,
-        moving=instance.phase in MOVING or instance.step is not None or instance.driver.exited,
-        loading=instance.phase in _STARTING and level is Level.ACTIVE,
+        moving=phase in MOVING or instance.step is not None or instance.driver.exited,
+        loading=phase in _STARTING and level is Level.ACTIVE,
         unloading_start=level is Level.UNLOADED and moving_from is Phase.LAUNCHING,
-        measures=not allocation.cache_bytes and spec.rules.start_measures(spec),
-        can_rise=instance.phase in (Phase.PREPARED, Phase.ASLEEP)
+        measures=measures,
+        can_rise=phase in (Phase.PREPARED, Phase.ASLEEP)
         and instance.step is None
         and not (instance.driver.exited or instance.resizing),
         inflight=slots.taken + len(slots.background) + owes_probe,
@@ -137,7 +162,7 @@ def occupant_of(instance: Instance, devices: Mapping[int, Device], defaults: Sle
         priority=spec.priority,
         always_on=spec.always_on,
         exclusive=spec.exclusive,
-        policy=sleep_policy(instance, devices, defaults),
+        policy=policy,
     )
     return instance.span.adjust(occupant)
 
@@ -215,7 +240,6 @@ def report_of(
         engine_version=record.engine.version,
         warm_up_path=record.engine.warm_up_path,
         capacity=record.slots,
-        profile=record.profile,
         status=status_of(instance, no_room is not None),
         sleep_level=level,
         level_name=level.name,

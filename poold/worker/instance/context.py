@@ -14,7 +14,7 @@ class InstanceContext:
     now: Callable[[], float]
     """Unix time from a monotonic clock."""
     events: EventFeed
-    changed: Callable[[], None]
-    """Called when an instance's phase has changed, or what is wanted of it."""
+    changed: Callable[[str], None]
+    """Called with an instance's id when its phase has changed, or what is wanted of it."""
     is_contended: Callable[[], bool]
     """Whether some instance waits for a GPU, so that the end of any request matters."""

@@ -37,11 +37,13 @@ class Instance:
         self.record = record
         self.driver = driver
         self.id = record.assignment.id
+        self.change_count = 0
+        """Requests that come and go while nobody waits do not count."""
         self.span = Span()
         self.stats = Stats()
         self.changes = ChangeSignal()
         self.failures = FailureCount(record, context)
-        self.outage = Outage(self.spec.alias, context.events, context.changed)
+        self.outage = Outage(self.spec.alias, context.events, self.note_change)
         self.turn = Turn(awake_since=now, lost_gpu_at=now, urgent=record.assignment.urgent and not record.has_run)
         max_queue = context.config().worker.max_queue
         self.slots = Slots(
@@ -90,11 +92,12 @@ class Instance:
         return bool(self.slots.queued or self.slots.batch.queue or self.record.wanted or self.spec.always_on)
 
     @property
-    def is_dormant(self) -> bool:
-        """It is unloaded and nothing is asked of it, so nothing about it changes."""
-        return self.record.phase is Phase.UNLOADED and not (
-            self.needed or self.record.leaving or self.turn.urgent or self.asked is not None
-        )
+    def is_left_alone(self) -> bool:
+        """Nothing is asked of it, and no other host can ask anything unseen."""
+        record, slots = self.record, self.slots
+        is_asked = self.needed or self.step or self.asked is not None or record.leaving or self.turn.urgent
+        is_working = slots.held or slots.background or slots.batch.running
+        return not (is_asked or is_working or self.turn.yielding or self.driver.exited or record.assignment.member)
 
     @property
     def is_winding_down(self) -> bool:
@@ -207,7 +210,7 @@ class Instance:
     def note_progress(self, detail: str) -> None:
         if detail != self.detail:
             self.detail = detail
-            self._context.changed()
+            self.note_change()
 
     def mark_used(self) -> None:
         self.idle_since = self.record.last_used = self._now()
@@ -223,9 +226,13 @@ class Instance:
         self.slots.refuse_all(self._gone_error())
         self._wake_task()
 
+    def note_change(self) -> None:
+        self.change_count += 1
+        self._context.changed(self.id)
+
     def reconsider(self) -> None:
         self._wake_task()
-        self._context.changed()
+        self.note_change()
 
     def check_can_serve(self) -> None:
         """Raise if no slot will become free. After the cool-down, a request may try a failed instance again."""
@@ -265,7 +272,7 @@ class Instance:
             self.turn.begin(now)
             self.update_admission()
         self.changes.announce()
-        self._context.changed()
+        self.note_change()
 
     def _leave(self, phase: Phase, trigger: Trigger, now: float) -> None:
         record = self.record
@@ -335,4 +342,4 @@ class Instance:
         if not self.slots.inflight:
             self.stats.mark_idle(self._now())
         if self.slots.queued or self._context.is_contended():
-            self._context.changed()
+            self.note_change()

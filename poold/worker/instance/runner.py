@@ -179,7 +179,7 @@ class Runner:
                 lease.release()
             record.adapters = record.adapters.changed(name, source, error)
             self._reporter.adapter(name)
-            self._context.changed()
+            instance.note_change()
             await self._driver.save()
 
     async def _record_probe(self) -> None:
@@ -190,7 +190,7 @@ class Runner:
             probe = await self._driver.record_probe()
             record.engine = evolve(record.engine, probe=probe)
             await self._driver.save()
-            self._context.changed()
+            instance.note_change()
         await _wait_forever()
 
     async def _check_health_when_suspected(self) -> None:
@@ -213,7 +213,7 @@ class Runner:
                     await self._driver.check_progress()
                 finally:
                     lease.release()
-                    self._context.changed()
+                    instance.note_change()
 
     async def _exit(self) -> Trigger:
         instance, record, failures = self.instance, self._record, self.instance.failures

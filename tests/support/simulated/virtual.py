@@ -23,9 +23,11 @@ from poold.telemetry.events import EventFeed
 from poold.util.tasks import ChangeSignal
 from poold.util.units import GIB
 from poold.worker.instance.driver import Slept, Started
+from poold.worker.instance.lifecycle import Phase
 from poold.worker.instance.record import InstanceRecord
+from poold.worker.reporter import Reporter
 from poold.worker.supervisor import Supervisor
-from poold.worker.views import occupant_of
+from poold.worker.views import footprint_of, occupant_of
 
 START_S, SLEEP_S, WAKE_S, STOP_S = 40, 3, 1, 2
 
@@ -259,12 +261,18 @@ class VirtualHost:
             self.violations.append(f"at {self.now():.1f} s: {complaint}")
 
     def check_views(self):
-        """The scheduler keeps its view of a sleeper, which must be what it would see afresh."""
+        """What a worker keeps about an instance at rest must be what it would see afresh."""
         supervisor = self.supervisor
-        for name, kept in supervisor.scheduler.ledger().occupants.items():
-            if kept.asleep:
-                fresh = occupant_of(supervisor.instances[name], self.devices, supervisor.config.sleep)
-                self.check(kept == fresh, f"the scheduler's view of {name} is stale")
+        ledger, afresh = supervisor.scheduler.ledger(), Reporter("host", {}, supervisor.scheduler, supervisor.now)
+        for name, instance in supervisor.instances.items():
+            fresh = occupant_of(instance, footprint_of(instance, self.devices, supervisor.config.sleep))
+            if name not in ledger.occupants:
+                self.check(instance.phase is Phase.UNLOADED and instance.is_left_alone, f"{name} is overlooked")
+            elif supervisor.scheduler.is_at_rest(instance):
+                self.check(ledger.occupants[name] == fresh, f"the scheduler's view of {name} is stale")
+                reports = (each.on(instance, name, ledger) for each in (supervisor.reporter, afresh))
+                kept, made = (evolve(each, busy_share=0, collisions=0, turn_waits_s=0) for each in reports)
+                self.check(kept == made, f"the report on {name} is stale")
 
     def check_memory(self):
         settings = self.config.worker

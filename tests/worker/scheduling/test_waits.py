@@ -96,9 +96,11 @@ def test_level_2_is_used_for_a_pause_only_after_a_correct_wake_from_it(host_with
 
 
 @pytest.mark.parametrize(("can_pause", "pause_after_s"), [(False, PAUSE_AFTER_S), (True, 0)])
-def test_a_model_that_cannot_pause_serves_on_until_its_long_request_ends(host_with, can_pause, pause_after_s):
+def test_a_model_that_cannot_pause_serves_on_until_its_long_request_ends(
+    monkeypatch, host_with, can_pause, pause_after_s
+):
+    monkeypatch.setattr("tests.support.simulated.virtual.Engine.can_pause", can_pause)
     host = host_with(a=18, b=18, sleep={"pause_after_s": pause_after_s})
-    host.engines["a"].can_pause = can_pause
     long, waiter = host.request("a", 300), host.request("b")
     host.advance(pause_after_s + 1)
 
