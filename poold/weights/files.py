@@ -18,6 +18,7 @@ from poold.util.own_module import own_module
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
 from poold.weights.folder import SUPPORT_FILES
+from poold.weights.jobs.messages import FilesJob
 from poold.weights.marks import repository_folder
 from poold.weights.partials import remove_abandoned
 from poold.weights.source import ModelSource, OutOfReach, Progress, Unobtainable, hub_cache
@@ -106,17 +107,17 @@ class ModelFiles:
 async def read_files(source: ModelSource, environ: Mapping[str, str], progress: Progress | None = None) -> ModelFiles:
     """With `progress`, the weights are downloaded too."""
     spec = source.spec
-    job = {
-        "name": spec.model_name if source.exists else None,
-        "path": spec.model_path and expand_home(spec.model_path),
-        "revision": source.revision,
-        "cache_dir": source.cache_dir,
-        "fetch": progress is not None,
-        "gguf": source.gguf,
-        "rigour": source.rigour,
-        "projector": source.projector,
-        "adapters": [expand_home(each) if source.exists or is_absolute(each) else "/" for each in spec.loras.values()],
-    }
+    job = FilesJob(
+        name=spec.model_name if source.exists else None,
+        path=spec.model_path and expand_home(spec.model_path),
+        revision=source.revision,
+        cache_dir=source.cache_dir,
+        fetch=progress is not None,
+        gguf=source.gguf,
+        rigour=source.rigour,
+        projector=source.projector,
+        adapters=[expand_home(each) if source.exists or is_absolute(each) else "/" for each in spec.loras.values()],
+    )
     if progress is None:
         with suppress(TimeoutError):
             async with asyncio.timeout(_INSPECT_TIMEOUT_S):
@@ -138,23 +139,23 @@ async def newest_commit(source: ModelSource, environ: Mapping[str, str]) -> str 
 
 
 async def hub_listing(source: ModelSource, environ: Mapping[str, str]) -> ModelFiles:
-    job = {"name": source.spec.hub_id, "revision": source.revision, "cache_dir": None, "commit_only": True}
-    return await _run_job(job | {"rigour": source.rigour}, source.spec, environ, None)
+    job = FilesJob(source.spec.hub_id, source.revision, source.rigour, only_lists=True)
+    return await _run_job(job, source.spec, environ, None)
 
 
-async def _run_job(job: object, spec: Spec, environ: Mapping[str, str], progress: Progress | None) -> ModelFiles:
+async def _run_job(job: FilesJob, spec: Spec, environ: Mapping[str, str], progress: Progress | None) -> ModelFiles:
     # The model's PYTHON* and LD_* variables are meant for the engine's Python, and could break this one.
     own_env = {name: value for name, value in spec.env.items() if not name.startswith(("PYTHON", "LD_"))}
-    async with started_job("job", job, dict(environ) | own_env) as output:
+    async with started_job("files", job._asdict(), dict(environ) | own_env) as output:
         return await _follow(output, spec, progress)
 
 
 @asynccontextmanager
 async def started_job(module: str, job: object, environ: Mapping[str, str]) -> AsyncIterator[asyncio.StreamReader]:
-    """Runs a module of this package as a child, which is killed at the end."""
+    """Runs a module of `jobs/` as a child, which is killed at the end."""
     quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     child = await asyncio.create_subprocess_exec(
-        *own_module(f"poold.weights.{module}"),
+        *own_module(f"poold.weights.jobs.{module}"),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,

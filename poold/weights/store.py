@@ -242,7 +242,7 @@ class WeightsStore:
         }
         last = f"no answer in {_JOB_TIMEOUT_S} s".encode()
         with suppress(TimeoutError):
-            async with asyncio.timeout(_JOB_TIMEOUT_S), started_job("cache_job", job, environ) as output:
+            async with asyncio.timeout(_JOB_TIMEOUT_S), started_job("cache", job, environ) as output:
                 last = (await output.read()).strip().rpartition(b"\n")[2]
         if not last.startswith(b'{"'):
             raise EngineFailure(f"The Hugging Face cache of {node} cannot be used: {last.decode(errors='replace')}")

@@ -29,7 +29,7 @@ async def hub(aiohttp_server, tmp_path):
 
 async def scan(hub, **fields):
     job = {"caches": [hub.environ["HF_HUB_CACHE"]], "node": "n", "needs": {}, "removal": None, "down_to": None}
-    async with started_job("cache_job", job | {"for_download": False} | fields, hub.environ) as output:
+    async with started_job("cache", job | {"for_download": False} | fields, hub.environ) as output:
         return json.loads(await output.read())
 
 
@@ -49,7 +49,7 @@ async def test_a_download_that_is_cut_off_leaves_no_file_and_is_listed_as_incomp
     hub.may_finish.clear()
     download = asyncio.create_task(fetch_files(SPEC, hub.environ, print))
     await half_way(tmp_path)
-    [job] = [each for each in psutil.Process().children() if "weights.job" in " ".join(each.cmdline())]
+    [job] = [each for each in psutil.Process().children() if "jobs.files" in " ".join(each.cmdline())]
     job.kill() if killed else download.cancel()
     with pytest.raises(EngineFailure if killed else asyncio.CancelledError):
         await download

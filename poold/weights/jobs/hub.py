@@ -1,22 +1,9 @@
-"""The child process that looks at a model's files and downloads them.
-
-The Hub's library reads its settings from the environment when it is imported, cannot be interrupted, and is
-large. A process of its own gives each model its own `env`, can be killed when a mount or the network hangs,
-and takes its memory with it.
-
-It reads one JSON line, and writes JSON lines: any number with "progress", then one with "files" or "problem".
-The progress lines stop when a read blocks, so poold can tell that the job has stalled.
-
-Between an upgrade and its restart, the old daemon starts this file. So a new key of the job needs a default.
-"""
+"""Reads and downloads a model's files on the Hugging Face Hub."""
 
 import io
-import json
 import os
 import re
 import shutil
-import sys
-import threading
 import time
 from collections.abc import Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -35,6 +22,8 @@ from poold.weights.folder import (
     read_folder,
     read_model,
 )
+from poold.weights.jobs.local import inspect_folder, inspect_gguf, preload_weights
+from poold.weights.jobs.messages import FilesJob, send
 from poold.weights.marks import Marks, repository_folder
 from poold.weights.quantisations import model_files, projector_file
 
@@ -44,65 +33,23 @@ _SHA256 = re.compile("[0-9a-f]{64}")
 _HUB_TIMEOUT_S = 10
 # The Hub's library buffers large pieces, so on a slow link a healthy download can write nothing for minutes.
 _QUIET_DOWNLOAD_S = 600
-_READING = "reading the weights from disk"
-_READ_BYTES = 16 << 20
 _HEADER_PIECE_BYTES = 4 << 20
 _MOST_HEADER_PIECES = 16
 
 
-def _send(**message: Any) -> None:
-    print(json.dumps(message), flush=True)
-
-
-def _inspect_folder(folder: Path, rigour: Rigour, *, preload: bool) -> dict[str, Any]:
-    weights, found = ([folder], {}) if folder.is_file() else read_folder(folder, rigour, must_have_weights=preload)
-    size = sum(path.stat().st_size for path in weights)
-    if preload:
-        _preload(weights, size)
-    return found | {"weights_bytes": size or None}
-
-
-def _inspect_gguf(path: Path, *, preload: bool, projector: Path | None = None) -> dict[str, Any]:
-    if not path.exists():
-        raise FilesError("no_path")
-    header, parts = gguf.read_model(path)
-    files = [*parts, projector] if projector else parts
-    size = sum(file.stat().st_size for file in files)
-    if preload:
-        _preload(files, size)
-    paths = {
-        "parts": list(map(str, parts)),
-        "projector": projector and str(projector),
-        "has_projector": bool(projector),
-    }
-    return {"weights_bytes": size, "configs": {"gguf": header}} | paths
-
-
-def _preload(weights: list[Path], size: int) -> None:
-    """Read the weights into the page cache now, so that the start holds its GPU for less time."""
-    import psutil
-
-    if size > psutil.virtual_memory().available / 2:
-        return
-    with open(os.devnull, "wb") as sink:  # noqa: PTH123
-        for path in weights:
-            _send(progress=_READING)
-            with path.open("rb") as file, suppress(OSError):
-                while os.sendfile(sink.fileno(), file.fileno(), None, _READ_BYTES):
-                    _send(progress=_READING)
-
-
-class _HubModel:
-    def __init__(self, job: dict[str, Any]) -> None:
+class HubModel:
+    def __init__(self, job: FilesJob) -> None:
+        # A job for files on this host saves the time of this import.
         import huggingface_hub.constants
 
+        assert job.name
         self._hub: Any = huggingface_hub
-        self._id: str = job["name"]
-        self._revision: str | None = job["revision"]
-        self._cache = Path(job["cache_dir"] or huggingface_hub.constants.HF_HUB_CACHE)
+        self._id = job.name
+        self._revision = job.revision
+        self._cache = Path(job.cache_dir or huggingface_hub.constants.HF_HUB_CACHE)
         self._folder = repository_folder(self._cache, self._id)
         # Whether the Hub's own files are weights at all is left to the engine.
-        self._rigour = Rigour.NONE if job["rigour"] == Rigour.NONE else Rigour.PLACEHOLDERS
+        self._rigour = Rigour.NONE if job.rigour == Rigour.NONE else Rigour.PLACEHOLDERS
         self._commit: str | None = None
         """What the Hub has resolved the revision to. All files come from it, even if the branch moves meanwhile."""
         self._hashes: dict[str, str] = {}
@@ -113,7 +60,7 @@ class _HubModel:
     def inspect(self, *, fetch: bool) -> dict[str, Any]:
         cached = self._cached_snapshot()
         if cached and (self._hub.constants.HF_HUB_OFFLINE or not fetch):
-            return _inspect_folder(cached, self._rigour, preload=fetch) | {"commit": cached.name}
+            return inspect_folder(cached, self._rigour, preload=fetch) | {"commit": cached.name}
         if self._hub.constants.HF_HUB_OFFLINE:
             with suppress(OSError):
                 if any(self._snapshot().iterdir()):
@@ -123,7 +70,7 @@ class _HubModel:
             return self._inspect_online(fetch=fetch)
         except Exception as error:
             if cached and not isinstance(error, FilesError):
-                return _inspect_folder(cached, self._rigour, preload=fetch) | {"offline": True, "commit": cached.name}
+                return inspect_folder(cached, self._rigour, preload=fetch) | {"offline": True, "commit": cached.name}
             raise _hub_problem(error) from None
 
     def listing(self) -> dict[str, Any]:
@@ -167,7 +114,7 @@ class _HubModel:
             paths = self._fetch(weights, [each for each in wanted if not each.startswith(_OTHER_RUNTIMES)])
             if paths:
                 read_folder(self._snapshot(), self._rigour)
-            _preload(paths, total)
+            preload_weights(paths, total)
         return found | {"weights_bytes": total or None} | self._state_of(weights)
 
     def _list_files(self) -> tuple[list[str], dict[str, int], dict[str, Any]]:
@@ -257,7 +204,7 @@ class _HubModel:
                     if total
                     else ""
                 )
-                _send(progress=done or "asking Hugging Face")
+                send(progress=done or "asking Hugging Face")
 
 
 def _size(files: Iterable[Path]) -> int:
@@ -269,13 +216,13 @@ def _size(files: Iterable[Path]) -> int:
     return total
 
 
-class _HubGguf(_HubModel):
+class HubGguf(HubModel):
     """One quantisation of a repository, named as in `org/repo:Q4_K_M`."""
 
-    def __init__(self, job: dict[str, Any]) -> None:
-        repository, _, self._wanted = job["name"].partition(":")
-        super().__init__(job | {"name": repository})
-        self._takes_projector: bool = job.get("projector", False)
+    def __init__(self, job: FilesJob) -> None:
+        repository, _, self._wanted = (job.name or "").partition(":")
+        super().__init__(job._replace(name=repository))
+        self._takes_projector = job.projector
 
     def inspect(self, *, fetch: bool) -> dict[str, Any]:
         try:
@@ -291,7 +238,7 @@ class _HubGguf(_HubModel):
                 self._commit = None
                 snapshot = self._snapshot()
                 parts, projector = self._choose([str(each.relative_to(snapshot)) for each in snapshot.rglob("*")])
-                return _inspect_gguf(
+                return inspect_gguf(
                     snapshot / parts[0], preload=fetch, projector=snapshot / projector if projector else None
                 ) | {"commit": snapshot.name}
         raise problem
@@ -313,7 +260,7 @@ class _HubGguf(_HubModel):
             }
         else:
             paths = self._fetch(weights)
-            found = _inspect_gguf(paths[0], preload=fetch, projector=paths[-1] if projector else None)
+            found = inspect_gguf(paths[0], preload=fetch, projector=paths[-1] if projector else None)
         return found | self._state_of(weights)
 
     def _metadata(self, name: str) -> dict[str, Any]:
@@ -349,48 +296,3 @@ def _hub_problem(error: BaseException) -> FilesError:
         return FilesError("disk", f"{error.filename}: {error.strerror}")
     detail = str(error).strip().partition("\n")[0] or type(error).__name__
     return FilesError("disk" if getattr(error, "errno", None) == 28 else "unreachable", detail)
-
-
-def _read_adapter(job: dict[str, Any], source: str) -> dict[str, Any] | None:
-    if not source.startswith("/"):
-        return _HubModel(job | {"name": source, "revision": None}).read_adapter()
-    if (config := Path(source) / ADAPTER_CONFIG).exists():
-        return read_adapter(config, is_local=True, placeholders=job["rigour"] == Rigour.PLACEHOLDERS)
-    if job["name"] or job["path"]:
-        raise FilesError("no_adapter", source)
-    return None
-
-
-def _exit_with_poold() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    partials.remove_own()
-    os._exit(1)
-
-
-def main() -> None:
-    job = json.loads(sys.stdin.readline())
-    threading.Thread(target=_exit_with_poold, daemon=True).start()
-    try:
-        files: dict[str, Any] = {"adapters": [_read_adapter(job, source) for source in job.get("adapters", ())]}
-        if job.get("commit_only"):
-            files |= _HubModel(job).listing()
-        elif job["path"] and job["gguf"]:
-            files |= _inspect_gguf(Path(job["path"]), preload=job["fetch"])
-        elif job["path"]:
-            files |= _inspect_folder(Path(job["path"]), Rigour(job["rigour"]), preload=job["fetch"])
-        elif job["name"]:
-            files |= (_HubGguf if job["gguf"] else _HubModel)(job).inspect(fetch=job["fetch"])
-        _send(files=files)
-    except gguf.BadGguf as error:
-        may_arrive = job["path"] and isinstance(error, gguf.Incomplete)
-        _send(problem="incomplete_gguf" if may_arrive else "bad_gguf", detail=str(error))
-    except FilesError as problem:
-        if problem.report["problem"] in ("incomplete", "no_path") and not job.get("path"):
-            problem = FilesError("incomplete_on_hub", problem.report["detail"] or "its files in the cache are gone")
-        _send(**problem.report)
-    except OSError as error:
-        _send(problem="unreadable", detail=f"{error.filename}: {error.strerror}")
-
-
-if __name__ == "__main__":
-    main()

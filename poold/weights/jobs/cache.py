@@ -1,7 +1,4 @@
-"""The child process that lists the Hub's caches and removes weights from them. `job.py` says why it is a process.
-
-It reads one JSON line, and writes one.
-"""
+"""The job that lists the Hub's caches and removes weights from them. It answers with one line of JSON."""
 
 import hashlib
 import json
