@@ -3,37 +3,32 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 
-import aiohttp
 from attrs import evolve
 
-from poold.domain.endpoints import CHAT
-from poold.domain.errors import PoolError, invalid
+from poold.domain.errors import PoolError
 from poold.domain.failures import EngineFailure, Retry
 from poold.domain.gpus import Vendor
 from poold.domain.inference import Answer, Call, NotDelivered, Sink
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.level import Level
 from poold.engines.client import ErrorStatus
-from poold.engines.control import AdapterControl, Control, Gate, PauseControl, Probe, SleepControl
+from poold.engines.control import AdapterControl, Control, PauseControl, Probe, SleepControl
 from poold.launchers.base import RunningEngine
 from poold.launchers.sockets import remove_socket
 from poold.launchers.standby import Standby
 from poold.models.instance import Assignment
 from poold.net.address import Address
-from poold.net.client.relay import relay
-from poold.net.client.upstream import Upstream
 from poold.util.tasks import within
 from poold.util.threads import in_own_thread
 from poold.weights.arrival import has_local_files
 from poold.weights.source import Progress
-from poold.worker.drivers.adapters import AdapterSwitch
+from poold.worker.drivers.connection import EngineConnection
 from poold.worker.drivers.context import DriverContext
 from poold.worker.drivers.diagnosis import Diagnosis
 from poold.worker.drivers.memory import MemoryWatch
-from poold.worker.drivers.sockets import open_socket
 from poold.worker.drivers.spawner import Spawner, check_meeting_place, run_stop_command
 from poold.worker.instance import health
 from poold.worker.instance.driver import (
@@ -48,14 +43,11 @@ from poold.worker.instance.driver import (
 )
 from poold.worker.instance.record import InstanceRecord
 from poold.worker.instance.record_file import RecordFile
-from poold.worker.serving.token_rate import TokenRate
 
 _PATH_CHECK_EVERY_S = 1
 # Fetching starts a child process or two before it can report progress.
 _SHORTEST_STALL_S = 20
-# An engine aborts a request a moment after its connection closes, and can crash if it sleeps before that.
 _ROCM_FREES_WITHIN_S = 6
-_ABORT_TAKES_S = 0.25
 _SLOWEST_DISK_BYTES_PER_S = 50e6
 
 
@@ -71,15 +63,8 @@ class EngineDriver:
         self._engine = context.catalog.engine_for(record.assignment.spec)
         self.spawner = Spawner(record, context, self._engine, self.log)
         self._diagnosis = Diagnosis(record, self._engine, self.memory)
-        self._adapters = AdapterSwitch(record)
         self._running: RunningEngine | None = None
-        self._upstream: Upstream | None = None
-        self._address = Address()
-        self._prefix = self._key_header = b""
-        self._session: aiohttp.ClientSession
-        self._rate: TokenRate | None = None
-        self._gate: Gate | None = None
-        self._aborted_at = 0.0
+        self._connection: EngineConnection | None = None
         if running:
             self._attach(running, record.engine.address)
 
@@ -170,17 +155,16 @@ class EngineDriver:
         return started
 
     async def record_probe(self) -> Probe | None:
-        async with self._gate.admit(Call(CHAT, b"", b"")) if self._gate else nullcontext():
-            with self._noting_abort():
-                return await self._control().warm_up()
+        return await self._connected.warm_up()
 
     async def sleep(self, level: Level) -> Slept:
         control = self._sleep_control()
-        await self._let_aborts_finish()
+        await self._connected.let_aborts_finish()
         async with self._transition_deadline("fall asleep"):
-            await (control.pause if self._record.sleep.paused and isinstance(control, PauseControl) else control.sleep)(
-                level
-            )
+            if self._record.sleep.paused and isinstance(control, PauseControl):
+                await control.pause(level)
+            else:
+                await control.sleep(level)
         await self._measure()
         await self._wait_until_freed()
         await self.memory.note_sleep(self.measured)
@@ -207,38 +191,37 @@ class EngineDriver:
         control = self._control()
         assert isinstance(control, AdapterControl) and self._running
         async with self._transition_deadline(f"load the adapter {name!r}"):
-            await self._adapters.change(control, self._running, name, source)
+            await self._connected.adapters.change(control, self._running, name, source)
 
     async def check_health(self) -> None:
         await health.check_health(self._control())
 
     async def check_progress(self) -> None:
-        assert self._upstream
-        timeout_s = self._context.config().worker.hang_timeout_s
-        with self._noting_abort():
-            if await health.check_progress(self._control(), self._record.engine.probe, self._upstream, timeout_s):
-                self._aborted_at = time.monotonic()
+        connection, timeout_s = self._connected, self._context.config().worker.hang_timeout_s
+        with connection.noting_abort():
+            if await health.check_progress(self._control(), self._record.engine.probe, connection.upstream, timeout_s):
+                connection.note_abort()
         with suppress(TimeoutError):
             self.memory.note_preemptions(await within(self._control().preemptions(), health.HEALTH_TIMEOUT_S))
 
     async def terminate(self, failure: EngineFailure | None) -> EngineFailure | None:
-        running = self._running
-        if running is None:
+        if (running := self._running) is None:
             return failure
-        if self._upstream:
-            # An engine with an open request can hang on SIGTERM.
-            self._upstream.close()
-        await self._context.sessions.close(self._address)
+        connection = self._connected
+        # An engine with an open request can hang on SIGTERM.
+        connection.upstream.close()
+        await self._context.sessions.close(connection.address)
         graceful = failure is None and self._record.engine.serving
         if graceful:
-            await self._let_aborts_finish()
+            await connection.let_aborts_finish()
         by_itself, timeout_s = running.exited, self._context.config().worker.stop_timeout_s
         text = await asyncio.to_thread(self.log.since_launch) if failure else ""
         await run_stop_command(self._record, self._context.catalog, self.log, timeout_s, running)
         await running.terminate(timeout_s if graceful else 0)
-        self._running = self._upstream = self._rate = self._gate = None
-        if self._address.socket:
-            await asyncio.to_thread(remove_socket, self._address.socket)
+        self._running = self._connection = None
+        connection.has_ended = True
+        if connection.address.socket:
+            await asyncio.to_thread(remove_socket, connection.address.socket)
         await self._context.monitor.refresh(running.session)
         if isinstance(failure, EngineExited) or (failure and by_itself):
             failure = await self._diagnosis.of_exit(
@@ -268,59 +251,19 @@ class EngineDriver:
     def detach(self) -> None:
         """Leave the engine running for the next poold, and end its requests."""
         self.unwatch()
-        if self._upstream:
-            self._upstream.close()
+        if self._connection:
+            self._connection.upstream.close()
 
     async def relay(self, call: Call, sink: Sink) -> Answer:
-        if call.endpoint.upgrades:
-            alias, timeout_s = self._record.assignment.spec.alias, self._context.config().worker.hang_timeout_s
-            return await open_socket(alias, self._session, self._url, call, sink, timeout_s)
-        if self._gate is None:
-            return await self._relay_with_adapter(call, sink)
-        upstream = self._upstream
-        async with self._gate.admit(call):
-            if self._upstream is not upstream:
-                raise NotDelivered("The engine has exited.")
-            return await self._relay_with_adapter(call, sink)
-
-    async def _relay_with_adapter(self, call: Call, sink: Sink) -> Answer:
-        if not self._record.adapters.rank:
-            return await self._relay(call, sink)
-        with self._adapters.running(await self._adapters.admit(call)):
-            return await self._relay(call, sink)
-
-    async def _relay(self, call: Call, sink: Sink) -> Answer:
-        record, upstream = self._record, self._upstream
-        await self._engine.check_call(call, record.assignment.spec, record.assignment.facts, record.failures.remedies)
-        if upstream is None or upstream is not self._upstream or (rate := self._rate) is None:
+        if self._connection is None:
             raise NotDelivered("The engine has exited.")
-        call.trusts_end = self._engine.is_foreign
-        closes = self._engine.closes_after_streams and call.endpoint.generates
-        headers = self._key_header + b"Connection: close\r\n" if closes else self._key_header
-        line = b"%b %b%b" % (call.line.method.encode(), self._prefix, call.line.target.encode()) if call.line else b""
-        rate.begin(metered=call.metered)
-        try:
-            answer = await relay(upstream, call, sink, self._prefix, headers, line)
-        except asyncio.CancelledError:
-            self._aborted_at = time.monotonic()
-            raise
-        finally:
-            rate.end()
-        if answer.status != 200 and not call.line and self._engine.lacks_route(answer):
-            alias, tasks = record.assignment.spec.alias, ", ".join(record.profile.capabilities) or "other tasks"
-            raise invalid(f"{alias!r} does not serve {call.endpoint.path}. It is for {tasks}.", "model")
-        return answer
+        return await self._connection.relay(call, sink)
 
     async def estimate_tokens(self, ran_s: float) -> int | None:
-        return await self._rate.estimate(ran_s) if self._rate else None
+        return await self._connection.rate.estimate(ran_s) if self._connection else None
 
     async def metrics_page(self) -> str | None:
-        if not (self._running and self._record.engine.serving) or self._engine.is_foreign or self._session.closed:
-            return None
-        with suppress(aiohttp.ClientError):
-            async with self._session.get(f"{self._url}/metrics") as reply:
-                return await reply.text(errors="replace") if reply.status == 200 else None
-        return None
+        return await self._connection.metrics_page() if self._connection and self._record.engine.serving else None
 
     async def _fetch(self, progress: Progress) -> ModelFacts:
         spec = self._record.assignment.pinned_spec
@@ -349,27 +292,17 @@ class EngineDriver:
             raise NotRecorded(self.file.failure)
 
     def _attach(self, running: RunningEngine, address: Address) -> None:
-        name = f"the engine of {self._record.assignment.spec.alias!r}"
-        self._running, self._address = running, address
-        self._prefix = self._engine.path_prefix(address.key).encode()
-        self._key_header = "".join(f"{name}: {value}\r\n" for name, value in address.headers.items()).encode()
-        self._upstream = Upstream(name, address.host, address.port, socket=address.socket)
-        self._upstream.is_peer = not self._engine.is_foreign
-        self._rate = TokenRate(self._tokens_generated)
-        assignment = self._record.assignment
-        self._session = self._context.sessions.to(address)
-        self._gate = self._engine.gate(assignment.spec, assignment.facts, assignment.allocation, self._control())
+        self._running = running
+        self._connection = EngineConnection(self._record, self._context, self._engine, address)
         running.watch(lambda: self._on_exit())
 
-    async def _tokens_generated(self) -> float | None:
-        return await self._control().tokens_generated() if self._running else None
+    @property
+    def _connected(self) -> EngineConnection:
+        assert self._connection
+        return self._connection
 
     def _control(self) -> Control:
-        return self._engine.control(self._record.assignment.spec, self._url, self._session)
-
-    @property
-    def _url(self) -> str:
-        return self._address.url + self._prefix.decode()
+        return self._connected.control()
 
     def _sleep_control(self) -> SleepControl:
         control = self._control()
@@ -389,18 +322,6 @@ class EngineDriver:
 
     async def _measure(self) -> None:
         await self._context.monitor.refresh(self.session)
-
-    @contextmanager
-    def _noting_abort(self) -> Iterator[None]:
-        try:
-            yield
-        except asyncio.CancelledError:
-            self._aborted_at = time.monotonic()
-            raise
-
-    async def _let_aborts_finish(self) -> None:
-        if (left_s := self._aborted_at + _ABORT_TAKES_S - time.monotonic()) > 0:
-            await asyncio.sleep(left_s)
 
     def _transition_deadline(self, doing: str) -> AbstractAsyncContextManager[object]:
         moving_s = (self._record.assignment.facts.weights_bytes or 0) / _SLOWEST_DISK_BYTES_PER_S
