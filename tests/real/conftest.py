@@ -5,6 +5,7 @@ A test may disturb it, but leaves both models registered as they were.
 """
 
 import asyncio
+from pathlib import Path
 
 import pytest
 
@@ -26,7 +27,7 @@ from tests.support.stand_ins.otlp import OtlpReceiver
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent.name == "real":
+        if Path(__file__).parent in item.path.parents:
             build = item.callspec.params.get("build", "cpu") if hasattr(item, "callspec") else "cpu"
             for mark in (pytest.mark.vllm, pytest.mark.timeout(1200), pytest.mark.xdist_group(f"vllm-{build}")):
                 item.add_marker(mark)

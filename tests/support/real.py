@@ -38,6 +38,20 @@ def write_tool_model(folder):
     return str(folder)
 
 
+def write_thinking_model(folder):
+    """The chat model, whose word " is" has become `</think>`. So it thinks "The capital of France" and says "Paris"."""
+    write_tool_model(folder)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    model, marks = tokenizer["model"], {"Ġis": "</think>", "Ġwas": "<think>"}
+    model["vocab"] = {marks.get(word, word): number for word, number in model["vocab"].items()}
+    model["merges"] = [
+        each for each in model["merges"] if marks.keys().isdisjoint({*each.split(), each.replace(" ", "")})
+    ]
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return str(folder)
+
+
 def write_adapter(folder, rank=8, width=576, layers=30, seed=0):
     """A LoRA adapter of random weights for the chat model, strong enough to change what it says."""
     draw = random.Random(seed).gauss

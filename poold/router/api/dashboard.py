@@ -31,6 +31,6 @@ class DashboardService(ops.Service):
 
 def _parsed(text: str) -> v.MarkdownTree:
     # A daemon whose chat is never used saves the parser's memory.
-    from poold.router.api.markdown import parse
+    from poold.router.api.markdown.tree import parse
 
     return parse(text)

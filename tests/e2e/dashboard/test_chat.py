@@ -3,7 +3,9 @@
 import pytest
 from playwright.async_api import expect
 
-from tests.e2e.dashboard.browser import MARKUP, button, fill, open_tab, says_why_not
+from tests.e2e.dashboard.browser import MARKUP, button, fill, open_tab, says_why_not, toast
+from tests.e2e.dashboard.chatting import answered, attach, png, send, set_up
+from tests.support.pool import say
 
 pytestmark = pytest.mark.slow
 
@@ -16,25 +18,26 @@ Some **strong** words and {MARKUP}
 
 | Name | Size |
 |---|--:|
-| a | 1 |
+| a<br>b | 1 |
 
 ```python
 print("<b>")
 ```
 
+So \\(x^2\\) costs $5 or $6, as https://example.com/a_b_c says.
+
 The end"""
-PIXEL = b"GIF89a\x01\x00\x01\x00\x00\x00\x00,\x00\x00\x00\x00\x01\x00\x01\x00\x00\x02\x00;"
+VISION = {"capabilities": ["chat", "vision"]}
 
 
-async def send(page, text):
-    await fill(page, Message=text)
-    await button(page, "Send").click()
+async def last_messages(node, alias):
+    return (await node.engine(alias))["last"]["body"]["messages"]
 
 
 async def test_markdown_streams_safely_and_the_chat_is_kept(nodes, visit):
     node = await nodes()
     held = {"fake": {"hold_after": 32}}
-    await node.register("m", fake_response=ANSWER, capabilities=["chat", "vision"], defaults=held)
+    await node.register("m", fake_response=ANSWER, defaults=held, **VISION)
     key = (await node.post("/admin/keys", {"name": "k"}))["key"]
     page = await visit(node, "#chat")
     log = page.get_by_role("log")
@@ -42,9 +45,8 @@ async def test_markdown_streams_safely_and_the_chat_is_kept(nodes, visit):
     await expect(log).to_contain_text("An API key is needed.")
     await expect(page.get_by_label("Message")).to_have_value(MARKUP)
 
-    await page.get_by_text("Settings", exact=True).click()
-    await fill(page, API_key=key, System_prompt="Be brief.", Temperature=0.2)
-    await page.get_by_label("Image files").set_input_files({"name": "a.gif", "mimeType": "image/gif", "buffer": PIXEL})
+    await set_up(page, API_key=key, System_prompt="Be brief.", Temperature=0.2)
+    await attach(page, png(8), "wrongly-named.gif")
     await expect(button(page, "Remove image 1")).to_be_visible()
     await button(page, "Send").click()
     await page.keyboard.type("2")
@@ -54,7 +56,7 @@ async def test_markdown_streams_safely_and_the_chat_is_kept(nodes, visit):
     sent = (await node.engine_when("m", held=1))["last"]["body"]
     system, question = sent["messages"]
     assert (sent["temperature"], system["content"], question["content"][1]["text"]) == (0.2, "Be brief.", MARKUP)
-    assert question["content"][0]["image_url"]["url"].startswith("data:image/gif;base64,")
+    assert question["content"][0]["image_url"]["url"].startswith("data:image/png;base64,")
 
     await open_tab(page, "Events")
     await node.release("m")
@@ -67,7 +69,11 @@ async def test_markdown_streams_safely_and_the_chat_is_kept(nodes, visit):
     await expect(answer.locator("strong")).to_have_text("strong")
     await expect(answer).to_contain_text(MARKUP)
     await expect(answer.locator("img, b, script")).to_have_count(0)
-    await expect(answer.get_by_role("link")).to_have_text(["image: tracker", "good"])
+    await expect(answer.get_by_role("link")).to_have_text(["image: tracker", "good", "https://example.com/a_b_c"])
+    await expect(answer.get_by_role("cell").first).to_have_text("a\nb", use_inner_text=True)
+    await expect(answer).to_contain_text("So x2 costs $5 or $6")
+    base, power = [await answer.locator(f"math {tag}").bounding_box() for tag in ("mi", "mn")]
+    assert power["y"] + power["height"] < base["y"] + base["height"]
     await expect(log.get_by_text("Let me see.")).to_be_hidden()
     await log.get_by_text("Reasoning").last.click()
     await expect(log.get_by_text("Let me see.")).to_be_visible()
@@ -106,3 +112,83 @@ async def test_the_chat_opens_on_a_model_that_can_answer(nodes, visit):
     await node.post("/admin/models/a-stopped/stop")
     page = await visit(node, "#chat")
     await expect(page.get_by_role("combobox", name="Model")).to_have_value("b-serving")
+
+
+async def test_the_model_gets_the_questions_on_the_page_and_only_the_images_that_it_takes(nodes, visit):
+    node = await nodes()
+    await node.register("thinks", args=["--fake-reasoning"], defaults={"fake": {"hold_after": 2}}, **VISION)
+    await node.register("text", fake_response="Yes.")
+    page = await visit(node, "#chat/thinks")
+    log, model = page.get_by_role("log"), page.get_by_role("combobox", name="Model")
+    for content, why in ((b"A letter.", "is no PNG, JPEG, WebP or GIF image"), (png(8)[:20], "is damaged")):
+        await attach(page, content)
+        await expect(toast(page, f"a.png {why}.", "bad")).to_be_visible()
+    await expect(button(page, "Remove image 1")).to_be_hidden()
+    await send(page, "Why?", png(8))
+    await expect(log.get_by_text("Reasoning…")).to_be_visible()
+    await button(page, "Stop").click()
+    await expect(log).to_contain_text("Stopped.")
+
+    await model.select_option("text")
+    await expect(page.get_by_text("text does not take images. The earlier ones are left out.")).to_be_visible()
+    await answered(page, "go on")
+    assert await last_messages(node, "text") == say("Why?\n\ngo on")
+
+    await model.select_option("thinks")
+    await expect(page.get_by_text("left out")).to_be_hidden()
+    await send(page, "And now?")
+    await node.engine_when("thinks", held=1)
+    first, *later = await last_messages(node, "thinks")
+    assert [part["type"] for part in first["content"]] == ["image_url", "text"]
+    assert [each["content"] for each in later] == ["Yes.", "And now?"]
+
+
+async def test_a_reload_keeps_the_chat_and_the_next_visitor_gets_none_of_it(nodes, visit):
+    async def sign_in(key):
+        await fill(page, Admin_key=key)
+        await button(page, "Sign in").click()
+        await expect(message).to_be_visible()
+
+    async def is_fresh():
+        await expect(log).to_be_empty()
+        await expect(message).to_have_value("")
+        assert "secret" not in await page.evaluate("JSON.stringify(sessionStorage)")
+
+    node = await nodes(router={"admin_key": "the-admin-key"})
+    await node.register("m", fake_response="One two three", defaults={"fake": {"hold_after": 2}}, **VISION)
+    client, operator = [
+        (await node.post("/admin/keys", body))["key"] for body in ({"name": "k"}, {"name": "o", "role": "operator"})
+    ]
+    page = await visit(node, "#chat")
+    log, message = page.get_by_role("log"), page.get_by_label("Message")
+    await sign_in("the-admin-key")
+    await set_up(page, API_key=client)
+    await send(page, "A secret photo", png(1450))
+    await expect(log).to_contain_text("One two")
+    await message.fill("A secret draft")
+
+    await page.reload()
+    await expect(log).to_contain_text("One twoStopped, since the page was reloaded.")
+    await expect(log.get_by_role("img")).to_have_js_property("naturalWidth", 1450)
+    await expect(message).to_have_value("A secret draft")
+    await expect(page.get_by_label("API key")).to_have_value(client)
+
+    for number in range(1, 4):
+        await attach(page, png(570), f"{number}.png")
+        await expect(button(page, f"Remove image {number}")).to_be_visible()
+    await page.reload()
+    await expect(log).to_contain_text("The browser had no room to keep 1 image over the reload.A secret photo")
+    await expect(button(page, "Remove image 3")).to_be_visible()
+
+    await button(page, "Send").click()
+    await expect(log.get_by_text("One two")).to_have_count(2)
+    await button(page, "Sign out").click()
+    await sign_in(operator)
+    await is_fresh()
+
+    await message.fill("Another secret")
+    await page.reload()
+    await expect(message).to_have_value("Another secret")
+    assert (await node.call("DELETE", "/admin/keys/o")).status == 200
+    await sign_in("the-admin-key")
+    await is_fresh()

@@ -4,7 +4,14 @@ import { linesOf, request } from "../core/api.js";
 import { duration, facts, number, plural } from "../core/format.js";
 import { instances, modelNamed } from "../core/pool.js";
 
-/** `changed` is called whenever the turn has grown. `targets` are the models of a split. */
+const BROKE_OFF = "The answer broke off before its end.";
+
+/**
+ * @param {{ body: any, key?: string, signal: AbortSignal, targets: string[] }} call `targets` are the models of a
+ *   split. The reason of an abort is the remark that the turn gets.
+ * @param {import("./turns.js").Answer} turn
+ * @param {() => void} changed It is called whenever the turn has grown.
+ */
 export async function ask({ body, key, signal, targets }, turn, changed) {
   const seen = { began: performance.now(), firstAt: null, usage: null, finish: null, model: null, isDone: false };
   let reply;
@@ -17,9 +24,9 @@ export async function ask({ body, key, signal, targets }, turn, changed) {
       else if (data && take(JSON.parse(data), turn, seen)) changed();
     }
     if (seen.finish === "length") turn.remarks.push([whyCut(body, seen), "warn"]);
-    else if (!seen.finish && !seen.isDone) turn.remarks.push(["The answer broke off before its end.", "bad"]);
+    else if (!seen.finish && !seen.isDone) turn.remarks.push([BROKE_OFF, "bad"]);
   } catch (error) {
-    turn.remarks.push(error.name === "AbortError" ? ["Stopped.", "off"] : [explained(error, body.model), "bad"]);
+    turn.remarks.push(signal.aborted ? [signal.reason, "off"] : [explained(error, body.model), "bad"]);
   }
   const served = servedBy(reply, seen);
   const isOwn = (name) => name === served || modelNamed(served)?.other_names.includes(name);
@@ -55,7 +62,9 @@ function whyCut({ max_tokens: limit }, { usage }) {
   return "The answer was cut, since the model's context or its output limit is used up. Clear the chat to make room.";
 }
 
-function explained({ status, message }, model) {
+function explained({ name, status, message }, model) {
+  // Each browser has its own words for a connection that is lost.
+  if (name === "TypeError") return BROKE_OFF;
   if (status === 401) return `${message} Enter one under Settings.`;
   const isBare = status === 404 && (message.startsWith("The router answered") || /^not found\.?$/i.test(message));
   return isBare ? `${model} does not take chat requests. Its page shows how to call it.` : message;

@@ -4,23 +4,54 @@ import { h, patch } from "../core/dom.js";
 import { toast } from "../ui/dialogs.js";
 import { button } from "../ui/widgets.js";
 
-const TYPES = ["image/png", "image/jpeg", "image/webp", "image/gif"];
-const LARGEST_MIB = 10;
+/** How a file of each type begins. Its name proves nothing. */
+const SIGNATURES = {
+  "image/png": /^.PNG/s,
+  "image/jpeg": /^\xff\xd8/,
+  "image/webp": /^RIFF.{4}WEBP/s,
+  "image/gif": /^GIF8/,
+};
+// Every later request carries the image again, and the browser stores only 5 MB.
+const UNCHANGED_BYTES = 2 ** 20;
+const LONGEST_SIDE = 2048;
 
-const dataUrlOf = (file) =>
+/** @type {(blob: Blob) => Promise<string>} */
+const dataUrlOf = (blob) =>
   new Promise((resolve, reject) => {
-    const reader = Object.assign(new FileReader(), {
-      onload: () => resolve(reader.result),
-      onerror: () => reject(reader.error),
-    });
-    reader.readAsDataURL(file);
+    const reader = new FileReader();
+    reader.onload = () => resolve(String(reader.result));
+    reader.onerror = () => reject(reader.error);
+    reader.readAsDataURL(blob);
   });
+
+/** @param {File} file */
+async function imageOf(file) {
+  const start = String.fromCharCode(...new Uint8Array(await file.slice(0, 12).arrayBuffer()));
+  const type = Object.keys(SIGNATURES).find((each) => SIGNATURES[each].test(start));
+  if (!type) throw new Error(`${file.name} is no PNG, JPEG, WebP or GIF image.`);
+  const picture = await createImageBitmap(file).catch(() => Promise.reject(new Error(`${file.name} is damaged.`)));
+  return file.size > UNCHANGED_BYTES ? shrunk(picture) : dataUrlOf(new Blob([file], { type }));
+}
+
+/** @param {ImageBitmap} picture */
+function shrunk(picture) {
+  const scale = Math.min(1, LONGEST_SIDE / Math.max(picture.width, picture.height));
+  const [width, height] = [picture.width, picture.height].map((side) => Math.ceil(side * scale));
+  const canvas = h("canvas", { width, height });
+  const pen = canvas.getContext("2d");
+  // JPEG would turn what is transparent black.
+  pen.fillStyle = "white";
+  pen.fillRect(0, 0, width, height);
+  pen.imageSmoothingQuality = "high";
+  pen.drawImage(picture, 0, 0, width, height);
+  return canvas.toDataURL("image/jpeg", 0.85);
+}
 
 export class Attachments {
   element = h("div.row.attachments");
   chooser = h("input", {
     type: "file",
-    accept: TYPES.join(","),
+    accept: Object.keys(SIGNATURES).join(","),
     multiple: true,
     hidden: true,
     "aria-label": "Image files",
@@ -34,15 +65,13 @@ export class Attachments {
     };
   }
 
+  /** @param {File[]} files */
   async add(files) {
     for (const file of files) {
-      if (!TYPES.includes(file.type)) toast(`${file.name} is no PNG, JPEG, WebP or GIF image.`, "bad");
-      else if (file.size > LARGEST_MIB * 2 ** 20) toast(`${file.name} is larger than ${LARGEST_MIB} MiB.`, "bad");
-      else
-        await dataUrlOf(file).then(
-          (url) => this.set([...this.#images, url]),
-          ({ message }) => toast(message, "bad"),
-        );
+      await imageOf(file).then(
+        (url) => this.set([...this.#images, url]),
+        ({ message }) => toast(message, "bad"),
+      );
     }
   }
 
@@ -50,6 +79,7 @@ export class Attachments {
     return this.#images;
   }
 
+  /** @param {string[]} images */
   set(images) {
     this.#images = images;
     const chip = (src, place) =>

@@ -5,15 +5,23 @@ import { h, patch } from "../core/dom.js";
 import { codeBlock } from "../ui/dialogs.js";
 
 const PLAIN_TAGS = new Set("p br hr em strong s code blockquote ul li thead tbody tr".split(" "));
+const MATH_TAGS = new Set(
+  `math menclose mfrac mi mn mo mover mpadded mphantom mroot mrow mspace msqrt mstyle msub msubsup msup mtable mtd mtext
+  mtr munder munderover`.split(/\s+/),
+);
 const GAP_MS = 100;
 // Text that is added can still change the last blocks, as when a line turns out to be the head of a table.
 const OPEN_BLOCKS = 2;
 
+/** @typedef {string | [tag: string, attributes: Record<string, string>, children: any[]]} Parsed */
+
+/** @type {(node: Parsed) => Node | string} */
 function built(node) {
   if (typeof node === "string") return node;
   const [tag, attributes, inner] = node;
   if (tag === "pre") return codeBlock(inner[0], attributes.language);
   const children = inner.map(built);
+  if (MATH_TAGS.has(tag)) return mathElement(tag, attributes, children);
   if (/^h[1-6]$/.test(tag)) return h(`h${Math.min(Number(tag[1]) + 2, 6)}`, {}, children);
   switch (tag) {
     case "a":
@@ -30,6 +38,14 @@ function built(node) {
   }
 }
 
+/** @type {(tag: string, attributes: Record<string, string>, children: (Node | string)[]) => Element} */
+function mathElement(tag, attributes, children) {
+  const element = document.createElementNS("http://www.w3.org/1998/Math/MathML", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  element.append(...children);
+  return attributes.display === "block" ? h("div.scrolls", { tabindex: 0 }, element) : element;
+}
+
 export class Markdown {
   element = h("div.markdown");
   #around;
@@ -38,12 +54,16 @@ export class Markdown {
   #settled = { nodes: [], lines: 0 };
   #isRendering = false;
 
-  /** `around(change)` makes each change of the page. */
+  /** @param {(change: () => void) => void} around It makes each change of the page. */
   constructor(around) {
     this.#around = around;
   }
 
-  /** While the text grows, only its last blocks are parsed again. The final text is parsed whole. */
+  /**
+   * While the text grows, only its last blocks are parsed again. The final text is parsed whole.
+   * @param {string} text
+   * @param {boolean} isFinal
+   */
   async show(text, isFinal) {
     if (!text.startsWith(this.#wanted.text) || isFinal) this.#settled = { nodes: [], lines: 0 };
     this.#wanted = { text, isFinal };

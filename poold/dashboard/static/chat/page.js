@@ -3,7 +3,7 @@
 import { named, read } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
 import { Feed } from "../core/feed.js";
-import { pool, redraw } from "../core/pool.js";
+import { pool, redraw, watch } from "../core/pool.js";
 import { may } from "../core/roles.js";
 import { taskOf } from "../models/calling.js";
 import { toast } from "../ui/dialogs.js";
@@ -12,10 +12,20 @@ import { button, card, form, note, setOptions } from "../ui/widgets.js";
 import { Conversation } from "./conversation.js";
 import { Attachments } from "./images.js";
 import { chatSettings } from "./settings.js";
+import { forgetChat, keepChat, keptChat } from "./storage.js";
+import { lostNote } from "./turns.js";
 
-const STORED = "poold.chat";
 let page;
 
+// The sign-in page follows, and whoever signs in there may be someone else.
+watch(() => {
+  if (pool.error?.status !== 401) return;
+  page?.stop();
+  page = undefined;
+  forgetChat();
+});
+
+/** @param {string} [wanted] The model's name. */
 export function chatPage(wanted) {
   page ??= buildPage();
   const splits = new Feed(async () => (may("viewer") ? (await read("splits")).splits : []), { everyS: 5 });
@@ -56,7 +66,7 @@ function firstChoice() {
 }
 
 function buildPage() {
-  const stored = JSON.parse(sessionStorage.getItem(STORED)) ?? {};
+  const stored = keptChat();
   const [conversation, settings, attachments] = [
     new Conversation(stored.exchanges),
     chatSettings(stored.settings),
@@ -80,6 +90,15 @@ function buildPage() {
   });
   const hindrance = h("div", { role: "status" });
   const typeOn = () => text.focus();
+  const draft = () => ({ text: text.value, images: attachments.images });
+  let lostImages;
+
+  /** @param {import("./turns.js").Question} question */
+  function setDraft(question) {
+    text.value = question.text;
+    attachments.set(question.images);
+    lostImages = question.lostImages;
+  }
 
   function choose(chosen) {
     name = chosen;
@@ -87,43 +106,29 @@ function buildPage() {
     redraw();
   }
 
-  function store() {
-    const exchanges = conversation.exchanges.filter(([, answer]) => answer.isOver);
-    try {
-      sessionStorage.setItem(STORED, JSON.stringify({ name, settings: settings.toStore(), exchanges }));
-    } catch {
-      sessionStorage.removeItem(STORED);
-      toast("This chat is too large for the browser to store, so a reload will lose it.", "warn");
-    }
-  }
-
   async function send() {
-    const question = { text: text.value.trim(), images: attachments.images };
+    const question = { ...draft(), text: text.value.trim() };
     typeOn();
     if (conversation.isBusy || profile.noChat || !(question.text || question.images.length)) return;
     if (question.images.length && profile.noImages) return toast(profile.noImages, "bad");
-    text.value = "";
-    attachments.set([]);
+    setDraft({ text: "", images: [] });
     const how = {
       model: name,
       targets: profile.targets,
+      takesImages: !profile.noImages,
       system: settings.system(),
       numbers: settings.numbers(),
       key: settings.key(),
     };
     const answering = conversation.send(question, how);
     redraw();
-    if (!(await answering) && !text.value && conversation.exchanges.length) {
-      text.value = question.text;
-      attachments.set(question.images);
-    }
-    store();
+    if ((await answering).hasFailed && !text.value && !attachments.images.length) setDraft(question);
     redraw();
   }
 
   function clear() {
     conversation.clear();
-    store();
+    redraw();
     typeOn();
   }
 
@@ -134,10 +139,12 @@ function buildPage() {
     profile = profileOf(name, splits ?? []);
     if (name && splits && !names.includes(name)) profile.noChat = `There is no model ${name}.`;
     setOptions(model, [...new Set([...names, name ?? ""])], name, "No models");
-    patch(hindrance, profile.noChat && note(profile.noChat, "warn"));
-    submit.setAttribute("aria-disabled", Boolean(profile.noChat) || conversation.isBusy);
-    stop.setAttribute("aria-disabled", !conversation.isBusy);
-    attach.setAttribute("aria-disabled", Boolean(profile.noImages));
+    const leftOut = profile.noImages && conversation.hasImages && `${profile.noImages} The earlier ones are left out.`;
+    const warning = profile.noChat || leftOut;
+    patch(hindrance, warning && note(warning, "warn"), lostNote(lostImages));
+    submit.ariaDisabled = String(Boolean(profile.noChat) || conversation.isBusy);
+    stop.ariaDisabled = String(!conversation.isBusy);
+    attach.ariaDisabled = String(Boolean(profile.noImages));
   }
 
   text.onkeydown = (event) => {
@@ -153,5 +160,8 @@ function buildPage() {
     {},
     card("Chat", [model, button("Clear", clear)], settings.element, conversation.element, composer),
   );
-  return { element, turns: conversation.element, choose, update };
+  if (stored.draft) setDraft(stored.draft);
+  if (stored.isLost) toast("The browser had no room to keep the chat over the reload.", "warn");
+  keepChat(() => ({ name, settings: settings.toStore(), exchanges: conversation.exchanges, draft: draft() }));
+  return { element, turns: conversation.element, choose, update, stop: () => conversation.stop() };
 }

@@ -3,6 +3,7 @@
 import { h } from "../core/dom.js";
 import { field } from "../ui/widgets.js";
 
+/** @param {Record<string, any>} [stored] */
 export function chatSettings(stored = {}) {
   const amount = (name, props) =>
     h("input", { type: "number", min: 0, placeholder: "the model's", value: stored[name], ...props });
@@ -13,6 +14,7 @@ export function chatSettings(stored = {}) {
     max_tokens: amount("max_tokens", { min: 1 }),
   };
   const key = h("input", { type: "password", autocomplete: "off", placeholder: "your own" });
+  key.value = stored.key ?? "";
   const numbers = () =>
     Object.fromEntries(
       Object.entries(sampling).flatMap(([name, input]) => (input.value ? [[name, input.valueAsNumber]] : [])),
@@ -35,7 +37,6 @@ export function chatSettings(stored = {}) {
     numbers,
     system: () => system.value.trim(),
     key: () => key.value.trim() || undefined,
-    /** The key is not stored. */
-    toStore: () => ({ system: system.value, ...numbers() }),
+    toStore: () => ({ system: system.value, key: key.value, ...numbers() }),
   };
 }

@@ -4,13 +4,40 @@ import re
 from typing import Any
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_inline import StateInline
 from markdown_it.tree import SyntaxTreeNode
 
+from poold.router.api.markdown.formulas import as_mathml, formula_in_a_line, formula_of_lines
 from poold.wire.views import MarkdownBlock, MarkdownTree
 
-_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
 _FOLLOWABLE = re.compile(r"https?://|mailto:", re.IGNORECASE)
+_BREAK = re.compile(r"<br ?/?>", re.IGNORECASE)
 _DEEPEST = 40
+
+
+def _break_tag(state: StateInline, silent: bool) -> bool:
+    """It is the only way to break a line in a table's cell."""
+    found = _BREAK.match(state.src, state.pos, state.posMax)
+    if not found:
+        return False
+    if not silent:
+        state.push("hardbreak", "br", 0)
+    state.pos = found.end()
+    return True
+
+
+def _parser() -> MarkdownIt:
+    parser = MarkdownIt("commonmark", {"html": False, "linkify": True}).enable(["table", "strikethrough", "linkify"])
+    assert parser.linkify
+    # "main.py" and "README.md" would be addresses in Paraguay and Moldova.
+    parser.linkify.set({"fuzzy_link": False, "fuzzy_email": False})
+    parser.inline.ruler.push("break_tag", _break_tag)
+    parser.inline.ruler.before("escape", "formula", formula_in_a_line)
+    parser.block.ruler.before("fence", "formula", formula_of_lines, {"alt": ["paragraph"]})
+    return parser
+
+
+_PARSER = _parser()
 
 
 def parse(text: str) -> MarkdownTree:
@@ -25,6 +52,8 @@ def _node(node: SyntaxTreeNode, depth: int) -> Any:
             return node.content
         case "softbreak" | "hardbreak":
             return ["br", {}, []]
+        case "formula":
+            return as_mathml(node.content, node.info, _DEEPEST)
         case "code_inline":
             return ["code", {}, [node.content]]
         case "fence" | "code_block":

@@ -1,0 +1,1 @@
+"""Reads the Markdown of a model's answer, for the dashboard's chat."""

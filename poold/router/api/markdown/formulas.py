@@ -1,0 +1,79 @@
+"""Finds the TeX formulas in Markdown, and turns them into MathML, which browsers set by themselves."""
+
+import html
+import re
+from typing import Any
+from xml.etree.ElementTree import Element
+
+from latex2mathml.converter import convert_to_element
+from markdown_it.rules_block import StateBlock
+from markdown_it.rules_inline import StateInline
+
+_LONGEST = 2000
+_IN_A_LINE = re.compile(
+    rf"""
+      \\\( (?P<round> (?:(?!\\\()[^`]){{1,{_LONGEST}}}? ) \\\)
+    # "\[1\]" is a reference with escaped brackets.
+    | \\\[ (?! \w[\w ,.-]* \\\] ) (?P<square> (?:(?!(?<!\\)\\\[)[^`]){{1,{_LONGEST}}}? ) \\\]
+    | \$\$ (?P<dollars> [^$`]{{1,{_LONGEST}}} ) \$\$
+    # "$5 or $6" and "$HOME/$USER" are no formulas.
+    | (?<!\w) \$ (?!\s) (?P<dollar> [^$`\n]{{1,{_LONGEST}}} ) (?<![\s\\]) \$ (?![\w({{])
+    """,
+    re.VERBOSE | re.ASCII,
+)
+_FENCES = {"\\[": "\\]", "$$": "$$"}
+_MOST_LINES = 60
+# A few definitions that use each other expand without bound.
+_DEFINITION = re.compile(r"\\(def|let|(re)?new\w+|Declare\w+)\b")
+_LAYOUT = {"accent", "columnalign", "display", "displaystyle", "linethickness", "mathvariant", "stretchy", "width"}
+
+
+def formula_in_a_line(state: StateInline, silent: bool) -> bool:
+    found = _IN_A_LINE.match(state.src, state.pos, state.posMax)
+    if not found:
+        return False
+    if not silent:
+        token = state.push("formula", "math", 0)
+        token.content = found[str(found.lastgroup)]
+        token.info = "block" if found.lastgroup in ("square", "dollars") else "inline"
+    state.pos = found.end()
+    return True
+
+
+def formula_of_lines(state: StateBlock, first: int, end: int, silent: bool) -> bool:
+    """Its lines may begin with "-" or "=", which would otherwise make a list or a heading."""
+
+    def line(number: int) -> str:
+        return state.src[state.bMarks[number] + state.tShift[number] : state.eMarks[number]].rstrip()
+
+    closer = _FENCES.get(line(first))
+    later = range(first + 1, min(end, first + _MOST_LINES))
+    last = closer and next((number for number in later if line(number) == closer), None)
+    if not last:
+        return False
+    if not silent:
+        token = state.push("formula", "math", 0)
+        token.content, token.info = "\n".join(map(line, range(first + 1, last))), "block"
+        token.map = [first, last + 1]
+        state.line = last + 1
+    return True
+
+
+def as_mathml(tex: str, display: str, deepest: int) -> list[Any]:
+    """What cannot be set is shown as it was written."""
+    as_written = ["code", {}, [tex]]
+    if len(tex) > _LONGEST or _DEFINITION.search(tex):
+        return as_written
+    try:
+        # The converter knows these rows of equations only under their other name.
+        return _node(convert_to_element(tex.replace("{aligned}", "{align*}"), display=display), deepest)
+    except Exception:  # The converter's errors have no common base.
+        return as_written
+
+
+def _node(element: Element, deepest: int) -> list[Any]:
+    if deepest < 0:
+        raise RecursionError
+    text = [html.unescape(element.text)] if element.text else []
+    layout = {name: value for name, value in element.attrib.items() if name in _LAYOUT}
+    return [element.tag, layout, [*text, *(_node(each, deepest - 1) for each in element)]]

@@ -1,0 +1,1 @@
+from tests.e2e.dashboard.conftest import visit  # noqa: F401
