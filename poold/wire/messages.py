@@ -161,6 +161,7 @@ class PlanView:
     fits: bool
     reason: str
     code: Code | None = None
+    engine: str | None = None
     facts: ModelFacts = ModelFacts()
     worker_id: str | None = None
     gpu_id: GpuSet | None = None
@@ -207,6 +208,9 @@ class WorkerList:
 @frozen(kw_only=True)
 class DrainReply(Done):
     moving: tuple[str, ...] = ()
+    places: dict[str, tuple[str, ...]] = field(factory=dict)
+    """Where each model's new instances go. One that needs none, or has them already, is left out."""
+    warnings: tuple[str, ...] = field(default=(), metadata=OMIT_IF_EMPTY)
     stuck: dict[str, str] = field(factory=dict)
     """The models that cannot move, with the reason for each."""
 

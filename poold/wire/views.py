@@ -151,6 +151,8 @@ class ChangePlan:
     changes: tuple[FieldChange, ...]
     replaced: tuple[str, ...]
     """The ids of the instances that would be replaced."""
+    removed: tuple[str, ...] = ()
+    """Those of the instances that would stop without a replacement."""
     plan: PlanView
 
 

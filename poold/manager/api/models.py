@@ -151,9 +151,10 @@ class Models:
         return await self._plans.of(spec)
 
     async def plan_change(self, request: m.ModelChange) -> ChangePlan:
-        old, new = self.record(request.alias).spec, self._changed(request).spec
-        if clash := name_clash(self._registry, new):
+        old, new = self.record(request.alias), self._changed(request)
+        if clash := name_clash(self._registry, new.spec):
             raise clash
+        _check_spares_canary(old, new)
         return await self._plans.of_change(old, new)
 
     async def get(self, request: m.ByAlias) -> m.ModelView:

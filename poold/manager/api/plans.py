@@ -1,7 +1,6 @@
 """Dry runs: where a model would go, and what a change would restart."""
 
-import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from attrs import evolve
 
@@ -10,11 +9,13 @@ from poold.domain.errors import Code, PoolError
 from poold.domain.models.spec import LAUNCH_FIELDS
 from poold.manager.api.doubts import Doubts
 from poold.manager.cluster.controller import Controller
-from poold.manager.scheduling.placement import Survey, place
+from poold.manager.scheduling.placement import Site, Survey
+from poold.manager.scheduling.rehearsal import Forecast, Rehearsal
 from poold.manager.scheduling.trials import why_cannot_run
 from poold.manager.state.definitions import name_clash
+from poold.manager.state.records import ModelRecord
 from poold.manager.state.registry import Registry
-from poold.models.instance import Assignment, InstanceReport
+from poold.models.instance import InstanceReport
 from poold.models.spec import ModelSpec
 from poold.wire import messages as m
 from poold.wire.views import ChangePlan, FieldChange
@@ -28,33 +29,29 @@ class Plans:
         self._controller = controller
 
     async def of(self, spec: ModelSpec) -> m.PlanView:
-        if record := self._registry.models.get(spec.alias):
-            spec = spec.with_secrets_of(record.spec)
+        """Another spec for a model of the pool is planned as a change, and its own as if it were placed anew."""
+        held = self._registry.models.get(spec.alias)
+        spec = spec.with_secrets_of(held.spec) if held else spec
         survey = await self._controller.surveyor.within(spec, PLAN_SURVEY_S, fresh=True)
-        plan = await self._placed(spec, survey)
+        if held and spec != held.spec:
+            plan, _ = await self._rehearsed(evolve(held.redefined(spec, "", 0), pin=None), survey)
+        else:
+            plan, _ = await self._rehearsed(ModelRecord(defined=spec, sources=(), created_at=0), survey, anew=True)
         if plan.fits and spec.files.exists and not (survey.facts.weights_bytes or survey.warnings):
             doubt = f"The files of {spec.source} could not be read, so nothing shows that it exists or fits."
             plan = evolve(plan, warnings=(*plan.warnings, doubt))
         return evolve(plan, taken=self._why_taken(spec))
 
-    async def of_change(self, old: ModelSpec, new: ModelSpec) -> ChangePlan:
-        survey = await self._controller.surveyor.within(new, PLAN_SURVEY_S, fresh=old.loras != new.loras)
-        rank, sites = max(survey.facts.adapter_rank, 1), self._controller.fleet.sites
-        staying = [each for each in self._controller.instances_of(new.alias) if not each.leaving]
-        relaunched = {
-            each.id
-            for each in staying
-            if old.base_hash() != new.base_hash() or (old.loras != new.loras and each.adapter_rank < rank)
-        }
-        moved = {each.id for each in staying if any(sites[part.worker_id].mismatch(new) for part in each.parts)}
-        outgrown = {each.id for each in staying if each.lacks_capacity_for(new)}
-        restarting = (LAUNCH_FIELDS if relaunched else frozenset()) | ({"worker_id", "labels"} if moved else set())
-        restarting |= {"capacity", "fake_capacity"} if outgrown else set()
-        restarting |= {"sleep"} if old.sleep.enabled != new.sleep.enabled else set()
+    async def of_change(self, old: ModelRecord, new: ModelRecord) -> ChangePlan:
+        survey = await self._controller.surveyor.within(new.spec, PLAN_SURVEY_S, fresh=old.spec.loras != new.spec.loras)
+        plan, forecast = await self._rehearsed(new, survey)
+        gone = sorted(forecast.gone, key=lambda each: each.pid is None)
+        replaced, removed = gone[: len(forecast.offers)], gone[len(forecast.offers) :]
         return ChangePlan(
-            changes=tuple(_differences(old, new, restarting)),
-            replaced=tuple(sorted(relaunched | moved | outgrown)),
-            plan=await self._placed(new, survey),
+            changes=tuple(_differences(old.spec, new.spec, replaced, self._controller.fleet.sites)),
+            replaced=tuple(sorted(each.id for each in replaced)),
+            removed=tuple(sorted(each.id for each in removed)),
+            plan=plan,
         )
 
     def warnings(self, spec: ModelSpec, survey: Survey) -> tuple[str, ...]:
@@ -69,52 +66,29 @@ class Plans:
     def own_ids(self, alias: str) -> list[str]:
         return [part.id for each in self._controller.fleet.instances_of(alias) for part in each.parts]
 
-    async def _placed(self, spec: ModelSpec, survey: Survey) -> m.PlanView:
+    async def _rehearsed(
+        self, record: ModelRecord, survey: Survey, *, anew: bool = False
+    ) -> tuple[m.PlanView, Forecast]:
+        """A model that is stopped or waits for its first request is planned as if it were asked for."""
+        controller, spec = self._controller, record.spec
+        is_placed = not anew and any(not each.leaving for each in controller.instances_of(spec.alias))
+        snapshot = controller.snapshot_of(evolve(record, stopped=False), survey, is_asked_for=not is_placed)
         if survey.problem and not survey.may_pass:
-            return m.PlanView(fits=False, reason=survey.problem, code=Code.MODEL_NOT_FOUND)
-        placement = place(spec, survey, self._controller.fleet.sites.values(), self.own_ids(spec.alias))
-        verdicts, warnings = tuple(placement.verdicts(spec)), self.warnings(spec, survey)
-        refusal = self._controller.older.refusal() or self.why_cannot_run(spec, survey)
-        if refusal or (best := placement.best) is None:
-            error = refusal or placement.why_none(spec)
-            return m.PlanView(
-                fits=False,
-                reason=error.message,
-                code=error.code,
-                facts=survey.facts,
-                verdicts=verdicts,
-                warnings=warnings,
-            )
-        if spec.min_replicas > 1 and (fitting := await self._fitting_replicas(spec, survey)) < spec.min_replicas:
-            warnings += (f"Only {fitting} of {spec.min_replicas} replicas fit now. The others will be pending.",)
-        allocation = best.allocation
-        sharing = " It would take turns with the models there." if best.rank.must_evict else ""
-        return m.PlanView(
-            fits=True,
-            reason=f"{spec.alias} would go to {best}: {allocation.sums}.{sharing}",
-            facts=survey.facts,
-            worker_id=best.site.id,
-            gpu_id=allocation.gpus or None,
-            tensor_parallel_size=spec.tensor_parallel_on(len(allocation.gpus)),
-            allocation=allocation,
-            verdicts=verdicts,
-            warnings=warnings,
-        )
-
-    async def _fitting_replicas(self, spec: ModelSpec, survey: Survey) -> int:
-        """Places the replicas one by one on a copy of the pool."""
-        sites, own = dict(self._controller.fleet.sites), self.own_ids(spec.alias)
-        for placed in range(spec.min_replicas):
-            if (offer := place(spec, survey, sites.values(), own, only_best=True).best) is None:
-                return placed
-            for part in (offer, *offer.others):
-                assignment = Assignment(id=f"planned-{placed}", spec=spec, allocation=part.fit.allocation)
-                instances = part.site.report.instances | {
-                    assignment.id: InstanceReport.expected(assignment, part.site.id)
-                }
-                sites[part.site.id] = evolve(part.site, report=evolve(part.site.report, instances=instances))
-            await asyncio.sleep(0)
-        return spec.min_replicas
+            missing = m.PlanView(fits=False, reason=survey.problem, code=Code.MODEL_NOT_FOUND, engine=spec.engine)
+            return missing, Forecast(snapshot, list(snapshot.instances))
+        rehearsal = Rehearsal(controller.fleet.sites, [evolve(snapshot, instances=()) if anew else snapshot])
+        rehearsal.remove(snapshot.instances if anew else ())
+        (forecast,) = await rehearsal.play()
+        view = _view_of(forecast, spec)
+        if refusal := controller.older.refusal() or self.why_cannot_run(spec, survey):
+            view = m.PlanView(fits=False, reason=refusal.message, code=refusal.code)
+            forecast = evolve(forecast, instances=list(snapshot.instances))
+        elif view.fits and not is_placed and (record.stopped or not spec.min_replicas):
+            when = "it is loaded" if record.stopped else "its first request comes"
+            view = evolve(view, reason=f"{view.reason} That is decided anew when {when}.")
+        verdicts = tuple(forecast.first_choice.verdicts(spec)) if forecast.first_choice else ()
+        warnings = *self.warnings(spec, survey), *view.warnings
+        return evolve(view, engine=spec.engine, facts=survey.facts, verdicts=verdicts, warnings=warnings), forecast
 
     def _why_taken(self, spec: ModelSpec) -> str | None:
         if record := self._registry.models.get(spec.alias):
@@ -123,7 +97,43 @@ class Plans:
         return clash.message if clash else None
 
 
-def _differences(old: ModelSpec, new: ModelSpec, restarting: frozenset[str]) -> Iterator[FieldChange]:
+def _view_of(forecast: Forecast, spec: ModelSpec) -> m.PlanView:
+    offers, blocked, warnings = forecast.offers, forecast.blocked, list(forecast.doubts)
+    if blocked and not offers:
+        serving = f" What runs of {spec.alias} serves on." if any(each.pid for each in forecast.instances) else ""
+        return m.PlanView(fits=False, reason=blocked.message + serving, code=blocked.code)
+    if not offers:
+        return m.PlanView(fits=True, reason=f"{spec.alias} needs no new instance.")
+    if blocked:
+        fitting = len([each for each in forecast.instances if each.launch_hash == spec.launch_hash()])
+        wanted = max(forecast.snapshot.scale.replicas, fitting + 1)
+        warnings.append(f"Only {fitting} of {wanted} replicas fit now. The others will be pending. {blocked.message}")
+    if forecast.stops_first:
+        warnings.append("There is no room for the new engine beside the old one, which therefore stops first.")
+    first, allocation = offers[0], offers[0].allocation
+    sharing = " It would take turns with the models there." if first.rank.must_evict else ""
+    further = f" Its other replicas would go to {'; '.join(map(str, offers[1:]))}." if offers[1:] else ""
+    return m.PlanView(
+        fits=True,
+        reason=f"{spec.alias} would go to {first}: {allocation.sums}.{sharing}{further}",
+        worker_id=first.site.id,
+        gpu_id=allocation.gpus or None,
+        tensor_parallel_size=spec.tensor_parallel_on(len(allocation.gpus)),
+        allocation=allocation,
+        warnings=tuple(warnings),
+    )
+
+
+def _differences(
+    old: ModelSpec, new: ModelSpec, replaced: Sequence[InstanceReport], sites: Mapping[str, Site]
+) -> Iterator[FieldChange]:
+    """Marks the fields that are the cause of a replacement."""
+    restarting: set[str] = set()
+    for each in replaced:
+        restarting |= LAUNCH_FIELDS
+        restarting |= {"worker_id", "labels"} if any(sites[at.worker_id].mismatch(new) for at in each.parts) else set()
+        restarting |= {"capacity", "fake_capacity"} if each.lacks_capacity_for(new) else set()
+        restarting |= {"sleep"} if old.sleep.enabled != new.sleep.enabled else set()
     shown_old, shown_new = codec.write(old.without_secrets()), codec.write(new.without_secrets())
     for name in shown_new:
         if getattr(old, name) != getattr(new, name):

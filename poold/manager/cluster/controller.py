@@ -136,6 +136,25 @@ class Controller:
             return PoolError(Code.MODEL_NOT_READY, f"{alias!r} is stopped. Load it to use it.", retry_after_s=60)
         return self._states[alias].blocked if alias in self._states else None
 
+    def snapshot_of(self, stored: ModelRecord, survey: Survey, *, is_asked_for: bool = False) -> ModelSnapshot:
+        """What the reconciler would see, if this were the model's record. It changes nothing."""
+        alias, now = stored.spec.alias, time.monotonic()
+        state = self._states.get(alias) or _ModelState()
+        instances = [each for each in self.fleet.instances_of(alias) if not stored.is_canary(each)]
+        record, staying = self._as_of_now(stored, instances), [each for each in instances if not each.leaving]
+        scale = autoscaler.rescale(state.scale, record.spec, staying, now, self.config.manager)
+        return ModelSnapshot(
+            record=record,
+            instances=instances,
+            scale=autoscaler.on_demand(scale, now) if is_asked_for else scale,
+            sites=self.fleet.sites,
+            store_id=self.term.store_id,
+            new_id=new_instance_id,
+            survey=lambda: survey,
+            knows_all_workers=self.knows_all_workers,
+            batch_replicas=state.batch_replicas,
+        )
+
     def mark_due(self, aliases: Iterable[str]) -> None:
         self._due.update(dict.fromkeys(aliases))
         if self._due:

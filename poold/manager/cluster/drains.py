@@ -1,5 +1,6 @@
 """Takes hosts and single GPUs out of service, and back when their time is up."""
 
+import asyncio
 import time
 from collections.abc import Callable, Iterable
 
@@ -9,12 +10,17 @@ from poold.domain.errors import invalid
 from poold.domain.events import EventKind
 from poold.domain.gpus import GpuSet, label
 from poold.manager.cluster.controller import Controller
-from poold.manager.scheduling.placement import Site, place
+from poold.manager.scheduling.canaries import canary_snapshot
+from poold.manager.scheduling.reconciler import ModelSnapshot
+from poold.manager.scheduling.rehearsal import Forecast, Rehearsal
 from poold.manager.state.records import ModelRecord, WorkerRecord
 from poold.manager.state.registry import Change, Registry
+from poold.models.instance import InstanceReport
 from poold.telemetry.events import EventFeed
 from poold.wire import messages as m
 from poold.wire.fleet import DrainRequest, UndrainRequest
+
+_SURVEY_S = 2
 
 
 class Drains:
@@ -37,20 +43,20 @@ class Drains:
             self._check_present(worker_id, gpus)
             return evolve(record, lent_gpus=record.lent_gpus | dict.fromkeys(map(str, gpus), until))
 
+        # This also reads the models' files, so that the models then take their places in the order that it assumes.
+        outlook = await self._outlook(worker_id, gpus)
         await self._amend(worker_id, drained)
-        moving, stuck = await self._outlook(worker_id, gpus)
         message = f"{worker_id} {f'lends {label(gpus)}' if gpus else 'is draining'}"
         message += time.strftime(" until %F %H:%M %Z.", time.localtime(until)) if until else "."
-        message += f" These cannot move: {', '.join(stuck)}." if stuck else ""
-        return m.DrainReply(message=message, moving=moving, stuck=stuck)
+        message += f" These cannot move: {', '.join(outlook.stuck)}." if outlook.stuck else ""
+        return evolve(outlook, message=message)
 
     async def plan(self, request: UndrainRequest) -> m.DrainReply:
         """What a drain would do now."""
         self._record_of(request.worker_id)
         if request.gpu_id:
             self._check_present(request.worker_id, request.gpu_id)
-        moving, stuck = await self._outlook(request.worker_id, request.gpu_id)
-        return m.DrainReply(moving=moving, stuck=stuck)
+        return await self._outlook(request.worker_id, request.gpu_id)
 
     async def undrain(self, request: UndrainRequest) -> m.Done:
         worker_id, gpus = request.worker_id, request.gpu_id
@@ -106,40 +112,50 @@ class Drains:
             if absent := set(gpus) - set(present):
                 raise invalid(f"gpu_id names {label(absent)}, but {worker_id} has {label(present)}.", "gpu_id")
 
-    async def _outlook(self, worker_id: str, gpus: GpuSet | None) -> tuple[tuple[str, ...], dict[str, str]]:
-        """The models that can leave these GPUs, and why each of the others cannot."""
-        moving, stuck = [], {}
-        if (site := self._fleet.sites.get(worker_id)) is None:
-            return (), {}
-        drained = evolve(site, lent=site.lent.union(gpus)) if gpus else evolve(site, draining=True)
-        for instance in site.report.instances.values():
-            if gpus and set(gpus).isdisjoint(instance.allocation.devices):
-                continue
-            record = self._registry.models.get(instance.model)
-            whole = instance.member.group if instance.member else instance.id
-            if instance.owner != self._controller.term.store_id and not instance.leaving:
-                stuck[instance.model] = "It was not started by this manager. Stop it on the worker."
-            elif (
-                record
-                and not instance.leaving
-                and whole not in self._fleet.replaced
-                and (why := await self._why_stuck(record, whole, drained))
-            ):
-                stuck[instance.model] = why
-            else:
-                moving.append(instance.model)
-        return tuple(dict.fromkeys(moving)), stuck
+    async def _outlook(self, worker_id: str, gpus: GpuSet | None) -> m.DrainReply:
+        """Where the models on these GPUs will go, and why each of the others has to stay."""
 
-    async def _why_stuck(self, record: ModelRecord, instance_id: str, drained: Site) -> str | None:
-        survey = await self._controller.surveyor.within(record.spec, 2)
-        own = [
-            part.id
-            for each in self._fleet.instances_of(record.spec.alias)
-            if each.id == instance_id
-            for part in each.parts
-        ]
-        placement = place(record.spec, survey, (self._fleet.sites | {drained.id: drained}).values(), own)
-        return None if placement.best else placement.why_none(record.spec).message
+        def is_in_the_way(part: InstanceReport) -> bool:
+            return part.worker_id == worker_id and not (gpus and set(gpus).isdisjoint(part.allocation.devices))
+
+        if (site := self._fleet.sites.get(worker_id)) is None:
+            return m.DrainReply()
+        affected = sorted({each.model for each in site.report.instances.values() if is_in_the_way(each)})
+        records = [record for alias in affected if (record := self._registry.models.get(alias))]
+        snapshots = [each for group in await asyncio.gather(*map(self._snapshots, records)) for each in group]
+        site = self._fleet.sites.get(worker_id, site)
+        drained = evolve(site, lent=site.lent.union(gpus)) if gpus else evolve(site, draining=True)
+        forecasts = await Rehearsal(self._fleet.sites | {worker_id: drained}, snapshots).play()
+
+        places: dict[str, tuple[str, ...]] = {}
+        stuck = {}
+        for each in forecasts:
+            assert each.snapshot.record
+            alias = each.snapshot.record.spec.alias
+            if each.offers:
+                places[alias] = (*places.get(alias, ()), *map(str, each.offers))
+            if any(is_in_the_way(part) for instance in each.instances for part in instance.parts):
+                stuck[alias] = _why_stuck(each)
+        for other in filter(is_in_the_way, site.staying):
+            if other.owner != self._controller.term.store_id:
+                stuck[other.model] = "It was not started by this manager. Stop it on the worker."
+        moving = tuple(alias for alias in affected if alias not in stuck)
+        doubts = tuple(doubt for each in forecasts for doubt in each.doubts)
+        return m.DrainReply(moving=moving, places=places, stuck=stuck, warnings=doubts)
+
+    async def _snapshots(self, record: ModelRecord) -> list[ModelSnapshot]:
+        """Of the model, and of its canary."""
+        controller, tried = self._controller, record.candidate or record
+        survey = await controller.surveyor.within(record.spec, _SURVEY_S)
+        of_canary = survey if tried is record else await controller.surveyor.within(tried.spec, _SURVEY_S)
+        stable = controller.snapshot_of(record, survey)
+        canary = canary_snapshot(stable, record, controller.canary_instances(record.spec.alias), lambda _: of_canary)
+        return [stable, canary] if canary else [stable]
+
+
+def _why_stuck(forecast: Forecast) -> str:
+    failure = next((each.error for each in forecast.instances if each.error), "")
+    return forecast.blocked.message if forecast.blocked else f"Its replacement does not serve. {failure}".strip()
 
 
 def lent_in(record: WorkerRecord | None) -> frozenset[int]:

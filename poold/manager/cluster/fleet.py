@@ -120,7 +120,8 @@ class Fleet:
             for key, each in (old | new).items()
             if host_changed or (old.get(key) is not new.get(key) and old.get(key) != new.get(key))
         )
-        self._touched(set(changed))
+        # In the order in which a dry run takes them.
+        self._touched(sorted(set(changed)))
         self._timeline.follow(worker_id, new.values())
 
 

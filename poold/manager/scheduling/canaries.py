@@ -19,20 +19,28 @@ def reconcile_canary(
     instances: Sequence[InstanceReport],
     survey: Callable[[ModelSpec], Survey | None],
 ) -> Plan:
-    """The canary gets the share of the model's replicas that it has of the sessions."""
-    canary, candidate = record.canary, record.candidate
-    assert canary and candidate
-    if canary.ended or canary.shares_engines:
-        return Plan(stop=[Stop(each, "its canary has ended") for each in instances])
+    if snapshot := canary_snapshot(stable, record, instances, survey):
+        return reconcile(snapshot)
+    return Plan(stop=[Stop(each, "its canary has ended") for each in instances])
+
+
+def canary_snapshot(
+    stable: ModelSnapshot,
+    record: ModelRecord,
+    instances: Sequence[InstanceReport],
+    survey: Callable[[ModelSpec], Survey | None],
+) -> ModelSnapshot | None:
+    """None unless it needs engines. It gets the share of the model's replicas that it has of the sessions."""
+    canary, candidate = record.running_canary, record.candidate
+    if not (canary and candidate) or canary.shares_engines:
+        return None
     replicas = min(math.ceil(max(stable.scale.replicas, 1) * canary.percent / 100), candidate.spec.most_replicas)
-    return reconcile(
-        evolve(
-            stable,
-            record=candidate,
-            instances=instances,
-            scale=Scale(replicas=replicas, needed_at=0),
-            survey=lambda: survey(candidate.spec),
-            may_improve=False,
-            batch_replicas=0,
-        )
+    return evolve(
+        stable,
+        record=candidate,
+        instances=instances,
+        scale=Scale(replicas=replicas, needed_at=0),
+        survey=lambda: survey(candidate.spec),
+        may_improve=False,
+        batch_replicas=0,
     )

@@ -13,7 +13,7 @@ from poold.domain.errors import PoolError
 from poold.domain.models.level import Level
 from poold.manager.scheduling.autoscaler import Scale
 from poold.manager.scheduling.groups import assignments_for, is_whole
-from poold.manager.scheduling.placement import Offer, Site, Survey, most_free, place
+from poold.manager.scheduling.placement import Offer, Placement, Site, Survey, most_free, place
 from poold.manager.scheduling.spares import QUIET_HEAT, SpareFinder, heat_at
 from poold.manager.scheduling.trials import why_roll_back
 from poold.manager.state.records import ModelRecord
@@ -46,6 +46,8 @@ class Plan:
     stop: list[Stop] = field(factory=list)
     update: list[tuple[InstanceReport, Assignment]] = field(factory=list)
     wake: list[InstanceReport] = field(factory=list)
+    placement: Placement | None = field(default=None, eq=False)
+    """The places that were weighed for an instance that should exist."""
     blocked: PoolError | None = None
     """Why an instance that should exist has no place."""
     roll_back: str | None = None
@@ -71,6 +73,8 @@ class ModelSnapshot:
     """The ids of the instances, of any model, that already have a replacement."""
     may_improve: bool = True
     """Also look for better places. That is too costly for every pass."""
+    weighs_all_hosts: bool = False
+    """Also those that cannot win, so that a dry run can say why they lost."""
     failed_on: Collection[tuple[str, int]] = ()
     """The workers and devices on which the model has lately failed to get its memory. It does not move to these."""
     batch_replicas: int = 0
@@ -242,23 +246,25 @@ class _Reconciler:
             return
         if (survey := self._survey()) is None:
             return
-        sites = self._snapshot.sites.values()
-        leaving = _ids_of(stop.instance for stop in self._plan.stop)
-        outgoing = _ids_of(self._outdated)
-        beside = place(self._spec, survey, sites, leaving, outgoing, only_best=True)
-        offer = beside.best
+        leaving, outgoing = _ids_of(stop.instance for stop in self._plan.stop), _ids_of(self._outdated)
+
+        def without(gone: list[str]) -> Placement:
+            sites, only_best = self._snapshot.sites.values(), not self._snapshot.weighs_all_hosts
+            return place(self._spec, survey, sites, gone, outgoing, only_best=only_best)
+
+        chosen = without(leaving)
         if old is None:
             why = f"replica {len(self._current) + 1} of {self._replicas}"
         else:
-            why = self._why_outdated(old) or ""
-            instead = place(self._spec, survey, sites, [*leaving, *_ids_of([old])], outgoing, only_best=True).best
-            if instead and (offer is None or _is_cramped(offer, instead)):
-                offer = instead
+            why, instead = self._why_outdated(old) or "", without(leaving + _ids_of([old]))
+            if instead.best and (chosen.best is None or _is_cramped(chosen.best, instead.best)):
+                chosen = instead
                 self._plan.stop.append(Stop(old, f"{why}, and there is no room for both"))
-        if offer is None:
-            self._plan.blocked = beside.why_none(self._spec)
+        self._plan.placement = chosen
+        if chosen.best is None:
+            self._plan.blocked = chosen.why_none(self._spec)
         else:
-            self._place(offer, survey, why, old)
+            self._place(chosen.best, survey, why, old)
 
     def _add_for_batch(self) -> None:
         """The instance is not started here. Its worker starts it for a line, once its GPUs are quiet."""

@@ -67,9 +67,17 @@ async def list_workers(pool: Pool, screen: Screen) -> None:
 @click.option("--for", "duration", metavar="4h", help="Take it back after this long: 90s, 30m, 4h, 1h30m or 2d.")
 @click.option("--wait", is_flag=True, help="Until it is empty. Exits 5, with a list, if the rest cannot move.")
 @click.option("--timeout", type=float, metavar="SECONDS", help="Wait no longer than this.")
+@click.option("--dry-run", is_flag=True, help="Only say where its models would go.")
 @with_pool
 async def drain(
-    pool: Pool, screen: Screen, worker_id: str, gpu: str | None, duration: str | None, wait: bool, timeout: float | None
+    pool: Pool,
+    screen: Screen,
+    worker_id: str,
+    gpu: str | None,
+    duration: str | None,
+    wait: bool,
+    timeout: float | None,
+    dry_run: bool,
 ) -> None:
     """Move a host's models elsewhere, and give it no new ones.
 
@@ -81,10 +89,13 @@ async def drain(
         raise invalid(f"--for must be a time such as 30m, 4h or 2d, not {shown(duration)}.")
     request = codec.read_strictly({"worker_id": worker_id, "gpu_id": gpu, "for_s": for_s}, DrainRequest)
     place = f"{worker_id} {label(request.gpu_id)}" if request.gpu_id else worker_id
+    if dry_run:
+        reply = await pool.call(ops.PLAN_DRAIN, UndrainRequest(worker_id=worker_id, gpu_id=request.gpu_id))
+        screen.result(reply, *(_outlook(reply) or [f"No model runs on {place}."]))
+        return
     reply = await pool.call(ops.DRAIN_WORKER, request)
     if not wait and timeout is None:
-        moving = [f"Moving: {', '.join(reply.moving)}."] if reply.moving else []
-        screen.result(reply, reply.message, *moving, *(f"{alias}: {why}" for alias, why in reply.stuck.items()))
+        screen.result(reply, reply.message, *_outlook(reply))
         return
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     with screen.progress() as report:
@@ -135,6 +146,12 @@ async def clear(pool: Pool, screen: Screen, worker_id: str, gpu: str | None) -> 
 async def forget(pool: Pool, screen: Screen, worker_id: str) -> None:
     """Forget a host that is gone, and its file's models."""
     screen.done(await pool.call(ops.FORGET_WORKER, ByWorker(worker_id)))
+
+
+def _outlook(reply: DrainReply) -> list[str]:
+    moving = [f"{each} to {'; '.join(reply.places[each])}" if each in reply.places else each for each in reply.moving]
+    stuck = [f"{alias}: {why}" for alias, why in reply.stuck.items()]
+    return [f"Moving: {', '.join(moving)}."] * bool(moving) + stuck + list(reply.warnings)
 
 
 def _is_on(part: InstanceReport, request: DrainRequest) -> bool:
