@@ -26,14 +26,16 @@ class Profiles:
         # An instance that could not read its files knows nothing, and must not hide what the others know.
         staying = [each for each in instances if each.profile and not each.leaving]
         reported = [each.profile for each in [each for each in staying if each.warm_up_path] or staying if each.profile]
+        if staying:
+            self.awake_bytes[alias] = bytes_given(staying[-1], self._fleet.sites)
+        elif record is None:
+            self.awake_bytes.pop(alias, None)
         if record is None:
             self._last.pop(alias, None)
-            self.awake_bytes.pop(alias, None)
             return common(reported)
         launch_hash, profile = self._last.get(alias, ("", Profile()))
         if reported:
             launch_hash, profile = record.launch_hash, common(reported)
-            self.awake_bytes[alias] = bytes_given(staying[-1], self._fleet.sites)
         elif launch_hash != record.launch_hash:
             launch_hash, profile = self._from_files(record)
         self._last[alias] = launch_hash, profile

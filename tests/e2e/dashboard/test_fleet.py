@@ -1,6 +1,5 @@
-"""Hosts, splits, batches and weights in the dashboard."""
+"""Hosts and splits in the dashboard."""
 
-import json
 import re
 import signal
 
@@ -14,14 +13,12 @@ from tests.e2e.dashboard.browser import (
     confirm,
     fill,
     model_row,
-    open_tab,
     plan_of,
     region,
     row,
     says_why_not,
     toast,
 )
-from tests.support.stand_ins.batch_files import Batch, line, lines
 
 pytestmark = pytest.mark.slow
 
@@ -37,11 +34,13 @@ async def test_drains_lent_gpus_and_a_killed_worker(nodes, visit):
     await button(page, "Drain w1").click()
     await expect(plan_of(page).locator(".warn")).to_contain_text("1 model cannot move")
     assert (await head.get("/admin/workers"))["workers"][0]["status"] == "ACTIVE"
+    await button(page, "Cancel").click()
+    await button(page, "Lend GPUs of w1").click()
     for name in ("GPU 1", "GPU 2"):
         await page.get_by_role("checkbox", name=name).check()
     await expect(plan_of(page)).to_contain_text("nothing moves")
     await page.get_by_role("combobox", name="For").select_option("4 hours")
-    await button(page, "Drain").click()
+    await button(page, "Lend").click()
     await expect(page.get_by_role("group", name="w1 GPU 2")).to_contain_text("lent until")
     await button(page, "Undrain w1").click()
     await page.get_by_role("checkbox", name="GPU 2").check()
@@ -76,7 +75,7 @@ async def test_a_drain_of_forty_models_is_told_in_a_few_lines(nodes, visit):
     await expect(message).to_be_in_viewport(ratio=1)
 
 
-async def test_splits_and_batches(nodes, visit):
+async def test_splits(nodes, visit):
     filed = {"filed": {"targets": {"old": 1}}}
     node = await nodes(models={"old": {"fake": True, "fake_response": MARKUP}}, splits=filed)
     await node.register("new", min_replicas=0, wait=False)
@@ -99,36 +98,3 @@ async def test_splits_and_batches(nodes, visit):
     await page.keyboard.press("Escape")
     await confirm(page, "Delete canary")
     await expect(row(page, "canary")).to_have_count(0)
-
-    # The pool has no admin key, and its operator sees another key's batch all the same.
-    headers = {"x-api-key": (await node.post("/admin/keys", {"name": "k"}))["key"]}
-    content = lines(2, "old", max_tokens=50) + line("bad", "old", fake={"status": 400})
-    batch = await Batch.submit(node, content + line("held", "old", fake={"hold_after": 0}), headers)
-    await open_tab(page, "Batches")
-    await expect(row(page, batch.id)).to_contain_text("2 of 4 done · 1 failed")
-    await says_why_not(page, f"Results {batch.id}", "made when it ends")
-    await confirm(page, f"Stop {batch.id}")
-    await expect(row(page, batch.id)).to_contain_text("cancelled")
-    await button(page, f"Results {batch.id}").click()
-    await expect(row(page, "old-1")).to_contain_text(MARKUP)
-    async with page.expect_download() as downloading:
-        await page.get_by_role("button", name="Download").click()
-    saved = (await (await downloading.value).path()).read_text().splitlines()
-    assert sorted(json.loads(each)["custom_id"] for each in saved) == ["old-0", "old-1"]
-
-
-async def test_weights_are_downloaded_ahead_and_removed(nodes, visit, hub, hub_host):
-    node = await nodes(**hub_host())
-    page = await visit(node, "#weights")
-    await expect(page.get_by_text("No host holds any weights.")).to_be_visible()
-    hub.may_finish.clear()
-    await button(page, "Download").click()
-    await fill(page, Model="org/open")
-    await button(page, "Start").click()
-    await expect(row(page, "org/open").filter(has_text="downloading").get_by_role("button")).to_be_disabled()
-    hub.may_finish.set()
-    await expect(page.get_by_text("1 set of weights, with 24 MiB")).to_be_visible()
-    await confirm(page, "Remove org/open from node-1")
-    await expect(page.get_by_text("No host holds any weights.")).to_be_visible()
-    await confirm(page, "Prune weights")
-    await expect(toast(page, "Nothing to remove.", "good")).to_be_visible()

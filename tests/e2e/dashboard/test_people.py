@@ -19,7 +19,7 @@ async def test_keys_and_teams_are_edited_and_their_usage_leaves_as_csv(nodes, vi
     await fill(page, Name="=R&D", Budget_in_tokens=1000, Tokens_a_minute=90_000)
     await page.get_by_label("Local only").check()
     await button(page, "Create").click()
-    await expect(row(page, "=R&D")).to_contain_text("1,000 of 1,000 tokens left")
+    await expect(row(page, "=R&D")).to_contain_text("Tokens: 1,000 of 1,000 left")
 
     await button(page, "New key").click()
     await fill(page, Name="a b", Models="Coder", Requests_a_minute=60)
@@ -38,13 +38,13 @@ async def test_keys_and_teams_are_edited_and_their_usage_leaves_as_csv(nodes, vi
     await page.get_by_label("Expires").fill("")
     await button(page, "Save").click()
     keys, teams = region(page, "API keys"), region(page, "Teams")
-    await expect(row(keys, "ci/a")).to_contain_text("=R&Dcoder60 requests a minute500 of a cost of 500 left")
+    await expect(row(keys, "ci/a")).to_contain_text("=R&Dcoder60 requests a minutethe team's: 90,000 tokens a minute")
     used = (await node.chat("coder", headers=headers))["usage"]
-    await expect(row(keys, "ci/a")).to_contain_text(f"{500 - used['prompt_tokens']} of a cost of 500 left")
+    await expect(row(keys, "ci/a")).to_contain_text(f"Cost: {500 - used['prompt_tokens']} of 500 left")
     await button(page, "Edit team =R&D").click()
     await fill(page, Budget_in_tokens=900)
     await button(page, "Save").click()
-    await expect(row(teams, "=R&D")).to_contain_text(f"{900 - used['total_tokens']} of 900 tokens left")
+    await expect(row(teams, "=R&D")).to_contain_text(f"Tokens: {900 - used['total_tokens']} of 900 left")
     await expect(row(teams, "=R&D")).to_contain_text(re.compile("90,000 tokens a minute.*local only"))
     await says_why_not(page, "Delete team =R&D", "has 1 key")
 

@@ -8,7 +8,7 @@ import { me } from "../core/roles.js";
 import { action } from "../ui/action.js";
 import { codeBlock, formDialog, report } from "../ui/dialogs.js";
 import { button, card, choice, empty, field, loaded, note, Pager, searchBox, table } from "../ui/widgets.js";
-import { budgetLeft } from "./budgets.js";
+import { budgetLeft, refusal } from "./budgets.js";
 import { reveal } from "./key-form.js";
 
 const CLIENTS = {
@@ -71,13 +71,13 @@ const settingsBlock = ({ settings, notes }) => [
   notes.map((each) => h("small", {}, each)),
 ];
 
-function keyTable({ keys }) {
+function keyTable({ keys, refusals = {} }) {
   function row({ name, hint, created_at: made, expires_at: expiry }) {
     const revoke = async () => report((await own("DELETE", named`me/keys/${name}`)).message);
     const warning = "Clients that use it are refused from now on.";
     return [
       name,
-      [h("b", {}, name), h("small.code", {}, `…${hint}`)],
+      [h("b", {}, name), refusal(refusals[name]), h("small.code", {}, `…${hint}`)],
       day(made),
       expiry == null ? "never" : day(expiry),
       action("Revoke", name, revoke, { warning, needs: "member" }),

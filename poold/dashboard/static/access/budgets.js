@@ -2,11 +2,22 @@
 
 import { h } from "../core/dom.js";
 import { cost, day, facts, number } from "../core/format.js";
-import { choice, field, meter } from "../ui/widgets.js";
+import { badge, choice, field, meter } from "../ui/widgets.js";
 
 const LOW_SHARE = 0.8;
 
-export function budgetLeft(spending) {
+/**
+ * For a key or a person whose requests are all refused.
+ * @param {Reason} why
+ */
+export const refusal = (why) => why && [" ", badge("refused", "bad"), h("small", {}, why)];
+
+/** Each of the budgets that a key or a person draws on, which may be their own and their team's. */
+export function budgetsLeft(own, team) {
+  return team ? [own && budgetLeft(own), budgetLeft(team, `the team's`)] : budgetLeft(own);
+}
+
+export function budgetLeft(spending, whose = "") {
   if (!spending) return "no budget";
   const { budget, renews_at: renewal } = spending;
   const part = (limit, left, text) => {
@@ -17,9 +28,9 @@ export function budgetLeft(spending) {
   return h(
     "div.budget",
     {},
-    part(budget.tokens, spending.tokens_left, (left, all) => `${number(left ?? 0)} of ${number(all)} tokens left`),
-    part(budget.cost, spending.cost_left, (left, all) => `${cost(left ?? 0)} of a cost of ${cost(all)} left`),
-    h("small", {}, renewal ? facts(`each ${budget.period}`, `renews on ${day(renewal)}`) : "in total"),
+    part(budget.tokens, spending.tokens_left, (left, all) => `Tokens: ${number(left ?? 0)} of ${number(all)} left`),
+    part(budget.cost, spending.cost_left, (left, all) => `Cost: ${cost(left ?? 0)} of ${cost(all)} left`),
+    h("small", {}, facts(whose, renewal ? [`each ${budget.period}`, `renews on ${day(renewal)}`] : "in total")),
   );
 }
 

@@ -7,6 +7,16 @@ import { amountIn, amountInput, budgetFields } from "./budgets.js";
 
 export const listIn = (input) => input.value.split(/[\s,]+/).filter(Boolean);
 
+/**
+ * A name that becomes a part of a path, which would lead elsewhere if it were empty or only dots.
+ * @param {HTMLInputElement} input
+ */
+export function nameIn(input) {
+  const name = input.value.trim();
+  if (/^\.*$/.test(name)) throw new Error(name ? "A name needs more than dots." : "The name is empty.");
+  return name;
+}
+
 export const limitsOf = ({ rpm, tpm, local_only: isLocal }) =>
   facts(rpm && `${number(rpm)} requests a minute`, tpm && `${number(tpm)} tokens a minute`, isLocal && "local only");
 

@@ -8,7 +8,7 @@ import { pool } from "../core/pool.js";
 import { action } from "../ui/action.js";
 import { report } from "../ui/dialogs.js";
 import { badge, card, empty, loaded, Pager, searchBox, table, warnings } from "../ui/widgets.js";
-import { budgetLeft } from "./budgets.js";
+import { budgetLeft, refusal } from "./budgets.js";
 
 const HEADINGS = ["Name", "Role", "Team", "Last sign-in", "Keys", "Budget", "#Actions"];
 const NONE = "Nobody has signed in. Sign-in needs [oidc] in the manager's config.";
@@ -31,11 +31,11 @@ export function peoplePage() {
   return { element: card("People", search, list), update: () => patch(list, loaded(feed, draw)) };
 }
 
-function row({ name, role, team, signed_in_at: last, keys_stop_at: stop, keys, spending }) {
+function row({ name, role, team, signed_in_at: last, keys_stop_at: stop, keys, spending, refusal: why }) {
   const remove = async () => report((await admin("DELETE", named`people/${name}`)).message);
   return [
     name,
-    h("b", {}, name),
+    [h("b", {}, name), refusal(why)],
     role ?? badge("no entry", "bad"),
     team ?? "none",
     day(last),

@@ -8,7 +8,7 @@ import { formDialog, report } from "../ui/dialogs.js";
 import { entryOf } from "../ui/rival.js";
 import { empty, field, table, warnings } from "../ui/widgets.js";
 import { budgetLeft } from "./budgets.js";
-import { limitFields, limitsOf } from "./limits.js";
+import { limitFields, limitsOf, nameIn } from "./limits.js";
 
 function row(team) {
   const { name, keys } = team;
@@ -17,7 +17,7 @@ function row(team) {
   const buttons = [
     action("Edit", `team ${name}`, () => teamDialog(team), { blocked: fixed }),
     action("Delete", `team ${name}`, remove, {
-      blocked: fixed || (keys.length > 0 && `${name} has ${plural(keys.length, "key")}. Move or revoke them first.`),
+      blocked: fixed || (keys.length > 0 && `${name} has ${plural(keys.length, "key")}. Move or revoke each first.`),
       warning: "Its usage stays.",
     }),
   ];
@@ -45,7 +45,7 @@ export function teamDialog(team) {
   const limits = limitFields(team);
 
   async function send() {
-    const wanted = team?.name ?? name.value.trim();
+    const wanted = team?.name ?? nameIn(name);
     const saved = await admin("PUT", named`teams/${wanted}`, { ...limits.read(), version: team?.version ?? 0 });
     report(`The team ${wanted} is saved.`, saved.warnings);
   }

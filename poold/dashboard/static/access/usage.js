@@ -3,14 +3,14 @@
 import { download, read, withQuery } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
 import { Feed } from "../core/feed.js";
-import { cost, day, number, sum } from "../core/format.js";
-import { pool } from "../core/pool.js";
+import { cost, number, sum } from "../core/format.js";
 import { action } from "../ui/action.js";
-import { card, choice, empty, loaded, meter, Pager, setOptions, table } from "../ui/widgets.js";
+import { card, choice, empty, kept, loaded, meter, note, Pager, setOptions, table } from "../ui/widgets.js";
+import { daysAgo, eachDay, periodChoice } from "./periods.js";
 import { seriesTone, usageChart } from "./usage-chart.js";
 
-const DAY_S = 86400;
-const PERIODS = { "Last 7 days": 7, Today: 1, "Last 30 days": 30, "Last 365 days": 365 };
+// No team's name begins with a space.
+const NO_TEAM = " (no team)";
 const MEASURES = {
   tokens: { title: "Tokens", of: (row) => row.prompt_tokens + row.completion_tokens, show: number },
   requests: { title: "Requests", of: (row) => row.requests, show: number },
@@ -21,32 +21,35 @@ const GROUPS = { team: "Team", key: "Key", model: "Model" };
 const ROWS_A_SECOND = 200;
 
 /** Days that have ended do not change, except that the last of them may still get a router's late counts. */
-async function load(since, previous) {
-  const recent = day(pool.now - DAY_S - 60);
+async function load({ since = "", until }, previous) {
+  const recent = daysAgo(1.001);
+  if (previous && until < recent) return previous;
   const from = previous && recent > since ? recent : since;
-  const { usage } = await read("usage", { since: from }, 120);
+  const { usage } = await read("usage", { since: from, until }, 120);
+  for (const row of usage) row.team ??= NO_TEAM;
   return { rows: [...(previous?.rows.filter((row) => row.day < from) ?? []), ...usage], loaded: usage.length };
 }
 
 export function usagePage() {
-  const period = choice("Period", PERIODS);
-  const measure = choice("Measure", { Tokens: "tokens", Requests: "requests", Cost: "cost" });
-  const grouping = choice("Chart", { "By model": "model", "By key": "key", "By team": "team" });
+  const period = periodChoice();
+  const measure = kept(choice("Measure", { Tokens: "tokens", Requests: "requests", Cost: "cost" }));
+  const grouping = kept(choice("Chart", { "By model": "model", "By key": "key", "By team": "team" }));
   const filters = Object.entries(GROUPS).map(([name, title]) => ({
     name,
-    select: choice(`Only the ${title.toLowerCase()}`, {}),
+    select: kept(choice(`Only the ${title.toLowerCase()}`, {})),
   }));
   const pagers = Object.fromEntries(["team", "key", "model", "day"].map((name) => [name, new Pager(12, `${name}s`)]));
   const [exporter, body] = [h("span"), h("div.stack.usage")];
-  const since = () => day(pool.now - (period.value - 1) * DAY_S);
-  const feed = new Feed(load, { subject: since, everyS: () => Math.min(5 + feed.data.loaded / ROWS_A_SECOND, 60) });
+  const isBackwards = () => period.days().until < period.days().since;
+  const subject = () => (isBackwards() ? null : period.days());
+  const feed = new Feed(load, { subject, everyS: () => Math.min(5 + (feed.data?.loaded ?? 0) / ROWS_A_SECOND, 60) });
   const chosen = () => Object.fromEntries(filters.map(({ name, select }) => [name, select.value]));
   let drawn;
 
   function draw({ rows: all }) {
     const rows = all.filter((row) => filters.every(({ name, select }) => !select.value || row[name] === select.value));
     if (!rows.length) return empty("No requests in this period.");
-    const days = Array.from({ length: period.value }, (_, back) => day(pool.now - back * DAY_S)).reverse();
+    const days = eachDay(period.days(), rows[0].day);
     const shown = MEASURES[measure.value];
     const section = (by, heading) => {
       const groups = groupsOf(rows, by, shown);
@@ -62,14 +65,20 @@ export function usagePage() {
     return [usageChart(days, groupsOf(rows, grouping.value, shown), shown), sections];
   }
 
+  function save() {
+    const [{ since, until }, only] = [period.days(), chosen()];
+    const team = only.team === NO_TEAM && { team: null, no_team: true };
+    const name = ["usage", since && `from-${since}`, until && `to-${until}`].filter(Boolean).join("-");
+    return download(withQuery("usage", { since, until, ...only, ...team, format: "csv" }), `${name}.csv`);
+  }
+
   function update() {
-    const file = () =>
-      download(withQuery("usage", { since: since(), ...chosen(), format: "csv" }), `usage-since-${since()}.csv`);
-    patch(exporter, action("Export CSV", "", file, { "aria-label": null, needs: "lead" }));
+    patch(exporter, action("Export CSV", "", save, { "aria-label": null, needs: "lead" }));
     // A year of rows is too much to add up at every poll.
     const state = [
       feed.data,
       feed.error,
+      isBackwards(),
       measure.value,
       grouping.value,
       ...Object.values(chosen()),
@@ -81,16 +90,16 @@ export function usagePage() {
       const names = new Set([select.value, ...(feed.data?.rows.map((row) => row[name]) ?? [])].filter(Boolean));
       setOptions(select, ["", ...[...names].sort()], select.value, `All ${name}s`);
     }
-    patch(body, loaded(feed, draw));
+    patch(body, isBackwards() ? note("The last day lies before the first.", "warn") : loaded(feed, draw));
   }
 
-  const controls = h("div.row.tight", {}, period, measure, grouping, ...filters.map((each) => each.select));
+  const controls = h("div.row.tight", {}, period.controls, measure, grouping, ...filters.map((each) => each.select));
   const tools = [h("small", {}, "Days are in UTC."), exporter];
   return { element: card("Usage", tools, h("div.stack", {}, controls, body)), update };
 }
 
 function groupsOf(rows, by, measure) {
-  const groups = [...Map.groupBy(rows, (row) => row[by] ?? "(no team)")].map(([name, own]) => ({
+  const groups = [...Map.groupBy(rows, (row) => row[by])].map(([name, own]) => ({
     name,
     rows: own,
     total: sum(own, measure.of),

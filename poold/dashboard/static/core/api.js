@@ -29,10 +29,20 @@ export const adminKey = {
  */
 export async function request(method, path, { body, key = adminKey.get(), signal } = {}) {
   if (key && !/^[!-~]+$/.test(key)) throw new ApiError("A key is ASCII text without spaces.", 401);
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  const isForm = body instanceof FormData;
+  const headers = {
+    ...(!isForm && { "Content-Type": "application/json" }),
+    ...(key && { Authorization: `Bearer ${key}` }),
+  };
   let reply;
   try {
-    reply = await fetch(path, { method, headers, signal, cache: "no-store", body: body && JSON.stringify(body) });
+    reply = await fetch(path, {
+      method,
+      headers,
+      signal,
+      cache: "no-store",
+      body: isForm ? body : JSON.stringify(body),
+    });
   } catch (error) {
     throw error.name === "AbortError" ? error : new ApiError("The router does not answer.");
   }

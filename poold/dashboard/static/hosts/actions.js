@@ -24,12 +24,15 @@ export function hostActions(worker) {
   const { worker_id: id, status, lent_gpus: lent } = worker;
   const isGone = status === "INACTIVE" || pool.unreachable.has(id);
   const hasLent = Object.keys(lent).length > 0;
+  const free = worker.gpu_info.map((each) => each.index).filter((index) => index >= 0 && !(index in lent));
+  const inactive = status !== "ACTIVE" && `${id} is ${status === "DRAINING" ? "draining already" : "inactive"}.`;
   const undrain = async () => report((await admin("POST", named`workers/${id}/undrain`)).message);
   const forget = async () => report((await admin("DELETE", named`workers/${id}`)).message);
   return [
-    action("Drain", id, () => drainDialog(worker), {
+    action("Drain", id, () => drainDialog(id, "Drain"), { needs: "operator", blocked: inactive }),
+    action("Lend", `GPUs of ${id}`, () => drainDialog(id, "Lend", free), {
       needs: "operator",
-      blocked: status !== "ACTIVE" && `${id} is ${status === "DRAINING" ? "draining already" : "lost"}.`,
+      blocked: inactive || (!free.length && `${id} has no GPU left to lend.`),
     }),
     action(
       "Undrain",
@@ -54,9 +57,10 @@ function gpuChoice(indices, legend) {
   return { chosen, element: ticks.length > 0 && h("fieldset", {}, h("legend", {}, legend), h("div.row", {}, ticks)) };
 }
 
-function drainDialog({ worker_id: id, gpu_info: devices, lent_gpus: lent }) {
-  const free = devices.map((each) => each.index).filter((index) => index >= 0 && !(index in lent));
-  const gpus = gpuChoice(free, "Lend only these GPUs. With none ticked, the whole host is drained.");
+/** @type {(id: string, verb: "Drain" | "Lend", free?: number[]) => void} */
+function drainDialog(id, verb, free = []) {
+  const gpus = gpuChoice(free, "Their models move away, so that other programs can have them.");
+  const check = () => verb === "Lend" && !gpus.chosen() && "Tick the GPUs to lend.";
   const lasting = choice("For", DURATIONS);
   const plan = async (signal) =>
     outlookOf(await admin("POST", named`workers/${id}/plan`, { gpu_id: gpus.chosen() }, signal));
@@ -72,7 +76,8 @@ function drainDialog({ worker_id: id, gpu_info: devices, lent_gpus: lent }) {
     );
   }
 
-  formDialog({ title: `Drain ${id}?`, verb: "Drain", send, plan }, gpus.element, field("For", lasting));
+  const title = verb === "Lend" ? `Lend GPUs of ${id}?` : `Drain ${id}?`;
+  formDialog({ title, verb, send, check, plan }, gpus.element, field("For", lasting));
 }
 
 function outlookOf({ moving, stuck }) {

@@ -7,7 +7,7 @@ import { stateOf } from "../ui/levels.js";
 import { badge, note } from "../ui/widgets.js";
 import { hostActions } from "./actions.js";
 
-const STATUSES = { ACTIVE: ["active", "awake"], DRAINING: ["draining", "warn"], INACTIVE: ["lost", "bad"] };
+const STATUSES = { ACTIVE: ["active", "awake"], DRAINING: ["draining", "warn"], INACTIVE: ["inactive", "bad"] };
 const USES = { awake: "Awake", rising: "Starting or waking", asleep: "Asleep", foreign: "Other programs" };
 
 export const legend = () => Object.entries(USES).map(([use, text]) => h("span.chip", { class: use }, text));

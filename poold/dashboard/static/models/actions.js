@@ -51,8 +51,7 @@ export function modelActions(model) {
   function sleep(label, level) {
     async function run() {
       const reply = await post("sleep", { level });
-      const message = reply.message.replace(`is at ${reply.level_name}`, `is ${LEVELS[reply.level]}`);
-      toast(message, reply.level === level ? "good" : "warn");
+      toast(reply.message, reply.level === level ? "good" : "warn");
     }
     const lightest = Math.min(...depths);
     const blocked =

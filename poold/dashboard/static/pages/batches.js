@@ -6,7 +6,8 @@ import { Feed } from "../core/feed.js";
 import { duration, facts, moment, number } from "../core/format.js";
 import { action } from "../ui/action.js";
 import { dialog, toast } from "../ui/dialogs.js";
-import { badge, card, empty, loaded, meter, Pager, table } from "../ui/widgets.js";
+import { badge, button, card, empty, loaded, meter, Pager, table } from "../ui/widgets.js";
+import { problemsOf, submitDialog } from "./submit-batch.js";
 
 const TONES = { completed: "awake", failed: "bad", expired: "warn", cancelled: "off", cancelling: "off" };
 const LINES_PREVIEWED = 20;
@@ -18,19 +19,22 @@ export function batchesPage() {
   const draw = ({ data, has_more: hasMore }) => [
     data.length
       ? table(["Batch", "State", "Progress", "#Tokens", "#Actions"], data.map(row))
-      : empty("There are no batches. Send one with poold batches submit, or through /v1/batches."),
+      : empty("There are no batches. A batch is a file of requests, which run in the pool's idle time."),
     pager.more(hasMore ? Infinity : 0, false),
   ];
-  return { element: card("Batches", [], body), update: () => patch(body, loaded(feed, draw)) };
+  const submit = button("Submit a batch", submitDialog, { class: "primary", needs: "admin" });
+  return { element: card("Batches", submit, body), update: () => patch(body, loaded(feed, draw)) };
 }
 
 function row(batch) {
-  const { id, status } = batch;
-  const { total, completed, failed } = batch.request_counts;
-  const done = facts(`${number(completed)} of ${number(total)} done`, failed && `${number(failed)} failed`);
-  const problems = batch.errors?.data
-    .slice(0, 3)
-    .map(({ line, message }) => (line ? `Line ${line}: ${message}` : message));
+  const { id, status, lines_not_run: notRun = 0 } = batch;
+  const { total, completed } = batch.request_counts;
+  const failed = batch.request_counts.failed - notRun;
+  const done = facts(
+    `${number(completed + failed)} of ${number(total)} done`,
+    failed && `${number(failed)} failed`,
+    notRun && `${number(notRun)} not run`,
+  );
   const shares = [
     [completed / total, "awake"],
     [failed / total, "bad"],
@@ -38,8 +42,11 @@ function row(batch) {
   return [
     id,
     [h("code", {}, id), h("small", {}, facts(moment(batch.created_at), batch.model, batch.endpoint))],
-    [badge(status.replace("_", " "), TONES[status] ?? "rising"), h("small", {}, facts(batch.waiting_for, problems))],
     [
+      badge(status.replace("_", " "), TONES[status] ?? "rising"),
+      h("small", {}, batch.waiting_for ?? problemsOf(batch)[0]),
+    ],
+    total > 0 && [
       meter(done, shares),
       h("small", {}, facts(done, batch.seconds_left != null && `${duration(batch.seconds_left)} left`)),
     ],
@@ -48,13 +55,24 @@ function row(batch) {
   ];
 }
 
-function actions({ id, status, output_file_id: output, error_file_id: errors }) {
+function actions(batch) {
+  const { id, status, output_file_id: output, error_file_id: errors } = batch;
   const isUnderWay = ["validating", "in_progress"].includes(status);
   const hasEnded = status in TONES && status !== "cancelling";
   const file = (label, fileId) =>
     action(label, id, () => preview(`${label} of ${id}`, fileId, `${id}-${label.toLowerCase()}.jsonl`), {
       blocked: !fileId && (hasEnded ? `It has no ${label.toLowerCase()}.` : "Its files are made when it ends."),
     });
+
+  const showProblems = () =>
+    dialog(
+      `Errors of ${id}`,
+      h(
+        "ul",
+        {},
+        problemsOf(batch).map((each) => h("li", {}, each)),
+      ),
+    );
 
   async function cancel() {
     const reply = await admin("POST", named`batches/${id}/cancel`);
@@ -64,8 +82,8 @@ function actions({ id, status, output_file_id: output, error_file_id: errors }) 
   const blocked = !isUnderWay && `It is ${status} already.`;
   return [
     file("Results", output),
-    file("Errors", errors),
-    action("Stop", id, cancel, { blocked, warning: "The batch is cancelled, and its remaining lines are not run." }),
+    batch.errors ? action("Errors", id, showProblems, { needs: "viewer" }) : file("Errors", errors),
+    action("Cancel batch", id, cancel, { blocked, warning: "It keeps its results, and its other lines are not run." }),
   ];
 }
 
@@ -77,11 +95,8 @@ async function preview(title, fileId, filename) {
     const { body } = response ?? {};
     const text =
       error?.message ?? body?.error?.message ?? body?.choices?.[0]?.message?.content ?? body?.choices?.[0]?.text;
-    if (
-      rows.push([name, h("code", {}, name), (text ?? JSON.stringify(body)).slice(0, CHARS_PREVIEWED)]) ===
-      LINES_PREVIEWED
-    )
-      break;
+    rows.push([name, h("code", {}, name), (text ?? JSON.stringify(body)).slice(0, CHARS_PREVIEWED)]);
+    if (rows.length === LINES_PREVIEWED) break;
   }
   const save = action("Download", filename, () => download(path, filename), { class: "primary" });
   const extent = h(

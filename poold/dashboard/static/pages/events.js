@@ -5,7 +5,7 @@ import { h, patch } from "../core/dom.js";
 import { Feed } from "../core/feed.js";
 import { redraw } from "../core/pool.js";
 import { eventList } from "../ui/event-list.js";
-import { card, empty, loaded, Pager, searchBox, tick } from "../ui/widgets.js";
+import { card, empty, kept, loaded, Pager, searchBox, tick } from "../ui/widgets.js";
 
 const MOST_SHOWN = 4800;
 
@@ -21,7 +21,7 @@ export const eventFeed = (search) =>
 
 export function eventsPage() {
   const search = searchBox("Filter events");
-  const onlyTrouble = h("input", { type: "checkbox", onchange: redraw });
+  const onlyTrouble = kept(h("input", { type: "checkbox", onchange: redraw }), "Only trouble");
   const [list, pager] = [h("div"), new Pager(200, "events")];
   const feed = eventFeed(() => ({
     text: search.value.trim(),

@@ -29,6 +29,16 @@ function line({ id, source, text }) {
   return h("div", { key: id, class: tone }, h("span.muted", {}, source), text);
 }
 
+/** A model that no host has taken has no log, and a host that does not answer gives none. */
+function whyEmpty({ error, instances, status }) {
+  const silent = instances.find((each) => pool.unreachable.has(each.worker_id))?.worker_id;
+  if (silent) return `Its log is on ${silent}, which is unreachable. ${pool.unreachable.get(silent)}`;
+  if (error) return `No engine has started. ${error}`;
+  const doing = instances.map((each) => each.detail).find(Boolean);
+  if (doing) return `Nothing is logged yet: ${doing}.`;
+  return status === "PENDING" ? "No engine has started, since it waits for its first request." : "Nothing is logged.";
+}
+
 /** The filter searches every line that was read, and not only those that are shown. */
 export function logView(aliasOf) {
   const search = searchBox("Filter lines");
@@ -44,7 +54,8 @@ export function logView(aliasOf) {
       : aliasOf()
         ? `There is no model ${aliasOf()}.`
         : "There are no models yet.";
-    const none = lines ? (lines.length ? "No line matches." : "Nothing is logged.") : missing;
+    const none =
+      lines && modelNamed(aliasOf()) ? (lines.length ? "No line matches." : whyEmpty(modelNamed(aliasOf()))) : missing;
     if (drawn.lines === lines && drawn.filter === filter && drawn.none === none) return;
     const matches = matcher(filter);
     const found = (lines ?? []).filter((each) => matches(each.source + each.text));
@@ -65,7 +76,7 @@ export function logsPage(wanted) {
   let alias = wanted;
   const onchange = () => {
     alias = model.value;
-    history.replaceState(null, "", named`#logs/${alias}`);
+    history.replaceState(history.state, "", named`#logs/${alias}`);
     redraw();
   };
   const model = h("select", { "aria-label": "Model", onchange });

@@ -8,7 +8,7 @@ import { host, legend } from "../hosts/host.js";
 import { addModel } from "../models/add.js";
 import { modelList } from "../models/list.js";
 import { eventList } from "../ui/event-list.js";
-import { stateOfModel } from "../ui/levels.js";
+import { replicasOf, stateOf, stateOfModel } from "../ui/levels.js";
 import { binsOf, mean, plot } from "../ui/plots.js";
 import { button, card, empty, Pager, searchBox } from "../ui/widgets.js";
 
@@ -58,19 +58,33 @@ export function overviewPage() {
   return { element, update };
 }
 
-/** Names of models come first. The start of a host's name, or a state, counts only if no model has such a name. */
+/** Every word that the page or `poold status` has for the state of a model, or of one of its instances. */
+const statesOfModel = (model) => [
+  model.status,
+  ...[stateOfModel(model), ...model.instances.map(stateOf)].flatMap(({ word, group }) => [word, group]),
+];
+
+const statesOfHost = ({ worker_id: id, status, lent_gpus: lent }) => [
+  pool.unreachable.has(id) ? "unreachable" : status,
+  ...(Object.keys(lent).length ? ["lent"] : []),
+];
+
+/**
+ * Any part of a model's name counts, and a host's name or a state in full. Their starts count if no model is so named.
+ * @param {string} filter
+ */
 function filtered(filter) {
   if (!filter) return pool;
-  const [matches, text] = [matcher(filter), filter.toLowerCase()];
+  const [matches, text] = [matcher(filter), filter.toLowerCase().replace(/\s+/g, " ")];
   const named = pool.models.filter((each) => [each.alias, ...each.other_names].some(matches));
-  const isMeant = (id) => id.toLowerCase() === text || (!named.length && id.toLowerCase().startsWith(text));
-  const isInState = (model) => !named.length && stateOfModel(model).group === text;
-  const chosen = new Set([...named, ...pool.models.filter(isInState)]);
+  const isMeant = (word) => word.toLowerCase() === text || (!named.length && word.toLowerCase().startsWith(text));
+  const chosen = new Set([...named, ...pool.models.filter((each) => statesOfModel(each).some(isMeant))]);
+  const hosts = pool.workers.filter((each) => [each.worker_id, ...statesOfHost(each)].some(isMeant));
+  const meant = new Set(hosts.map((each) => each.worker_id));
   const hosting = new Set([...chosen].flatMap((model) => model.instances.map((each) => each.worker_id)));
-  const isLost = (id) => text === "unreachable" && pool.unreachable.has(id);
   return {
-    models: pool.models.filter((each) => chosen.has(each) || each.instances.some((at) => isMeant(at.worker_id))),
-    workers: pool.workers.filter(({ worker_id: id }) => isMeant(id) || hosting.has(id) || isLost(id)),
+    models: pool.models.filter((each) => chosen.has(each) || each.instances.some((at) => meant.has(at.worker_id))),
+    workers: pool.workers.filter(({ worker_id: id }) => meant.has(id) || hosting.has(id)),
   };
 }
 
@@ -88,7 +102,7 @@ function tiles(traffic) {
   const recent = traffic.total.filter((point) => point.time > traffic.now - RECENT_S);
   const bins = binsOf(traffic, traffic.total);
   const living = pool.workers.filter((each) => each.status !== "INACTIVE" && !pool.unreachable.has(each.worker_id));
-  const { needed, present } = memory(living);
+  const present = sum(living, (at) => sum(at.gpu_info, (each) => each.total_bytes));
   const lost = pool.workers.length - living.length;
   const [running, queued] = ["running", "queued"].map((name) => sum(instances(), (each) => each[name]));
   const failed = sum(recent, (point) => point.failed);
@@ -101,8 +115,12 @@ function tiles(traffic) {
     ),
     tile(
       "Memory if all were awake",
-      gib(needed),
-      facts(`on ${gib(present)} in ${plural(living.length, "host")}`, lost && counted(lost, "unreachable")),
+      gib(sum(pool.models, bytesAwake)),
+      facts(
+        `on ${gib(present)} in ${plural(living.length, "host")}`,
+        lost && counted(lost, "unreachable"),
+        groups.has("stopped") && "without stopped models",
+      ),
     ),
     tile(
       "Requests a second",
@@ -122,14 +140,8 @@ function tiles(traffic) {
 /** The space does not break, so that a count stays beside its word. */
 const counted = (count, word) => `${count}\u00a0${word}`;
 
-function memory(workers) {
-  const sizes = new Map(
-    workers.flatMap((at) => at.gpu_info.map((gpu) => [`${at.worker_id} ${gpu.index}`, gpu.total_bytes])),
-  );
-  const share = ({ worker_id: id, fraction, devices }) =>
-    fraction * sum(devices, (index) => sizes.get(`${id} ${index}`) ?? 0);
-  // A model that is moving counts once.
-  const replaced = new Set(instances().map((each) => each.replaces));
-  const staying = instances().filter((each) => !replaced.has(each.id));
-  return { needed: sum(staying, share), present: sum([...sizes.values()], (bytes) => bytes) };
+/** A model that has no instance yet counts with the replicas that it would get, and one that is moving counts once. */
+function bytesAwake(model) {
+  const staying = replicasOf(model).filter(({ id }) => !model.instances.some((each) => each.replaces === id));
+  return model.status === "STOPPED" ? 0 : model.awake_bytes * Math.max(staying.length, model.min_replicas, 1);
 }

@@ -5,7 +5,7 @@ import { h, patch } from "../core/dom.js";
 import { Feed } from "../core/feed.js";
 import { cost, duration, moment, number, placeName } from "../core/format.js";
 import { pool } from "../core/pool.js";
-import { card, choice, empty, loaded, meter, table, warnings } from "../ui/widgets.js";
+import { card, choice, empty, kept, loaded, meter, table, warnings } from "../ui/widgets.js";
 
 const PERIODS = { "Last 7 days": 7, "Last day": 1, "Last 30 days": 30, "Last year": 365 };
 const USE = ["Awake and busy", "#Awake GPU hours", "#Busy GPU hours", "#Requests", "#Failed", "#Waited"];
@@ -63,7 +63,7 @@ function draw({ models, gpus, teams, advice, warnings: doubts }) {
 }
 
 export function reportPage() {
-  const [period, range, body] = [choice("Period", PERIODS), h("p.muted"), h("div.stack")];
+  const [period, range, body] = [kept(choice("Period", PERIODS)), h("p.muted"), h("div.stack")];
   const feed = new Feed((days) => read("report", { since: pool.now - days * 86400 }, 60), {
     everyS: 30,
     subject: () => Number(period.value),

@@ -1,5 +1,6 @@
 // Splits: names whose requests are shared among weighted models.
 
+import { nameIn } from "../access/limits.js";
 import { admin, named, read } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
 import { Feed } from "../core/feed.js";
@@ -97,7 +98,7 @@ function splitDialog(split) {
   }
 
   async function send() {
-    const wanted = split?.name ?? name.value.trim();
+    const wanted = split?.name ?? nameIn(name);
     /** @type {[string, number][]} */
     const weights = targets
       .filter(({ model }) => model.value)

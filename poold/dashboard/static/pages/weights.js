@@ -3,8 +3,8 @@
 import { admin, read } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
 import { Feed } from "../core/feed.js";
-import { duration, facts, matcher, plural, size, some, sum } from "../core/format.js";
-import { pool } from "../core/pool.js";
+import { duration, facts, matcher, size, some, sum } from "../core/format.js";
+import { modelNamed, pool } from "../core/pool.js";
 import { action } from "../ui/action.js";
 import { formDialog, report, toast } from "../ui/dialogs.js";
 import {
@@ -37,7 +37,7 @@ export function weightsPage() {
   function draw({ weights, warnings: doubts }) {
     const matches = matcher(search.value);
     const found = weights.filter((each) => matches([each.source, each.worker_id, ...each.models].join(" ")));
-    const total = `${plural(found.length, "set")} of weights, with ${size(sum(found, (each) => each.bytes))}`;
+    const total = `${size(sum(found, (each) => each.bytes))} in total`;
     return [
       h("div.stack", {}, warnings(doubts.slice(0, 5))),
       found.length
@@ -71,31 +71,45 @@ async function send(verb, body) {
   report(reply.message, reply.warnings);
 }
 
+/** What a model's start does with weights that it is still downloading. */
+function startOf({ worker_id: host, models, incomplete }) {
+  const instances = incomplete ? models.flatMap((alias) => modelNamed(alias)?.instances ?? []) : [];
+  return instances.find((each) => each.worker_id === host && each.activity === "starting")?.detail;
+}
+
 function row(held) {
-  const { source, revision, worker_id: host, models } = held;
-  const blocked =
-    (held.progress && "They are being downloaded.") ||
-    (held.in_use && `${some(models) || "A host that shares the cache"} needs them. Stop or remove that first.`) ||
-    (!held.downloaded && "poold removes only what it has downloaded itself.");
-  const remove = () => send("remove", { source, revision, worker_id: host });
+  const { source, revision, worker_id: host, models, error } = held;
+  const progress = held.progress ?? startOf(held);
+  const state = progress
+    ? badge("downloading", "rising")
+    : error
+      ? badge("failed", "bad")
+      : held.incomplete && badge("incomplete", "warn");
   return [
     `${host} ${source} ${revision}`,
-    [
-      h("b", {}, source),
-      " ",
-      held.error && badge("failed", "bad"),
-      held.incomplete && badge("incomplete", "warn"),
-      h("small", {}, facts(revision?.slice(0, 12), held.progress, held.error)),
-    ],
+    [h("b", {}, source), " ", state, h("small", {}, facts(revision?.slice(0, 12), progress, error))],
     host,
     size(held.bytes),
     some(models) || "no model",
     held.last_used ? `${duration(Math.max(pool.now - held.last_used, 1))} ago` : "never",
-    action("Remove", `${source} from ${host}`, remove, {
-      blocked,
-      warning: "A model that needs them later downloads them again.",
-    }),
+    actionFor(held),
   ];
+}
+
+function actionFor(held) {
+  const { source, revision, worker_id: host } = held;
+  const cancel = () => send("cancel", { source, worker_id: host });
+  if (held.progress)
+    return action("Cancel download", `of ${source} on ${host}`, cancel, { warning: "The files that are whole stay." });
+  if (held.error) return action("Dismiss", `the download of ${source} on ${host}`, cancel);
+  const blocked =
+    (held.in_use &&
+      `${some(held.models) || "A host that shares the cache"} needs them. Stop or delete that model first.`) ||
+    (!held.downloaded && "poold removes only what it has downloaded itself.");
+  return action("Remove", `${source} from ${host}`, () => send("remove", { source, revision, worker_id: host }), {
+    blocked,
+    warning: "A model that needs them later downloads them again.",
+  });
 }
 
 function pullDialog() {

@@ -64,7 +64,9 @@ export function whileOpen(element, draw) {
 
 /** @type {(verb: string, subject: string, consequence: Content) => Promise<boolean>} */
 export function confirmed(verb, subject, consequence) {
-  const cancel = button("Cancel", () => question.close(), { autofocus: true });
+  const cancel = button(verb.startsWith("Cancel") ? "Let it run" : "Cancel", () => question.close(), {
+    autofocus: true,
+  });
   const agree = button(verb, () => question.close("yes"), { class: "danger" });
   const question = dialog(`${verb} ${subject}?`, h("p", {}, consequence), h("footer", {}, cancel, agree));
   question.classList.add("small");

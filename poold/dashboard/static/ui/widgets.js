@@ -45,9 +45,23 @@ export function modelLink(alias) {
   return h("a", { href: `#models/${encodeURIComponent(alias)}`, title: alias, "aria-label": alias }, parts);
 }
 
+/**
+ * Keeps a control's value in the page's entry of the browser's history, so that Back and a reload bring it back.
+ * @template {HTMLInputElement | HTMLSelectElement} Control
+ * @param {Control} control
+ */
+export function kept(control, name = control.getAttribute("aria-label")) {
+  const [property, value] = [control.type === "checkbox" ? "checked" : "value", history.state?.[name]];
+  // Its other options come with the data.
+  if (value && control instanceof HTMLSelectElement && !control.length) control.append(new Option(value, value));
+  if (value != null) control[property] = value;
+  control.addEventListener("input", () => history.replaceState({ ...history.state, [name]: control[property] }, ""));
+  return control;
+}
+
 /** @type {(label: string, placeholder?: string) => HTMLInputElement} */
 export const searchBox = (label, placeholder = "Filter") =>
-  h("input", { type: "search", placeholder, "aria-label": label, maxlength: 200, oninput: redraw });
+  kept(h("input", { type: "search", placeholder, "aria-label": label, maxlength: 200, oninput: redraw }));
 
 /**
  * @param {string} label
