@@ -33,10 +33,6 @@ def public_key_of(private_key: str) -> str:
     return _private(private_key).public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo).decode()
 
 
-def fingerprint(public_key: str) -> str:
-    return hashlib.sha256(_public(public_key).public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)).hexdigest()
-
-
 @frozen
 class Authority:
     key: str = field(repr=False)
@@ -48,12 +44,17 @@ class Authority:
         draft = _draft(name, name, key.public_key(), _AUTHORITY_LASTS)
         return cls(_pem_of(key), _signed(draft.add_extension(x509.BasicConstraints(True, 0), critical=True), key))
 
+    @staticmethod
+    def fingerprint(public_key: str) -> str:
+        der = _public(public_key).public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
+        return hashlib.sha256(der).hexdigest()
+
     def chain_for(self, public_key: str, *, is_trusted: bool) -> str:
         """A certificate names no address, so it holds wherever its host moves. Its subject is the key's fingerprint."""
         names = (HOST_NAME, TRUSTED_NAME) if is_trusted else (HOST_NAME,)
         uses = ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH
         draft = (
-            _draft(_name(fingerprint(public_key)), _name("poold"), _public(public_key), _HOST_LASTS)
+            _draft(_name(self.fingerprint(public_key)), _name("poold"), _public(public_key), _HOST_LASTS)
             .add_extension(x509.BasicConstraints(False, None), critical=True)
             .add_extension(x509.SubjectAlternativeName(list(map(x509.DNSName, names))), critical=False)
             .add_extension(x509.ExtendedKeyUsage(uses), critical=False)

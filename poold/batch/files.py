@@ -142,7 +142,7 @@ class Files:
 
     async def remove_abandoned(self) -> None:
         # An entry that is set aside has files too, which only a newer poold can tell.
-        if not (self._table.set_aside or self._registry.jobs.set_aside):
+        if not (self._table.set_aside or self._registry.batches.set_aside):
             await in_own_thread(self.folder.remove_abandoned, self._segments())
 
     async def remove_unused(self, segments: Iterable[b.Segment]) -> None:
@@ -159,7 +159,7 @@ class Files:
 
     def _segments(self, owner: b.Caller | None = None) -> dict[str, int]:
         groups = [each.segments for each in self._table.values() if owner is None or each.owner == owner]
-        running = (each for each in self._registry.jobs.values() if each.input)
+        running = (each for each in self._registry.batches.values() if each.input)
         groups += [(*each.input, *each.output, *each.errors) for each in running if owner in (None, each.owner)]
         return {segment.name: segment.size for group in groups for segment in group}
 

@@ -66,17 +66,17 @@ class Results:
         return list(self.unsaved), list(rows.values())
 
     async def _save(self, group: list[LineResult], rows: list[Charge]) -> None:
-        jobs = self._registry.jobs
+        batches = self._registry.batches
         good, bad = (
             [each.line for each in group if each.line and each.is_success is wanted] for wanted in (True, False)
         )
         with disk_errors(self._folder):
-            output = await in_own_thread(self._append, jobs[self._id].output, f"{self._name}.output", good)
-            errors = await in_own_thread(self._append, jobs[self._id].errors, f"{self._name}.errors", bad)
+            output = await in_own_thread(self._append, batches[self._id].output, f"{self._name}.output", good)
+            errors = await in_own_thread(self._append, batches[self._id].errors, f"{self._name}.errors", bad)
 
         def plan() -> Iterable[Change]:
-            counted = _counted(jobs[self._id], len(good), len(bad), sum(not each.has_run for each in group), rows)
-            yield jobs.change(self._id, evolve(counted, output=output, errors=errors))
+            counted = _counted(batches[self._id], len(good), len(bad), sum(not each.has_run for each in group), rows)
+            yield batches.change(self._id, evolve(counted, output=output, errors=errors))
 
         await self._registry.edit_with_usage(plan, rows)
 

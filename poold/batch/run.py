@@ -93,7 +93,7 @@ class BatchRun:
 
     @property
     def _stored(self) -> b.StoredBatch:
-        return self._context.registry.jobs[self._id]
+        return self._context.registry.batches[self._id]
 
     def view(self) -> b.BatchObject:
         view, feeder = self._stored.view, self._context.feeder
@@ -302,7 +302,7 @@ class BatchRun:
         def plan() -> Iterable[Change]:
             if (stored := self._stored).view.status == old:
                 stored = evolve(stored, view=evolve(stored.view, **fields))
-                yield from [registry.jobs.change(self._id, stored)] if new in b.UNDER_WAY else self._ended(stored)
+                yield from [registry.batches.change(self._id, stored)] if new in b.UNDER_WAY else self._ended(stored)
 
         await registry.edit(plan, essential=True)
         view = self._stored.view
@@ -325,7 +325,7 @@ class BatchRun:
                 yield registry.files.change(
                     file_id, self._context.files.new_file(*about, segments, stored.output_expires_after)
                 )
-        yield registry.jobs.change(
+        yield registry.batches.change(
             self._id, evolve(stored, view=evolve(stored.view, **ids), input=(), output=(), errors=())
         )
 

@@ -45,7 +45,7 @@ class BatchService:
         """`router` is asked for only once a batch is to run."""
         self._leader = leader
         self._registry = leader.registry
-        self._jobs = leader.registry.jobs
+        self._batches = leader.registry.batches
         self._events = events
         self._config = config
         self._router = router
@@ -84,7 +84,7 @@ class BatchService:
         await self._tasks.close()
 
     def families(self) -> Iterator[metrics.Family]:
-        views = [each.view for each in self._jobs.values()]
+        views = [each.view for each in self._batches.values()]
         by_status: dict[metrics.Labels, float] = {
             (status,): sum(each.status == status for each in views) for status in b.STATUSES
         }
@@ -100,7 +100,7 @@ class BatchService:
 
     async def _serve_term(self) -> None:
         try:
-            for batch_id in sorted(each for each, stored in self._jobs.items() if stored.view.status in b.UNDER_WAY):
+            for batch_id in sorted(each for each, stored in self._batches.items() if stored.view.status in b.UNDER_WAY):
                 self._tasks.spawn(self._run(batch_id))
             self._tasks.every(_EXPIRE_EVERY_S, self._delete_expired)
             self._tasks.every(_SWEEP_EVERY_S, self._files.remove_abandoned)
@@ -130,17 +130,17 @@ class BatchService:
                 await run.run()
             finally:
                 del self._runs[batch_id]
-            await self._trim(self._jobs[batch_id].owner)
+            await self._trim(self._batches[batch_id].owner)
 
     async def _create(self, order: b.BatchOrder) -> b.BatchObject:
         def plan() -> Iterable[Change]:
-            if order.id in self._jobs:
+            if order.id in self._batches:
                 return
             asked, now = order.batch, int(time.time())
             file = owned(self._registry.files, asked.input_file_id, order.caller, "file")
             if file.view.purpose != "batch":
                 raise invalid("input_file_id names the results of a batch, and not an upload.", "input_file_id")
-            if sum(each.owner == order.caller and bool(each.input) for each in self._jobs.values()) >= MAX_UNDER_WAY:
+            if sum(each.owner == order.caller and bool(each.input) for each in self._batches.values()) >= MAX_UNDER_WAY:
                 raise PoolError(
                     Code.WORKER_BUSY,
                     f"This key has {MAX_UNDER_WAY} batches under way. Wait for some to end.",
@@ -160,7 +160,7 @@ class BatchService:
             stored = b.StoredBatch(
                 view=view, owner=order.caller, input=file.segments, output_expires_after=asked.output_expires_after
             )
-            yield self._jobs.change(order.id, stored)
+            yield self._batches.change(order.id, stored)
 
         async def create() -> None:
             await self._registry.edit(plan)
@@ -168,27 +168,27 @@ class BatchService:
                 self._tasks.spawn(self._run(order.id))
 
         await self._leader.tasks.run_shielded(create())
-        return owned(self._jobs, order.id, order.caller, "batch").view
+        return owned(self._batches, order.id, order.caller, "batch").view
 
     async def _get(self, request: b.OwnedId) -> b.BatchObject:
-        return self._view(owned(self._jobs, request.id, request.caller, "batch"))
+        return self._view(owned(self._batches, request.id, request.caller, "batch"))
 
     async def _list(self, request: b.OwnedPage) -> b.ObjectPage:
-        return page_of(self._jobs.values(), request, _PAGE, self._view)
+        return page_of(self._batches.values(), request, _PAGE, self._view)
 
     async def _cancel(self, request: b.OwnedId) -> b.BatchObject:
         def plan() -> Iterable[Change]:
-            stored = owned(self._jobs, request.id, request.caller, "batch")
+            stored = owned(self._batches, request.id, request.caller, "batch")
             if stored.view.status in ("validating", "in_progress"):
                 view = evolve(stored.view, status="cancelling", cancelling_at=int(time.time()))
-                yield self._jobs.change(request.id, evolve(stored, view=view))
+                yield self._batches.change(request.id, evolve(stored, view=view))
             elif stored.view.status not in ("cancelling", "cancelled"):
                 raise invalid(f"The batch is {stored.view.status}, so it cannot be cancelled.")
 
         await self._registry.edit(plan, essential=True)
         if run := self._runs.get(request.id):
             run.news.set()
-        return self._jobs[request.id].view
+        return self._batches[request.id].view
 
     def _view(self, stored: b.StoredBatch) -> b.BatchObject:
         return run.view() if (run := self._runs.get(stored.view.id)) else stored.view
@@ -204,14 +204,14 @@ class BatchService:
 
         def plan() -> Iterable[Change]:
             ids = sorted(
-                (name for name, each in self._jobs.items() if each.owner == owner and is_bare(each)), reverse=True
+                (name for name, each in self._batches.items() if each.owner == owner and is_bare(each)), reverse=True
             )
-            yield from (self._jobs.change(each, None) for each in ids[_MOST_ENDED:])
-            failed = [stored for each in ids[:_MOST_ENDED] if (stored := self._jobs[each]).view.errors]
+            yield from (self._batches.change(each, None) for each in ids[_MOST_ENDED:])
+            failed = [stored for each in ids[:_MOST_ENDED] if (stored := self._batches[each]).view.errors]
             for stored in failed[_WITH_ALL_PROBLEMS:]:
                 if (errors := stored.view.errors) and len(errors.data) > 1:
                     view = evolve(stored.view, errors=b.LineProblems(data=errors.data[:1]))
-                    yield self._jobs.change(view.id, evolve(stored, view=view))
+                    yield self._batches.change(view.id, evolve(stored, view=view))
 
         with suppress(PoolError):
             await self._registry.edit(plan, essential=True)
@@ -226,8 +226,10 @@ class BatchService:
 
         with suppress(PoolError):
             await self._files.delete_expired()
-            if old := [each for each, stored in self._jobs.items() if is_old(stored.view) and each not in self._runs]:
-                await self._registry.edit(lambda: [self._jobs.change(each, None) for each in old], essential=True)
+            if old := [
+                each for each, stored in self._batches.items() if is_old(stored.view) and each not in self._runs
+            ]:
+                await self._registry.edit(lambda: [self._batches.change(each, None) for each in old], essential=True)
 
 
 async def _refuse_without_folder(_: object) -> None:

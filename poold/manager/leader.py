@@ -9,16 +9,17 @@ from typing import cast
 from attrs import evolve
 
 from poold.config.schema import Config
-from poold.manager.api.access import Access
 from poold.manager.api.fanout import Fanout
 from poold.manager.api.keys import Keys
 from poold.manager.api.models import Models
 from poold.manager.api.overview import Overview
 from poold.manager.api.people import People
 from poold.manager.api.spending import Spending
+from poold.manager.api.splits import Splits
 from poold.manager.api.submissions import Submissions
 from poold.manager.api.teams import Teams
 from poold.manager.api.updates import Updates
+from poold.manager.api.usage import StoredUsage
 from poold.manager.api.weights import Weights
 from poold.manager.backup import Backups
 from poold.manager.canaries.evidence import Evidence
@@ -34,6 +35,7 @@ from poold.manager.hosts.invites import Invites
 from poold.manager.oversight import Oversight
 from poold.manager.state.audit import FROM_A_FILE, Cause
 from poold.manager.state.definitions import merge
+from poold.manager.state.policy import missing_secrets, policy_of
 from poold.manager.state.registry import Change, Registry
 from poold.store.archive import Archive
 from poold.store.base import Store
@@ -91,13 +93,12 @@ class Leader(ops.Service):
         self._evidence = Evidence(registry, controller, events, tasks)
         self._spending = Spending(registry, events)
         self._people = People(registry, lambda: controller.config.oidc, self._spending)
-        self._access = Access(registry, controller)
         self._updates = Updates(registry, controller, self.models, membership.list_workers, events, tasks)
-        await self._spending.load(self._access.policy(self._people.rules()).allowances)
+        await self._spending.load(policy_of(registry, self._people.rules()).allowances)
         self._serve()
         self._invites.publish()
         self._publish_policy()
-        registry.edit_later(self._access.missing_secrets)
+        registry.edit_later(partial(missing_secrets, registry))
         # A large submission is stored in several steps, and the last leader may have died between them.
         registry.edit_later(lambda: merge(registry, registry.submissions, time.time())[0])
         tasks.spawn(self._people.follow_config())
@@ -144,22 +145,14 @@ class Leader(ops.Service):
 
     def _follow(self, change: Change) -> None:
         registry = self.registry
-        if any(change.table is each for each in (registry.hosts, registry.forgotten_hosts, registry.secrets)):
+        if change.is_in(registry.hosts, registry.forgotten_hosts, registry.secrets):
             self._invites.publish()
         if change.table is registry.models:
             self.controller.mark_due([change.key])
         elif change.table is registry.workers:
             self._membership.drains.follow_record(change.key)
-        elif any(
-            change.table is each
-            for each in (
-                registry.keys,
-                registry.people,
-                registry.access,
-                registry.splits,
-                registry.teams,
-                registry.secrets,
-            )
+        elif change.is_in(
+            registry.keys, registry.people, registry.access, registry.splits, registry.teams, registry.secrets
         ):
             self._publish_policy()
 
@@ -172,14 +165,14 @@ class Leader(ops.Service):
         if self._policy_of_commit == self.registry.commits:
             return
         self._policy_of_commit = self.registry.commits
-        self._confinement.policy = policy = self._access.policy(self._people.rules())
+        self._confinement.policy = policy = policy_of(self.registry, self._people.rules())
         if self.controller.config.standing:
             policy = evolve(policy, config_keys=self._confinement.keyring.config_keys)
         self.controller.feed.set_policy(policy)
         self._spending.set_quotas(policy.allowances)
 
     def _serve(self) -> None:
-        membership, models, gateway = self._membership, self.models, self._access
+        membership, models = self._membership, self.models
         fanout = Fanout(self.controller, models, self._archive)
         self.on(ops.REGISTER_WORKER, membership.register)
         self.on(ops.HEARTBEAT, membership.heartbeat)
@@ -247,12 +240,13 @@ class Leader(ops.Service):
         self.on(ops.DELETE_TEAM, teams.delete)
         self.on(ops.LEASE_SHARES, Shares(self._spending).lease)
         self.on(ops.GET_SPENDING, self._spending.since)
-        self.on(ops.PUT_SPLIT, gateway.put_split)
-        self.on(ops.LIST_SPLITS, gateway.list_splits)
-        self.on(ops.DELETE_SPLIT, gateway.delete_split)
-        self.on(ops.ADD_USAGE, gateway.add_usage)
-        self.on(ops.GET_USAGE, gateway.usage)
-        self.on(ops.USAGE_PAGE, gateway.usage_page)
+        splits, usage = Splits(self.registry, self.controller), StoredUsage(self.registry)
+        self.on(ops.PUT_SPLIT, splits.put)
+        self.on(ops.LIST_SPLITS, splits.list_splits)
+        self.on(ops.DELETE_SPLIT, splits.delete)
+        self.on(ops.ADD_USAGE, usage.add)
+        self.on(ops.GET_USAGE, usage.whole)
+        self.on(ops.USAGE_PAGE, usage.page)
         self.on(ops.WATCH_ROUTES, self._watch_routes)
         self.on(ops.DEMAND, self._demand)
         self.on(ops.LIST_EVENTS, self._list_events)

@@ -1,8 +1,9 @@
 """Warnings about definitions that are accepted, but will most likely not do what their owner meant."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 
 from poold.domain.access import KeySpec
 from poold.domain.checks import did_you_mean
@@ -14,6 +15,11 @@ from poold.manager.state.registry import Registry
 from poold.models.spec import ModelSpec
 
 _MOST_NAMED = 5
+_MOST_IN_A_REPLY = 20
+
+
+def first_few(warnings: Iterable[str]) -> tuple[str, ...]:
+    return tuple(islice(warnings, _MOST_IN_A_REPLY))
 
 
 def _payer_of(key: KeySpec) -> str:

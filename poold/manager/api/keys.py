@@ -3,7 +3,6 @@
 import secrets
 import time
 from collections.abc import Collection, Iterable
-from itertools import islice
 
 from attrs import asdict, evolve, fields_dict
 
@@ -20,7 +19,7 @@ from poold.domain.access import (
 )
 from poold.domain.errors import Code, PoolError, invalid, no_such
 from poold.domain.quotas import KEY, key_id_for
-from poold.manager.api.doubts import Doubts
+from poold.manager.api.doubts import Doubts, first_few
 from poold.manager.api.spending import Spending
 from poold.manager.cluster.controller import Controller
 from poold.manager.state.audit import Cause
@@ -35,7 +34,6 @@ from poold.wire.access.roles import CALLER
 from poold.wire.access.spending import KeyChange, KeyRotation
 from poold.wire.routes import Revocations
 
-_MOST_WARNINGS = 20
 _MOST_OF_A_PERSON = 20
 _YEAR_10000_S = 253_402_300_800
 # These reach beyond a team's own allowance.
@@ -144,9 +142,9 @@ class Keys:
     async def list_keys(self, _: m.Nothing) -> m.KeyList:
         keys, doubts = sorted(self._visible().values(), key=lambda key: key.name), self._doubts()
         spending = (self._spending.state((KEY, key.id)) for key in keys)
-        warnings = islice((each for key in keys for each in doubts.about_key_models(key)), _MOST_WARNINGS)
+        warnings = first_few(each for key in keys for each in doubts.about_key_models(key))
         described = (evolve(key, sources=self._registry.describe(key.sources)) if key.sources else key for key in keys)
-        return m.KeyList(tuple(described), tuple(filter(None, spending)), tuple(warnings), self._refusals(keys))
+        return m.KeyList(tuple(described), tuple(filter(None, spending)), warnings, self._refusals(keys))
 
     async def delete(self, request: m.ByName) -> m.Done:
         def plan() -> Iterable[Change]:

@@ -2,18 +2,16 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain
 
 from attrs import evolve
 
-from poold.manager.api.doubts import Doubts
+from poold.manager.api.doubts import Doubts, first_few
 from poold.manager.cluster.controller import Controller
 from poold.manager.state.definitions import merge
 from poold.manager.state.records import ConfigKeys
 from poold.manager.state.registry import Change, Registry
 from poold.wire.messages import DAEMON_GONE_AFTER_S, Submission, SubmissionReply
-
-_MOST_WARNINGS = 20
 
 
 class Submissions:
@@ -48,19 +46,19 @@ class Submissions:
         await registry.edit(lambda: self._follow_keys(submission), essential=True)
         await registry.edit(plan)
         self._controller.reconcile_due()
-        return SubmissionReply(tuple(refused), tuple(islice(self._warnings(submission), _MOST_WARNINGS)))
+        return SubmissionReply(tuple(refused), first_few(self._warnings(submission)))
 
     def _follow_keys(self, submission: Submission) -> Iterator[Change]:
         """A key that has left the last file that held it is revoked, so its batches end."""
-        table, jobs, ids = self._registry.config_keys, self._registry.jobs, submission.key_ids
+        table, batches, ids = self._registry.config_keys, self._registry.batches, submission.key_ids
         daemon = f"{submission.node_id} {submission.state_dir}"
         yield table.change(daemon, ConfigKeys(ids) if ids else None)
         if removed := set(table.get(daemon, ConfigKeys(())).ids).difference(ids):
             removed.difference_update(*(each.ids for other, each in table.items() if other != daemon))
-            for batch_id, batch in jobs.items():
+            for batch_id, batch in batches.items():
                 if batch.owner.since in removed and batch.view.status in ("validating", "in_progress"):
                     view = evolve(batch.view, status="cancelling", cancelling_at=int(time.time()))
-                    yield jobs.change(batch_id, evolve(batch, view=view))
+                    yield batches.change(batch_id, evolve(batch, view=view))
 
     def _warnings(self, submission: Submission) -> Iterator[str]:
         doubts = Doubts(self._registry, self._controller)

@@ -75,14 +75,14 @@ class Invites:
         """A join that fails leaves its token unused."""
         registry, digest, host = self._registry, hash_key(request.token), request.id
         self._check_open(digest)
-        chain = (await self._authority()).chain_for(request.public_key, is_trusted=False)
+        authority = await self._authority()
+        chain = authority.chain_for(request.public_key, is_trusted=False)
         await _call_back(request)
-        from poold.auth.certificates import fingerprint
 
         def plan() -> Iterable[Change]:
             nonlocal host
             self._check_open(digest)
-            joined, host = JoinedHost(fingerprint(request.public_key)), self._free_id(request)
+            joined, host = JoinedHost(authority.fingerprint(request.public_key)), self._free_id(request)
             if joined in registry.hosts.values():
                 raise invalid("Another host has this key.", "public_key")
             return registry.invites.change(digest, None), registry.hosts.change(host, joined)
@@ -96,10 +96,10 @@ class Invites:
         return j.HostCertificate(chain=(await self._authority()).chain_for(request.public_key, is_trusted=True))
 
     async def renew(self, host: str, request: j.CertificateRequest) -> j.HostCertificate:
-        chain = (await self._authority()).chain_for(request.public_key, is_trusted=False)
-        from poold.auth.certificates import fingerprint
+        authority = await self._authority()
+        chain = authority.chain_for(request.public_key, is_trusted=False)
 
-        if self._roster.hosts.get(fingerprint(request.public_key)) != host:
+        if self._roster.hosts.get(authority.fingerprint(request.public_key)) != host:
             raise PoolError(Code.FORBIDDEN, f"This is not the key with which {host} has joined.")
         return j.HostCertificate(id=host, chain=chain)
 
@@ -141,6 +141,7 @@ class Invites:
 
 
 def _load_authority() -> "type[Authority]":
+    # A pool that invites nobody saves the memory of the library.
     from poold.auth.certificates import Authority
 
     return Authority

@@ -86,6 +86,10 @@ class Change:
     row: object
     """None deletes."""
 
+    def is_in(self, *tables: Table[Any]) -> bool:
+        # Two empty tables are equal.
+        return any(self.table is each for each in tables)
+
     @property
     def is_needed(self) -> bool:
         return self.table.get(self.key) != self.row or self.key in self.table.set_aside
@@ -151,10 +155,10 @@ class Registry:
         self.access = Table("access", AccessRecord)
         self.usage = Table("usage", Charge)
         """History stays in the store, so this table is always empty. Use `add_usage` and `usage_page`."""
-        self.batches = Table("batches", SeenBatches)
+        self.counted_usage = Table("batches", SeenBatches)
+        """By router: the ids of its last reports of usage, so that none is added twice."""
         self.files = Table("batch-files", StoredFile)
-        self.jobs = Table("batch-jobs", StoredBatch)
-        """The batches of the Batch API. `batches` is about routers' usage."""
+        self.batches = Table("batch-jobs", StoredBatch)
         self.audit = audit.ChangeAudit(store)
         self.commits = 0
         self._changed = changed
@@ -251,10 +255,10 @@ class Registry:
 
     async def _add_usage(self, batch: UsageBatch) -> None:
         async with self._lock:
-            seen = self.batches.get(batch.router, SeenBatches()).ids
+            seen = self.counted_usage.get(batch.router, SeenBatches()).ids
             if batch.id not in seen:
                 ids = SeenBatches((*seen, batch.id)[-BATCHES_REMEMBERED:])
-                await self._commit_with_usage([self.batches.change(batch.router, ids)], batch.rows)
+                await self._commit_with_usage([self.counted_usage.change(batch.router, ids)], batch.rows)
 
     async def _commit_with_usage(
         self, changes: list[Change], rows: Sequence[Charge], cause: audit.Cause = audit.BY_POOLD
