@@ -1,16 +1,14 @@
 """The worker role: creates instances, adopts them after a restart, and reports on the host."""
 
 import asyncio
-import logging
 import secrets
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from ipaddress import ip_address
-from typing import cast
 
-from attrs import evolve, frozen
+from attrs import evolve
 
 import poold
 from poold.config.catalog import Catalog
@@ -20,7 +18,7 @@ from poold.devices.monitor import Claim, DeviceMonitor
 from poold.domain.errors import Code, PoolError
 from poold.domain.events import EventKind
 from poold.domain.failures import EngineFailure
-from poold.domain.gpus import Device, DeviceKind, GpuSet, label
+from poold.domain.gpus import GpuSet
 from poold.domain.models.allocation import Allocation
 from poold.domain.models.facts import ModelFacts
 from poold.launchers.base import RunningEngine
@@ -34,7 +32,7 @@ from poold.store.files import StateFiles
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import Tasks, within
 from poold.util.threads import in_own_thread
-from poold.util.units import GIB, MIB
+from poold.util.units import GIB
 from poold.weights.files import cached_models
 from poold.weights.store import WeightsStore, WeightsUser
 from poold.wire.messages import Nothing, Orders
@@ -47,27 +45,19 @@ from poold.worker.copies.receiver import WeightsReceiver
 from poold.worker.copies.supply import WeightsSupply
 from poold.worker.drivers.adoption import adopt, on_present_devices
 from poold.worker.drivers.context import DriverContext
-from poold.worker.drivers.engine import EngineDriver
+from poold.worker.drivers.engine import EngineDriver, driver_of
 from poold.worker.drivers.headless import HeadlessDriver
 from poold.worker.drivers.remote import RemoteDriver
 from poold.worker.drivers.spawner import address_of, meeting_of
 from poold.worker.group.follower import GroupFollower
+from poold.worker.housekeeping import Housekeeping
 from poold.worker.instance.instance import Instance
-from poold.worker.instance.lifecycle import Phase
-from poold.worker.instance.logs import remove_old_logs
 from poold.worker.instance.record import EngineRecord, InstanceRecord
 from poold.worker.instance.record_file import read_records
 from poold.worker.supervisor import Supervisor
 
-log = logging.getLogger(__name__)
-
 _HOUSEKEEPING_EVERY_S = 5
 _QUICK_INSPECTION_S = 3
-
-
-@frozen
-class _KnownGpus:
-    gpus: tuple[Device, ...] = ()
 
 
 class Worker:
@@ -128,11 +118,9 @@ class Worker:
             resize=self._resize,
         )
         self._base = HostReport(worker_id=config.node.id)
-        self._gpus_file = config.state_dir / "worker.json"
-        self._known_uuids: list[str] = []
         self._sequence = 0
         self._is_public = False
-        self._admission = asyncio.Lock()
+        self._changing_instances = asyncio.Lock()
         self._released = False
 
     @property
@@ -141,17 +129,11 @@ class Worker:
 
     async def start(self) -> None:
         config, files = self.config, self._context.files
-        known = await files.read_or_set_aside(self._gpus_file, _KnownGpus) or _KnownGpus()
-        self._known_uuids = [each.uuid for each in known.gpus]
+        housekeeping = Housekeeping(self.supervisor, self._context)
         await self._context.measurements.open(files, config.state_dir / "measurements.json")
         await self.weights.open()
         records = await read_records(self._context.records, files)
-        problem, engines = await asyncio.gather(
-            self.monitor.discover(config, self._environ, known=known.gpus),
-            self._context.catalog.installed(),
-        )
-        if problem and known.gpus:
-            log.error("%s To use its CPU from now on, remove %s.", problem, self._gpus_file)
+        _, engines = await asyncio.gather(housekeeping.find_gpus(self._environ), self._context.catalog.installed())
         self._base = HostReport(
             worker_id=config.node.id,
             worker_url=self.url,
@@ -163,12 +145,12 @@ class Worker:
         )
         self._tasks.spawn(self._find_address())
         await self._restore(records)
-        await self._housekeeping()
+        await housekeeping.do_round()
         await asyncio.wait([self._tasks.spawn(self._list_cached_models())], timeout=_QUICK_INSPECTION_S)
         # This has a loop of its own, since the cache may be on a mount that hangs.
         self._tasks.every(_HOUSEKEEPING_EVERY_S, self._list_cached_models)
-        self._tasks.every(_HOUSEKEEPING_EVERY_S, self._housekeeping)
-        self._tasks.every(_HOUSEKEEPING_EVERY_S, self._keep_standbys)
+        self._tasks.every(_HOUSEKEEPING_EVERY_S, housekeeping.do_round)
+        self._tasks.every(_HOUSEKEEPING_EVERY_S, housekeeping.keep_standbys)
         self._tasks.every(_HOUSEKEEPING_EVERY_S, self.weights.keep_up)
 
     def reconfigure(self, config: Config) -> None:
@@ -198,7 +180,7 @@ class Worker:
         self._base = evolve(self._base, problem=f"{self.config.node.id} is stopping.")
 
     async def halt(self) -> None:
-        async with self._admission:
+        async with self._changing_instances:
             self._base = evolve(self._base, leaving=True)
         await self.supervisor.halt()
 
@@ -212,12 +194,12 @@ class Worker:
         await self._context.standbys.close()
         for instance in self.supervisor.instances.values():
             await instance.driver.save()
-            self.driver_of(instance).unwatch()
+            driver_of(instance).unwatch()
 
     async def close(self) -> None:
         await self.release()
         for instance in self.supervisor.instances.values():
-            self.driver_of(instance).detach()
+            driver_of(instance).detach()
         await self._context.sessions.close()
 
     def report(self) -> HostReport:
@@ -239,9 +221,6 @@ class Worker:
             sequence=self._sequence,
         )
 
-    def driver_of(self, instance: Instance) -> EngineDriver:
-        return cast(EngineDriver, instance.driver)
-
     async def inspect(self, spec: ModelSpec) -> ModelFacts:
         return self._context.measurements.add_to(await self._context.catalog.engine_for(spec).inspect(spec), spec)
 
@@ -258,7 +237,7 @@ class Worker:
 
     async def add_temporary(self, assignment: Assignment) -> Instance:
         """Start an instance that does not outlive this poold."""
-        async with self._admission:
+        async with self._changing_instances:
             self._check_devices(assignment)
             return await self._add(assignment, temporary=True)
 
@@ -273,7 +252,7 @@ class Worker:
         return self.report()
 
     async def _start_instance(self, spec: ModelSpec, facts: ModelFacts) -> Instance:
-        async with self._admission:
+        async with self._changing_instances:
             host = self.report()
             if (other := host.instances.get(spec.alias)) and not other.leaving:
                 message = f"{host.worker_id} already has an instance {spec.alias!r}. Stop it first."
@@ -284,7 +263,7 @@ class Worker:
             return await self._add(Assignment(id=new_instance_id(), spec=spec, facts=facts, allocation=allocation))
 
     async def _apply_orders(self, orders: Orders) -> None:
-        async with self._admission:
+        async with self._changing_instances:
             instances = self.supervisor.instances
             for instance in filter(None, map(instances.get, orders.stop)):
                 instance.retire(orders.reasons.get(instance.id, ""))
@@ -374,52 +353,12 @@ class Worker:
                 tuple(occupant.shares) if occupant.moving else (),
             )
             for occupant in ledger
-            if (session := self.driver_of(self.supervisor.instances[occupant.id]).session)
+            if (session := driver_of(self.supervisor.instances[occupant.id]).session)
         ]
 
     def _devices_changed(self, what: str) -> None:
         self.events.emit(EventKind.DEVICE_CHANGED, f"{self.config.node.id} {what}")
         self.changed.set()
-
-    async def _check_gpus(self) -> None:
-        await self.monitor.look_for_gpus()
-        await self.monitor.refresh()
-        for instance in self.supervisor.instances.values():
-            out = self.monitor.out_of_service.keys() & instance.record.assignment.allocation.devices
-            # An engine may go on serving while its GPU only fails to answer. The manager places the others anew.
-            may_stay = instance.phase is Phase.ACTIVE and not any(map(self.monitor.is_faulty, out))
-            if out and not (may_stay or instance.record.leaving):
-                instance.retire(f"{label(out)} is out of service")
-        gpus = tuple(each for each in self.monitor.devices.values() if each.kind is DeviceKind.GPU)
-        if gpus and (uuids := [each.uuid for each in gpus]) != self._known_uuids:
-            with suppress(OSError):
-                await self._context.files.write(
-                    self._gpus_file, _KnownGpus(tuple(evolve(each, foreign_bytes=0, utilization=0) for each in gpus))
-                )
-                self._known_uuids = uuids
-
-    async def _housekeeping(self) -> None:
-        await self._check_gpus()
-        for instance in list(self.supervisor.instances.values()):
-            # This stores the time of last use, and retries writes that failed on a full disk.
-            await instance.driver.save()
-        logs = [self.driver_of(instance).log for instance in self.supervisor.instances.values()]
-
-        def trim_logs() -> None:
-            for each in logs:
-                each.limit(int(self.config.worker.max_log_mb * MIB))
-            remove_old_logs(self._context.logs, {each.path for each in logs})
-
-        await asyncio.to_thread(trim_logs)
-
-    async def _keep_standbys(self) -> None:
-        standbys, scheduler = self._context.standbys, self.supervisor.scheduler
-        users = {
-            (each.spec.rules, each.spec.runtime, each.record.assignment.allocation.devices): self.driver_of(each)
-            for each in self.supervisor.instances.values()
-        }
-        await standbys.keep_only({standby for each in users.values() if (standby := await each.spawner.standby())})
-        scheduler.standby_bytes = standbys.resident_bytes
 
     async def _list_cached_models(self) -> None:
         cached = await in_own_thread(cached_models, self._environ)

@@ -14,6 +14,7 @@ from poold.domain.models.level import Level
 from poold.models.instance import InstanceReport, Status
 from poold.telemetry.metrics import Family, Histogram, Labels, counter, gauge, histogram, merge
 from poold.util.tasks import within
+from poold.worker.drivers.engine import driver_of
 from poold.worker.instance.instance import Instance
 from poold.worker.worker import Worker
 
@@ -78,7 +79,7 @@ class WorkerMetrics:
 
     async def _page_of(self, instance: Instance) -> str | None:
         with suppress(TimeoutError):
-            return await within(self._worker.driver_of(instance).metrics_page(), _ENGINE_TIMEOUT_S)
+            return await within(driver_of(instance).metrics_page(), _ENGINE_TIMEOUT_S)
         return None
 
     def _devices(self) -> Iterator[Family]:

@@ -19,6 +19,7 @@ from poold.wire.fleet import ClearRequest, NewestCommit, WeightsList
 from poold.wire.groups import MemberOrder, MemberState
 from poold.wire.joining.rights import beyond_its_rights
 from poold.wire.views import OldLogQuery
+from poold.worker.drivers.engine import driver_of
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.logs import EngineLog
 from poold.worker.views import why_not_reached
@@ -107,12 +108,12 @@ class WorkerService(ops.Service):
         return m.Done()
 
     async def _estimate_tokens(self, query: m.TokenQuery) -> m.TokenEstimate:
-        driver = self._worker.driver_of(self._supervisor.find(query.alias))
+        driver = driver_of(self._supervisor.find(query.alias))
         return m.TokenEstimate(await driver.estimate_tokens(query.ran_s))
 
     async def _logs(self, query: m.LogQuery) -> m.LogPage:
         instance = self._supervisor.find(query.alias)
-        return await self._page(self._worker.driver_of(instance).log, instance.id, query, instance.spec.hide_secrets)
+        return await self._page(driver_of(instance).log, instance.id, query, instance.spec.hide_secrets)
 
     async def _old_logs(self, query: OldLogQuery) -> m.LogPage:
         log = EngineLog(self._worker.config.state_dir / "logs", query.model, query.instance)

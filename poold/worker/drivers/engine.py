@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from typing import cast
 
 from attrs import evolve
 
@@ -41,6 +42,7 @@ from poold.worker.instance.driver import (
     Started,
     WrongAnswer,
 )
+from poold.worker.instance.instance import Instance
 from poold.worker.instance.record import InstanceRecord
 from poold.worker.instance.record_file import RecordFile
 
@@ -336,3 +338,8 @@ async def _deadline(timeout_s: float, failure: EngineFailure) -> AsyncIterator[a
             yield timeout
     except TimeoutError:
         raise failure from None
+
+
+def driver_of(instance: Instance) -> EngineDriver:
+    """Only the simulator and tests give an instance another kind."""
+    return cast(EngineDriver, instance.driver)

@@ -16,6 +16,7 @@ from poold.sizing.sizer import ASSUMED_RESIDUE
 from poold.util.tasks import within
 from poold.util.units import GIB, gib
 from poold.wire.verification import Check, CheckResult, Figure, VerifyReport
+from poold.worker.drivers.engine import driver_of
 from poold.worker.instance.instance import Instance
 from poold.worker.instance.lifecycle import Phase
 from poold.worker.verify.pause import try_pause
@@ -38,7 +39,7 @@ class Steps:
         self._worker = worker
         self._instance = instance
         self._record = instance.record
-        self._driver = worker.driver_of(instance)
+        self._driver = driver_of(instance)
         self._devices = [worker.monitor.devices[index] for index in self._record.assignment.allocation.devices]
         self._on_gpus = bool(self._record.assignment.allocation.gpus)
         self._checks: list[Check] = []
