@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from poold.config.schema import AuditConfig
+from poold.config.telemetry import AuditConfig
 from poold.util.tasks import restart_on_error
 from poold.util.units import MIB
 from poold.util.warn_once import WarnOnce

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any, TextIO
 
-from poold.config.schema import LogConfig, LogFormat, LoggedRequests
+from poold.config.telemetry import LogConfig, LogFormat, LoggedRequests
 
 _requests = logging.getLogger("poold.requests")
 

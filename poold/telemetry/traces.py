@@ -25,7 +25,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 import poold
-from poold.config.schema import TracingConfig
+from poold.config.telemetry import TracingConfig
 from poold.domain.errors import PoolError
 from poold.domain.inference import Answer, Backend, Call, Sink, SinkWrapper
 from poold.protocols.registry import ENDPOINTS

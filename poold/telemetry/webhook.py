@@ -10,7 +10,7 @@ from typing import Any
 
 import aiohttp
 
-from poold.config.schema import WebhookConfig
+from poold.config.telemetry import WebhookConfig
 from poold.domain import codec
 from poold.domain.events import PoolEvent
 from poold.telemetry.metrics import Family, Labels, counter

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from poold.config.schema import AuditConfig
+from poold.config.telemetry import AuditConfig
 from poold.telemetry import audit
 from poold.telemetry.audit import AuditLog
 

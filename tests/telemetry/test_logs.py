@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import pytest
 
-from poold.config.schema import LogConfig, LogFormat, LoggedRequests
+from poold.config.telemetry import LogConfig, LogFormat, LoggedRequests
 from poold.domain.errors import as_pool_error
 from poold.telemetry.logs import log_request, logging_to, set_style
 

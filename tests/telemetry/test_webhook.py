@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from poold.config.schema import WebhookConfig
+from poold.config.telemetry import WebhookConfig
 from poold.domain import codec
 from poold.domain.errors import PoolError
 from poold.domain.events import PoolEvent
