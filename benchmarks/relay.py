@@ -14,7 +14,7 @@ from pathlib import Path
 
 import aiohttp
 
-from benchmarks.support import harness, proxies
+from benchmarks.support import backend, harness, proxies
 from benchmarks.support.harness import cpu_s, median_ratio, pinned, progress
 from benchmarks.support.proxies import CHAT, Proxy, chat, pace
 from tests.support.waiting import until
@@ -42,18 +42,21 @@ class Load:
         return counts["median_us"]
 
     async def token_us(self, proxy):
-        """Tokens are paced, so that no proxy gains from reading several at once."""
+        return (await self.streams(proxy, STREAMS, 2 * self._seconds))[0]
+
+    async def streams(self, proxy, count, seconds):
+        """The µs of CPU for a token, and the tokens a second that have reached the clients."""
 
         async def sent_once_quiet():
             sent, streams = await pace(self._session, proxy.engines)
             return not streams and [sent]
 
         (before,) = await until(sent_once_quiet)
-        counts, spent_s = await self._wrk(proxy, self._bodies(1000, stream=True), STREAMS, 2 * self._seconds)
-        tokens = (await pace(self._session, proxy.engines))[0] - before
-        if counts["bytes"] < 150 * tokens:
-            sys.exit(f"{proxy.url} passed on only {counts['bytes']} bytes for {tokens} tokens.")
-        return spent_s / tokens * 1e6
+        counts, spent_s = await self._wrk(proxy, self._bodies(1000, stream=True), count, seconds)
+        sent = (await pace(self._session, proxy.engines))[0] - before
+        # A proxy that has fallen behind leaves tokens in the kernel's buffers, which have cost it nothing.
+        tokens = min(sent, counts["bytes"] / backend.EVENT_BYTES)
+        return spent_s / tokens * 1e6, tokens / seconds
 
     def _bodies(self, size, **fields):
         path = self._folder / "-".join(["bodies", str(size), *fields])

@@ -1,8 +1,10 @@
 """An engine that costs next to nothing, so that what is measured is the proxy in front of it.
 
 It streams as vLLM does: at each step, one write for every open stream. POST /pace sets how.
+A chat that sets max_tokens gets that many tokens, each of which holds the time at which it was written.
 """
 
+import time
 import argparse
 import asyncio
 import json
@@ -17,6 +19,7 @@ _USAGE = {"prompt_tokens": 250, "total_tokens": 266, "completion_tokens": 16}
 _STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 _WANTS_STREAM = re.compile(rb'"stream": ?true')
 _WANTS_USAGE = re.compile(rb'"include_usage": ?true')
+_MAX_TOKENS = re.compile(rb'"max_tokens": ?(\d+)')
 
 
 def _json(value):
@@ -43,6 +46,7 @@ def _delta(text, finish_reason=None):
 _MESSAGE = {"index": 0, "message": {"role": "assistant", "content": " word" * 16}, "finish_reason": "stop"}
 _ANSWER = _whole(_HEAD | {"object": "chat.completion", "choices": [_MESSAGE], "usage": _USAGE})
 _TOKEN, _FINISH, _COUNTS = _delta(" word"), _delta("", "length"), _event(choices=[], usage=_USAGE)
+EVENT_BYTES = len(_TOKEN.split(b"\r\n")[1])
 _DONE = _chunk(b"data: [DONE]\n\n") + _chunk(b"")
 
 
@@ -80,12 +84,15 @@ class Engine:
         self.sent = 0
 
     async def run(self):
+        due = 0
         while True:
-            await asyncio.sleep(self.pace["step_s"])
+            # An engine that falls behind does not catch up.
+            due = max(due + self.pace["step_s"], time.monotonic())
+            await asyncio.sleep(due - time.monotonic())
             count = self.pace["tokens_a_step"]
             for connection, left in list(self.streams.items()):
                 if left > 0 and not connection.paused:
-                    connection.transport.write(connection.token * count)
+                    connection.transport.write((connection.token or _delta(f"@{time.monotonic():.4f}")) * count)
                     self.streams[connection] -= count
                     self.sent += count
                 elif left <= 0 and not self.pace["hold"]:
@@ -129,9 +136,10 @@ class Connection(asyncio.Protocol):
         if self._url == b"/v1/chat/completions":
             if not _WANTS_STREAM.search(body):
                 return _ANSWER
-            self.token = _TOKEN
+            limit = _MAX_TOKENS.search(body)
+            self.token = None if limit else _TOKEN
             self.ending = _FINISH + (_COUNTS if _WANTS_USAGE.search(body) else b"") + _DONE
-            engine.streams[self] = engine.pace["tokens"]
+            engine.streams[self] = int(limit[1]) if limit else engine.pace["tokens"]
             return _STREAM_HEAD
         if self._url == b"/v1/responses":
             if not _WANTS_STREAM.search(body):

@@ -162,16 +162,14 @@ class _Attempt:
         if self._framer is None:
             self._take_body(data)
             return
-        events: list[Event] = []
-        for piece in self._framer.feed(data):
-            event = self._read_event(piece)
+        events = list(map(self._read_event, self._framer.feed(data)))
+        for event in events:
             if event.failure:
-                if events:
-                    self._sink.write(events)
+                if sound := events[: events.index(event)]:
+                    self._sink.write(sound)
                 raise event.failure
             if event.is_last:
                 self.stream_ended = True
-            events.append(event)
         if events:
             self._sink.write(events)
 

@@ -1,5 +1,8 @@
 """Keep-alive connections to an engine or a worker. Data goes from the socket to its handler with no task switch."""
 
+import math
+from poold.net.client.pacing import pacer_of
+from poold.protocols import sse
 import asyncio
 import ssl
 from collections import deque
@@ -16,6 +19,8 @@ from poold.util.sockets import unacknowledged_bytes
 CONNECT_TIMEOUT_S = 5
 # vLLM closes a connection after 5 idle seconds.
 _MAX_IDLE_S = 4
+# A read of this size is cheap enough for what it brings, and its stream may have more waiting.
+_LARGE_READ = 32 * 1024
 
 
 class Exchange(Protocol):
@@ -143,10 +148,14 @@ class _Connection(asyncio.Protocol):
         self._headers: dict[bytes, bytes] = {}
         self._pieces: list[bytes] = []
         self._status = 0
-        self._complete = False
+        self._complete = self._is_stream = False
         self._keep_alive = False
-        self._paused = False
+        self._paused = self._held = False
+        """It is not read while its sink has paused it, or the pacer holds it."""
+        self._read_at = -math.inf
         self._unread_at_close = False
+        loop = asyncio.get_running_loop()
+        self._now, self._pacer = loop.time, pacer_of(loop)
         # The parser looks its callbacks up once, as it is made.
         self.on_body = self._pieces.append
         self._parser = httptools.HttpResponseParser(self)
@@ -158,7 +167,7 @@ class _Connection(asyncio.Protocol):
     def send(self, exchange: Exchange, done: asyncio.Future[bool]) -> asyncio.Future[bool]:
         """`done` will say whether the connection can be used again."""
         self._listener, self._done = exchange, done
-        self._status, self._complete = 0, False
+        self._status, self._complete, self._read_at = 0, False, -math.inf
         if self._transport.is_closing():
             self.connection_lost(ConnectionResetError())
         else:
@@ -169,13 +178,20 @@ class _Connection(asyncio.Protocol):
         self._transport.abort()
 
     def pause(self) -> None:
-        if self._listener and not self._paused:
+        if self._listener:
             self._paused = True
             self._transport.pause_reading()
 
     def resume(self) -> None:
-        if self._paused and self.usable:
-            self._paused = False
+        self._paused = False
+        self._read_on()
+
+    def _release(self) -> None:
+        self._held = False
+        self._read_on()
+
+    def _read_on(self) -> None:
+        if not (self._paused or self._held or self._transport.is_closing()):
             self._transport.resume_reading()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -189,7 +205,7 @@ class _Connection(asyncio.Protocol):
         pieces = self._pieces
         try:
             self._parser.feed_data(data)
-            if pieces:
+            if chunks := len(pieces):
                 self._upstream.reads += 1
                 body = b"".join(pieces)
                 pieces.clear()
@@ -204,6 +220,12 @@ class _Connection(asyncio.Protocol):
             if self._complete:
                 sent_all = not self._transport.get_write_buffer_size()
                 self._finish(reusable=self._keep_alive and sent_all and not self._paused)
+            elif chunks and len(data) < _LARGE_READ and self._is_stream:
+                now = self._now()
+                if self._pacer.holds(chunks, now - self._read_at, now, self._release):
+                    self._held = True
+                    self._transport.pause_reading()
+                self._read_at = now
 
     def eof_received(self) -> None:
         # A peer that closes after reading a request has acknowledged all of it.
@@ -231,6 +253,7 @@ class _Connection(asyncio.Protocol):
 
     def on_headers_complete(self) -> None:
         self._status = self._parser.get_status_code()
+        self._is_stream = self._headers.get(b"content-type", b"").startswith(sse.CONTENT_TYPE)
         if self._listener:
             self._listener.on_head(self._status, self._headers, self)
 

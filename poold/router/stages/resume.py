@@ -123,14 +123,20 @@ class _Transcript(StageSink):
         self._inner.attach(source)
 
     def write(self, events: Sequence[Event]) -> None:
-        if self._held or len(events) > 1 or events[0].part != self._part:
+        # Nearly always, the events only add to the text or the reasoning that is under way.
+        texts = [] if self._held else [each.text for each in events if each.part == self._part]
+        if len(texts) == len(events):
+            self._loose += texts
+        else:
             events = self._passing(events)
-        for event in events:
-            if event.part != self._part or len(self._loose) == _LOOSE_PIECES:
-                self._begin_with(event)
-            self._loose.append(event.text)
-            self._last = event
+            for event in events:
+                if event.part != self._part:
+                    self._begin_with(event)
+                self._loose.append(event.text)
+        if len(self._loose) >= _LOOSE_PIECES:
+            self._join()
         if events:
+            self._last = events[-1]
             self._inner.write(events)
 
     def release(self) -> None:
