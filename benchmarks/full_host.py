@@ -83,7 +83,9 @@ async def measure(options, folder, report):
     both = max((n for n, rate in lowest_rate.items() if rate >= SUSTAINED * n * TOKENS_PER_S), default=0)
     report.target("The most streams that both sustain", both, least=min(options.streams))
     for figure in (LATE, FIRST) if both else ():
-        report.target(f"{figure}, more than there", median[figure][both, ONE] - median[figure][both, ROUND_ROBIN], most=50)
+        report.target(
+            f"{figure}, more than there", median[figure][both, ONE] - median[figure][both, ROUND_ROBIN], most=50
+        )
 
 
 def main(argv=None):

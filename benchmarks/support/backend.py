@@ -4,11 +4,11 @@ It streams as vLLM does: at each step, one write for every open stream. POST /pa
 A chat that sets max_tokens gets that many tokens, each of which holds the time at which it was written.
 """
 
-import time
 import argparse
 import asyncio
 import json
 import re
+import time
 
 import httptools
 import uvloop

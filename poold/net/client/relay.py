@@ -13,7 +13,7 @@ from email.utils import mktime_tz, parsedate_tz
 
 from poold.domain.admission import out_of_memory
 from poold.domain.errors import Code, PoolError
-from poold.domain.inference import Answer, Call, Event, Sink, Source, UpstreamFailed
+from poold.domain.inference import Answer, Call, Sink, Source, UpstreamFailed
 from poold.net.client.upstream import Destination
 from poold.net.headers import OWN_ERROR_HEADER, SLOT_HEADER
 from poold.protocols import sse

@@ -1,9 +1,7 @@
 """Keep-alive connections to an engine or a worker. Data goes from the socket to its handler with no task switch."""
 
-import math
-from poold.net.client.pacing import pacer_of
-from poold.protocols import sse
 import asyncio
+import math
 import ssl
 from collections import deque
 from typing import ClassVar, Protocol, cast
@@ -12,7 +10,9 @@ import httptools
 
 from poold.domain.errors import shortage
 from poold.domain.inference import NotDelivered, Source, UpstreamFailed
+from poold.net.client.pacing import pacer_of
 from poold.net.descriptors import descriptor_shares
+from poold.protocols import sse
 from poold.util.errors import is_shortage
 from poold.util.sockets import unacknowledged_bytes
 
@@ -153,9 +153,10 @@ class _Connection(asyncio.Protocol):
         self._paused = self._held = False
         """It is not read while its sink has paused it, or the pacer holds it."""
         self._read_at = -math.inf
-        self._unread_at_close = False
+        self._is_unread = False
+        """The peer is known not to have the whole request."""
         loop = asyncio.get_running_loop()
-        self._now, self._pacer = loop.time, pacer_of(loop)
+        self._now, self._soon, self._pacer = loop.time, loop.call_soon, pacer_of(loop)
         # The parser looks its callbacks up once, as it is made.
         self.on_body = self._pieces.append
         self._parser = httptools.HttpResponseParser(self)
@@ -168,11 +169,22 @@ class _Connection(asyncio.Protocol):
         """`done` will say whether the connection can be used again."""
         self._listener, self._done = exchange, done
         self._status, self._complete, self._read_at = 0, False, -math.inf
-        if self._transport.is_closing():
-            self.connection_lost(ConnectionResetError())
-        else:
-            exchange.write_to(self._transport)
+        self._is_unread = True
+        # Like replies, the requests of one turn of the event loop are written together.
+        self._soon(self._write)
         return done
+
+    def _write(self) -> None:
+        if self._listener is None or self._done.done():
+            return
+        if self._transport.is_closing():
+            self.connection_lost(None)
+            return
+        self._is_unread = False
+        try:
+            self._listener.write_to(self._transport)
+        except Exception as error:
+            self._fail(error)
 
     def abort(self) -> None:
         self._transport.abort()
@@ -199,7 +211,7 @@ class _Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         listener = self._listener
-        if listener is None or self._done.done():
+        if listener is None or self._is_unread or self._done.done():
             self.abort()
             return
         pieces = self._pieces
@@ -229,7 +241,7 @@ class _Connection(asyncio.Protocol):
 
     def eof_received(self) -> None:
         # A peer that closes after reading a request has acknowledged all of it.
-        self._unread_at_close = self._listener is not None and unacknowledged_bytes(self._transport) > 0
+        self._is_unread |= self._listener is not None and unacknowledged_bytes(self._transport) > 0
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._listener is None:
@@ -237,7 +249,7 @@ class _Connection(asyncio.Protocol):
         framed = b"content-length" in self._headers or b"transfer-encoding" in self._headers
         if self._status >= 200 and not framed and exc is None:
             self._finish(reusable=False)
-        elif self._status == 0 and (self._unread_at_close or isinstance(exc, ConnectionError)):
+        elif self._status == 0 and (self._is_unread or isinstance(exc, ConnectionError)):
             # The kernel resets a connection that is closed with unread data. A process that had read the request would
             # close normally, even if it was killed.
             self._fail(_NotTaken(f"The connection to {self._upstream.name} was reset before the request was read."))

@@ -1,6 +1,8 @@
 """The reply to the client of a relayed call. One reply can span several upstream attempts.
 
 It writes to the transport directly, so it handles framing, keep-alive and back-pressure in place of aiohttp.
+Small writes wait for the next turn of the event loop. The system calls of many replies then follow each other, which
+wakes their readers less often and leaves the CPU's caches to the interpreter in between.
 """
 
 import asyncio
@@ -141,6 +143,8 @@ class Reply(Sink):
         """Set by each write. `KeepAlives` clears it."""
         self._request = request
         self._protocol = request.protocol
+        self._soon = self._protocol._loop.call_soon
+        self._unsent: list[bytes] = []
         self._api = api
         self._traffic = traffic
         self._modern = self._chunked = request.version >= HttpVersion11
@@ -153,6 +157,7 @@ class Reply(Sink):
 
     def __exit__(self, *_: object) -> None:
         self._traffic.remove(self)
+        self._source = None
         if self._throttle:
             self._throttle.cancel()
         if self.ticket:
@@ -203,12 +208,8 @@ class Reply(Sink):
             data = b"%x\r\n%b\r\n" % (len(data), data)
         if not self.begun:
             data = self._head(200, _STREAM_HEADERS % (self.stream_type, self._framing())) + data
-        protocol, self.wrote = self._protocol, True
-        transport = protocol.transport
-        if transport is not None and not transport.is_closing():
-            transport.write(data)
-        if protocol.writing_paused:
-            self._fall_behind()
+        self.wrote = True
+        self._put(data)
 
     def keep_alive(self) -> None:
         if self._is_stream and not self._protocol.writing_paused:
@@ -216,7 +217,7 @@ class Reply(Sink):
 
     def _fall_behind(self) -> None:
         ticket, transport = self.ticket, self._protocol.transport
-        if self._throttle is None and self._source:
+        if self._throttle is None:
             self.fell_behind = True
             self._hold_source()
             self._throttle = asyncio.create_task(self._resume_when_read())
@@ -269,6 +270,7 @@ class Reply(Sink):
         return b"Transfer-Encoding: chunked\r\n" if self._chunked else b""
 
     def _abort(self) -> None:
+        self._flush()
         if self._protocol.transport:
             self._protocol.transport.abort()
 
@@ -294,16 +296,30 @@ class Reply(Sink):
             self._put(b"0\r\n\r\n")
 
     def _put(self, data: bytes) -> None:
-        transport = self._protocol.transport
+        self._unsent.append(data)
+        if len(data) >= _JOIN_BELOW:
+            # More may be read in this very turn, so a slow client must show at once.
+            self._flush()
+        elif len(self._unsent) == 1:
+            self._soon(self._flush)
+
+    def _flush(self) -> None:
+        protocol, unsent, self._unsent = self._protocol, self._unsent, []
+        transport = protocol.transport
         if transport is not None and not transport.is_closing():
-            transport.write(data)
+            for data in unsent:
+                transport.write(data)
+            if self._source and protocol.writing_paused:
+                self._fall_behind()
 
     async def _finish(self, status: int) -> web.StreamResponse:
         if self._throttle or self._protocol.writing_paused:
             await self._wait_for_slow_client()
+        # A write that is still to come is ahead of aiohttp in the event loop's queue.
         return _AlreadySent(status, self._keep_alive)
 
     async def _wait_for_slow_client(self) -> None:
+        self._flush()
         if self.ticket:
             self.ticket.drop_body()
         if self._throttle:

@@ -13,7 +13,7 @@ _MARKERS = (b";base64,", b'data":"', b'data": "')
 
 def guess_tokens(data: bytes) -> int:
     """The size of an image, a sound or a document says little about its tokens, so each counts the same."""
-    if len(data) < _SHORTEST_MEDIA:
+    if len(data) < _WINDOW and data.find(_MARKERS[0]) < 0 and data.find(b'data":') < 0:
         return len(data) // _BYTES_PER_TOKEN
     at = skipped = media = 0
     for _ in range(_MOST_MEDIA + _MOST_TEXT // _WINDOW):

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from poold.domain.access import is_reserved
 from poold.domain.errors import Code, PoolError
 from poold.domain.inference import Answer, Call, NotDelivered
+from poold.domain.quotas import person_of
 from poold.engines.registry import rules_named
 from poold.router.admission.body import Body, Edits, JsonBody
 from poold.router.dispatch.progress import StageSink
@@ -33,8 +34,9 @@ class Salt(Stage):
         ):
             return self._below(request, sink)
         if isinstance(body, JsonBody):
-            edits = request.edits or Edits(body.model)
-            request = replace(request, edits=replace(edits, replaced=edits.replaced | {"cache_salt": salt}))
+            salted, edits = {"cache_salt": salt}, request.edits
+            edits = replace(edits, replaced=edits.replaced | salted) if edits else Edits(body.model, replaced=salted)
+            request = replace(request, edits=edits)
         elif (data := body.data.rstrip()).endswith(b"}") and b":" in data:
             # poold does not look into this body. Of two members with one name, an engine reads the last.
             request = replace(request, body=Body(b'%b,"cache_salt":"%b"}' % (data[:-1], salt.encode()), body.model))
@@ -44,13 +46,17 @@ class Salt(Stage):
 def salt_for(policy: Policy, request: Request) -> str:
     """Empty for the cache that callers without a made key share. A client's own salt only divides its cache further."""
     key, own = request.key, request.body.fields.cache_salt
-    if request.route.shared_cache or (is_reserved(key.name) and not key.person):
-        return ""
-    salt = _derived(policy.salt_secret, f"team {key.team}" if key.team else f"key {key.person or key.id}")
-    return _derived(salt, str(own)[:256]) if own else salt
+    salt = "" if request.route.shared_cache else _salt_of(policy.salt_secret, key.name, key.id, key.team)
+    return _derived(salt, str(own)[:256]) if salt and own else salt
 
 
 @lru_cache(maxsize=16_384)
+def _salt_of(secret: str, name: str, key_id: str, team: str | None) -> str:
+    if is_reserved(name) and not person_of(key_id):
+        return ""
+    return _derived(secret, f"team {team}" if team else f"key {person_of(key_id) or key_id}")
+
+
 def _derived(secret: str, text: str) -> str:
     return hmac.digest(secret.encode(), text.encode(errors="surrogatepass"), "sha256")[:16].hex()
 
