@@ -35,7 +35,7 @@ from poold.worker.instance.runner import Runner
 from poold.worker.leased_socket import LeasingSink
 from poold.worker.reporter import Reporter
 from poold.worker.scheduler import Hardware, Scheduler
-from poold.worker.serving.lease import Lease
+from poold.worker.serving.lease import BY_HAND, Lease
 from poold.worker.views import level_of
 
 _DELIVERY_TRIES = 3
@@ -259,7 +259,7 @@ class Supervisor:
         if instance.phase is Phase.ACTIVE and instance.step is None and instance.asked is None:
             instance.idle_since = self.now()
             return
-        lease, last_wake = instance.slots.new_lease(), instance.turn.awake_since
+        lease, last_wake = instance.slots.new_lease(BY_HAND), instance.turn.awake_since
         # The lease puts the instance in line. A backlog may keep it from a slot long after the wake.
         await first_of(
             self._wait_for_slot(instance, lease, self.config.router.queue_timeout_s, None),
@@ -329,7 +329,7 @@ class Supervisor:
                 # Otherwise a cold model would never start, and all its requests would spill.
                 instance.insist()
             doing = self.scheduler.decision.waits.get(instance.id) or instance.detail
-            doing = doing or ("busy" if instance.phase is Phase.ACTIVE else f"at {level_of(instance).name}")
+            doing = doing or ("busy" if instance.phase is Phase.ACTIVE else level_of(instance).in_words)
             raise PoolError(
                 Code.MODEL_NOT_READY,
                 f"{instance.spec.alias!r} had no slot free within queue_timeout_s; it is {doing}. Try again.",

@@ -145,6 +145,7 @@ def occupant_of(instance: Instance, footprint: Footprint) -> Occupant:
         paused=paused,
         stragglers=len(slots.stragglers if instance.turn.yielding else slots.held),
         waiting_since=_waiting_since(instance, bool(paused)),
+        why_waiting=_why_waiting(instance),
         wanted=record.wanted,
         has_batch=slots.batch.has_work,
         batch_quiet_s=slots.batch.quiet_s,
@@ -192,6 +193,18 @@ def _waiting_since(instance: Instance, is_paused: bool) -> float | None:
         return max(oldest, instance.turn.lost_gpu_at)
     insists = instance.turn.urgent or instance.spec.always_on
     return instance.turn.lost_gpu_at if insists and instance.phase is not Phase.ACTIVE else None
+
+
+def _why_waiting(instance: Instance) -> str:
+    """Requests also wait for an engine that would start without them."""
+    record, slots = instance.record, instance.slots
+    if record.assignment.replaces and not record.has_run:
+        return "to replace an earlier instance"
+    if instance.spec.always_on:
+        return "since it is always on"
+    if slots.has_requests or instance.turn.has_spilled:
+        return "for a request"
+    return "" if slots.oldest is None else "on request"
 
 
 def level_of(instance: Instance) -> Level:

@@ -180,7 +180,7 @@ class Instance:
     def insist(self) -> None:
         """Keep the instance's place in the line, although the request that waited for it has gone elsewhere."""
         if self.phase is not Phase.ACTIVE:
-            self.record.wanted = self.turn.urgent = True
+            self.record.wanted = self.turn.urgent = self.turn.has_spilled = True
             self.reconsider()
 
     def want(self) -> None:

@@ -15,6 +15,7 @@ from poold.launchers.base import CannotStop, Handle
 from poold.net.address import Address
 from poold.util.errors import is_shortage
 from poold.util.tasks import cancel, first_of, restart_on_error
+from poold.util.units import plural
 from poold.worker.instance import sleep
 from poold.worker.instance.context import InstanceContext
 from poold.worker.instance.driver import Driver, ForkFailed, MemberLeft, NotRecorded
@@ -154,7 +155,7 @@ class Runner:
         await slots.batch.until_revoked_are_gone()
         slept = await self._driver.sleep(record.sleep.depth)
         record.sleep = sleep.after_sleep(record, slept)
-        paused = f"{len(slots.held)} request(s) paused" if record.sleep.paused else ""
+        paused = f"{plural(len(slots.held), 'request')} paused" if record.sleep.paused else ""
         self._report(EventKind.SLEPT, record.sleep.depth, paused)
 
     async def _wake(self) -> None:

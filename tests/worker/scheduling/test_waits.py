@@ -54,7 +54,7 @@ def test_an_endless_generation_is_paused_and_ends_whole(host_with):
 
     assert waited(host, host.request("b")) == PAUSE_AFTER_S + SWAP_S
 
-    assert "slept a on host GPU 0 to wake b; it had its turn (level 1, 3.0 s, 1 request(s) paused)" in stories(host)
+    assert "slept a on host GPU 0 to wake b; it had its turn (level 1, 3.0 s, 1 request paused)" in stories(host)
     assert waited(host, endless) == SWAP_S + 1 + SWAP_S
 
 
