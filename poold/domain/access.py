@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from functools import lru_cache
 from operator import attrgetter
 from secrets import token_urlsafe
 from typing import Annotated, Any, Self
@@ -37,6 +38,7 @@ def new_secret() -> str:
     return KEY_PREFIX + token_urlsafe(32)
 
 
+@lru_cache(maxsize=256)
 def hash_key(secret: str) -> str:
     """Keys are long and random, so a fast hash is enough, and it can run on every request."""
     return hashlib.sha256(secret.encode(errors="surrogateescape")).hexdigest()

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 import msgspec
-from attrs import define, field
 
 from poold.domain.admission import Ticket
 from poold.domain.endpoints import Endpoint
@@ -18,8 +17,7 @@ class RequestLine(NamedTuple):
     """The path and the query, encoded."""
 
 
-@define
-class Call:
+class Call(msgspec.Struct):
     endpoint: Endpoint
     body: bytes
     headers: bytes
@@ -39,7 +37,7 @@ class Call:
     """Set for a batch line, which may evict only the models that have been unused for this long."""
     make_way: Callable[[], None] = lambda: None
     """Sends the instance's batch lines back. It is for a client's call that has a slot, and must still wait."""
-    _options: bytes | None = field(default=None, init=False)
+    _options: bytes | None = None
 
     def drop_body(self) -> None:
         self.body, self._options = b"", None
@@ -57,8 +55,7 @@ class Call:
         return self._options
 
 
-@define
-class Answer:
+class Answer(msgspec.Struct, gc=False):
     """An engine's reply. It has no body here if that went to a sink."""
 
     status: int

@@ -10,6 +10,7 @@ import msgspec
 from poold.protocols import sse
 
 ShapeT = TypeVar("ShapeT", bound=msgspec.Struct)
+_NUMBERS = int | float | str
 
 
 def decoder_for(shape: type[ShapeT]) -> Callable[[bytes], ShapeT]:
@@ -52,7 +53,7 @@ def object_in(data: bytes) -> dict[str, Any]:
 
 def count_in(value: object) -> int | None:
     """Engines also take 16.0 and "16" for a number."""
-    if isinstance(value, int | float | str):
+    if isinstance(value, _NUMBERS):
         with suppress(ValueError, OverflowError):
             return number if (number := int(float(value))) > 0 else None
     return None

@@ -87,8 +87,8 @@ class InferenceRoutes:
     def handler_for(self, endpoint: Endpoint, _: Mapping[str, str]) -> Handler:
         return partial(self.handle, endpoint)
 
-    async def handle(self, endpoint: Endpoint, request: web.Request) -> web.StreamResponse:
-        return await self.serve(endpoint, request, HttpReplyWriter(request, protocol_at(endpoint.path), self._replies))
+    def handle(self, endpoint: Endpoint, request: web.Request) -> Awaitable[web.StreamResponse]:
+        return self.serve(endpoint, request, HttpReplyWriter(request, protocol_at(endpoint.path), self._replies))
 
     async def serve(
         self, endpoint: Endpoint, request: web.Request, writer: HttpReplyWriter, translate: Translate | None = None

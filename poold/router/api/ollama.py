@@ -8,6 +8,7 @@ from typing import TypeVar
 import msgspec
 from aiohttp import web
 from attrs import evolve
+from msgspec.structs import replace
 
 from poold.domain.access import KeySpec
 from poold.domain.endpoints import CHAT, Endpoint
@@ -171,8 +172,8 @@ class _TranslatingWriter(HttpReplyWriter):
             body = await _off_loop_if_large(len(answer.body or b""), reply.ending, answer.body, counted)
             if reply.is_streamed:
                 self.write_body(body)
-                return evolve(answer, body=None)
-        return evolve(answer, status=status, content_type=_JSON, body=body)
+                return replace(answer, body=None)
+        return replace(answer, status=status, content_type=_JSON, body=body)
 
 
 async def _off_loop_if_large(size: int, function: Callable[..., T], *arguments: object) -> T:

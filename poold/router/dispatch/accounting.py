@@ -99,28 +99,28 @@ class Accounting:
         return self._record(request, progress, outcome)
 
     def audit(self, request: RequestHead, outcome: Outcome, cost: float = 0, *, is_queued: bool = False) -> None:
-        key, model, target, first_byte_at = request.key, outcome.model, outcome.target, outcome.first_byte_at
         asked = without_keys(request.body.model[:MAX_NAME_LENGTH]) if isinstance(request, Request) else None
-        self._keep(_row_of(request, outcome, asked, cost, self._now(), is_queued))
+        duration_s, first_byte_at = self._now() - request.began, outcome.first_byte_at
+        self._keep(row := _row_of(request, outcome, asked, cost, duration_s, is_queued))
         self._audit(
             {
                 "role": "router",
                 "path": request.endpoint.path,
                 "request_id": request.id,
                 "client": request.client,
-                "key": key and key.name,
+                "key": row.key,
                 "asked": asked,
-                "model": model,
-                "worker": target and target.worker_id,
-                "instance": target and target.id,
-                "status": outcome.status,
-                "error": outcome.error and outcome.error.code.value,
+                "model": row.model,
+                "worker": row.worker_id,
+                "instance": row.instance,
+                "status": row.status,
+                "error": row.error,
                 "prompt_tokens": outcome.prompt_tokens,
                 "completion_tokens": outcome.completion_tokens,
                 "queue_s": outcome.queue_s and _rounded(outcome.queue_s),
                 "wake_s": outcome.wake_s and _rounded(outcome.wake_s),
                 "ttft_s": first_byte_at and _rounded(first_byte_at - request.began),
-                "duration_s": _rounded(self._now() - request.began),
+                "duration_s": _rounded(duration_s),
             }
         )
 
@@ -129,7 +129,8 @@ class Accounting:
         cost = progress.price.of(prompt, completion, outcome.cached_tokens) if progress.price else 0
         del self._open[progress]
         all_tokens, all_cost, lost = prompt + completion, cost, None
-        for lost in map(_charge_for_lost, progress.lost):
+        for attempt in progress.lost:
+            lost = _charge_for_lost(attempt)
             all_tokens, all_cost = all_tokens + lost.prompt_tokens + lost.completion_tokens, all_cost + lost.cost
             if not request.background:
                 self._count(key, lost.model, lost.prompt_tokens, lost.completion_tokens, lost.cost, 0)
@@ -158,15 +159,14 @@ class Accounting:
 
 
 def _row_of(
-    request: RequestHead, outcome: Outcome, asked: str | None, cost: float, now: float, is_queued: bool
+    request: RequestHead, outcome: Outcome, asked: str | None, cost: float, duration_s: float, is_queued: bool
 ) -> RequestRow:
-    key, target, error, duration_s = request.key, outcome.target, outcome.error, now - request.began
+    key, target, error, waited_s = request.key, outcome.target, outcome.error, min(outcome.queue_s, duration_s)
     if outcome.first_byte_at is not None:
-        waited_s = min(outcome.queue_s, duration_s)
-        generation_s = min(now - outcome.first_byte_at, duration_s - waited_s)
+        generation_s = duration_s - max(outcome.first_byte_at - request.began, waited_s)
     else:
         is_unserved = is_queued or (error is not None and error.code in _UNSERVED)
-        waited_s, generation_s = duration_s if is_unserved else min(outcome.queue_s, duration_s), 0
+        waited_s, generation_s = duration_s if is_unserved else waited_s, 0
     if outcome.completion_tokens > 1 and generation_s < _AT_ONCE_S:
         # A reply that came whole shows no first token, so all its time counts as generation.
         generation_s = duration_s - waited_s

@@ -72,32 +72,29 @@ class Affinity:
         session: str | None,
     ) -> Target:
         """`targets` are awake and have slots, the least loaded first."""
-        by_instance = self._memories.setdefault(model, {})
+        by_instance = self._memories.get(model) or self._memories.setdefault(model, {})
         requests = 0.0
         for target in targets:
-            if target.id not in by_instance:
-                by_instance[target.id] = _SeenPrefixes()
-                self._count += 1
-                self._rebalance_memory()
-            requests += by_instance[target.id].requests
+            requests += (by_instance.get(target.id) or self._add(by_instance, target.id)).requests
         tag = [] if session is None else [hash(session)]
         most_load, fair_share = 1.5 * sent.get(targets[0].id, 0) + 4, requests / len(targets)
-        preferences = []
+        chosen, best = targets[0], (-1, 0, 0, 0.0)
         for target in targets:
             seen, load = by_instance[target.id], sent.get(target.id, 0)
-            in_session, depth = seen.depth(tag) if tag else 0, seen.depth(marks)
             if load > most_load:
-                in_session = depth = -1
-            elif depth <= len(marks) - _WEAK_BELOW and seen.requests > 1.2 * fair_share + 1:
+                continue
+            depth = seen.depth(marks)
+            if depth <= len(marks) - _WEAK_BELOW and seen.requests > 1.2 * fair_share + 1:
                 # A system prompt that everyone shares must not draw everyone to one instance.
                 depth = 0
             elif seen.requests < 1 and fair_share > 2:
                 # If a shared prompt is most of each request, an unused instance would never match. So it is given the
                 # prompt once.
                 depth = len(marks) + 1
-            preferences.append((in_session, depth, -load, -seen.requests if marks or tag else 0))
-        chosen = targets[preferences.index(max(preferences))]
-        self._remember(by_instance, by_instance[chosen.id], [*marks, *tag])
+            preference = seen.depth(tag) if tag else 0, depth, -load, -seen.requests if marks or tag else 0
+            if preference > best:
+                chosen, best = target, preference
+        self._remember(by_instance, by_instance[chosen.id], [*marks, *tag] if tag else marks)
         return chosen
 
     def keep_only(self, model: str, awake: Collection[str]) -> None:
@@ -107,19 +104,19 @@ class Affinity:
             self._memories[model] = kept
         self._count -= len(before) - len(kept)
 
-    def _rebalance_memory(self) -> None:
-        """Divide the memory among all instances.
-
-        Those over their new share are trimmed now, since they may stay unused.
-        """
+    def _add(self, by_instance: dict[str, _SeenPrefixes], instance: str) -> _SeenPrefixes:
+        """Divides the memory anew. Instances over their share are trimmed now, since they may stay unused."""
+        added = by_instance[instance] = _SeenPrefixes()
+        self._count += 1
         size = min(_MARKS_IN_ALL // self._count, _MARKS_FOR_ONE) // 2
         if size < self._generation_size:
-            for seen in (each for by_instance in self._memories.values() for each in by_instance.values()):
+            for seen in (each for of_model in self._memories.values() for each in of_model.values()):
                 if len(seen.recent) + len(seen.older) > 2 * size:
                     seen.older, seen.recent = set(islice(seen.recent or seen.older, size)), set()
         self._generation_size = size
+        return added
 
-    def _remember(self, by_instance: Mapping[str, _SeenPrefixes], seen: _SeenPrefixes, marks: list[int]) -> None:
+    def _remember(self, by_instance: Mapping[str, _SeenPrefixes], seen: _SeenPrefixes, marks: Sequence[int]) -> None:
         if len(seen.recent) >= self._generation_size:
             seen.older, seen.recent = seen.recent, set()
         seen.recent.update(marks)

@@ -117,8 +117,10 @@ class Request(RequestHead, frozen=True, kw_only=True):
         if not self.endpoint.generates:
             return 0
         fields = self.body.fields
-        limit = next(filter(None, map(count_in, fields.output_limits().values())), None)
-        return limit and min(limit * fields.replies(), _LARGEST_COUNT)
+        for given in fields.output_limits().values():
+            if given and (limit := count_in(given)):
+                return min(limit * fields.replies(), _LARGEST_COUNT)
+        return None
 
 
 class ReplyWriter(Sink):

@@ -3,7 +3,6 @@
 import secrets
 from collections.abc import Awaitable, Sequence
 
-from attrs import evolve
 from msgspec import Raw
 from msgspec.structs import replace
 
@@ -50,7 +49,7 @@ class Chain(Stage):
         if answer.body is None:
             await stamper.finish()
         elif answer.status == 200 and (response := object_in(answer.body)):
-            return evolve(answer, body=json_of(await stamper.finished(response)))
+            return replace(answer, body=json_of(await stamper.finished(response)))
         return answer
 
     async def expand(self, request: Request) -> tuple[Request, ChainTurn | None]:

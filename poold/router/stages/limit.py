@@ -1,13 +1,12 @@
 """The rates and budgets that a request draws on."""
 
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable
 
 from poold.domain.endpoints import REALTIME
 from poold.domain.errors import PoolError
 from poold.domain.inference import Answer
 from poold.domain.quotas import COST, RPM, TOKENS, TPM
 from poold.protocols.decoding import count_in
-from poold.router.allowances.meter import Meter
 from poold.router.allowances.reservation import Needs, Reservation
 from poold.router.dispatch.engines import is_remote
 from poold.router.dispatch.progress import StageSink
@@ -23,18 +22,17 @@ _UNSTATED_FOR_A_BUDGET = 32_768
 
 class Limit(Stage):
     def handle(self, request: Request, sink: StageSink) -> Awaitable[Answer]:
-        meters = self._context.leases.meters_of(request.key)
-        if not request.background:
+        context, is_background = self._context, request.background is not None
+        meters = context.leases.meters_of(request.key)
+        if not is_background:
             may_cost = request.route.price or request.route.fallbacks or request.split or request.route.canary
             if may_cost or (meters and any(each.unit != RPM for each in meters)):
                 sink.progress.metered()
         elif not is_remote(request.route):
             # The rates share out the pool's own GPUs, of which background work takes only what is left anyway.
             meters = [each for each in meters if not each.is_rate]
-        return self._within(meters, request, sink) if meters else self._below(request, sink)
-
-    def _within(self, meters: Sequence[Meter], request: Request, sink: StageSink) -> Awaitable[Answer]:
-        context, is_background = self._context, request.background is not None
+        if not meters:
+            return self._below(request, sink)
         reservation = Reservation(context.leases, meters, self._needs(request), is_background=is_background)
         if reservation.is_free(context.now()):
             return self._reserved(reservation, request, sink)

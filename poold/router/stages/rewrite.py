@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Sequence
 
-from attrs import evolve
 from msgspec.structs import replace
 
 from poold.domain.inference import Answer, Event
@@ -77,7 +76,7 @@ class Rewrite(Stage):
                 return answer
             ceiling = overflow.lowered(limit)
             if ceiling <= 0 or not request.has_body:
-                return evolve(answer, body=request.protocol.too_long(answer.body or b"", overflow))
+                return replace(answer, body=request.protocol.too_long(answer.body or b"", overflow))
 
 
 def _refuses(answer: Answer, members: Preset) -> bool:

@@ -6,6 +6,7 @@ import math
 import sqlite3
 import time
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,10 @@ SCHEMA = f"""
     INSERT OR IGNORE INTO removed VALUES (0, 0);
     {totals.SCHEMA}
 """
-_INSERT = f"INSERT INTO requests (devices, {_COLUMNS}) VALUES (?{', ?' * len(RequestRow.__struct_fields__)})"
+_INSERT = f"INSERT INTO requests (devices, {_COLUMNS}) VALUES "
+_VALUES = f"(?{', ?' * len(RequestRow.__struct_fields__)})"
+# Each statement has a cost of its own, and each size of statement stays compiled.
+_ROWS_IN_A_STATEMENT = 16
 _AGES = {"requests": "ended", "spans": "ended", "batches": "taken_at"}
 
 
@@ -106,7 +110,9 @@ class RequestLog:
 def _insert(db: sqlite3.Connection, batch: RequestBatch, devices: dict[str, str]) -> list[RequestRow]:
     if db.execute("SELECT 1 FROM batches WHERE id = ?", [batch.id]).fetchone() or not (rows := batch.unpacked()):
         return []
-    db.executemany(_INSERT, [(devices.get(row.instance or ""), *astuple(row)) for row in rows])
+    for at in range(0, len(rows), _ROWS_IN_A_STATEMENT):
+        values = [(devices.get(row.instance or ""), *astuple(row)) for row in rows[at : at + _ROWS_IN_A_STATEMENT]]
+        db.execute(_INSERT + ", ".join([_VALUES] * len(values)), list(chain.from_iterable(values)))
     (last,) = db.execute("SELECT max(number) FROM requests").fetchone()
     first = last - len(rows) + 1
     db.execute("INSERT INTO batches VALUES (?, ?, ?, ?)", (batch.id, batch.taken_at or time.time(), first, last))
