@@ -1,4 +1,4 @@
-"""What a year of usage, unloaded instances and pending models cost a daemon. The engines and the GPU are simulated."""
+"""What a year of usage and pending models cost a daemon. The engines and the GPU are simulated."""
 
 import asyncio
 import json
@@ -14,8 +14,6 @@ from tests.support.pool import Node
 from tests.support.waiting import until
 
 DAYS, KEYS, MODELS = 365, 100, 10
-SWAPS = 20
-LARGE = {"fake": True, "memory_gib": 16}
 
 
 async def write_usage(node):
@@ -49,30 +47,6 @@ async def with_usage(folder, *, filled):
         await node.close()
 
 
-async def swap_cpu_ms(folder, unloaded):
-    node = Node(folder / f"cold-{unloaded}", worker={"simulated_gpus": [24]}, sleep={"min_awake_s": 0})
-    node.config["models"] = {"a": LARGE, "b": LARGE}
-    try:
-        await node.start()
-        await asyncio.gather(node.running("a"), node.running("b"))
-        term = {"store_id": "benchmark", "number": 1}
-        allocation = {"devices": [0], "fraction": 0.5}
-        cold = [
-            {"id": f"cold-{n}", "spec": {"alias": f"cold-{n}", "fake": True}, "allocation": allocation, "warm": False}
-            for n in range(unloaded)
-        ]
-        node.write_config(worker={"engine_sockets": True})
-        await node.post("/admin/reload")
-        assert (await node.post("/orders", {"term": term, "assign": cold}, role="worker")).status == 200
-        await node.chat("b")
-        before = harness.cpu_s(node.process.pid)
-        for alias in "ab" * (SWAPS // 2):
-            assert (await node.chat(alias)).text
-        return (harness.cpu_s(node.process.pid) - before) / SWAPS * 1000
-    finally:
-        await node.close()
-
-
 async def idle_percent(folder, pending):
     models = {f"pending-{number}": {"fake": True, "memory_gib": 99} for number in range(pending)}
     node = Node(folder / f"pending-{pending}", worker={"simulated_gpus": [24]}, models=models)
@@ -94,14 +68,10 @@ async def measure(options, folder, report):
     report.table(
         "Usage rows", {title: {name: row[at] for name, row in usage.items()} for at, title in enumerate(titles)}
     )
-    progress("swaps")
-    swaps = {str(count): await swap_cpu_ms(folder, count) for count in (0, 40, 400)}
-    report.table("Unloaded instances", {"ms of CPU for a swap": swaps})
     progress("idling")
     idle = {str(count): await idle_percent(folder, count) for count in (0, 2000)}
     report.table("Pending models", {"% of a core when idle": idle})
     report.target("MB that a year of usage adds", usage["365,000"][1] - usage["none"][1], most=20)
-    report.target("CPU for a swap with 400 unloaded instances, times that with 40", swaps["400"] / swaps["40"], most=10)
     report.target("% of a core that 2,000 pending models add", idle["2000"] - idle["0"], most=1)
 
 

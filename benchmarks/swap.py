@@ -2,16 +2,21 @@
 
 Two fake engines share a simulated GPU that holds one of them. A round times a request through poold for the one
 that sleeps. It then times the same calls made to the engines directly: sleep the one, wake the other, ask it.
+
+It also measures poold's CPU for a swap beside many unloaded instances, in one daemon and with the worker in another.
 """
 
+import asyncio
 import statistics
 import sys
 import time
 
 from benchmarks.support import harness
 from tests.support.pool import Nodes, say
+from tests.support.simulated.unloaded import add_unloaded
 
 ENGINE_ARGS = ["--fake-sleep-s=0.2", "--fake-wake-s=0.1", "--fake-reload-s=0.1"]
+UNLOADED = (0, 40, 400)
 WAKE_CALLS = {
     1: [("/wake_up", None)],
     2: [
@@ -57,10 +62,37 @@ async def swap(nodes, level, rounds):
     return own_ms, statistics.median(pooled) - own_ms, max(pooled) - own_ms
 
 
+async def cpu_of_a_swap(nodes, rounds, *, apart):
+    """In ms, by the number of unloaded instances. What the daemons use when idle for as long is taken off."""
+    tables = {"worker": {"simulated_gpus": [24], "engine_sockets": True}, "sleep": {"min_awake_s": 0}}
+    daemons = await nodes.cluster(1, **tables) if apart else [await nodes(**tables)]
+    head, pids, figures = daemons[0], [each.daemon_pid() for each in daemons], {}
+    for alias in "ab":
+        await head.register(alias, memory_gib=20, args=ENGINE_ARGS)
+
+    async def swap_back_and_forth(rounds):
+        for alias in "ab" * rounds:
+            assert (await head.chat(alias)).text
+
+    for count in UNLOADED:
+        await add_unloaded(daemons[-1], count)
+        await swap_back_and_forth(3)
+        before = harness.cpu_s(*pids)
+        took_ms = await timed(swap_back_and_forth(rounds))
+        busy = harness.cpu_s(*pids)
+        await asyncio.sleep(took_ms / 1000)
+        figures[str(count)] = (busy - before - (harness.cpu_s(*pids) - busy)) * 1000 / (2 * rounds)
+    return figures
+
+
 async def measure(options, folder, report):
     nodes = Nodes(folder)
     try:
         rows = {f"Level {level}": await swap(nodes, level, options.repeats) for level in WAKE_CALLS}
+        costs = {
+            "ms of CPU for a swap, in one daemon": await cpu_of_a_swap(nodes, options.repeats, apart=False),
+            "In two daemons": await cpu_of_a_swap(nodes, options.repeats, apart=True),
+        }
     finally:
         for node in nodes.all:
             await node.close()
@@ -68,6 +100,9 @@ async def measure(options, folder, report):
     report.table("Swap", {title: {row: rows[row][at] for row in rows} for at, title in enumerate(titles)})
     for row, (_, added_ms, _) in rows.items():
         report.target(f"{row}: ms that poold adds", added_ms, most=50)
+    report.table("Unloaded instances", costs)
+    for title, cost in costs.items():
+        report.target(f"{title}: with 400, times that with none", cost["400"] / cost["0"], most=1.5)
 
 
 def main(argv=None):

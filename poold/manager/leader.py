@@ -176,6 +176,7 @@ class Leader(ops.Service):
         fanout = Fanout(self.controller, models, self._archive)
         self.on(ops.REGISTER_WORKER, membership.register)
         self.on(ops.HEARTBEAT, membership.heartbeat)
+        self.on(ops.REPORT_CHANGES, membership.take_changes)
         self.on(ops.LIST_WORKERS, membership.list_workers)
         self.on(ops.DRAIN_WORKER, membership.drains.drain)
         self.on(ops.UNDRAIN_WORKER, membership.drains.undrain)

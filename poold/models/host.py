@@ -2,16 +2,12 @@
 
 from typing import Any
 
-from attrs import field, frozen
+from attrs import field, fields_dict, frozen
 
 from poold.domain import checks
 from poold.domain.events import PoolEvent
 from poold.domain.gpus import Device, DeviceKind
 from poold.models.instance import InstanceReport
-
-
-def _of_named_models(report: object, attribute: Any, instances: dict[str, InstanceReport]) -> None:
-    checks.names(report, attribute, [instance.model or name for name, instance in instances.items()])
 
 
 @frozen(kw_only=True)
@@ -21,7 +17,7 @@ class HostReport:
     worker_id: str = field(validator=checks.name)
     worker_url: str = ""
     gpu_info: tuple[Device, ...] = ()
-    instances: dict[str, InstanceReport] = field(factory=dict, validator=_of_named_models)
+    instances: dict[str, InstanceReport] = field(factory=dict)
     labels: dict[str, str] = field(factory=dict)
     runtimes: tuple[str, ...] = ()
     engines: tuple[str, ...] = ()
@@ -57,6 +53,10 @@ class HostReport:
         listed = fields.get("instances")
         if isinstance(listed, list) and all(isinstance(entry, dict) for entry in listed):
             fields["instances"] = {str(entry.get("alias")): entry for entry in listed}
+        if isinstance(entries := fields.get("instances"), dict):
+            # As a validator, this would look at every instance for each copy of a report.
+            models = ((isinstance(entry, dict) and entry.get("model")) or name for name, entry in entries.items())
+            checks.names(None, fields_dict(HostReport)["instances"], map(str, models))
         return fields
 
     @property

@@ -14,7 +14,7 @@ from attrs import evolve
 from poold.domain.errors import Code, PoolError, StartupError
 from poold.domain.models.wildcards import ANY, closest
 from poold.store.files import StateFiles
-from poold.util.tasks import ChangeSignal, restart_on_error, within
+from poold.util.tasks import ChangeSignal, restart_on_error, set_within, within
 from poold.util.warn_once import WarnOnce
 from poold.wire import operations as ops
 from poold.wire.operations import Peer
@@ -27,6 +27,8 @@ _WATCH_S = 5
 _RETRY_S = 0.25
 _SYNC_TIMEOUT_S = 2
 _SAVE_GAP_S = 1
+# Saving takes time in proportion to the pool. A copy that has missed sleeps and wakes still serves.
+_SAVE_SWAPS_EVERY_S = 60
 
 
 class RouteTable:
@@ -118,7 +120,8 @@ class RouteFollower:
         self._files = files
         self._path = path
         self._position = RouteQuery()
-        self._unsaved = asyncio.Event()
+        self._is_saved = True
+        self._must_save = asyncio.Event()
         self._warning = WarnOnce(log, "The router follows the manager again.")
         self._disk_warning = WarnOnce(log, "The routes are being saved again.")
 
@@ -147,19 +150,21 @@ class RouteFollower:
     @restart_on_error
     async def keep_saved(self) -> None:
         while True:
-            await self._unsaved.wait()
+            await set_within(self._must_save, _SAVE_SWAPS_EVERY_S)
             await self.save()
             await asyncio.sleep(_SAVE_GAP_S)
 
     async def save(self) -> None:
-        if not self._unsaved.is_set():
+        if self._is_saved:
             return
-        self._unsaved.clear()
+        self._is_saved = True
+        self._must_save.clear()
         try:
             # The copy holds the keys, so an old one would undo a revocation.
             await self._files.write(self._path, self.table.whole(), essential=True)
         except OSError as error:
-            self._unsaved.set()
+            self._is_saved = False
+            self._must_save.set()
             problem = f"The routes cannot be saved in {self._path}: {error.strerror or 'the disk does not answer'}"
             self._disk_warning.warn(f"{problem}. A restart without the manager would bring back old routes and keys.")
         else:
@@ -176,7 +181,18 @@ class RouteFollower:
                 await self._manager.call(ops.KEEP_REVOKED, Revocations(undone))
                 return
             # If applying fails halfway, the next fetch asks for the whole table.
-            self._position = RouteQuery()
+            self._position, self._is_saved = RouteQuery(), False
+            if not self._holds_only_swaps(update):
+                self._must_save.set()
             self.table.apply(update)
             self._position = RouteQuery(epoch=update.epoch, version=update.version)
-            self._unsaved.set()
+
+    def _holds_only_swaps(self, update: RouteUpdate) -> bool:
+        if update.whole or update.workers is not None or update.policy or update.policy_change:
+            return False
+        return all(_lasting(new) == _lasting(self.table.routes.get(alias)) for alias, new in update.routes.items())
+
+
+def _lasting(route: Route | None) -> object:
+    """The route without what sleeps and wakes change."""
+    return route and (evolve(route, targets=()), {(each.id, each.capacity, each.loras) for each in route.targets})

@@ -359,6 +359,8 @@ class HeartbeatReply:
     heartbeat_interval_s: float | None = None
     """The manager's interval. A worker uses it if its own is longer."""
     warning: str | None = None
+    takes_changes: bool = False
+    """The next reports may leave out the instances that have not changed."""
 
 
 @frozen(kw_only=True)

@@ -271,6 +271,9 @@ REGISTER_WORKER = _internal("POST", "/workers/register", HostReport, m.Heartbeat
 HEARTBEAT = _routine(
     "POST", "/workers/{worker_id}/heartbeat", HostReport, m.HeartbeatReply, "Report a host's state", timeout_s=5
 )
+REPORT_CHANGES = _routine(
+    "POST", "/workers/{worker_id}/changes", HostReport, m.HeartbeatReply, "Report what has changed", timeout_s=5
+)
 SUBMIT = _internal("PUT", "/submissions/{node_id}", m.Submission, m.SubmissionReply, "Submit a file's models")
 GET_PROTOCOL = _routine("GET", "/features", m.Nothing, ManagerProtocol, "State its protocol number")
 WATCH_ROUTES = _routine("GET", "/routes", RouteQuery, RouteUpdate, "Wait for route changes", timeout_s=10)

@@ -1,4 +1,4 @@
-"""Keeps the manager informed: a registration, then a report on every change and on a timer."""
+"""Keeps the manager informed: a registration, then what has changed, and a whole report on a timer."""
 
 import asyncio
 import logging
@@ -9,6 +9,7 @@ from attrs import evolve
 
 from poold.domain.errors import Code, PoolError
 from poold.models.host import HostReport
+from poold.models.instance import InstanceReport
 from poold.util.tasks import restart_on_error, set_within, within
 from poold.util.units import GIB
 from poold.util.warn_once import WarnOnce
@@ -33,7 +34,10 @@ class ManagerLink:
         self._registered = False
         self._events_sent = 0
         self._asked_interval_s = math.inf
-        self._last_sent: object = None
+        self._last_sent: HostReport | None = None
+        """None if the manager may have missed it."""
+        self._orders_reported = 0
+        self._whole_due = 0.0
         self._changed = worker.changed
         self._outage = WarnOnce(log, "The manager answers again.")
         self._warning = WarnOnce(log, "The manager can reach this worker again.")
@@ -47,13 +51,9 @@ class ManagerLink:
             await set_within(self._changed, max(due - loop.time(), 0))
             self._changed.clear()
             report = self._report()
-            if (
-                loop.time() >= due
-                or report.events
-                or (_change_key(report), self._worker.orders_taken) != self._last_sent
-            ):
+            if loop.time() >= due or report.events or self._is_news(report):
                 sent = await self._send(report)
-                interval_s = min(self._worker.config.cluster.heartbeat_interval_s, self._asked_interval_s)
+                interval_s = self._interval_s
                 if not sent:
                     await asyncio.sleep(min(retry_s, interval_s))
                     due, retry_s = 0, min(retry_s * 2, _LONGEST_RETRY_S)
@@ -66,23 +66,46 @@ class ManagerLink:
         with suppress(TimeoutError):
             await within(self._send(self._report()), timeout_s)
 
+    @property
+    def _interval_s(self) -> float:
+        return min(self._worker.config.cluster.heartbeat_interval_s, self._asked_interval_s)
+
+    def _is_news(self, report: HostReport) -> bool:
+        """The reply to an order is a report too. So after an order, one is sent even if it equals the last."""
+        last, changed = self._last_sent, self._changed_in(report)
+        if last is None or changed is None or self._worker.orders_taken != self._orders_reported:
+            return True
+        return _host_key(report) != _host_key(last) or any(
+            _instance_key(each) != _instance_key(last.instances[name]) for name, each in changed.items()
+        )
+
+    def _changed_in(self, report: HostReport) -> dict[str, InstanceReport] | None:
+        """The instances that are not as in the last report, or None if some have come or gone."""
+        if self._last_sent is None or (last := self._last_sent.instances).keys() != report.instances.keys():
+            return None
+        return {name: each for name, each in report.instances.items() if each is not last[name]}
+
     def _report(self) -> HostReport:
         return evolve(self._worker.report(), events=self._worker.events.after(self._events_sent)[:_EVENTS_IN_A_REPORT])
 
     async def _send(self, report: HostReport) -> bool:
-        worker = self._worker
-        term_before = worker.term
-        # The reply to an order is a report too. So after an order, this report is sent even if it equals the last one.
-        sent_key = _change_key(report), worker.orders_taken
+        worker, now = self._worker, asyncio.get_running_loop().time()
+        term_before, orders_taken = worker.term, worker.orders_taken
+        changed = self._changed_in(report) if now < self._whole_due and orders_taken == self._orders_reported else None
+        self._last_sent = None
         try:
-            reply = await self._manager.call(ops.HEARTBEAT if self._registered else ops.REGISTER_WORKER, report)
+            if changed is None:
+                reply = await self._manager.call(ops.HEARTBEAT if self._registered else ops.REGISTER_WORKER, report)
+                self._whole_due = now + self._interval_s if reply.takes_changes else now
+            else:
+                reply = await self._manager.call(ops.REPORT_CHANGES, evolve(report, instances=changed))
         except PoolError as error:
             if error.code is Code.NOT_FOUND and self._registered:
                 self._registered = False
             else:
                 self._outage.warn(f"{error.message} This worker serves on, and keeps trying.")
             return False
-        self._registered, self._last_sent = True, sent_key
+        self._registered, self._last_sent, self._orders_reported = True, report, orders_taken
         self._events_sent = max((event.number for event in report.events), default=self._events_sent)
         if len(report.events) == _EVENTS_IN_A_REPORT:
             self._changed.set()
@@ -99,32 +122,15 @@ class ManagerLink:
         return True
 
 
-def _change_key(report: HostReport) -> object:
-    """The parts of a report whose change is sent at once.
+def _host_key(report: HostReport) -> object:
+    foreign = [device.foreign_bytes // GIB for device in report.gpu_info]
+    return foreign, report.labels, report.runtimes, report.engines, report.reserve_bytes
 
-    Counters that change with each request wait for the next report.
-    """
+
+def _instance_key(each: InstanceReport) -> object:
+    """The parts of a report whose change is sent at once. Counters that change with each request wait."""
     return (
-        [device.foreign_bytes // GIB for device in report.gpu_info],
-        report.labels,
-        report.runtimes,
-        report.engines,
-        report.reserve_bytes,
-        [
-            (name, each.id, each.status, each.sleep_level, each.pid, each.detail, each.error, each.rivals)
-            for name, each in report.instances.items()
-        ],
-        [
-            (
-                each.allocation,
-                each.spec_hash,
-                each.holdup,
-                each.contested,
-                each.queued_requests > 0,
-                each.still_serving,
-                each.adapters_pending,
-                each.revision,
-            )
-            for each in report.instances.values()
-        ],
+        (each.id, each.status, each.sleep_level, each.pid, each.detail, each.error),
+        (each.rivals, each.holdup, each.contested, each.queued_requests > 0, each.still_serving),
+        (each.allocation, each.spec_hash, each.adapters_pending, each.revision),
     )

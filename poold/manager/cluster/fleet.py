@@ -31,9 +31,9 @@ class Member:
     unanswered: str | None = None
     """Why the last poll for fresh figures failed. This is only shown, and changes no decision."""
 
-    def instances(self) -> list[InstanceReport]:
-        reported = {each.id: each for each in self.report.instances.values()}
-        return [] if self.lost else list((reported | self.expected).values())
+    def instances(self) -> dict[str, InstanceReport]:
+        """By id."""
+        return {} if self.lost else {each.id: each for each in self.report.instances.values()} | self.expected
 
 
 class Fleet:
@@ -46,17 +46,18 @@ class Fleet:
         self.members: dict[str, Member] = {}
         self.sites: dict[str, Site] = {}
         self.replaced: set[str] = set()
-        self._by_model: dict[str, dict[str, list[InstanceReport]]] = {}
+        self._by_model: dict[str, dict[tuple[str, str], InstanceReport]] = {}
+        """By model, and then by worker and id."""
         self._touched = touched
 
     def instances_of(self, model: str) -> list[InstanceReport]:
-        found = joined(each for on_worker in self._by_model.get(model, {}).values() for each in on_worker)
+        found = joined(self._by_model.get(model, {}).values())
         return sorted(found, key=lambda each: (each.leaving, each.created_at or float("inf")))
 
     def models(self) -> Iterable[str]:
         return self._by_model.keys()
 
-    def accept(self, member: Member, report: HostReport) -> None:
+    def accept(self, member: Member, report: HostReport, *, is_whole: bool = True) -> None:
         """Take a report, unless a later one has already arrived, or it bears another worker's id."""
         if report.worker_id != member.report.worker_id:
             return
@@ -69,6 +70,7 @@ class Fleet:
             else evolve(each, id=each.id or name, model=each.model or name, worker_id=report.worker_id)
             for name, each in report.instances.items()
         }
+        instances = instances if is_whole else member.report.instances | instances
         member.report = evolve(report, instances=instances, worker_url=member.report.worker_url, events=())
         self.refresh(report.worker_id)
 
@@ -90,52 +92,52 @@ class Fleet:
             del self.members[worker_id], self.sites[worker_id]
 
     def refresh(self, worker_id: str) -> None:
-        """Rebuild the site and the indexes that are derived from a member."""
+        """Rebuild the member's site, and follow its changes in the indexes."""
         member, before = self.members[worker_id], self.sites.get(worker_id)
-        old = before.report.instances if before else {}
-        new = {each.id: each for each in member.instances()}
+        old, new = before.report.instances if before else {}, member.instances()
         closed = "is INACTIVE" if member.lost else member.unreachable or member.report.problem
         site = self.sites[worker_id] = Site(evolve(member.report, instances=new), member.draining, closed, member.lent)
+        # A report that has not changed is nearly always the same object.
+        came = [each for key, each in new.items() if each is not old.get(key) and each != old.get(key)]
+        gone = old.keys() - new.keys()
+        went = [old[key] for key in (*gone, *(each.id for each in came)) if key in old]
 
-        for each in old.values():
+        for each in went:
             self.replaced.discard(each.replaces or "")
-            if (workers := self._by_model.get(each.model)) is not None:
-                workers.pop(worker_id, None)
-                if not workers:
-                    del self._by_model[each.model]
-        for each in new.values():
-            self._by_model.setdefault(each.model, {}).setdefault(worker_id, []).append(each)
+        for each in came:
+            self._by_model.setdefault(each.model, {})[worker_id, each.id] = each
             if each.replaces:
                 self.replaced.add(each.replaces)
+        for each in went:
+            if each.id in gone or new[each.id].model != each.model:
+                del self._by_model[each.model][worker_id, each.id]
+                if not self._by_model[each.model]:
+                    del self._by_model[each.model]
 
-        host_changed = before is None or (before.draining, before.lent, before.report.labels) != (
-            site.draining,
-            site.lent,
-            site.report.labels,
-        )
-        if before is None or _room_key(before) != _room_key(site):
+        if before is None or _room_key(before, went) != _room_key(site, came):
             self._room_changed()
-        changed = (
-            each.model
-            for key, each in (old | new).items()
-            if host_changed or (old.get(key) is not new.get(key) and old.get(key) != new.get(key))
-        )
+        host_changed = before is None or _host_key(before) != _host_key(site)
         # In the order in which a dry run takes them.
-        self._touched(sorted(set(changed)))
-        self._timeline.follow(worker_id, new.values())
+        self._touched(sorted({each.model for each in (*went, *(new.values() if host_changed else came))}))
+        self._timeline.follow(worker_id, came, gone)
 
 
-def _room_key(site: Site) -> object:
-    """The parts of a site that decide whether a model can be placed there. Sleeps and wakes change none of them."""
+def _host_key(site: Site) -> object:
+    return site.draining, site.lent, site.report.labels
+
+
+def _room_key(site: Site, instances: Iterable[InstanceReport]) -> object:
+    """What decides whether a model can be placed on a site. Sleeps and wakes change none of it."""
     report = site.report
     return (
-        (site.draining, site.lent, site.closed, report.labels, report.runtimes, report.reserve_bytes),
+        (_host_key(site), site.closed, report.runtimes, report.reserve_bytes),
         [
             (each.index, each.single_process, each.total_bytes, each.foreign_bytes // _ROOM_STEP)
             for each in report.gpu_info
         ],
         [
             (each.id, each.allocation, each.exclusive, each.always_on and each.status is not Status.ERROR)
-            for each in site.staying
+            for each in instances
+            if not each.leaving
         ],
     )

@@ -116,7 +116,7 @@ class Membership:
         self._call_back(member, self._update_reachability)
         return self._accept_heartbeat(member, report)
 
-    async def heartbeat(self, report: HostReport) -> m.HeartbeatReply:
+    async def heartbeat(self, report: HostReport, *, is_whole: bool = True) -> m.HeartbeatReply:
         member = self._fleet.members.get(report.worker_id)
         if member is None or member.lost or report.run != member.report.run:
             raise PoolError(Code.NOT_FOUND, f"The worker {report.worker_id!r} must register first.")
@@ -124,7 +124,10 @@ class Membership:
             self._call_back(member, self._update_reachability)
         elif member.unanswered:
             self._call_back(member, note_answer)
-        return self._accept_heartbeat(member, report)
+        return self._accept_heartbeat(member, report, is_whole=is_whole)
+
+    async def take_changes(self, report: HostReport) -> m.HeartbeatReply:
+        return await self.heartbeat(report, is_whole=False)
 
     async def list_workers(self, _: m.Nothing) -> m.WorkerList:
         return m.WorkerList(tuple(map(self._view, sorted(self._registry.workers | self._fleet.members))))
@@ -196,19 +199,20 @@ class Membership:
 
         return plan
 
-    def _accept_heartbeat(self, member: Member, report: HostReport) -> m.HeartbeatReply:
+    def _accept_heartbeat(self, member: Member, report: HostReport, *, is_whole: bool = True) -> m.HeartbeatReply:
         member.seen_at = time.monotonic()
         for event in report.events:
             if event.number > member.last_event:
                 member.last_event = event.number
                 self._events.add(event)
-        self._fleet.accept(member, report)
+        self._fleet.accept(member, report, is_whole=is_whole)
         if report.leaving and not member.lost:
             self._lose(report.worker_id, "its poold has stopped", EventKind.WORKER_CHANGED)
         return m.HeartbeatReply(
             term=self._controller.term,
             heartbeat_interval_s=self._controller.config.cluster.heartbeat_interval_s,
             warning=member.unreachable and f"{report.worker_id} {member.unreachable}.",
+            takes_changes=True,
         )
 
     def _lose(self, worker_id: str, why: str, kind: EventKind = EventKind.WORKER_LOST) -> None:

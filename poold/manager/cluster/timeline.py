@@ -48,11 +48,13 @@ class Timeline:
         # Starting from the clock keeps the ids rising over a restart.
         self._ids = itertools.count(int(time.time() * 1_000_000))
 
-    def follow(self, worker_id: str, instances: Iterable[InstanceReport]) -> None:
-        now, before = time.time(), self._tracks.pop(worker_id, {})
-        tracks = {each.id: self._continued(before.pop(each.id, None), each, now) for each in instances}
-        for track in before.values():
-            self._save(evolve(track.period, ended=now))
+    def follow(self, worker_id: str, changed: Iterable[InstanceReport], gone: Iterable[str]) -> None:
+        now, tracks = time.time(), self._tracks.pop(worker_id, {})
+        for each in changed:
+            tracks[each.id] = self._continued(tracks.get(each.id), each, now)
+        for instance_id in gone:
+            if track := tracks.pop(instance_id, None):
+                self._save(evolve(track.period, ended=now))
         if tracks:
             self._tracks[worker_id] = tracks
         for arrived, event in self._early.pop(worker_id, ()):
@@ -62,8 +64,8 @@ class Timeline:
     def explain(self, event: PoolEvent, arrived: float | None = None) -> None:
         if event.kind not in _EXPLAINS or not event.worker_id:
             return
-        arrived = arrived or time.time()
-        tracks = [each for each in self._tracks.get(event.worker_id, {}).values() if _fits(each, event, arrived)]
+        arrived, on_worker = arrived or time.time(), self._tracks.get(event.worker_id, {}).values()
+        tracks = [each for each in on_worker if each.period.model == event.model and _fits(each, event, arrived)]
         if not tracks:
             self._early.setdefault(event.worker_id, []).append((arrived, event))
             return
@@ -75,8 +77,8 @@ class Timeline:
             self._save(evolve(track.rise, reason=event.message))
 
     def close(self) -> None:
-        for worker_id in list(self._tracks):
-            self.follow(worker_id, ())
+        for worker_id, tracks in list(self._tracks.items()):
+            self.follow(worker_id, (), list(tracks))
 
     def _continued(self, track: _Track | None, instance: InstanceReport, now: float) -> _Track:
         doing, devices = a.activity_of(instance), instance.allocation.devices
@@ -111,8 +113,7 @@ class Timeline:
 
 def _fits(track: _Track, event: PoolEvent, arrived: float) -> bool:
     period = track.period
-    is_about = period.model == event.model and period.activity in _EXPLAINS[event.kind]
-    return is_about and not track.is_explained and period.began > arrived - _TOGETHER_S
+    return period.activity in _EXPLAINS[event.kind] and not track.is_explained and period.began > arrived - _TOGETHER_S
 
 
 def _why_unexplained(*, is_first: bool, goes_on: bool, is_awaited: bool) -> str:

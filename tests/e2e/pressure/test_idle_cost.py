@@ -1,43 +1,54 @@
 """Models that are unloaded or pending cost nothing while nothing changes."""
 
-import sys
+from collections import Counter
 
-from attrs import evolve
-
-from poold.domain.models.level import Level
-from poold.worker.scheduling.ledger import Ledger, Occupant
-from poold.worker.scheduling.planner import decide
+from poold.manager.cluster import controller as controller_module
+from poold.wire import operations as ops
+from poold.worker import reporter, scheduler
 from tests.support.inprocess import running_here
+from tests.support.simulated.unloaded import add_unloaded
 from tests.support.waiting import until
 
 
-def steps_of_a_swap(unloaded):
-    """The lines of Python that planning and reporting run."""
-    blank = Occupant(id="", name="", shares={0: 16}, residue={0: 1})
-    occupants = [evolve(blank, id=f"cold-{number}") for number in range(unloaded)]
-    occupants.append(evolve(blank, id="awake", level=Level.ACTIVE, held={0: 16}))
-    occupants.append(evolve(blank, id="asleep", level=Level.SLEEP_1, held={0: 1}, can_rise=True, waiting_since=0))
-    steps = 0
+async def test_a_swap_does_no_work_for_unloaded_instances(nodes, monkeypatch):
+    large = {"fake": True, "memory_gib": 16}
+    worker = {"simulated_gpus": [24], "engine_sockets": True}
+    node = nodes.make(worker=worker, sleep={"min_awake_s": 0}, models={"a": large, "b": large})
+    monkeypatch.setattr(reporter, "_FRESH_S", 1e9)
+    work = Counter()
 
-    def count(*_):
-        nonlocal steps
-        steps += 1
-        return count
+    def count(owner, name, models_in):
+        real = getattr(owner, name)
 
-    sys.settrace(count)
-    try:
-        ledger = Ledger({0: 24}, 100, {each.id: each for each in occupants})
-        decision = decide(ledger, 10)
-        for each in ledger:
-            ledger.rivals(each), ledger.holdup(each)
-    finally:
-        sys.settrace(None)
-    assert [step.instance for step in decision.steps] == ["awake"]
-    return steps
+        def counted(*args, **options):
+            work.update((name, model[:4]) for model in models_in(*args))
+            return real(*args, **options)
 
+        monkeypatch.setattr(owner, name, counted)
 
-def test_the_work_of_a_swap_grows_no_faster_than_the_unloaded_instances():
-    assert steps_of_a_swap(400) < 10 * steps_of_a_swap(40)
+    async with running_here(node) as daemon:
+        await node.running("a"), await node.running("b")
+        await add_unloaded(node, 40)
+        await until(lambda: len(daemon.router.follower.table.routes) == 42)
+        await node.chat("a"), await node.chat("b")
+        leader, routes = daemon.manager.leader, dict(daemon.router.follower.table.routes)
+        # The manager's routine checks take time whether models swap or not.
+        monkeypatch.setattr(leader.controller, "tick", lambda: None)
+        leader.controller._to_sweep.clear()
+        count(scheduler, "occupant_of", lambda instance, _: [instance.spec.alias])
+        count(scheduler, "decide", lambda ledger, _: [each.name for each in ledger])
+        count(reporter, "report_of", lambda instance, *_: [instance.spec.alias])
+        count(controller_module, "route_of", lambda alias, *_: [alias])
+        count(leader, "call", lambda call, sent: sent.instances if call is ops.REPORT_CHANGES else ())
+
+        for alias in "abab":
+            assert (await node.chat(alias)).text
+
+        steps = "occupant_of", "decide", "report_of", "route_of", "call"
+        await until(lambda: set(work) >= {(step, alias) for step in steps for alias in "ab"})
+        assert {model for _, model in work} == {"a", "b"}
+        assert all(daemon.router.follower.table.routes[name] is routes[name] for name in routes.keys() - {"a", "b"})
+        assert (await node.chat("cold-7")).text
 
 
 async def test_a_pending_model_is_left_alone_until_there_may_be_room(nodes, monkeypatch):
