@@ -69,7 +69,7 @@ def signal_engine(instance, number):
 class Load:
     """Clients that stream without a pause. Leaving the `async with` fails if any got an error or another text."""
 
-    def __init__(self, routers, model, *, clients=4, seed=0, tokens=16, token_ms=25):
+    def __init__(self, routers, model, *, clients=4, seed=0, tokens=16, token_ms=25, headers=None):
         self.finished = 0
         self.failures = []
         self._routers = routers
@@ -78,6 +78,7 @@ class Load:
         self._random = random.Random(seed)
         self._tokens = tokens
         self._token_ms = token_ms
+        self._headers = headers
         self._expected = {}
         self._done = [0] * clients
         self._stopping = False
@@ -115,7 +116,7 @@ class Load:
             self.finished += 1
 
     async def _ask(self, router, path, prompt, token_ms):
-        options = {"max_tokens": self._tokens, "stream_options": {"include_usage": True}}
+        options = {"max_tokens": self._tokens, "stream_options": {"include_usage": True}, "headers": self._headers}
         stream = await router.stream(self._model, prompt, path=path, fake={"token_ms": token_ms}, **options)
         await stream.rest()
         assert stream.done and not stream.errors, stream.errors
