@@ -211,6 +211,7 @@ class Leader(ops.Service):
         weights = Weights(self.registry, self.controller)
         self.on(ops.LIST_WEIGHTS, weights.list_weights)
         self.on(ops.PULL_WEIGHTS, weights.pull)
+        self.on(ops.CANCEL_PULL, weights.cancel)
         self.on(ops.REMOVE_WEIGHTS, weights.remove)
         self.on(ops.PRUNE_WEIGHTS, weights.prune)
         self.on(ops.GET_REFERENCES, weights.references)

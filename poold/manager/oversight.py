@@ -24,6 +24,7 @@ _UNSTORED = {
     ops.WAKE_MODEL: ("model", "alias"),
     ops.CLEAR_WORKER: ("worker", "worker_id"),
     ops.PULL_WEIGHTS: ("weights", "source"),
+    ops.CANCEL_PULL: ("weights", "source"),
     ops.REMOVE_WEIGHTS: ("weights", "source"),
     ops.PRUNE_WEIGHTS: ("weights", "worker_id"),
 }

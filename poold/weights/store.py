@@ -1,4 +1,4 @@
-"""The weights on this host's disks: what is there, downloads ahead of need, and the limit on their size."""
+"""The weights on this host's disks: what is there, and the limit on their size."""
 
 import asyncio
 import json
@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 from attrs import define, evolve, frozen
 
 from poold.domain import codec
-from poold.domain.errors import Code, PoolError, invalid
+from poold.domain.errors import Code, PoolError
 from poold.domain.events import EventKind
 from poold.domain.failures import EngineFailure, Retry
 from poold.domain.models.facts import ModelFacts
@@ -25,15 +25,15 @@ from poold.util.units import GIB, gib
 from poold.util.warn_once import WarnOnce
 from poold.weights.files import newest_commit, started_job
 from poold.weights.marks import Marks, repository_folder
+from poold.weights.pulls import Pulls, with_pulls
 from poold.weights.references import references_in
-from poold.weights.source import ModelSource, Progress, Unobtainable, hub_cache
+from poold.weights.source import ModelSource, Unobtainable, hub_cache
 
 log = logging.getLogger(__name__)
 
 _JOB_TIMEOUT_S = 300
 _RENEW_MARKS_S = 3600
 _TRIM_AGAIN_S = 60
-_MOST_PULLS = 20
 
 
 class WeightsUser(NamedTuple):
@@ -91,7 +91,7 @@ class WeightsStore:
         """Held while weights may be removed, so that no download begins beside that."""
         self._coming: dict[object, tuple[Spec, int]] = {}
         """The downloads under way, each with its size."""
-        self._pulls: dict[str, HeldWeights] = {}
+        self.pulls = Pulls(self._tasks)
         self._marked: dict[tuple[Path, str], float] = {}
         self._marked_at = float("-inf")
         self._trimmed_for: object = None
@@ -112,40 +112,15 @@ class WeightsStore:
                 models = tuple(sorted({*row.models, source.spec.alias}))
                 folders[path] = evolve(row, models=models, last_used=max(row.last_used or 0, last_used))
         # A pull that ends during the scan must not go missing from both.
-        pulls = tuple(self._pulls.values())
+        pulls = self.pulls.rows
         await self._mark()
-        return *(await self._scan()).held, *folders.values(), *pulls
-
-    def pull(self, spec: Spec, get: Callable[[Progress], Awaitable[None]]) -> HeldWeights:
-        key = f"{spec.source}@{spec.revision}"
-        if (known := self._pulls.get(key)) and known.progress:
-            return known
-        self._pulls = {name: each for name, each in self._pulls.items() if each.progress or each.source != spec.source}
-        if len(self._pulls) >= _MOST_PULLS:
-            self._pulls = {name: each for name, each in self._pulls.items() if each.progress}
-        if len(self._pulls) >= _MOST_PULLS:
-            raise invalid(f"{_MOST_PULLS} downloads are under way on this host. Wait for one to end.")
-        row = self._pulls[key] = HeldWeights(source=spec.source, revision=spec.revision, progress="waiting")
-
-        def progress(detail: str) -> None:
-            self._pulls[key] = evolve(row, progress=detail)
-
-        async def download() -> None:
-            try:
-                await get(progress)
-            except (PoolError, OSError) as error:
-                self._pulls[key] = evolve(row, progress=None, error=str(error))
-            else:
-                del self._pulls[key]
-
-        self._tasks.spawn(download())
-        return row
+        return with_pulls([*(await self._scan()).held, *folders.values()], pulls)
 
     async def newest_commit(self, spec: Spec) -> str | None:
         return await newest_commit(self._engine_for(spec).files(spec), self._environ)
 
     async def remove(self, removal: WeightsRemoval) -> tuple[HeldWeights, ...]:
-        self._pulls = {name: each for name, each in self._pulls.items() if each.progress}
+        self.pulls.forget_failed(removal.source)
         async with self._lock:
             return (await self._scan(removal=removal, why="on request")).removed
 

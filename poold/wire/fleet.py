@@ -81,6 +81,12 @@ class WeightsRequest(WeightsQuery):
 
 
 @frozen(kw_only=True)
+class PullCancel(WeightsQuery):
+    source: str
+    """A model's alias, a Hub id or a path."""
+
+
+@frozen(kw_only=True)
 class WeightsReply(Done):
     weights: tuple[HeldWeights, ...] = ()
     """Those that are being pulled, or have been removed."""

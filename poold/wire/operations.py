@@ -171,6 +171,9 @@ DELETE_MODEL = _define("DELETE", "/models/{alias}", m.ByAlias, m.DoneWithWarning
 
 LIST_WEIGHTS = _read("GET", "/weights", f.WeightsQuery, f.WeightsList, "List the hosts' weights", timeout_s=60)
 PULL_WEIGHTS = _administer("POST", "/weights/pull", f.WeightsRequest, f.WeightsReply, "Download ahead", status=202)
+CANCEL_PULL = _administer(
+    "POST", "/weights/cancel", f.PullCancel, f.WeightsReply, "End a download, or dismiss its error"
+)
 REMOVE_WEIGHTS = _administer(
     "POST", "/weights/remove", f.WeightsRequest, f.WeightsReply, "Remove weights", timeout_s=330
 )
@@ -357,6 +360,7 @@ LEAD_MEMBER = _worker_routine(
 CLEAR_GPUS = _worker_internal("POST", "/gpus/clear", f.ClearRequest, m.Done, "Overlook hardware errors")
 HELD_WEIGHTS = _worker("GET", "/weights", m.Nothing, f.WeightsList, "List this host's weights", timeout_s=40)
 FETCH_WEIGHTS = _worker_internal("POST", "/weights/pull", ModelSpec, f.WeightsList, "Begin a download")
+END_FETCH = _worker_internal("POST", "/weights/cancel", f.PullCancel, f.WeightsList, "End a download")
 OFFER_WEIGHTS = _worker_routine("POST", "/weights/offer", WeightsWish, WeightsOffer, "List files to copy", timeout_s=10)
 NEWEST_COMMIT = _worker_internal(
     "POST", "/weights/commit", ModelSpec, f.NewestCommit, "Ask the Hub for a commit", timeout_s=15

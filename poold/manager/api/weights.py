@@ -24,6 +24,7 @@ from poold.wire.fleet import (
     DOWNLOAD_TURN_S,
     DownloadClaim,
     DownloadTurn,
+    PullCancel,
     WeightsList,
     WeightsQuery,
     WeightsReply,
@@ -77,6 +78,18 @@ class Weights:
             )
         message = f"{spec.source} is being downloaded on {', '.join(each.worker_id for each in begun.weights)}."
         return WeightsReply(message=message, weights=begun.weights, warnings=begun.warnings)
+
+    async def cancel(self, request: PullCancel) -> WeightsReply:
+        record = self._registry.models.get(request.source)
+        request = evolve(request, source=record.spec.source if record else request.source)
+        ended = await self._ask(self._sites(request), ops.END_FETCH, request)
+        if not ended.weights:
+            missing = f"No host is pulling {shown(request.source)}. To end the download of a model's start, stop it."
+            raise PoolError(Code.NOT_FOUND, " ".join([missing, *ended.warnings]))
+        what = "cancelled" if any(each.progress for each in ended.weights) else "dismissed"
+        hosts = ", ".join(dict.fromkeys(each.worker_id for each in ended.weights))
+        message = f"The download of {request.source} on {hosts} is {what}."
+        return WeightsReply(message=message, weights=ended.weights, warnings=ended.warnings)
 
     async def remove(self, request: WeightsRequest) -> WeightsReply:
         record = self._registry.models.get(request.source)

@@ -15,7 +15,7 @@ from poold.models.spec import ModelSpec
 from poold.wire import messages as m
 from poold.wire import operations as ops
 from poold.wire.access.roles import CALLER, POOLD, acting_as
-from poold.wire.fleet import ClearRequest, NewestCommit, WeightsList
+from poold.wire.fleet import ClearRequest, NewestCommit, PullCancel, WeightsList
 from poold.wire.groups import MemberOrder, MemberState
 from poold.wire.joining.rights import beyond_its_rights
 from poold.wire.views import OldLogQuery
@@ -53,6 +53,7 @@ class WorkerService(ops.Service):
         self.on(ops.CLEAR_GPUS, self._clear_gpus)
         self.on(ops.HELD_WEIGHTS, self._held_weights)
         self.on(ops.FETCH_WEIGHTS, self._fetch_weights)
+        self.on(ops.END_FETCH, self._end_fetch)
         self.on(ops.OFFER_WEIGHTS, worker.offers.offer)
         self.on(ops.NEWEST_COMMIT, self._newest_commit)
         self.on(ops.DROP_WEIGHTS, self._drop_weights)
@@ -144,7 +145,10 @@ class WorkerService(ops.Service):
         return WeightsList(weights=await self._worker.weights.held())
 
     async def _fetch_weights(self, spec: ModelSpec) -> WeightsList:
-        return WeightsList(weights=(self._worker.weights.pull(spec, partial(self._worker.supply.pull, spec)),))
+        return WeightsList(weights=(self._worker.weights.pulls.begin(spec, partial(self._worker.supply.pull, spec)),))
+
+    async def _end_fetch(self, request: PullCancel) -> WeightsList:
+        return WeightsList(weights=await self._worker.weights.pulls.cancel(request.source))
 
     async def _newest_commit(self, spec: ModelSpec) -> NewestCommit:
         try:

@@ -208,6 +208,10 @@ class EngineDriver:
 
     async def terminate(self, failure: EngineFailure | None) -> EngineFailure | None:
         if (running := self._running) is None:
+            if failure:
+                # No engine has run that could have written the cause.
+                cause = self._record.assignment.spec.hide_secrets(failure.message)
+                await asyncio.to_thread(self.log.note_failure, cause)
             return failure
         connection = self._connected
         # An engine with an open request can hang on SIGTERM.

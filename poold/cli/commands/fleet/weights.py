@@ -13,7 +13,7 @@ from poold.domain.models.spec import is_absolute
 from poold.domain.models.weights import HeldWeights
 from poold.util.units import gib
 from poold.wire import operations as ops
-from poold.wire.fleet import WeightsList, WeightsQuery, WeightsReply, WeightsRequest
+from poold.wire.fleet import PullCancel, WeightsList, WeightsQuery, WeightsReply, WeightsRequest
 
 _POLL_S = 1
 
@@ -36,13 +36,12 @@ async def list_weights(pool: Pool, screen: Screen, worker_id: str | None) -> Non
             each.worker_id,
             each.source,
             each.revision and each.revision[:10],
-            gib(each.bytes) + (" (incomplete)" if each.incomplete else ""),
+            gib(each.bytes) + _remark(each),
             ago(each.last_used),
-            "poold" if each.downloaded else "others",
+            "poold" if each.downloaded or _is_pull(each) else "others",
             ", ".join(each.models) or None,
         )
         for each in listed.weights
-        if not _is_pull(each)
     ]
     headings = ("HOST", "SOURCE", "COMMIT", "SIZE>", "LAST USED", "PUT BY", "MODELS")
     pulls = (text(f"{each.source} on {_state(each)}", "yellow") for each in listed.weights if _is_pull(each))
@@ -79,15 +78,26 @@ async def pull(pool: Pool, screen: Screen, no_wait: bool, **given: str | None) -
                 if each.worker_id in hosts and each.source in (source, source.partition(":")[0])
             ]
             pulls = list(filter(_is_pull, own))
-    held = [each for each in own if not _is_pull(each)]
+    held = [each for each in own if not (_is_pull(each) or each.incomplete)]
     # A path is listed only once an instance uses it.
     is_listed = not is_absolute(source)
     failures = [*map(_state, pulls)] or [
-        f"{host} no longer has it." for host in set(hosts) - {each.worker_id for each in held} if is_listed
+        f"{host}: the download was cancelled, or its files were removed."
+        for host in set(hosts) - {each.worker_id for each in held}
+        if is_listed
     ]
     if failures:
         raise Failed("\n".join(failures))
     screen.result(WeightsList(weights=tuple(held)), f"{source} is on {', '.join(hosts)}.")
+
+
+@weights.command()
+@click.argument("source")
+@_worker_option
+@with_pool
+async def cancel(pool: Pool, screen: Screen, source: str, worker_id: str | None) -> None:
+    """End a pull, or dismiss one that has failed. Files that are whole stay."""
+    screen.done(await pool.call(ops.CANCEL_PULL, PullCancel(source=source, worker_id=worker_id)))
 
 
 @weights.command()
@@ -110,6 +120,10 @@ async def prune(pool: Pool, screen: Screen, worker_id: str | None) -> None:
 
 def _is_pull(row: HeldWeights) -> bool:
     return bool(row.progress or row.error)
+
+
+def _remark(row: HeldWeights) -> str:
+    return " (downloading)" if row.progress else " (failed)" if row.error else " (incomplete)" * row.incomplete
 
 
 def _state(row: HeldWeights) -> str:
