@@ -1,7 +1,6 @@
 """The router role: its parts, and its listener."""
 
 import asyncio
-import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, cast
@@ -12,11 +11,9 @@ from attrs import evolve
 from poold.auth.keyring import JoinedKeyring, Keyring
 from poold.config.schema import Config, Role
 from poold.domain.endpoints import REALTIME, UPSTREAM, UPSTREAM_SOCKET
-from poold.domain.errors import Code, PoolError
 from poold.domain.events import AuditSink
 from poold.domain.inference import Backend
 from poold.net.client.peers import Network
-from poold.net.headers import QUEUE_TIMEOUT_HEADER
 from poold.net.server.api import Api, MoreRoutes, json_reply
 from poold.net.server.reply import OpenReplies
 from poold.net.server.socket_reply import wants_socket
@@ -24,8 +21,8 @@ from poold.protocols.registry import ENDPOINTS
 from poold.router.account.own import OwnRoutes
 from poold.router.account.sign_in import SignInRoutes
 from poold.router.allowances.leases import Leases
-from poold.router.api.cards import card_of
-from poold.router.api.cors import cors_headers, preflight_headers
+from poold.router.api.cards import ModelRoutes
+from poold.router.api.cors import Cors
 from poold.router.api.dashboard import DashboardService
 from poold.router.api.inference import InferenceRoutes
 from poold.router.api.ollama import OllamaRoutes
@@ -38,9 +35,7 @@ from poold.router.dispatch.request import BATCH_CLIENT
 from poold.router.metrics import RouterMetrics
 from poold.router.outbox import RequestOutbox
 from poold.router.pipeline import Pipeline
-from poold.router.stages.authorize import names_for
 from poold.router.stages.base import Context
-from poold.router.stages.resolve import no_such_model
 from poold.router.table import RouteFollower, RouteTable
 from poold.router.usage import UsageMeter
 from poold.store.files import StateFiles
@@ -115,6 +110,7 @@ class Router:
             context.config, self.keyring, self.pipeline, self._accounting, traffic, self.table, self._responses.start
         )
         self._sockets = SocketRoutes(context.config, self.keyring, self.pipeline, self._accounting, traffic, self.table)
+        self._cors = Cors(lambda: self.config.router.cors_origins, _FOR_PAGES)
         self._ollama = OllamaRoutes(self._inference, self.keyring.identify, self.table, traffic)
 
     async def start(self) -> None:
@@ -170,25 +166,26 @@ class Router:
 
     def api(self, daemon: Peer, more: MoreRoutes | None = None) -> web.Application:
         api = Api(Role.ROUTER, self._record, self.keyring.admit)
+        models = ModelRoutes(lambda: self.config.router, self.keyring.identify, self.table)
         own = OwnRoutes(lambda: self.config.router, self.keyring, self.table, self._leases, self)
         for endpoint in ENDPOINTS:
             for path in _spellings(endpoint.path):
                 api.add_relayed(path, partial(self._inference.handler_for, endpoint))
-                api.add("OPTIONS", path, self._preflight, Permission.NONE, routine=True)
-        self._ollama.add_to(api, self._preflight)
+                self._cors.add_preflight(api, path)
+        self._ollama.add_to(api, self._cors)
         api.add_unguarded("GET", REALTIME.path, partial(self._sockets.handle, REALTIME))
         api.add_unguarded("*", UPSTREAM.path + r"/{rest:[\s\S]*}", self._upstream)
         for listed, handler in (
-            ("/v1/models", self._list_models),
-            ("/v1/models/{alias:.+}", self._get_model),
+            ("/v1/models", models.list_models),
+            ("/v1/models/{alias:.+}", models.get_model),
             ("/v1" + ops.OWN_USAGE.path, own.usage),
         ):
             for path in _spellings(listed):
                 api.add("GET", path, handler, Permission.USE)
-                api.add("OPTIONS", path, self._preflight, Permission.NONE, routine=True)
+                self._cors.add_preflight(api, path)
         own.add_to(api)
         SignInRoutes(lambda: self.config.router, self.table, self).add_to(api)
-        self._responses.add_to(api, self._preflight)
+        self._responses.add_to(api, self._cors)
         api.add("GET", "/openapi.json", self._describe, Permission.NONE)
         api.add_health()
         api.mount(ops.ADMIN, self, "/admin")
@@ -197,7 +194,7 @@ class Router:
         api.add("GET", "/admin/history", self._history, Permission.READ, routine=True)
         if more:
             more(api)
-        api.app.on_response_prepare.append(self._add_cors)
+        api.app.on_response_prepare.append(self._cors.add_headers)
         return api.finish()
 
     def _record_inference(self, entry: dict[str, Any]) -> None:
@@ -215,19 +212,6 @@ class Router:
     async def _history(self, _: web.Request) -> web.Response:
         return json_reply(self.metrics.history())
 
-    async def _list_models(self, request: web.Request) -> web.Response:
-        names = names_for(self.table, self.keyring.identify(request))
-        reply = json_reply({"object": "list", "data": [card_of(name, self.table) for name in names]})
-        reply.headers[QUEUE_TIMEOUT_HEADER] = str(math.ceil(self.config.router.queue_timeout_s))
-        return reply
-
-    async def _get_model(self, request: web.Request) -> web.Response:
-        names = names_for(self.table, self.keyring.identify(request))
-        name = self.table.untagged(request.match_info["alias"])
-        if name not in names:
-            raise no_such_model(name, names)
-        return json_reply(card_of(name, self.table))
-
     async def _describe(self, _: web.Request) -> web.Response:
         self._description = self._description or self._tasks.spawn(asyncio.to_thread(describe, self.config))
         return json_reply(await asyncio.shield(self._description))
@@ -237,19 +221,9 @@ class Router:
             return await self._sockets.handle(UPSTREAM_SOCKET, request)
         # A browser sends no key with its preflight.
         is_preflight = request.method == "OPTIONS" and "Access-Control-Request-Method" in request.headers
-        if is_preflight and "Access-Control-Allow-Origin" in cors_headers(request, self.config.router.cors_origins):
-            methods = {"Access-Control-Allow-Methods": "GET, POST, PUT, PATCH, DELETE"}
-            return web.Response(status=204, headers=preflight_headers(request) | methods)
+        if is_preflight and self._cors.allows(request):
+            return await self._cors.preflight(request, "GET, POST, PUT, PATCH, DELETE")
         return await self._inference.handle(UPSTREAM, request)
-
-    async def _preflight(self, request: web.Request) -> web.Response:
-        if "Access-Control-Allow-Origin" not in cors_headers(request, self.config.router.cors_origins):
-            raise PoolError(Code.FORBIDDEN, "This origin is not in cors_origins under [router].")
-        return web.Response(status=204, headers=preflight_headers(request))
-
-    async def _add_cors(self, request: web.Request, response: web.StreamResponse) -> None:
-        if request.path.startswith(_FOR_PAGES):
-            response.headers.update(cors_headers(request, self.config.router.cors_origins))
 
 
 def _spellings(path: str) -> tuple[str, ...]:

@@ -1,8 +1,18 @@
-"""The entries of `/v1/models`. They are made from the route table alone, so they wake nothing."""
+"""`/v1/models`. Its entries are made from the route table alone, so they wake nothing."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
+from aiohttp import web
+
+from poold.config.schema import RouterConfig
+from poold.domain.access import KeySpec
 from poold.domain.models.profile import Profile, common
+from poold.net.headers import QUEUE_TIMEOUT_HEADER
+from poold.net.server.api import json_reply
+from poold.router.stages.authorize import names_for
+from poold.router.stages.resolve import no_such_model
 from poold.router.table import RouteTable
 from poold.wire.routes import Readiness, Route
 
@@ -12,6 +22,28 @@ _STATES = {
     Readiness.STARTING: "starting",
     Readiness.UNLOADED: "unloaded",
 }
+
+
+class ModelRoutes:
+    def __init__(
+        self, config: Callable[[], RouterConfig], identify: Callable[[web.BaseRequest], KeySpec], table: RouteTable
+    ) -> None:
+        self._config = config
+        self._identify = identify
+        self._table = table
+
+    async def list_models(self, request: web.Request) -> web.Response:
+        names = names_for(self._table, self._identify(request))
+        reply = json_reply({"object": "list", "data": [card_of(name, self._table) for name in names]})
+        reply.headers[QUEUE_TIMEOUT_HEADER] = str(math.ceil(self._config().queue_timeout_s))
+        return reply
+
+    async def get_model(self, request: web.Request) -> web.Response:
+        names = names_for(self._table, self._identify(request))
+        name = self._table.untagged(request.match_info["alias"])
+        if name not in names:
+            raise no_such_model(name, names)
+        return json_reply(card_of(name, self._table))
 
 
 def card_of(name: str, table: RouteTable) -> dict[str, Any]:

@@ -24,6 +24,7 @@ from poold.protocols.ollama.replies import LINES, REPLIES, Counted, OllamaReply,
 from poold.protocols.ollama.requests import AboutModel
 from poold.router.admission.body import Body, JsonBody
 from poold.router.api.cards import profile_of, readiness_of, routes_behind
+from poold.router.api.cors import Cors
 from poold.router.api.inference import HttpReplyWriter, InferenceRoutes
 from poold.router.dispatch.request import Outcome
 from poold.router.stages.authorize import authorize, names_for
@@ -59,7 +60,7 @@ class OllamaRoutes:
         self._table = table
         self._replies = replies
 
-    def add_to(self, api: Api, preflight: Handler) -> None:
+    def add_to(self, api: Api, cors: Cors) -> None:
         for path, kind in REPLIES.items():
             api.add_unguarded("POST", path, partial(self._infer, kind))
         others: list[tuple[str, str, Handler, Permission]] = [
@@ -74,7 +75,7 @@ class OllamaRoutes:
         for method, path, handler, needs in others:
             api.add(method, path, handler, needs, error_body=_error_body)
         for path in {*REPLIES, *(path for _, path, _, _ in others)}:
-            api.add("OPTIONS", path, preflight, Permission.NONE, routine=True)
+            cors.add_preflight(api, path)
 
     async def _infer(self, kind: type[OllamaReply], request: web.Request) -> web.StreamResponse:
         writer = _TranslatingWriter(request, reply := kind(), self._replies)

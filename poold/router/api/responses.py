@@ -13,12 +13,11 @@ from poold.domain.errors import PoolError, as_pool_error, invalid
 from poold.domain.inference import Answer, Event
 from poold.net.server.api import Api
 from poold.net.server.reply import OpenReplies, header_lines
-from poold.net.server.route_cache import Handler
 from poold.protocols.base import Json
 from poold.protocols.decoding import object_in
 from poold.protocols.registry import protocol_at
 from poold.protocols.sse import json_of
-from poold.router.api.cors import cors_headers
+from poold.router.api.cors import Cors, cors_headers
 from poold.router.api.inference import HttpReplyWriter
 from poold.router.dispatch.accounting import Accounting
 from poold.router.dispatch.request import Outcome, Request
@@ -57,7 +56,7 @@ class ResponseRoutes:
         self._chain = cast(Chain, pipeline.stages[Chain])
         self._holders = self._chain.holders
 
-    def add_to(self, api: Api, preflight: Handler) -> None:
+    def add_to(self, api: Api, cors: Cors) -> None:
         """The audit log gets no id that is still of use, since callers who share a key have no other secret."""
         for path in ("/v1/responses/{id}", "/responses/{id}"):
             api.add("GET", path, self._retrieve, Permission.USE, routine=True)
@@ -65,7 +64,7 @@ class ResponseRoutes:
             api.add("GET", f"{path}/input_items", self._input_items, Permission.USE, routine=True)
             api.add("POST", f"{path}/cancel", self._cancel, Permission.USE, routine=True)
             for rest in ("", "/input_items", "/cancel"):
-                api.add("OPTIONS", path + rest, preflight, Permission.NONE, routine=True)
+                cors.add_preflight(api, path + rest)
 
     async def start(self, request: Request, writer: HttpReplyWriter) -> Outcome:
         """Takes a request with `background` in place of the pipeline, and leaves it to a task of its own."""
