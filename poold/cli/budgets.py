@@ -1,13 +1,13 @@
 """The limits of a key or a team on the command line: their options, and their columns."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from functools import reduce
+from collections.abc import Mapping
 from typing import Any
 
 import click
 from rich.text import Text
 
+from poold.cli.options import stacked
 from poold.cli.output.screen import text
 from poold.domain import codec
 from poold.domain.access import KeySpec
@@ -20,17 +20,15 @@ LIMITS = ("models", "rpm", "tpm", "budget")
 """The fields that `--unset` takes."""
 
 
-def limit_options(command: Callable[..., None]) -> Callable[..., None]:
-    options = [
-        click.option("--model", "models", metavar="ALIAS", multiple=True, help="Allow only this one. Repeatable."),
-        click.option("--local-only/--no-local-only", default=None, help="Never send its requests to a remote service."),
-        click.option("--rpm", type=int, help="Requests per minute."),
-        click.option("--tpm", type=int, help="Tokens per minute."),
-        click.option("--tokens", type=int, help="A budget in tokens."),
-        click.option("--cost", type=float, metavar="AMOUNT", help="A budget in the currency of the models' prices."),
-        click.option("--period", type=click.Choice(PERIODS), help="Of the budget, in UTC."),
-    ]
-    return reduce(lambda wrapped, option: option(wrapped), reversed(options), command)
+limit_options = stacked(
+    click.option("--model", "models", metavar="ALIAS", multiple=True, help="Allow only this one. Repeatable."),
+    click.option("--local-only/--no-local-only", default=None, help="Never send its requests to a remote service."),
+    click.option("--rpm", type=int, help="Requests per minute."),
+    click.option("--tpm", type=int, help="Tokens per minute."),
+    click.option("--tokens", type=int, help="A budget in tokens."),
+    click.option("--cost", type=float, metavar="AMOUNT", help="A budget in the currency of the models' prices."),
+    click.option("--period", type=click.Choice(PERIODS), help="Of the budget, in UTC."),
+)
 
 
 def given_fields(held: Quota | None, models: tuple[str, ...], **options: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any, get_origin
 import attrs
 import click
 
+from poold.cli.options import stacked
 from poold.domain import codec
 from poold.domain.checks import shown
 from poold.domain.errors import invalid
@@ -32,25 +33,21 @@ FIELDS_HELP = (
 )
 
 
-def spec_options(command: Callable[..., None]) -> Callable[..., None]:
-    """The arguments of `spec_from`."""
-    options = [
-        click.argument("source"),
-        click.argument("assignments", metavar="[FIELD=VALUE]...", nargs=-1),
-        click.option("--alias", metavar="NAME", help="What clients send as `model`. Default: from SOURCE."),
-        click.option("--gpu", "gpu_id", metavar="0,1", help="Pin it to these GPUs."),
-        click.option("--worker", "worker_id", metavar="ID", help="Only on this host."),
-        click.option("--memory-gib", type=float, help="On each GPU. Default: sized from its files."),
-        click.option("--max-model-len", type=int, help="Its context, in tokens."),
-        click.option("--replicas", "min_replicas", type=int, help="Default: 1. With 0 it waits for a request."),
-        click.option("--always-on", is_flag=True, help="Never put it to sleep."),
-        click.option("--args", metavar="FLAGS", help="Further flags for the engine, in quotes."),
-        click.option("--env", metavar="NAME[=VALUE]", multiple=True, help="For the engine. NAME alone takes yours."),
-        click.option("--fake", is_flag=True, help="Use the fake engine, which needs no GPU or files."),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+spec_options = stacked(
+    click.argument("source"),
+    click.argument("assignments", metavar="[FIELD=VALUE]...", nargs=-1),
+    click.option("--alias", metavar="NAME", help="What clients send as `model`. Default: from SOURCE."),
+    click.option("--gpu", "gpu_id", metavar="0,1", help="Pin it to these GPUs."),
+    click.option("--worker", "worker_id", metavar="ID", help="Only on this host."),
+    click.option("--memory-gib", type=float, help="On each GPU. Default: sized from its files."),
+    click.option("--max-model-len", type=int, help="Its context, in tokens."),
+    click.option("--replicas", "min_replicas", type=int, help="Default: 1. With 0 it waits for a request."),
+    click.option("--always-on", is_flag=True, help="Never put it to sleep."),
+    click.option("--args", metavar="FLAGS", help="Further flags for the engine, in quotes."),
+    click.option("--env", metavar="NAME[=VALUE]", multiple=True, help="For the engine. NAME alone takes yours."),
+    click.option("--fake", is_flag=True, help="Use the fake engine, which needs no GPU or files."),
+)
+"""The arguments of `spec_from`."""
 
 
 def spec_from(

@@ -2,8 +2,6 @@
 
 import re
 import time
-from collections.abc import Callable
-from functools import reduce
 from typing import Any, TextIO
 
 import click
@@ -22,6 +20,7 @@ from poold.cli.client import Pool
 from poold.cli.command import ListingGroup, completing, with_pool
 from poold.cli.durations import seconds_in
 from poold.cli.fields import fields_from
+from poold.cli.options import stacked
 from poold.cli.output.screen import Screen, moment, table
 from poold.domain import codec
 from poold.domain.access import KEY_ROLES, KeyRequest, KeySpec, KeyView
@@ -34,6 +33,7 @@ from poold.wire.access.spending import KeyChange, KeyRotation
 from poold.wire.messages import ByName, Nothing, SplitView
 
 _UNSETTABLE = {name: name for name in (*LIMITS, "priority", "team", "networks")} | {"expires": "expires_at"}
+_key_argument = click.argument("name", shell_complete=completing(ops.LIST_KEYS, "keys", "name"))
 
 
 @click.group(cls=ListingGroup)
@@ -65,15 +65,14 @@ async def list_keys(pool: Pool, screen: Screen) -> None:
     screen.warn(listed.warnings)
 
 
-def _key_options(command: Callable[..., None]) -> Callable[..., None]:
-    options = [
-        click.option("--priority", type=int, help="A higher one is served first. Default: 0."),
-        click.option("--expires", metavar="WHEN", help="A date such as 2030-01-31 (UTC), or 12h or 30d from now."),
-        click.option("--team", metavar="NAME", help="Count it under this team, and hold it to that team's limits."),
-        click.option("--role", type=click.Choice(KEY_ROLES), help="What it may see and do. Default: client."),
-        click.option("--network", "networks", metavar="CIDR", multiple=True, help="Requests from here need no key."),
-    ]
-    return reduce(lambda wrapped, option: option(wrapped), reversed(options), limit_options(command))
+_key_options = stacked(
+    click.option("--priority", type=int, help="A higher one is served first. Default: 0."),
+    click.option("--expires", metavar="WHEN", help="A date such as 2030-01-31 (UTC), or 12h or 30d from now."),
+    click.option("--team", metavar="NAME", help="Count it under this team, and hold it to that team's limits."),
+    click.option("--role", type=click.Choice(KEY_ROLES), help="What it may see and do. Default: client."),
+    click.option("--network", "networks", metavar="CIDR", multiple=True, help="Requests from here need no key."),
+    limit_options,
+)
 
 
 def _key_fields(
@@ -117,7 +116,7 @@ async def add_key(pool: Pool, screen: Screen, secret: TextIO | None, **options: 
 
 
 @keys.command("set")
-@click.argument("name", shell_complete=completing(ops.LIST_KEYS, "keys", "name"))
+@_key_argument
 @_key_options
 @click.option("--unset", type=click.Choice(list(_UNSETTABLE)), multiple=True, help="Remove this setting. Repeatable.")
 @with_pool
@@ -142,7 +141,7 @@ async def set_key(pool: Pool, screen: Screen, name: str, unset: tuple[str, ...],
 
 
 @keys.command("rotate")
-@click.argument("name", shell_complete=completing(ops.LIST_KEYS, "keys", "name"))
+@_key_argument
 @click.option("--overlap", metavar="TIME", help="How long the old secret goes on working, such as 12h. Default: 0.")
 @with_pool
 async def rotate_key(pool: Pool, screen: Screen, name: str, overlap: str | None) -> None:
@@ -157,7 +156,7 @@ async def rotate_key(pool: Pool, screen: Screen, name: str, overlap: str | None)
 
 
 @keys.command("rm")
-@click.argument("name", shell_complete=completing(ops.LIST_KEYS, "keys", "name"))
+@_key_argument
 @with_pool
 async def remove_key(pool: Pool, screen: Screen, name: str) -> None:
     """Revoke a key."""

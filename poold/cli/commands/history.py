@@ -9,7 +9,7 @@ from rich.text import Text
 
 from poold.cli.client import Pool
 from poold.cli.command import alias_argument, follow, with_pool
-from poold.cli.durations import WHEN, time_from
+from poold.cli.options import period_options
 from poold.cli.output.screen import Screen, moment, text
 from poold.domain import codec
 from poold.domain.events import TROUBLE, WORTH_A_LOOK, PoolEvent
@@ -57,8 +57,7 @@ async def logs(pool: Pool, screen: Screen, alias: str, lines: int, following: bo
 @click.option("--model", metavar="ALIAS", help="Only about this model.")
 @click.option("--worker", metavar="ID", help="Only on this host.")
 @click.option("--search", metavar="WORDS", default="", help="Only those that have all of these words.")
-@click.option("--since", metavar="WHEN", help=WHEN)
-@click.option("--until", metavar="WHEN")
+@period_options()
 @click.option(
     "--lines", "-n", type=click.IntRange(0, _MOST_EVENTS), help=f"Default: 40, or with a time {_MOST_EVENTS:,}."
 )
@@ -72,7 +71,7 @@ async def events(
     search: str,
     lines: int | None,
     following: bool,
-    **times: str,
+    **times: Any,
 ) -> None:
     """Print what the pool did, and why: starts, sleeps, evictions, crashes."""
     if following and times["until"]:
@@ -94,7 +93,7 @@ async def events(
         show(found.events, most)
 
     asked: dict[str, Any] = {"text": search, "model": model, "limit": _MOST_EVENTS}
-    query = codec.read_strictly({name: time_from(when) for name, when in times.items()} | asked, EventSearch)
+    query = codec.read_strictly(times | asked, EventSearch)
     if is_timed:
         if following:
             await print_new(0)
@@ -114,15 +113,14 @@ def _line(event: PoolEvent) -> Text:
 
 
 @click.command()
-@click.option("--since", metavar="WHEN", help=WHEN)
-@click.option("--until", metavar="WHEN")
+@period_options()
 @click.option("--actor", metavar="NAME", help="Only by this key or person.")
 @click.option("--subject", metavar="NAME", help="Only to this model, key, team, split or host.")
 @click.option("--lines", "-n", "limit", type=click.IntRange(1, 10_000), default=100, help="How many. Default: 100.")
 @with_pool
-async def audit(pool: Pool, screen: Screen, since: str | None, until: str | None, **filters: object) -> None:
+async def audit(pool: Pool, screen: Screen, **filters: object) -> None:
     """Print who has changed what, with the values before and after."""
-    query = codec.read_strictly(filters | {"since": time_from(since), "until": time_from(until)}, AuditQuery)
+    query = codec.read_strictly(filters, AuditQuery)
     found = await pool.call(ops.LIST_AUDIT, query)
     screen.result(found, *[*map(_change_line, found.changes)] or [text("No change matches.")])
 

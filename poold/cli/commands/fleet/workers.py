@@ -25,6 +25,7 @@ from poold.wire.messages import ByWorker, DrainReply, ModelView, Nothing, Worker
 
 _POLL_S = 0.3
 
+_gpu_option = click.option("--gpu", metavar="0,1", help="Only these GPUs.")
 worker_argument = click.argument(
     "worker_id", metavar="ID", shell_complete=completing(ops.LIST_WORKERS, "workers", "worker_id")
 )
@@ -63,7 +64,7 @@ async def list_workers(pool: Pool, screen: Screen) -> None:
 
 @workers.command()
 @worker_argument
-@click.option("--gpu", metavar="0,1", help="Only these GPUs.")
+@_gpu_option
 @click.option("--for", "duration", metavar="4h", help="Take it back after this long: 90s, 30m, 4h, 1h30m or 2d.")
 @click.option("--wait", is_flag=True, help="Until it is empty. Exits 5, with a list, if the rest cannot move.")
 @click.option("--timeout", type=float, metavar="SECONDS", help="Wait no longer than this.")
@@ -122,7 +123,7 @@ async def drain(
 
 @workers.command()
 @worker_argument
-@click.option("--gpu", metavar="0,1", help="Only these GPUs.")
+@_gpu_option
 @with_pool
 async def undrain(pool: Pool, screen: Screen, worker_id: str, gpu: str | None) -> None:
     """Let a drained host, and the GPUs that it has lent, take work again."""
@@ -132,7 +133,7 @@ async def undrain(pool: Pool, screen: Screen, worker_id: str, gpu: str | None) -
 
 @workers.command()
 @worker_argument
-@click.option("--gpu", metavar="0,1", help="Only these GPUs.")
+@_gpu_option
 @with_pool
 async def clear(pool: Pool, screen: Screen, worker_id: str, gpu: str | None) -> None:
     """Take GPUs back into service after an Xid or a memory error."""

@@ -11,8 +11,8 @@ from poold.cli.client import Pool
 from poold.cli.command import with_pool
 from poold.cli.commands.reports.page import as_page
 from poold.cli.commands.reports.tables import gpu_name, sections
-from poold.cli.durations import WHEN, time_from
 from poold.cli.exits import Exit, Failed
+from poold.cli.options import period_options
 from poold.cli.output.screen import Cell, Screen, moment, table, text
 from poold.domain import codec
 from poold.util.spreadsheet import csv_heading, csv_lines
@@ -34,8 +34,7 @@ _CSV_COLUMNS = (*_CSV_NAMES, *_CSV_FIGURES, "message", "evidence", "command")
 
 
 @click.command()
-@click.option("--since", metavar="WHEN", help=WHEN)
-@click.option("--until", metavar="WHEN")
+@period_options()
 @click.option("--model", metavar="NAME", help="Only for this model or split.")
 @click.option("--key", metavar="NAME", help="Only with this key.")
 @click.option("--status", type=int, help="Only with this HTTP status.")
@@ -43,13 +42,13 @@ _CSV_COLUMNS = (*_CSV_NAMES, *_CSV_FIGURES, "message", "evidence", "command")
 @click.option("--min-duration-s", type=float, metavar="SECONDS", help="Only those that took at least this long.")
 @click.option("--lines", "--limit", "-n", "limit", type=click.IntRange(1, 1000), default=50, help="Default: 50.")
 @with_pool
-async def requests(pool: Pool, screen: Screen, since: str | None, until: str | None, **filters: Any) -> None:
+async def requests(pool: Pool, screen: Screen, **filters: Any) -> None:
     """List past requests, with where their seconds went and why they waited.
 
     \b
       poold requests --since 2030-01-31T15:00 --until 2030-01-31T15:30 --min-duration-s 20
     """
-    query = codec.read_strictly(filters | {"since": time_from(since), "until": time_from(until)}, RequestsQuery)
+    query = codec.read_strictly(filters, RequestsQuery)
     found = await pool.call(ops.LIST_REQUESTS, query)
     headings = ("ENDED", "ID", "MODEL", "KEY", "STATUS", *_TIMES.values(), "CAUSE")
     rows = [_request_row(each) for each in reversed(found.requests)]
@@ -63,18 +62,15 @@ def _request_row(request: PastRequest) -> list[Cell]:
 
 
 @click.command()
-@click.option("--since", metavar="WHEN", help=f"{WHEN} Default: 7d.")
-@click.option("--until", metavar="WHEN")
+@period_options("7d")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV, for a spreadsheet.")
 @click.option(
     "--html", metavar="FILE", type=click.Path(dir_okay=False, path_type=Path), help="Write one file with plots."
 )
 @with_pool
-async def report(
-    pool: Pool, screen: Screen, since: str | None, until: str | None, as_csv: bool, html: Path | None
-) -> None:
+async def report(pool: Pool, screen: Screen, as_csv: bool, html: Path | None, **period: Any) -> None:
     """Show what each model and GPU did, who waited and why, and what to change."""
-    query = codec.read_strictly({"since": time_from(since), "until": time_from(until)}, ReportQuery)
+    query = codec.read_strictly(period, ReportQuery)
     found = await pool.call(ops.GET_REPORT, query)
     screen.warn(found.warnings)
     if html:
