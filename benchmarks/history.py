@@ -8,7 +8,7 @@ from datetime import date, timedelta
 
 from benchmarks.support import harness
 from benchmarks.support.harness import progress
-from poold.daemon.roles import STORE_FILE
+from poold.daemon.state import STORE_FILE
 from poold.store.sqlite.store import SqliteStore
 from tests.support.pool import Node
 from tests.support.waiting import until

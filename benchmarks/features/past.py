@@ -10,7 +10,7 @@ from benchmarks.support.harness import progress
 from poold.store.archive import REQUESTS_FILE
 from poold.store.history import totals
 from poold.store.history.requests import SCHEMA
-from poold.wire.views import DAY_S
+from poold.util.units import DAY_S
 from tests.support.pool import Node
 
 MODELS, TEAMS, KEYS, HOSTS, GPUS = 20, 10, 100, 4, 8

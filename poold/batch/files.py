@@ -13,14 +13,13 @@ from poold.domain.errors import Code, PoolError, invalid
 from poold.manager.state.registry import Change, Registry, Table
 from poold.util.errors import is_disk_full
 from poold.util.threads import in_own_thread
-from poold.util.units import GIB, MIB
+from poold.util.units import DAY_S, GIB, MIB
 from poold.wire import batches as b
 from poold.wire.messages import Done
 
 StoredT = TypeVar("StoredT", b.StoredFile, b.StoredBatch)
 
 MAX_FILES = 10_000
-SECONDS_A_DAY = 86_400
 _LONGEST_NAME = 255
 _UPLOAD_GONE_AFTER_S = 300
 # A key may hold so many times what stays free. So it never takes all, and its uploads leave room for its results.
@@ -104,7 +103,7 @@ class Files:
         segments: tuple[b.Segment, ...],
         expiry: b.Expiry | None,
     ) -> b.StoredFile:
-        now, keep_s = time.time(), self._config().keep_days * SECONDS_A_DAY
+        now, keep_s = time.time(), self._config().keep_days * DAY_S
         view = b.FileObject(
             id=file_id,
             bytes=sum(each.size for each in segments),
@@ -132,7 +131,7 @@ class Files:
         return b.DeletedFile(id=request.id)
 
     async def delete_expired(self) -> None:
-        now, keep_s = time.time(), self._config().keep_days * SECONDS_A_DAY
+        now, keep_s = time.time(), self._config().keep_days * DAY_S
         self._uploads = {
             name: each for name, each in self._uploads.items() if each.heard_at > now - _UPLOAD_GONE_AFTER_S
         }

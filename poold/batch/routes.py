@@ -20,6 +20,7 @@ from poold.domain.errors import Code, PoolError, invalid
 from poold.net.server.api import MAX_ADMIN_BODY_MB, Api, json_reply
 from poold.net.server.requests import read_body
 from poold.util.tasks import within
+from poold.util.text import encodable
 from poold.wire import batches as b
 from poold.wire import operations as ops
 from poold.wire.access.roles import Permission
@@ -110,7 +111,7 @@ class BatchRoutes:
                         raise invalid("The form must have one file, in the field file, and short fields beside it.")
                     fields[str(part.name)] = value.decode(errors="replace")
                     continue
-                filename = (part.filename or "").encode(errors="replace").decode().replace("\0", "")
+                filename = encodable(part.filename or "").replace("\0", "")
                 async for data in self._chunks(part, b.CHUNK_BYTES):
                     await self._manager.call(ops.WRITE_UPLOAD, chunk(offset=size, data=data))
                     size += len(data)

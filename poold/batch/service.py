@@ -10,7 +10,7 @@ from typing import Any
 from attrs import evolve
 
 from poold.batch.feeder import Feeder
-from poold.batch.files import SECONDS_A_DAY, Files, owned, page_of
+from poold.batch.files import Files, owned, page_of
 from poold.batch.folder import BatchFolder
 from poold.batch.neighbours import BatchEvents, ReadingTurns
 from poold.batch.run import BatchRun, RunContext
@@ -22,6 +22,7 @@ from poold.router.router import Router
 from poold.telemetry import metrics
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import Tasks
+from poold.util.units import DAY_S
 from poold.wire import batches as b
 from poold.wire import operations as ops
 
@@ -219,10 +220,7 @@ class BatchService:
     async def _delete_expired(self) -> None:
         def is_old(view: b.BatchObject) -> bool:
             ended_at = view.completed_at or view.failed_at or view.cancelled_at or view.expired_at or view.created_at
-            return (
-                view.status not in b.UNDER_WAY
-                and ended_at + self._config().batch.keep_days * SECONDS_A_DAY <= time.time()
-            )
+            return view.status not in b.UNDER_WAY and ended_at + self._config().batch.keep_days * DAY_S <= time.time()
 
         with suppress(PoolError):
             await self._files.delete_expired()

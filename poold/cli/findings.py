@@ -21,7 +21,7 @@ from poold.config.loading import load_config
 from poold.config.schema import Config, Role
 from poold.daemon import topology
 from poold.daemon.control import running_pid
-from poold.daemon.roles import open_etcd
+from poold.daemon.state import open_etcd
 from poold.devices.amd import has_amd_device
 from poold.devices.nvidia import mig_problem
 from poold.devices.sensor import Reading, SensorError

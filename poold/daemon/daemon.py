@@ -20,7 +20,7 @@ from poold.daemon.listeners import Listeners
 from poold.daemon.monitoring import Monitoring
 from poold.daemon.reloader import ReloadContext, Reloader
 from poold.daemon.roles import Roles
-from poold.daemon.state_lock import state_lock
+from poold.daemon.state import state_lock
 from poold.daemon.systemd import Notifier, at_addresses
 from poold.domain.errors import PoolError, StartupError, invalid
 from poold.manager.manager import Manager

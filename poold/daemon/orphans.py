@@ -7,7 +7,7 @@ from pathlib import Path
 
 from poold.config.catalog import Catalog
 from poold.config.schema import Config
-from poold.daemon.state_lock import state_lock
+from poold.daemon.state import state_lock
 from poold.domain.errors import StartupError
 from poold.launchers.base import CannotStop
 from poold.launchers.registry import LAUNCHERS, can_adopt

@@ -17,6 +17,7 @@ from poold.daemon.handover.successor import Successor, Switch
 from poold.daemon.listeners import Listeners
 from poold.daemon.monitoring import Monitoring
 from poold.daemon.progress import report_progress
+from poold.daemon.state import STORE_FILE, open_etcd
 from poold.daemon.submitter import Submitter
 from poold.domain.inference import Backend
 from poold.manager.history.service import copy_from_leader
@@ -25,11 +26,10 @@ from poold.manager.manager import Manager
 from poold.net.client.peers import Network
 from poold.net.identity import HostIdentity
 from poold.net.server.api import Api
-from poold.net.tls import client_tls, load_certificate
+from poold.net.tls import client_tls
 from poold.router.router import Router
 from poold.store.archive import Archive
 from poold.store.base import Store
-from poold.store.etcd.store import EtcdStore
 from poold.store.files import StateFiles
 from poold.store.reserve import DiskReserve
 from poold.store.responses.shelf import ResponseShelf
@@ -43,7 +43,6 @@ from poold.worker.api.service import WorkerService
 from poold.worker.link import ManagerLink
 from poold.worker.worker import Worker
 
-STORE_FILE = "poold.db"
 ARCHIVE_FILE = "history.db"
 # How long a start or a stop waits for a manager that does not answer.
 _MANAGER_TIMEOUT_S = 2
@@ -304,17 +303,3 @@ class Roles:
     def _fail_with(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):
             self._on_failure(error)
-
-
-def open_etcd(config: Config) -> EtcdStore:
-    settings, tls = config.manager, client_tls(config.tls, config.origin)
-    if tls and config.tls.cert:
-        # An etcd that is given an authority asks every client for a certificate.
-        load_certificate(tls, config)
-    return EtcdStore(
-        settings.etcd,
-        prefix=settings.etcd_prefix,
-        ssl=tls,
-        user=settings.etcd_user,
-        password=settings.etcd_password,
-    )

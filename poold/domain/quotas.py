@@ -9,7 +9,7 @@ from typing import Annotated
 from attrs import field, frozen
 
 from poold.domain.checks import MAX_NAME_LENGTH, FieldError, OneOf, must_be, names, not_negative, positive
-from poold.util.units import plural
+from poold.util.units import DAY_S, plural
 
 TOTAL = "total"
 PERIODS = ("day", "week", "month", TOTAL)
@@ -21,7 +21,6 @@ Owner = tuple[str, str]
 RPM, TPM, TOKENS, COST = "rpm", "tpm", "tokens", "cost"
 RATES = (RPM, TPM)
 
-_SECONDS_A_DAY = 86_400
 _COST_DIGITS = 12
 
 team_name = must_be(
@@ -220,7 +219,7 @@ def owners_of(key_id: str, team: str | None) -> tuple[Owner, ...]:
 
 
 def today() -> str:
-    return _day_of(int(time.time()) // _SECONDS_A_DAY)
+    return _day_of(int(time.time()) // DAY_S)
 
 
 def period_of(period: str, day: str) -> str:
@@ -249,7 +248,7 @@ def amount(cost: float) -> str:
 
 @lru_cache(maxsize=1)
 def _day_of(number: int) -> str:
-    return time.strftime("%F", time.gmtime(number * _SECONDS_A_DAY))
+    return time.strftime("%F", time.gmtime(number * DAY_S))
 
 
 @lru_cache(maxsize=64)

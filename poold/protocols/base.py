@@ -16,6 +16,7 @@ from poold.engines.rules import EngineRules
 from poold.protocols import sse
 from poold.protocols.counting import generated_in, tokens_in
 from poold.protocols.decoding import object_in
+from poold.util.text import encodable
 
 Json = dict[str, Any]
 
@@ -197,4 +198,4 @@ def message_in(reply: bytes) -> str:
 
 def _message_of(error: object) -> str:
     message = str(error.get("message", error) if isinstance(error, dict) else error)
-    return message[:1000].encode(errors="replace").decode()
+    return encodable(message[:1000])

@@ -19,8 +19,9 @@ from poold.domain.events import WORTH_A_LOOK, PoolEvent, as_told
 from poold.store.history.file import HistoryFile, is_full
 from poold.store.history.requests import RequestLog
 from poold.util.tasks import Tasks, restart_on_error, set_within
-from poold.util.units import MIB
-from poold.wire.views import DAY_S, EventSearch, Period, TimelineQuery, TimelineView
+from poold.util.text import encodable
+from poold.util.units import DAY_S, MIB
+from poold.wire.views import EventSearch, Period, TimelineQuery, TimelineView
 
 T = TypeVar("T")
 
@@ -155,7 +156,7 @@ class Archive:
 
 
 def _storable(text: str) -> str:
-    return text[:_LONGEST_TEXT].encode(errors="replace").decode()
+    return encodable(text[:_LONGEST_TEXT])
 
 
 def _event_row(event: PoolEvent) -> tuple[Any, ...]:

@@ -1,7 +1,9 @@
-"""Sizes and counts, and how they are shown."""
+"""Sizes, times and counts, and how they are shown."""
 
 MIB = 1 << 20
 GIB = 1 << 30
+HOUR_S = 3600
+DAY_S = 24 * HOUR_S
 
 
 def gib(size: float) -> str:

@@ -6,9 +6,9 @@ from attrs import field, frozen
 
 from poold.domain import checks
 from poold.domain.events import PoolEvent
+from poold.util.units import DAY_S
 from poold.wire.messages import ModelStatus, PlanView, WorkerView
 
-DAY_S = 86_400
 MAX_MARKDOWN_CHARS = 100_000
 
 

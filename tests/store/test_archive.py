@@ -7,8 +7,8 @@ import pytest
 from poold.domain.errors import PoolError
 from poold.domain.events import PoolEvent
 from poold.store.archive import Archive
-from poold.util.units import MIB
-from poold.wire.views import DAY_S, EventSearch, Period, TimelineQuery
+from poold.util.units import DAY_S, MIB
+from poold.wire.views import EventSearch, Period, TimelineQuery
 
 
 @pytest.fixture

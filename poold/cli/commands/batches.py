@@ -20,6 +20,7 @@ from poold.cli.output.screen import Screen, ago, table
 from poold.domain import codec
 from poold.domain.endpoints import CHAT
 from poold.domain.errors import PoolError, invalid
+from poold.util.text import encodable
 from poold.util.units import plural
 from poold.wire.batches import BATCH_ENDPOINTS, CHUNK_BYTES, UNDER_WAY, BatchObject, FileObject, ObjectPage
 
@@ -81,7 +82,7 @@ async def submit(api: ApiClient, screen: Screen, file: Path, endpoint: str | Non
     endpoint = endpoint or await asyncio.to_thread(_first_url, file)
     with await asyncio.to_thread(file.open, "rb") as content:
         form = aiohttp.FormData({"purpose": "batch"})
-        form.add_field("file", content, filename=file.name.encode(errors="replace").decode())
+        form.add_field("file", content, filename=encodable(file.name))
         uploaded = await api.call("POST", "/files", FileObject, data=form)
     batch = await api.call("POST", "/batches", BatchObject, json={"input_file_id": uploaded.id, "endpoint": endpoint})
     screen.note(f"{batch.id} is submitted. Ctrl-C ends only the waiting.")

@@ -18,7 +18,7 @@ from poold.config.schema import Config, NodeConfig
 from poold.daemon import topology
 from poold.daemon.control import control_address, control_session
 from poold.daemon.orphans import stop_orphans
-from poold.daemon.state_lock import state_lock
+from poold.daemon.state import STORE_FILE, open_etcd, state_lock
 from poold.domain.checks import did_you_mean
 from poold.domain.errors import Code, StartupError
 from poold.net.client.peers import RemotePeer
@@ -166,8 +166,6 @@ async def copy(config_path: str | None, screen: Screen) -> None:
     Stop this poold with SIGUSR2, so that its engines stay up. Add etcd under [manager] in its config, run this, and
     start poold again. The SQLite file is kept.
     """
-    from poold.daemon.roles import STORE_FILE, open_etcd
-
     config = load_config(config_path, os.environ)
     if not config.manager.etcd:
         raise StartupError(f'{config.origin}: manager.etcd is empty. Set it first, as in etcd = ["10.0.0.5:2379"].')

@@ -29,10 +29,9 @@ from poold.simulation.scenario import Scenario, Timings, models_for, past_splits
 from poold.simulation.study import study
 from poold.simulation.tables import TraceError
 from poold.simulation.traces import Sampling, read_trace
-from poold.util.units import plural
+from poold.util.units import DAY_S, plural
 
 _MOST_GPUS = 4096
-_DAY_S = 86_400
 _FOR_POOL = ("since", "until", "add_hosts", "without_host", "add_model", "url", "admin_key")
 _FOR_TRACES = (
     "traces",
@@ -64,7 +63,7 @@ def _number(name: str, default: float | None, text: str, **limits: Any) -> Calla
 
 
 def _step(name: str, text: str) -> Callable[[Any], Any]:
-    return _number(f"--{name.replace('_', '-')}", getattr(Timings(), name), text, max=_DAY_S)
+    return _number(f"--{name.replace('_', '-')}", getattr(Timings(), name), text, max=DAY_S)
 
 
 def _sizes(_: click.Context, __: click.Parameter, text: str | None) -> list[int]:

@@ -21,10 +21,10 @@ from poold.manager.api.spending import Spending
 from poold.manager.state.audit import Cause
 from poold.manager.state.keys import closing, retiring
 from poold.manager.state.registry import Change, Registry
+from poold.util.units import DAY_S
 from poold.wire import messages as m
 from poold.wire.access import people as p
 from poold.wire.access.roles import CALLER, POOLD, AccessRole
-from poold.wire.views import DAY_S
 
 if TYPE_CHECKING:
     from poold.auth.oidc import Provider

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from poold.domain.quotas import rounded
-from poold.store.history.totals import ALL_MODELS, HOUR_S, Total, TotalKind, Totals
+from poold.store.history.totals import ALL_MODELS, Total, TotalKind, Totals
+from poold.util.units import HOUR_S
 from poold.wire.history import report as r
 from poold.wire.history.requests import explained
 from poold.wire.messages import WorkerView

@@ -15,12 +15,12 @@ from poold.manager.history.report import report_of
 from poold.store.archive import Archive
 from poold.store.history.totals import whole_instance
 from poold.util.tasks import restart_on_error, within
+from poold.util.units import DAY_S
 from poold.wire import operations as ops
 from poold.wire.fleet import WeightsList, WeightsQuery
 from poold.wire.history.report import PoolReport, ReportQuery, Tuning
 from poold.wire.history.requests import CopyQuery, HistoryCopy, PastRequests, RequestBatch, RequestsQuery
 from poold.wire.messages import Done, Nothing
-from poold.wire.views import DAY_S
 
 _COUNT_EVERY_S = 60
 _COPY_EVERY_S = 1

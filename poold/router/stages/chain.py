@@ -22,6 +22,7 @@ from poold.router.responses.items import InputItems, array_of, without_encrypted
 from poold.router.responses.turn import ChainTurn, named_event
 from poold.router.stages.base import Context, Handler, Stage
 from poold.router.stages.resolve import resolve
+from poold.util.text import encodable
 from poold.util.units import MIB
 from poold.wire import operations as ops
 from poold.wire.responses import Conversation, OwnedResponse
@@ -131,7 +132,7 @@ class Chain(Stage):
 
 
 def _storable(session: str) -> str:
-    return session[:_LONGEST_SESSION].encode(errors="replace").decode()
+    return encodable(session[:_LONGEST_SESSION])
 
 
 class _Stamper(StageSink):

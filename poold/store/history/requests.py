@@ -16,8 +16,10 @@ from poold.config.schema import HistoryConfig
 from poold.domain.errors import Code, PoolError
 from poold.store.history import totals
 from poold.store.history.file import HistoryFile, is_full
+from poold.util.text import encodable
+from poold.util.units import DAY_S
 from poold.wire.history.requests import PastRequest, RequestBatch, RequestRow, RequestsQuery, explained
-from poold.wire.views import DAY_S, Period
+from poold.wire.views import Period
 
 _HOURS_KEPT_S = 400 * DAY_S
 _BATCHES_KEPT_S = 7 * DAY_S
@@ -122,7 +124,7 @@ def _insert(db: sqlite3.Connection, batch: RequestBatch, devices: dict[str, str]
 
 def _newest(db: sqlite3.Connection, conditions: dict[str, Any], limit: int) -> list[Any]:
     given = {sql: value for sql, value in conditions.items() if value is not None}
-    values = [each.encode(errors="replace").decode() if isinstance(each, str) else each for each in given.values()]
+    values = [encodable(each) if isinstance(each, str) else each for each in given.values()]
     index = "INDEXED BY requests_by_id" if "id = ?" in given else ""
     where = " AND ".join(given) or "true"
     sql = f"SELECT number, {_COLUMNS} FROM requests {index} WHERE {where} ORDER BY ended DESC LIMIT {limit}"

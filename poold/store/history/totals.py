@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from poold.domain.errors import CLIENT_LEFT
 from poold.models.activity import AWAKE
+from poold.util.units import DAY_S, HOUR_S
 from poold.wire.history.requests import RequestRow
-from poold.wire.views import DAY_S, Period
+from poold.wire.views import Period
 
-HOUR_S = 3600
 SPANS_KEPT_S = 2 * DAY_S
 ALL_MODELS = ""
 _MOST_IN_AN_EDGE = 100_000

@@ -16,11 +16,11 @@ from poold.domain.errors import Code, PoolError, invalid
 from poold.store.responses.file import ResponseFile
 from poold.util.tasks import Tasks, set_within, within
 from poold.util.threads import in_own_thread
+from poold.util.units import DAY_S
 from poold.util.warn_once import WarnOnce
 from poold.wire import operations as ops
 from poold.wire import responses as r
 from poold.wire.messages import Done
-from poold.wire.views import DAY_S
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

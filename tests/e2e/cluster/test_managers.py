@@ -7,7 +7,7 @@ import ssl
 import trustme
 
 from poold.config.loading import load_config
-from poold.daemon.roles import STORE_FILE, open_etcd
+from poold.daemon.state import STORE_FILE, open_etcd
 from poold.store.copy import copy_to_etcd
 from poold.store.sqlite.store import SqliteStore
 from tests.support.cluster import Edits, leader_among, pids_of, running_on, workers_when

@@ -16,9 +16,10 @@ from poold.manager.history.advice import advise
 from poold.manager.history.causes import explain
 from poold.manager.history.report import report_of
 from poold.store.history.requests import RequestLog
+from poold.util.units import DAY_S
 from poold.wire.history.requests import RequestBatch, RequestRow, RequestsQuery
 from poold.wire.messages import ModelStatus, ModelView
-from poold.wire.views import DAY_S, Period
+from poold.wire.views import Period
 
 HOUR = 3600
 START = (time.time() // HOUR - 5) * HOUR

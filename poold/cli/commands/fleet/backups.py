@@ -13,7 +13,7 @@ from poold.cli.exits import Exit, Failed
 from poold.cli.output.screen import Screen
 from poold.config.loading import load_config
 from poold.config.schema import Config
-from poold.daemon.state_lock import state_lock
+from poold.daemon.state import STORE_FILE, open_etcd, state_lock
 from poold.store.backup_file import ENTRIES, BackupReader, writing_backup
 from poold.store.copy import replace_etcd, replace_sqlite
 from poold.util.units import plural
@@ -46,8 +46,6 @@ async def restore(config_path: str | None, screen: Screen, file: Path) -> None:
 
     Stop all managers first. What the store holds now is kept as a backup in the state folder.
     """
-    from poold.daemon.roles import STORE_FILE, open_etcd
-
     config, source = load_config(config_path, os.environ), BackupReader(file)
     _check_owner(config)
     aside = config.state_dir / f"before-restore-{time.strftime('%Y%m%dT%H%M%S')}-{os.getpid()}"

@@ -1,4 +1,4 @@
-"""The lock that allows only one poold in a state folder."""
+"""Where a daemon keeps its state: the folder, which only one poold may use, and the manager's store."""
 
 import fcntl
 import os
@@ -7,8 +7,11 @@ from contextlib import contextmanager, suppress
 
 from poold.config.schema import Config
 from poold.domain.errors import StartupError
+from poold.net.tls import client_tls, load_certificate
+from poold.store.etcd.store import EtcdStore
 
 LOCK_FILE = "poold.pid"
+STORE_FILE = "poold.db"
 
 
 @contextmanager
@@ -37,3 +40,17 @@ def state_lock(config: Config, pid: int | None = None) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+def open_etcd(config: Config) -> EtcdStore:
+    settings, tls = config.manager, client_tls(config.tls, config.origin)
+    if tls and config.tls.cert:
+        # An etcd that is given an authority asks every client for a certificate.
+        load_certificate(tls, config)
+    return EtcdStore(
+        settings.etcd,
+        prefix=settings.etcd_prefix,
+        ssl=tls,
+        user=settings.etcd_user,
+        password=settings.etcd_password,
+    )
