@@ -80,18 +80,9 @@ class RouterMetrics:
         self._loads = loads
         self._tallies: dict[str, _Tally] = {}
         self._total: deque[Point] = deque()
-
-    def count(self, entry: Mapping[str, Any]) -> None:
-        """Takes an inference request's audit entry."""
-        tally = self._tallies.get(entry["model"]) or self._tally_for(entry["model"])
-        status, by_status = entry["status"], tally.by_status
-        by_status[status] = by_status.get(status, 0) + 1
-        tally.prompt_tokens += entry["prompt_tokens"]
-        tally.completion_tokens += entry["completion_tokens"]
-        tally.wait.add(entry["queue_s"])
-        if status == 200:
-            tally.ttft.add(entry["ttft_s"] or 0)
-            tally.duration.add(entry["duration_s"])
+        self._uncounted: list[Mapping[str, Any]] = []
+        self.count = self._uncounted.append
+        """Takes an inference request's audit entry. Entries are counted many at a time, which is far cheaper."""
 
     @restart_on_error
     async def keep_history(self) -> None:
@@ -101,6 +92,7 @@ class RouterMetrics:
             step = time.time() // _STEP_S
             while time.time() // _STEP_S == step:
                 await asyncio.sleep(_QUEUE_LOOK_S - time.time() % _QUEUE_LOOK_S + 0.001)
+                self._catch_up()
                 deepest |= self._by_model(self._loads.waiting)
             self._drop_deleted()
             for alias in deepest:
@@ -118,6 +110,7 @@ class RouterMetrics:
         return History(now=time.time(), step_s=_STEP_S, window_s=_WINDOW_S, models=plotted, total=total)
 
     def families(self) -> Iterator[Family]:
+        self._catch_up()
         self._drop_deleted()
         tallies: dict[Labels, _Tally] = {(name,): tally for name, tally in self._tallies.items()}
         served = {model: tally for model, tally in tallies.items() if model != (_NO_MODEL,)}
@@ -147,6 +140,19 @@ class RouterMetrics:
             ("model",),
             {(alias,): sent[alias] for alias in self._table.routes},
         )
+
+    def _catch_up(self) -> None:
+        for entry in self._uncounted:
+            tally = self._tallies.get(entry["model"]) or self._tally_for(entry["model"])
+            status, by_status = entry["status"], tally.by_status
+            by_status[status] = by_status.get(status, 0) + 1
+            tally.prompt_tokens += entry["prompt_tokens"]
+            tally.completion_tokens += entry["completion_tokens"]
+            tally.wait.add(entry["queue_s"])
+            if status == 200:
+                tally.ttft.add(entry["ttft_s"] or 0)
+                tally.duration.add(entry["duration_s"])
+        self._uncounted.clear()
 
     def _tally_for(self, name: str | None) -> _Tally:
         name = name if name and self._table.route_for(name) else _NO_MODEL

@@ -19,32 +19,27 @@ log = logging.getLogger(__name__)
 
 
 _FLUSH_AFTER_S = 0.25
-_MAX_WAITING = 16 * MIB
+_MOST_WAITING = 30_000
 
 
 class AuditLog:
-    """Lines gather in memory and are written by a thread, so that a slow or full disk delays no request."""
+    """Entries gather in memory and are written by a thread, so that a slow or full disk delays no request."""
 
     def __init__(self, path: Path, config: AuditConfig) -> None:
         self._path = path
         self.config = config
-        self._encoder = msgspec.json.Encoder()
-        self._waiting = bytearray()
+        self._waiting: list[dict[str, Any]] = []
         self._writer: asyncio.Task[None] | None = None
         self._warning = WarnOnce(log, "The audit log is being written again.")
 
     def record(self, entry: dict[str, Any]) -> None:
         if not self.config.enabled:
             return
-        if len(self._waiting) > _MAX_WAITING:
+        if len(self._waiting) > _MOST_WAITING:
             self._warning.warn(f"The disk of {self._path} is too slow, so audit lines are being lost.")
             return
         entry["time"] = int(time.time() * 1000) / 1000
-        try:
-            self._waiting += self._encoder.encode(entry)
-        except UnicodeError:
-            self._waiting += self._encoder.encode({key: _printable(value) for key, value in entry.items()})
-        self._waiting += b"\n"
+        self._waiting.append(entry)
         if self._writer is None:
             self._writer = asyncio.create_task(self._write_until_done())
 
@@ -56,16 +51,17 @@ class AuditLog:
     async def _write_until_done(self) -> None:
         while self._waiting:
             await asyncio.sleep(_FLUSH_AFTER_S)
-            lines, self._waiting = self._waiting, bytearray()
+            entries, self._waiting = self._waiting, []
             try:
-                await asyncio.to_thread(self._append, lines)
+                await asyncio.to_thread(self._append, entries)
             except OSError as error:
                 self._warning.warn(f"Audit lines are being lost: {self._path}: {error.strerror}.")
             else:
                 self._warning.clear()
         self._writer = None
 
-    def _append(self, lines: bytearray) -> None:
+    def _append(self, entries: list[dict[str, Any]]) -> None:
+        lines = b"".join(map(_line_of, entries))
         if self._path.exists() and self._path.stat().st_size + len(lines) > self.config.max_mb * MIB:
             self._rotate()
         with open(self._path, "ab", buffering=0, opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
@@ -80,6 +76,13 @@ class AuditLog:
         for newer, older in reversed(list(pairwise(files))):
             if newer.exists():
                 newer.replace(older)
+
+
+def _line_of(entry: dict[str, Any]) -> bytes:
+    try:
+        return msgspec.json.encode(entry) + b"\n"
+    except UnicodeError:
+        return msgspec.json.encode({key: _printable(value) for key, value in entry.items()}) + b"\n"
 
 
 def _printable(value: object) -> object:

@@ -10,15 +10,16 @@ from urllib.parse import unquote
 from poold.config.schema import Config
 from poold.domain.access import ADMIN, ANONYMOUS
 from poold.domain.checks import shown
-from poold.domain.endpoints import REALTIME
+from poold.domain.endpoints import REALTIME, Endpoint
 from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.failures import ServiceFailed
-from poold.domain.inference import Answer, Backend, Call, NotDelivered, Sink, UpstreamFailed
+from poold.domain.inference import Answer, Backend, Call, NotDelivered, RequestLine, Sink, UpstreamFailed
 from poold.domain.models.arguments import hide_arguments
 from poold.domain.models.level import Level
 from poold.domain.paths import is_listed
 from poold.launchers.base import Handle
 from poold.models.instance import InstanceReport
+from poold.models.spec import ModelSpec
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import Tasks, first_of, within
 from poold.wire.groups import MemberOrder, MemberState
@@ -165,11 +166,8 @@ class Supervisor:
                 self._inherited[instance_id] = leases
 
     async def _serve(self, target: Instance, call: Call, sink: Sink, began: float) -> Answer:
-        paths = (REALTIME.path,) if call.endpoint is REALTIME else target.spec.paths
-        if call.line and not is_listed(unquote(call.line.target.partition("?")[0]), paths):
-            raise PoolError(
-                Code.NOT_FOUND, f"That path is not among those that the spec of {target.spec.alias!r} lists."
-            )
+        if call.line:
+            _check_listed(target.spec, call.endpoint, call.line)
         deadline = self.now() + call.patience_s
         for _ in range(_DELIVERY_TRIES):
             if self._successor:
@@ -337,3 +335,8 @@ class Supervisor:
             ) from None
         if sink:
             sink.admitted(self.now() - began, max(instance.turn.awake_since - began, 0))
+
+
+def _check_listed(spec: ModelSpec, endpoint: Endpoint, line: RequestLine) -> None:
+    if not is_listed(unquote(line.target.partition("?")[0]), (REALTIME.path,) if endpoint is REALTIME else spec.paths):
+        raise PoolError(Code.NOT_FOUND, f"That path is not among those that the spec of {spec.alias!r} lists.")

@@ -7,8 +7,9 @@ wakes their readers less often and leaves the CPU's caches to the interpreter in
 
 import asyncio
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from http import HTTPStatus
 from typing import Any, Protocol
 
@@ -121,6 +122,9 @@ class _AlreadySent(web.StreamResponse):
 
     async def write_eof(self, data: bytes = b"") -> None:
         pass
+
+
+_already_sent = cache(_AlreadySent)
 
 
 class Reply(Sink):
@@ -240,7 +244,7 @@ class Reply(Sink):
         self._put(self._head(status, b"Content-Type: %b\r\n%b%b" % (content_type, framing, headers)))
         self.attach(source)
 
-    async def send(self, answer: Answer) -> web.StreamResponse:
+    def send(self, answer: Answer) -> Awaitable[web.StreamResponse]:
         if answer.body is None:
             self._end_stream()
         elif self.begun:
@@ -249,7 +253,7 @@ class Reply(Sink):
             self._end_stream()
         else:
             self._send_whole(answer.status, b"Content-Type: %b\r\n" % answer.content_type, answer.body)
-        return await self._finish(answer.status)
+        return self._finish(answer.status)
 
     async def fail(self, error: PoolError) -> web.StreamResponse:
         if not self.begun:
@@ -316,7 +320,7 @@ class Reply(Sink):
         if self._throttle or self._protocol.writing_paused:
             await self._wait_for_slow_client()
         # A write that is still to come is ahead of aiohttp in the event loop's queue.
-        return _AlreadySent(status, self._keep_alive)
+        return _already_sent(status, self._keep_alive)
 
     async def _wait_for_slow_client(self) -> None:
         self._flush()

@@ -7,13 +7,15 @@ import re
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
+from multidict import istr
 
 from poold.domain.admission import Ticket
 from poold.domain.endpoints import UPSTREAM, Endpoint
 from poold.domain.errors import Code, PoolError, invalid
 from poold.util.units import MIB
 
-_PASSED_ON = ("traceparent", "tracestate", "anthropic-version", "anthropic-beta")
+# An `istr` is looked up without being put in lower case each time.
+_PASSED_ON = tuple(map(istr, ("traceparent", "tracestate", "anthropic-version", "anthropic-beta")))
 _PASSED_UPSTREAM = (
     "Content-Type",
     "Accept",
@@ -97,7 +99,7 @@ def given_request_id(request: web.BaseRequest) -> str | None:
 
 
 def request_id(request: web.BaseRequest) -> str:
-    return given_request_id(request) or f"{random.getrandbits(96):024x}"
+    return given_request_id(request) or random.getrandbits(96).to_bytes(12).hex()
 
 
 def engine_headers(request: web.BaseRequest, endpoint: Endpoint, identifier: str) -> bytes:

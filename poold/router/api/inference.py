@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 from urllib.parse import quote
 
 from aiohttp import web
+from multidict import istr
 
 from poold.auth.keyring import Keyring
 from poold.config.schema import RouterConfig
@@ -31,12 +32,12 @@ from poold.wire.routes import Target
 
 # poold's own and opencode's, then those of Claude Code, Codex in two spellings, and Open WebUI.
 _SESSION_HEADERS = (
-    "X-Session-Id",
-    "X-Session-Affinity",
-    "X-Claude-Code-Session-Id",
-    "Session-Id",
-    "session_id",
-    "X-OpenWebUI-Chat-Id",
+    istr("X-Session-Id"),
+    istr("X-Session-Affinity"),
+    istr("X-Claude-Code-Session-Id"),
+    istr("Session-Id"),
+    istr("session_id"),
+    istr("X-OpenWebUI-Chat-Id"),
 )
 
 

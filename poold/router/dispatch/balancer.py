@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from enum import IntEnum
+from operator import itemgetter
 
 from attrs import define, field
 
@@ -32,6 +33,7 @@ class Wait(IntEnum):
 
 # Looking up an enum's member is slow before Python 3.12.
 _NOTHING, _AWAKE = Wait.NOTHING, Readiness.AWAKE
+_TARGET_OF_RANK = itemgetter(-1)
 
 
 @define
@@ -102,15 +104,15 @@ def in_turn(targets: Sequence[Target], loads: Loads, turn: int) -> tuple[Wait, l
 
 def _free(targets: Sequence[Target], loads: Loads) -> list[Target]:
     """The usual answer of `soonest`, at a third of its cost: the targets with nothing to wait for, the best first."""
-    ranked = []
+    ranked, sent, waiting, ejected = [], loads.sent, loads.waiting, loads.ejected
     for place, each in enumerate(targets):
-        used = loads.sent.get(each.id, 0) / each.capacity
-        is_held_up = each.holdup or each.contested or each.spare or loads.waiting.get(each.id)
-        is_ejected = each.id in loads.ejected or each.worker_id in loads.ejected
-        if each.readiness is _AWAKE and used < 1 and not (is_held_up or is_ejected):
+        if each.readiness is not _AWAKE or each.holdup or each.contested or each.spare:
+            continue
+        if (waiting and waiting.get(each.id)) or (ejected and (each.id in ejected or each.worker_id in ejected)):
+            continue
+        if (used := sent.get(each.id, 0) / each.capacity) < 1:
             ranked.append((used, loads.latency_ms.get(each.worker_id, 0), place, each))
-    ranked.sort()
-    return [each[-1] for each in ranked]
+    return list(map(_TARGET_OF_RANK, sorted(ranked)))
 
 
 def worth_leaving(targets: Sequence[Target], loads: Loads) -> tuple[set[str], int]:

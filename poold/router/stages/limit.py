@@ -70,9 +70,8 @@ class Limit(Stage):
         prompt, stated = request.body.guessed_tokens, None if is_turn else request.most_completion_tokens
         for_rate = for_budget = cost = 0.0
         for route in routes:
-            most = (
-                _preset_limit(request, route, stated) if route.defaults or route.overrides or request.split else stated
-            )
+            has_presets = route.defaults or route.overrides or request.split
+            most = _preset_limit(request, route, stated) if has_presets else stated
             reply = most
             if reply is None:
                 reply = (route.profile.max_model_len or _UNSTATED_FOR_A_BUDGET) * request.body.fields.replies()

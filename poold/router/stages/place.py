@@ -93,7 +93,7 @@ class Place(Stage):
     async def _at_the_best(self, request: Request, sink: StageSink) -> Answer:
         now, progress, loads = self._context.now, sink.progress, self._loads
         deadline = now() + min(request.patience_s, self._context.config().queue_timeout_s)
-        tried, withdrawals = dict(request.failed_at or ()), 0
+        tried, withdrawals = dict(request.failed_at) if request.failed_at else {}, 0
         while True:
             route, targets = self._targets_for(request, tried)
             sent_at, events = now(), progress.events

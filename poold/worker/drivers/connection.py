@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
 import aiohttp
@@ -52,12 +52,13 @@ class EngineConnection:
     def control(self) -> Control:
         return self._engine.control(self._record.assignment.spec, self._url, self._session)
 
-    async def relay(self, call: Call, sink: Sink) -> Answer:
+    def relay(self, call: Call, sink: Sink) -> Awaitable[Answer]:
         if call.endpoint.upgrades:
             alias, timeout_s = self._record.assignment.spec.alias, self._config().worker.hang_timeout_s
-            return await open_socket(alias, self._session, self._url, call, sink, timeout_s)
-        if self._gate is None and not self._record.adapters.rank:
-            return await self._send(call, sink)
+            return open_socket(alias, self._session, self._url, call, sink, timeout_s)
+        return self._in_its_turn(call, sink) if self._gate or self._record.adapters.rank else self._send(call, sink)
+
+    async def _in_its_turn(self, call: Call, sink: Sink) -> Answer:
         async with self._gate.admit(call) if self._gate else nullcontext():
             if self.has_ended or not self._record.adapters.rank:
                 return await self._send(call, sink)

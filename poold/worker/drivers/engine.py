@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import cast
 
@@ -260,10 +260,10 @@ class EngineDriver:
         if self._connection:
             self._connection.upstream.close()
 
-    async def relay(self, call: Call, sink: Sink) -> Answer:
+    def relay(self, call: Call, sink: Sink) -> Awaitable[Answer]:
         if self._connection is None:
             raise NotDelivered("The engine has exited.")
-        return await self._connection.relay(call, sink)
+        return self._connection.relay(call, sink)
 
     async def estimate_tokens(self, ran_s: float) -> int | None:
         return await self._connection.rate.estimate(ran_s) if self._connection else None
