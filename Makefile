@@ -47,6 +47,7 @@ lint: .venv/installed-dev node_modules/installed ## Check style, types and impor
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	node_modules/.bin/biome ci --error-on-warnings
+	node_modules/.bin/tsc
 
 binary: $(BINARY) ## Build dist/poold, one file for hosts that have only Python
 

@@ -35,7 +35,11 @@ _TITLES = {
     "labels": "Only on hosts with labels",
     "fake": "Fake engine",
 }
-_HINTS = {"system_prompt": {"contentMediaType": "text/plain"}}
+_HINTS = {
+    "system_prompt": {"contentMediaType": "text/plain"},
+    "command": {"format": "argv"},
+    "stop_command": {"format": "argv"},
+}
 
 
 @cache

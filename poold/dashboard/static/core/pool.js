@@ -9,15 +9,17 @@ const TIMEOUT_S = 5;
 const EVENTS_KEPT = 30;
 
 export const pool = {
-  /** The manager's clock. It is null until the first answer. */
+  /** @type {number | null} The manager's clock. It is null until the first answer. */
   now: null,
+  /** @type {WorkerView[]} */
   workers: [],
+  /** @type {ModelSummary[]} */
   models: [],
   /** The entries of /v1/models, which are all that a member or a lead sees of the pool. */
   cards: [],
-  /** The newest first. */
+  /** @type {PoolEvent[]} The newest first. */
   events: [],
-  /** Why each of these workers does not answer. */
+  /** @type {Map<string, string>} Why each of these workers does not answer. */
   unreachable: new Map(),
   /** The model whose figures should be the freshest. */
   watched: null,
@@ -32,12 +34,15 @@ let timer;
 let polling = Promise.resolve();
 let isDrawDue = false;
 
+/** @type {(alias: string) => ModelSummary | undefined} */
 export const modelNamed = (alias) => models.get(alias);
 
+/** @type {(id: string) => WorkerView | undefined} */
 export const workerNamed = (id) => workers.get(id);
 
 export const instances = () => pool.models.flatMap((model) => model.instances);
 
+/** @type {(workerId: string, index: number) => Instance[]} */
 export const residentsOf = (workerId, index) =>
   (residents.get(workerId) ?? []).filter((each) => each.devices.includes(index));
 
@@ -48,7 +53,10 @@ export const layout = () =>
     pool.models.map((each) => [each.version, each.status, each.instances.map(({ id, activity }) => id + activity)]),
   ]);
 
-/** Returns the function that ends the watch. */
+/**
+ * Returns the function that ends the watch.
+ * @type {(watcher: () => void) => () => void}
+ */
 export function watch(watcher) {
   watchers.add(watcher);
   return () => watchers.delete(watcher);
@@ -69,7 +77,10 @@ export function refresh() {
   return polling;
 }
 
-/** Resolves with the first truthy value of `outcome`. */
+/**
+ * Resolves with the first truthy value of `outcome`.
+ * @type {<Found>(outcome: () => Found) => Promise<Found>}
+ */
 export async function until(outcome) {
   await refresh();
   return new Promise((resolve) => {

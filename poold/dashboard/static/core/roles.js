@@ -11,7 +11,10 @@ export const me = { ...UNKNOWN };
 /** Whether the pool has sign-in. It is null until that is known. */
 export const signIn = { isOffered: null };
 
-/** `need` is a role, or "keys" for changing the keys of others. */
+/**
+ * `need` is a role, or "keys" for changing the keys of others.
+ * @type {(need: string) => boolean}
+ */
 export const may = (need) =>
   need === "keys" ? ["lead", "admin"].includes(me.role) : RANKS.indexOf(me.role) >= RANKS.indexOf(need);
 

@@ -2,6 +2,7 @@
 
 const STORED = "poold.theme";
 
+/** @type {(button: HTMLElement) => void} */
 export function offerThemes(button) {
   const system = matchMedia("(prefers-color-scheme: dark)");
   const isDark = () => (localStorage.getItem(STORED) ?? (system.matches ? "dark" : "light")) === "dark";

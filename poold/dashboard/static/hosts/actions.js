@@ -7,7 +7,7 @@ import { pool } from "../core/pool.js";
 import { action } from "../ui/action.js";
 import { formDialog, report } from "../ui/dialogs.js";
 import { reasons } from "../ui/plan.js";
-import { choice, field, note, tick } from "../ui/widgets.js";
+import { choice, field, note, tick, warnings } from "../ui/widgets.js";
 
 const HOUR_S = 3600;
 const DURATIONS = {
@@ -20,6 +20,7 @@ const DURATIONS = {
   "1 week": 168 * HOUR_S,
 };
 
+/** @param {WorkerView} worker */
 export function hostActions(worker) {
   const { worker_id: id, status, lent_gpus: lent } = worker;
   const isGone = status === "INACTIVE" || pool.unreachable.has(id);
@@ -80,14 +81,22 @@ function drainDialog(id, verb, free = []) {
   formDialog({ title, verb, send, check, plan }, gpus.element, field("For", lasting));
 }
 
-function outlookOf({ moving, stuck }) {
+/** Only a drain that empties its GPUs without any doubt is green. */
+function outlookOf({ moving, places, stuck, warnings: doubts = [] }) {
   const staying = Object.entries(stuck);
+  const where = (alias) =>
+    Object.hasOwn(places, alias) ? `goes to ${places[alias].join("; ")}.` : "needs no new instance.";
+  const tone = staying.length || doubts.length ? "off" : "good";
   return [
     !moving.length && !staying.length && note("No model runs there, so nothing moves.", "good"),
-    moving.length > 0 && note(`${plural(moving.length, "model")} will move: ${some(moving)}.`, "good"),
     staying.length > 0 && [
       note(`${plural(staying.length, "model")} cannot move, and will stay until there is room elsewhere.`, "warn"),
       reasons(staying),
+    ],
+    warnings(doubts),
+    moving.length > 0 && [
+      note(`${plural(moving.length, "model")} will move.`, tone),
+      reasons(moving.map((alias) => [alias, where(alias)])),
     ],
   ];
 }

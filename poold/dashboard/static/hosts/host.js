@@ -14,6 +14,7 @@ export const legend = () => Object.entries(USES).map(([use, text]) => h("span.ch
 
 const untilText = (time) => (time ? ` until ${moment(time).slice(0, 16)}` : "");
 
+/** @type {(workerId: string, device: Device) => HTMLElement} */
 export function memoryBar(workerId, device) {
   const parts = residentsOf(workerId, device.index).map((each) => {
     const { tone, word } = stateOf(each);
@@ -31,6 +32,7 @@ export function memoryBar(workerId, device) {
   return h("span.bar", { role: "img", "aria-label": held.map(told).join("; ") || "Empty" }, segments);
 }
 
+/** @type {(worker: WorkerView, device: Device) => HTMLElement} */
 function gpu({ worker_id: id, lent_gpus: lent }, device) {
   const residents = residentsOf(id, device.index);
   const used = sum(residents, (each) => each.held_bytes) + device.foreign_bytes;
@@ -56,6 +58,7 @@ function gpu({ worker_id: id, lent_gpus: lent }, device) {
   );
 }
 
+/** @type {(worker: WorkerView) => HTMLElement} */
 export function host(worker) {
   const { worker_id: id, status, last_seen: seen } = worker;
   const silence = pool.unreachable.get(id);

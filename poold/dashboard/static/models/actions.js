@@ -9,7 +9,10 @@ import { replicasOf, stateOfModel } from "../ui/levels.js";
 const DEPTHS = { awake: 0, waking: 0, paused: 1, sleep1: 1, sleep2: 2, unloaded: 3 };
 const LEVELS = ["awake", "asleep at level 1", "asleep at level 2", "unloaded"];
 
-/** Says how a model's start ends. `isNew` tells whether an instance is one that the start was about. */
+/**
+ * Says how a model's start ends. `isNew` tells whether an instance is one that the start was about.
+ * @type {(alias: string, isNew?: (instance: Instance) => boolean) => Promise<void>}
+ */
 export async function reportStart(alias, isNew = () => true) {
   const [text, tone] = await until(() => outcomeOfStart(alias, isNew));
   toast(text, tone);
@@ -30,7 +33,10 @@ function outcomeOfStart(alias, isNew) {
   return [`${alias} ${state}.`, tone === "bad" || model.status === "STOPPED" ? "warn" : "good"];
 }
 
-/** Says how the replacement of a model's engines ends, which may be in a rollback. */
+/**
+ * Says how the replacement of a model's engines ends, which may be in a rollback.
+ * @type {(saved: { alias: string, version: number }) => Promise<void>}
+ */
 export async function reportChange({ alias, version }) {
   const isOver = () => modelNamed(alias)?.version !== version || outcomeOfStart(alias, (each) => !each.is_outdated);
   await until(isOver);
@@ -39,6 +45,7 @@ export async function reportChange({ alias, version }) {
   else await reportStart(alias, (each) => !each.is_outdated);
 }
 
+/** @type {(model: ModelSummary) => Record<string, Content>} */
 export function modelActions(model) {
   const { alias, status } = model;
   const post = (verb, body) => admin("POST", named`models/${alias}/${verb}`, body);

@@ -10,12 +10,16 @@ const BODIES = {
   images: ["images/generations", { prompt: "A lighthouse" }],
 };
 
-/** What a model is for, or "chat" if that is not known. */
+/**
+ * What a model is for, or "chat" if that is not known.
+ * @type {(capabilities: string[]) => string}
+ */
 export const taskOf = (capabilities) =>
   [...Object.keys(BODIES), "transcription"].find((each) => capabilities.includes(each)) ?? "chat";
 
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
+/** @type {(model: ModelSummary) => Content} */
 export function examples({ alias, capabilities }) {
   const [base, task] = [new URL("v1", location.href).href, taskOf(capabilities)];
   const [path, body] = BODIES[task] ?? ["audio/transcriptions"];

@@ -1,6 +1,6 @@
 // A model's canary beside its stable version.
 
-import { admin, named, read } from "../core/api.js";
+import { admin, named, nullIfGone, read } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
 import { Feed } from "../core/feed.js";
 import { cost, duration, facts, moment, number, shownValue } from "../core/format.js";
@@ -21,12 +21,11 @@ const MEASURES = {
 };
 
 export function canaryView(alias) {
-  const unlessEnded = (error) => (error.status === 404 ? null : Promise.reject(error));
   const isRunning = () => Boolean(modelNamed(alias)?.has_canary);
-  const figures = new Feed(() => read(named`models/${alias}/canary`).catch(unlessEnded), {
+  const figures = new Feed(() => read(named`models/${alias}/canary`).catch(nullIfGone), {
     subject: () => isRunning() || null,
   });
-  const pairs = new Feed(() => read(named`models/${alias}/canary/pairs`).catch(unlessEnded), {
+  const pairs = new Feed(() => read(named`models/${alias}/canary/pairs`).catch(nullIfGone), {
     subject: () => (isRunning() && figures.data?.mirror && may("admin")) || null,
   });
   const [tools, body] = [h("div.row"), h("div.stack")];

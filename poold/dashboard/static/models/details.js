@@ -38,7 +38,10 @@ export function sizing(view) {
   return sized.size ? [...sized].map(item) : h("p.muted", {}, "It is sized when it is placed.");
 }
 
-/** The summary is fresher than the view, and lists each host of an instance that spans several. */
+/**
+ * The summary is fresher than the view, and lists each host of an instance that spans several.
+ * @type {(model: ModelSummary, view: any, ofCanary: any[]) => Content}
+ */
 export function instanceTable(model, view, ofCanary) {
   const reports = new Map([...view.instances, ...ofCanary].map((each) => [each.id, each]));
   const rows = model.instances.map((each) => {

@@ -24,7 +24,10 @@ export const changeList = (changes) =>
     ),
   );
 
-/** Sends changes to a model, and reports how they end. */
+/**
+ * Sends changes to a model, and reports how they end.
+ * @type {(alias: string, changes: object) => Promise<void>}
+ */
 export async function change(alias, changes) {
   const saved = await admin("PATCH", named`models/${alias}`, changes);
   const restarts =
@@ -46,13 +49,17 @@ function editDialog(fields, view) {
 
   async function plan(signal) {
     const reply = await admin("POST", named`models/${alias}/plan`, changes(), signal);
-    const { replaced, plan } = reply;
-    const effect = replaced.length
-      ? note(`${plural(replaced.length, "instance")} will restart, one at a time.`, "warn")
-      : note("Nothing will restart.", "off");
-    const movesOrDoubts = replaced.length > 0 || !plan.fits || plan.warnings.length > 0;
+    const { replaced, removed = [], plan } = reply;
+    const [restarting, stopping] = [replaced, removed].map((ids) => plural(ids.length, "instance"));
+    const hasNews = plan.worker_id || !plan.fits || plan.warnings.length > 0;
     form.highlight(plan);
-    return [changeList(reply.changes), effect, movesOrDoubts && placementNotes(plan)];
+    return [
+      changeList(reply.changes),
+      replaced.length > 0 && note(`${restarting} will restart, one at a time.`, "warn"),
+      removed.length > 0 && note(`${stopping} will stop.`, "warn"),
+      !replaced.length && plan.fits && note("Nothing will restart.", "off"),
+      hasNews && placementNotes(plan),
+    ];
   }
 
   form.openIn({
@@ -61,11 +68,11 @@ function editDialog(fields, view) {
     send: () => change(alias, changes()),
     check: () => !Object.keys(form.changes()).length && "Change a field to see what that would do.",
     plan,
-    basis: {
-      name: alias,
-      version,
-      read: () => read(named`models/${alias}`).catch(nullIfGone),
-      reopen: (latest) => editDialog(fields, latest),
-    },
+    basis: basisOf(view, (latest) => editDialog(fields, latest)),
   });
+}
+
+/** @type {(view: { alias: string, version: number }, reopen: (latest: any) => void) => import("../ui/rival.js").Basis} */
+export function basisOf({ alias, version }, reopen) {
+  return { name: alias, version, read: () => read(named`models/${alias}`).catch(nullIfGone), reopen };
 }

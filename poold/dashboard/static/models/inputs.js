@@ -1,16 +1,29 @@
 // An input for one value, chosen by the value's JSON schema.
-// Each has `text()`, which is empty while the default holds, `read()`, which gives null for the default, and `write()`.
 
 import { h } from "../core/dom.js";
 import { capitalised } from "../core/format.js";
 import { field } from "../ui/widgets.js";
+import { argvOf, survivesLines } from "./argv.js";
 
 const SCALARS = ["integer", "number", "boolean"];
 
+/**
+ * @typedef {object} Input
+ * @property {HTMLElement} element
+ * @property {() => string} text Empty while the default holds.
+ * @property {() => any} read Null for the default. It throws if the text cannot be read.
+ * @property {(value: any) => void} write
+ * @property {string} [format] How a value is written.
+ * @property {boolean} [isTick]
+ * @property {boolean} [isGroup]
+ */
+
+/** @type {(schema: Record<string, any>, options?: { isSecret?: boolean }) => Input} */
 export function inputFor(schema, { isSecret = false } = {}) {
   const { type, properties, additionalProperties: values } = schema;
   if (schema.enum) return select(schema.enum.map((each) => [each, each]));
   if (type === "boolean") return "default" in schema ? checkbox() : select(Object.entries({ yes: true, no: false }));
+  if (schema.format === "argv") return argv();
   if (type === "array") return list(schema.items.enum);
   if (properties && Object.values(properties).every((each) => SCALARS.includes(each.type))) return group(properties);
   if (type === "object") return values?.type === "string" ? pairs() : json();
@@ -78,11 +91,20 @@ const linesIn = (text) => text.split("\n").flatMap((each) => each.trim() || []);
 /** Whether a value would come back changed from a line of its own. */
 const needsJson = (text) => text !== text.trim() || text.includes("\n");
 
+function asLines(items) {
+  const isOdd = (each) => !each || needsJson(each) || each.startsWith("[");
+  return items.some(isOdd) ? JSON.stringify(items) : items.join("\n");
+}
+
 function list(choices) {
   const parse = (text) => (text.startsWith("[") ? JSON.parse(text) : linesIn(text));
-  const isOdd = (each) => !each || needsJson(each) || each.startsWith("[");
-  const show = (items) => (items.some(isOdd) ? JSON.stringify(items) : items.join("\n"));
-  return textual(area(), parse, show, `One on each line${choices ? `, of: ${choices.join(", ")}` : ""}.`);
+  return textual(area(), parse, asLines, `One on each line${choices ? `, of: ${choices.join(", ")}` : ""}.`);
+}
+
+function argv() {
+  const parse = (text) => (text.startsWith("[") ? JSON.parse(text) : argvOf(linesIn(text)));
+  const show = (items) => (survivesLines(items) ? asLines(items) : JSON.stringify(items));
+  return textual(area(), parse, show, "On one line as for a shell, or one argument on each line.");
 }
 
 function pairs() {

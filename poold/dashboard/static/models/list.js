@@ -9,6 +9,7 @@ import { modelActions } from "./actions.js";
 
 const HEADINGS = ["Model", "State", "Requests", "Queue", "First token", "Actions"];
 
+/** @type {(models: ModelSummary[], traffic: any) => HTMLElement} */
 export const modelList = (models, traffic) =>
   h(
     "div.models",
@@ -21,6 +22,7 @@ export const modelList = (models, traffic) =>
     models.map((model) => row(model, binsOf(traffic, traffic.models.get(model.alias)))),
   );
 
+/** @type {(model: ModelSummary) => string} */
 export function whereItRuns(model) {
   const { length } = replicasOf(model);
   if (model.status !== "STOPPED" && length < model.min_replicas)
@@ -30,6 +32,7 @@ export function whereItRuns(model) {
   return staying.map((each) => placeName(each.worker_id, each.devices)).join(" and ") || "no instance";
 }
 
+/** @type {(model: ModelSummary, bins: any) => HTMLElement} */
 function row(model, bins) {
   const { alias, instances, status } = model;
   const cell = (tone, ...children) => h("div", { role: "cell", class: tone }, children);

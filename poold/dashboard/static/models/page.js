@@ -1,6 +1,6 @@
 // The page of one model: #models/ALIAS.
 
-import { admin, named, read } from "../core/api.js";
+import { admin, named, nullIfGone, read } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
 import { Feed } from "../core/feed.js";
 import { facts } from "../core/format.js";
@@ -23,14 +23,15 @@ import { change, editModel } from "./edit.js";
 import { historyTable } from "./history.js";
 import { whereItRuns } from "./list.js";
 import { specFields } from "./spec-form.js";
+import { startCanary } from "./start-canary.js";
 
+/** @type {(alias: string) => Page} */
 export function modelPage(alias) {
   const whileItExists = (subject) => () => (modelNamed(alias) ? subject(modelNamed(alias)) : null);
-  const unlessDeleted = (error) => (error.status === 404 ? null : Promise.reject(error));
-  const view = new Feed(() => read(named`models/${alias}`).catch(unlessDeleted), {
+  const view = new Feed(() => read(named`models/${alias}`).catch(nullIfGone), {
     subject: whileItExists((model) => [model.version, model.status, model.instances.length]),
   });
-  const history = new Feed(() => read(named`models/${alias}/history`).catch(unlessDeleted), {
+  const history = new Feed(() => read(named`models/${alias}/history`).catch(nullIfGone), {
     everyS: 30,
     subject: whileItExists((model) => (model.is_managed ? model.version : null)),
   });
@@ -93,11 +94,15 @@ export function modelPage(alias) {
   return { element: h("div", {}, missing, whole), update, leave };
 }
 
+/** @type {(model: ModelSummary, view: any) => Content} */
 function head(model, view) {
   const { alias, files } = model;
   const source =
     view && (view.fake ? "The fake engine" : (view.model_path ?? view.model_name ?? view.url ?? view.command[0]));
+  const running = model.has_canary && `${alias} has a canary. Promote or abort that first.`;
   const fixed = whyFixed(alias, files) || (!model.is_managed && `${alias} was started on a worker directly.`);
+  const whyNoCanary =
+    (!model.is_managed && fixed) || running || (model.status === "STOPPED" && `${alias} is stopped. Load it first.`);
   const isPinned = Boolean(view?.gpu_id || view?.pinned_worker_id);
   const isFromHub = view?.model_name && !view.model_path && !view.fake;
 
@@ -116,11 +121,16 @@ function head(model, view) {
   const { remove, ...others } = modelActions(model);
   return [
     h("div.title", {}, h("h2", {}, alias), ladder(stateOfModel(model))),
-    h("p.muted.one-line", {}, facts(source, whereItRuns(model), `version ${model.version}`)),
+    h("p.muted", {}, facts(source, whereItRuns(model), `version ${model.version}`)),
     h(
       "div.row.tight",
       {},
-      action("Edit", alias, () => editModel(alias), { class: "primary", "aria-label": null, blocked: fixed }),
+      action("Edit", alias, () => editModel(alias), {
+        class: "primary",
+        "aria-label": null,
+        blocked: fixed || running,
+      }),
+      action("Start a canary", `of ${alias}`, () => startCanary(alias), { blocked: whyNoCanary }),
       Object.values(others),
       action("Unpin", alias, unpin, {
         blocked:
@@ -138,6 +148,7 @@ function head(model, view) {
   ];
 }
 
+/** @type {(model: ModelSummary, view: any) => Content} */
 function trouble(model, view) {
   const excerpt = view?.instances.map((each) => each.log_excerpt).find(Boolean);
   return [

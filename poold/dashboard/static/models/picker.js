@@ -8,6 +8,9 @@ import { button } from "../ui/widgets.js";
 
 const HOSTS_SHOWN = 8;
 
+/** @typedef {{ worker: string | null, gpus: number[] }} Pin */
+
+/** @type {(pin: Pin, plan: any, choose: (pin: Pin) => void) => Content} */
 export function gpuChoices(pin, plan, choose) {
   function gpuChoice(id, device) {
     const { index, total_bytes: total } = device;

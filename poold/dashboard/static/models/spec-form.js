@@ -33,6 +33,8 @@ export class SpecForm {
   #gpus = h("fieldset", {}, h("legend", {}, "GPUs ", h("small", {}, "Pick none, and poold chooses.")), this.#picker);
   #isNew;
   #plan = null;
+  /** The daemon chooses it by the model's name, and says so in a plan. */
+  #automaticEngine = null;
 
   /** Without a `spec`, the form is for a new model. */
   constructor(fields, spec = null) {
@@ -74,23 +76,28 @@ export class SpecForm {
     return { ...changes, ...extra };
   }
 
-  /** @param {Parameters<typeof formDialog>[0]} options */
-  openIn(options) {
+  /**
+   * @param {Parameters<typeof formDialog>[0]} options
+   * @param {Content} [above]
+   */
+  openIn(options, above) {
     this.element.oninput = () => this.highlight(null);
-    whileOpen(formDialog(options, this.element).element, () => this.#draw());
+    whileOpen(formDialog(options, above, this.element), () => this.#draw());
   }
 
   /** Marks the GPUs that a plan has chosen. */
   highlight(plan) {
     this.#plan = plan;
+    this.#automaticEngine = plan?.engine ?? this.#automaticEngine;
     this.#draw();
   }
 
   /** A field that the engine does not take is hidden, unless it holds something that has to be cleared. */
   #draw() {
-    const engine = this.#text("engine") || this.#entries.get("engine").schema.enum[0];
+    const engine = this.#text("engine") || this.#automaticEngine || this.#entries.get("engine").schema.enum[0];
     for (const { name, engines, input, box } of this.#entries.values()) {
-      const applies = engines.includes(engine) && (!name.startsWith("fake_") || this.#text("fake"));
+      const applies =
+        engines.includes(engine) && (!name.startsWith("fake_") || this.#text("fake")) && !this.#isRuledOut(name);
       box.hidden = !applies && !input.text() && !box.contains(document.activeElement);
     }
     if (this.#isNew) this.#entries.get("alias").input.element.placeholder = aliasFor(this.#text("model_name"));
@@ -100,6 +107,11 @@ export class SpecForm {
       this.#picker,
       gpuChoices(pin, this.#plan, (chosen) => this.#pin(chosen)),
     );
+  }
+
+  #isRuledOut(name) {
+    const isLocal = this.#text("model_path") || isPath(this.#text("model_name"));
+    return name === "revision" && Boolean(isLocal);
   }
 
   #pin({ worker, gpus }) {

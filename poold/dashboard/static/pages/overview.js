@@ -5,6 +5,7 @@ import { duration, facts, gib, matcher, number, plural, sum } from "../core/form
 import { instances, pool } from "../core/pool.js";
 import { trafficOf } from "../core/traffic.js";
 import { host, legend } from "../hosts/host.js";
+import { inviteButton } from "../hosts/invite.js";
 import { addModel } from "../models/add.js";
 import { modelList } from "../models/list.js";
 import { eventList } from "../ui/event-list.js";
@@ -51,7 +52,7 @@ export function overviewPage() {
     h(
       "div.stack",
       {},
-      card("GPUs", legend(), hosts),
+      card("GPUs", inviteButton(), h("div.stack", {}, h("div.row", {}, legend()), hosts)),
       card("Recent events", h("a", { href: "#events" }, "All events"), events),
     ),
   );

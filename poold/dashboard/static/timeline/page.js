@@ -61,13 +61,13 @@ export function timelinePage(model) {
 
   function drawPicture({ now, periods, complete_since: cutAt }) {
     const first = periods.reduce((least, each) => Math.min(least, each.began), now - 60);
-    span = { from: Math.max(now - period.value, first, cutAt ?? 0), to: now };
+    span = { from: Math.max(now - Number(period.value), first, cutAt ?? 0), to: now };
     const gpus = gpusOf(
       periods,
       model ? [] : pool.workers.filter((each) => !host.value || each.worker_id === host.value),
     );
     return [
-      cutAt > now - period.value &&
+      cutAt > now - Number(period.value) &&
         note(`There are too many changes, so those before ${moment(cutAt)} are left out.`, "warn"),
       gpus.length ? lanes(gpus, periods, span) : empty("Nothing ran in this period."),
     ];

@@ -17,6 +17,7 @@ const PHASES = [
   ["generation_s", "Generation", "awake"],
 ];
 const HEADINGS = ["Ended", "Model", "Where the time went", ...PHASES.map(([, title]) => `#${title}`), "#Tokens"];
+/** @type {Record<string, [label: string, props: Props]>} */
 const FILTERS = {
   since: ["Ended after", { type: "datetime-local", step: 1 }],
   until: ["Ended before", { type: "datetime-local", step: 1 }],

@@ -38,7 +38,10 @@ export function action(label, subject, run, { blocked, warning, ...props } = {})
   return button(label, onclick, { key: label, "aria-label": id, needs: "admin", ...state, ...props });
 }
 
-/** For what only a config file can change. */
+/**
+ * For what only a config file can change.
+ * @type {(name: string, files: string[]) => Reason}
+ */
 export const whyFixed = (name, files) =>
   files.length > 0 && `${name} is defined in ${files.join(" and ")}. Change it there, and reload that poold.`;
 

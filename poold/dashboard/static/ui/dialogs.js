@@ -23,7 +23,9 @@ export function toast(text, tone = "good") {
   // Shown anew, it comes above any open dialog.
   toasts.togglePopover(false);
   toasts.togglePopover(true);
-  setTimeout(() => message.remove(), tone === "good" ? 4000 : 12000);
+  // One that has been unfolded stays until it is folded again.
+  const expire = () => (message.querySelector("[open]") ? setTimeout(expire, 1000) : message.remove());
+  setTimeout(expire, tone === "good" ? 4000 : 12000);
 }
 
 /**
@@ -149,11 +151,11 @@ export function formDialog({ title, verb, send, abortable = false, check, plan, 
   });
   whileOpen(element, () => {
     if (wasOutage && !pool.error) show();
-    planBox?.poolChanged();
+    if (!isBusy) planBox?.poolChanged();
     rival?.draw();
   });
   edited();
-  return { element, fields, submit };
+  return element;
 }
 
 /** The clipboard API exists only on HTTPS and localhost, so elsewhere the element's text is selected and copied. */

@@ -15,7 +15,10 @@ const TONES = new Map(
   }).flatMap(([tone, kinds]) => kinds.map((kind) => [kind, tone])),
 );
 
-/** Without `dates`, today's events have only their time. */
+/**
+ * Without `dates`, today's events have only their time.
+ * @type {(events: PoolEvent[], options?: { dates?: boolean, none?: string }) => Content}
+ */
 export function eventList(events, { dates = false, none = "No events yet." } = {}) {
   const today = moment(pool.now).slice(0, 10);
   const item = ({ number, time, kind, message }) => {

@@ -3,6 +3,9 @@
 import { h } from "../core/dom.js";
 import { pool } from "../core/pool.js";
 
+/** @typedef {{ word: string, tone: string, group: string, height?: number, meaning?: string }} State */
+
+/** @type {Record<string, State>} */
 export const STATES = {
   awake: { word: "Awake", tone: "awake", group: "awake", height: 4 },
   waking: { word: "Waking", tone: "rising", group: "waking", height: 3 },
@@ -25,13 +28,20 @@ const WITHOUT_INSTANCES = {
 const ON_DEMAND = { word: "On demand", tone: "off", group: "unloaded", meaning: "Its first request places it" };
 const LIGHTEST_FIRST = Object.values(STATES);
 
+/** @type {(instance: Instance) => State} */
 export const stateOf = (instance) =>
   pool.unreachable.has(instance.worker_id) ? STATES.unreachable : (STATES[instance.activity] ?? STATES.starting);
 
-/** The instances that count as replicas. */
+/**
+ * The instances that count as replicas.
+ * @type {(model: ModelSummary) => Instance[]}
+ */
 export const replicasOf = (model) => model.instances.filter((each) => !each.follows && each.activity !== "stopping");
 
-/** That of its most awake instance. */
+/**
+ * That of its most awake instance.
+ * @type {(model: ModelSummary) => State}
+ */
 export function stateOfModel(model) {
   const states = replicasOf(model).map(stateOf);
   if (model.status === "STOPPED" || !states.length) {
@@ -44,7 +54,10 @@ export function stateOfModel(model) {
   return awake && awake < states.length ? { ...lightest, word: `${awake} of ${states.length} awake` } : lightest;
 }
 
-/** Four rungs, all lit when awake. */
+/**
+ * Four rungs, all lit when awake.
+ * @type {(state: State) => HTMLElement}
+ */
 export function ladder({ word, tone, meaning, height = 0 }) {
   const rungs = [0, 1, 2, 3].map((rung) => h("i", { class: rung < height && "lit" }));
   return h("span.level", { class: tone, title: meaning }, h("span.rungs", { "aria-hidden": "true" }, rungs), word);

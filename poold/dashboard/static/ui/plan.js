@@ -7,6 +7,7 @@ import { note } from "./widgets.js";
 
 // A plan may ask the Hub about a model, so it waits for a pause in the typing.
 const PAUSE_MS = 400;
+const FRESH_MS = 4000;
 
 export class PlanBox {
   element = h("div.stack.preview", { role: "status", "aria-label": "Plan", tabindex: 0 });
@@ -48,7 +49,8 @@ export class PlanBox {
     );
     if (signal.aborted) return;
     patch(this.element, notes);
-    this.#isDue = () => isLost || layout() !== seen;
+    const freshUntil = performance.now() + FRESH_MS;
+    this.#isDue = () => isLost || (performance.now() > freshUntil && layout() !== seen);
   }
 }
 

@@ -87,7 +87,10 @@ export function setOptions(select, values, wanted = select.value, blank = "") {
   if (values.includes(wanted) && select.value !== wanted) select.value = wanted;
 }
 
-/** A bar that is filled by shares, each with its tone. */
+/**
+ * A bar that is filled by shares, each with its tone.
+ * @type {(label: string, shares: any[][]) => HTMLElement}
+ */
 export const meter = (label, shares) =>
   h(
     "span.bar.thin",

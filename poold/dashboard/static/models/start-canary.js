@@ -1,0 +1,42 @@
+// The dialog that tries a change of a model on some of its sessions.
+
+import { admin, named, read } from "../core/api.js";
+import { h } from "../core/dom.js";
+import { report } from "../ui/dialogs.js";
+import { field, tick } from "../ui/widgets.js";
+import { basisOf } from "./edit.js";
+import { SpecForm, specFields, specOfView } from "./spec-form.js";
+
+/** @param {string} alias */
+export async function startCanary(alias) {
+  canaryDialog(...(await Promise.all([specFields(), read(named`models/${alias}`)])));
+}
+
+function canaryDialog(fields, view) {
+  const { alias, version } = view;
+  const form = new SpecForm(fields, specOfView(view));
+  const percent = h("input", { type: "number", min: 0, max: 100, step: "any", value: 5, required: true });
+  const mirror = h("input", { type: "checkbox" });
+
+  async function send() {
+    const asked = { changes: { ...form.changes(), version }, percent: percent.valueAsNumber, mirror: mirror.checked };
+    const canary = await admin("POST", named`models/${alias}/canary`, asked);
+    report(`${alias} has a canary.`, canary.warnings);
+  }
+
+  form.openIn(
+    {
+      title: `Start a canary of ${alias}`,
+      verb: "Start",
+      send,
+      check: () => !Object.keys(form.changes()).length && "Change the fields in which the canary differs.",
+      basis: basisOf(view, (latest) => canaryDialog(fields, latest)),
+    },
+    h(
+      "div.fields",
+      {},
+      field("Percent of the sessions", percent),
+      h("div.field", {}, tick("Mirror", mirror), h("small", {}, "It gets copies, and no client sees its answers.")),
+    ),
+  );
+}
