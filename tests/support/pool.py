@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import signal
-import subprocess
 import sys
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -16,6 +15,7 @@ import tomli_w
 
 from poold.daemon.control import running_pid
 from poold.engines.llamacpp.engine import LlamaCpp
+from tests.support.quick import forks
 from tests.support.waiting import alive, free_ports, until
 
 ROOT = Path(__file__).parents[2]
@@ -160,10 +160,10 @@ class Node:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
         with self.log_file.open("ab") as log:
             self._log_start = log.tell()
-            self.process = subprocess.Popen(
+            self.process = forks.start(
                 [*self.command, f"--role={self.role}", f"--config={self.config_file}", *args],
-                stdout=log,
-                stderr=log,
+                log=log,
+                root=ROOT,
                 cwd=self.folder,
                 pass_fds=self.pass_fds,
                 env=inherited | {"PYTHONPATH": str(ROOT)} | self.env,

@@ -81,7 +81,11 @@ class Tab:
         async def found():
             return (await self.do("browsingContext.locateNodes", locator=locator))["nodes"]
 
-        return {"sharedId": (await until(found, 30))[0]["sharedId"]}
+        try:
+            return {"sharedId": (await until(found, 30))[0]["sharedId"]}
+        except AssertionError:
+            text = await self.evaluate("document.body.innerText")
+            raise AssertionError(f"{role_and_name} is not in {text!r}. Errors: {self.errors}") from None
 
     async def click(self, role, name):
         origin = {"type": "element", "element": await self.find(role=role, name=name)}

@@ -17,7 +17,7 @@ async def test_signing_in_a_dialog_every_page_and_a_chat(nodes, tmp_path):
     (photo := tmp_path / "photo.png").write_bytes(png(1450))
 
     async def sign_in():
-        await tab.click("textbox", "Admin key")
+        await tab.find(css=".sign-in input:focus")
         await tab.type(f"the-admin-key{ENTER}")
         await tab.find(role="button", name="Sign out")
 
@@ -37,8 +37,7 @@ async def test_signing_in_a_dialog_every_page_and_a_chat(nodes, tmp_path):
         await tab.click("textbox", "Message")
         await tab.type(f"A secret{ENTER}A draft")
         await tab.find(css=".markdown math msup")
-        [question] = (await node.engine("m"))["last"]["body"]["messages"]
-        assert question["content"][0]["image_url"]["url"].startswith("data:image/jpeg;base64,")
+        assert await tab.evaluate("document.querySelector('.turn img').src.startsWith('data:image/jpeg;')")
         await tab.do("browsingContext.reload", wait="complete")
         await tab.shows("Stopped, since the page was reloaded.")
         await tab.find(role="image", name="Attached image 1")

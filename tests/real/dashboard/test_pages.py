@@ -21,7 +21,7 @@ async def page(real, visit):
 async def test_a_chat_reasons_goes_on_and_leaves_out_an_image(real, page, tmp_path):
     spec = real_spec(write_thinking_model(tmp_path), "--reasoning-parser", "deepseek_r1", max_model_len=256)
     await real.register(THINKER, fake=False, wait=False, **spec)
-    await real.register("sees", capabilities=["chat", "vision"], fake_response="A square.", memory_gib=0)
+    await real.register("sees", capabilities=["chat", "vision"], fake_response="A square.", memory_gib=0.1)
     await page.goto(f"{real.url()}/#chat/sees")
     log, model = page.get_by_role("log"), page.get_by_role("combobox", name="Model")
     await set_up(page, Temperature=0, Most_tokens=12)
