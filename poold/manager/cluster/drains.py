@@ -141,6 +141,8 @@ class Drains:
                 stuck[other.model] = "It was not started by this manager. Stop it on the worker."
         moving = tuple(alias for alias in affected if alias not in stuck)
         doubts = tuple(doubt for each in forecasts for doubt in each.doubts)
+        crowded = (offer for each in forecasts for offer in each.offers if offer.rank.must_evict)
+        doubts += tuple(f"On {each}, {each.fit.spec.alias} will take turns with other models." for each in crowded)
         return m.DrainReply(moving=moving, places=places, stuck=stuck, warnings=doubts)
 
     async def _snapshots(self, record: ModelRecord) -> list[ModelSnapshot]:

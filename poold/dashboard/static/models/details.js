@@ -3,6 +3,7 @@
 import { h } from "../core/dom.js";
 import { capitalised, duration, facts, gib, number, placeName, shownValue } from "../core/format.js";
 import { pool } from "../core/pool.js";
+import { fitted } from "../ui/fitting.js";
 import { ladder, stateOf } from "../ui/levels.js";
 import { empty, table } from "../ui/widgets.js";
 import { specOfView } from "./spec-form.js";
@@ -19,7 +20,7 @@ export function settings(view, fields) {
   const spec = specOfView(view);
   const set = fields.filter(({ name, schema }) => name !== "alias" && isSet(spec[name], schema));
   const pairs = set.map(({ name, title }) =>
-    h("div", { key: name }, h("dt", { title: name }, title), h("dd", {}, shownValue(withoutNulls(spec[name])))),
+    h("div", { key: name }, h("dt", { title: name }, title), fitted(h("dd", {}, shownValue(withoutNulls(spec[name]))))),
   );
   return [h("dl.settings", {}, pairs), h("small", {}, "Every other field has its default.")];
 }

@@ -55,7 +55,7 @@ function editDialog(fields, view) {
     form.highlight(plan);
     return [
       changeList(reply.changes),
-      replaced.length > 0 && note(`${restarting} will restart, one at a time.`, "warn"),
+      replaced.length > 0 && note(`${restarting} will restart${replaced.length > 1 ? ", one at a time" : ""}.`, "warn"),
       removed.length > 0 && note(`${stopping} will stop.`, "warn"),
       !replaced.length && plan.fits && note("Nothing will restart.", "off"),
       hasNews && placementNotes(plan),
