@@ -175,6 +175,22 @@ async def test_a_restart_from_the_previous_release_replaces_no_engine_and_cuts_n
     assert await requests_counted(node) == load.finished + 6 + 2
 
 
+async def test_an_upgrade_by_signal_keeps_the_engines_and_stores_no_prompt_from_its_first_request(nodes, release):
+    router, models = {"api_keys": ["key"]}, {"m": {"fake": True, "memory_gib": 4}}
+    node = await start_from(release(PREVIOUS), nodes, router=router, worker={"simulated_gpus": [24]}, models=models)
+    await node.running("m")
+    pids = set(node.recorded_pids())
+
+    install(ROOT, node)
+    node.write_config(responses={"keep_days": 0})
+    await node.restart(signal.SIGUSR2)
+
+    reply = await node.post("/v1/responses", {"model": "m", "input": "Hi"}, headers={"Authorization": "Bearer key"})
+    assert reply.status == 200 and reply["store"] is False
+    assert list(node.state_dir.glob("responses/*")) == []
+    assert set(node.recorded_pids()) == pids
+
+
 async def test_starts_that_fail_between_the_upgrade_and_the_restart_are_made_again(nodes, release, tmp_path):
     (folder := tmp_path / "model").mkdir()
     (folder / "model.safetensors").write_bytes(b"weights")
