@@ -16,7 +16,7 @@ from poold.models.instance import InstanceReport, Status
 from poold.net.server.api import json_reply
 from poold.util.units import GIB
 from poold.wire import operations as ops
-from poold.wire.messages import Orders
+from poold.wire.daemons import Orders
 
 GPUS, GPU_BYTES = 8, 80 * GIB
 RACK_SIZE = 10

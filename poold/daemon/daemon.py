@@ -33,7 +33,8 @@ from poold.telemetry.logs import set_style
 from poold.util.tasks import cancel, first_of, set_within
 from poold.util.units import plural
 from poold.wire import operations as ops
-from poold.wire.messages import Done, HeldLeases, Nothing, ReloadReply
+from poold.wire.daemons import HeldLeases
+from poold.wire.messages import Done, Nothing, ReloadReply
 from poold.wire.operations import Peer
 from poold.wire.verification import VerifyReport, VerifyRequest
 from poold.worker.verify.trial import verify

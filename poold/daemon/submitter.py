@@ -10,7 +10,8 @@ from poold.domain.errors import PoolError
 from poold.util.tasks import restart_on_error, set_within, within
 from poold.util.warn_once import WarnOnce
 from poold.wire import operations as ops
-from poold.wire.messages import SUBMIT_EVERY_S, Nothing, Submission, SubmissionReply
+from poold.wire.daemons import SUBMIT_EVERY_S, Submission, SubmissionReply
+from poold.wire.messages import Nothing
 from poold.wire.operations import Peer
 from poold.wire.protocol import PROTOCOL
 

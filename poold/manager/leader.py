@@ -44,6 +44,7 @@ from poold.util.tasks import Tasks
 from poold.wire import messages as m
 from poold.wire import operations as ops
 from poold.wire.access.roles import CALLER
+from poold.wire.daemons import Submission
 from poold.wire.protocol import FEATURES_OF_0_1, PROTOCOL, ManagerProtocol
 from poold.wire.routes import RouteQuery, RouteUpdate
 from poold.wire.term import Term
@@ -119,8 +120,8 @@ class Leader(ops.Service):
             return cast(ops.ReplyT, await self._confinement.call(host, operation, request))
         if not operation.is_for_daemons:
             return await self._oversight.run(operation, request, self._call)
-        if isinstance(request, m.Submission):
-            with self.registry.audit.caused_by(Cause(f"{request.origin} on {request.node_id}", FROM_A_FILE)):
+        if isinstance(request, Submission):
+            with self.registry.audit.caused_by(Cause(request.place, FROM_A_FILE)):
                 return await self._call(operation, request)
         return await self._call(operation, request)
 

@@ -42,7 +42,7 @@ from poold.store.files import StateFiles
 from poold.util.tasks import Tasks
 from poold.wire import operations as ops
 from poold.wire.access.roles import Permission
-from poold.wire.messages import UsagePageQuery, UsageQuery
+from poold.wire.access.usage import UsagePageQuery, UsageQuery
 from poold.wire.operations import Operation, Peer, ReplyT, RequestT
 from poold.wire.views import PoolQuery, PoolUpdate
 

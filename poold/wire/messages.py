@@ -1,12 +1,12 @@
-"""The requests and replies of the admin, manager and worker routes."""
+"""The requests and replies of the routes that people call."""
 
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Any
 
 from attrs import field, fields_dict, frozen
 
 from poold.domain import checks
-from poold.domain.access import ImportedKey, KeyView, UsageRow
+from poold.domain.access import KeyView
 from poold.domain.checks import FieldError
 from poold.domain.codec import OMIT_IF_EMPTY
 from poold.domain.errors import Code
@@ -15,12 +15,10 @@ from poold.domain.gpus import Device, GpuSet
 from poold.domain.models.allocation import Allocation
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.level import Level
-from poold.domain.quotas import QuotaState, Team
+from poold.domain.quotas import QuotaState
 from poold.domain.splits import Split
-from poold.models.instance import Assignment, InstanceReport
+from poold.models.instance import InstanceReport
 from poold.models.spec import ModelSpec
-from poold.wire.access.spending import day
-from poold.wire.term import Term
 
 
 @frozen
@@ -54,9 +52,6 @@ class ByWorker:
     worker_id: str
 
 
-# Daemons submit again on a timer, since the manager may have a new store. An unchanged submission writes nothing.
-SUBMIT_EVERY_S = 30
-DAEMON_GONE_AFTER_S = 3 * SUBMIT_EVERY_S
 API_SOURCE = "the API"
 
 
@@ -243,35 +238,6 @@ class SplitList:
 
 
 @frozen(kw_only=True)
-class UsageQuery:
-    key: str | None = None
-    model: str | None = None
-    team: str | None = None
-    no_team: bool = field(default=False, metadata=OMIT_IF_EMPTY)
-    """Only the usage of keys that were in no team."""
-    since: str | None = field(default=None, validator=day)
-    until: str | None = field(default=None, validator=day)
-    format: Annotated[str, checks.OneOf(lambda: ("json", "csv"))] = "json"
-
-
-@frozen
-class UsageList:
-    usage: tuple[UsageRow, ...]
-
-
-@frozen(kw_only=True)
-class UsagePageQuery(UsageQuery):
-    cursor: str = ""
-    key_id: str | None = None
-
-
-@frozen
-class UsagePage(UsageList):
-    next: str | None = None
-    """The cursor of the next page. A page can be empty although more follow."""
-
-
-@frozen(kw_only=True)
 class EventQuery:
     after: int = 0
     limit: int = field(default=200, validator=checks.between(1, 2000))
@@ -312,34 +278,6 @@ class LogPage:
 
 
 @frozen(kw_only=True)
-class Submission:
-    """All that one daemon's config file and command line define."""
-
-    node_id: str = field(validator=checks.name)
-    origin: str
-    state_dir: str | None = None
-    """This distinguishes two daemons that run on one host with the same id."""
-    from_worker: bool = False
-    protocol: int = 0
-    models: tuple[ModelSpec, ...] = ()
-    splits: tuple[Split, ...] = ()
-    teams: tuple[Team, ...] = ()
-    keys: tuple[ImportedKey, ...] = ()
-    key_ids: tuple[str, ...] = ()
-    """Of its `api_keys`."""
-
-    @property
-    def definitions(self) -> tuple[ModelSpec | Split | Team | ImportedKey, ...]:
-        return *self.models, *self.splits, *self.teams, *self.keys
-
-
-@frozen
-class SubmissionReply:
-    refused: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
-
-
-@frozen(kw_only=True)
 class ReloadReply(Done):
     node_id: str
     file: str
@@ -350,17 +288,6 @@ class ReloadReply(Done):
     refused: tuple[str, ...] = ()
     """Why some of the file's models or splits are not in effect yet. poold keeps submitting them."""
     warnings: tuple[str, ...] = field(default=(), metadata=OMIT_IF_EMPTY)
-
-
-@frozen(kw_only=True)
-class HeartbeatReply:
-    status: str = "ok"
-    term: Term
-    heartbeat_interval_s: float | None = None
-    """The manager's interval. A worker uses it if its own is longer."""
-    warning: str | None = None
-    takes_changes: bool = False
-    """The next reports may leave out the instances that have not changed."""
 
 
 @frozen(kw_only=True)
@@ -375,41 +302,3 @@ class WorkerHealth:
 class StartReply:
     status: str = "starting"
     instance: InstanceReport
-
-
-@frozen(kw_only=True)
-class Orders:
-    """A manager's orders for one worker. Orders are idempotent."""
-
-    term: Term
-    stop: tuple[str, ...] = ()
-    assign: tuple[Assignment, ...] = ()
-    load: tuple[str, ...] = ()
-    """The instances to start or wake, with their crash counts reset."""
-    reasons: dict[str, str] = field(factory=dict)
-    """Why each instance in `stop` is stopped."""
-    spec_hashes: dict[str, str] = field(factory=dict)
-    """By assignment id. A worker's own hash differs if the worker has skipped a field that it does not know."""
-
-
-@frozen(kw_only=True)
-class CrashPardon:
-    alias: str
-    crash: str
-
-
-@frozen(kw_only=True)
-class TokenQuery:
-    alias: str
-    ran_s: float
-
-
-@frozen
-class TokenEstimate:
-    tokens: int | None = None
-    """None if the engine has no counter to go by."""
-
-
-@frozen
-class HeldLeases:
-    by_instance: dict[str, int]

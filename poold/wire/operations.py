@@ -35,8 +35,19 @@ from poold.wire.access.spending import (
     TeamSave,
     TeamView,
 )
+from poold.wire.access.usage import UsageList, UsagePage, UsagePageQuery, UsageQuery
 from poold.wire.canaries.admin import AnswerPairs, CanaryRequest, CanaryView
 from poold.wire.canaries.reports import CanaryReport
+from poold.wire.daemons import (
+    CrashPardon,
+    HeartbeatReply,
+    HeldLeases,
+    Orders,
+    Submission,
+    SubmissionReply,
+    TokenEstimate,
+    TokenQuery,
+)
 from poold.wire.groups import MemberOrder, MemberState
 from poold.wire.history.report import PoolReport, ReportQuery, Tuning
 from poold.wire.history.requests import CopyQuery, HistoryCopy, PastRequests, RequestBatch, RequestsQuery
@@ -212,13 +223,13 @@ REMOVE_PERSON = _administer("DELETE", "/people/{name}", m.ByName, m.Done, "End a
 OPEN_ACCESS = _define("POST", "/access/open", m.Nothing, m.Done, "Serve clients without a key again")
 
 USAGE_PAGE = _routine(
-    "GET", "/usage/page", m.UsagePageQuery, m.UsagePage, "A part of the usage rows", needs=Permission.READ_KEYS
+    "GET", "/usage/page", UsagePageQuery, UsagePage, "A part of the usage rows", needs=Permission.READ_KEYS
 )
 GET_USAGE = _read_keys(
     "GET",
     "/usage",
-    m.UsageQuery,
-    m.UsageList,
+    UsageQuery,
+    UsageList,
     "Requests, tokens and cost by day, key and model",
     pages=USAGE_PAGE,
     timeout_s=300,
@@ -264,20 +275,20 @@ GET_ME = _for_clients("GET", "/me", m.Nothing, Identity, "The caller's name, rol
 RELOAD = _daemon("POST", "/reload", m.Nothing, m.ReloadReply, "Read this host's config file again", timeout_s=60)
 RESTART_DAEMON = Operation("POST", "/restart", m.Nothing, m.Done, "Hand over to a new poold", timeout_s=None)
 HELD_LEASES = Operation(
-    "GET", "/leases", m.Nothing, m.HeldLeases, "Count the requests of a draining daemon", routine=True, timeout_s=2
+    "GET", "/leases", m.Nothing, HeldLeases, "Count the requests of a draining daemon", routine=True, timeout_s=2
 )
 VERIFY = Operation("POST", "/verify", VerifyRequest, VerifyReport, "Try a model's sleep and wake", timeout_s=None)
 STOP_DRAINING = Operation("POST", "/stop-draining", m.Nothing, m.Done, "End those requests", timeout_s=2)
 
 # The manager's operations for other daemons.
-REGISTER_WORKER = _internal("POST", "/workers/register", HostReport, m.HeartbeatReply, "Join the pool")
+REGISTER_WORKER = _internal("POST", "/workers/register", HostReport, HeartbeatReply, "Join the pool")
 HEARTBEAT = _routine(
-    "POST", "/workers/{worker_id}/heartbeat", HostReport, m.HeartbeatReply, "Report a host's state", timeout_s=5
+    "POST", "/workers/{worker_id}/heartbeat", HostReport, HeartbeatReply, "Report a host's state", timeout_s=5
 )
 REPORT_CHANGES = _routine(
-    "POST", "/workers/{worker_id}/changes", HostReport, m.HeartbeatReply, "Report what has changed", timeout_s=5
+    "POST", "/workers/{worker_id}/changes", HostReport, HeartbeatReply, "Report what has changed", timeout_s=5
 )
-SUBMIT = _internal("PUT", "/submissions/{node_id}", m.Submission, m.SubmissionReply, "Submit a file's models")
+SUBMIT = _internal("PUT", "/submissions/{node_id}", Submission, SubmissionReply, "Submit a file's models")
 GET_PROTOCOL = _routine("GET", "/features", m.Nothing, ManagerProtocol, "State its protocol number")
 WATCH_ROUTES = _routine("GET", "/routes", RouteQuery, RouteUpdate, "Wait for route changes", timeout_s=10)
 JOIN = _manager("POST", "/hosts/join", j.JoinRequest, j.HostCertificate, "Use an invitation")
@@ -342,15 +353,13 @@ OLD_LOGS = _worker_internal("POST", "/old-logs", v.OldLogQuery, m.LogPage, "Read
 INSPECT_MODEL = _worker_internal(
     "POST", "/inspect", ModelSpec, ModelFacts, "Read a model's size from its files", timeout_s=40
 )
-GIVE_ORDERS = _worker_internal("POST", "/orders", m.Orders, HostReport, "Take a manager's orders")
-PARDON_CRASH = _worker_internal(
-    "POST", "/instances/{alias}/pardon", m.CrashPardon, m.Done, "Blame a crash on a request"
-)
+GIVE_ORDERS = _worker_internal("POST", "/orders", Orders, HostReport, "Take a manager's orders")
+PARDON_CRASH = _worker_internal("POST", "/instances/{alias}/pardon", CrashPardon, m.Done, "Blame a crash on a request")
 ESTIMATE_TOKENS = _worker_routine(
     "GET",
     "/instances/{alias}/tokens",
-    m.TokenQuery,
-    m.TokenEstimate,
+    TokenQuery,
+    TokenEstimate,
     "Estimate the tokens of a request that was cut short",
     timeout_s=3,
 )

@@ -35,7 +35,8 @@ from poold.util.threads import in_own_thread
 from poold.util.units import GIB
 from poold.weights.files import cached_models
 from poold.weights.store import WeightsStore, WeightsUser
-from poold.wire.messages import Nothing, Orders
+from poold.wire.daemons import Orders
+from poold.wire.messages import Nothing
 from poold.wire.operations import GET_REFERENCES, Peer
 from poold.wire.protocol import FEATURES_OF_0_1, PROTOCOL
 from poold.wire.term import Term

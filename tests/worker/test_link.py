@@ -12,7 +12,7 @@ from poold.models.instance import InstanceReport
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import cancel
 from poold.wire import operations as ops
-from poold.wire.messages import HeartbeatReply
+from poold.wire.daemons import HeartbeatReply
 from poold.wire.term import Term
 from poold.worker.link import ManagerLink
 from tests.support.waiting import until

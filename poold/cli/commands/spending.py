@@ -14,7 +14,8 @@ from poold.domain.quotas import PERIODS, amount, period_of, rounded, today
 from poold.util.spreadsheet import csv_heading, csv_lines
 from poold.wire import operations as ops
 from poold.wire.access.spending import TeamSave
-from poold.wire.messages import ByName, Nothing, UsageQuery
+from poold.wire.access.usage import UsageQuery
+from poold.wire.messages import ByName, Nothing
 
 _GROUPS = ("day", "key", "model", "team")
 _SUMS = {

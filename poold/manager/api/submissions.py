@@ -11,7 +11,7 @@ from poold.manager.cluster.controller import Controller
 from poold.manager.state.definitions import merge
 from poold.manager.state.records import ConfigKeys
 from poold.manager.state.registry import Change, Registry
-from poold.wire.messages import DAEMON_GONE_AFTER_S, Submission, SubmissionReply
+from poold.wire.daemons import DAEMON_GONE_AFTER_S, Submission, SubmissionReply
 
 
 class Submissions:

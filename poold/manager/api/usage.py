@@ -10,6 +10,7 @@ from poold.domain.quotas import person_of
 from poold.manager.state.registry import Registry
 from poold.wire import messages as m
 from poold.wire.access.roles import CALLER
+from poold.wire.access.usage import UsageList, UsagePage, UsagePageQuery, UsageQuery
 
 # A page holds up the event loop for about a millisecond.
 _USAGE_PAGE_ROWS = 250
@@ -25,7 +26,7 @@ class StoredUsage:
         await self._registry.add_usage(batch)
         return m.Done()
 
-    async def page(self, query: m.UsagePageQuery) -> m.UsagePage:
+    async def page(self, query: UsagePageQuery) -> UsagePage:
         # In a row's key a space follows the day, and "!" follows the space.
         start, end = max(query.since or "", query.cursor), f"{query.until}!" if query.until else "\x7f"
         person = self._registry.people.get(query.key_id or "")
@@ -38,16 +39,16 @@ class StoredUsage:
         if query.key_id is not None:
             rows = (row for row in rows if query.key_id in (row.payer, person_of(row.payer)))
         shown = tuple(row.shown() for row in rows if query.key in (None, row.key))
-        return m.UsagePage(shown, _next_after(max(found), prefix) if len(found) == most else None)
+        return UsagePage(shown, _next_after(max(found), prefix) if len(found) == most else None)
 
-    async def whole(self, query: m.UsageQuery) -> m.UsageList:
+    async def whole(self, query: UsageQuery) -> UsageList:
         rows: list[UsageRow] = []
         cursor: str | None = ""
         while cursor is not None:
-            page = await self.page(m.UsagePageQuery(**asdict(query), cursor=cursor))
+            page = await self.page(UsagePageQuery(**asdict(query), cursor=cursor))
             rows += page.usage
             cursor = page.next
-        return m.UsageList(tuple(rows))
+        return UsageList(tuple(rows))
 
 
 def _next_after(last: str, prefix: str) -> str:

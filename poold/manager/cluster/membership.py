@@ -26,6 +26,7 @@ from poold.util.errors import is_shortage
 from poold.util.tasks import Tasks
 from poold.wire import messages as m
 from poold.wire import operations as ops
+from poold.wire.daemons import HeartbeatReply, Orders
 from poold.wire.operations import Peer
 
 # With a new store, placement waits this long for workers to join.
@@ -64,7 +65,7 @@ class Membership:
                 self._admit(report)
                 with suppress(PoolError):
                     # Empty orders give the worker the new term, so that it refuses the previous leader.
-                    await self._connect(worker_id, url).call(ops.GIVE_ORDERS, m.Orders(term=self._controller.term))
+                    await self._connect(worker_id, url).call(ops.GIVE_ORDERS, Orders(term=self._controller.term))
             elif (known := self._registry.workers.get(worker_id)) and known.lost:
                 self._stop_awaiting(worker_id)
 
@@ -99,7 +100,7 @@ class Membership:
                 self._stop_awaiting(worker_id)
             self._controller.feed.settle()
 
-    async def register(self, report: HostReport) -> m.HeartbeatReply:
+    async def register(self, report: HostReport) -> HeartbeatReply:
         url = full_url(report.worker_url, "http", WorkerConfig().port, "worker_url")
         member = self._fleet.members.get(report.worker_id)
         if member and report.leaving and report.run == member.report.run:
@@ -116,7 +117,7 @@ class Membership:
         self._call_back(member, self._update_reachability)
         return self._accept_heartbeat(member, report)
 
-    async def heartbeat(self, report: HostReport, *, is_whole: bool = True) -> m.HeartbeatReply:
+    async def heartbeat(self, report: HostReport, *, is_whole: bool = True) -> HeartbeatReply:
         member = self._fleet.members.get(report.worker_id)
         if member is None or member.lost or report.run != member.report.run:
             raise PoolError(Code.NOT_FOUND, f"The worker {report.worker_id!r} must register first.")
@@ -126,7 +127,7 @@ class Membership:
             self._call_back(member, note_answer)
         return self._accept_heartbeat(member, report, is_whole=is_whole)
 
-    async def take_changes(self, report: HostReport) -> m.HeartbeatReply:
+    async def take_changes(self, report: HostReport) -> HeartbeatReply:
         return await self.heartbeat(report, is_whole=False)
 
     async def list_workers(self, _: m.Nothing) -> m.WorkerList:
@@ -199,7 +200,7 @@ class Membership:
 
         return plan
 
-    def _accept_heartbeat(self, member: Member, report: HostReport, *, is_whole: bool = True) -> m.HeartbeatReply:
+    def _accept_heartbeat(self, member: Member, report: HostReport, *, is_whole: bool = True) -> HeartbeatReply:
         member.seen_at = time.monotonic()
         for event in report.events:
             if event.number > member.last_event:
@@ -208,7 +209,7 @@ class Membership:
         self._fleet.accept(member, report, is_whole=is_whole)
         if report.leaving and not member.lost:
             self._lose(report.worker_id, "its poold has stopped", EventKind.WORKER_CHANGED)
-        return m.HeartbeatReply(
+        return HeartbeatReply(
             term=self._controller.term,
             heartbeat_interval_s=self._controller.config.cluster.heartbeat_interval_s,
             warning=member.unreachable and f"{report.worker_id} {member.unreachable}.",

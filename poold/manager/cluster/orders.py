@@ -14,7 +14,7 @@ from poold.models.instance import Assignment, InstanceReport
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import Tasks
 from poold.wire import operations as ops
-from poold.wire.messages import Orders
+from poold.wire.daemons import Orders
 from poold.wire.term import Term
 
 log = logging.getLogger(__name__)

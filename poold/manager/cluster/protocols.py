@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from poold.domain.errors import PoolError, invalid
 from poold.manager.cluster.fleet import Fleet
-from poold.wire.messages import DAEMON_GONE_AFTER_S, Submission
+from poold.wire.daemons import DAEMON_GONE_AFTER_S, Submission
 from poold.wire.protocol import PROTOCOL
 from poold.wire.routes import RouteQuery
 

@@ -21,11 +21,12 @@ from poold.net.identity import forgotten
 from poold.wire import operations as ops
 from poold.wire.access.roles import CREDENTIAL, POOLD, Permission, Principal, acting_as
 from poold.wire.access.shares import ShareQuery
+from poold.wire.access.usage import UsagePageQuery
 from poold.wire.batches import Caller
+from poold.wire.daemons import Submission, SubmissionReply
 from poold.wire.fleet import DownloadClaim
 from poold.wire.joining.messages import CertificateRequest
 from poold.wire.joining.rights import HOST_RIGHTS, HostRight, beyond_its_rights
-from poold.wire.messages import Submission, SubmissionReply, UsagePageQuery
 from poold.wire.operations import Operation
 from poold.wire.routes import Policy, Revocations
 

@@ -18,7 +18,7 @@ from poold.manager.state.keys import merge_keys
 from poold.manager.state.records import API, ModelRecord, SplitRecord, TeamRecord, Versioned, with_api
 from poold.manager.state.registry import Change, Registry, Table
 from poold.models.spec import ModelSpec
-from poold.wire.messages import Submission
+from poold.wire.daemons import Submission
 
 Definition = ModelSpec | Split
 Sources = tuple[str, ...]
@@ -122,9 +122,7 @@ class _Merger:
         self.refusals.setdefault(node, []).append(refusal)
 
     def _where(self, sources: Iterable[str]) -> str:
-        return " and ".join(
-            f"{self._submissions[each].origin} on {each}" if each in self._submissions else API for each in sources
-        )
+        return " and ".join(self._submissions[each].place if each in self._submissions else API for each in sources)
 
 
 def _names(definition: Definition | Team) -> tuple[str, ...]:

@@ -26,7 +26,7 @@ from poold.domain.quotas import today
 from poold.manager.state.records import ROUTERS, AccessRecord
 from poold.manager.state.registry import Change, Registry
 from poold.manager.state.seals import key_seal
-from poold.wire.messages import Submission
+from poold.wire.daemons import Submission
 
 _SECRETS_REMEMBERED = 10_000
 _RESERVED_FOR = {ADMIN: "the admin key", ANONYMOUS: "clients without a key"}
@@ -122,7 +122,7 @@ def merge_keys(
                 why = error.message
         agreeing = tuple(node for node, each in offered.items() if key and each.settings() == key.settings())
         for node in offered.keys() - set(agreeing):
-            refusal = f"The key {offered[node].name!r} from {submissions[node].origin} on {node} is refused. {why}"
+            refusal = f"The key {offered[node].name!r} from {submissions[node].place} is refused. {why}"
             refusals.setdefault(node, []).append(refusal)
         if key and held is None:
             ids.add(key.id)

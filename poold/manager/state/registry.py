@@ -35,7 +35,7 @@ from poold.util.tasks import Tasks
 from poold.wire.access.people import Person
 from poold.wire.batches import StoredBatch, StoredFile
 from poold.wire.canaries.reports import CanaryFigures
-from poold.wire.messages import Submission
+from poold.wire.daemons import Submission
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -237,10 +237,7 @@ class Registry:
         return {path.removeprefix(prefix): row for path, row in found.items()}
 
     def describe(self, sources: Iterable[str]) -> tuple[str, ...]:
-        return tuple(
-            f"{self.submissions[source].origin} on {source}" if source in self.submissions else API
-            for source in sources
-        )
+        return tuple(self.submissions[source].place if source in self.submissions else API for source in sources)
 
     def files_among(self, sources: Iterable[str]) -> tuple[str, ...]:
         return self.describe(source for source in sources if source != API)

@@ -24,7 +24,8 @@ from poold.wire import operations as ops
 from poold.wire.access.people import ClientSettings
 from poold.wire.access.roles import CALLER, Identity, Permission
 from poold.wire.access.spending import OwnUsage
-from poold.wire.messages import Nothing, UsagePageQuery
+from poold.wire.access.usage import UsagePageQuery
+from poold.wire.messages import Nothing
 from poold.wire.operations import Peer
 
 

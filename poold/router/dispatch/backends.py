@@ -17,7 +17,8 @@ from poold.util.cancel_scope import CancelScope
 from poold.util.errors import is_shortage
 from poold.util.tasks import Tasks, restart_on_error
 from poold.wire import operations as ops
-from poold.wire.messages import CrashPardon, Nothing, TokenQuery
+from poold.wire.daemons import CrashPardon, TokenQuery
+from poold.wire.messages import Nothing
 from poold.wire.operations import Operation, Peer, ReplyT, RequestT
 from poold.wire.routes import Target
 

@@ -15,6 +15,7 @@ from poold.models.spec import ModelSpec
 from poold.wire import messages as m
 from poold.wire import operations as ops
 from poold.wire.access.roles import CALLER, POOLD, acting_as
+from poold.wire.daemons import CrashPardon, TokenEstimate, TokenQuery
 from poold.wire.fleet import ClearRequest, NewestCommit, PullCancel, WeightsList
 from poold.wire.groups import MemberOrder, MemberState
 from poold.wire.joining.rights import beyond_its_rights
@@ -104,13 +105,13 @@ class WorkerService(ops.Service):
         with acting_as(POOLD):
             return await self._supervisor.follow(order)
 
-    async def _pardon(self, request: m.CrashPardon) -> m.Done:
+    async def _pardon(self, request: CrashPardon) -> m.Done:
         self._supervisor.find(request.alias).pardon(request.crash)
         return m.Done()
 
-    async def _estimate_tokens(self, query: m.TokenQuery) -> m.TokenEstimate:
+    async def _estimate_tokens(self, query: TokenQuery) -> TokenEstimate:
         driver = driver_of(self._supervisor.find(query.alias))
-        return m.TokenEstimate(await driver.estimate_tokens(query.ran_s))
+        return TokenEstimate(await driver.estimate_tokens(query.ran_s))
 
     async def _logs(self, query: m.LogQuery) -> m.LogPage:
         instance = self._supervisor.find(query.alias)

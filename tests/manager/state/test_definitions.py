@@ -7,7 +7,7 @@ from poold.manager.state.definitions import merge
 from poold.manager.state.records import API, ModelRecord
 from poold.manager.state.registry import Registry
 from poold.models.spec import ModelSpec
-from poold.wire.messages import Submission
+from poold.wire.daemons import Submission
 
 
 def model(alias, *adapters):

@@ -27,7 +27,8 @@ from poold.router.stages.resume import Transcribe
 from poold.router.table import RouteTable
 from poold.util.tasks import Tasks
 from poold.wire import operations as ops
-from poold.wire.messages import Done, TokenEstimate
+from poold.wire.daemons import TokenEstimate
+from poold.wire.messages import Done
 from poold.wire.routes import Policy, Readiness, Route, RouteUpdate, Target
 from tests.support.simulated.virtual import START_S, VirtualHost
 
