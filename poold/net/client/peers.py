@@ -134,7 +134,7 @@ class RemotePeer:
             headers[CREDENTIAL_HEADER] = quote(credential)
         async with self._session.request(
             operation.method,
-            target.with_query(fields) if as_query else target,
+            target.with_query(_as_query(fields)) if as_query else target,
             data=None if as_query else msgspec.json.encode(fields),
             headers=headers,
             timeout=aiohttp.ClientTimeout(total=operation.timeout_s, sock_connect=CONNECT_TIMEOUT_S),
@@ -166,6 +166,10 @@ def _split(operation: Operation[RequestT, Any], request: RequestT) -> tuple[str,
     in_path = [name for _, name, _, _ in Formatter().parse(operation.path) if name]
     path = operation.path.format_map({name: quote(fields.pop(name), safe="") for name in in_path})
     return path, fields[operation.body] if operation.body else fields
+
+
+def _as_query(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: str(value).lower() if isinstance(value, bool) else value for name, value in fields.items()}
 
 
 def _cause(error: Exception) -> str:

@@ -17,6 +17,7 @@ async def test_a_mirror_is_compared_read_and_promoted(nodes, visit):
     await expect(card := region(page, "Canary")).to_be_hidden()
     await poold(node, "models", "canary", "org/m", f"fake_response={MARKUP}", "--percent", "100", "--mirror")
     await expect(row(card, "Tokens in a reply")).to_contain_text("too few requests")
+    assert "org/m: A canary gets copies of 100% of the sessions." in (await poold(node, "status")).out
     for _ in range(12):
         await node.chat("org/m")
     await expect(row(card, "Tokens in a reply").locator(".badge")).to_contain_text("99.9% sure")
