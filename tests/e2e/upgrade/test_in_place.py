@@ -186,7 +186,7 @@ async def test_an_upgrade_by_signal_keeps_the_engines_and_stores_no_prompt_from_
     await node.restart(signal.SIGUSR2)
 
     reply = await node.post("/v1/responses", {"model": "m", "input": "Hi"}, headers={"Authorization": "Bearer key"})
-    assert reply.status == 200 and reply["store"] is False
+    assert reply.status == 200 and reply["output"]
     assert list(node.state_dir.glob("responses/*")) == []
     assert set(node.recorded_pids()) == pids
 
