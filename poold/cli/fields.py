@@ -15,6 +15,7 @@ from poold.cli.options import stacked
 from poold.domain import codec
 from poold.domain.checks import shown
 from poold.domain.errors import invalid
+from poold.domain.models.arguments import COMMAND_LINES
 from poold.domain.models.spec import alias_for
 from poold.domain.presets import merged
 from poold.engines.registry import rules_named
@@ -23,7 +24,6 @@ from poold.wire.messages import ModelView
 
 _TEXT_TABLES = ("env", "headers", "labels", "loras")
 TABLES = (*_TEXT_TABLES, "sleep", "price", "defaults", "overrides", "sleep_call", "wake_call")
-_COMMAND_LINES = ("args", "command", "stop_command")
 
 FIELDS_HELP = (
     f"Fields: {', '.join(field.name for field in attrs.fields(ModelSpec) if field.name != 'alias')}. "
@@ -149,7 +149,7 @@ def _value(field: str, text: str) -> Any:
     if field == "awake_hours":
         return [entry.strip() for entry in text.split(";") if entry.strip()]
     try:
-        return shlex.split(text) if field in _COMMAND_LINES else text.replace(",", " ").split()
+        return shlex.split(text) if field in COMMAND_LINES else text.replace(",", " ").split()
     except ValueError as error:
         raise invalid(f"{field} cannot be split into words: {error}.") from None
 

@@ -4,7 +4,6 @@ import asyncio
 import os
 import resource
 import shutil
-import socket
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from enum import StrEnum
@@ -30,6 +29,7 @@ from poold.domain.errors import PoolError, StartupError
 from poold.domain.failures import EngineFailure
 from poold.domain.gpus import Vendor
 from poold.launchers.container import ContainerRuntime
+from poold.launchers.ports import is_free
 from poold.launchers.programs import run_program
 from poold.net.client.peers import Network
 from poold.net.identity import HostIdentity
@@ -170,16 +170,9 @@ def _ports(config: Config, roles: Collection[Role], pid: int | None) -> Iterator
             yield warning("ports", f"{found}, although poold is running.", fix) if pid else ok("ports", found)
     if Role.WORKER in roles:
         first, last = config.worker.engine_ports
-        free = sum(map(_is_free, range(first, last + 1)))
+        free = sum(map(is_free, range(first, last + 1)))
         found = f"engines: {free} of the ports {first} to {last} are free"
         yield ok("ports", found) if free else problem("ports", f"{found}.", "Widen engine_ports under [worker].")
-
-
-def _is_free(port: int) -> bool:
-    with suppress(OSError), socket.socket() as probe:
-        probe.bind(("127.0.0.1", port))
-        return True
-    return False
 
 
 def _disks(config: Config, roles: Collection[Role], environ: Mapping[str, str]) -> Iterator[Finding]:

@@ -73,12 +73,8 @@ def paths_in(args: Sequence[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(paths))
 
 
-def number_in(text: str) -> object:
+def number_or_text(text: str) -> object:
     """Other text is returned as it is, for the spec's validation to name."""
-    return (
-        int(text)
-        if re.fullmatch(r"[0-9]{1,15}", text)
-        else float(text)
-        if re.fullmatch(r"[0-9]*\.[0-9]+", text)
-        else text
-    )
+    if re.fullmatch(r"[0-9]{1,15}", text):
+        return int(text)
+    return float(text) if re.fullmatch(r"[0-9]*\.[0-9]+", text) else text

@@ -31,7 +31,7 @@ class Ports:
             first, last = start, min(start + last - first, 65535)
         taken = set(self._holders.values())
         for port in chain([earlier] if earlier else [], range(first, last + 1)):
-            if port not in taken and _is_free(port):
+            if port not in taken and is_free(port):
                 self._holders[holder] = port
                 return port
         message = f"Every port from {first} to {last} is in use; widen engine_ports under [worker]."
@@ -41,7 +41,7 @@ class Ports:
         self._holders.pop(holder, None)
 
 
-def _is_free(port: int) -> bool:
+def is_free(port: int) -> bool:
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:

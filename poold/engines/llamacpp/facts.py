@@ -7,7 +7,7 @@ from typing import Any
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.profile import WeightsKind, label_in
 from poold.domain.models.spec import Spec
-from poold.engines.flags import count_of, flags_in, number_in, value_of
+from poold.engines.flags import count_of, flags_in, number_or_text, value_of
 from poold.engines.llamacpp.flags import ALL_LAYERS, contexts, embeds, keeping_in_ram
 from poold.util.units import GIB
 from poold.weights.files import ModelFiles
@@ -57,7 +57,7 @@ def facts_of(files: ModelFiles, spec: Spec, args: Sequence[str]) -> ModelFacts:
 def gpu_layers(spec: Spec, args: Sequence[str]) -> int:
     if spec.gpu_layers is not None:
         return spec.gpu_layers
-    return given if isinstance(given := number_in(value_of(args, "--n-gpu-layers") or ""), int) else ALL_LAYERS
+    return given if isinstance(given := number_or_text(value_of(args, "--n-gpu-layers") or ""), int) else ALL_LAYERS
 
 
 def has_cache(header: dict[str, Any]) -> bool:

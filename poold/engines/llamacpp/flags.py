@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from poold.engines.flags import LISTENING_ADVICE, count_of, flags_in, number_in, take_flags, value_of
+from poold.engines.flags import LISTENING_ADVICE, count_of, flags_in, number_or_text, take_flags, value_of
 from poold.engines.rules import NativeCommand
 from poold.weights.quantisations import USUAL
 
@@ -151,9 +151,9 @@ def native_command(argv: Sequence[str]) -> NativeCommand | None:
         fields["model_name"] = f"{repository}:{Path(given.get('file', '')).name or quantisation or USUAL}"
     elif "model_path" in given:
         fields["model_path"] = given["model_path"]
-    if context := number_in(given.get("context", "0")):
+    if context := number_or_text(given.get("context", "0")):
         fields["max_model_len"] = context // contexts(args) if isinstance(context, int) else context
-    if isinstance(layers := number_in(given.get("layers", "all")), int) and layers < ALL_LAYERS:
+    if isinstance(layers := number_or_text(given.get("layers", "all")), int) and layers < ALL_LAYERS:
         fields["gpu_layers"] = layers
     runtime = {} if argv[0] == "llama-server" else {"command": [argv[0]]}
     return NativeCommand(fields, runtime, ("--api-key",) * ("--api-key" in taken), keeping_in_ram(args))

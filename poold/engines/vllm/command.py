@@ -10,7 +10,7 @@ from attrs import evolve
 from poold.domain.models.allocation import Allocation
 from poold.domain.models.spec import Spec, is_hub_id
 from poold.engines.base import Command, Rendezvous
-from poold.engines.flags import first_reserved, number_in, take_flags, value_of
+from poold.engines.flags import first_reserved, number_or_text, take_flags, value_of
 from poold.engines.rules import NativeCommand
 from poold.engines.vllm.flags import STAGES, has_one_server, is_given, size_of
 from poold.engines.vllm.guard import poold_guard
@@ -136,7 +136,7 @@ def native_command(argv: Sequence[str]) -> NativeCommand | None:
     is_path = sources[0].startswith(("/", "~", ".")) or not is_hub_id(sources[0])
     fields: dict[str, Any] = {"model_path" if is_path else "model_name": sources[0], "args": args}
     for name in taken.keys() & {"gpu_memory_utilization", "tensor_parallel_size"}:
-        fields[name] = number_in(" ".join(taken[name]))
+        fields[name] = number_or_text(" ".join(taken[name]))
     if context := size_of(words, Flag.MAX_MODEL_LEN):
         fields["max_model_len"] = context
     fields["loras"] = {name: source for name, _, source in (each.partition("=") for each in taken.get("loras", ()))}
