@@ -84,6 +84,11 @@ def test_the_readme_lists_every_page_and_the_guides_first():
     assert listed == sorted(listed, key=lambda each: "guides/" not in each)
 
 
+def test_the_manual_has_at_most_40000_words():
+    """To add something, first cut what is doubled, or what a message or --help already says."""
+    assert sum(len(page.read_text().split()) for page in PAGES) <= 40_000
+
+
 def documented_defaults(heading):
     return {
         key: default for keys, default, _ in rows(section("running/configuration.md", heading)) for key in quoted(keys)

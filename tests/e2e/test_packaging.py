@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import patch
@@ -88,9 +87,10 @@ async def serves_a_model_and_the_dashboard(router, worker):
     assert str(ROOT) not in Path(f"/proc/{instance['pid']}/cmdline").read_text().split("\0")
 
     page = await router.get("/")
-    script = re.search(rb'src="([^"]*main\.js)"', page.body)[1].decode()
-    served = await router.get("/" + script.lstrip("./"))
-    assert served.body == (ROOT / "poold/dashboard/static/main.js").read_bytes()
+    folder = re.search(r'src="[./]*([^"]*)main\.js"', page.body.decode())[1]
+    static = ROOT / "poold/dashboard/static"
+    for file in set(static.rglob("*.*")) - {static / "index.html"}:
+        assert (await router.get(f"/{folder}{file.relative_to(static)}")).body == file.read_bytes(), file
 
 
 @pytest.mark.parametrize("way", [from_wheel, from_git])
@@ -117,5 +117,3 @@ async def test_the_binary_runs_every_role_on_a_host_with_only_python(installed, 
 
     await serves_a_model_and_the_dashboard(router, worker)
     assert "RUNNING" in run(binary, "status", cwd=router.folder, env=host["env"])
-    packed = {Path(name).name for name in zipfile.ZipFile(binary).namelist() if "poold/dashboard/static/" in name}
-    assert packed == {file.name for file in (ROOT / "poold/dashboard/static").rglob("*.*")}

@@ -50,7 +50,9 @@ def find_store(given: Path | None, environ: Mapping[str, str]) -> Path:
             if (place / "manifests").is_dir() and any((place / "manifests").iterdir()):
                 return place.resolve()
         except PermissionError:
-            raise invalid(f"{place} is closed to this user. Run the import with sudo.") from None
+            # With sudo the import would work, but poold could not read the weights afterwards.
+            fix = "Join its group, as with `sudo usermod --append --groups ollama $USER`, and log in again."
+            raise invalid(f"{place} is closed to this user. {fix}") from None
     raise invalid(
         f"There are no models of Ollama's in {' or '.join(map(str, places))}. Give the folder that holds its manifests."
     )
