@@ -48,13 +48,18 @@ class PoolHistory:
 
     @restart_on_error
     async def keep_counting(self) -> None:
+        with suppress(PoolError):
+            self._counted_until = self._counted_until or await self._archive.requests.counted_until()
         while True:
             await asyncio.sleep(_COUNT_EVERY_S)
             await self._count_hours()
 
     async def _count_hours(self) -> None:
+        # The gap that the last manager left is bridged once the workers have reported. To look so far back each
+        # time would hold megabytes in a pool that swaps a lot.
+        back_s = LONGEST_GAP_S if self._counted_until < self._led_since + _COUNT_EVERY_S else 0
         with suppress(PoolError):
-            now, periods = time.time(), await self._archive.periods_since(self._counted_until - LONGEST_GAP_S)
+            now, periods = time.time(), await self._archive.periods_since(self._counted_until - back_s)
             await self._archive.requests.add((), bridged(periods), self._config().history)
             self._counted_until = now
 

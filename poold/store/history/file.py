@@ -20,7 +20,9 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _FORMAT = 1
+# The kernel caches the file as well, so SQLite's own 2 MB for each file would gain little.
 _SETTINGS = f"""
+    PRAGMA cache_size = -256;
     PRAGMA synchronous = NORMAL;
     PRAGMA journal_size_limit = {MIB};
     PRAGMA journal_mode = WAL;

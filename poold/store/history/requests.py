@@ -108,6 +108,10 @@ class RequestLog:
     async def last_taken_at(self) -> float:
         return await self._file.use(lambda db: db.execute("SELECT max(taken_at) FROM batches").fetchone()[0] or 0.0)
 
+    async def counted_until(self) -> float:
+        """The end of the latest time on a GPU that has been added."""
+        return await self._file.use(lambda db: db.execute("SELECT max(ended) FROM spans").fetchone()[0] or 0.0)
+
 
 def _insert(db: sqlite3.Connection, batch: RequestBatch, devices: dict[str, str]) -> list[RequestRow]:
     if db.execute("SELECT 1 FROM batches WHERE id = ?", [batch.id]).fetchone() or not (rows := batch.unpacked()):

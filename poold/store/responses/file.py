@@ -84,7 +84,8 @@ class ResponseFile:
                 db.executescript(f"PRAGMA auto_vacuum = FULL; {_SCHEMA}")
             db.executescript(
                 f"PRAGMA journal_mode = {'DELETE' if may_be_shared else 'WAL'}; PRAGMA synchronous = NORMAL;"
-                "PRAGMA secure_delete = ON; PRAGMA wal_autocheckpoint = 200; PRAGMA journal_size_limit = 1000000"
+                "PRAGMA secure_delete = ON; PRAGMA wal_autocheckpoint = 200; PRAGMA journal_size_limit = 1000000;"
+                "PRAGMA cache_size = -256"
             )
         except sqlite3.Error:
             db.close()
