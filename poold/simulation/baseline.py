@@ -1,7 +1,7 @@
 """The baseline: engines that cannot sleep, and are stopped to make room, the least recently used first.
 
 It has advantages that a real system would lack. Any model starts on any GPUs of the pool, an engine takes any
-number of requests at once, and the busiest models of the trace are loaded when it begins.
+number of requests at once, no start waits for the disk, and the busiest models are loaded at first.
 """
 
 from collections import Counter
@@ -38,14 +38,15 @@ class _Gpu:
 
 
 def stop_and_start(scenario: Scenario, gpus: int) -> Run:
-    pool, run, timings = [_Gpu() for _ in range(gpus)], Run([]), scenario.timings
+    pool, run = [_Gpu() for _ in range(gpus)], Run([])
     usable = 1 - scenario.config.worker.reserve_gib / scenario.gpu_gib
     engines: dict[str, _Engine] = {}
+    shares = {spec.alias: scenario.allocation_of(spec).fraction for spec in scenario.models.values()}
 
     def choose(spec: ModelSpec) -> tuple[float, list[_Gpu], list[_Engine]]:
-        share = spec.gpu_memory_utilization or (spec.memory_gib or 0) / scenario.gpu_gib
+        share = shares[spec.alias]
         count, room = spec.fewest_gpus, usable - share
-        if room < 0 or count > gpus or spec.rules.is_remote:
+        if count > gpus or spec.rules.is_remote:
             return share, [], []
         chosen = sorted(pool, key=lambda gpu: gpu.free_since(room))[:count]
         return share, chosen, list(dict.fromkeys(victim for gpu in chosen for victim in gpu.victims(room)))
@@ -67,7 +68,7 @@ def stop_and_start(scenario: Scenario, gpus: int) -> Run:
             run.waits.append(0)
             continue
         if spec.alias not in engines or not engines[spec.alias].gpus:
-            share, chosen, victims = choose(spec)
+            (share, chosen, victims), timings = choose(spec), scenario.timings_of(spec.alias)
             begins = max([arrival.at, *(max(arrival.at, each.busy_until) + timings.stop_s for each in victims)])
             if not chosen or begins + timings.start_s - arrival.at > scenario.config.router.queue_timeout_s:
                 run.waits.append(REFUSED)

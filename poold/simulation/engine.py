@@ -23,12 +23,13 @@ _PROBE = Probe(path="", text="sound")
 
 Moves = dict["SimulatedEngine", str]
 """The engines of a host that are in a start, a sleep or a wake."""
+_READ_AT_ONCE_S = 1
 
 
 class SimulatedEngine:
     exited = False
 
-    def __init__(self, record: InstanceRecord, timings: Timings, run: Run, moves: Moves) -> None:
+    def __init__(self, record: InstanceRecord, timings: Timings, run: Run, moves: Moves, disk: asyncio.Lock) -> None:
         self.measured: dict[int, int] = {}
         self.devices = set(record.assignment.allocation.devices)
         self._is_remote = record.assignment.spec.rules.is_remote
@@ -37,9 +38,11 @@ class SimulatedEngine:
         self._timings = timings
         self._run = run
         self._moves = moves
+        self._disk = disk
         self._now = asyncio.get_running_loop().time
         self._awake = asyncio.Event()
         self._slept_at = self._slept_s = 0.0
+        self._has_pinned = False
 
     async def prepare(self, progress: Progress) -> Assignment | None:
         """The first start has measured the cache. Only that fact matters here, and not the size."""
@@ -50,19 +53,26 @@ class SimulatedEngine:
         if not self._is_remote:
             self._run.starts.append(self._now())
             await spawned(Handle(pid=1, started=0, boot_id=""), Address(port=1))
-            await self._move("start", self._timings.start_s)
+            await self._move("start", self._timings.start_s, self._timings.read_s)
+            self._has_pinned = False
         self._awake.set()
         return Started(None, _PROBE)
 
     async def sleep(self, level: Level) -> Slept:
         self._awake.clear()
         self._slept_at = self._now()
-        await self._move("sleep", self._timings.sleep_s)
-        return Slept({}, None)
+        timings, pins = self._timings, level is Level.SLEEP_1
+        more_s = -timings.copy_s if not pins else 0 if self._has_pinned else timings.pin_s
+        await self._move("sleep", timings.sleep_s + more_s)
+        self._has_pinned |= pins
+        return Slept({}, self._record.assignment.facts.weights_bytes if pins else None)
 
     async def wake(self, level: Level) -> None:
         self._run.wakes.append(self._now())
-        await self._move("wake", self._timings.wake1_s if level is Level.SLEEP_1 else self._timings.wake2_s)
+        if level is Level.SLEEP_1:
+            await self._move("wake", self._timings.wake1_s)
+        else:
+            await self._move("wake", self._timings.wake2_s, self._timings.read_s)
         self._slept_s += self._now() - self._slept_at
         self._awake.set()
 
@@ -78,14 +88,19 @@ class SimulatedEngine:
             await self._awake.wait()
         return Answer(200, b"", None, self._now())
 
-    async def _move(self, move: str, takes_s: float) -> None:
+    async def _move(self, move: str, takes_s: float, read_s: float = 0) -> None:
         # vLLM fails a sleep during which the GPU's free memory has shrunk.
         for other, doing in self._moves.items():
             if (move == "sleep") != (doing == "sleep") and self.devices & other.devices:
                 self._run.faults.append(f"a {move} of {self._record.assignment.spec.alias} overlapped a {doing}")
         self._moves[self] = move
         try:
-            await asyncio.sleep(takes_s)
+            await asyncio.sleep(takes_s - read_s)
+            # Engines that read at the same time take turns, and so share the disk.
+            while read_s > 0:
+                async with self._disk:
+                    await asyncio.sleep(min(read_s, _READ_AT_ONCE_S))
+                read_s -= _READ_AT_ONCE_S
         finally:
             del self._moves[self]
 

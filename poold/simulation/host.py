@@ -112,14 +112,14 @@ class SimulatedHost:
         self._timings_of = scenario.timings_of
         self._run = run
         self._moves: Moves = {}
+        self._disk = asyncio.Lock()
 
     def add(self, assignment: Assignment) -> Replica:
         used = set(assignment.allocation.devices)
         group = next((each for each in self.groups if used & each.devices.keys()), self.groups[-1])
         record = InstanceRecord(assignment=assignment, created_at=group.supervisor.now(), wanted=assignment.warm)
-        return group.add(
-            record, SimulatedEngine(record, self._timings_of(assignment.spec.alias), self._run, self._moves)
-        )
+        timings = self._timings_of(assignment.spec.alias)
+        return group.add(record, SimulatedEngine(record, timings, self._run, self._moves, self._disk))
 
     def share_ram(self) -> None:
         """Like a standby's RAM, that of the other groups is not there for a group's sleepers."""

@@ -78,6 +78,7 @@ class SimulatedManager:
             for spec in scenario.models.values()
         }
         self._config = scenario.config.manager
+        self._facts_of = scenario.facts_of
         self._loop = asyncio.get_running_loop()
         self._sites: dict[str, Site] = {}
         self._sites_at: dict[str, float] = {}
@@ -88,7 +89,7 @@ class SimulatedManager:
         self._recently_changed: dict[_Model, None] = {}
         """The models that have changed since they last looked for better places."""
         self._ids = map(str, count(1))
-        self._survey()
+        self._visit_hosts()
         for model in self._models.values():
             self._touch(model)
 
@@ -108,7 +109,7 @@ class SimulatedManager:
                 self._recently_changed.update(dict.fromkeys(self._models.values()))
             changed, self._recently_changed = self._recently_changed, {}
             if changed:
-                self._survey()
+                self._visit_hosts()
             for model in changed:
                 self._reconcile(model, may_improve=True)
 
@@ -154,11 +155,14 @@ class SimulatedManager:
             self._due.add(model)
             self._loop.call_soon(lambda: self._reconcile(model, may_improve=False))
 
-    def _survey(self) -> Survey:
+    def _survey(self, alias: str) -> Survey:
+        self._visit_hosts()
+        return Survey(self._facts_of(alias))
+
+    def _visit_hosts(self) -> None:
         for name, host in self.hosts.items():
             if self._sites_at.get(name) != self._loop.time():
                 self._sites[name], self._sites_at[name] = Site(host.report()), self._loop.time()
-        return Survey()
 
     def _reconcile(self, model: _Model, *, may_improve: bool) -> None:
         self._due.discard(model)
@@ -173,7 +177,7 @@ class SimulatedManager:
                 sites=self._sites,
                 store_id=_STORE,
                 new_id=lambda: next(self._ids),
-                survey=self._survey,
+                survey=lambda: self._survey(spec.alias),
                 replaced=self._replaced,
                 may_improve=may_improve,
                 replicas_needed=lambda alias: self._models[alias].replicas_needed,

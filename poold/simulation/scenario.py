@@ -9,9 +9,12 @@ from poold.config.schema import Config
 from poold.domain.checks import is_name
 from poold.domain.errors import invalid
 from poold.domain.gpus import Device, DeviceKind
+from poold.domain.models.allocation import Allocation
+from poold.domain.models.facts import ModelFacts
 from poold.domain.models.level import Level
 from poold.models.host import HostReport
 from poold.models.spec import ModelSpec
+from poold.sizing.fitting import fit, spaces_of
 from poold.util.units import GIB
 
 
@@ -34,6 +37,13 @@ class Timings:
     wake1_s: float = 1
     wake2_s: float = 3
     stop_s: float = 0
+    # Only a model of known size has the rest.
+    read_s: float = 0
+    """The part of a start, and of a wake from level 2, for which it has its host's disk to itself."""
+    copy_s: float = 0
+    """The part of a sleep that level 2 saves."""
+    pin_s: float = 0
+    """What an engine's first sleep at level 1 takes in addition."""
 
 
 @frozen(kw_only=True)
@@ -46,9 +56,11 @@ class Scenario:
     timings: Timings = Timings()
     gpu_gib: float = 80
     gpus_per_host: int = 8
+    facts: dict[str, ModelFacts] = field(factory=dict)
+    measured: dict[str, Timings] = field(factory=dict)
+    """Both by alias, for the models of which they are known."""
     # Only the replay of a real pool has the rest.
     hosts: Sequence[HostReport] = ()
-    measured: dict[str, Timings] = field(factory=dict)
     first_levels: dict[str, Level] = field(factory=dict)
     """How each model's first request found it."""
 
@@ -63,6 +75,14 @@ class Scenario:
             HostReport(worker_id=f"host-{number}", gpu_info=tuple(devices[: gpus - first]), reserve_bytes=reserve)
             for number, first in enumerate(range(0, gpus, self.gpus_per_host), 1)
         ]
+
+    def facts_of(self, alias: str) -> ModelFacts:
+        return self.facts.get(alias) or ModelFacts()
+
+    def allocation_of(self, spec: ModelSpec) -> Allocation:
+        """What it gets on an empty host. Raises `PoolError` if it does not fit there."""
+        [host] = self.like_hosts(self.gpus_per_host)
+        return fit(spec, self.facts_of(spec.alias), spaces_of(host), "a simulated host").allocation
 
     def timings_of(self, alias: str) -> Timings:
         return self.measured.get(alias, self.timings)

@@ -5,15 +5,11 @@ from collections.abc import Callable, Sequence
 
 from attrs import evolve, frozen
 
-from poold.domain.gpus import Device
-from poold.domain.models.facts import ModelFacts
 from poold.simulation.baseline import stop_and_start
 from poold.simulation.outcome import Goal, Run, RunSummary
 from poold.simulation.pool import simulate
 from poold.simulation.scenario import Scenario
 from poold.simulation.tables import TraceError
-from poold.sizing.fitting import DeviceSpace, fit
-from poold.util.units import GIB
 
 POOLD = "poold"
 BASELINE = "stop and start"
@@ -52,7 +48,8 @@ def study(
     scenario: Scenario, goal: Goal, sizes: Sequence[int] = (), tell: Callable[[str, RunSummary], None] = lambda *_: None
 ) -> Study:
     """Without `sizes`, it looks for the fewest GPUs. Raises `PoolError` for a model that fits on no host."""
-    _check_fit(scenario)
+    for spec in scenario.models.values():
+        scenario.allocation_of(spec)
     length_s = scenario.arrivals[-1].at
     scenario = evolve(scenario, arrivals=[each for each in scenario.arrivals if each.at < goal.until_s])
     if not any(goal.counts(each.at) for each in scenario.arrivals):
@@ -95,12 +92,3 @@ def search(meets_goal: Callable[[int], bool], first: int, most: int) -> None:
 def _gpus_for(scenario: Scenario, *, replicas: bool) -> int:
     specs = {spec.alias: spec for spec in scenario.models.values() if not spec.rules.is_remote}.values()
     return sum(spec.fewest_gpus * (spec.most_replicas if replicas else 1) for spec in specs)
-
-
-def _check_fit(scenario: Scenario) -> None:
-    size, reserve = int(scenario.gpu_gib * GIB), int(scenario.config.worker.reserve_gib * GIB)
-    host = [
-        DeviceSpace.of(Device(index=index, total_bytes=size), (), reserve) for index in range(scenario.gpus_per_host)
-    ]
-    for spec in scenario.models.values():
-        fit(spec, ModelFacts(), host, "a simulated host")

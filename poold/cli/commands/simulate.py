@@ -1,5 +1,6 @@
 """`poold simulate`: how many GPUs a workload needs."""
 
+import asyncio
 import importlib.util
 import math
 import os
@@ -26,6 +27,7 @@ from poold.domain.models.spec import MAX_REPLICAS
 from poold.simulation import report
 from poold.simulation.outcome import Goal, RunSummary
 from poold.simulation.scenario import Scenario, Timings, models_for, past_splits
+from poold.simulation.sizes import Bandwidth, facts_in, with_sizes
 from poold.simulation.study import study
 from poold.simulation.tables import TraceError
 from poold.simulation.traces import Sampling, read_trace
@@ -33,6 +35,7 @@ from poold.util.units import DAY_S, plural
 
 _MOST_GPUS = 4096
 _FOR_POOL = ("since", "until", "add_hosts", "without_host", "add_model", "url", "admin_key")
+_FOR_REAL_SIZES = ("pcie_gb_per_s", "disk_gb_per_s")
 _FOR_TRACES = (
     "traces",
     "gpus",
@@ -44,6 +47,7 @@ _FOR_TRACES = (
     "until_hour",
     "max_cv",
     "window_s",
+    "real_sizes",
 )
 
 
@@ -112,6 +116,9 @@ def _plot_file(_: click.Context, __: click.Parameter, path: Path | None) -> Path
     show_default=True,
     help="For a model that is not in the config.",
 )
+@click.option("--real-sizes", is_flag=True, help="Take the sizes and times of the config's models from their files.")
+@_number("--pcie-gb-per-s", Bandwidth().pcie_gb_per_s, "With --real-sizes: between a GPU and RAM.", min=0.001)
+@_number("--disk-gb-per-s", Bandwidth().disk_gb_per_s, "With --real-sizes: from a host's disk.", min=0.001)
 @_step("request_s", "A request's time, where the trace has none.")
 @_step("start_s", "A cold start.")
 @_step("sleep_s", "Falling asleep.")
@@ -142,11 +149,14 @@ def simulate(
       poold simulate --pool --since 7d --add-hosts -1 --rate-scale 2
     """
     _refuse_options(_FOR_TRACES if of_pool else _FOR_POOL, "does not go with --pool" if of_pool else "needs --pool")
+    _refuse_options(() if options["real_sizes"] else _FOR_REAL_SIZES, "needs --real-sizes")
     if of_pool:
         _simulate_pool(as_json, options)
         return
     if not traces:
         raise click.UsageError("Give a TRACE, or --pool.")
+    if options["real_sizes"] and not options["config"]:
+        raise click.UsageError("--real-sizes needs --config, which says where each model's files are.")
     try:
         result = study(_scenario(traces, options), _goal(options), gpus, _tell)
     except (TraceError, StartupError, PoolError) as error:
@@ -174,7 +184,7 @@ def _simulate_pool(as_json: bool, options: dict[str, Any]) -> None:
 
 
 def _timings(options: dict[str, Any]) -> Timings:
-    return Timings(**{each.name: options[each.name] for each in fields(Timings)})
+    return Timings(**{each.name: options[each.name] for each in fields(Timings) if each.name in options})
 
 
 def _scenario(traces: tuple[Path, ...], options: dict[str, Any]) -> Scenario:
@@ -185,20 +195,21 @@ def _scenario(traces: tuple[Path, ...], options: dict[str, Any]) -> Scenario:
     names = sorted({*trace.models, *(each.model for each in arrivals)} - config.splits.keys())
     for note in trace.notes:
         click.echo(note, err=True)
+    facts = asyncio.run(facts_in(config, os.environ)) if options["real_sizes"] else {}
     sized = {
         name
         for spec in config.models.values()
-        if spec.gpu_memory_utilization or spec.memory_gib is not None or spec.rules.is_remote
+        if spec.gpu_memory_utilization or spec.memory_gib is not None or spec.rules.is_remote or spec.alias in facts
         for name in (spec.alias, *spec.loras, *spec.aliases)
     }
     if unsized := len(set(names) - sized):
         what = f"The size of {unsized} of the {len(names)} models is unknown, so each counts as"
-        fix = "Give --share, or memory_gib in --config. With --pool, the real sizes are used."
+        fix = "Give --share, or --config with memory_gib or --real-sizes. With --pool, the real sizes are used."
         click.echo(f"Warning: {what} {options['share']:.0%} of a GPU of {options['gpu_gib']:g} GiB. {fix}", err=True)
     known = {name for spec in config.models.values() for name in (spec.alias, *spec.loras, *spec.aliases)}
     if known and (others := [shown(name) for name in names if name not in known]):
         click.echo(f"Not in {config.origin}, and so each a model of its own: {', '.join(others)}.", err=True)
-    return Scenario(
+    scenario = Scenario(
         arrivals=arrivals,
         models=models_for(names, config, options["share"], options["max_replicas"]),
         config=config,
@@ -206,6 +217,7 @@ def _scenario(traces: tuple[Path, ...], options: dict[str, Any]) -> Scenario:
         gpu_gib=options["gpu_gib"],
         gpus_per_host=options["gpus_per_host"],
     )
+    return with_sizes(scenario, facts, Bandwidth(**{name: options[name] for name in _FOR_REAL_SIZES}))
 
 
 def _goal(options: dict[str, Any]) -> Goal:
