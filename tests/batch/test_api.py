@@ -153,7 +153,7 @@ async def test_a_cancelled_or_expired_batch_keeps_its_results(nodes):
     await expired.has_done(5)
     assert "5 of 8, in progress" in (await poold(node, "batches", "show", expired.id)).out
     await poold(node, "batches", "results", cancelled.id, code=5)
-    assert "cancelled, 3 failed" in (await poold(node, "batches", "cancel", cancelled.id)).out
+    assert "5 of 8, cancelled, 3 not run" in (await poold(node, "batches", "cancel", cancelled.id)).out
 
     await node.exit(signal.SIGUSR2)
     store, key = SqliteStore(node.state_dir / "poold.db"), f"batch-jobs/{expired.id}"
