@@ -22,7 +22,7 @@ test: .venv/installed-dev $(if $(shell command -v npm),node_modules/installed) #
 	VLLM_PYTHON="$$vllm" OFFICIAL_VLLM_PYTHON="$$official" $(BIN)/python -m pytest $(or $(PYTEST_ARGS),--numprocesses=4 --dist=loadgroup)
 
 test-fast: .venv/installed-dev ## Run the quick tests
-	$(BIN)/python -m pytest -m "not vllm and not slow" $(PYTEST_ARGS)
+	TEST_FORKS=1 $(BIN)/python -m pytest -m "not vllm and not slow" $(or $(PYTEST_ARGS),--numprocesses=6 --dist=worksteal)
 
 test-hosts: .venv/installed-dev ## Run one model over two daemons with the CPU build of vLLM
 	TEST_SEVERAL_HOSTS=1 $(MAKE) test PYTEST_ARGS="tests/real/test_fleet.py -k two_hosts"

@@ -33,6 +33,7 @@ async def test_a_line_that_crashes_its_engine_fails_alone(nodes):
     assert (await head.chat("m")).status == 200
 
 
+@pytest.mark.slow
 async def test_restarts_do_not_wait_for_lines_and_lose_none(nodes):
     node = await nodes(models={"m": {"fake": True, "capacity": 8}}, node={"drain_timeout_s": 600})
     batch = await Batch.submit(node, line("held", fake={"hold_after": 1}) + lines(1500, fake={"token_ms": 10}))

@@ -158,6 +158,7 @@ async def test_a_completion_without_a_limit_is_resumed_without_one(pool, tmp_pat
     assert ((await stream.rest()).text, stream.errors) == ("".join(script.tokens[:-1]), [])
 
 
+@pytest.mark.slow
 async def test_agents_streams_survive_two_kills(pool, tmp_path):
     node, script = await pool(), Script(thinks=60, says=100, writes=250)
     await serve(node, "agent", script.write_gguf(tmp_path / "agent.gguf", ballast=8192), args=["--parallel", "12"])

@@ -181,6 +181,7 @@ async def test_a_change_that_the_api_refuses_touches_no_engine_when_it_comes_fro
     assert (await node.chat("a")).text
 
 
+@pytest.mark.slow
 async def test_replicas_keep_one_commit_until_the_operator_asks(nodes, hub, hub_host, tmp_path):
     async def commits(replicas):
         instances = (await node.running("m", replicas))["instances"]

@@ -16,6 +16,7 @@ def hosts_in(model):
     return [member["worker_id"] for each in model["instances"] for member in each["members"]]
 
 
+@pytest.mark.slow
 async def test_it_sleeps_outlives_its_daemons_recovers_and_takes_turns(nodes):
     head, *workers = await nodes.cluster(**ONE_GPU)
     await poold(head, "models", "add", "wide", "--fake", "hosts=2", "memory_gib=16")
@@ -41,6 +42,7 @@ async def test_it_sleeps_outlives_its_daemons_recovers_and_takes_turns(nodes):
     await until(is_gone)
 
 
+@pytest.mark.slow
 async def test_it_moves_as_a_whole_and_waits_if_hosts_are_too_few(nodes):
     head, *workers = await nodes.cluster(3, **quick(**ONE_GPU))
     assert hosts_in(await head.register("wide", hosts=2, memory_gib=8)) == ["w1", "w2"]
@@ -58,6 +60,7 @@ async def test_it_moves_as_a_whole_and_waits_if_hosts_are_too_few(nodes):
 
 
 @pytest.mark.parametrize("stopping", [["w1"], ["w2"], ["w1", "w2"]])
+@pytest.mark.slow
 async def test_any_member_that_is_stopped_lets_the_running_and_the_queued_requests_finish(nodes, stopping):
     head, *workers = await nodes.cluster(**quick(**ONE_GPU, node={"drain_timeout_s": 600}))
     await head.register("wide", hosts=2, memory_gib=8, capacity=1)

@@ -1,6 +1,8 @@
 import asyncio
 import sys
 
+import pytest
+
 from tests.support.commands import poold
 from tests.support.stand_ins.hub import COMMIT
 from tests.support.waiting import until
@@ -47,6 +49,7 @@ async def test_only_what_poold_downloaded_and_nothing_needs_is_removed(nodes, hu
     assert not (tmp_path / "hf/models--org--open").exists()
 
 
+@pytest.mark.slow
 async def test_the_limit_removes_the_least_recently_used_and_refuses_before_a_download(nodes, hub, hub_host):
     node = await nodes(**hub_host(weights_limit_gib=60 / MIB_IN_GIB))
     for name in ("org/open-old", "org/open-new"):

@@ -32,6 +32,7 @@ async def doctor_says(node, env):
     return [f"{each['verdict']}: {each['found']} {each['fix']}" for each in json.loads(doctor.output)["findings"]]
 
 
+@pytest.mark.slow
 async def test_after_a_critical_xid_the_models_move_and_the_gpu_stays_out_until_it_is_cleared(nodes, driver):
     node = await nodes(env=driver.says(*TWO))
     assert (await node.register("m", memory_gib=8))["instances"][0]["gpu_id"] == "0"

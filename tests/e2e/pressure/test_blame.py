@@ -42,6 +42,7 @@ async def test_the_official_client_with_its_retries_causes_two_crashes_that_do_n
 
 
 @pytest.mark.parametrize("remote", [False, True], ids=["one host", "two hosts"])
+@pytest.mark.slow
 async def test_bystanders_are_served(nodes, remote):
     router, worker = await nodes.cluster(1) if remote else [await nodes()] * 2
     await router.register("m", args=ARGS)

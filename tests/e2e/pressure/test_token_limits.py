@@ -46,6 +46,7 @@ async def test_many_requests_at_once_get_the_allowance_and_one_reply_more(node):
 
 
 @pytest.mark.parametrize("remote", [False, True], ids=["one host", "two hosts"])
+@pytest.mark.slow
 async def test_a_client_that_hangs_up_is_charged_about_what_was_generated(nodes, remote):
     router, worker = await nodes.cluster(1) if remote else [await nodes()] * 2
     await router.register("m")

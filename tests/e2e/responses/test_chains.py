@@ -253,6 +253,7 @@ async def test_without_a_key_only_what_asks_is_stored_and_keep_days_0_removes_it
 
 
 @pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.slow
 async def test_a_chain_needs_no_manager_and_outlives_its_host_only_in_a_shared_folder(nodes, tmp_path, is_shared):
     tables = {"router": {"probe_timeout_s": 2}, "responses": {"dir": str(tmp_path / "shared")} if is_shared else {}}
     head, *workers = await nodes.cluster(worker={"simulated_gpus": [24]}, **tables)
@@ -288,6 +289,7 @@ async def test_a_chain_needs_no_manager_and_outlives_its_host_only_in_a_shared_f
         assert (await respond(router, "Back", leaf)).status == 200
 
 
+@pytest.mark.slow
 async def test_a_background_response_outlives_its_holder_in_a_shared_folder(nodes, tmp_path):
     tables = {"responses": {"dir": str(tmp_path / "shared")}}
     _, *workers = await nodes.cluster(worker={"simulated_gpus": [24]}, **tables)

@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from tests.e2e.responses.frameworks import converse
 from tests.support.programs import program
 from tests.support.stand_ins.models.scripted_model import Script
@@ -10,6 +12,7 @@ KEY = "key-of-the-agents"
 SCHEMA = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
 
 
+@pytest.mark.slow
 async def test_conversations_with_tools_and_reasoning_outlast_a_restart(nodes, tmp_path):
     server, script = program("llama-server", "run scripts/install-llama-cpp"), Script()
     tables = {"router": {"api_keys": [KEY]}, "cluster": {"token": nodes.TOKEN}}

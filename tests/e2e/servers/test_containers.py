@@ -24,6 +24,8 @@ from tests.support.stand_ins.models.tiny_gguf import write_model
 from tests.support.stand_ins.stranger import as_stranger
 from tests.support.waiting import alive, until
 
+pytestmark = pytest.mark.slow
+
 SECRET = "a-secret,with=signs\nand two lines"
 
 

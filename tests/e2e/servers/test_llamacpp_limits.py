@@ -14,6 +14,8 @@ from tests.support.stand_ins.batch_files import Batch, lines
 from tests.support.stand_ins.models.tiny_gguf import write_encoder, write_model
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def serve(nodes, tmp_path):

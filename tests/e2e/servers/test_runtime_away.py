@@ -10,6 +10,8 @@ from tests.e2e.servers.conftest import IMAGE, command
 from tests.support.commands import poold
 from tests.support.waiting import alive, until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def away(tmp_path):

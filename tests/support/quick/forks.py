@@ -16,8 +16,9 @@ from unittest.mock import patch
 from poold.cli import main
 
 POOLD = [sys.executable, "-m", "poold"]
-# The interpreter, the loader and the imports read these before a fork could set them.
-_READ_EARLY = ("PYTHON", "LD_", "SSL_", "LANG", "LC_", "TZ", "MALLOC")
+# The interpreter, the loader and the imports read these before a fork could set them. `poold doctor` reads
+# the last from /proc.
+_READ_EARLY = ("PYTHON", "LD_", "SSL_", "LANG", "LC_", "TZ", "MALLOC", "POOLD_")
 _USUAL = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
 
 
