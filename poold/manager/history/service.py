@@ -69,7 +69,7 @@ class PoolHistory:
         # Requests from before this term may lie in a gap of the timeline.
         periods = await self._archive.periods_since(began - (LONGEST_GAP_S if began < self._led_since else 0))
         await asyncio.to_thread(explain, rows, periods, splits)
-        used = {whole_instance(row.instance) for row in rows}
+        used = set(map(whole_instance, {row.instance for row in rows}))
         ran_in = bridged(each for each in periods if whole_instance(each.instance) in used)
         await self._archive.requests.add([RequestBatch.of(batch.id, rows)], ran_in, self._config().history)
         return Done()

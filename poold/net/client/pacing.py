@@ -47,7 +47,5 @@ class Pacer:
             self._loop.call_at(held[0][0], self._release_due)
 
 
-@lru_cache(maxsize=1)
-def pacer_of(loop: asyncio.AbstractEventLoop) -> Pacer:
-    """All streams of a process share one, since they share its core."""
-    return Pacer(loop)
+pacer_of = lru_cache(maxsize=1)(Pacer)
+"""All streams of a process share one, since they share its core."""

@@ -12,6 +12,7 @@ from poold.domain.errors import shortage
 from poold.domain.inference import NotDelivered, Source, UpstreamFailed
 from poold.net.client.pacing import pacer_of
 from poold.net.descriptors import descriptor_shares
+from poold.net.writes import writes_of
 from poold.protocols import sse
 from poold.util.errors import is_shortage
 from poold.util.sockets import unacknowledged_bytes
@@ -156,7 +157,7 @@ class _Connection(asyncio.Protocol):
         self._is_unread = False
         """The peer is known not to have the whole request."""
         loop = asyncio.get_running_loop()
-        self._now, self._soon, self._pacer = loop.time, loop.call_soon, pacer_of(loop)
+        self._now, self._writes, self._pacer = loop.time, writes_of(loop), pacer_of(loop)
         # The parser looks its callbacks up once, as it is made.
         self.on_body = self._pieces.append
         self._parser = httptools.HttpResponseParser(self)
@@ -170,8 +171,7 @@ class _Connection(asyncio.Protocol):
         self._listener, self._done = exchange, done
         self._status, self._complete, self._read_at = 0, False, -math.inf
         self._is_unread = True
-        # Like replies, the requests of one turn of the event loop are written together.
-        self._soon(self._write)
+        self._writes.soon(self._write)
         return done
 
     def _write(self) -> None:

@@ -1,8 +1,6 @@
 """The reply to the client of a relayed call. One reply can span several upstream attempts.
 
 It writes to the transport directly, so it handles framing, keep-alive and back-pressure in place of aiohttp.
-Small writes wait for the next turn of the event loop. The system calls of many replies then follow each other, which
-wakes their readers less often and leaves the CPU's caches to the interpreter in between.
 """
 
 import asyncio
@@ -21,6 +19,7 @@ from poold.domain.errors import Code, PoolError
 from poold.domain.inference import Answer, Event, Sink, Source
 from poold.net.headers import OWN_ERROR_HEADER
 from poold.net.server.requests import arrived_body, discard_body, read_body
+from poold.net.writes import writes_of
 from poold.util.cancel_scope import CancelScope
 from poold.util.sockets import unacknowledged_bytes
 from poold.util.tasks import ChangeSignal, first_of, set_within, within
@@ -147,7 +146,7 @@ class Reply(Sink):
         """Set by each write. `KeepAlives` clears it."""
         self._request = request
         self._protocol = request.protocol
-        self._soon = self._protocol._loop.call_soon
+        self._writes = writes_of(self._protocol._loop)
         self._unsent: list[bytes] = []
         self._api = api
         self._traffic = traffic
@@ -305,7 +304,7 @@ class Reply(Sink):
             # More may be read in this very turn, so a slow client must show at once.
             self._flush()
         elif len(self._unsent) == 1:
-            self._soon(self._flush)
+            self._writes.soon(self._flush)
 
     def _flush(self) -> None:
         protocol, unsent, self._unsent = self._protocol, self._unsent, []

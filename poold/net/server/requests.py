@@ -4,6 +4,7 @@ import asyncio
 import io
 import random
 import re
+import time
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
@@ -99,7 +100,8 @@ def given_request_id(request: web.BaseRequest) -> str | None:
 
 
 def request_id(request: web.BaseRequest) -> str:
-    return given_request_id(request) or random.getrandbits(96).to_bytes(12).hex()
+    """A new id begins with the time, so that the manager's index of past requests grows only at its end."""
+    return given_request_id(request) or (int(time.time()) << 64 | random.getrandbits(64)).to_bytes(12).hex()
 
 
 def engine_headers(request: web.BaseRequest, endpoint: Endpoint, identifier: str) -> bytes:

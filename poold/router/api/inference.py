@@ -143,6 +143,8 @@ class InferenceRoutes:
                 body = FormBody(data, headers.get("Content-Type", ""))
             else:
                 body = await JsonBody.read(data, endpoint)
+            # Requests that arrive together are all read before any goes on, which keeps the CPU's caches warm.
+            await asyncio.sleep(0)
         except BaseException as failure:
             outcome = Outcome(error=as_pool_error(failure, identifier) if isinstance(failure, Exception) else None)
             head = RequestHead(
