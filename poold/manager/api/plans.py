@@ -29,14 +29,14 @@ class Plans:
         self._controller = controller
 
     async def of(self, spec: ModelSpec) -> m.PlanView:
-        """Another spec for a model of the pool is planned as a change, and its own as if it were placed anew."""
+        """For a model of the pool, this is planned as a change."""
         held = self._registry.models.get(spec.alias)
         spec = spec.with_secrets_of(held.spec) if held else spec
         survey = await self._controller.surveyor.within(spec, PLAN_SURVEY_S, fresh=True)
-        if held and spec != held.spec:
-            plan, _ = await self._rehearsed(evolve(held.redefined(spec, "", 0), pin=None), survey)
-        else:
-            plan, _ = await self._rehearsed(ModelRecord(defined=spec, sources=(), created_at=0), survey, anew=True)
+        new = ModelRecord(defined=spec, sources=(), created_at=0)
+        plan, forecast = await self._rehearsed(evolve(held.redefined(spec, "", 0), pin=None) if held else new, survey)
+        if plan.fits and not forecast.offers and (anew := (await self._rehearsed(new, survey, anew=True))[0]).fits:
+            plan = evolve(anew, reason=f"{plan.reason} If it were placed anew, {anew.reason}")
         if plan.fits and spec.files.exists and not (survey.facts.weights_bytes or survey.warnings):
             doubt = f"The files of {spec.source} could not be read, so nothing shows that it exists or fits."
             plan = evolve(plan, warnings=(*plan.warnings, doubt))

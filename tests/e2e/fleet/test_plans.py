@@ -22,6 +22,7 @@ async def test_the_plans_of_an_add_an_edit_and_a_drain_come_true(nodes):
     # The old engine holds its GPU until the new one serves, so that GPU is not the one that is used.
     await head.register("a", memory_gib=14, always_on=True, worker_id="w1")
     assert "would go to w1 GPU 1" in (await poold(head, "plan", "a", "memory_gib=15")).out
+    assert "no new instance. If it were placed anew, a would go to w1 GPU 0" in (await poold(head, "plan", "a")).out
     planned, got = await edit("a", memory_gib=15)
     assert (planned["plan"]["worker_id"], planned["plan"]["gpu_id"], got) == ("w1", "1", ["w1 GPU 1"])
 
