@@ -1,6 +1,6 @@
 """Simulated: the GPUs that a day of production traffic needs, with poold and by stopping and starting engines.
 
-    python -m benchmarks.savings servegen-day.csv [--replay]
+    python -m benchmarks.savings servegen-day.csv [--small | --replay]
 
 The trace is one day of request rates from ServeGen (github.com/alibaba/ServeGen, Apache-2.0).
 """
@@ -8,6 +8,7 @@ The trace is one day of request rates from ServeGen (github.com/alibaba/ServeGen
 import argparse
 import asyncio
 import json
+import math
 import sys
 from collections import Counter
 from pathlib import Path
@@ -27,28 +28,27 @@ from poold.simulation.traces import Sampling, read_trace
 HALF_DAY_S = 12 * 3600
 LEAD_IN_S = 3600
 TARGET_GPUS = 15
-TARGET_GPUS_WITH_LIMITED_RAM = 17
 SHARE = 0.85
-MAX_REPLICAS = 3
+SMALL_MODELS = 20
+SMALL_GPUS = 4
 
 STRETCH_S = 480
 STRETCH_GPUS = 6
 SPEED = 2
 
 
-def day(trace, from_s, sleep_ram_gib=None):
+def day(trace, from_s, sleep_ram_gib=None, max_replicas=None):
     """The pool starts warm at `from_s`, with the models that are used from then on."""
     config = Config(worker=WorkerConfig(sleep_ram_gib=sleep_ram_gib))
     arrivals = [each._replace(at=each.at - from_s) for each in trace.arrivals if each.at >= from_s]
-    models = models_for(sorted({each.model for each in arrivals}), config, SHARE, MAX_REPLICAS)
+    models = models_for(sorted({each.model for each in arrivals}), config, SHARE, max_replicas)
     return Scenario(arrivals=arrivals, models=models, config=config)
 
 
-def stretch(trace):
-    """Every third model of the minutes after noon, by their traffic, on so few GPUs that they have to compete."""
-    whole = day(trace, HALF_DAY_S)
-    arrivals = [each for each in whole.arrivals if each.at < STRETCH_S]
-    names = sorted(name for name, _ in Counter(each.model for each in arrivals).most_common()[2::3])
+def part_of(whole, step, until_s=math.inf, most=None):
+    """Every third or fourth model, by their traffic, beginning with the third busiest."""
+    arrivals = [each for each in whole.arrivals if each.at < until_s]
+    names = sorted(name for name, _ in Counter(each.model for each in arrivals).most_common()[2::step][:most])
     return evolve(
         whole,
         arrivals=[each for each in arrivals if each.model in names],
@@ -63,7 +63,10 @@ def main(argv=None):
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--tune", action="store_true", help="run the first twelve hours only")
     parser.add_argument("--defaults", action="store_true", help=argparse.SUPPRESS)
-    parser.add_argument("--sleep-ram-gib", type=float, help="each host's RAM for sleepers, which is otherwise ample")
+    parser.add_argument("--max-replicas", type=int, help="for every model; with 1, there are no spares")
+    parser.add_argument("--no-prefetch", action="store_true", help="as if reading the weights early saved nothing")
+    parser.add_argument("--small", action="store_true", help=f"{SMALL_MODELS} of the models on {SMALL_GPUS} GPUs")
+    parser.add_argument("--sleep-ram-gib", type=float, help="each host's RAM for sleepers, by default 1,000")
     parser.add_argument("--replay", action="store_true", help="compare with real daemons instead (5 minutes)")
     parser.add_argument("--out", type=Path, default=RESULTS)
     args = parser.parse_args(argv)
@@ -76,7 +79,9 @@ def main(argv=None):
     args.out.mkdir(parents=True, exist_ok=True)
 
     if args.replay:
-        figures = json.dumps(asyncio.run(compare(stretch(trace), STRETCH_GPUS, SPEED)), indent=2)
+        # So few GPUs that the models have to compete, and RAM for all, so that every wake takes equally long.
+        stretch = part_of(day(trace, HALF_DAY_S, 1e6, args.max_replicas), 3, STRETCH_S)
+        figures = json.dumps(asyncio.run(compare(stretch, STRETCH_GPUS, SPEED)), indent=2)
         (args.out / "savings-replay.json").write_text(figures)
         print(figures)
         return 0
@@ -85,9 +90,11 @@ def main(argv=None):
         print(f"{name}, {outcome.gpus} GPUs: {outcome.on_time_percent:.2f}% on time", file=sys.stderr, flush=True)
 
     from_s, goal = (0, Goal(until_s=HALF_DAY_S)) if args.tune else (HALF_DAY_S - LEAD_IN_S, Goal(from_s=LEAD_IN_S))
-    result = study(day(trace, from_s, args.sleep_ram_gib), goal, args.gpus, tell)
-    name = "savings" + "-tune" * args.tune + "-limited-ram" * bool(args.sleep_ram_gib)
-    target = TARGET_GPUS_WITH_LIMITED_RAM if args.sleep_ram_gib else TARGET_GPUS
+    scenario = evolve(day(trace, from_s, args.sleep_ram_gib, args.max_replicas), prefetches=not args.no_prefetch)
+    if args.small:
+        scenario = part_of(scenario, 4, goal.until_s, SMALL_MODELS)
+    result = study(scenario, goal, args.gpus or [SMALL_GPUS] * args.small, tell)
+    name, target = "savings" + "-tune" * args.tune + "-small" * args.small, SMALL_GPUS if args.small else TARGET_GPUS
     met = result.poold.fewest is not None and result.poold.fewest <= target
     text = f"{report.as_text(result)}\nThe target of {target} GPUs or fewer is {'met' if met else 'MISSED'}."
     print(text)

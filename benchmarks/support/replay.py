@@ -4,6 +4,7 @@ import asyncio
 import statistics
 import tempfile
 import time
+from collections import Counter
 from contextlib import asynccontextmanager
 
 from attrs import asdict, evolve
@@ -30,8 +31,8 @@ async def warm_pool(scenario, gpus, speed):
             head, worker = await nodes.cluster(
                 1,
                 engine_ports=8 * gpus + 8,
-                sleep={name: value / speed for name, value in asdict(scenario.config.sleep).items()},
-                worker={"simulated_gpus": [scenario.gpu_gib] * gpus, "sleep_ram_gib": 1e6},
+                sleep={name: value / speed for name, value in asdict(scenario.config.sleep).items() if value},
+                worker={"simulated_gpus": [scenario.gpu_gib] * gpus, "sleep_ram_gib": scenario.sleep_ram_gib},
             )
             for spec in scenario.models.values():
                 await head.register(
@@ -72,6 +73,7 @@ async def replay(scenario, gpus, speed):
         waits = await asyncio.gather(*map(ask, scenario.arrivals))
         starts, wakes = await head.events("started"), await head.events("woke")
         sleeps = [event for event in await head.events("slept", "evicted") if event["level"]]
+        spares = [event["model"] for event in await head.events("placed") if ": a spare" in event["message"]]
 
     def moments(events):
         return [(event["time"] - event["duration_s"] - began) * speed for event in events]
@@ -80,18 +82,22 @@ async def replay(scenario, gpus, speed):
         return round(statistics.fmean(event["duration_s"] for event in events) * speed, 2)
 
     timings = evolve(scenario.timings, start_s=mean_s(starts), sleep_s=mean_s(sleeps), wake1_s=mean_s(wakes))
-    return Run(waits, moments(starts), moments(wakes)), timings
+    return Run(waits, moments(starts), moments(wakes), spares=spares), timings
 
 
 async def compare(scenario, gpus, speed):
-    """The simulator is given the steps' real times, since even a fake engine takes longer than it is told to."""
+    """The simulator is given the steps' real times, since even a fake engine takes longer than it is told to.
+
+    A fake engine has no weights to prefetch.
+    """
     real, timings = await replay(scenario, gpus, speed)
-    simulated = await asyncio.to_thread(simulate, evolve(scenario, timings=timings), gpus)
+    simulated = await asyncio.to_thread(simulate, evolve(scenario, timings=timings, prefetches=False), gpus)
 
     def figures(run):
         outcome = asdict(RunSummary.of(gpus, scenario.arrivals, run, Goal()))
         kept = ("on_time_percent", "median_s", "p95_s", "refused", "cold_starts", "wakes")
-        return {"mean_s": statistics.fmean(run.waits)} | {key: outcome[key] for key in kept}
+        spares = {"spares": dict(sorted(Counter(run.spares).items()))}
+        return {"mean_s": statistics.fmean(run.waits)} | {key: outcome[key] for key in kept} | spares
 
     close = sum(abs(one - other) <= 1 for one, other in zip(real.waits, simulated.waits, strict=True))
     return {
@@ -101,5 +107,6 @@ async def compare(scenario, gpus, speed):
         "timings": asdict(timings),
         "real": figures(real),
         "simulated": figures(simulated),
+        "same_spares": (Counter(real.spares) & Counter(simulated.spares)).total(),
         "same_wait_within_1_s_percent": 100 * close / len(scenario.arrivals),
     }

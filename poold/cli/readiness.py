@@ -89,12 +89,17 @@ def _conclude(screen: Screen, model: ModelView, old: Collection[str]) -> None:
 def _failed(model: ModelView, old: Collection[str]) -> InstanceReport | None:
     """The first failed instance. One that is about to be replaced is ignored, since it failed with the old spec."""
     replaced = {*old, *(each.replaces for each in model.instances)}
-    return next((each for each in model.instances if each.status is Status.ERROR and each.id not in replaced), None)
+    return next((each for each in _awaited(model) if each.status is Status.ERROR and each.id not in replaced), None)
+
+
+def _awaited(model: ModelView) -> list[InstanceReport]:
+    """A spare may wait long for its start, and the model serves without it."""
+    return [each for each in model.instances if not each.spare or each.status is Status.RUNNING or each.leaving]
 
 
 def _is_moving(model: ModelView) -> bool:
     return model.status is ModelStatus.STARTING or any(
-        each.status is Status.STARTING or each.leaving or _is_changing_adapters(each, model) for each in model.instances
+        each.status is Status.STARTING or each.leaving or _is_changing_adapters(each, model) for each in _awaited(model)
     )
 
 
@@ -105,11 +110,11 @@ def _is_changing_adapters(instance: InstanceReport, model: ModelView) -> bool:
 
 def _is_ready(model: ModelView, old: Collection[str]) -> bool:
     return (
-        len(model.instances) >= max(model.min_replicas, 1)
+        len(_awaited(model)) >= max(model.min_replicas, 1)
         and not model.misplaced
         and not any(_is_changing_adapters(each, model) for each in model.instances)
         and all(each.launch_hash == model.wanted_launch_hash for each in model.instances)
-        and all(each.status is Status.RUNNING and each.id not in old for each in model.instances)
+        and all(each.status is Status.RUNNING and each.id not in old for each in _awaited(model))
     )
 
 

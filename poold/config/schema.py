@@ -220,7 +220,8 @@ class TlsConfig:
 class SleepConfig:
     level1_after_s: float = field(default=300, validator=not_negative)
     level2_after_s: float = field(default=1800, validator=not_negative)
-    unload_after_s: float = field(default=7200, validator=not_negative)
+    unload_after_s: float | None = field(default=None, validator=not_negative)
+    """By default it is 2 hours, or 26 for a model that can wait at level 2."""
     min_awake_s: float = field(default=10, validator=not_negative)
     pause_after_s: float = field(default=10, validator=not_negative)
     """How long a model that must yield may finish its requests, before the rest are paused. 0 never pauses."""

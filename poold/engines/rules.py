@@ -64,6 +64,8 @@ class EngineRules:
     """Only a host that reports the engine can run it."""
     needs_memory: ClassVar[bool] = True
     """A model takes memory even if neither its spec nor its files give a size."""
+    takes_spares: ClassVar[bool] = False
+    """poold may start further instances unasked, since it knows that they do not get in each other's way."""
     can_resume_streams: ClassVar[bool] = False
     """Another instance can continue a broken stream, with no token lost or repeated."""
     default_completion_tokens: ClassVar[int | None] = 16

@@ -11,6 +11,16 @@ from poold.models.instance import InstanceReport
 
 
 @frozen(kw_only=True)
+class SpareRoom:
+    """What a host can give to the spares that poold adds unasked."""
+
+    ram_bytes: int
+    """Its RAM for sleepers, or 0 while the host is short of RAM."""
+    disk_bytes: int
+    """What may be copied to its cache of weights."""
+
+
+@frozen(kw_only=True)
 class HostReport:
     """The body of a registration and of a heartbeat. It is a full snapshot, so a lost report does no harm."""
 
@@ -30,6 +40,8 @@ class HostReport:
     reserve_bytes: int = 0
     standby_bytes: int = 0
     """The RAM of its standbys."""
+    spare_room: SpareRoom | None = None
+    """None from an older worker, which would download the weights of a spare."""
     problem: str | None = None
     """Why the host takes no work."""
     is_exposed: bool = False

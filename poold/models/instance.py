@@ -15,6 +15,9 @@ from poold.domain.models.profile import Profile
 from poold.engines.registry import DEFAULT_ENGINE
 from poold.models.spec import ModelSpec
 
+UNUSED_AFTER_S = 1800
+"""A model is in use for so long after a request. Until then, no spare makes it unload."""
+
 
 class Status(StrEnum):
     STARTING = "STARTING"
@@ -99,11 +102,17 @@ class Assignment:
     """The commit of a Hub model. Without it, the instance keeps the first that it fetches."""
     on_trial: bool = False
     """If the engine cannot start, the manager goes back to an earlier spec. So its requests should wait."""
+    spare: str | None = None
+    """Why it exists, if it is a spare. An update can end that."""
     member: GroupMember | None = None
 
     @property
     def follows(self) -> bool:
         return self.member is not None and self.member.rank > 0
+
+    @property
+    def is_unasked_spare(self) -> bool:
+        return self.spare is not None and self.spec.max_replicas is None
 
     @property
     def pinned_spec(self) -> ModelSpec:
@@ -144,6 +153,9 @@ class InstanceReport:
     allocation: Allocation = Allocation()
     held_bytes: int = 0
     """The bytes that the instance holds now. With several devices, this is the largest amount on any one."""
+    can_sleep: bool = True
+    ram_to_sleep: int = 0
+    """The host RAM without which it would be unloaded, since it cannot use level 2."""
     stranded: bool = False
     """No eviction could make room for the instance on its devices."""
     rivals: tuple[str, ...] = ()
@@ -187,6 +199,8 @@ class InstanceReport:
     spec_hash: str = ""
     generation: int = 0
     replaces: str | None = None
+    spare: str | None = None
+    """Why it exists, if it is a spare."""
     exclusive: bool = False
     always_on: bool = False
     loras: tuple[str, ...] = ()
@@ -281,6 +295,7 @@ class InstanceReport:
             spec_hash=spec.spec_hash(),
             generation=assignment.generation,
             replaces=assignment.replaces,
+            spare=assignment.spare,
             exclusive=spec.exclusive,
             always_on=spec.always_on,
             loras=tuple(spec.loras),

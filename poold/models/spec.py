@@ -90,6 +90,11 @@ class ModelSpec(Spec):
         return self.rules.slots(self)
 
     @property
+    def gets_spares_unasked(self) -> bool:
+        is_tied = self.gpu_id or self.worker_id or self.always_on or self.exclusive or self.hosts > 1
+        return self.max_replicas is None and self.rules.takes_spares and not is_tied
+
+    @property
     def tensor_groups(self) -> int:
         """How many times `tensor_parallel_size` GPUs the engine takes."""
         return self.rules.parallelism(self).groups

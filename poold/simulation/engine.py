@@ -14,7 +14,7 @@ from poold.models.instance import Assignment
 from poold.net.address import Address
 from poold.simulation.loop import INSTANT_S
 from poold.simulation.outcome import Run
-from poold.simulation.scenario import Timings
+from poold.simulation.scenario import Scenario
 from poold.weights.source import Progress
 from poold.worker.instance.driver import Slept, Spawned, Started
 from poold.worker.instance.record import InstanceRecord
@@ -24,18 +24,23 @@ _PROBE = Probe(path="", text="sound")
 Moves = dict["SimulatedEngine", str]
 """The engines of a host that are in a start, a sleep or a wake."""
 _READ_AT_ONCE_S = 1
+_VLLM = "0.36.0"
+_CACHED_FOR_S = 60
 
 
 class SimulatedEngine:
     exited = False
 
-    def __init__(self, record: InstanceRecord, timings: Timings, run: Run, moves: Moves, disk: asyncio.Lock) -> None:
+    def __init__(self, record: InstanceRecord, scenario: Scenario, run: Run, moves: Moves, disk: asyncio.Lock) -> None:
         self.measured: dict[int, int] = {}
         self.devices = set(record.assignment.allocation.devices)
         self._is_remote = record.assignment.spec.rules.is_remote
         self.can_sleep = self.can_pause = not self._is_remote
         self._record = record
-        self._timings = timings
+        self._timings = scenario.timings_of(record.assignment.spec.alias)
+        self._prefetches = scenario.prefetches
+        self._prefetch: asyncio.Task[None] | None = None
+        self._prefetched_s = 0.0
         self._run = run
         self._moves = moves
         self._disk = disk
@@ -56,7 +61,7 @@ class SimulatedEngine:
             await self._move("start", self._timings.start_s, self._timings.read_s)
             self._has_pinned = False
         self._awake.set()
-        return Started(None, _PROBE)
+        return Started(_VLLM, _PROBE)
 
     async def sleep(self, level: Level) -> Slept:
         self._awake.clear()
@@ -67,12 +72,29 @@ class SimulatedEngine:
         self._has_pinned |= pins
         return Slept({}, self._record.assignment.facts.weights_bytes if pins else None)
 
+    def prefetch(self) -> None:
+        if self._prefetches and (self._prefetch is None or self._prefetch.done()):
+            self._prefetch = asyncio.create_task(self._read_ahead())
+
+    async def _read_ahead(self) -> None:
+        """Without a size, all by which level 2 is slower than level 1 counts as the reading of the disk."""
+        timings = self._timings
+        while (left_s := (timings.read_s or timings.wake2_s - timings.wake1_s) - self._prefetched_s) > INSTANT_S:
+            async with self._disk:
+                await asyncio.sleep(took_s := min(left_s, _READ_AT_ONCE_S))
+            self._prefetched_s += took_s
+        await asyncio.sleep(_CACHED_FOR_S)
+        self._prefetched_s = 0
+
     async def wake(self, level: Level) -> None:
+        saved_s, self._prefetched_s = self._prefetched_s, 0
+        if self._prefetch:
+            self._prefetch.cancel()
         self._run.wakes.append(self._now())
         if level is Level.SLEEP_1:
             await self._move("wake", self._timings.wake1_s)
         else:
-            await self._move("wake", self._timings.wake2_s, self._timings.read_s)
+            await self._move("wake", self._timings.wake2_s - saved_s, max(self._timings.read_s - saved_s, 0))
         self._slept_s += self._now() - self._slept_at
         self._awake.set()
 

@@ -9,7 +9,8 @@ from attrs import define, evolve
 from poold.domain.errors import Code, PoolError
 from poold.domain.gpus import Device
 from poold.domain.inference import Answer, Call, Sink
-from poold.models.host import HostReport
+from poold.domain.models.level import Level
+from poold.models.host import HostReport, SpareRoom
 from poold.models.instance import Assignment, InstanceReport
 from poold.simulation.engine import Moves, SimulatedEngine
 from poold.simulation.outcome import Run
@@ -21,6 +22,7 @@ from poold.worker.instance.lifecycle import Phase
 from poold.worker.instance.record import InstanceRecord
 from poold.worker.scheduling.ledger import Ledger
 from poold.worker.supervisor import Supervisor
+from poold.worker.views import level_of
 
 _NEVER_S = 1e9
 
@@ -98,6 +100,7 @@ class SimulatedHost:
         config, devices = scenario.config, list(machine.gpu_info)
         # No engine hangs here, and looking for one would fill the quiet hours of a trace with work.
         worker = evolve(config.worker, hang_timeout_s=_NEVER_S, reserve_gib=machine.reserve_bytes / GIB)
+        worker = evolve(worker, sleep_ram_gib=scenario.sleep_ram_gib)
         self.config = evolve(config, node=evolve(config.node, id=machine.worker_id), worker=worker)
         self.listener = listener
         are_linked = any(spec.fewest_gpus > 1 for spec in scenario.models.values())
@@ -108,18 +111,20 @@ class SimulatedHost:
             machine,
             engines=tuple({spec.engine for spec in scenario.models.values()}),
             cached_models=tuple(spec.model_name for spec in scenario.models.values() if spec.model_name),
+            spare_room=SpareRoom(ram_bytes=int(scenario.sleep_ram_gib * GIB), disk_bytes=0),
         )
-        self._timings_of = scenario.timings_of
+        self._scenario = scenario
         self._run = run
         self._moves: Moves = {}
         self._disk = asyncio.Lock()
 
     def add(self, assignment: Assignment) -> Replica:
+        if assignment.spare:
+            self._run.spares.append(assignment.spec.alias)
         used = set(assignment.allocation.devices)
         group = next((each for each in self.groups if used & each.devices.keys()), self.groups[-1])
         record = InstanceRecord(assignment=assignment, created_at=group.supervisor.now(), wanted=assignment.warm)
-        timings = self._timings_of(assignment.spec.alias)
-        return group.add(record, SimulatedEngine(record, timings, self._run, self._moves, self._disk))
+        return group.add(record, SimulatedEngine(record, self._scenario, self._run, self._moves, self._disk))
 
     def share_ram(self) -> None:
         """Like a standby's RAM, that of the other groups is not there for a group's sleepers."""
@@ -137,7 +142,11 @@ class SimulatedHost:
             if found := group.supervisor.instances.get(instance):
                 if found.slots.inflight + found.slots.queued >= found.record.slots:
                     self.listener.overloaded(found)
-                return await group.supervisor.infer(instance, call, sink)
+                came_at, was_cold = group.supervisor.now(), level_of(found) is Level.UNLOADED
+                answer = await group.supervisor.infer(instance, call, sink)
+                if was_cold and not found.spec.rules.is_remote:
+                    self._run.found_cold.append(came_at)
+                return answer
         raise PoolError(Code.MODEL_NOT_FOUND, "That instance has been stopped.")
 
     async def close(self) -> None:

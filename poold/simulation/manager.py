@@ -181,6 +181,7 @@ class SimulatedManager:
                 replaced=self._replaced,
                 may_improve=may_improve,
                 replicas_needed=lambda alias: self._models[alias].replicas_needed,
+                now=self._loop.time(),
             )
         )
         model.blocked = plan.blocked
@@ -200,6 +201,9 @@ class SimulatedManager:
         for stop in plan.stop:
             self._models[stop.instance.model].replicas[stop.instance.id].instance.retire(stop.why)
             self._sites_at.pop(stop.instance.worker_id, None)
+        for report, assignment in plan.update:
+            model.replicas[report.id].instance.update(assignment)
+            self._sites_at.pop(report.worker_id, None)
         if place := plan.place:
             model.replicas[place.assignment.id] = self.hosts[place.worker_id].add(place.assignment)
             self._sites_at.pop(place.worker_id, None)

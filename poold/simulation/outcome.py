@@ -40,6 +40,10 @@ class Run:
     wakes: list[float] = field(factory=list)
     fell_back: list[float] = field(factory=list)
     """The arrival times of the requests that a fallback served."""
+    found_cold: list[float] = field(factory=list)
+    """The arrival times of the requests that waited for their engine's cold start."""
+    spares: list[str] = field(factory=list)
+    """The model of each spare that was placed."""
     faults: list[str] = field(factory=list)
     """What would have gone wrong in a real pool. It makes the run void."""
 
@@ -57,6 +61,7 @@ class RunSummary:
     goal_percentile_s: float
     longest_s: float
     cold_starts: int
+    found_cold: int
     wakes: int
     most_late: dict[str, int]
     """The models with the most late requests."""
@@ -82,6 +87,7 @@ class RunSummary:
             goal_percentile_s=percentile(goal.percent),
             longest_s=percentile(100),
             cold_starts=sum(map(goal.counts, run.starts)),
+            found_cold=sum(map(goal.counts, run.found_cold)),
             wakes=sum(map(goal.counts, run.wakes)),
             most_late=dict(late.most_common(5)),
         )

@@ -37,7 +37,8 @@ def simulate(scenario: Scenario, gpus: int) -> Run:
         began = runner.run(_replay(scenario, gpus, run))
     if run.faults:
         raise RuntimeError(f"The simulation met a fault in poold: {run.faults[0]}.")
-    return evolve(run, starts=[at - began for at in run.starts], wakes=[at - began for at in run.wakes])
+    moments = {name: [at - began for at in getattr(run, name)] for name in ("starts", "wakes", "found_cold")}
+    return evolve(run, **moments)
 
 
 async def _replay(scenario: Scenario, gpus: int, run: Run) -> float:

@@ -66,6 +66,7 @@ def replay_of(recording: Recording, assumed: Timings, share: float) -> Replay:
         models=models,
         config=codec.read(recording.tuning.settings, Config),
         timings=(overall := _timings(recording.events, assumed)),
+        prefetches=False,
         hosts=hosts,
         measured={
             alias: _timings((each for each in recording.events if each.model == alias), overall) for alias in models

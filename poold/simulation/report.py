@@ -32,6 +32,7 @@ def as_json(study: Study) -> str:
             "settings": {
                 "gpu_gib": scenario.gpu_gib,
                 "gpus_per_host": scenario.gpus_per_host,
+                "sleep_ram_gib": scenario.sleep_ram_gib,
                 "timings": plain(scenario.timings),
                 "sleep": plain(scenario.config.sleep),
             },
@@ -45,9 +46,10 @@ def as_json(study: Study) -> str:
 
 def as_text(study: Study) -> str:
     scenario, goal = study.scenario, study.goal
-    sleep = ", ".join(f"{name} = {value:g}" for name, value in asdict(scenario.config.sleep).items())
+    settings = asdict(scenario.config.sleep).items()
+    sleep = ", ".join(f"{name} = {value:g}" for name, value in settings if value is not None)
     header = ["", "GPUs", f"within {goal.wait_s:g} s", "median", f"p{goal.percent:g}", "longest"]
-    rows = [[*header, "refused", "cold starts", "wakes"]]
+    rows = [[*header, "refused", "found cold", "cold starts", "wakes"]]
     rows += [_row(curve.name, each) for curve in (study.poold, study.baseline) for each in curve.outcomes]
     if any(spec.fallbacks for spec in scenario.models.values()):
         counts = [f"{each.fell_back:,}" for curve in (study.poold, study.baseline) for each in curve.outcomes]
@@ -59,6 +61,7 @@ def as_text(study: Study) -> str:
             f"Simulated: {plural(study.poold.outcomes[0].requests, 'request')} "
             f"for {plural(len(scenario.models), 'model')}, "
             f"on GPUs of {scenario.gpu_gib:g} GiB.",
+            f"Each host has {scenario.sleep_ram_gib:,g} GiB of RAM for sleepers (sleep_ram_gib under [worker]).",
             f"[sleep] {sleep}",
             "",
             *table,
@@ -78,7 +81,7 @@ def _row(name: str, outcome: RunSummary) -> list[str]:
         # Rounded down, so that a miss never reads as the goal.
         f"{math.floor(outcome.on_time_percent * 100 + 1e-6) / 100:.2f}%",
         *("never" if wait == math.inf else f"{wait:.1f} s" for wait in waits),
-        *(f"{count:,}" for count in (outcome.refused, outcome.cold_starts, outcome.wakes)),
+        *(f"{count:,}" for count in (outcome.refused, outcome.found_cold, outcome.cold_starts, outcome.wakes)),
     ]
 
 

@@ -17,6 +17,9 @@ from poold.models.spec import ModelSpec
 from poold.sizing.fitting import fit, spaces_of
 from poold.util.units import GIB
 
+SLEEP_RAM_GIB_PER_GPU = 125
+"""Half of what a usual host of 8 GPUs with 80 GiB has, which is what a daemon would take."""
+
 
 class Arrival(NamedTuple):
     at: float
@@ -56,6 +59,8 @@ class Scenario:
     timings: Timings = Timings()
     gpu_gib: float = 80
     gpus_per_host: int = 8
+    prefetches: bool = True
+    """A sleeper that waits for its GPU reads its weights meanwhile. Measured times of wakes include that already."""
     facts: dict[str, ModelFacts] = field(factory=dict)
     measured: dict[str, Timings] = field(factory=dict)
     """Both by alias, for the models of which they are known."""
@@ -67,6 +72,12 @@ class Scenario:
     @property
     def gpus(self) -> int:
         return sum(len(each.gpu_info) for each in self.hosts)
+
+    @property
+    def sleep_ram_gib(self) -> float:
+        """On each host."""
+        given, gpus = self.config.worker.sleep_ram_gib, max((len(each.gpu_info) for each in self.hosts), default=0)
+        return SLEEP_RAM_GIB_PER_GPU * (gpus or self.gpus_per_host) if given is None else given
 
     def like_hosts(self, gpus: int) -> list[HostReport]:
         size, reserve = int(self.gpu_gib * GIB), int(self.config.worker.reserve_gib * GIB)
@@ -99,7 +110,9 @@ def past_splits(arrivals: Sequence[Arrival], config: Config) -> list[Arrival]:
     ]
 
 
-def models_for(names: Iterable[str], config: Config, share: float, max_replicas: int) -> dict[str, ModelSpec]:
+def models_for(
+    names: Iterable[str], config: Config, share: float, max_replicas: int | None = None
+) -> dict[str, ModelSpec]:
     """The config's models, and one of the given size for each other name."""
     models = {alias: _unpinned(spec, share) for alias, spec in config.models.items()}
     further = {name: spec for spec in models.values() for name in (*spec.loras, *spec.aliases)}

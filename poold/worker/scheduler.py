@@ -55,6 +55,7 @@ class Scheduler:
         """Some instance waits for a GPU, so the planner must run when any request ends."""
         self.standby_bytes = 0
         """The standbys' RAM, which the sleepers cannot have."""
+        self.is_ram_short = False
         self.live: dict[str, Instance] = {}
         """The instances in the ledger. The others are dormant: unloaded and left alone, so that they cost nothing."""
         self.roster = 0
@@ -111,13 +112,17 @@ class Scheduler:
             if handle:
                 handle.cancel()
 
+    @property
+    def ram_budget(self) -> int:
+        given = self._config().worker.sleep_ram_gib
+        return max((self._hardware.ram_bytes // 2 if given is None else int(given * GIB)) - self.standby_bytes, 0)
+
     def ledger(self) -> Ledger:
         config, devices = self._config(), self._hardware.devices
-        reserve, sleep_ram_gib = int(config.worker.reserve_gib * GIB), config.worker.sleep_ram_gib
-        ram = self._hardware.ram_bytes // 2 if sleep_ram_gib is None else int(sleep_ram_gib * GIB)
+        reserve = int(config.worker.reserve_gib * GIB)
         return Ledger(
             room={index: device.total_bytes - reserve - device.foreign_bytes for index, device in devices.items()},
-            ram_budget=max(ram - self.standby_bytes, 0),
+            ram_budget=self.ram_budget,
             occupants={key: self.view_of(instance) for key, instance in self.live.items()},
             single_process=frozenset(index for index, device in devices.items() if device.single_process),
         )
@@ -126,13 +131,13 @@ class Scheduler:
         """Most instances of a host are at rest, so their views are kept and not built each time."""
         record, devices, config = instance.record, self._hardware.devices, self._config()
         own = [devices[index] for index in record.assignment.allocation.devices]
-        recorded = record.assignment, record.engine, record.sleep, record.adapters, own, config
+        recorded = record.assignment, record.engine, record.sleep, record.adapters, own, config, self.is_ram_short
         at_rest = None
         if self.is_at_rest(instance):
             at_rest = instance.change_count, instance.idle_since, dict(instance.driver.measured)
         kept = self._views.get(instance.id)
         if kept is None or kept.recorded != recorded:
-            footprint = footprint_of(instance, devices, config.sleep)
+            footprint = footprint_of(instance, devices, config.sleep, is_ram_short=self.is_ram_short)
         elif at_rest and kept.at_rest == at_rest:
             return kept.occupant
         else:
@@ -144,7 +149,7 @@ class Scheduler:
         return instance.record.phase in _STEADY and instance.is_left_alone
 
     def policy_of(self, instance: Instance) -> SleepPolicy:
-        return sleep_policy(instance, self._hardware.devices, self._config().sleep)
+        return sleep_policy(instance, self._hardware.devices, self._config().sleep, is_ram_short=self.is_ram_short)
 
     def no_room_for(self, instance: Instance) -> PoolError | None:
         unfit = self.decision.hopeless.get(instance.id)

@@ -316,6 +316,8 @@ class Supervisor:
         sized_by_poold = not (instance.spec.memory_gib or instance.spec.gpu_memory_utilization)
         if sized_by_poold and self.scheduler.no_room_for(instance):
             instance.resize()
+        if instance.record.sleep.depth is Level.SLEEP_2 and instance.phase in (Phase.FALLING_ASLEEP, Phase.ASLEEP):
+            instance.driver.prefetch()
         began = self.now()
         if sink:
             sink.queued()

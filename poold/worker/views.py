@@ -18,9 +18,14 @@ from poold.worker.scheduling.ledger import Bytes, Occupant, SleepPolicy, excess,
 
 _RISING_OR_UP = (Phase.LAUNCHING, Phase.WAKING, Phase.ACTIVE)
 _STARTING = (Phase.PREPARING, Phase.PREPARED, Phase.LAUNCHING, Phase.BACKING_OFF)
+_UNLOAD_AFTER_S = 2 * 3600
+# Traffic repeats by the day, so a model that was used yesterday is still there today.
+_KEEP_FOR_S = 26 * 3600
 
 
-def sleep_policy(instance: Instance, devices: Mapping[int, Device], defaults: SleepConfig) -> SleepPolicy:
+def sleep_policy(
+    instance: Instance, devices: Mapping[int, Device], defaults: SleepConfig, *, is_ram_short: bool = False
+) -> SleepPolicy:
     record, own = instance.record, instance.spec.sleep
     single_process = any(devices[index].single_process for index in record.assignment.allocation.devices)
     checkable = record.engine.probe is not None and (record.engine.probe.comparable or record.engine.probe.provisional)
@@ -35,22 +40,33 @@ def sleep_policy(instance: Instance, devices: Mapping[int, Device], defaults: Sl
     def chosen(override: float | None, default: float) -> float:
         return default if override is None else override
 
+    can_sleep = (
+        instance.driver.can_sleep and own.enabled and not (record.sleep.level1_failed or single_process or is_unproven)
+    )
+    can_level2 = trusted and not (record.sleep.level2_failed or record.assignment.level2_failed)
+    is_kept = can_sleep and can_level2 and not is_ram_short and _is_cheap_to_keep(record)
+    unload_after_s = chosen(defaults.unload_after_s, _KEEP_FOR_S if is_kept else _UNLOAD_AFTER_S)
     pause_levels = (Level.SLEEP_1, Level.SLEEP_2) if record.sleep.woke_from_level2 else (Level.SLEEP_1,)
     return SleepPolicy(
         level1_after_s=chosen(own.level1_after_s, defaults.level1_after_s),
         level2_after_s=chosen(own.level2_after_s, defaults.level2_after_s),
-        unload_after_s=0 if instance.spec.rules.is_remote else chosen(own.unload_after_s, defaults.unload_after_s),
+        unload_after_s=0 if instance.spec.rules.is_remote else chosen(own.unload_after_s, unload_after_s),
         min_awake_s=chosen(own.min_awake_s, defaults.min_awake_s),
-        can_sleep=instance.driver.can_sleep
-        and own.enabled
-        and not (record.sleep.level1_failed or single_process or is_unproven),
+        can_sleep=can_sleep,
         single_process=single_process,
         can_level1=not record.unified_memory,
-        can_level2=trusted and not (record.sleep.level2_failed or record.assignment.level2_failed),
+        can_level2=can_level2,
         pause_after_s=defaults.pause_after_s,
         pause_levels=pause_levels if instance.driver.can_pause and not record.engine.lacks_probe else (),
         priority_hold_s=defaults.priority_hold_s,
     )
+
+
+def _is_cheap_to_keep(record: InstanceRecord) -> bool:
+    """Whether the model needs the instance, and level 2 leaves it no weights in RAM."""
+    assignment, spec = record.assignment, record.assignment.spec
+    keeps_ram = record.sleep.holds_ram and not spec.rules.pins_exactly(record.engine.version)
+    return bool(assignment.allocation.gpus and spec.min_replicas) and not (assignment.spare or keeps_ram)
 
 
 def why_not_reached(policy: SleepPolicy, wanted: Level, reached: Level) -> str:
@@ -84,7 +100,9 @@ class Footprint(NamedTuple):
     policy: SleepPolicy
 
 
-def footprint_of(instance: Instance, devices: Mapping[int, Device], defaults: SleepConfig) -> Footprint:
+def footprint_of(
+    instance: Instance, devices: Mapping[int, Device], defaults: SleepConfig, *, is_ram_short: bool = False
+) -> Footprint:
     record, spec = instance.record, instance.spec
     allocation = record.assignment.allocation
     own = [devices[index] for index in allocation.devices]
@@ -104,7 +122,7 @@ def footprint_of(instance: Instance, devices: Mapping[int, Device], defaults: Sl
         on_gpu=on_gpu,
         ram=(pinned_at_level1(record) or sum(shares.values())) if on_gpu else 0,
         measures=not allocation.cache_bytes and spec.rules.start_measures(spec),
-        policy=sleep_policy(instance, devices, defaults),
+        policy=sleep_policy(instance, devices, defaults, is_ram_short=is_ram_short),
     )
 
 
@@ -160,6 +178,7 @@ def occupant_of(instance: Instance, footprint: Footprint) -> Occupant:
         awake_since=instance.turn.awake_since,
         idle_since=instance.idle_since,
         last_used=record.last_used or float("-inf"),
+        is_spare=record.assignment.spare is not None,
         priority=spec.priority,
         always_on=spec.always_on,
         exclusive=spec.exclusive,
@@ -264,6 +283,8 @@ def report_of(
         crashes=record.failures.crashes,
         level2_failed=record.sleep.level2_failed or record.assignment.level2_failed,
         held_bytes=max(occupant.held.values(), default=0),
+        can_sleep=occupant.policy.can_sleep,
+        ram_to_sleep=occupant.ram_to_sleep if record.has_run else 0,
         stranded=no_room is not None,
         rivals=rivals,
         contested=contested,

@@ -13,6 +13,7 @@ from attrs import evolve
 import poold
 from poold.config.catalog import Catalog
 from poold.config.schema import Config
+from poold.devices.cpu import ram
 from poold.devices.faults import Faults
 from poold.devices.monitor import Claim, DeviceMonitor
 from poold.domain.errors import Code, PoolError
@@ -23,7 +24,7 @@ from poold.domain.models.allocation import Allocation
 from poold.domain.models.facts import ModelFacts
 from poold.launchers.base import RunningEngine
 from poold.launchers.ports import Ports
-from poold.models.host import HostReport
+from poold.models.host import HostReport, SpareRoom
 from poold.models.instance import Assignment, new_instance_id
 from poold.models.spec import ModelSpec
 from poold.net.client.peers import Network
@@ -34,6 +35,7 @@ from poold.util.tasks import Tasks, within
 from poold.util.threads import in_own_thread
 from poold.util.units import GIB
 from poold.weights.files import cached_models
+from poold.weights.source import hub_cache
 from poold.weights.store import WeightsStore, WeightsUser
 from poold.wire.daemons import Orders
 from poold.wire.messages import Nothing
@@ -43,7 +45,7 @@ from poold.wire.term import Term
 from poold.worker.copies.offers import WeightsOffers
 from poold.worker.copies.pace import CopyPace
 from poold.worker.copies.receiver import WeightsReceiver
-from poold.worker.copies.supply import WeightsSupply
+from poold.worker.copies.supply import WeightsSupply, disk_for_spares
 from poold.worker.drivers.adoption import adopt, on_present_devices
 from poold.worker.drivers.context import DriverContext
 from poold.worker.drivers.engine import EngineDriver, driver_of
@@ -147,9 +149,9 @@ class Worker:
         self._tasks.spawn(self._find_address())
         await self._restore(records)
         await housekeeping.do_round()
-        await asyncio.wait([self._tasks.spawn(self._list_cached_models())], timeout=_QUICK_INSPECTION_S)
+        await asyncio.wait([self._tasks.spawn(self._look_at_disk_and_ram())], timeout=_QUICK_INSPECTION_S)
         # This has a loop of its own, since the cache may be on a mount that hangs.
-        self._tasks.every(_HOUSEKEEPING_EVERY_S, self._list_cached_models)
+        self._tasks.every(_HOUSEKEEPING_EVERY_S, self._look_at_disk_and_ram)
         self._tasks.every(_HOUSEKEEPING_EVERY_S, housekeeping.do_round)
         self._tasks.every(_HOUSEKEEPING_EVERY_S, housekeeping.keep_standbys)
         self._tasks.every(_HOUSEKEEPING_EVERY_S, self.weights.keep_up)
@@ -361,6 +363,14 @@ class Worker:
         self.events.emit(EventKind.DEVICE_CHANGED, f"{self.config.node.id} {what}")
         self.changed.set()
 
-    async def _list_cached_models(self) -> None:
+    async def _look_at_disk_and_ram(self) -> None:
+        scheduler = self.supervisor.scheduler
+        total, available = await in_own_thread(ram)
+        # Engines on simulated GPUs take next to no RAM.
+        if scheduler.is_ram_short != (is_short := available < total // 10 and not self.config.worker.simulated_gpus):
+            scheduler.is_ram_short = is_short
+            scheduler.kick()
         cached = await in_own_thread(cached_models, self._environ)
-        self._base = evolve(self._base, cached_models=cached)
+        disk = await in_own_thread(disk_for_spares, hub_cache(self._environ))
+        room = SpareRoom(ram_bytes=0 if is_short else scheduler.ram_budget // GIB * GIB, disk_bytes=disk // GIB * GIB)
+        self._base = evolve(self._base, cached_models=cached, spare_room=room)

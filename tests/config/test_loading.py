@@ -51,7 +51,7 @@ def test_the_defaults(load):
             "reserve_gib": 0.5,
         },
         "cluster": {"managers": [], "heartbeat_interval_s": 30, "heartbeat_timeout_s": 60},
-        "sleep": {"level1_after_s": 300, "level2_after_s": 1800, "unload_after_s": 7200, "min_awake_s": 10},
+        "sleep": {"level1_after_s": 300, "level2_after_s": 1800, "unload_after_s": None, "min_awake_s": 10},
     }
     assert {table: {key: written[table][key] for key in keys} for table, keys in expected.items()} == expected
 

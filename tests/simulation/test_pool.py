@@ -70,7 +70,10 @@ def test_the_idle_ladder_deepens_the_wait():
 
 
 def test_without_host_ram_sleep_is_at_level_2():
-    assert waits(scenario((0, "b"), (20, "a"), worker=WorkerConfig(sleep_ram_gib=0))) == [0, 6]
+    trace = scenario((0, "b"), (20, "a"), worker=WorkerConfig(sleep_ram_gib=0))
+    assert waits(evolve(trace, prefetches=False)) == [0, 3 + 3]
+    # The weights are read while the other model falls asleep.
+    assert waits(trace) == [0, 3 + 1]
 
 
 def test_requests_beyond_capacity_queue_and_beyond_the_queue_are_refused():
@@ -91,7 +94,8 @@ def test_a_lasting_overload_brings_a_second_replica():
 
 
 def test_a_model_without_replicas_starts_on_demand():
-    assert waits(scenario((0, "a"), (10, "a"), min_replicas=0)) == [47, 37]
+    run = simulate(scenario((0, "a"), (10, "a"), (60, "a"), min_replicas=0), 1)
+    assert run.waits == pytest.approx([47, 37, 0], abs=0.01) and len(run.found_cold) == 2
 
 
 def test_a_model_that_fits_nowhere_is_refused():
@@ -169,9 +173,14 @@ def test_the_clock_still_moves_after_months():
 
 def test_spare_sleeping_copies_shorten_the_waits():
     trace = crowd(models=16, seconds=2400, gap_s=3)
-    scenarios = [scenario(*trace, max_replicas=most) for most in (1, 3)]
+    scenarios = [scenario(*trace, max_replicas=most) for most in (1, None)]
     alone, spared = (RunSummary.of(8, each.arrivals, simulate(each, 8), Goal(from_s=1200)) for each in scenarios)
     assert alone.on_time_percent < 97 < spared.on_time_percent
+
+
+def test_a_pool_with_room_for_everything_gets_no_spares():
+    trace = scenario(*crowd(models=4, seconds=300, gap_s=2), max_replicas=None)
+    assert not simulate(trace, 4).spares and simulate(trace, 2).spares
 
 
 def test_the_baseline_stops_the_least_recently_used():

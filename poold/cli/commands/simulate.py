@@ -112,9 +112,7 @@ def _plot_file(_: click.Context, __: click.Parameter, path: Path | None) -> Path
 @click.option(
     "--max-replicas",
     type=click.IntRange(1, MAX_REPLICAS),
-    default=3,
-    show_default=True,
-    help="For a model that is not in the config.",
+    help="For a model that is not in the config. Default: unset, as in a real pool.",
 )
 @click.option("--real-sizes", is_flag=True, help="Take the sizes and times of the config's models from their files.")
 @_number("--pcie-gb-per-s", Bandwidth().pcie_gb_per_s, "With --real-sizes: between a GPU and RAM.", min=0.001)

@@ -135,6 +135,7 @@ def _remarks(model: ModelView) -> Iterator[Text]:
 
 def _facts(instance: InstanceReport) -> Iterator[tuple[str, str | int | None]]:
     yield "state", level_of(instance) + (f", {instance.detail}" if instance.detail else "")
+    yield "spare", instance.spare and f"since {instance.spare}"
     yield "error", instance.error
     yield "crashes", instance.crashes
     listening = f"port {instance.port}" if instance.port else "on a Unix socket"

@@ -168,7 +168,7 @@ class Spec:
     min_replicas: int = field(default=1, validator=between(0, MAX_REPLICAS))
     """The instances that stay placed, at any sleep level. With 0, the first request places one."""
     max_replicas: int | None = field(default=None, validator=between(1, MAX_REPLICAS))
-    """The most that autoscaling places. By default it is `min_replicas`."""
+    """The most instances that poold places. By default it does not scale for load, and adds spares as it sees fit."""
     always_on: bool = False
     """It never sleeps, and is never evicted."""
     awake_hours: tuple[str, ...] = field(default=(), validator=check_hours)

@@ -75,7 +75,7 @@ class LlamaCpp(Engine):
     config: LlamaCppConfig
     # llama-server takes a host that ends in ".sock" for a Unix socket.
     socket_flag = "--host"
-    closes_after_streams = can_resume_streams = continues_last_message = True
+    closes_after_streams = takes_spares = can_resume_streams = continues_last_message = True
     default_completion_tokens = None
 
     @classmethod

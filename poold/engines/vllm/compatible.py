@@ -45,6 +45,7 @@ class VllmCompatible(Engine):
     """A server with vLLM's routes, flags and log."""
 
     socket_flag = Flag.UDS
+    takes_spares = True
 
     @classmethod
     def files(cls, spec: Spec) -> ModelSource:

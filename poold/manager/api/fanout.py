@@ -84,6 +84,8 @@ class Fanout:
     async def _to_all(self, operation: ops.Operation[_RequestT, _ReplyT], request: _RequestT) -> list[_ReplyT]:
         view = self._models.view(request.alias)
         instances = [each for each in self._controller.with_canary(view.alias) if not each.leaving]
+        # A spare needs no waking, and one without an engine no sleep.
+        instances = [each for each in instances if not each.spare or (each.pid and operation is ops.SLEEP_INSTANCE)]
         if not instances:
             message = f"{view.alias!r} has no instance; it is {view.status}. {view.error or 'Load it first.'}"
             raise invalid(message)

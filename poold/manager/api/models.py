@@ -143,7 +143,7 @@ class Models:
         self._controller.reconcile_model(alias)
         launch_hash = self.record(alias).launch_hash
         for each in self._controller.instances_of(alias):
-            if each.launch_hash == launch_hash and not each.leaving:
+            if each.launch_hash == launch_hash and not (each.leaving or each.spare):
                 await self._controller.load(each)
         return self.view(alias)
 

@@ -153,6 +153,7 @@ class Controller:
             survey=lambda: survey,
             knows_all_workers=self.knows_all_workers,
             batch_replicas=state.batch_replicas,
+            now=time.time(),
         )
 
     def mark_due(self, aliases: Iterable[str]) -> None:
@@ -265,6 +266,7 @@ class Controller:
             failed_on=state.failed_on.keys(),
             batch_replicas=state.batch_replicas,
             replicas_needed=self._replicas_needed,
+            now=time.time(),
         )
         plan = reconcile(snapshot)
         self._report_pending(alias, plan.blocked)

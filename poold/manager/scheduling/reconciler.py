@@ -10,17 +10,21 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from attrs import define, evolve, field, frozen
 
 from poold.domain.errors import PoolError
+from poold.domain.gpus import label
 from poold.domain.models.level import Level
 from poold.manager.scheduling.autoscaler import Scale
 from poold.manager.scheduling.groups import assignments_for, is_whole
 from poold.manager.scheduling.placement import Offer, Placement, Site, Survey, most_free, place
-from poold.manager.scheduling.spares import QUIET_HEAT, SpareFinder, heat_at
+from poold.manager.scheduling.spares import MOST_SPARES, QUIET_HEAT, SpareFinder, heat_at, is_roomy
 from poold.manager.scheduling.trials import why_roll_back
 from poold.manager.state.records import ModelRecord
-from poold.models.instance import Assignment, InstanceReport, Status
+from poold.models.instance import UNUSED_AFTER_S, Assignment, InstanceReport, Status
 
 COLLISIONS_TO_PART = 3
 _COLLISIONS_FOR_A_SPARE = 2
+# A spare that has no engine stays this long, so that one that fails is not tried again at once.
+_SPARE_RETRY_S = 600
+_SPARE_MUST_START_WITHIN_S = 3600
 # A replica for a batch goes only where the models that it would evict are less busy than this.
 _IDLE_HEAT = 0.1
 
@@ -80,6 +84,8 @@ class ModelSnapshot:
     batch_replicas: int = 0
     replicas_needed: Callable[[str], float] = lambda _: math.inf
     """For any model. Its further replicas may be stopped to make room for a spare of this one."""
+    now: float = math.inf
+    """On the clock of the instances' reports."""
 
 
 def reconcile(situation: ModelSnapshot) -> Plan:
@@ -113,6 +119,16 @@ def _is_ready(instance: InstanceReport) -> bool:
     return instance.status is Status.RUNNING and not instance.error
 
 
+def _is_loaded(instance: InstanceReport) -> bool:
+    return _is_ready(instance) and instance.pid is not None
+
+
+def _is_unused(instance: InstanceReport) -> bool:
+    """It has failed or is unloaded, and no request waits for it."""
+    is_down = instance.status is Status.ERROR or (instance.status is Status.RUNNING and instance.pid is None)
+    return is_down and not instance.load
+
+
 def _keep_rank(instance: InstanceReport) -> tuple[bool, bool, int, int, float]:
     """A sort key that puts the least useful instance first."""
     running = instance.status is Status.RUNNING
@@ -136,6 +152,9 @@ class _Reconciler:
         self._spec = record.spec
         self._plan = Plan()
         own.sort(key=_keep_rank)
+        # With `max_replicas`, a spare is one of the replicas.
+        self._spares = [each for each in own if each.spare and self._spec.gets_spares_unasked]
+        own = [each for each in own if each not in self._spares]
         up_to_date = [each for each in own if self._why_outdated(each) is None]
         self._successors = {each.replaces: each for each in up_to_date if each.replaces}
         self._current = [each for each in up_to_date if each.id not in self._successors]
@@ -151,6 +170,7 @@ class _Reconciler:
         self._worth_keeping = max(self._replicas, min(situation.batch_replicas - foreign, self._most))
 
     def run(self) -> Plan:
+        self._tend_spares()
         self._update_in_place()
         self._trim()
         self._retire()
@@ -199,19 +219,44 @@ class _Reconciler:
             rank is not None and instance.base_hash == self._record.base_hash and instance.adapter_rank >= max(rank, 1)
         )
 
+    def _tend_spares(self) -> None:
+        """A spare is never replaced or moved. It stops, or takes the place of a replica that has no engine."""
+        for each in list(self._spares):
+            if why := self._why_outdated(each) or self._why_useless(each):
+                self._drop(each, why)
+        # The oldest goes first, so that the choice stays the same until its worker has heard of it.
+        for each in sorted(filter(_is_loaded, self._spares), key=lambda each: each.created_at):
+            if len(self._current) >= max(self._replicas, 1):
+                if not (unloaded := next(filter(_is_unused, self._current), None)):
+                    break
+                self._drop(unloaded, "a spare has taken its place")
+            self._spares.remove(each)
+            self._current.append(each)
+
+    def _why_useless(self, spare: InstanceReport) -> str | None:
+        age_s = self._snapshot.now - spare.created_at
+        if _is_unused(spare) and age_s >= _SPARE_RETRY_S:
+            return "the spare has failed" if spare.error else "the spare has been unloaded"
+        if spare.status is Status.STARTING and not (spare.pid or spare.load) and age_s >= _SPARE_MUST_START_WITHIN_S:
+            return "the spare has found no time to start"
+        return None
+
     def _update_in_place(self) -> None:
-        record = self._record
-        for each in (*self._current, *self._outdated):
+        record, needed = self._record, max(self._replicas, 1)
+        replicas = [each for each in self._current if not each.spare]
+        spares = sorted((each for each in self._current if each.spare), key=lambda each: each.created_at)
+        promoted = spares if self._spec.gets_spares_unasked else spares[: max(needed - len(replicas), 0)]
+        for each in (*self._current, *self._spares, *self._outdated):
             differs = each.spec_hash != record.spec_hash or record.level2_failed > each.level2_failed
-            if differs and self._can_update(each):
-                self._plan.update += [(part, self._assignment(part.id)) for part in each.parts]
+            if (differs or each in promoted) and self._can_update(each):
+                spare = None if each in promoted else each.spare
+                self._plan.update += [(part, evolve(self._assignment(part.id), spare=spare)) for part in each.parts]
 
     def _trim(self) -> None:
         while len(self._current) > max(self._most, 0) and (extra := self._most_dispensable()):
             self._drop(extra, "there are more replicas than max_replicas")
         for each in list(self._current):
-            unused = each.status is Status.ERROR or (each.status is Status.RUNNING and each.pid is None)
-            if self._worth_keeping < len(self._current) <= self._most and unused and not each.load:
+            if self._worth_keeping < len(self._current) <= self._most and _is_unused(each):
                 self._drop(each, "the load no longer needs it")
 
     def _most_dispensable(self) -> InstanceReport | None:
@@ -220,12 +265,14 @@ class _Reconciler:
         One that shares its host with another goes first, but only once enough others are ready.
         """
         per_host = Counter(each.worker_id for each in self._current)
-        extra = min(self._current, key=lambda each: (each.status is not Status.ERROR, -per_host[each.worker_id]))
+        extra = min(
+            self._current, key=lambda each: (each.status is not Status.ERROR, not each.spare, -per_host[each.worker_id])
+        )
         ready = sum(map(_is_ready, self._current))
         return None if _is_ready(extra) and ready <= self._most else extra
 
     def _drop(self, instance: InstanceReport, why: str) -> None:
-        self._current.remove(instance)
+        (self._spares if instance in self._spares else self._current).remove(instance)
         self._plan.stop.append(Stop(instance, why))
 
     def _retire(self) -> None:
@@ -283,29 +330,32 @@ class _Reconciler:
             self._plan.blocked = placement.why_none(self._spec)
 
     def _improve(self) -> None:
-        sites = self._snapshot.sites
-        for each in self._current:
+        sites, instances = self._snapshot.sites, [*self._spares, *self._current]
+        for each in instances:
             devices = each.allocation.devices
             spaces = [space for space in sites[each.worker_id].spaces if space.device.index in devices]
             share = max((space.device.share(each.allocation.fraction) for space in spaces), default=0)
             crowded_out = each.pid is None and each.rivals and each.status is not Status.ERROR
             neighbours = {other.id: other for space in spaces for other in space.tenants if other.id != each.id}
             heat = sum(other.heat for other in neighbours.values() if other.id not in self._snapshot.replaced)
-            collisions = min(other.collisions for other in self._current) if heat else 0
+            collisions = min(other.collisions for other in instances) if heat else 0
+            if self._is_surplus(each, instances) and any(space.is_full_of_sleepers(share) for space in spaces):
+                self._plan.stop.append(Stop(each, "the model is quiet, and another may need the room of this spare"))
+                return
+            if each in self._spares:
+                continue
             if self._cannot_get_weights(each):
                 self._move(each, "its weights cannot be had", lambda _: True)
             elif each.stranded or each.lacks_memory:
                 self._move(each, "it no longer fits there", lambda _: True)
             elif crowded_out and share <= most_free(sites.values()):
                 self._move(each, "its GPUs are taken", lambda offer: not offer.rank.must_evict)
-            elif self._is_surplus(each) and any(space.is_full_of_sleepers(share) for space in spaces):
-                self._plan.stop.append(Stop(each, "the model is quiet, and another may need the room of this spare"))
-                return
-            elif len(self._current) < self._most:
-                if collisions >= _COLLISIONS_FOR_A_SPARE and all(other.pid for other in self._current):
+            elif collisions >= _COLLISIONS_FOR_A_SPARE:
+                if self._may_have_a_spare(each) and all(other.pid for other in instances):
                     self._add_spare(each, share)
-            elif collisions >= COLLISIONS_TO_PART:
-                self._separate(each, heat)
+                can_only_move = len(self._current) >= self._most and not (self._spares or self._plan.place)
+                if can_only_move and collisions >= COLLISIONS_TO_PART:
+                    self._separate(each, heat)
             if self._plan.place:
                 return
 
@@ -313,11 +363,18 @@ class _Reconciler:
         sites = (self._snapshot.sites[part.worker_id] for part in instance.parts)
         return bool(instance.error) and instance.pid is None and any(site.cannot_get(self._spec) for site in sites)
 
-    def _is_surplus(self, instance: InstanceReport) -> bool:
-        quiet = sum(each.heat for each in self._current) < QUIET_HEAT
-        spare = len(self._current) > max(self._worth_keeping, 1) and all(each.pid for each in self._current)
-        settled = all(each.status is Status.RUNNING and not each.load for each in self._current)
+    def _is_surplus(self, instance: InstanceReport, instances: Sequence[InstanceReport]) -> bool:
+        # A restart of a worker resets the heat, but not the time of last use.
+        unused_s = self._snapshot.now - max(each.last_used or 0 for each in instances)
+        quiet = sum(each.heat for each in instances) < QUIET_HEAT and unused_s >= UNUSED_AFTER_S
+        spare = len(instances) > max(self._worth_keeping, 1) and all(each.pid for each in instances)
+        settled = all(each.status is Status.RUNNING and not each.load for each in instances)
         return quiet and spare and settled and instance.asleep
+
+    def _may_have_a_spare(self, like: InstanceReport) -> bool:
+        if self._spec.gets_spares_unasked:
+            return bool(like.allocation.gpus) and len(self._spares) < MOST_SPARES
+        return len(self._current) < self._most
 
     def _add_spare(self, like: InstanceReport, share: int) -> None:
         """Its start gives way to every request, so it makes nobody wait."""
@@ -327,21 +384,25 @@ class _Reconciler:
         finder = SpareFinder(
             snapshot.sites.values(),
             lambda each: snapshot.replicas_needed(each.model) if each.owner == snapshot.store_id else math.inf,
+            snapshot.now,
         )
-        openings = finder.openings(self._spec, len(like.allocation.devices), share)
-        if not openings:
+        if not (openings := finder.openings(self._spec, like, share)):
             return
         sites = [
             site.only(openings[site.id].devices if site.id in openings else ()) for site in snapshot.sites.values()
         ]
         displaced = {each.id for opening in openings.values() for each in opening.displaced}
-        offers = self._offers(like, survey, sites, displaced)
+        offers = list(self._offers(like, survey, sites, displaced))
+        if self._spec.gets_spares_unasked and not self._spares and any(map(is_roomy, offers)):
+            # Where it would never have to take turns, it moves instead.
+            return
         if offer := min(offers, key=lambda each: openings[each.site.id].cost, default=None):
             # A sleeper that is not a spare stays, until its worker unloads it for the room.
             gone = {each.id: each for part in (offer, *offer.others) for each in openings[part.site.id].displaced}
             why = f"a spare of {self._spec.alias} needs its room more"
-            self._plan.stop += [Stop(each, why) for each in gone.values() if finder.is_spare(each)]
-            self._place(offer, survey, f"it keeps colliding on {like.worker_id}", None)
+            self._plan.stop += [Stop(each, why) for each in gone.values() if finder.is_dispensable(each)]
+            why = f"it kept colliding with other models on {like.worker_id} {label(like.allocation.devices)}"
+            self._place(offer, survey, f"a spare, since {why}", None, spare=why, commit=like.revision)
 
     def _separate(self, instance: InstanceReport, heat: float) -> None:
         def is_worth_a_start(offer: Offer) -> bool:
@@ -373,7 +434,17 @@ class _Reconciler:
             if not (costly or offer.fit.crowding.has_replica or (shrunk and not must_move)):
                 yield offer
 
-    def _place(self, offer: Offer, survey: Survey, why: str, old: InstanceReport | None, *, warm: bool = True) -> None:
+    def _place(
+        self,
+        offer: Offer,
+        survey: Survey,
+        why: str,
+        old: InstanceReport | None,
+        *,
+        warm: bool = True,
+        spare: str | None = None,
+        commit: str | None = None,
+    ) -> None:
         dormant = old is not None and old.status is Status.RUNNING and old.pid is None
         # The start is urgent for a drain or a new spec, which must not wait for ever for a busy GPU.
         ordered = old is not None and not dormant and self._why_outdated(old) is not None
@@ -383,7 +454,9 @@ class _Reconciler:
             allocation=offer.allocation,
             replaces=old.id if old else None,
             warm=warm and not dormant,
-            urgent=(old.awake or ordered) if old else warm and self._snapshot.scale.awake > 0,
+            urgent=(old.awake or ordered) if old else warm and not spare and self._snapshot.scale.awake > 0,
+            spare=spare,
+            commit=self._record.commit or commit,
         )
         members = assignments_for(assignment, offer)
         why = f"placed {self._spec.alias} on {offer}: {why}"

@@ -9,15 +9,20 @@ from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from poold.manager.scheduling.placement import Offer, Site
-from poold.models.instance import InstanceReport, Status
+from poold.models.instance import UNUSED_AFTER_S, InstanceReport, Status
 from poold.models.spec import ModelSpec
 from poold.sizing.fitting import DeviceSpace
+from poold.util.units import GIB
 
+MOST_SPARES = 3
+"""For a model without `max_replicas`."""
 QUIET_HEAT = 0.01
+# About the host RAM of an engine's processes for each GPU, without the weights.
+_ENGINE_RAM = 4 * GIB
 # A model's second replica is worth the model's heat, and each further one this share of the one before.
-_NEXT_REPLICA = 0.25
+_NEXT_REPLICA = 0.2
 # Without its last replica, even a quiet model's next request needs a cold start.
-_LAST_REPLICA, _LAST_AT_LEAST = 12, 0.02
+_LAST_REPLICA, _LAST_AT_LEAST = 12, 0.05
 # A spare takes a sleeper's place only if it is worth this many times more, so that the two do not trade places.
 _MARGIN = 2
 # Other models' need for a GPU weighs at least this much, since a spare's start takes the GPU from them.
@@ -35,20 +40,26 @@ class Opening(NamedTuple):
 
 
 class SpareFinder:
-    def __init__(self, sites: Collection[Site], needed: Callable[[InstanceReport], float]) -> None:
+    def __init__(self, sites: Collection[Site], needed: Callable[[InstanceReport], float], now: float) -> None:
         """`needed` says how many replicas an instance's model must keep."""
         self._sites = sites
         self._needed = needed
+        self._now = now
         self._heat: dict[str, float] = {}
-        self._loaded: Counter[str] = Counter()
-        for each in (each for site in sites for each in site.staying if not each.follows):
+        self._used_at: dict[str, float] = {}
+        self._loaded: Counter[tuple[str, str]] = Counter()
+        instances = [each for site in sites for each in site.staying if not each.follows]
+        replaced = {each.replaces for each in instances}
+        for each in instances:
             self._heat[each.model] = self._heat.get(each.model, 0) + each.heat
-            self._loaded[each.model] += bool(each.pid) and each.status is Status.RUNNING
+            self._used_at[each.model] = max(self._used_at.get(each.model, 0), each.last_used or each.created_at)
+            self._loaded[_kind(each)] += bool(each.pid) and each.status is Status.RUNNING and each.id not in replaced
 
-    def openings(self, spec: ModelSpec, count: int, share: int) -> dict[str, Opening]:
-        """By worker: its best `count` devices for a spare that takes `share` of each."""
-        worth, found = self._worth(spec.alias, self._loaded[spec.alias] + 1), {}
-        for site in self._sites:
+    def openings(self, spec: ModelSpec, like: InstanceReport, share: int) -> dict[str, Opening]:
+        """By worker: its best devices for a spare that takes `share` of each."""
+        worth, found = self._worth(spec.alias, self._loaded[_kind(like)] + 1), {}
+        count = len(like.allocation.devices)
+        for site in (each for each in self._sites if spec.max_replicas or _can_afford(each, spec, like)):
             spaces = (each for each in site.spaces if not spec.gpu_id or each.device.index in spec.gpu_id)
             single = (self._opening(each, share, worth) for each in spaces if spec.alias not in each.models)
             if len(best := sorted(filter(None, single))[:count]) == count:
@@ -56,20 +67,28 @@ class SpareFinder:
                 found[site.id] = Opening(sum(costs), sum(devices, ()), sum(displaced, ()))
         return found
 
-    def is_spare(self, instance: InstanceReport) -> bool:
-        return not instance.member and self._loaded[instance.model] > max(self._needed(instance), 1)
+    def is_dispensable(self, instance: InstanceReport) -> bool:
+        return not instance.member and self._loaded[_kind(instance)] > max(self._needed(instance), 1)
+
+    def _may_unload(self, instance: InstanceReport) -> bool:
+        is_unused = self._now - self._used_at.get(instance.model, self._now) >= UNUSED_AFTER_S
+        is_idle = instance.status is Status.RUNNING and not (instance.load or instance.always_on)
+        return is_idle and (is_unused or self.is_dispensable(instance))
 
     def _opening(self, space: DeviceSpace, share: int, worth: float) -> Opening | None:
         loss, displaced = 0.0, []
         tenants = [each for each in space.tenants if each.pid or each.status is Status.STARTING]
+        if any(each.status is Status.STARTING for each in tenants):
+            return None
+        sleepless = (each for each in tenants if not (each.can_sleep or each.always_on or self._may_unload(each)))
+        if share + space.device.share(sum(each.allocation.fraction for each in sleepless)) > space.room:
+            return None
         if space.is_full_of_sleepers(share):
-            idle = [each for each in tenants if each.status is Status.RUNNING and not (each.load or each.always_on)]
-            displaced = sorted(idle, key=self._loss)[:1]
+            displaced = sorted(filter(self._may_unload, tenants), key=self._loss)[:1]
             if not displaced or (loss := self._loss(displaced[0])) * _MARGIN > worth:
                 return None
             tenants.remove(displaced[0])
-        pressure = sum(map(self._pressure, _turn_takers(space, share, tenants)))
-        if pressure >= _MOST_PRESSURE or any(each.status is Status.STARTING for each in tenants):
+        if (pressure := sum(map(self._pressure, _turn_takers(space, share, tenants)))) >= _MOST_PRESSURE:
             return None
         return Opening(loss + pressure * max(worth, _START_COST), (space.device.index,), tuple(displaced))
 
@@ -78,11 +97,43 @@ class SpareFinder:
         return heat * _NEXT_REPLICA ** (nth - 2) if nth > 1 else heat * _LAST_REPLICA + _LAST_AT_LEAST
 
     def _loss(self, instance: InstanceReport) -> float:
-        return self._worth(instance.model, self._loaded[instance.model] if self.is_spare(instance) else 1)
+        return self._worth(instance.model, self._loaded[_kind(instance)] if self.is_dispensable(instance) else 1)
 
     def _pressure(self, instance: InstanceReport) -> float:
         """How much its model needs this GPU. A model with other replicas can step aside."""
-        return self._heat.get(instance.model, 0) / max(self._loaded[instance.model], 1)
+        return self._heat.get(instance.model, 0) / max(self._loaded[_kind(instance)], 1)
+
+
+def _kind(instance: InstanceReport) -> tuple[str, str]:
+    """A canary, or an instance with an older spec, cannot stand in for the others."""
+    return instance.model, instance.spec_hash
+
+
+def _can_afford(site: Site, spec: ModelSpec, like: InstanceReport) -> bool:
+    """Whether the host has the RAM and the disk for one more spare that nobody has asked for."""
+    if (room := site.report.spare_room) is None or not site.has_gpus:
+        return False
+    spares = [each for each in site.staying if each.spare]
+    processes = sum(len(each.allocation.devices) for each in (like, *spares)) * _ENGINE_RAM
+    weights = sum(each.ram_to_sleep for each in (like, *site.staying)) if like.ram_to_sleep else 0
+    if processes + weights > room.ram_bytes:
+        return False
+    if not spec.is_from_hub or spec.hub_id in site.report.cached_models:
+        return True
+    # The weights of a spare that is starting may yet have to land on the disk.
+    coming = [like, *(each for each in spares if each.status is Status.STARTING)]
+    return max(sum(each.profile.weights_bytes for each in coming if each.profile), 1) <= room.disk_bytes
+
+
+def is_roomy(offer: Offer) -> bool:
+    """Whether the new instance and all the others on its GPUs could be awake at once."""
+    return all(
+        space.device.share(offer.fit.allocation.fraction)
+        + sum(space.device.share(each.allocation.fraction) for each in space.tenants if not each.always_on)
+        <= space.room
+        for space in offer.spaces
+        if space.device.index in offer.fit.devices
+    )
 
 
 def _turn_takers(space: DeviceSpace, share: int, tenants: Iterable[InstanceReport]) -> list[InstanceReport]:

@@ -49,7 +49,7 @@ def why_given_up(record: ModelRecord, own: Sequence[InstanceReport]) -> str | No
     for each in filter(record.is_run_by, own):
         if each.adapter_error:
             return each.adapter_error
-        if each.status is Status.ERROR:
+        if each.status is Status.ERROR and not each.spare:
             why = each.error or "Its engine failed."
             # The rollback removes the instance, and with it the way to its log.
             last_line = (each.log_excerpt or "").strip().rpartition("\n")[2].strip()

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import re
 import secrets
+import shutil
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -52,6 +53,7 @@ class _Search:
     """What the Hub lists, by commit."""
     trouble: str = ""
     """Why the last copy failed."""
+    is_for_a_spare: bool = False
 
     def note(self, failure: Exception) -> None:
         if str(failure) != self.trouble:
@@ -94,6 +96,22 @@ class WeightsSupply:
             self._failed_at[spec.source] = time.monotonic()
             raise
         self._failed_at.pop(spec.source, None)
+
+    @asynccontextmanager
+    async def for_a_spare(self, spec: ModelSpec, progress: Progress) -> AsyncIterator[None]:
+        """Like `arriving`, but nothing is left to download. Nobody has asked for a spare."""
+        try:
+            for search in _searches(spec.files, progress):
+                search.is_for_a_spare = True
+                if not (is_absolute(search.wish.source) or await self._is_here(search)):
+                    await self._ask_manager(search)
+                    if not await self._copy(search):
+                        why = search.trouble or "No other host offers it."
+                        raise Unobtainable(f"{search.wish.source!r} is not downloaded for a spare. {why}", Retry.NEVER)
+        except Unobtainable:
+            self._failed_at[spec.source] = time.monotonic()
+            raise
+        yield
 
     async def pull(self, spec: ModelSpec, progress: Progress) -> None:
         for search in _searches(spec.files, progress):
@@ -205,7 +223,11 @@ class WeightsSupply:
         )
         try:
             files = await in_own_thread(missing_in, landing, offer)
-            async with self._store.room_for(search.source.spec, sum(each.size for each in files)):
+            size = sum(each.size for each in files)
+            if search.is_for_a_spare and size > await in_own_thread(disk_for_spares, self._cache_of(search)):
+                message = f"{wish.source!r} is not copied for a spare, which must leave a fifth of the disk free."
+                raise Unobtainable(message, Retry.NEVER)
+            async with self._store.room_for(search.source.spec, size):
                 await self._receiver.take(holder, files, landing, search.progress)
         except OSError as error:
             message = f"{wish.source!r} cannot be copied to {error.filename or 'the disk'}: {error.strerror}."
@@ -231,6 +253,15 @@ class WeightsSupply:
 
     def _cache_of(self, search: _Search) -> Path:
         return search.source.cache(self._catalog.environ)
+
+
+def disk_for_spares(cache: Path) -> int:
+    """The bytes that would leave a fifth of the cache's disk free. This blocks."""
+    for folder in (cache, *cache.parents):
+        with suppress(OSError):
+            disk = shutil.disk_usage(folder)
+            return max(disk.free - disk.total // 5, 0)
+    return 0
 
 
 def _searches(source: ModelSource, progress: Progress) -> list[_Search]:

@@ -30,6 +30,7 @@ from poold.worker.drivers.connection import EngineConnection
 from poold.worker.drivers.context import DriverContext
 from poold.worker.drivers.diagnosis import Diagnosis
 from poold.worker.drivers.memory import MemoryWatch
+from poold.worker.drivers.prefetch import Prefetch
 from poold.worker.drivers.spawner import Spawner, check_meeting_place, run_stop_command
 from poold.worker.instance import health
 from poold.worker.instance.driver import (
@@ -65,6 +66,7 @@ class EngineDriver:
         self._engine = context.catalog.engine_for(record.assignment.spec)
         self.spawner = Spawner(record, context, self._engine, self.log)
         self._diagnosis = Diagnosis(record, self._engine, self.memory)
+        self._prefetch = Prefetch(context.catalog.environ)
         self._running: RunningEngine | None = None
         self._connection: EngineConnection | None = None
         if running:
@@ -175,7 +177,11 @@ class EngineDriver:
     async def ram_bytes(self) -> int | None:
         return await self._running.ram_bytes() if self._running else None
 
+    def prefetch(self) -> None:
+        self._prefetch.begin(self._record.assignment)
+
     async def wake(self, level: Level) -> None:
+        self._prefetch.end()
         probe, control = self._record.engine.probe, self._sleep_control()
         async with self._transition_deadline("wake"):
             try:
@@ -276,7 +282,9 @@ class EngineDriver:
         stall_s = max(self._context.config().worker.hang_timeout_s, _SHORTEST_STALL_S)
         stalled = f"Reading the files of {spec.source} made no progress for {stall_s:g} s"
         failure = EngineFailure(f"{stalled}; check the disk that holds them, or raise hang_timeout_s.", Retry.NEVER)
-        async with self._context.weights.arriving(spec, progress), _deadline(stall_s, failure) as timeout:
+        supply = self._context.weights
+        arriving = supply.for_a_spare if self._record.assignment.is_unasked_spare else supply.arriving
+        async with arriving(spec, progress), _deadline(stall_s, failure) as timeout:
 
             def progressed(detail: str) -> None:
                 if not timeout.expired():

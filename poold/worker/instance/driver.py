@@ -109,6 +109,9 @@ class Driver(Protocol):
     async def sleep(self, level: Level) -> Slept:
         """If the record is `paused`, the engine keeps its requests."""
 
+    def prefetch(self) -> None:
+        """Begin to read the weights for a wake from level 2, which has yet to be granted."""
+
     async def wake(self, level: Level) -> None: ...
 
     async def change_adapter(self, name: str, source: str | None) -> None:

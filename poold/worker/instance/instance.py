@@ -191,7 +191,9 @@ class Instance:
     def update(self, assignment: Assignment) -> None:
         """Take a changed spec that needs no new engine."""
         held = self.record.assignment
-        self.record.assignment = evolve(held, spec=assignment.spec, level2_failed=assignment.level2_failed)
+        self.record.assignment = evolve(
+            held, spec=assignment.spec, level2_failed=assignment.level2_failed, spare=assignment.spare
+        )
         # The capacity may be why the start failed.
         self._retry |= self.phase is Phase.FAILED and assignment.spec.slots != held.spec.slots
         self.changes.announce()

@@ -83,8 +83,12 @@ def choose_victims(
     return sorted(plan.values(), key=lambda step: _cost(step, now, target))
 
 
-def _cost(step: Eviction, now: float, target: Occupant | None) -> tuple[bool, bool, bool, bool, bool, int, float, str]:
+def _cost(
+    step: Eviction, now: float, target: Occupant | None
+) -> tuple[bool, bool, bool, bool, bool, bool, int, float, str]:
     victim = step.victim
+    # Spares are unloaded first, but not for another's start: the manager stops those that are worth less.
+    starts_a_spare = target is not None and target.is_spare and target.level is Level.UNLOADED
     return (
         held_until(victim, target) > now,
         victim.busy and not gives_way(victim, target, now),
@@ -92,6 +96,7 @@ def _cost(step: Eviction, now: float, target: Occupant | None) -> tuple[bool, bo
         # A victim that is already draining is preferred, so that its drain is not wasted.
         victim.busy and not victim.yielding,
         protected_until(victim, now, target) > now,
+        step.level is Level.UNLOADED and victim.is_spare == starts_a_spare,
         victim.priority,
         victim.last_used,
         victim.id,

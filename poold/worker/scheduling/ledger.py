@@ -104,6 +104,7 @@ class Occupant:
     awake_since: float = 0
     idle_since: float = 0
     last_used: float = float("-inf")
+    is_spare: bool = False
     priority: int = 0
     always_on: bool = False
     exclusive: bool = False
@@ -120,6 +121,11 @@ class Occupant:
     @property
     def busy(self) -> bool:
         return bool(self.inflight) or self.waiting_since is not None or (self.moving and self.awake)
+
+    @property
+    def ram_to_sleep(self) -> int:
+        """The host RAM without which it would be unloaded."""
+        return self.ram if self.policy.can_sleep and not self.policy.can_level2 else 0
 
     @property
     def immovable(self) -> bool:
@@ -278,6 +284,8 @@ class Ledger:
         if not policy.can_sleep:
             return None
         taken = sum(other.ram for other in self._active.values() if other.holds_ram)
+        if occupant.is_spare:
+            taken += sum(each.ram_to_sleep for each in self._active.values() if not (each.holds_ram or each.is_spare))
         has_ram = occupant.holds_ram or not occupant.ram or taken + occupant.ram <= self.ram_budget
         level1_fits = has_ram and policy.can_level1
         if policy.can_level2 and (at_least is Level.SLEEP_2 or not level1_fits):

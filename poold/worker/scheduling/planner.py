@@ -13,6 +13,7 @@ from attrs import evolve
 
 from poold.domain.gpus import label
 from poold.domain.models.level import Level
+from poold.models.instance import UNUSED_AFTER_S
 from poold.worker.scheduling import ladder
 from poold.worker.scheduling.decision import Decision, Step
 from poold.worker.scheduling.eviction import Eviction, choose_victims, gives_way, held_until, outranks
@@ -158,6 +159,11 @@ class _Planner:
         if is_early := target.warm_start_at > self._now:
             self._decision.review_by(target.warm_start_at)
         evictions = None if is_early or target.touches(self._contested) else self._make_room(target, idle)
+        unloaded = (each.victim for each in evictions or () if each.level is Level.UNLOADED)
+        used_at = max((each.last_used for each in unloaded if not each.is_spare), default=-math.inf)
+        if target.is_spare and used_at + UNUSED_AFTER_S > self._now:
+            self._decision.review_by(used_at + UNUSED_AFTER_S)
+            evictions = None
         if evictions is None:
             self._decision.waits[target.id] = f"waiting for {label(target.shares)} to fall idle"
         else:

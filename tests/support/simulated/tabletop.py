@@ -1,6 +1,7 @@
 """A pool made of values alone, on which the manager's decisions are played out."""
 
 import itertools
+import math
 
 from attrs import evolve
 from hypothesis import strategies as st
@@ -51,6 +52,7 @@ class Tabletop:
         self.instances = {}
         self.draining = set()
         self.lost = set()
+        self.now = math.inf
         self._numbers = itertools.count(1)
         for name, sizes in hosts.items():
             self.join(name, sizes)
@@ -113,6 +115,7 @@ class Tabletop:
             survey=lambda: survey,
             replaced={each.replaces for each in self.instances.values()},
             replicas_needed=lambda name: self.records[name].spec.min_replicas if name in self.records else 1,
+            now=self.now,
         )
         return reconcile(situation)
 
@@ -121,7 +124,7 @@ class Tabletop:
         plan = self.plan(alias)
         for instance, assignment in plan.update:
             changed = {"spec_hash": assignment.spec.spec_hash(), "always_on": assignment.spec.always_on}
-            self.instances[instance.id] = evolve(instance, **changed)
+            self.instances[instance.id] = evolve(instance, spare=assignment.spare, **changed)
         for stop in plan.stop:
             del self.instances[stop.instance.id]
         if place := plan.place:

@@ -93,6 +93,9 @@ class Engine:
         self.holds, self.measured = min(self.share, ASSUMED_RESIDUE), {}
         return Slept({}, self.pinned if level is Level.SLEEP_1 else None)
 
+    def prefetch(self):
+        pass
+
     async def wake(self, level):
         self.host.check(self.level is level, f"{self.name} was woken from {level} while at {self.level}")
         await self._transition("wake", WAKE_S, self.share)
@@ -223,12 +226,12 @@ class VirtualHost:
         self.loop.run_until_complete(asyncio.wait(tasks))
         return [task.exception() or task.result() for task in tasks]
 
-    def add(self, alias, gib, gpus=(0,), *, weights_gib=None, **fields):
+    def add(self, alias, gib, gpus=(0,), *, weights_gib=None, spare=None, **fields):
         spec = ModelSpec(alias=alias, fake=True, gpu_id=GpuSet(gpus), memory_gib=gib, **fields)
         allocation = Allocation(devices=tuple(gpus), fraction=gib * GIB / self.devices[gpus[0]].total_bytes)
         facts = ModelFacts(weights_bytes=int((weights_gib or gib / 2) * GIB))
         record = InstanceRecord(
-            assignment=Assignment(id=alias, spec=spec, facts=facts, allocation=allocation), created_at=0
+            assignment=Assignment(id=alias, spec=spec, facts=facts, allocation=allocation, spare=spare), created_at=0
         )
         record.wanted = True
         self.engines[alias] = engine = Engine(self, record)

@@ -1,0 +1,53 @@
+"""Real daemons give spares to models that have no setting. Each host has a cache of its own."""
+
+import asyncio
+import shutil
+import signal
+
+import pytest
+
+from tests.support.commands import poold
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.slow
+
+
+async def test_a_spare_copies_its_weights_says_why_and_outlives_the_manager(nodes, hub, hub_host, tmp_path):
+    if (disk := shutil.disk_usage(tmp_path)).free < disk.total / 5 + 2**30:
+        pytest.skip("A fifth of this disk is not free.")
+    cluster = {"token": nodes.TOKEN, "heartbeat_interval_s": 0.3}
+    head = await nodes("head", role="router,manager", cluster=cluster)
+
+    def worker(name):
+        tables = {"cluster": cluster | {"managers": [head.url("manager")]}, "sleep": {"min_awake_s": 0}}
+        return nodes(name, role="worker", **hub_host(name) | tables)
+
+    await asyncio.gather(worker("a"), worker("b"))
+    await until(lambda: has_workers(head, 2))
+    await head.register("m", fake=False, model_name="org/open", memory_gib=18)
+    [first] = (await head.model("m"))["instances"]
+    other = "a" if first["worker_id"] == "b" else "b"
+    await head.register("rival", memory_gib=18, worker_id=first["worker_id"])
+    await head.register("quiet", memory_gib=18, worker_id=other)
+
+    async def collide():
+        for alias in ("m", "rival"):
+            assert (await head.chat(alias)).status == 200
+        return len((await head.model("m"))["instances"]) == 2
+
+    await until(collide)
+    [spare] = [each for each in (await head.running("m", 2))["instances"] if each["spare"]]
+    assert spare["worker_id"] == other and hub.downloaded.count("model.safetensors") == 1
+    assert "since it kept colliding" in " ".join((await poold(head, "models", "show", "m")).out.split())
+    assert "max_replicas" not in (await poold(head, "export")).out
+
+    await head.exit(signal.SIGTERM)
+    await head.start()
+    assert {each["pid"] for each in (await head.running("m", 2))["instances"]} == {first["pid"], spare["pid"]}
+    await poold(head, "workers", "drain", first["worker_id"])
+    model = await head.model_when("m", lambda now: [each["spare"] for each in now["instances"]] == [None])
+    assert model["instances"][0]["pid"] == spare["pid"]
+
+
+async def has_workers(head, count):
+    return len((await head.get("/admin/workers"))["workers"]) == count
