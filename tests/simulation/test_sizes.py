@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from attrs import evolve
 from click.testing import CliRunner
 
 from benchmarks.features.sizes import weights_gb
@@ -25,6 +26,8 @@ def scenario(*arrivals, facts=SMALL, gpu_gib=24, sleep_ram_gib=1000, **sleep):
     sleep = {"level1_after_s": 0, "level2_after_s": 0, "unload_after_s": 0, "min_awake_s": 0} | sleep
     config = Config(sleep=SleepConfig(**sleep), worker=WorkerConfig(sleep_ram_gib=sleep_ram_gib))
     models = models_for(sorted({name for _, name in arrivals}), config, 0.85, 1)
+    if gpu_gib == 24:
+        models = {name: evolve(spec, max_model_len=8192) for name, spec in models.items()}
     plain = Scenario(arrivals=[Arrival(*each) for each in arrivals], models=models, config=config, gpu_gib=gpu_gib)
     return with_sizes(plain, dict.fromkeys(models, facts), Bandwidth())
 
