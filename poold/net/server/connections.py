@@ -5,6 +5,7 @@ import select
 import socket
 import ssl
 import time
+from collections import deque
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -31,7 +32,10 @@ class Connection(web.RequestHandler):
 
     def data_received(self, data: bytes) -> None:
         self.has_received = True
-        super().data_received(data)
+        if self._close and self.transport:
+            self._connections.discard_in_turn(self.transport)
+        else:
+            super().data_received(data)
 
     def is_sending(self) -> bool:
         """Whether bytes have arrived since it became idle, read or not."""
@@ -92,6 +96,7 @@ class Connections:
         """The connections with no request being handled, each with the time since when, the longest idle first."""
         self._answered: dict[Connection, float] = {}
         """Those of them that have had their last reply, and only wait for their client to stop sending."""
+        self._discarding: deque[asyncio.Transport] = deque()
 
     def add(self, connection: Connection) -> None:
         self.open.add(connection)
@@ -108,6 +113,22 @@ class Connections:
             connection.has_received = connection.was_spared = False
             if for_good:
                 self._answered[connection] = time.monotonic()
+
+    def discard_in_turn(self, transport: asyncio.Transport) -> None:
+        """Refused bodies are read one piece in each turn of the event loop, however many there are.
+
+        The loop would otherwise read megabytes from each in every turn, and a request needs about ten turns.
+        """
+        transport.pause_reading()
+        self._discarding.append(transport)
+        if len(self._discarding) == 1:
+            asyncio.get_running_loop().call_soon(self._discard_next)
+
+    def _discard_next(self) -> None:
+        if not (transport := self._discarding.popleft()).is_closing():
+            transport.resume_reading()
+        if self._discarding:
+            asyncio.get_running_loop().call_soon(self._discard_next)
 
     def make_room(self, *, close_idle: bool) -> bool:
         """Close a connection that has had its last reply, or else the longest idle. Return whether one was closed."""

@@ -29,3 +29,30 @@ async def test_a_client_whose_request_is_on_its_way_is_spared_once(monkeypatch):
     assert not connections.open
     for client in clients:
         client.close()
+
+
+async def test_refused_bodies_are_read_one_piece_in_each_turn_of_the_loop():
+    connections, reading = Connections(), []
+
+    class Sender:
+        def is_closing(self):
+            return self is senders[1]
+
+        def pause_reading(self):
+            reading.remove(self)
+
+        def resume_reading(self):
+            reading.append(self)
+
+    reading += (senders := [Sender() for _ in range(4)])
+    for each in senders:
+        connections.discard_in_turn(each)
+    read = []
+    for _ in range(8):
+        await asyncio.sleep(0)
+        assert len(reading) <= 1
+        for each in list(reading):
+            read.append(senders.index(each))
+            connections.discard_in_turn(each)
+
+    assert read[:6] == [0, 2, 3, 0, 2, 3]
