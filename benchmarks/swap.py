@@ -63,25 +63,32 @@ async def swap(nodes, level, rounds):
 
 
 async def cpu_of_a_swap(nodes, rounds, *, apart):
-    """In ms, by the number of unloaded instances. What the daemons use when idle for as long is taken off."""
+    """In ms, by the number of unloaded instances: the median, less what the daemons use when idle for as long.
+
+    The median leaves out what they do once or twice a minute, however often models swap.
+    """
     tables = {"worker": {"simulated_gpus": [24], "engine_sockets": True}, "sleep": {"min_awake_s": 0}}
     daemons = await nodes.cluster(1, **tables) if apart else [await nodes(**tables)]
     head, pids, figures = daemons[0], [each.daemon_pid() for each in daemons], {}
     for alias in "ab":
         await head.register(alias, memory_gib=20, args=ENGINE_ARGS)
 
-    async def swap_back_and_forth(rounds):
-        for alias in "ab" * rounds:
+    async def back_and_forth():
+        for alias in "ab":
             assert (await head.chat(alias)).text
+
+    async def cpu_ms(work):
+        before = harness.cpu_s(*pids)
+        await work
+        return (harness.cpu_s(*pids) - before) * 1000
 
     for count in UNLOADED:
         await add_unloaded(daemons[-1], count)
-        await swap_back_and_forth(3)
-        before = harness.cpu_s(*pids)
-        took_ms = await timed(swap_back_and_forth(rounds))
-        busy = harness.cpu_s(*pids)
-        await asyncio.sleep(took_ms / 1000)
-        figures[str(count)] = (busy - before - (harness.cpu_s(*pids) - busy)) * 1000 / (2 * rounds)
+        await back_and_forth()
+        took_s = await timed(back_and_forth()) / 1000
+        busy = statistics.median([await cpu_ms(back_and_forth()) for _ in range(rounds)])
+        idle = statistics.median([await cpu_ms(asyncio.sleep(took_s)) for _ in range(rounds)])
+        figures[str(count)] = (busy - idle) / 2
     return figures
 
 
