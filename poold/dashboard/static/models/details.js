@@ -48,7 +48,8 @@ export function instanceTable(model, view, ofCanary) {
   const rows = model.instances.map((each) => {
     const report = reports.get(each.id) ?? {};
     const isCanary = ofCanary.includes(report) && !view.instances.some(({ id }) => id === each.id);
-    const remark = isCanary ? "canary" : each.is_outdated && "to be replaced";
+    const spare = report.spare && `a spare, since ${report.spare}`;
+    const remark = isCanary ? "canary" : (each.is_outdated && "to be replaced") || spare;
     return [
       each.id,
       [placeName(each.worker_id, each.devices), h("small", {}, facts(each.id, remark))],
