@@ -22,8 +22,7 @@ from poold.util.errors import is_shortage
 _BACKLOG = 4096
 # This is longer than clients and proxies keep idle connections, so that they close first and no request is lost.
 _KEEP_ALIVE_S = 120
-# A turn of the event loop grows with this, and a request needs about ten turns.
-_ACCEPTS_AT_ONCE = 8
+_ACCEPTS_AT_ONCE = 32
 _PAUSE_S = 0.005
 
 
