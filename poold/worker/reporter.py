@@ -50,7 +50,8 @@ class Reporter:
     def all(self) -> dict[str, InstanceReport]:
         """By name."""
         ledger, live = self._scheduler.ledger(), self._scheduler.live
-        made_for = self._scheduler.roster, [key for key in live if live[key].record.leaving], self._outlook(ledger)
+        # An instance that has become dormant needs one last report.
+        made_for = self._scheduler.roster, {key: live[key].record.leaving for key in live}, self._outlook(ledger)
         if made_for != self._made_for:
             names = self.names()
             self._names = {instance.id: name for name, instance in names.items()}
