@@ -45,7 +45,7 @@ class Plans:
     async def of_change(self, old: ModelRecord, new: ModelRecord) -> ChangePlan:
         survey = await self._controller.surveyor.within(new.spec, PLAN_SURVEY_S, fresh=old.spec.loras != new.spec.loras)
         plan, forecast = await self._rehearsed(new, survey)
-        gone = sorted(forecast.gone, key=lambda each: each.pid is None)
+        gone = sorted(forecast.gone, key=lambda each: (bool(each.spare), each.pid is None))
         replaced, removed = gone[: len(forecast.offers)], gone[len(forecast.offers) :]
         return ChangePlan(
             changes=tuple(_differences(old.spec, new.spec, replaced, self._controller.fleet.sites)),
