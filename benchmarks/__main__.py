@@ -10,7 +10,7 @@ from pathlib import Path
 
 WITHOUT_TRACE = (
     "relay",
-    "full_host",
+    "features.full_host",
     "features.chains",
     "features.limits",
     "footprint",

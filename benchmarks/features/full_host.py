@@ -91,8 +91,8 @@ async def measure(options, folder, report):
 def main(argv=None):
     parser = harness.parser_for(__doc__, repeats=3)
     parser.add_argument("--streams", type=int, nargs="+", default=[10, 100, 200, 300, 400, 500])
-    parser.add_argument("--seconds", type=int, default=5, help="of load for each figure")
-    return harness.run("full_host", measure, parser.parse_args(argv))
+    parser.add_argument("--seconds", type=int, default=10, help="of load for each figure")
+    return harness.run("features.full_host", measure, parser.parse_args(argv))
 
 
 if __name__ == "__main__":
