@@ -1,6 +1,5 @@
 """Finds the members of a JSON object that is too large to decode in one go, or to hold at all."""
 
-import asyncio
 import re
 from collections.abc import Iterator
 from itertools import accumulate
@@ -8,6 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from poold.util.fairness import make_way
 from poold.util.units import MIB
 
 LONGEST_KEPT = 64 * 1024
@@ -33,7 +33,7 @@ async def members_of(text: bytes) -> list[JsonMember]:
     scanner, members = MemberScanner(), list[JsonMember]()
     for at in range(0, len(text), STEP):
         members += scanner.feed(text[at : at + STEP])
-        await asyncio.sleep(0)
+        await make_way()
     if not scanner.is_whole:
         raise ValueError("the object has no end")
     return members

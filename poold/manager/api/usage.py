@@ -8,6 +8,7 @@ from poold.domain.access import (
 )
 from poold.domain.quotas import person_of
 from poold.manager.state.registry import Registry
+from poold.util.fairness import make_way
 from poold.wire import messages as m
 from poold.wire.access.roles import CALLER
 from poold.wire.access.usage import UsageList, UsagePage, UsagePageQuery, UsageQuery
@@ -33,6 +34,8 @@ class StoredUsage:
         prefix = person.name if person else query.key or ""
         most = _ROWS_AT_A_PREFIX if prefix else _USAGE_PAGE_ROWS
         found = await self._registry.usage_page(start, end, most)
+        if query.cursor:
+            await make_way()
         teams = {row.team for row in found.values() if not (query.no_team and row.team)}
         teams = {team for team in teams if query.team in (None, team) and CALLER.get().sees(team)}
         rows = (row for row in found.values() if row.team in teams and query.model in (None, row.model))

@@ -1,6 +1,5 @@
 """The body that a remote service gets. All callers share the pool's one account there, so none may use its state."""
 
-import asyncio
 import io
 import string
 from collections.abc import Collection, Iterator
@@ -15,6 +14,7 @@ from poold.domain.errors import invalid
 from poold.domain.inference import Call
 from poold.protocols.decoding import count_in
 from poold.protocols.registry import ENDPOINTS, protocol_at
+from poold.util.fairness import make_way
 from poold.util.json_members import HUGE, STEP, members_of
 
 _STORED = {"previous_response_id", "conversation", "background", "cached_content", "cachedContent"}
@@ -113,7 +113,7 @@ async def _without_attachments(body: bytes) -> bytes:
         values += sum(map(piece.count, b",[{"))
         if values > _MOST_VALUES:
             raise invalid(f"A request to a remote service may hold at most {_MOST_VALUES:,} commas and brackets.")
-        await asyncio.sleep(0)
+        await make_way()
     return b"".join(pieces)
 
 
@@ -125,6 +125,6 @@ async def _encoded(members: dict[str, Raw]) -> bytes:
             buffer.write(b"%b%b:" % (b"," if place else b"{", msgspec.json.encode(name)))
             for at in range(0, len(value), STEP):
                 buffer.write(memoryview(value)[at : at + STEP])
-                await asyncio.sleep(0)
+                await make_way()
         buffer.write(b"}")
         return buffer.getvalue()

@@ -13,6 +13,7 @@ from multidict import istr
 from poold.domain.admission import Ticket
 from poold.domain.endpoints import UPSTREAM, Endpoint
 from poold.domain.errors import Code, PoolError, invalid
+from poold.util.fairness import make_way
 from poold.util.units import MIB
 
 # An `istr` is looked up without being put in lower case each time.
@@ -48,7 +49,7 @@ async def read_body(
                 counted = _count(buffer.tell() + len(piece), counted, limit_mb, ticket)
                 buffer.write(piece)
                 # A compressed body always has its next piece ready, and would keep the event loop to itself.
-                await asyncio.sleep(0)
+                await (make_way() if buffer.tell() > MIB else asyncio.sleep(0))
             return buffer.getvalue()
     except TimeoutError:
         raise invalid(f"The body stopped arriving for {stall_timeout_s:g} s.") from None

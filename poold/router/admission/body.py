@@ -23,6 +23,7 @@ from poold.domain.presets import Preset
 from poold.protocols.base import Fields
 from poold.protocols.registry import protocol_at
 from poold.router.admission.tokens import guess_tokens
+from poold.util.fairness import make_way
 from poold.util.json_members import HUGE, STEP, members_of
 
 _BOM = b"\xef\xbb\xbf"
@@ -75,7 +76,7 @@ class Body:
             for piece in pieces:
                 for at in range(0, len(piece), STEP):
                     buffer.write(piece[at : at + STEP])
-                    await asyncio.sleep(0)
+                    await make_way()
             return buffer.getvalue()
 
     async def fingerprint(self) -> bytes:
