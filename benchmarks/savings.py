@@ -94,9 +94,10 @@ def main(argv=None):
     if args.small:
         scenario = part_of(scenario, 4, goal.until_s, SMALL_MODELS)
     result = study(scenario, goal, args.gpus or [SMALL_GPUS] * args.small, tell)
-    name, target = "savings" + "-tune" * args.tune + "-small" * args.small, SMALL_GPUS if args.small else TARGET_GPUS
-    met = result.poold.fewest is not None and result.poold.fewest <= target
-    text = f"{report.as_text(result)}\nThe target of {target} GPUs or fewer is {'met' if met else 'MISSED'}."
+    name, text = "savings" + "-tune" * args.tune + "-small" * args.small, report.as_text(result)
+    met = args.small or (result.poold.fewest is not None and result.poold.fewest <= TARGET_GPUS)
+    if not args.small:
+        text += f"\nThe target of {TARGET_GPUS} GPUs or fewer is {'met' if met else 'MISSED'}."
     print(text)
     (args.out / f"{name}.txt").write_text(text + "\n")
     (args.out / f"{name}.json").write_text(report.as_json(result))

@@ -82,4 +82,6 @@ def stop_and_start(scenario: Scenario, gpus: int) -> Run:
         served_at = max(arrival.at, engine.ready_at)
         engine.busy_until = max(engine.busy_until, served_at + scenario.takes_s(arrival))
         run.waits.append(served_at - arrival.at)
+        if served_at > arrival.at:
+            run.found_cold.append(arrival.at)
     return run

@@ -49,8 +49,8 @@ def test_the_config_gives_sizes_and_sleep(simulate, tmp_path):
 
 
 def test_a_goal_that_no_pool_meets_names_the_late_models(simulate, tmp_path):
-    (tmp_path / "rare.csv").write_text("time,model\n0,rare model\n9000,rare model\n")
-    assert "poold: not met with 3; most often late are 'rare model'" in simulate(trace="rare.csv").stdout
+    (tmp_path / "rare.csv").write_text("time,model\n0,rare model\n100000,rare model\n")
+    assert "poold: not met with 1; most often late are 'rare model'" in simulate(trace="rare.csv").stdout
 
 
 @pytest.mark.parametrize(

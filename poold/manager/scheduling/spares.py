@@ -22,7 +22,7 @@ _ENGINE_RAM = 4 * GIB
 # A model's second replica is worth the model's heat, and each further one this share of the one before.
 _NEXT_REPLICA = 0.2
 # Without its last replica, even a quiet model's next request needs a cold start.
-_LAST_REPLICA, _LAST_AT_LEAST = 12, 0.05
+_LAST_REPLICA, _LAST_AT_LEAST = 12, 0.07
 # A spare takes a sleeper's place only if it is worth this many times more, so that the two do not trade places.
 _MARGIN = 2
 # Other models' need for a GPU weighs at least this much, since a spare's start takes the GPU from them.
