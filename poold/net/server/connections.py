@@ -112,12 +112,7 @@ class Connections:
             self.idle[connection] = time.monotonic()
             connection.has_received = connection.was_spared = False
             if for_good:
-                # The end of its reply is written in the next turn, however long this one takes.
-                asyncio.get_running_loop().call_soon(self._mark_answered, connection)
-
-    def _mark_answered(self, connection: Connection) -> None:
-        if connection in self.open:
-            self._answered[connection] = time.monotonic()
+                self._answered[connection] = time.monotonic()
 
     def discard_in_turn(self, transport: asyncio.Transport) -> None:
         """Refused bodies are read one piece in each turn of the event loop, however many there are.

@@ -316,9 +316,12 @@ class Reply(Sink):
                 self._fall_behind()
 
     async def _finish(self, status: int) -> web.StreamResponse:
-        if self._throttle or self._protocol.writing_paused:
+        protocol = self._protocol
+        if not self._keep_alive or protocol._messages or protocol._message_tail:
+            # From Python 3.12, aiohttp can close the connection or answer the next request in this very turn.
+            self._flush()
+        if self._throttle or protocol.writing_paused:
             await self._wait_for_slow_client()
-        # A write that is still to come is ahead of aiohttp in the event loop's queue.
         return _already_sent(status, self._keep_alive)
 
     async def _wait_for_slow_client(self) -> None:

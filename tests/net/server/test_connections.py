@@ -31,17 +31,6 @@ async def test_a_client_whose_request_is_on_its_way_is_spared_once(monkeypatch):
         client.close()
 
 
-async def test_a_connection_is_not_closed_in_the_turn_that_ends_its_reply(monkeypatch):
-    monkeypatch.setattr(module, "_ANSWERED_GRACE_S", 0)
-    connections = Connections()
-    connections.add(connection := Connection(web.Server(lambda request: asyncio.sleep(0)), None, connections))
-
-    connections.mark_idle(connection, for_good=True)
-    assert not connections.make_room(close_idle=False)
-    await asyncio.sleep(0)
-    assert connections.make_room(close_idle=False)
-
-
 async def test_refused_bodies_are_read_one_piece_in_each_turn_of_the_loop():
     connections, reading = Connections(), []
 
