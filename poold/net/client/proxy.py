@@ -11,7 +11,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from urllib.request import getproxies_environment, proxy_bypass
 
 from poold.domain.failures import EngineFailure, Retry
-from poold.net.client.upstream import Upstream
+from poold.net.client.upstream import Upstream, pause_socket_too
 
 _LONGEST_HEAD = 64 * 1024
 _PORTS = {"http": 80, "https": 443}
@@ -88,6 +88,7 @@ class _Tunnel(Upstream):
             _ReplyHead, host, port, ssl=self._tls if is_secure else None
         )
         try:
+            pause_socket_too(transport)
             transport.write(self._request)
             line = (await reply.whole).partition(b"\r\n")[0].decode(errors="replace")
             if not re.match(r"HTTP/1\.\d 2\d\d", line):

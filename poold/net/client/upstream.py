@@ -49,6 +49,15 @@ class _NotTaken(NotDelivered):
     """The peer closed the connection before it had read the whole request."""
 
 
+def pause_socket_too(transport: asyncio.BaseTransport) -> None:
+    """A paused TLS transport reads on into a buffer, which uvloop discards when it then finds that the peer has closed.
+
+    With these limits, it leaves the socket alone as soon as that buffer holds anything.
+    """
+    if set_limits := getattr(transport, "set_read_buffer_limits", None):
+        set_limits(high=1, low=0)
+
+
 class Upstream:
     """The connections to one address."""
 
@@ -208,6 +217,7 @@ class _Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        pause_socket_too(transport)
 
     def data_received(self, data: bytes) -> None:
         listener = self._listener

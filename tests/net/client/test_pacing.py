@@ -1,8 +1,12 @@
 """Which streams are left unread for a moment, and that nothing of them is lost."""
 
 import asyncio
+import socket
+import ssl
 
 import pytest
+import trustme
+import uvloop
 
 from poold.domain.endpoints import CHAT
 from poold.domain.inference import Call, Sink
@@ -115,3 +119,34 @@ async def test_a_stream_is_read_on_only_once_both_the_pacer_and_a_slow_client_al
     other()
     await relaying
     assert len(sink.writes[1]) == len(TOKENS)
+
+
+def test_a_held_stream_loses_nothing_when_its_tls_peer_closes(monkeypatch):
+    """On the daemon's own event loop, whose TLS differs from asyncio's."""
+    authority, serving, trusting = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.create_default_context()
+    authority.issue_cert("127.0.0.1").configure_cert(serving)
+    authority.configure_trust(trusting)
+    releases, sink = [], Reader()
+    monkeypatch.setattr(pacing.Pacer, "holds", lambda _, *call: not releases and not releases.append(call[-1]))
+
+    def begin(listening):
+        peer = serving.wrap_socket(listening.accept()[0], server_side=True)
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        peer.recv(4096)
+        peer.sendall(STREAM + chunks(TOKENS[0]))
+        return peer
+
+    async def stream(listening):
+        upstream = Upstream("the service", *listening.getsockname(), trusting)
+        relaying = asyncio.create_task(relay(upstream, Call(CHAT, b"{}", b""), sink))
+        with await asyncio.to_thread(begin, listening) as peer:
+            await until(lambda: releases)
+            peer.sendall(chunks(*TOKENS[1:], sse.DONE, b""))
+        await turns_of_the_loop()
+        releases[0]()
+        await relaying
+        upstream.close()
+
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        uvloop.run(stream(listening))
+    assert sink.writes == [TOKENS[:1], [*TOKENS[1:], sse.DONE]]
