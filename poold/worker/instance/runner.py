@@ -70,6 +70,7 @@ class Runner:
                     instance.note_progress("waiting, since poold is short of descriptors or memory")
                     await asyncio.sleep(_SHORTAGE_RETRY_S)
                     instance.detail = None
+                    instance.note_change()
                     continue
                 can_fault = Trigger.FAULT in TRANSITIONS[instance.phase]
                 known = error if isinstance(error, EngineFailure) else None
