@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from poold.util.disk import sync_folder
 from poold.wire.batches import CHUNK_BYTES, Segment
 
 _ABANDONED_AFTER_S = 3600
@@ -38,7 +39,7 @@ class BatchFolder:
             if durable:
                 os.fsync(file.fileno())
         if durable and not (offset and data):
-            self._sync_names()
+            sync_folder(self.path)
 
     def open(self, segment: Segment) -> BinaryIO:
         return (self.path / segment.name).open("rb")
@@ -68,10 +69,3 @@ class BatchFolder:
         with suppress(OSError):
             unused = (path for path in self.path.iterdir() if path.name not in in_use)
             self.remove([path.name for path in unused if path.stat().st_mtime < time.time() - _ABANDONED_AFTER_S])
-
-    def _sync_names(self) -> None:
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -260,13 +260,10 @@ class BatchRun:
         counts = view.request_counts
         is_whole = counts.completed + counts.failed == counts.total
         # The status is fixed before the first such line is written, so the next leader ends the batch in the same way.
-        status = (
-            "cancelled"
-            if view.status == "cancelling"
-            else "completed"
-            if is_whole and not view.expired_at
-            else "expired"
-        )
+        if view.status == "cancelling":
+            status = "cancelled"
+        else:
+            status = "completed" if is_whole and not view.expired_at else "expired"
         if status == "expired" and not view.expired_at:
             await self._move(view.status, view.status, expired_at=int(time.time()))
         if not is_whole:

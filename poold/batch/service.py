@@ -33,7 +33,7 @@ _MOST_ENDED = 2000
 _WITH_ALL_PROBLEMS = 20
 """A key's older failed batches keep only their first problem."""
 _SAVE_PATIENCE_S = 3
-_WINDOW_S = 24 * 3600
+_WINDOW_S = DAY_S
 _PAGE = 20
 _EXPIRE_EVERY_S = 5
 _SWEEP_EVERY_S = 3600

@@ -4,11 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import aiohttp
 from attrs import evolve, field, frozen
 
+from poold.domain.errors import Code
 from poold.domain.failures import WITHOUT, EngineFailure, Remedy, Retry
 from poold.domain.inference import Answer, Call
 from poold.domain.models.allocation import Allocation
@@ -112,6 +113,15 @@ class MemoryUse:
     """The start failed, since too little was left for the cache."""
     fraction: float | None = None
     """The share that the engine was given, if a remedy changed it."""
+
+
+class LoggedCause(NamedTuple):
+    """What a line of an engine's log says about its exit."""
+
+    pattern: str
+    meaning: str
+    retry: Retry = Retry.NEVER
+    code: Code = Code.ENGINE_FAILED
 
 
 def runtime_of(spec: Spec, default: RuntimeT, named: Mapping[str, RuntimeT]) -> RuntimeT:

@@ -11,10 +11,10 @@ from poold.domain.models.allocation import Allocation
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.spec import Spec
 from poold.engines.base import Command
+from poold.engines.flags import is_given
 from poold.engines.rules import EngineRules, Parallelism
 from poold.engines.vllm.command import path_to_guard, vllm_command
 from poold.engines.vllm.compatible import VllmCompatible
-from poold.engines.vllm.flags import is_given
 from poold.engines.vllm.install import Package
 from poold.util.own_module import own_module
 from poold.util.units import GIB

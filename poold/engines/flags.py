@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from poold.domain.checks import FieldError, shown
@@ -23,7 +23,11 @@ def value_of(args: Sequence[str], *spellings: str) -> str | None:
     return values[-1] if values else None
 
 
-def first_reserved(args: Sequence[str], reserved: dict[str, str], *, abbreviated: bool = True) -> str | None:
+def is_given(args: Sequence[str], *spellings: str) -> bool:
+    return value_of(args, *spellings) is not None
+
+
+def first_reserved(args: Sequence[str], reserved: Collection[str], *, abbreviated: bool = True) -> str | None:
     for flag, _ in flags_in(args):
         for known in reserved:
             # argparse accepts any unambiguous beginning of a long flag.

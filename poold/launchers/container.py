@@ -90,12 +90,12 @@ class ContainerRuntime:
 
     async def pull(self, image: str, progress: Progress) -> None:
         """An image that is on the host is used as it is."""
-        inspect = [*self.command, "image", "inspect", "--format", "{{.Id}}", image]
-        if (await run_program(inspect, self.environ, _CALL_TIMEOUT_S)).ok:
+        inspect = "image", "inspect", "--format", "{{.Id}}", image
+        if (await self._call(*inspect)).ok:
             return
         # A runtime that is away fails in the same way as one that lacks the image.
         await self._until_answering(progress)
-        if (found := await run_program(inspect, self.environ, _CALL_TIMEOUT_S)).ok:
+        if (found := await self._call(*inspect)).ok:
             return
         await self._check_answers()
         if "--pull=never" in self.flags or ("--pull", "never") in pairwise(self.flags):
@@ -116,7 +116,7 @@ class ContainerRuntime:
             raise EngineFailure(message, Retry.NEVER, excerpt="\n".join(pulled.lines))
 
     async def _check_answers(self) -> None:
-        answer = await run_program([*self.command, "ps", "--quiet"], self.environ, _CALL_TIMEOUT_S)
+        answer = await self._call("ps", "--quiet")
         if not answer.ok:
             raise EngineFailure(f"The container runtime does not answer: {answer.last_line}.")
 
@@ -155,20 +155,22 @@ class ContainerRuntime:
     async def _listed_in(self, image: str, field: str, beginning: str = "") -> Sequence[str]:
         """The items of a list in the image's config."""
         each_word = "{{range .Config." + field + "}}{{println .}}{{end}}"
-        inspect = [*self.command, "image", "inspect", "--format", each_word, image]
         found: list[str] = []
-        answer = await run_program(inspect, self.environ, _CALL_TIMEOUT_S, found.append)
+        answer = await self._call("image", "inspect", "--format", each_word, image, on_line=found.append)
         return [each for each in found if each.startswith(beginning)] if answer.ok else ()
 
     async def is_podman(self) -> bool:
         """Some hosts have podman under the name docker."""
-        answer = await run_program([*self.command, "--version"], self.environ, _CALL_TIMEOUT_S)
+        answer = await self._call("--version")
         return "podman" in " ".join(answer.lines).lower()
+
+    async def _call(self, *words: str, on_line: Progress | None = None) -> ProgramResult:
+        return await run_program([*self.command, *words], self.environ, _CALL_TIMEOUT_S, on_line)
 
 
 class RunningContainer(ProcessGroup):
-    def __init__(self, identity: Handle, child: Child | None = None) -> None:
-        super().__init__(identity, child)
+    def __init__(self, handle: Handle, child: Child | None = None) -> None:
+        super().__init__(handle, child)
         self.environ: Mapping[str, str] | None = None
         self._first: procfs.Stat | None = None
         """The container's first process. The kernel ends all the others with it."""

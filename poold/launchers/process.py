@@ -49,8 +49,8 @@ class Child(Protocol):
 class ProcessGroup:
     """A `RunningEngine`. Its blocking calls get threads of their own, so that no signal waits behind a hung read."""
 
-    def __init__(self, identity: Handle, child: Child | None = None) -> None:
-        self.handle = identity
+    def __init__(self, handle: Handle, child: Child | None = None) -> None:
+        self.handle = handle
         self.exited = False
         """The session's first process has ended. Others may live on."""
         self._child = child
@@ -75,16 +75,16 @@ class ProcessGroup:
         return cls(Handle(child.pid, stat.started, procfs.boot_id()), child)
 
     @classmethod
-    def adopt(cls, identity: Handle, log: Path) -> Self | None:
-        """The group that `identity` names, if any of it provably lives. This blocks."""
-        if identity.boot_id != procfs.boot_id():
+    def adopt(cls, handle: Handle, log: Path) -> Self | None:
+        """The group that `handle` names, if any of it provably lives. This blocks."""
+        if handle.boot_id != procfs.boot_id():
             return None
-        if leader := procfs.stat(identity.pid):
-            return cls(identity) if leader.started == identity.started else None
+        if leader := procfs.stat(handle.pid):
+            return cls(handle) if leader.started == handle.started else None
         # The leader is gone, and its pid may have been reused for another session. Only our own orphans write to our
         # log.
-        orphans = procfs.in_sessions({identity.pid})
-        return cls(identity) if any(str(log.resolve()) in procfs.open_files(each.pid) for each in orphans) else None
+        orphans = procfs.in_sessions({handle.pid})
+        return cls(handle) if any(str(log.resolve()) in procfs.open_files(each.pid) for each in orphans) else None
 
     @property
     def session(self) -> int:

@@ -83,7 +83,7 @@ class Anthropic(ApiProtocol):
         return counts.read() if counts else None
 
     def error_events(self, reply: Json) -> bytes:
-        return b"event: error\n" + sse.event_of(self.error_body(reply))
+        return sse.named_event(self.error_body(reply))
 
     def error_body(self, reply: Json) -> Json:
         return {"type": "error"} | {name: value for name, value in reply.items() if name != "type"}

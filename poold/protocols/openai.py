@@ -159,9 +159,7 @@ class OpenAi(ApiProtocol):
         chunk = _Chunk() if event == sse.DONE else _decode_chunk(sse.data_of(event))
         if chunk.error or chunk.type == "error":
             return error_event(event)
-        usage = chunk.usage.read() if chunk.usage else None
-        if usage and chunk.timings and chunk.timings.predicted_n == usage.completion_tokens:
-            usage = replace(usage, is_of_one_choice=True)
+        usage = _usage_in(chunk.usage, chunk.timings) if chunk.usage else None
         if chunk.choices:
             return _of_choices(event, chunk, usage)
         # Choices of an unknown shape are not decoded, but must still reach the client.
@@ -174,11 +172,9 @@ class OpenAi(ApiProtocol):
     def usage_of(self, reply: bytes) -> Usage | None:
         read = _decode_reply(reply)
         counts = read.usage or (read.meta.billed_units if read.meta else None)
-        if read.timings and not counts:
-            return read.timings.read()
-        usage = counts.read() if counts else None
-        is_of_one_choice = usage and read.timings and read.timings.predicted_n == usage.completion_tokens
-        return replace(usage, is_of_one_choice=True) if usage and is_of_one_choice else usage
+        if counts:
+            return _usage_in(counts, read.timings)
+        return read.timings.read() if read.timings else None
 
     def whole_usage(self, reply: bytes, fields: Fields) -> Usage | None:
         usage = self.usage_of(reply)
@@ -220,6 +216,13 @@ class OpenAi(ApiProtocol):
 
     def continuation(self, endpoint: Endpoint, request: Json, sent: Sent, rules: type[EngineRules]) -> Continuation:
         return ChatResumption(endpoint, request, sent, rules)
+
+
+def _usage_in(counts: Counts, timings: _Timings | None) -> Usage | None:
+    usage = counts.read()
+    if usage and timings and timings.predicted_n == usage.completion_tokens:
+        return replace(usage, is_of_one_choice=True)
+    return usage
 
 
 def _of_choices(event: bytes, chunk: _Chunk, usage: Usage | None) -> Event:

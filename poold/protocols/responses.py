@@ -88,4 +88,4 @@ class Responses(ApiProtocol):
 
     def error_events(self, reply: Json) -> bytes:
         flat = {name: reply["error"].get(name) for name in ("code", "message", "param")}
-        return b"event: error\n" + sse.event_of({"type": "error"} | reply | flat | {"sequence_number": 0})
+        return sse.named_event({"type": "error"} | reply | flat | {"sequence_number": 0})

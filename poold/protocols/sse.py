@@ -2,6 +2,7 @@
 
 import json
 import re
+from typing import Any
 
 import msgspec
 
@@ -57,6 +58,11 @@ def data_of(event: bytes) -> bytes:
 
 def event_of(value: object) -> bytes:
     return b"data: %b\n\n" % json_of(value)
+
+
+def named_event(event: dict[str, Any]) -> bytes:
+    """Its name is its `type`, escaped so that it stays on one line."""
+    return b"event: %b\n%b" % (json_of(str(event.get("type")))[1:-1], event_of(event))
 
 
 def json_of(value: object) -> bytes:

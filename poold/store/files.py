@@ -17,6 +17,7 @@ from poold.domain import codec
 from poold.domain.errors import PoolError, StartupError
 from poold.store.base import FORMAT_VERSION
 from poold.store.reserve import DiskReserve
+from poold.util.disk import sync_folder
 from poold.util.errors import is_disk_full
 from poold.util.tasks import within
 
@@ -119,11 +120,7 @@ def _write(path: Path, value: object, durable: bool) -> None:
         draft.unlink(missing_ok=True)
         raise
     if durable:
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        sync_folder(path.parent)
         _last_durable(path).unlink(missing_ok=True)
 
 

@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import Literal
 
 from attrs import frozen
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -63,7 +63,7 @@ def histogram(name: str, help: str, labels: Labels, series: Mapping[Labels, Hist
 
 def render(families: Iterable[Family]) -> bytes:
     """With this process's own CPU, memory and open files. It blocks."""
-    return _text([*map(_metric_of, families), *ProcessCollector(registry=None).collect()])
+    return generate_latest(_Collected([*map(_metric_of, families), *ProcessCollector(registry=None).collect()]))
 
 
 def merge(pages: Iterable[tuple[Mapping[str, str], str]]) -> bytes:
@@ -78,7 +78,7 @@ def merge(pages: Iterable[tuple[Mapping[str, str], str]]) -> bytes:
         for each in found:
             metric = merged.setdefault(each.name, Metric(each.name, each.documentation, each.type))
             metric.samples += [sample._replace(labels={**sample.labels, **labels}) for sample in each.samples]
-    return _text(list(merged.values()))
+    return generate_latest(_Collected(list(merged.values())))
 
 
 def _metric_of(family: Family) -> Metric:
@@ -102,9 +102,3 @@ class _Collected:
 
     def collect(self) -> Sequence[Metric]:
         return self.metrics
-
-
-def _text(metrics: Sequence[Metric]) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_Collected(metrics))
-    return generate_latest(registry)

@@ -107,7 +107,7 @@ class _TracedBackend:
         headers = call.headers
         visit = _TracingSink(self._tracer, instance, call, sink)
         try:
-            answer = await self._backend.infer(instance, visit.call, visit)
+            answer = await self._backend.infer(instance, call, visit)
             visit.span.set_attribute("http.response.status_code", answer.status)
             return answer
         except PoolError as error:
@@ -125,7 +125,7 @@ class _TracingSink(SinkWrapper):
 
     def __init__(self, tracer: Tracer, instance: str, call: Call, sink: Sink) -> None:
         super().__init__(sink)
-        self.call = call
+        self._call = call
         self._tracer = tracer
         self._parent = trace.set_span_in_context(trace.get_current_span())
         self._attributes = {"poold.instance": instance}
@@ -152,7 +152,7 @@ class _TracingSink(SinkWrapper):
     def _go_upstream(self) -> None:
         self.span = self._tracer.start_span("upstream", self._parent, SpanKind.CLIENT, self._attributes)
         lines = "".join(f"{name}: {value}\r\n" for name, value in _context_of(self.span).items())
-        self.call.headers = _CONTEXT_LINES.sub(b"", self.call.headers) + lines.encode()
+        self._call.headers = _CONTEXT_LINES.sub(b"", self._call.headers) + lines.encode()
 
 
 def _context_of(span: Span) -> dict[str, str]:

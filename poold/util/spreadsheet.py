@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 
 # What a spreadsheet would run as a formula, or turn into a number, a date or a truth value.
@@ -19,9 +19,9 @@ def csv_heading(columns: Sequence[str]) -> bytes:
     return f"{','.join(columns)}\r\n".encode("utf-8-sig")
 
 
-def csv_lines(rows: Iterable[Mapping[str, object]], columns: Sequence[str], dates: Collection[str] = ("day",)) -> bytes:
+def csv_lines(rows: Iterable[Mapping[str, object]], columns: Sequence[str]) -> bytes:
     text = io.StringIO()
-    csv.writer(text).writerows([row[name] if name in dates else _cell(row[name]) for name in columns] for row in rows)
+    csv.writer(text).writerows([row[name] if name == "day" else _cell(row[name]) for name in columns] for row in rows)
     return text.getvalue().encode()
 
 

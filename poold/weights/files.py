@@ -19,7 +19,7 @@ from poold.util.tasks import within
 from poold.util.threads import in_own_thread
 from poold.weights.folder import SUPPORT_FILES
 from poold.weights.jobs.messages import FilesJob
-from poold.weights.marks import repository_folder
+from poold.weights.layout import repository_folder
 from poold.weights.partials import remove_abandoned
 from poold.weights.source import ModelSource, OutOfReach, Progress, Unobtainable, hub_cache
 

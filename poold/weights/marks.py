@@ -10,13 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
+from poold.util.units import DAY_S
+
 MARKS = ".poold"
-NEED_LASTS_S = 7 * 86400
+NEED_LASTS_S = 7 * DAY_S
 """A host that is gone for good does not keep weights for ever."""
-
-
-def repository_folder(cache: Path, repository: str) -> Path:
-    return cache / f"models--{repository.replace('/', '--')}"
 
 
 class Marks:

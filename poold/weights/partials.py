@@ -12,16 +12,16 @@ from pathlib import Path
 
 import psutil
 
+from poold.weights.layout import PARTIAL_SUFFIX, blob_lock
 from poold.weights.marks import MARKS
 
-_SUFFIX = ".incomplete"
 # On these, a lock that another host holds may not show.
 _SHARED_DISKS = re.compile("nfs|cifs|smb|lustre|gpfs|ceph|fuse|beegfs|weka|gluster|9p|virtiofs")
 _QUIET_S = 900
 
 
 def partial_files(repository: Path) -> list[Path]:
-    return list(repository.glob(f"blobs/*{_SUFFIX}"))
+    return list(repository.glob(f"blobs/*{PARTIAL_SUFFIX}"))
 
 
 def is_downloading(repository: Path) -> bool:
@@ -42,13 +42,12 @@ def remove_own() -> None:
     with suppress(OSError):
         for descriptor in list(Path("/proc/self/fd").iterdir()):
             with suppress(OSError):
-                if (path := descriptor.readlink()).suffix == _SUFFIX and "." in path.stem:
+                if (path := descriptor.readlink()).suffix == PARTIAL_SUFFIX and "." in path.stem:
                     path.unlink()
 
 
 def _is_abandoned(path: Path) -> bool:
-    repository = path.parent.parent
-    lock = repository.parent / ".locks" / repository.name / f"{path.name.partition('.')[0]}.lock"
+    lock = blob_lock(path.parent.parent, path.name.partition(".")[0])
     locks_work = not _is_on_shared_disk(path) and not lock.with_suffix(".lock.soft").exists()
     try:
         with suppress(FileNotFoundError), lock.open("rb") as file:

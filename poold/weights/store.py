@@ -24,7 +24,8 @@ from poold.util.threads import in_own_thread
 from poold.util.units import GIB, gib
 from poold.util.warn_once import WarnOnce
 from poold.weights.files import newest_commit, started_job
-from poold.weights.marks import Marks, repository_folder
+from poold.weights.layout import repository_folder
+from poold.weights.marks import Marks
 from poold.weights.pulls import Pulls, with_pulls
 from poold.weights.references import references_in
 from poold.weights.source import ModelSource, Unobtainable, hub_cache

@@ -19,12 +19,7 @@ from .state import EngineState
 
 
 def serve(
-    options: Options,
-    argv: Sequence[str],
-    listener: socket.socket,
-    core: Core,
-    gpus: Gpus,
-    followers: Followers | None = None,
+    options: Options, argv: Sequence[str], listener: socket.socket, core: Core, gpus: Gpus, followers: Followers
 ) -> None:
     async def run() -> None:
         is_guarded = options.middleware and not options.fake_open

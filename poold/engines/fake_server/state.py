@@ -33,8 +33,8 @@ def fire(event: Signal) -> None:
 
 
 class EngineState:
-    def __init__(self, options: Options, core: Core, gpus: Gpus, followers: Followers | None = None) -> None:
-        self.followers = followers or Followers(options)
+    def __init__(self, options: Options, core: Core, gpus: Gpus, followers: Followers) -> None:
+        self.followers = followers
         self.options = options
         self.core = core
         self.gpus = gpus

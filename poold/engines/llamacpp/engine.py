@@ -20,7 +20,7 @@ from poold.domain.models.allocation import Allocation
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.profile import of_task
 from poold.domain.models.spec import Spec
-from poold.engines.base import IMAGE_ADVICE, Command, Container, Engine, runtime_of
+from poold.engines.base import IMAGE_ADVICE, Command, Container, Engine, LoggedCause, runtime_of
 from poold.engines.control import Control, Gate
 from poold.engines.flags import check_args, paths_in
 from poold.engines.llamacpp import flags, overflow
@@ -44,22 +44,20 @@ _CONTEXT_STEP = 256
 
 _LOG_PREFIX = re.compile(r"\x1b\[[0-9;]*m|^[\d.]+ [A-Z] ", re.MULTILINE)
 _CAUSES = (
-    (r"^error: |^error while handling", "llama-server refused its args", Retry.NEVER, Code.ENGINE_FAILED),
-    (r"error while loading shared", "llama-server is not installed properly", Retry.NEVER, Code.ENGINE_FAILED),
-    (
+    LoggedCause(r"^error: |^error while handling", "llama-server refused its args"),
+    LoggedCause(r"error while loading shared", "llama-server is not installed properly"),
+    LoggedCause(
         r"out of memory|bad_alloc|(failed|unable) to allocate",
         "The engine has too little memory; lower max_model_len or gpu_layers",
         Retry.SOON,
         Code.RESOURCE_INSUFFICIENT,
     ),
-    (
+    LoggedCause(
         r"error loading model.*(unknown model architecture|wrong number of tensors|key not found)",
         "llama-server cannot load the file; upgrade llama.cpp, or replace a file of Ollama's by one from Hugging Face",
-        Retry.NEVER,
-        Code.ENGINE_FAILED,
     ),
-    (r"error loading model", "llama-server cannot load the file", Retry.NEVER, Code.ENGINE_FAILED),
-    (r"GGML_ASSERT|CUDA error|failed to (load|initialize)", "The engine failed", Retry.SOON, Code.ENGINE_FAILED),
+    LoggedCause(r"error loading model", "llama-server cannot load the file"),
+    LoggedCause(r"GGML_ASSERT|CUDA error|failed to (load|initialize)", "The engine failed", Retry.SOON),
 )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.profile import WeightsKind, label_in
 from poold.domain.models.spec import Spec
-from poold.engines.flags import count_of, flags_in, number_or_text, value_of
+from poold.engines.flags import count_of, flags_in, is_given, number_or_text, value_of
 from poold.engines.llamacpp.flags import ALL_LAYERS, contexts, embeds, keeping_in_ram
 from poold.util.units import GIB
 from poold.weights.files import ModelFiles
@@ -40,7 +40,7 @@ def facts_of(files: ModelFiles, spec: Spec, args: Sequence[str]) -> ModelFacts:
     # Only the user knows what such flags leave on the GPU. Half of the share that they give is taken for it.
     in_ram = (files.weights_bytes or 0) - spec.memory_gib * GIB / 2 if spec.memory_gib and keeping_in_ram(args) else 0
     return ModelFacts(
-        sees_images=files.has_projector or value_of(args, "--mmproj", "-mm") is not None,
+        sees_images=files.has_projector or is_given(args, "--mmproj", "-mm"),
         template_has_tools="tool" in template,
         thinks=THINKS.search(template) is not None,
         kind=_kind_of(header),
@@ -68,7 +68,7 @@ def takes_inputs_whole(header: dict[str, Any], args: Sequence[str]) -> bool:
     """Whether an input must fit in one batch. Only the vector of a last token can be computed in steps."""
     pooling = value_of(args, "--pooling")
     by_last_token = pooling == "last" if pooling else header.get("pooling_type") == _LAST_TOKEN_POOLING
-    is_reranker = value_of(args, "--rerank", "--reranking") is not None
+    is_reranker = is_given(args, "--rerank", "--reranking")
     return embeds(args) and (is_reranker or not (by_last_token and has_cache(header)))
 
 

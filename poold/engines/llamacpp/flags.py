@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from poold.engines.flags import LISTENING_ADVICE, count_of, flags_in, number_or_text, take_flags, value_of
+from poold.engines.flags import LISTENING_ADVICE, count_of, flags_in, is_given, number_or_text, take_flags, value_of
 from poold.engines.rules import NativeCommand
 from poold.weights.quantisations import USUAL
 
@@ -74,9 +74,9 @@ def settings(env: Mapping[str, str], args: Sequence[str]) -> tuple[str, ...]:
 
 def task_path(args: Sequence[str]) -> str:
     """The inference route that a server with these flags answers."""
-    if value_of(args, "--rerank", "--reranking") is not None or value_of(args, "--pooling") == "rank":
+    if is_given(args, "--rerank", "--reranking") or value_of(args, "--pooling") == "rank":
         return "/v1/rerank"
-    return "/v1/completions" if value_of(args, "--embedding", "--embeddings") is None else "/v1/embeddings"
+    return "/v1/embeddings" if is_given(args, "--embedding", "--embeddings") else "/v1/completions"
 
 
 def embeds(args: Sequence[str]) -> bool:
@@ -122,7 +122,7 @@ def keeping_in_ram(args: Sequence[str]) -> tuple[str, ...]:
 
 
 def chooses_projector(args: Sequence[str]) -> bool:
-    return value_of(args, "--mmproj", "-mm", "--mmproj-url", "-mmu", "--no-mmproj", "--no-mmproj-auto") is not None
+    return is_given(args, "--mmproj", "-mm", "--mmproj-url", "-mmu", "--no-mmproj", "--no-mmproj-auto")
 
 
 _AS_FIELDS = {

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 from attrs import define
 
-from poold.domain.endpoints import CHAT, COMPLETIONS, RESPONSES
+from poold.domain.endpoints import CHAT, COMPLETIONS, INFILL, RESPONSES
 from poold.domain.failures import EngineFailure
 from poold.domain.inference import Call, UpstreamFailed
 from poold.engines.control import Gate
@@ -22,7 +22,7 @@ from poold.engines.llamacpp.control import LlamaCppControl
 from poold.engines.llamacpp.gate import NEED_NO_CACHE
 from poold.util.tasks import ChangeSignal
 
-_CAN_NAME_SLOT = (CHAT.path, COMPLETIONS.path, RESPONSES.path, "/infill")
+_CAN_NAME_SLOT = (CHAT.path, COMPLETIONS.path, RESPONSES.path, INFILL.path)
 _PIECE_BYTES = 256
 _COMPARED_BYTES = 64 * 1024
 

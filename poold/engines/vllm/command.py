@@ -10,9 +10,9 @@ from attrs import evolve
 from poold.domain.models.allocation import Allocation
 from poold.domain.models.spec import Spec, is_hub_id
 from poold.engines.base import Command, Rendezvous
-from poold.engines.flags import first_reserved, number_or_text, take_flags, value_of
+from poold.engines.flags import first_reserved, is_given, number_or_text, take_flags, value_of
 from poold.engines.rules import NativeCommand
-from poold.engines.vllm.flags import STAGES, has_one_server, is_given, size_of
+from poold.engines.vllm.flags import STAGES, has_one_server, size_of
 from poold.engines.vllm.guard import poold_guard
 from poold.engines.vllm.install import as_serve
 from poold.engines.vllm.names import Flag, Module, Variable
@@ -32,14 +32,7 @@ def vllm_command(program: tuple[str, ...], spec: Spec, allocation: Allocation, p
     if spec.loras:
         argv += [] if is_given(spec.args, Flag.ENABLE_LORA) else [Flag.ENABLE_LORA]
         argv += [Flag.LORA_MODULES, *(f"{name}={expand_home(path)}" for name, path in spec.loras.items())]
-    argv += [
-        Flag.HOST,
-        "127.0.0.1",
-        Flag.PORT,
-        str(port),
-        Flag.GPU_MEMORY_UTILIZATION,
-        f"{allocation.fraction:g}",
-    ]
+    argv += [Flag.HOST, "127.0.0.1", Flag.PORT, str(port), Flag.GPU_MEMORY_UTILIZATION, f"{allocation.fraction:g}"]
     if gpus:
         # On a CPU, vLLM refuses to start with sleep mode.
         argv += [Flag.TENSOR_PARALLEL_SIZE, str(ranks)]
@@ -66,11 +59,9 @@ def default_flags(args: Sequence[str], sequences: int, task: str, seed: int) -> 
     sequences = min(sequences, MOST_SEQUENCES, size_of(args, Flag.MAX_NUM_BATCHED_TOKENS) or sequences)
     # With its own seed, which is 0, every engine would draw the same "random" text.
     values = {Flag.MAX_NUM_SEQS: sequences, Flag.SEED: seed}
-    flags = [
-        word for flag, value in values.items() if not first_reserved(args, {flag: ""}) for word in (flag, str(value))
-    ]
+    flags = [word for flag, value in values.items() if not first_reserved(args, [flag]) for word in (flag, str(value))]
     # Otherwise no reply says how many of its prompt's tokens were cached.
-    is_chosen = first_reserved(args, {Flag.ENABLE_PROMPT_TOKENS_DETAILS: "", Flag.NO_ENABLE_PROMPT_TOKENS_DETAILS: ""})
+    is_chosen = first_reserved(args, [Flag.ENABLE_PROMPT_TOKENS_DETAILS, Flag.NO_ENABLE_PROMPT_TOKENS_DETAILS])
     return flags if is_chosen else [*flags, Flag.ENABLE_PROMPT_TOKENS_DETAILS]
 
 

@@ -17,7 +17,7 @@ from poold.domain.models.profile import of_task
 from poold.domain.models.spec import Spec
 from poold.engines.base import Command, Engine, MemoryUse, Rendezvous
 from poold.engines.control import Control
-from poold.engines.flags import value_of
+from poold.engines.flags import is_given, value_of
 from poold.engines.overflow import Overflow
 from poold.engines.vllm import flags, install, overflow
 from poold.engines.vllm.adapters import DEFAULT_RANK, bad_adapters, rank_for
@@ -68,7 +68,7 @@ class VllmCompatible(Engine):
 
     @classmethod
     def slots_at_start(cls, spec: Spec) -> int | None:
-        return None if flags.is_given(spec.args, Flag.MAX_NUM_SEQS) else min(cls.slots(spec), MOST_SEQUENCES)
+        return None if is_given(spec.args, Flag.MAX_NUM_SEQS) else min(cls.slots(spec), MOST_SEQUENCES)
 
     @classmethod
     def overflow_in(cls, message: str) -> Overflow | None:
@@ -86,9 +86,7 @@ class VllmCompatible(Engine):
         tools = parses_tools(
             spec, facts if spec.fake or facts.weights_bytes else evolve(facts, needs_tool_parser=True), remedies
         )
-        reasoning = facts.thinks or flags.is_given(
-            [*spec.args, *parser_flags(spec, facts, remedies)], Flag.REASONING_PARSER
-        )
+        reasoning = facts.thinks or is_given([*spec.args, *parser_flags(spec, facts, remedies)], Flag.REASONING_PARSER)
         task = TASKS.get(answered, "") if answered else facts.task
         return of_task(task, tools=tools, reasoning=reasoning, vision=facts.sees_images)
 
@@ -169,11 +167,8 @@ class VllmCompatible(Engine):
 
 
 def _rank_flag(spec: Spec, rank: int) -> list[str]:
-    return (
-        [Flag.MAX_LORA_RANK, str(rank)]
-        if spec.loras and rank > DEFAULT_RANK and not flags.is_given(spec.args, Flag.MAX_LORA_RANK)
-        else []
-    )
+    is_needed = spec.loras and rank > DEFAULT_RANK and not is_given(spec.args, Flag.MAX_LORA_RANK)
+    return [Flag.MAX_LORA_RANK, str(rank)] if is_needed else []
 
 
 class _ToolChoice(msgspec.Struct):

@@ -14,7 +14,7 @@ from poold.domain.models.facts import ModelFacts
 from poold.domain.models.spec import Spec, is_absolute, is_hub_id
 from poold.engines.base import IMAGE_ADVICE, Command, Container, Installation, Preload, runtime_of
 from poold.engines.control import Control, Gate
-from poold.engines.flags import check_args, flags_in, paths_in
+from poold.engines.flags import check_args, flags_in, is_given, paths_in
 from poold.engines.rules import NativeCommand, Parallelism
 from poold.engines.vllm import flags, install
 from poold.engines.vllm.command import GUARD_FOLDER, native_command, path_to_guard, vllm_command, vllm_environment
@@ -69,9 +69,7 @@ class Vllm(VllmCompatible):
     @classmethod
     def parallelism(cls, spec: Spec) -> Parallelism:
         # A pipeline needs far less of the network between hosts than tensor parallelism does.
-        one_for_each_host = (
-            not flags.is_given(spec.args, *flags.STAGES) and (spec.tensor_parallel_size or 1) % spec.hosts
-        )
+        one_for_each_host = not is_given(spec.args, *flags.STAGES) and (spec.tensor_parallel_size or 1) % spec.hosts
         return Parallelism(spec.hosts if one_for_each_host else flags.stages(spec.args), flags.copies(spec.args))
 
     @classmethod
@@ -225,7 +223,7 @@ class Vllm(VllmCompatible):
 
 
 def _has_adapters(spec: Spec) -> bool:
-    return bool(spec.loras) or flags.is_given(spec.args, Flag.ENABLE_LORA)
+    return bool(spec.loras) or is_given(spec.args, Flag.ENABLE_LORA)
 
 
 def _after_entrypoint(entrypoint: Sequence[str], argv: Sequence[str]) -> Sequence[str]:
@@ -236,4 +234,4 @@ def _after_entrypoint(entrypoint: Sequence[str], argv: Sequence[str]) -> Sequenc
 def _names_repository(args: Sequence[str]) -> bool:
     """A model's own code may name one too."""
     values = (value.rpartition("=")[2] for _, value in flags_in(args))
-    return flags.is_given(args, Flag.TRUST_REMOTE_CODE) or any("/" in each and is_hub_id(each) for each in values)
+    return is_given(args, Flag.TRUST_REMOTE_CODE) or any("/" in each and is_hub_id(each) for each in values)

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from poold.engines.flags import LISTENING_ADVICE, count_of, flags_in, value_of
+from poold.engines.flags import LISTENING_ADVICE, count_of, flags_in, is_given, value_of
 from poold.engines.vllm.names import SHORT_CACHE_FLAG, Flag
 from poold.util.units import GIB
 
@@ -71,10 +71,6 @@ def in_config_file(args: Sequence[str]) -> list[str]:
 def has_one_server(args: Sequence[str]) -> bool:
     """vLLM refuses to change adapters at run time if it has several API servers."""
     return copies(args) == 1 and count_of(args, Flag.API_SERVER_COUNT, Flag.ASC) <= 1
-
-
-def is_given(args: Sequence[str], *spellings: str) -> bool:
-    return value_of(args, *spellings) is not None
 
 
 def size_of(args: Sequence[str], *spellings: str) -> int | None:

@@ -4,7 +4,7 @@ import re
 
 from poold.domain.errors import Code
 from poold.domain.failures import WITHOUT, EngineFailure, Retry
-from poold.engines.base import MemoryUse
+from poold.engines.base import LoggedCause, MemoryUse
 from poold.engines.vllm.install import NO_COMPILER_FIX, NO_HEADERS_FIX
 from poold.engines.vllm.names import Flag, Message
 from poold.util.units import GIB
@@ -19,83 +19,52 @@ _FOLLOW_UP_ERRORS = re.compile(
 _PARSER = re.compile(r"(tool|reasoning)[ _-]?(call[ _-])?parser", re.IGNORECASE)
 _MEMORY = "The engine has too little memory"
 _CAUSES = (
-    (r"No module named '?vllm", "vLLM is not installed for that Python", Retry.NEVER, Code.ENGINE_FAILED),
-    (
-        r"GatedRepoError|gated repo",
-        "The model is gated; set HF_TOKEN in its env",
-        Retry.NEVER,
-        Code.ENGINE_FAILED,
-    ),
-    (
+    LoggedCause(r"No module named '?vllm", "vLLM is not installed for that Python"),
+    LoggedCause(r"GatedRepoError|gated repo", "The model is gated; set HF_TOKEN in its env"),
+    LoggedCause(
         f"RepositoryNotFoundError|is not a valid model identifier|{Message.BAD_REPOSITORY}|403 Forbidden",
         "The model was not found; check its id",
-        Retry.NEVER,
-        Code.ENGINE_FAILED,
     ),
-    (
+    LoggedCause(
         r"PermissionError: .*\.lock'",
         "Another user's vLLM has left its lock; remove that file, or set TMPDIR in the model's env",
-        Retry.NEVER,
-        Code.ENGINE_FAILED,
     ),
-    (
+    LoggedCause(
         r"Failed to find C compiler|No working C\+\+ compiler|InvalidCxxCompiler",
         f"vLLM needs a compiler. {NO_COMPILER_FIX}",
-        Retry.NEVER,
-        Code.ENGINE_FAILED,
     ),
-    (
-        r"Python\.h: No such file|'Python\.h' file not found",
-        f"Python.h is missing. {NO_HEADERS_FIX}",
-        Retry.NEVER,
-        Code.ENGINE_FAILED,
-    ),
-    (
+    LoggedCause(r"Python\.h: No such file|'Python\.h' file not found", f"Python.h is missing. {NO_HEADERS_FIX}"),
+    LoggedCause(
         r"driver on your system is too old|driver version is insufficient|with an unsupported toolchain",
         "The NVIDIA driver is too old for this vLLM. Upgrade it, or install a vLLM for an older CUDA",
-        Retry.NEVER,
-        Code.ENGINE_FAILED,
     ),
-    (
+    LoggedCause(
         f"(?i)(error|exception): .*({_PARSER.pattern}|{Message.LACKS_COHERE_PACKAGE})",
         "A parser does not suit the model or this vLLM",
-        Retry.NEVER,
-        Code.ENGINE_FAILED,
     ),
-    (r": error: ", "The engine refused its args", Retry.NEVER, Code.ENGINE_FAILED),
-    (Message.CONTEXT_TOO_LONG, "Lower max_model_len", Retry.WITH_LESS_CONTEXT, Code.ENGINE_FAILED),
-    (
+    LoggedCause(r": error: ", "The engine refused its args"),
+    LoggedCause(Message.CONTEXT_TOO_LONG, "Lower max_model_len", Retry.WITH_LESS_CONTEXT),
+    LoggedCause(
         Message.CONTEXT_EXCEEDS_CACHE,
         f"{_MEMORY}; give it more, or lower max_model_len",
         Retry.WITH_LESS_CONTEXT,
         Code.RESOURCE_INSUFFICIENT,
     ),
-    (
+    LoggedCause(
         f"{Message.NO_CACHE}|{Message.NO_RAM_FOR_CACHE}|{Message.NO_CONTEXT_FITS}",
         f"{_MEMORY}; give it more with memory_gib",
-        Retry.NEVER,
-        Code.RESOURCE_INSUFFICIENT,
+        code=Code.RESOURCE_INSUFFICIENT,
     ),
-    (
-        Message.TOO_FEW_STATES,
-        f"{_MEMORY}; give it more, or lower capacity",
-        Retry.NEVER,
-        Code.RESOURCE_INSUFFICIENT,
-    ),
-    (r"is less than desired|out of memory", _MEMORY, Retry.SOON, Code.RESOURCE_INSUFFICIENT),
-    (
+    LoggedCause(Message.TOO_FEW_STATES, f"{_MEMORY}; give it more, or lower capacity", code=Code.RESOURCE_INSUFFICIENT),
+    LoggedCause(r"is less than desired|out of memory", _MEMORY, Retry.SOON, Code.RESOURCE_INSUFFICIENT),
+    LoggedCause(
         r"CUDA-capable device.* busy or unavailable",
         "Another process holds the GPU, whose compute mode admits only one. `poold doctor` says how to change that",
         Retry.SOON,
         Code.RESOURCE_INSUFFICIENT,
     ),
-    (r"uncorrectable ECC error", "The GPU's memory is faulty", Retry.SOON, Code.RESOURCE_INSUFFICIENT),
-    (
-        f"{Message.UNKNOWN_ARCHITECTURE}|Value error, ",
-        "vLLM cannot run it as set",
-        Retry.NEVER,
-        Code.ENGINE_FAILED,
-    ),
+    LoggedCause(r"uncorrectable ECC error", "The GPU's memory is faulty", Retry.SOON, Code.RESOURCE_INSUFFICIENT),
+    LoggedCause(f"{Message.UNKNOWN_ARCHITECTURE}|Value error, ", "vLLM cannot run it as set"),
 )
 # CUDA and NCCL may take this much before vLLM measures. A larger shortfall comes from another program, and may pass.
 _OWN_SHORTFALL_GIB = 3
@@ -107,7 +76,7 @@ _CACHE_SIZES = Message.CACHE_SETTLED, Message.CACHE_AFTER_WARM_UP, Message.CACHE
 
 def diagnose(log: str) -> EngineFailure | None:
     lines = [line for raw in log.splitlines() if (line := _PREFIX.sub("", raw).strip())]
-    # ModelSource lines in tracebacks, and harmless warnings, contain the same words as real errors.
+    # Lines of source code in tracebacks, and harmless warnings, contain the same words as real errors.
     messages = [line for line in lines if not re.match(r"(INFO|WARNING|DEBUG)\b|raise |f?[\"']|File ", line)]
     for pattern, meaning, retry, code in _CAUSES:
         if cause := next((line for line in messages if re.search(pattern, line)), None):

@@ -11,7 +11,7 @@ from poold.domain.checks import did_you_mean
 from poold.domain.failures import WITHOUT, EngineFailure, Retry
 from poold.domain.models.facts import ModelFacts
 from poold.domain.models.spec import AUTO, NONE, Spec
-from poold.engines.vllm.flags import is_given
+from poold.engines.flags import is_given
 from poold.engines.vllm.install import Package
 from poold.engines.vllm.names import Flag
 from poold.engines.vllm.sizing.model_config import table

@@ -1,6 +1,5 @@
 """Turns an engine's reply into Ollama's: one JSON object, or one on each line."""
 
-import json
 import math
 import secrets
 import time
@@ -31,11 +30,7 @@ LINES = "application/x-ndjson"
 
 
 def line_of(value: Json) -> bytes:
-    try:
-        return msgspec.json.encode(value) + b"\n"
-    except UnicodeError:
-        # An engine has sent half of a character, which only an escape can hold.
-        return json.dumps(value).encode() + b"\n"
+    return sse.json_of(value) + b"\n"
 
 
 class Counted(NamedTuple):

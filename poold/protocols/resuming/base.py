@@ -154,7 +154,3 @@ def _same_length(one: str, other: str) -> int:
 def is_forced(request: Json) -> bool:
     """Whether a grammar makes the answer a tool call."""
     return request.get("tool_choice") not in (None, "auto", "none")
-
-
-def named_event(kind: str, members: Json) -> bytes:
-    return b"event: %b\n%b" % (kind.encode(), sse.event_of({"type": kind} | members))

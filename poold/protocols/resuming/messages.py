@@ -8,8 +8,9 @@ from poold.domain.inference import Event
 from poold.engines.rules import EngineRules
 from poold.protocols.base import Json, Sent, Unsound
 from poold.protocols.resuming.as_chat import as_chat
-from poold.protocols.resuming.base import Resumption, named_event
+from poold.protocols.resuming.base import Resumption
 from poold.protocols.resuming.chat import reasoning_in, with_begun_answer
+from poold.protocols.sse import named_event
 
 
 class MessagesResumption(Resumption):
@@ -77,14 +78,14 @@ class MessagesResumption(Resumption):
         yield from self._stop_blocks()
         self._open.append(index := len(self._blocks))
         self._blocks.append(block["type"])
-        yield named_event("content_block_start", {"index": index, "content_block": block})
+        yield named_event({"type": "content_block_start", "index": index, "content_block": block})
 
     def _stop_blocks(self) -> Iterator[bytes]:
         for index in self._open:
             if self._blocks[index] == "thinking":
                 # Clients require one, and these engines never check it.
                 yield _delta(index, {"type": "signature_delta", "signature": secrets.token_hex(16)})
-            yield named_event("content_block_stop", {"index": index})
+            yield named_event({"type": "content_block_stop", "index": index})
         self._open = []
 
     def _end(self, choice: Json) -> Iterator[bytes]:
@@ -96,11 +97,10 @@ class MessagesResumption(Resumption):
             reason = "stop_sequence" if sequence else "end_turn" if self._call is None else "tool_use"
         generated = self._usage(self._counts, "prompt_tokens", "completion_tokens").get("completion_tokens", 0)
         usage = (self._first.get("usage") or {}) | {"output_tokens": generated}
-        yield named_event(
-            "message_delta", {"delta": {"stop_reason": reason, "stop_sequence": sequence}, "usage": usage}
-        )
-        yield named_event("message_stop", {})
+        delta = {"stop_reason": reason, "stop_sequence": sequence}
+        yield named_event({"type": "message_delta", "delta": delta, "usage": usage})
+        yield named_event({"type": "message_stop"})
 
 
 def _delta(index: int, delta: Json) -> bytes:
-    return named_event("content_block_delta", {"index": index, "delta": delta})
+    return named_event({"type": "content_block_delta", "index": index, "delta": delta})

@@ -8,7 +8,8 @@ from attrs import define
 from poold.domain.endpoints import RESPONSES
 from poold.domain.inference import Event, Part
 from poold.protocols.base import Json, Sent, Unsound
-from poold.protocols.resuming.base import CONTINUE, Resumption, is_forced, named_event
+from poold.protocols.resuming.base import CONTINUE, Resumption, is_forced
+from poold.protocols.sse import named_event
 
 _ITEM_TYPES: dict[Part, str] = {"text": "message", "reasoning": "reasoning"}
 
@@ -138,10 +139,10 @@ class ResponsesResumption(Resumption):
         yield self._event(kind, {"response": response | same | whole})
 
     def _event(self, kind: str, members: Json) -> bytes:
-        if self._number is None:
-            return named_event(kind, members)
-        self._number += 1
-        return named_event(kind, members | {"sequence_number": self._number})
+        event = {"type": kind} | members
+        if self._number is not None:
+            event["sequence_number"] = self._number = self._number + 1
+        return named_event(event)
 
 
 def _new_item(kind: str) -> Json:

@@ -82,7 +82,7 @@ class Reservation:
                 limit, left, unit = meter.limit, meter.left, meter.unit
                 if unit not in lines or left < lines[unit][0]:
                     lines[unit] = left, _HEADERS[unit] % (limit, max(left + NOTHING, 0), (limit - left) * 60 / limit)
-        return b"".join([line for _, line in lines.values()]) if lines else b""
+        return b"".join([line for _, line in lines.values()])
 
     async def _wait_at(self, meter: Meter, began: float, patience_s: float) -> Meter | None:
         while (obstacle := self._obstacle(keeps_order=False)) is meter:

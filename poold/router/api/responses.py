@@ -16,7 +16,7 @@ from poold.net.server.reply import OpenReplies, header_lines
 from poold.protocols.base import Json
 from poold.protocols.decoding import object_in
 from poold.protocols.registry import protocol_at
-from poold.protocols.sse import json_of
+from poold.protocols.sse import json_of, named_event
 from poold.router.api.cors import Cors, cors_headers
 from poold.router.api.inference import HttpReplyWriter
 from poold.router.dispatch.accounting import Accounting
@@ -24,7 +24,6 @@ from poold.router.dispatch.request import Outcome, Request
 from poold.router.pipeline import Pipeline
 from poold.router.responses.background import BackgroundRun
 from poold.router.responses.items import as_listed
-from poold.router.responses.turn import named_event
 from poold.router.stages.authorize import authorize
 from poold.router.stages.base import Context
 from poold.router.stages.chain import Chain

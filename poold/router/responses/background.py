@@ -12,9 +12,9 @@ from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.inference import Event
 from poold.protocols.base import Json, message_in
 from poold.protocols.decoding import object_in
-from poold.protocols.sse import data_of, json_of
+from poold.protocols.sse import data_of, json_of, named_event
 from poold.router.dispatch.request import Outcome, ReplyWriter
-from poold.router.responses.turn import ChainTurn, named_event
+from poold.router.responses.turn import ChainTurn
 from poold.util.tasks import cancel, set_within
 from poold.wire import operations as ops
 from poold.wire.responses import OwnedResponse, ResponseState

@@ -7,7 +7,7 @@ from attrs import asdict, define, evolve
 
 from poold.domain.errors import PoolError
 from poold.protocols.base import Json
-from poold.protocols.sse import event_of, json_of
+from poold.protocols.sse import json_of
 from poold.router.responses.holders import Holders, new_response_id
 from poold.router.responses.items import array_of, for_later_turns
 from poold.wire.responses import NewResponse, ResponseState
@@ -70,7 +70,3 @@ class ChainTurn:
 
     def _whole(self, new: NewResponse) -> NewResponse:
         return evolve(new, parent=None, input=array_of(self.history, self.input))
-
-
-def named_event(event: Json) -> bytes:
-    return b"event: %b\n%b" % (json_of(str(event.get("type")))[1:-1], event_of(event))

@@ -11,7 +11,7 @@ from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.inference import Answer, Event
 from poold.protocols.base import Json
 from poold.protocols.decoding import object_in
-from poold.protocols.sse import data_of, json_of
+from poold.protocols.sse import data_of, json_of, named_event
 from poold.protocols.stateful import StatefulFields
 from poold.router.admission.body import Edits, JsonBody
 from poold.router.dispatch.engines import is_remote
@@ -19,7 +19,7 @@ from poold.router.dispatch.progress import StageSink
 from poold.router.dispatch.request import Request
 from poold.router.responses.holders import Holders
 from poold.router.responses.items import InputItems, array_of, without_encrypted
-from poold.router.responses.turn import ChainTurn, named_event
+from poold.router.responses.turn import ChainTurn
 from poold.router.stages.base import Context, Handler, Stage
 from poold.router.stages.resolve import resolve
 from poold.util.text import encodable

@@ -21,10 +21,10 @@ class StoreSnapshot:
 
 
 class Election:
-    def __init__(self, gateway: EtcdClient, layout: Layout, lease_s: float) -> None:
+    def __init__(self, client: EtcdClient, layout: Layout, lease_s: float) -> None:
         self.layout = layout
         self.tenure: Tenure | None = None
-        self._client = gateway
+        self._client = client
         self._lease_s = lease_s
         self._lease: EtcdLease | None = None
 

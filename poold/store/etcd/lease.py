@@ -16,18 +16,18 @@ _ANSWER_S = 1
 
 
 class EtcdLease:
-    def __init__(self, gateway: EtcdClient, lease_id: str, length_s: float, asked_at: float) -> None:
+    def __init__(self, client: EtcdClient, lease_id: str, length_s: float, asked_at: float) -> None:
         self.id = lease_id
-        self._client = gateway
+        self._client = client
         self._length_s = length_s
         # etcd starts counting no earlier than it was asked to.
         self._asked_at = asked_at
 
     @classmethod
-    async def grant(cls, gateway: EtcdClient, length_s: float) -> Self:
+    async def grant(cls, client: EtcdClient, length_s: float) -> Self:
         asked_at = time.monotonic()
-        reply = await gateway.call_once("lease/grant", {"TTL": math.ceil(length_s)})
-        return cls(gateway, reply["ID"], length_s, asked_at)
+        reply = await client.call_once("lease/grant", {"TTL": math.ceil(length_s)})
+        return cls(client, reply["ID"], length_s, asked_at)
 
     @property
     def left_s(self) -> float:

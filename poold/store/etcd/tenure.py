@@ -37,9 +37,9 @@ _BATCH_BYTES = 1_500_000
 
 
 class Tenure:
-    def __init__(self, gateway: EtcdClient, layout: Layout, lease: EtcdLease, term: Term) -> None:
+    def __init__(self, client: EtcdClient, layout: Layout, lease: EtcdLease, term: Term) -> None:
         self.term = term
-        self._client = gateway
+        self._client = client
         self._layout = layout
         self._lease = lease
         self._written_at = term.number

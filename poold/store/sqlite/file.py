@@ -13,6 +13,7 @@ from pathlib import Path
 from poold.domain.errors import StartupError
 from poold.store.base import FORMAT_VERSION
 from poold.store.errors import newer_format
+from poold.util.disk import sync_folder
 from poold.util.units import MIB
 
 _MAGIC = b"SQLite format 3\0"
@@ -113,11 +114,7 @@ class SqliteFile:
             db.executescript(f"PRAGMA synchronous = EXTRA; BEGIN; {_SCHEMA}")
             db.execute("INSERT INTO identity VALUES (?, ?)", (store_id, _checksum(store_id)))
         draft.rename(self._path)
-        folder = os.open(self._path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        sync_folder(self._path.parent)
 
     def _check_header(self) -> None:
         """Check the header before SQLite opens the file, since opening may write to it."""

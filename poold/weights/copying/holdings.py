@@ -10,7 +10,7 @@ from poold.domain.models.weights import DIGEST, OfferedFile, WeightsOffer, Weigh
 from poold.util.home import expand_home
 from poold.weights import gguf
 from poold.weights.folder import SUPPORT_FILES, FilesError, Rigour, read_folder
-from poold.weights.marks import repository_folder
+from poold.weights.layout import repository_folder, snapshot_folder
 from poold.weights.quantisations import model_files, projector_file
 
 _NOT_WHOLE = OSError, ValueError, FilesError, gguf.BadGguf
@@ -69,9 +69,7 @@ def at_path(source: str) -> HeldFiles | None:
 
 def _whole_snapshot(cache: Path, wish: WeightsWish) -> tuple[Path, list[str]]:
     """The weights come last, since their presence is what makes a commit count as whole."""
-    repository, revision = repository_folder(cache, wish.repository), wish.revision or "main"
-    reference = repository / "refs" / revision
-    snapshot = repository / "snapshots" / (reference.read_text().strip() if reference.exists() else revision)
+    snapshot = snapshot_folder(repository_folder(cache, wish.repository), wish.revision)
     names = _names_in(snapshot)
     if wish.gguf:
         parts = model_files(names, wish.source.partition(":")[2])

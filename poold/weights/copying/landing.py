@@ -12,7 +12,8 @@ from typing import Protocol
 from poold.domain.models.weights import OfferedFile, WeightsOffer, WeightsWish
 from poold.util.home import expand_home
 from poold.util.units import gib
-from poold.weights.marks import Marks, repository_folder
+from poold.weights.layout import PARTIAL_SUFFIX, blob_lock, repository_folder
+from poold.weights.marks import Marks
 
 _SHA1_LENGTH = 40
 _PIECE_BYTES = 1 << 20
@@ -41,7 +42,7 @@ class CacheLanding:
         return self._repository / "blobs" / file.digest
 
     def lock(self, file: OfferedFile) -> Path:
-        return self._repository.parent / ".locks" / self._repository.name / f"{file.digest}.lock"
+        return blob_lock(self._repository, file.digest)
 
     def begin(self) -> None:
         self._snapshot.mkdir(parents=True, exist_ok=True)
@@ -112,7 +113,7 @@ def check_room(landing: Landing, files: list[OfferedFile]) -> None:
 
 
 def _partial_of(target: Path) -> Path:
-    return target.with_name(f"{target.name}.incomplete")
+    return target.with_name(target.name + PARTIAL_SUFFIX)
 
 
 class PartialFile:

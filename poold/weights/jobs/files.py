@@ -8,12 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from poold.weights import gguf, partials
-from poold.weights.folder import (
-    ADAPTER_CONFIG,
-    FilesError,
-    Rigour,
-    read_adapter,
-)
+from poold.weights.folder import ADAPTER_CONFIG, FilesError, Rigour, read_adapter
 from poold.weights.jobs.hub import HubGguf, HubModel
 from poold.weights.jobs.local import inspect_folder, inspect_gguf
 from poold.weights.jobs.messages import FilesJob, send

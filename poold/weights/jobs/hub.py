@@ -1,5 +1,6 @@
 """Reads and downloads a model's files on the Hugging Face Hub."""
 
+import errno
 import io
 import os
 import re
@@ -12,6 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from poold.util.units import GIB
 from poold.weights import gguf, partials
 from poold.weights.folder import (
     ADAPTER_CONFIG,
@@ -24,7 +26,8 @@ from poold.weights.folder import (
 )
 from poold.weights.jobs.local import inspect_folder, inspect_gguf, preload_weights
 from poold.weights.jobs.messages import FilesJob, send
-from poold.weights.marks import Marks, repository_folder
+from poold.weights.layout import repository_folder, snapshot_folder
+from poold.weights.marks import Marks
 from poold.weights.quantisations import model_files, projector_file
 
 _OTHER_RUNTIMES = ("onnx/", "openvino/", "original/", "coreml/", "metal/")
@@ -44,6 +47,7 @@ class HubModel:
 
         assert job.name
         self._hub: Any = huggingface_hub
+        self._is_offline = huggingface_hub.constants.HF_HUB_OFFLINE
         self._id = job.name
         self._revision = job.revision
         self._cache = Path(job.cache_dir or huggingface_hub.constants.HF_HUB_CACHE)
@@ -59,9 +63,9 @@ class HubModel:
 
     def inspect(self, *, fetch: bool) -> dict[str, Any]:
         cached = self._cached_snapshot()
-        if cached and (self._hub.constants.HF_HUB_OFFLINE or not fetch):
+        if cached and (self._is_offline or not fetch):
             return inspect_folder(cached, self._rigour, preload=fetch) | {"commit": cached.name}
-        if self._hub.constants.HF_HUB_OFFLINE:
+        if self._is_offline:
             with suppress(OSError):
                 if any(self._snapshot().iterdir()):
                     read_folder(self._snapshot(), self._rigour)
@@ -75,7 +79,7 @@ class HubModel:
 
     def listing(self) -> dict[str, Any]:
         """The commit is None if the Hub may not be asked, or does not say."""
-        if not self._hub.constants.HF_HUB_OFFLINE:
+        if not self._is_offline:
             try:
                 self._sizes()
             except Exception as error:
@@ -99,9 +103,7 @@ class HubModel:
         return None
 
     def _snapshot(self) -> Path:
-        revision = self._commit or self._revision or "main"
-        reference = self._folder / "refs" / revision
-        return self._folder / "snapshots" / (reference.read_text().strip() if reference.exists() else revision)
+        return snapshot_folder(self._folder, self._commit or self._revision)
 
     def _inspect_online(self, *, fetch: bool) -> dict[str, Any]:
         with ThreadPoolExecutor(4) as pool:
@@ -145,12 +147,8 @@ class HubModel:
             self._check_room(sum(missing.values()))
             if self._commit:
                 Marks(self._folder, self._commit).add_downloads(missing)
-        others = (
-            _size(self._folder.glob("blobs/*"))
-            - _size(partials.partial_files(self._folder))
-            - total
-            + sum(missing.values())
-        )
+        whole_blobs = _size(self._folder.glob("blobs/*")) - _size(partials.partial_files(self._folder))
+        others = whole_blobs - total + sum(missing.values())
         with ThreadPoolExecutor(4) as pool:
             downloads = [pool.submit(self._download, name, name in cut_short) for name in (*support, *weights)]
             self._wait_for(downloads, total, others)
@@ -165,9 +163,7 @@ class HubModel:
     def _check_room(self, size: int) -> None:
         self._cache.mkdir(parents=True, exist_ok=True)
         if size > (free := shutil.disk_usage(self._cache).free):
-            raise FilesError(
-                "no_room", f"{size / (1 << 30):.2f} GiB, and {self._cache} has {free / (1 << 30):.2f} free"
-            )
+            raise FilesError("no_room", f"{size / GIB:.2f} GiB, and {self._cache} has {free / GIB:.2f} free")
 
     def _sizes(self) -> dict[str, int | None]:
         info = self._hub.model_info(self._id, revision=self._revision, files_metadata=True, timeout=_HUB_TIMEOUT_S)
@@ -199,11 +195,7 @@ class HubModel:
                 if (size := max(_size(self._folder.glob("blobs/*")) - others, 0)) != on_disk:
                     on_disk, grew_at = size, time.monotonic()
             if time.monotonic() - grew_at < _QUIET_DOWNLOAD_S:
-                done = (
-                    f"downloading: {min(on_disk, total) * 100 // total}% of {total / (1 << 30):.2f} GiB"
-                    if total
-                    else ""
-                )
+                done = total and f"downloading: {min(on_disk, total) * 100 // total}% of {total / GIB:.2f} GiB"
                 send(progress=done or "asking Hugging Face")
 
 
@@ -226,7 +218,7 @@ class HubGguf(HubModel):
 
     def inspect(self, *, fetch: bool) -> dict[str, Any]:
         try:
-            if self._hub.constants.HF_HUB_OFFLINE:
+            if self._is_offline:
                 raise FilesError("offline")
             return self._inspect_online(fetch=fetch)
         except gguf.BadGguf:
@@ -295,4 +287,4 @@ def _hub_problem(error: BaseException) -> FilesError:
     if isinstance(error, OSError) and error.filename:
         return FilesError("disk", f"{error.filename}: {error.strerror}")
     detail = str(error).strip().partition("\n")[0] or type(error).__name__
-    return FilesError("disk" if getattr(error, "errno", None) == 28 else "unreachable", detail)
+    return FilesError("disk" if getattr(error, "errno", None) == errno.ENOSPC else "unreachable", detail)

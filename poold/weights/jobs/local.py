@@ -8,11 +8,7 @@ from typing import Any
 import psutil
 
 from poold.weights import gguf
-from poold.weights.folder import (
-    FilesError,
-    Rigour,
-    read_folder,
-)
+from poold.weights.folder import FilesError, Rigour, read_folder
 from poold.weights.jobs.messages import send
 
 _READING = "reading the weights from disk"

@@ -23,7 +23,7 @@ from poold.util.threads import in_own_thread
 from poold.weights.copying.holdings import is_in_cache, paths_at
 from poold.weights.copying.landing import CacheLanding, Landing, PathLanding, missing_in
 from poold.weights.files import hub_listing
-from poold.weights.marks import repository_folder
+from poold.weights.layout import repository_folder
 from poold.weights.partials import remove_abandoned
 from poold.weights.source import ModelSource, OutOfReach, Progress, Unobtainable
 from poold.weights.store import WeightsStore

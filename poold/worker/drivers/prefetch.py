@@ -14,7 +14,7 @@ from poold.models.instance import Assignment
 from poold.util.home import expand_home
 from poold.util.threads import start_thread
 from poold.util.units import MIB
-from poold.weights.marks import repository_folder
+from poold.weights.layout import repository_folder
 
 
 class Prefetch:

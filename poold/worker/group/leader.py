@@ -117,14 +117,10 @@ class GroupLeader(GroupSpan):
     def _order_for(self, rank: int) -> MemberOrder:
         instance, record = self._instance, self._instance.record
         stage, starts = _STAGES.get(instance.phase, GroupStage.DOWN), instance.phase is Phase.LAUNCHING
-        if instance.phase in RISING:
-            stage = (
-                GroupStage.SPAWN
-                if rank <= self._begun
-                else GroupStage.RESERVE
-                if rank <= self._turn
-                else GroupStage.HOLD
-            )
+        if instance.phase in RISING and rank <= self._begun:
+            stage = GroupStage.SPAWN
+        elif instance.phase in RISING:
+            stage = GroupStage.RESERVE if rank <= self._turn else GroupStage.HOLD
         elif stage is GroupStage.YIELD and rank > self._turn:
             stage = GroupStage.AWAKE
         is_busy = instance.slots.inflight or instance.slots.queued

@@ -73,7 +73,7 @@ class Instance:
         self._context = context
         self._now = context.now
         self._wake_runner = wake_runner
-        driver.watch(self._wake_task)
+        driver.watch(self._update_and_wake)
 
     @property
     def spec(self) -> ModelSpec:
@@ -109,7 +109,7 @@ class Instance:
 
     def grant(self, step: Step) -> None:
         self.step = step
-        self._wake_task()
+        self._update_and_wake()
 
     def set_yielding(self, yielding: bool, *, overtime: bool = False) -> None:
         if (yielding, overtime) == (self.turn.yielding, self.turn.overtime):
@@ -132,11 +132,8 @@ class Instance:
         """After `suspect`, wait for the health check. Return the name of the crash, if that engine has had one."""
         with suppress(TimeoutError):
             await within(self.changes.until(lambda: not self.suspicion.is_set()), 2 * HEALTH_TIMEOUT_S)
-        return (
-            None
-            if self.phase is Phase.ACTIVE and self.record.engine.process == process
-            else self.failures.crash_name(process)
-        )
+        has_survived = self.phase is Phase.ACTIVE and self.record.engine.process == process
+        return None if has_survived else self.failures.crash_name(process)
 
     def pardon(self, crash: str) -> None:
         """One request caused this crash, so it does not count against the model. This is idempotent."""
@@ -160,7 +157,7 @@ class Instance:
             self.ask(Level.UNLOADED)
         elif self.phase is Phase.PREPARED:
             self.resizing = True
-            self._wake_task()
+            self._update_and_wake()
 
     def settle(self, level: Level) -> None:
         """The instance is as near to the requested level as it can get."""
@@ -226,14 +223,14 @@ class Instance:
         """Stop the engine now, for a shutdown. The instance stays on record."""
         self.halting = True
         self.slots.refuse_all(self._gone_error())
-        self._wake_task()
+        self._update_and_wake()
 
     def note_change(self) -> None:
         self.change_count += 1
         self._context.changed(self.id)
 
     def reconsider(self) -> None:
-        self._wake_task()
+        self._update_and_wake()
         self.note_change()
 
     def check_can_serve(self) -> None:
@@ -332,7 +329,7 @@ class Instance:
             return PoolError(Code.WORKER_UNAVAILABLE, f"{self._context.config().node.id} is shutting down.")
         return PoolError(Code.MODEL_NOT_FOUND, f"That instance of {self.spec.alias!r} has been stopped.")
 
-    def _wake_task(self) -> None:
+    def _update_and_wake(self) -> None:
         self.update_admission()
         self._wake_runner()
 

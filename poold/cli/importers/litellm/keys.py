@@ -30,9 +30,8 @@ class KeyImport:
 
     def run(self) -> None:
         for kind, add in (("teams", self._add_team), ("keys", self._add_key)):
-            for at, row in sorted(
-                self._rows[kind].items(), key=lambda each: (text(each[1].get("created_at")), each[0])
-            ):
+            oldest_first = sorted(self._rows[kind].items(), key=lambda each: (text(each[1].get("created_at")), each[0]))
+            for at, row in oldest_first:
                 name = text(row.get(f"{kind[:-1]}_alias")).strip() or (at if kind == "teams" else f"key-{at[:8]}")
                 note = self._draft.noting(f"{kind[:-1]} {name}")
                 try:
@@ -84,10 +83,8 @@ class KeyImport:
         ):
             note("It gets an equal share of the limits that its user or organization had for several keys.")
         limits = strictest([limits_in(row, note), *shares])
-        models, of_team = (
-            self._models_of([row, *owners.values()], note),
-            self._draft.tables["teams"].get(team or "", {}),
-        )
+        models = self._models_of([row, *owners.values()], note)
+        of_team = self._draft.tables["teams"].get(team or "", {})
         if models and set(models).isdisjoint(of_team.get("models", models)):
             raise LeftOut("its team has none of its models")
         fields = {"team": team, "models": models, "expires_at": moment_in(row.get("expires"))} | limits.fields()
@@ -152,9 +149,8 @@ class KeyImport:
         if capped:
             note(f"It loses {', '.join(capped)}, since poold has no budget for a single model.")
         closed = self._groups.reaching(capped)
-        if not (
-            models := [name for name in allowed[0] if all(name in each for each in allowed) and name not in closed]
-        ):
+        models = [name for name in allowed[0] if all(name in each for each in allowed) and name not in closed]
+        if not models:
             raise LeftOut("none of its models is carried over")
         return models
 

@@ -54,12 +54,13 @@ class ServerImport:
             where = f"poold reaches its servers at http://{_LOOPBACK}, so the server must listen there"
             self._note(f"The address in its proxy, {shown(self._proxy)}, is not carried over: {where}.")
         gpus = self._env.pop(_GPUS, None)
-        placed = {"env": self._env} | ({"gpu_id": gpus} if gpus not in (None, "", "-1") else {})
-        if native := self._native(uses_gpus=gpus not in ("", "-1")):
+        uses_gpus = gpus not in ("", "-1")
+        placed = {"env": self._env} | ({"gpu_id": gpus} if gpus and uses_gpus else {})
+        if native := self._native(uses_gpus=uses_gpus):
             return native | placed
         if path:
             self._note(f"The path in its proxy, {shown(path)}, is not carried over.")
-        return self._command(port, uses_gpus=gpus not in ("", "-1")) | placed
+        return self._command(port, uses_gpus=uses_gpus) | placed
 
     def _read_env(self, given: Any) -> dict[str, str]:
         lines = [f"{name}={text(value)}" for name, value in given.items()] if isinstance(given, dict) else items(given)

@@ -7,7 +7,7 @@ from attrs import evolve
 
 from poold.domain.models.facts import CacheShape, Layers, ModelFacts
 from poold.domain.models.profile import WeightsKind, label_in
-from poold.engines.flags import count_of, value_of
+from poold.engines.flags import count_of, is_given, value_of
 from poold.engines.vllm import flags
 from poold.engines.vllm.names import OLD_TASK_FLAG, Flag
 from poold.engines.vllm.sizing.layers import LayerReader
@@ -53,7 +53,7 @@ def facts_of(
     stored_bytes = _DTYPE_BYTES.get(str(config.get("dtype") or config.get("torch_dtype")), 2)
     scale = 1 if stored else value_bytes / stored_bytes * _QUANTIZED_ON_LOAD.get(on_load or "", 1)
     weights = int(files.weights_bytes * scale)
-    if has_adapters or flags.is_given(args, Flag.ENABLE_LORA):
+    if has_adapters or is_given(args, Flag.ENABLE_LORA):
         weights += _adapter_values(config, args) * value_bytes
     shape, doubt = _cache_of(config, args, value_bytes, _cache_bytes(stored, args) or value_bytes)
     if draft_files:
@@ -90,7 +90,7 @@ def _task(config: Table, files: ModelFiles, args: Sequence[str]) -> str:
     pools = value_of(args, Flag.RUNNER) == "pooling" or value_of(args, OLD_TASK_FLAG, Flag.CONVERT) == "embed"
     if pools or files.has_pooling or any(family in architecture for family in _ENCODERS):
         return "embeddings"
-    has_template = files.template or files.has_mistral_tokenizer or flags.is_given(args, Flag.CHAT_TEMPLATE)
+    has_template = files.template or files.has_mistral_tokenizer or is_given(args, Flag.CHAT_TEMPLATE)
     return "chat" if has_template or "deepseek" in architecture else "completions"
 
 
@@ -104,13 +104,13 @@ def _cache_of(config: Table, args: Sequence[str], value_bytes: int, cache_bytes:
     layers = reader.read(min(count(config, "num_nextn_predict_layers", "mtp_num_hidden_layers"), 8) if predicts else 0)
     if not layers or not all(each.token_bytes or each.state_bytes for each in layers):
         return CacheShape(), _UNKNOWN_SHAPE
-    if flags.is_given(args, Flag.DISABLE_SLIDING_WINDOW, Flag.DISABLE_HYBRID_KV_CACHE_MANAGER):
+    if is_given(args, Flag.DISABLE_SLIDING_WINDOW, Flag.DISABLE_HYBRID_KV_CACHE_MANAGER):
         layers = _joined([evolve(each, window=None) for each in layers])
     shape = CacheShape(
         layers=layers,
         block_tokens=count_of(args, Flag.BLOCK_SIZE) or None,
         batch_tokens=flags.size_of(args, Flag.MAX_NUM_BATCHED_TOKENS),
-        caches_prefixes=not flags.is_given(args, Flag.NO_ENABLE_PREFIX_CACHING),
+        caches_prefixes=not is_given(args, Flag.NO_ENABLE_PREFIX_CACHING),
         speculative_tokens=count(speculation, "num_speculative_tokens"),
         packed=reader.is_compressed,
     )

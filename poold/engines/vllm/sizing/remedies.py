@@ -2,7 +2,7 @@
 
 from poold.domain.failures import EngineFailure, Remedy, Retry
 from poold.domain.models.spec import AUTO, Spec
-from poold.engines.vllm.flags import is_given
+from poold.engines.flags import is_given
 from poold.engines.vllm.names import Flag
 
 AS_LONG_AS_FITS = -1
