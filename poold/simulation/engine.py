@@ -35,7 +35,7 @@ class SimulatedEngine:
         self.measured: dict[int, int] = {}
         self.devices = set(record.assignment.allocation.devices)
         self._is_remote = record.assignment.spec.rules.is_remote
-        self.can_sleep = self.can_pause = not self._is_remote
+        self.can_sleep = self.can_pause = record.assignment.spec.rules.sleeps(record.assignment.spec)
         self._record = record
         self._timings = scenario.timings_of(record.assignment.spec.alias)
         self._prefetches = scenario.prefetches
@@ -91,10 +91,13 @@ class SimulatedEngine:
         if self._prefetch:
             self._prefetch.cancel()
         self._run.wakes.append(self._now())
+        timings = self._timings
         if level is Level.SLEEP_1:
-            await self._move("wake", self._timings.wake1_s)
+            await self._move("wake", timings.wake1_s)
         else:
-            await self._move("wake", self._timings.wake2_s - saved_s, max(self._timings.read_s - saved_s, 0))
+            # Weights that have been read ahead must still be copied to the GPU.
+            takes_s = max(timings.wake2_s - saved_s, min(timings.wake1_s, timings.wake2_s))
+            await self._move("wake", takes_s, max(timings.read_s - saved_s, 0))
         self._slept_s += self._now() - self._slept_at
         self._awake.set()
 

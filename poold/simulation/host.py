@@ -100,7 +100,8 @@ class SimulatedHost:
         config, devices = scenario.config, list(machine.gpu_info)
         # No engine hangs here, and looking for one would fill the quiet hours of a trace with work.
         worker = evolve(config.worker, hang_timeout_s=_NEVER_S, reserve_gib=machine.reserve_bytes / GIB)
-        worker = evolve(worker, sleep_ram_gib=scenario.sleep_ram_gib)
+        room = machine.spare_room or SpareRoom(ram_bytes=int(scenario.sleep_ram_gib * GIB), disk_bytes=0)
+        worker = evolve(worker, sleep_ram_gib=room.ram_bytes / GIB)
         self.config = evolve(config, node=evolve(config.node, id=machine.worker_id), worker=worker)
         self.listener = listener
         are_linked = any(spec.fewest_gpus > 1 for spec in scenario.models.values())
@@ -111,7 +112,7 @@ class SimulatedHost:
             machine,
             engines=tuple({spec.engine for spec in scenario.models.values()}),
             cached_models=tuple(spec.model_name for spec in scenario.models.values() if spec.model_name),
-            spare_room=SpareRoom(ram_bytes=int(scenario.sleep_ram_gib * GIB), disk_bytes=0),
+            spare_room=room,
         )
         self._scenario = scenario
         self._run = run

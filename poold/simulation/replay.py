@@ -13,7 +13,7 @@ from poold.domain.errors import Code, invalid
 from poold.domain.events import EventKind, PoolEvent
 from poold.domain.gpus import DeviceKind
 from poold.domain.models.level import Level
-from poold.models.host import HostReport
+from poold.models.host import HostReport, SpareRoom
 from poold.models.spec import ModelSpec
 from poold.simulation.outcome import REFUSED, Run
 from poold.simulation.scenario import Arrival, Scenario, Timings
@@ -125,8 +125,13 @@ def with_model_like(scenario: Scenario, like: str) -> Scenario:
 
 def _host_of(worker: WorkerView) -> HostReport:
     devices = (evolve(each, kind=DeviceKind.SIMULATED) if each.index >= 0 else each for each in worker.gpu_info)
+    ram = worker.sleep_ram_bytes
     return HostReport(
-        worker_id=worker.worker_id, gpu_info=tuple(devices), labels=worker.labels, reserve_bytes=worker.reserve_bytes
+        worker_id=worker.worker_id,
+        gpu_info=tuple(devices),
+        labels=worker.labels,
+        reserve_bytes=worker.reserve_bytes,
+        spare_room=None if ram is None else SpareRoom(ram_bytes=ram, disk_bytes=0),
     )
 
 

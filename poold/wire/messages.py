@@ -184,6 +184,7 @@ class WorkerView:
     runtimes: tuple[str, ...] = ()
     engines: tuple[str, ...] = ()
     reserve_bytes: int = 0
+    sleep_ram_bytes: int | None = None
     instances_count: int = 0
     last_seen: float | None = None
     version: str = ""

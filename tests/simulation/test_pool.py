@@ -76,6 +76,14 @@ def test_without_host_ram_sleep_is_at_level_2():
     assert waits(trace) == [0, 3 + 1]
 
 
+def test_an_engine_that_cannot_sleep_is_stopped_and_started():
+    trace = scenario((0, "b"), (100, "a"), (200, "b"))
+    models = {
+        name: evolve(spec, engine="llamacpp", fake=False, model_name="org/m") for name, spec in trace.models.items()
+    }
+    assert waits(evolve(trace, models=models)) == [0, 47, 47]
+
+
 def test_requests_beyond_capacity_queue_and_beyond_the_queue_are_refused():
     burst = scenario(*[(0, "a")] * 4, capacity=1, worker=WorkerConfig(max_queue=2))
     assert waits(burst) == [0, 5, 10, REFUSED]

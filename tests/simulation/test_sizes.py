@@ -47,6 +47,12 @@ def test_wakes_on_one_host_share_its_disk():
     assert max(together) == pytest.approx(0.5 + 2 * READ_S, abs=0.01)
 
 
+def test_weights_that_were_read_ahead_must_still_be_copied_to_the_gpu():
+    # a waits until b's request has ended and b is asleep, which is long enough to read all its weights.
+    waits = simulate(scenario((100, "b"), (100.5, "a"), sleep_ram_gib=0), 1).waits
+    assert waits == pytest.approx([0, 4.5 + 0.2 + 0.2 + COPY_S], abs=0.01)
+
+
 def test_the_sizer_spreads_a_large_model_and_lets_small_ones_share_a_gpu():
     large = scenario((0, "a"), facts=LARGE, gpu_gib=80)
     assert large.models["a"].fewest_gpus == 4

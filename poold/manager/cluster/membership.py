@@ -297,6 +297,7 @@ class Membership:
             runtimes=report.runtimes,
             engines=report.engines,
             reserve_bytes=report.reserve_bytes,
+            sleep_ram_bytes=report.spare_room.ram_bytes if report.spare_room else None,
             instances_count=len(member.instances()),
             last_seen=time.time() - (time.monotonic() - member.seen_at),
             version=report.version,
