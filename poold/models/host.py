@@ -1,5 +1,6 @@
 """A worker's report on its host."""
 
+import sys
 from typing import Any
 
 from attrs import field, fields_dict, frozen
@@ -15,7 +16,9 @@ class SpareRoom:
     """What a host can give to the spares that poold adds unasked."""
 
     ram_bytes: int
-    """Its RAM for sleepers, or 0 while the host is short of RAM."""
+    """Its RAM for sleepers."""
+    free_ram_bytes: int = sys.maxsize
+    """The RAM that is available beyond a tenth of the whole. Below 0, the host is short of RAM."""
     disk_bytes: int
     """What may be copied to its cache of weights."""
 

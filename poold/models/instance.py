@@ -139,6 +139,8 @@ class InstanceReport:
     level_name: str = Level.UNLOADED.name
     detail: str | None = None
     """What the instance is doing or waiting for."""
+    is_fetching: bool = False
+    """Its first start still waits for its files."""
     error: str | None = None
     error_code: Code | None = None
     log_excerpt: str | None = None
@@ -296,6 +298,7 @@ class InstanceReport:
             generation=assignment.generation,
             replaces=assignment.replaces,
             spare=assignment.spare,
+            is_fetching=assignment.warm,
             exclusive=spec.exclusive,
             always_on=spec.always_on,
             loras=tuple(spec.loras),

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import math
+import shutil
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -145,6 +146,10 @@ class WeightsStore:
             self._coming.pop(token, None)
             self._trimmed_for, self._marked_at = None, float("-inf")
 
+    async def room_for_spares(self, cache: Path) -> int:
+        """The bytes that may be copied there unasked. Under a limit, they would push other models' weights out."""
+        return await in_own_thread(_free_beyond_a_fifth, cache) if self._limit is None else 0
+
     async def keep_up(self) -> None:
         """Note what is needed, and hold the limit."""
         await self._mark()
@@ -254,3 +259,11 @@ class WeightsStore:
 
         if changed:
             await in_own_thread(write)
+
+
+def _free_beyond_a_fifth(cache: Path) -> int:
+    for folder in (cache, *cache.parents):
+        with suppress(OSError):
+            disk = shutil.disk_usage(folder)
+            return max(disk.free - disk.total // 5, 0)
+    return 0

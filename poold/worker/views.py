@@ -276,6 +276,7 @@ def report_of(
         sleep_level=level,
         level_name=level.name,
         detail=waiting_for or instance.detail or _doing(instance.phase),
+        is_fetching=instance.phase is Phase.PREPARING and not record.has_run,
         error=trouble.message if trouble else instance.outage.cause,
         is_failing=instance.outage.cause is not None,
         error_code=trouble.code if trouble else None,

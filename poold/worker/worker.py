@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -45,7 +46,7 @@ from poold.wire.term import Term
 from poold.worker.copies.offers import WeightsOffers
 from poold.worker.copies.pace import CopyPace
 from poold.worker.copies.receiver import WeightsReceiver
-from poold.worker.copies.supply import WeightsSupply, disk_for_spares
+from poold.worker.copies.supply import WeightsSupply
 from poold.worker.drivers.adoption import adopt, on_present_devices
 from poold.worker.drivers.context import DriverContext
 from poold.worker.drivers.engine import EngineDriver, driver_of
@@ -367,10 +368,12 @@ class Worker:
         scheduler = self.supervisor.scheduler
         total, available = await in_own_thread(ram)
         # Engines on simulated GPUs take next to no RAM.
-        if scheduler.is_ram_short != (is_short := available < total // 10 and not self.config.worker.simulated_gpus):
-            scheduler.is_ram_short = is_short
+        free = sys.maxsize if self.config.worker.simulated_gpus else available - total // 10
+        if scheduler.is_ram_short != (free < 0):
+            scheduler.is_ram_short = free < 0
             scheduler.kick()
         cached = await in_own_thread(cached_models, self._environ)
-        disk = await in_own_thread(disk_for_spares, hub_cache(self._environ))
-        room = SpareRoom(ram_bytes=0 if is_short else scheduler.ram_budget // GIB * GIB, disk_bytes=disk // GIB * GIB)
+        disk = await self.weights.room_for_spares(hub_cache(self._environ))
+        budget, free, disk = (each // GIB * GIB for each in (scheduler.ram_budget, free, disk))
+        room = SpareRoom(ram_bytes=budget, free_ram_bytes=free, disk_bytes=disk)
         self._base = evolve(self._base, cached_models=cached, spare_room=room)

@@ -125,7 +125,7 @@ def _remarks(model: ModelView) -> Iterator[Text]:
     if model.error:
         has_trouble = model.status is ModelStatus.ERROR or (model.min_replicas and not model.instances)
         yield Text.assemble(name, text(model.error), text(f" {next_step(model)}" if has_trouble else "", "dim"))
-    elif doing := next((each.detail for each in model.instances if each.detail), None):
+    elif doing := next((each.detail for each in model.instances if each.detail and not each.spare), None):
         yield Text.assemble(name, text(doing))
     elif crashes := sum(each.crashes for each in model.instances):
         advice = f"`poold events --model {shlex.quote(model.alias)}` says why."

@@ -16,6 +16,7 @@ from poold.manager.api.doubts import Doubts
 from poold.manager.api.plans import PLAN_SURVEY_S, Plans
 from poold.manager.cluster.controller import Controller
 from poold.manager.scheduling.placement import Survey, place
+from poold.manager.scheduling.spares import spares_on
 from poold.manager.state.definitions import check_not_from_a_file, check_version, merge, name_clash
 from poold.manager.state.records import API, ModelRecord, Pin, with_api
 from poold.manager.state.registry import Change, Registry
@@ -217,9 +218,8 @@ class Models:
             return m.ModelStatus.STOPPED, None
         instances = [each for each in self._controller.instances_of(alias) if not each.leaving]
         short = self._controller.shortage_of(alias)
-        error = next(
-            filter(None, (each.error or each.adapter_error for each in instances)), short.message if short else None
-        )
+        errors = (each.error or each.adapter_error for each in instances if not each.spare)
+        error = next(filter(None, errors), short.message if short else None)
         for status in (Status.RUNNING, Status.STARTING, Status.ERROR):
             if any(each.status is status for each in instances):
                 return m.ModelStatus(status), error
@@ -299,7 +299,9 @@ class Models:
         if error := self._plans.why_cannot_run(spec, survey):
             raise error
         if spec.gpu_id:
-            placement = place(spec, survey, self._controller.fleet.sites.values(), self._plans.own_ids(spec.alias))
+            sites = self._controller.fleet.sites.values()
+            would_go = [*self._plans.own_ids(spec.alias), *(each.id for each in spares_on(sites))]
+            placement = place(spec, survey, sites, would_go)
             if placement.best is None and (error := placement.why_none(spec)).code is Code.GPU_CONFLICT:
                 raise error
 

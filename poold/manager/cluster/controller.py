@@ -26,6 +26,7 @@ from poold.manager.scheduling import autoscaler
 from poold.manager.scheduling.canaries import reconcile_canary
 from poold.manager.scheduling.placement import Survey
 from poold.manager.scheduling.reconciler import ModelSnapshot, reconcile
+from poold.manager.scheduling.spares import why_unfit
 from poold.manager.scheduling.trials import with_findings
 from poold.manager.state.records import ModelRecord
 from poold.manager.state.registry import Registry
@@ -43,6 +44,7 @@ _IMPROVE_EVERY_S = 2
 _ASSUMED_START_S = 120
 _SWEEP_MARGIN_S = 15
 _AVOID_DEVICE_S = 600
+_NO_SPARES_S = 6 * 3600
 _PENDING_CHECK_EVERY_S = 600
 _SLICE_S = 0.002
 """The longest time for which reconciling blocks the event loop. A registration waits for several such slices."""
@@ -61,6 +63,8 @@ class _ModelState:
     batch_replicas: int = 0
     failed_on: dict[tuple[str, int], float] = field(factory=dict)
     """By worker and device: until when the model avoids it, since its engine could not get memory there."""
+    no_spares_on: dict[str, float] = field(factory=dict)
+    """By worker: until when it gets no spare of the model. Each one that fails would alert the operator again."""
 
 
 class Controller:
@@ -244,6 +248,11 @@ class Controller:
         may_improve = now - state.improved_at >= _IMPROVE_EVERY_S or not short <= state.failed_on.keys()
         state.failed_on = {place: until for place, until in state.failed_on.items() if until > now}
         state.failed_on.update(dict.fromkeys(short, now + _AVOID_DEVICE_S))
+        state.no_spares_on = {worker: until for worker, until in state.no_spares_on.items() if until > now} | {
+            each.worker_id: now + _NO_SPARES_S
+            for each in instances
+            if each.spare and why_unfit(each, self.fleet.sites[each.worker_id])
+        }
 
         def survey() -> Survey | None:
             assert record
@@ -264,6 +273,7 @@ class Controller:
             replaced=self.fleet.replaced,
             may_improve=may_improve,
             failed_on=state.failed_on.keys(),
+            no_spares_on=state.no_spares_on.keys(),
             batch_replicas=state.batch_replicas,
             replicas_needed=self._replicas_needed,
             now=time.time(),

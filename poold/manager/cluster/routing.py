@@ -41,7 +41,8 @@ def route_of(
     profile: Profile = _UNKNOWN,
 ) -> Route | None:
     usable = (each for each in instances if (not each.leaving or each.still_serving) and not each.follows)
-    staying = sorted(usable, key=_readiness)
+    # A request would wait for the whole copy of a spare's weights, though a replica could start meanwhile.
+    staying = sorted((each for each in usable if not (each.spare and each.is_fetching)), key=_readiness)
     if record is None and not staying:
         return None
     targets = tuple(

@@ -15,14 +15,25 @@ from poold.domain.models.level import Level
 from poold.manager.scheduling.autoscaler import Scale
 from poold.manager.scheduling.groups import assignments_for, is_whole
 from poold.manager.scheduling.placement import Offer, Placement, Site, Survey, most_free, place
-from poold.manager.scheduling.spares import MOST_SPARES, QUIET_HEAT, SpareFinder, heat_at, is_roomy
+from poold.manager.scheduling.spares import (
+    MOST_SPARES,
+    QUIET_HEAT,
+    SpareFinder,
+    have_room_for_all,
+    heat_at,
+    is_roomy,
+    shares_a_device,
+    spares_on,
+    why_unfit,
+)
 from poold.manager.scheduling.trials import why_roll_back
 from poold.manager.state.records import ModelRecord
 from poold.models.instance import UNUSED_AFTER_S, Assignment, InstanceReport, Status
+from poold.sizing.fitting import DeviceSpace
 
 COLLISIONS_TO_PART = 3
 _COLLISIONS_FOR_A_SPARE = 2
-# A spare that has no engine stays this long, so that one that fails is not tried again at once.
+# A spare that has been unloaded stays this long, so that another is not tried at once.
 _SPARE_RETRY_S = 600
 _SPARE_MUST_START_WITHIN_S = 3600
 # A replica for a batch goes only where the models that it would evict are less busy than this.
@@ -81,6 +92,8 @@ class ModelSnapshot:
     """Also those that cannot win, so that a dry run can say why they lost."""
     failed_on: Collection[tuple[str, int]] = ()
     """The workers and devices on which the model has lately failed to get its memory. It does not move to these."""
+    no_spares_on: Collection[str] = ()
+    """The workers that have lately proved unfit for a spare of the model."""
     batch_replicas: int = 0
     replicas_needed: Callable[[str], float] = lambda _: math.inf
     """For any model. Its further replicas may be stopped to make room for a spare of this one."""
@@ -222,21 +235,29 @@ class _Reconciler:
     def _tend_spares(self) -> None:
         """A spare is never replaced or moved. It stops, or takes the place of a replica that has no engine."""
         for each in list(self._spares):
-            if why := self._why_outdated(each) or self._why_useless(each):
+            if why := self._why_outdated(each):
                 self._drop(each, why)
-        # The oldest goes first, so that the choice stays the same until its worker has heard of it.
-        for each in sorted(filter(_is_loaded, self._spares), key=lambda each: each.created_at):
+        for each in filter(_is_loaded, self._next_in_line(self._spares)):
             if len(self._current) >= max(self._replicas, 1):
                 if not (unloaded := next(filter(_is_unused, self._current), None)):
                     break
                 self._drop(unloaded, "a spare has taken its place")
             self._spares.remove(each)
             self._current.append(each)
+        for each in list(self._spares):
+            if why := why_unfit(each, self._snapshot.sites[each.worker_id]) or self._why_useless(each):
+                self._drop(each, why)
+
+    def _next_in_line(self, instances: Iterable[InstanceReport]) -> list[InstanceReport]:
+        """The spares that may become replicas. None may while a missing replica is perhaps only yet to report."""
+        spares = (each for each in instances if each.spare and self._snapshot.may_place)
+        # The oldest goes first, so that the choice stays the same until its worker has heard of it.
+        return sorted(spares, key=lambda each: each.created_at)
 
     def _why_useless(self, spare: InstanceReport) -> str | None:
         age_s = self._snapshot.now - spare.created_at
         if _is_unused(spare) and age_s >= _SPARE_RETRY_S:
-            return "the spare has failed" if spare.error else "the spare has been unloaded"
+            return "the spare has been unloaded"
         if spare.status is Status.STARTING and not (spare.pid or spare.load) and age_s >= _SPARE_MUST_START_WITHIN_S:
             return "the spare has found no time to start"
         return None
@@ -244,7 +265,7 @@ class _Reconciler:
     def _update_in_place(self) -> None:
         record, needed = self._record, max(self._replicas, 1)
         replicas = [each for each in self._current if not each.spare]
-        spares = sorted((each for each in self._current if each.spare), key=lambda each: each.created_at)
+        spares = self._next_in_line(self._current)
         promoted = spares if self._spec.gets_spares_unasked else spares[: max(needed - len(replicas), 0)]
         for each in (*self._current, *self._spares, *self._outdated):
             differs = each.spec_hash != record.spec_hash or record.level2_failed > each.level2_failed
@@ -307,11 +328,22 @@ class _Reconciler:
             if instead.best and (chosen.best is None or _is_cramped(chosen.best, instead.best)):
                 chosen = instead
                 self._plan.stop.append(Stop(old, f"{why}, and there is no room for both"))
+        if chosen.best is None and (spares := self._dispensable_spares()):
+            freed = without(leaving + _ids_of(spares))
+            if freed.best:
+                chosen = freed
+                in_the_way = (each for each in spares if shares_a_device(each, freed.best))
+                self._plan.stop += [Stop(each, f"{self._spec.alias} needs the spare's room") for each in in_the_way]
         self._plan.placement = chosen
         if chosen.best is None:
             self._plan.blocked = chosen.why_none(self._spec)
         else:
             self._place(chosen.best, survey, why, old)
+
+    def _dispensable_spares(self) -> list[InstanceReport]:
+        taken = {*_ids_of(self._current), *_ids_of(self._outdated), *_ids_of(each.instance for each in self._plan.stop)}
+        spares = spares_on(self._snapshot.sites.values())
+        return [each for each in spares if each.owner == self._snapshot.store_id and each.id not in taken]
 
     def _add_for_batch(self) -> None:
         """The instance is not started here. Its worker starts it for a line, once its GPUs are quiet."""
@@ -351,7 +383,7 @@ class _Reconciler:
             elif crowded_out and share <= most_free(sites.values()):
                 self._move(each, "its GPUs are taken", lambda offer: not offer.rank.must_evict)
             elif collisions >= _COLLISIONS_FOR_A_SPARE:
-                if self._may_have_a_spare(each) and all(other.pid for other in instances):
+                if self._may_have_a_spare(each, spaces) and all(other.pid for other in instances):
                     self._add_spare(each, share)
                 can_only_move = len(self._current) >= self._most and not (self._spares or self._plan.place)
                 if can_only_move and collisions >= COLLISIONS_TO_PART:
@@ -371,10 +403,12 @@ class _Reconciler:
         settled = all(each.status is Status.RUNNING and not each.load for each in instances)
         return quiet and spare and settled and instance.asleep
 
-    def _may_have_a_spare(self, like: InstanceReport) -> bool:
-        if self._spec.gets_spares_unasked:
-            return bool(like.allocation.gpus) and len(self._spares) < MOST_SPARES
-        return len(self._current) < self._most
+    def _may_have_a_spare(self, like: InstanceReport, spaces: Sequence[DeviceSpace]) -> bool:
+        if not self._spec.gets_spares_unasked:
+            return len(self._current) < self._most
+        # Collisions are remembered for a while after the rival has gone.
+        takes_turns = not have_room_for_all(spaces, without=self._snapshot.replaced)
+        return takes_turns and bool(like.allocation.gpus) and len(self._spares) < MOST_SPARES
 
     def _add_spare(self, like: InstanceReport, share: int) -> None:
         """Its start gives way to every request, so it makes nobody wait."""
@@ -386,7 +420,7 @@ class _Reconciler:
             lambda each: snapshot.replicas_needed(each.model) if each.owner == snapshot.store_id else math.inf,
             snapshot.now,
         )
-        if not (openings := finder.openings(self._spec, like, share)):
+        if not (openings := finder.openings(self._spec, like, share, snapshot.no_spares_on)):
             return
         sites = [
             site.only(openings[site.id].devices if site.id in openings else ()) for site in snapshot.sites.values()

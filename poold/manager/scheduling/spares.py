@@ -55,11 +55,14 @@ class SpareFinder:
             self._used_at[each.model] = max(self._used_at.get(each.model, 0), each.last_used or each.created_at)
             self._loaded[_kind(each)] += bool(each.pid) and each.status is Status.RUNNING and each.id not in replaced
 
-    def openings(self, spec: ModelSpec, like: InstanceReport, share: int) -> dict[str, Opening]:
+    def openings(
+        self, spec: ModelSpec, like: InstanceReport, share: int, shunned: Collection[str]
+    ) -> dict[str, Opening]:
         """By worker: its best devices for a spare that takes `share` of each."""
         worth, found = self._worth(spec.alias, self._loaded[_kind(like)] + 1), {}
         count = len(like.allocation.devices)
-        for site in (each for each in self._sites if spec.max_replicas or _can_afford(each, spec, like)):
+        sites = (each for each in self._sites if each.id not in shunned)
+        for site in (each for each in sites if spec.max_replicas or _can_afford(each, spec, like)):
             spaces = (each for each in site.spaces if not spec.gpu_id or each.device.index in spec.gpu_id)
             single = (self._opening(each, share, worth) for each in spaces if spec.alias not in each.models)
             if len(best := sorted(filter(None, single))[:count]) == count:
@@ -113,27 +116,50 @@ def _can_afford(site: Site, spec: ModelSpec, like: InstanceReport) -> bool:
     """Whether the host has the RAM and the disk for one more spare that nobody has asked for."""
     if (room := site.report.spare_room) is None or not site.has_gpus:
         return False
-    spares = [each for each in site.staying if each.spare]
-    processes = sum(len(each.allocation.devices) for each in (like, *spares)) * _ENGINE_RAM
+    spares = spares_on([site])
+    # A spare that is starting may yet have to take its RAM, and its weights to land on the disk.
+    coming = [like, *(each for each in spares if each.status is Status.STARTING)]
     weights = sum(each.ram_to_sleep for each in (like, *site.staying)) if like.ram_to_sleep else 0
-    if processes + weights > room.ram_bytes:
+    if _process_ram([like, *spares]) + weights > room.ram_bytes or _process_ram(coming) > room.free_ram_bytes:
         return False
     if not spec.is_from_hub or spec.hub_id in site.report.cached_models:
         return True
-    # The weights of a spare that is starting may yet have to land on the disk.
-    coming = [like, *(each for each in spares if each.status is Status.STARTING)]
     return max(sum(each.profile.weights_bytes for each in coming if each.profile), 1) <= room.disk_bytes
 
 
+def _process_ram(instances: Iterable[InstanceReport]) -> int:
+    return sum(len(each.allocation.devices) for each in instances) * _ENGINE_RAM
+
+
+def spares_on(sites: Iterable[Site]) -> list[InstanceReport]:
+    return [each for site in sites for each in site.staying if each.spare and not each.member]
+
+
+def why_unfit(spare: InstanceReport, site: Site) -> str | None:
+    """Why the host should not keep this spare, and get no other of its model for some hours."""
+    if spare.status is Status.ERROR or spare.stranded:
+        return "the spare has failed"
+    room = site.report.spare_room
+    return f"{site.id} needs the spare's RAM" if room and room.free_ram_bytes < 0 else None
+
+
+def shares_a_device(instance: InstanceReport, offer: Offer) -> bool:
+    parts = (each for each in (offer, *offer.others) if each.site.id == instance.worker_id)
+    return any(not set(each.fit.devices).isdisjoint(instance.allocation.devices) for each in parts)
+
+
 def is_roomy(offer: Offer) -> bool:
-    """Whether the new instance and all the others on its GPUs could be awake at once."""
-    return all(
-        space.device.share(offer.fit.allocation.fraction)
-        + sum(space.device.share(each.allocation.fraction) for each in space.tenants if not each.always_on)
-        <= space.room
-        for space in offer.spaces
-        if space.device.index in offer.fit.devices
-    )
+    spaces = (each for each in offer.spaces if each.device.index in offer.fit.devices)
+    return have_room_for_all(spaces, offer.fit.allocation.fraction)
+
+
+def have_room_for_all(spaces: Iterable[DeviceSpace], new_fraction: float = 0, without: Collection[str] = ()) -> bool:
+    """Whether all their tenants, and a new one, could be awake at once."""
+    for space in spaces:
+        fractions = (each.allocation.fraction for each in space.tenants if not (each.always_on or each.id in without))
+        if sum(map(space.device.share, (new_fraction, *fractions))) > space.room:
+            return False
+    return True
 
 
 def _turn_takers(space: DeviceSpace, share: int, tenants: Iterable[InstanceReport]) -> list[InstanceReport]:

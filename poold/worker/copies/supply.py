@@ -4,7 +4,6 @@ import asyncio
 import logging
 import re
 import secrets
-import shutil
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -55,6 +54,10 @@ class _Search:
     """Why the last copy failed."""
     is_for_a_spare: bool = False
 
+    @property
+    def is_pinned(self) -> bool:
+        return bool(re.fullmatch("[0-9a-f]{40}", self.wish.revision or ""))
+
     def note(self, failure: Exception) -> None:
         if str(failure) != self.trouble:
             log.warning("%s: %s", self.wish.source, failure)
@@ -100,17 +103,14 @@ class WeightsSupply:
     @asynccontextmanager
     async def for_a_spare(self, spec: ModelSpec, progress: Progress) -> AsyncIterator[None]:
         """Like `arriving`, but nothing is left to download. Nobody has asked for a spare."""
-        try:
-            for search in _searches(spec.files, progress):
-                search.is_for_a_spare = True
-                if not (is_absolute(search.wish.source) or await self._is_here(search)):
-                    await self._ask_manager(search)
-                    if not await self._copy(search):
-                        why = search.trouble or "No other host offers it."
-                        raise Unobtainable(f"{search.wish.source!r} is not downloaded for a spare. {why}", Retry.NEVER)
-        except Unobtainable:
-            self._failed_at[spec.source] = time.monotonic()
-            raise
+        for search in (each for each in _searches(spec.files, progress) if not is_absolute(each.wish.source)):
+            search.is_for_a_spare = True
+            await self._pin(search)
+            if not await self._is_here(search):
+                await self._ask_manager(search)
+                if not await self._copy(search):
+                    why = search.trouble or "No other host offers it."
+                    raise Unobtainable(f"{search.wish.source!r} is not downloaded for a spare. {why}", Retry.NEVER)
         yield
 
     async def pull(self, spec: ModelSpec, progress: Progress) -> None:
@@ -134,15 +134,10 @@ class WeightsSupply:
 
     @asynccontextmanager
     async def _from_hosts_or_hub(self, search: _Search) -> AsyncIterator[None]:
-        is_pinned = bool(re.fullmatch("[0-9a-f]{40}", search.wish.revision or ""))
-        if (is_pinned and await self._is_here(search)) or not (await self._ask_manager(search)).peers:
+        if (search.is_pinned and await self._is_here(search)) or not (await self._ask_manager(search)).peers:
             yield
             return
-        if not is_pinned:
-            # A host that cannot ask the Hub takes the commit that another has for the branch.
-            with suppress(EngineFailure):
-                newest = await self._store.newest_commit(search.source.spec)
-                search.wish = evolve(search.wish, revision=newest or search.wish.revision)
+        await self._pin(search)
         while not (await self._is_here(search) or await self._copy(search)):
             async with self._turn(search):
                 # The host whose turn it was has the weights now, unless it has failed.
@@ -158,6 +153,13 @@ class WeightsSupply:
                 await in_own_thread(remove_abandoned, repository_folder(self._cache_of(search), search.wish.repository))
             return
         yield
+
+    async def _pin(self, search: _Search) -> None:
+        """To the commit that a download would take. A host that cannot ask the Hub takes any of the branch."""
+        if not search.is_pinned:
+            with suppress(EngineFailure):
+                newest = await self._store.newest_commit(search.source.spec)
+                search.wish = evolve(search.wish, revision=newest or search.wish.revision)
 
     @asynccontextmanager
     async def _turn(self, search: _Search) -> AsyncIterator[None]:
@@ -224,9 +226,9 @@ class WeightsSupply:
         try:
             files = await in_own_thread(missing_in, landing, offer)
             size = sum(each.size for each in files)
-            if search.is_for_a_spare and size > await in_own_thread(disk_for_spares, self._cache_of(search)):
-                message = f"{wish.source!r} is not copied for a spare, which must leave a fifth of the disk free."
-                raise Unobtainable(message, Retry.NEVER)
+            if search.is_for_a_spare and size > await self._store.room_for_spares(self._cache_of(search)):
+                why = "That needs a fifth of the disk to stay free, and a host without weights_limit_gib."
+                raise Unobtainable(f"{wish.source!r} is not copied for a spare. {why}", Retry.NEVER)
             async with self._store.room_for(search.source.spec, size):
                 await self._receiver.take(holder, files, landing, search.progress)
         except OSError as error:
@@ -253,15 +255,6 @@ class WeightsSupply:
 
     def _cache_of(self, search: _Search) -> Path:
         return search.source.cache(self._catalog.environ)
-
-
-def disk_for_spares(cache: Path) -> int:
-    """The bytes that would leave a fifth of the cache's disk free. This blocks."""
-    for folder in (cache, *cache.parents):
-        with suppress(OSError):
-            disk = shutil.disk_usage(folder)
-            return max(disk.free - disk.total // 5, 0)
-    return 0
 
 
 def _searches(source: ModelSource, progress: Progress) -> list[_Search]:

@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 import signal
+import time
 
 import pytest
 
@@ -43,10 +44,41 @@ async def test_a_spare_copies_its_weights_says_why_and_outlives_the_manager(node
 
     await head.exit(signal.SIGTERM)
     await head.start()
-    assert {each["pid"] for each in (await head.running("m", 2))["instances"]} == {first["pid"], spare["pid"]}
+    kept = {each["pid"]: each["spare"] for each in (await head.running("m", 2))["instances"]}
+    assert kept == {first["pid"]: None, spare["pid"]: spare["spare"]}
     await poold(head, "workers", "drain", first["worker_id"])
     model = await head.model_when("m", lambda now: [each["spare"] for each in now["instances"]] == [None])
     assert model["instances"][0]["pid"] == spare["pid"]
+
+
+async def test_a_spare_that_fails_is_not_tried_again_and_is_no_error_of_its_model(nodes, hub, hub_host):
+    cluster = {"token": nodes.TOKEN, "heartbeat_interval_s": 0.3}
+    head = await nodes("head", cluster=cluster, sleep={"min_awake_s": 0}, **hub_host("a"))
+    await head.register("m", fake=False, model_name="org/open", memory_gib=18)
+    await head.register("rival", memory_gib=18, max_replicas=1)
+    broken = hub_host("a") | {
+        "vllm": {"command": ["/bin/false"]},
+        "cluster": cluster | {"managers": [head.url("manager")]},
+    }
+    broken["worker"] |= {"crash_limit": 1}
+    await nodes("b", role="worker", **broken)
+    await until(lambda: has_workers(head, 2))
+    await head.register("quiet", memory_gib=18, worker_id="b")
+
+    async def collide():
+        for alias in ("m", "rival"):
+            assert (await head.chat(alias)).status == 200
+            assert (await head.model("m")).get("error") is None
+        return [each["message"] for each in (await head.get("/admin/events"))["events"] if "spare" in each["message"]]
+
+    async def has_failed():
+        return any("has failed" in each for each in await collide())
+
+    await until(has_failed)
+    # The manager looks for better places every 2 s.
+    deadline = time.monotonic() + 3
+    while time.monotonic() < deadline:
+        assert len(await collide()) == 2
 
 
 async def has_workers(head, count):

@@ -8,6 +8,7 @@ from poold.domain.gpus import HOST_RAM, Device, DeviceKind, GpuSet
 from poold.domain.models.allocation import Allocation
 from poold.domain.models.level import Level
 from poold.domain.models.profile import Profile
+from poold.manager.cluster.routing import route_of
 from poold.manager.scheduling.autoscaler import rescale
 from poold.manager.scheduling.reconciler import Plan
 from poold.manager.scheduling.spares import MOST_SPARES
@@ -88,6 +89,14 @@ def test_where_everything_fits_a_model_moves_and_gets_no_spare():
     assert (assignment.spare, assignment.replaces) == (None, pool.of("m")[0].id)
 
 
+def test_a_model_whose_rival_has_gone_gets_no_spare():
+    pool = crowded()
+    pool.put(spec("small", memory_gib=2), "a", busy_share=0.1)
+    assert pool.plan().place
+    del pool.instances[pool.of("rival")[0].id]
+    assert pool.plan() == Plan()
+
+
 def test_scaling_for_load_needs_a_number():
     busy = [evolve(crowded().of("m")[0], inflight_requests=5000)]
     at_once = ManagerConfig(scale_up_after_s=0)
@@ -99,6 +108,8 @@ def test_scaling_for_load_needs_a_number():
     [
         (None, ("org/m",), 0, False),
         (evolve(ROOM, ram_bytes=0), ("org/m",), 0, False),
+        (evolve(ROOM, free_ram_bytes=3 * GIB), ("org/m",), 0, False),
+        (evolve(ROOM, free_ram_bytes=4 * GIB), ("org/m",), 0, True),
         (ROOM, (), 90 * GIB, True),
         (ROOM, (), 99 * GIB, False),
         (evolve(ROOM, disk_bytes=16 * GIB), (), 0, True),
@@ -169,7 +180,49 @@ def test_a_spare_takes_the_place_of_the_replica(cause):
     assert [(each.id, each.spare) for each in pool.of("m")] == [(spare.id, None)]
 
 
-@pytest.mark.parametrize(("status", "kept_s"), [(Status.ERROR, 600), (Status.RUNNING, 600), (Status.STARTING, 3600)])
+@pytest.mark.parametrize("most", [None, 2])
+def test_a_spare_stays_one_while_its_replicas_host_is_yet_to_report(most):
+    pool = crowded(defined := evolve(M, max_replicas=most))
+    pool.put(defined, "b", level=Level.SLEEP_1, spare="it collided", created_at=NOW)
+    pool.lost, pool.may_place = {"a"}, False
+    assert pool.plan() == Plan()
+
+
+@pytest.mark.parametrize("cause", ["error", "stranded", "ram"])
+def test_a_spare_that_its_host_cannot_keep_stops_at_once(cause):
+    failed = {"level": Level.UNLOADED, "status": Status.ERROR}
+    pool, _, spare = with_spare(**{"error": failed, "stranded": {"stranded": True}, "ram": {}}[cause])
+    if cause == "ram":
+        pool.hosts["b"] = evolve(pool.hosts["b"], spare_room=evolve(ROOM, free_ram_bytes=-GIB))
+    assert stopped(pool.plan()) == [spare]
+
+
+def test_a_host_that_has_proved_unfit_gets_no_spare():
+    pool = crowded()
+    pool.no_spares_on = {"b"}
+    assert pool.plan() == Plan()
+
+
+@pytest.mark.parametrize("wanting", ["an exclusive model", "its own replica"])
+def test_a_spare_makes_way_for_an_instance_that_has_no_other_place(wanting):
+    pool, _, spare = with_spare(level=Level.UNLOADED, status=Status.STARTING)
+    del pool.instances[pool.of("s0")[0].id]
+    pool.define(defined := evolve(M, min_replicas=2) if wanting == "its own replica" else spec("x", exclusive=True))
+    plan = pool.plan(defined.alias)
+    assert (stopped(plan), plan.place.worker_id, plan.blocked) == ([spare], "b", None)
+
+
+def test_no_request_is_sent_to_a_spare_that_waits_for_its_weights():
+    pool, replica, spare = with_spare(level=Level.UNLOADED, status=Status.STARTING)
+
+    def targets(*instances):
+        return [each.id for each in route_of("m", pool.records["m"], instances, 1, None).targets]
+
+    assert targets(replica, spare) == [replica.id, spare.id]
+    assert targets(replica, evolve(spare, is_fetching=True)) == [replica.id]
+
+
+@pytest.mark.parametrize(("status", "kept_s"), [(Status.RUNNING, 600), (Status.STARTING, 3600)])
 def test_a_spare_without_an_engine_is_given_up_but_not_tried_again_at_once(status, kept_s):
     pool, _, spare = with_spare(level=Level.UNLOADED, status=status)
     pool.now += kept_s - 1

@@ -53,6 +53,8 @@ class Tabletop:
         self.draining = set()
         self.lost = set()
         self.now = math.inf
+        self.may_place = True
+        self.no_spares_on = set()
         self._numbers = itertools.count(1)
         for name, sizes in hosts.items():
             self.join(name, sizes)
@@ -116,6 +118,8 @@ class Tabletop:
             replaced={each.replaces for each in self.instances.values()},
             replicas_needed=lambda name: self.records[name].spec.min_replicas if name in self.records else 1,
             now=self.now,
+            may_place=self.may_place,
+            no_spares_on=self.no_spares_on,
         )
         return reconcile(situation)
 
