@@ -50,7 +50,7 @@ class BatchRoutes:
         api.add("DELETE", "/v1/files/{id}", partial(self._by_id, ops.DELETE_FILE), Permission.USE)
         api.add("GET", "/v1/files/{id}/content", self._download, Permission.USE)
         api.add("POST", "/v1/batches", self._create, Permission.USE)
-        api.add("GET", "/v1/batches", partial(self._list, ops.LIST_BATCHES), Permission.USE)
+        api.add("GET", "/v1/batches", partial(self._list, ops.LIST_BATCHES), Permission.USE, routine=True)
         api.add("GET", "/v1/batches/{id}", partial(self._by_id, ops.GET_BATCH), Permission.USE, routine=True)
         api.add("POST", "/v1/batches/{id}/cancel", partial(self._by_id, ops.CANCEL_BATCH), Permission.USE)
         # The admin routes show every key's batches, even in a pool that has no admin key.

@@ -59,6 +59,7 @@ interface InstanceSummary {
   replaces: string | null;
   is_outdated: boolean;
   follows: boolean;
+  is_spare: boolean;
 }
 
 /** The page adds the alias. */

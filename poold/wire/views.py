@@ -31,6 +31,7 @@ class InstanceSummary:
     """It runs an earlier spec, or the model has been restarted since."""
     follows: bool
     """It is a further host of an instance that spans several."""
+    is_spare: bool
 
 
 @frozen(kw_only=True)

@@ -36,7 +36,14 @@ const GROUPS = {
   Use: { account: accountPage, chat: chatPage, batches: batchesPage },
 };
 const PAGES = Object.assign({}, ...Object.values(GROUPS));
-const LEAST_ROLES = { account: "member", chat: "member", usage: "lead", keys: "lead", people: "lead" };
+const LEAST_ROLES = {
+  account: "member",
+  chat: "member",
+  batches: "member",
+  usage: "lead",
+  keys: "lead",
+  people: "lead",
+};
 
 const isShown = (name) =>
   may(LEAST_ROLES[name] ?? "viewer") && (name !== "people" || signIn.isOffered) && (name !== "account" || me.isPerson);

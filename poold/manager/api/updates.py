@@ -149,6 +149,7 @@ class Updates:
                     replaces=each.replaces,
                     is_outdated=bool(record.sources) and not (record.is_run_by(each) or record.is_canary(each)),
                     follows=each.follows,
+                    is_spare=bool(each.spare),
                 )
                 for whole in instances
                 for each in whole.parts

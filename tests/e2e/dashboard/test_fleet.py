@@ -9,6 +9,7 @@ from playwright.async_api import expect
 from tests.e2e.dashboard.browser import (
     MARKUP,
     PHONE,
+    TWO_GPUS,
     button,
     confirm,
     fill,
@@ -19,6 +20,7 @@ from tests.e2e.dashboard.browser import (
     says_why_not,
     toast,
 )
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
 
@@ -73,6 +75,28 @@ async def test_a_drain_of_forty_models_is_told_in_a_few_lines(nodes, visit):
     await button(page, "Drain").click()
     message = toast(page, "and 35 more", "warn")
     await expect(message).to_be_in_viewport(ratio=1)
+
+
+async def test_a_spare_is_shown_as_one_and_counts_as_no_replica(nodes, visit):
+    node = await nodes(**TWO_GPUS)
+    await node.register("m", memory_gib=18)
+    [place] = (await node.model("m"))["instances"][0]["allocation"]["devices"]
+    await node.register("rival", memory_gib=18, gpu_id=str(place))
+    await node.register("quiet", memory_gib=18, gpu_id=str(1 - place))
+
+    async def collide():
+        for alias in ("m", "rival"):
+            await node.chat(alias)
+        return len((await node.model("m"))["instances"]) == 2
+
+    await until(collide)
+    await node.running("m", 2)
+    await node.admin("m", "sleep")
+    await node.admin("m", "wake")
+    page = await visit(node)
+    await expect(model_row(page, "m")).to_contain_text(f"GPU {place} · 1 spareAwake")
+    await expect(region(page, "Memory if all were awake")).to_contain_text("54 GiB")
+    await says_why_not(page, "Wake m", "is awake already")
 
 
 async def test_splits(nodes, visit):

@@ -10,11 +10,12 @@ from playwright.async_api import expect
 from tests.e2e.dashboard.browser import button, confirm, fill, open_tab, region, row, serious_faults
 from tests.support.programs import program
 from tests.support.sign_in import bearer, with_sign_in
+from tests.support.stand_ins.batch_files import Batch, line
 from tests.support.waiting import free_ports, until
 
 pytestmark = pytest.mark.slow
 
-USERS = {"ann": ["staff", "red-group"], "lee": ["staff", "red-leads"], "root": ["platform"]}
+USERS = {"ann": ["staff", "red-group"], "lee": ["staff", "red-leads"], "vic": ["oncall"], "root": ["platform"]}
 
 
 @pytest.fixture
@@ -49,8 +50,18 @@ async def test_a_member_serves_themselves_and_a_lead_and_an_admin_oversee(nodes,
         await expect(button(page, "Sign out")).to_be_visible()
         return page
 
+    async def runs_a_batch(page):
+        await open_tab(page, "Batches")
+        await button(page, "Submit a batch").click()
+        file = {"name": "requests.jsonl", "mimeType": "text/plain", "buffer": line("sum").encode()}
+        await page.get_by_label("File", exact=True).set_input_files(file)
+        await button(page, "Submit").click()
+        await page.get_by_role("button", name="Results", disabled=False).click()
+        await expect(row(page, "sum")).to_contain_text("Four.")
+        await page.keyboard.press("Escape")
+
     ann = await signed_in("ann")
-    await expect(ann.get_by_role("navigation").get_by_role("link")).to_have_text(["Account", "Chat"])
+    await expect(ann.get_by_role("navigation").get_by_role("link")).to_have_text(["Account", "Chat", "Batches"])
     await button(ann, "New key").click()
     await fill(ann, Name="laptop")
     await button(ann, "Create").click()
@@ -65,6 +76,20 @@ async def test_a_member_serves_themselves_and_a_lead_and_an_admin_oversee(nodes,
     await ann.get_by_label("Message").fill("Two and two?")
     await button(ann, "Send").click()
     await expect(region(ann, "Chat")).to_contain_text("Four.")
+    foreign = await Batch.submit(node, line("theirs"), bearer("the-admin-key"))
+    await runs_a_batch(ann)
+    await expect(row(ann, foreign.id)).to_have_count(0)
+
+    viewer = await signed_in("vic")
+    await runs_a_batch(viewer)
+    await expect(row(viewer, foreign.id)).to_be_visible()
+    await expect(row(viewer, foreign.id).get_by_role("button")).to_have_count(0)
+    await open_tab(viewer, "Chat")
+    await viewer.get_by_label("Message").fill("A private draft")
+    # So it is when someone else has signed in from another tab.
+    await viewer.context.add_cookies(await ann.context.cookies(node.url()))
+    await expect(button(viewer, "Sign out")).to_have_attribute("title", "Signed in as ann, with the role member")
+    await expect(viewer.get_by_label("Message")).to_be_empty()
 
     lee = await signed_in("lee")
     await open_tab(lee, "Keys")

@@ -7,6 +7,7 @@ import { moment, shownValue } from "../core/format.js";
 import { card, empty, loaded, Pager, searchBox, table } from "../ui/widgets.js";
 
 const MOST_SHOWN = 9900;
+const NO_MATCH = "No change matches. Give an actor's or a subject's whole name.";
 
 function differences({ before, after }) {
   const sides = [before, after].filter(Boolean);
@@ -34,7 +35,8 @@ export function auditPage() {
         change.subject,
         differences(change),
       ]);
-    if (!rows.length) return empty("No change matches. Give an actor's or a subject's whole name.");
+    const none = actor.value || subject.value ? NO_MATCH : "Nothing has been changed yet.";
+    if (!rows.length) return empty(none);
     const more = changes.length < MOST_SHOWN && pager.more(changes.length, false);
     return [table(["Time", "Actor", "Action", "Subject", "Changes"], rows), more];
   }

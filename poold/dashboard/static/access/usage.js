@@ -69,7 +69,7 @@ export function usagePage() {
     const [{ since, until }, only] = [period.days(), chosen()];
     const team = only.team === NO_TEAM && { team: null, no_team: true };
     const name = ["usage", since && `from-${since}`, until && `to-${until}`].filter(Boolean).join("-");
-    return download(withQuery("usage", { since, until, ...only, ...team, format: "csv" }), `${name}.csv`);
+    return download(withQuery("admin/usage", { since, until, ...only, ...team, format: "csv" }), `${name}.csv`);
   }
 
   function update() {

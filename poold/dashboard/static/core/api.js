@@ -73,7 +73,7 @@ export const read = (path, query = {}, timeoutS = 15) =>
 /** A plain link could not send the key. */
 export async function download(path, filename) {
   const link = document.createElement("a");
-  link.href = URL.createObjectURL(await (await request("GET", `admin/${path}`)).blob());
+  link.href = URL.createObjectURL(await (await request("GET", path)).blob());
   link.download = filename;
   link.click();
   setTimeout(() => URL.revokeObjectURL(link.href), 60_000);

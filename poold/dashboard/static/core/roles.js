@@ -18,11 +18,13 @@ export const signIn = { isOffered: null };
 export const may = (need) =>
   need === "keys" ? ["lead", "admin"].includes(me.role) : RANKS.indexOf(me.role) >= RANKS.indexOf(need);
 
+/** A person is asked for each time, since all tabs share the cookie and someone else may have signed in. */
 export async function learnRole() {
   signIn.isOffered ??= (await (await request("GET", "auth", { key: null })).json()).enabled;
-  if (me.name || !(adminKey.get() || signIn.isOffered)) return;
+  if ((me.name && !me.isPerson) || !(adminKey.get() || signIn.isOffered)) return;
   const found = await own("GET", "me");
-  if (RANKS.includes(found.role)) Object.assign(me, found, { isPerson: !adminKey.get() });
+  if (me.isPerson && (found.name !== me.name || found.role !== me.role)) startOver();
+  else if (RANKS.includes(found.role)) Object.assign(me, found, { isPerson: !adminKey.get() });
 }
 
 export const forgetRole = () => Object.assign(me, UNKNOWN);

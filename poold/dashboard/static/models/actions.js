@@ -4,10 +4,13 @@ import { admin, named } from "../core/api.js";
 import { modelNamed, until } from "../core/pool.js";
 import { action, whyFixed } from "../ui/action.js";
 import { report, toast } from "../ui/dialogs.js";
-import { replicasOf, stateOfModel } from "../ui/levels.js";
+import { replicasOf, servingOf, stateOfModel } from "../ui/levels.js";
 
 const DEPTHS = { awake: 0, waking: 0, paused: 1, sleep1: 1, sleep2: 2, unloaded: 3 };
 const LEVELS = ["awake", "asleep at level 1", "asleep at level 2", "unloaded"];
+
+/** @param {Instance[]} instances */
+const depthsOf = (instances) => instances.flatMap((each) => DEPTHS[each.activity] ?? []);
 
 /**
  * Says how a model's start ends. `isNew` tells whether an instance is one that the start was about.
@@ -50,7 +53,7 @@ export function modelActions(model) {
   const { alias, status } = model;
   const post = (verb, body) => admin("POST", named`models/${alias}/${verb}`, body);
   const operate = (label, run, props) => action(label, alias, run, { needs: "operator", ...props });
-  const depths = replicasOf(model).flatMap((each) => DEPTHS[each.activity] ?? []);
+  const depths = depthsOf(servingOf(model));
   const unmanaged = !model.is_managed && `${alias} was started on a worker directly. Use that worker's routes.`;
   const idle =
     !depths.length && `${alias} is ${stateOfModel(model).word.toLowerCase()}, so it has no engine to sleep or wake.`;
@@ -96,7 +99,7 @@ export function modelActions(model) {
   return {
     load: operate("Load", load, { blocked: unmanaged || (isFine && `${alias} is loaded already.`) }),
     wake: operate("Wake", async () => report((await post("wake")).message), {
-      blocked: idle || (Math.max(...depths) === 0 && `${alias} is awake already.`),
+      blocked: idle || (Math.max(...depthsOf(replicasOf(model))) === 0 && `${alias} is awake already.`),
     }),
     sleep: sleep("Sleep", 1),
     level2: sleep("Sleep 2", 2),

@@ -49,7 +49,9 @@ function actions({ alias, files }) {
       blocked: whyFixed(alias, files),
       warning: "The canary becomes the model. Its engines keep running, and replace the stable ones.",
     }),
-    action("Abort", alias, abort, { warning: "The canary ends, and the stable version serves all requests." }),
+    action("Abort", `the canary of ${alias}`, abort, {
+      warning: "The canary ends, and the stable version serves all requests.",
+    }),
   ];
 }
 

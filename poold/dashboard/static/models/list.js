@@ -1,8 +1,8 @@
 // The list of models. Every row has the same height and the same buttons, so that nothing moves under the pointer.
 
 import { h } from "../core/dom.js";
-import { placeName, plural, sum } from "../core/format.js";
-import { ladder, replicasOf, stateOfModel } from "../ui/levels.js";
+import { facts, placeName, plural, sum } from "../core/format.js";
+import { ladder, replicasOf, sparesOf, stateOfModel } from "../ui/levels.js";
 import { binsOf, lately, MEASURES, plot } from "../ui/plots.js";
 import { modelLink } from "../ui/widgets.js";
 import { modelActions } from "./actions.js";
@@ -24,11 +24,17 @@ export const modelList = (models, traffic) =>
 
 /** @type {(model: ModelSummary) => string} */
 export function whereItRuns(model) {
+  const { length: spares } = sparesOf(model);
+  return facts(whereReplicasRun(model), spares && plural(spares, "spare"));
+}
+
+/** @param {ModelSummary} model */
+function whereReplicasRun(model) {
   const { length } = replicasOf(model);
   if (model.status !== "STOPPED" && length < model.min_replicas)
     return `${length} of ${plural(model.min_replicas, "replica")}`;
   if (length > 1) return plural(length, "replica");
-  const staying = model.instances.filter((each) => each.activity !== "stopping");
+  const staying = model.instances.filter((each) => !each.is_spare && each.activity !== "stopping");
   return staying.map((each) => placeName(each.worker_id, each.devices)).join(" and ") || "no instance";
 }
 
@@ -50,7 +56,7 @@ function row(model, bins) {
   const error = status !== "STOPPED" && model.error;
   const doing =
     error ||
-    instances.map((each) => each.detail).find((text) => text && text !== "waking") ||
+    instances.find((each) => !each.is_spare && each.detail && each.detail !== "waking")?.detail ||
     (running > 0 && `${running} running`) ||
     (model.always_on && "always on");
   return h(

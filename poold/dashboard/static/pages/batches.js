@@ -1,9 +1,10 @@
-// Every key's batches, with their progress and results.
+// Batches, with their progress and results. Who sees the pool sees all, but only an admin opens those of others.
 
-import { admin, download, linesOf, named, read, request } from "../core/api.js";
+import { download, linesOf, named, own, read, request, withQuery } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
 import { Feed } from "../core/feed.js";
 import { duration, facts, moment, number } from "../core/format.js";
+import { may } from "../core/roles.js";
 import { action } from "../ui/action.js";
 import { dialog, toast } from "../ui/dialogs.js";
 import { badge, button, card, empty, loaded, meter, Pager, table } from "../ui/widgets.js";
@@ -15,15 +16,26 @@ const CHARS_PREVIEWED = 1000;
 
 export function batchesPage() {
   const [body, pager] = [h("div"), new Pager(25, "batches")];
-  const feed = new Feed((limit) => read("batches", { limit }), { subject: () => pager.limit });
-  const draw = ({ data, has_more: hasMore }) => [
-    data.length
-      ? table(["Batch", "State", "Progress", "#Tokens", "#Actions"], data.map(row))
+  const feed = new Feed(load, { subject: () => pager.limit });
+  const draw = ({ batches, hasMore }) => [
+    batches.length
+      ? table(["Batch", "State", "Progress", "#Tokens", "#Actions"], batches.map(row))
       : empty("There are no batches. A batch is a file of requests, which run in the pool's idle time."),
     pager.more(hasMore ? Infinity : 0, false),
   ];
-  const submit = button("Submit a batch", submitDialog, { class: "primary", needs: "admin" });
+  const submit = button("Submit a batch", submitDialog, { class: "primary" });
   return { element: card("Batches", submit, body), update: () => patch(body, loaded(feed, draw)) };
+}
+
+/** Each batch gets the `routes` under which the visitor may cancel it and read its files, if there are any. */
+async function load(limit) {
+  const [all, mine] = await Promise.all([
+    may("viewer") && read("batches", { limit }),
+    !may("admin") && own("GET", withQuery("batches", { limit })),
+  ]);
+  const routesOf = (id) => (mine ? mine.data.some((each) => each.id === id) && "v1" : "admin");
+  const { data, has_more: hasMore } = all || mine;
+  return { batches: data.map((each) => ({ ...each, routes: routesOf(each.id) })), hasMore };
 }
 
 function row(batch) {
@@ -56,13 +68,17 @@ function row(batch) {
 }
 
 function actions(batch) {
-  const { id, status, output_file_id: output, error_file_id: errors } = batch;
+  const { id, status, routes, output_file_id: output, error_file_id: errors } = batch;
   const isUnderWay = ["validating", "in_progress"].includes(status);
   const hasEnded = status in TONES && status !== "cancelling";
-  const file = (label, fileId) =>
-    action(label, id, () => preview(`${label} of ${id}`, fileId, `${id}-${label.toLowerCase()}.jsonl`), {
-      blocked: !fileId && (hasEnded ? `It has no ${label.toLowerCase()}.` : "Its files are made when it ends."),
+  const offer = (label, run, props) => routes && action(label, id, run, { needs: "member", ...props });
+
+  function file(label, fileId) {
+    const [path, kind] = [routes + named`/files/${fileId}/content`, label.toLowerCase()];
+    return offer(label, () => preview(`${label} of ${id}`, path, `${id}-${kind}.jsonl`), {
+      blocked: !fileId && (hasEnded ? `It has no ${kind}.` : "Its files are made when it ends."),
     });
+  }
 
   const showProblems = () =>
     dialog(
@@ -75,22 +91,22 @@ function actions(batch) {
     );
 
   async function cancel() {
-    const reply = await admin("POST", named`batches/${id}/cancel`);
+    const reply = await (await request("POST", routes + named`/batches/${id}/cancel`)).json();
     toast(`${id} is ${reply.status}. The lines that were done are kept.`);
   }
 
   const blocked = !isUnderWay && `It is ${status} already.`;
   return [
     file("Results", output),
-    batch.errors ? action("Errors", id, showProblems, { needs: "viewer" }) : file("Errors", errors),
-    action("Cancel batch", id, cancel, { blocked, warning: "It keeps its results, and its other lines are not run." }),
+    batch.errors ? action("Errors", id, showProblems, { needs: "member" }) : file("Errors", errors),
+    offer("Cancel batch", cancel, { blocked, warning: "It keeps its results, and its other lines are not run." }),
   ];
 }
 
 /** Shows a file's first lines, without loading the rest. */
-async function preview(title, fileId, filename) {
-  const [path, rows] = [named`files/${fileId}/content`, []];
-  for await (const line of linesOf(await request("GET", `admin/${path}`))) {
+async function preview(title, path, filename) {
+  const rows = [];
+  for await (const line of linesOf(await request("GET", path))) {
     const { custom_id: name, response, error } = JSON.parse(line);
     const { body } = response ?? {};
     const text =
@@ -98,7 +114,7 @@ async function preview(title, fileId, filename) {
     rows.push([name, h("code", {}, name), (text ?? JSON.stringify(body)).slice(0, CHARS_PREVIEWED)]);
     if (rows.length === LINES_PREVIEWED) break;
   }
-  const save = action("Download", filename, () => download(path, filename), { class: "primary" });
+  const save = action("Download", filename, () => download(path, filename), { class: "primary", needs: "member" });
   const extent = h(
     "small",
     {},

@@ -3,6 +3,7 @@
 import { adminKey, named, request } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { plural } from "../core/format.js";
+import { may } from "../core/roles.js";
 import { formDialog, report } from "../ui/dialogs.js";
 import { field } from "../ui/widgets.js";
 
@@ -33,7 +34,8 @@ export function submitDialog() {
   formDialog(
     { title: "Submit a batch", verb: "Submit", send },
     field("File", chooser, ["One request on each line, such as ", h("code", {}, EXAMPLE)]),
-    field("API key", key, "The batch counts as this key. By default, it is the one with which you opened the page."),
+    // Nobody else could open another key's batch here.
+    may("admin") && field("API key", key, "The batch counts as this key. By default, it is your own."),
   );
 }
 

@@ -66,7 +66,7 @@ export function whileOpen(element, draw) {
 
 /** @type {(verb: string, subject: string, consequence: Content) => Promise<boolean>} */
 export function confirmed(verb, subject, consequence) {
-  const cancel = button(verb.startsWith("Cancel") ? "Let it run" : "Cancel", () => question.close(), {
+  const cancel = button(/^(Cancel|Abort)/.test(verb) ? "Let it run" : "Cancel", () => question.close(), {
     autofocus: true,
   });
   const agree = button(verb, () => question.close("yes"), { class: "danger" });

@@ -32,18 +32,28 @@ const LIGHTEST_FIRST = Object.values(STATES);
 export const stateOf = (instance) =>
   pool.unreachable.has(instance.worker_id) ? STATES.unreachable : (STATES[instance.activity] ?? STATES.starting);
 
+/** @type {(model: ModelSummary) => Instance[]} */
+const staying = (model) => model.instances.filter((each) => !each.follows && each.activity !== "stopping");
+
+/** @type {(model: ModelSummary) => Instance[]} */
+export const replicasOf = (model) => staying(model).filter((each) => !each.is_spare);
+
+/** @type {(model: ModelSummary) => Instance[]} */
+export const sparesOf = (model) => staying(model).filter((each) => each.is_spare);
+
 /**
- * The instances that count as replicas.
+ * The replicas, and the spares that have an engine. The others say nothing of the model, since it serves without them.
  * @type {(model: ModelSummary) => Instance[]}
  */
-export const replicasOf = (model) => model.instances.filter((each) => !each.follows && each.activity !== "stopping");
+export const servingOf = (model) =>
+  staying(model).filter((each) => !each.is_spare || STATES[each.activity]?.height > STATES.unloaded.height);
 
 /**
  * That of its most awake instance.
  * @type {(model: ModelSummary) => State}
  */
 export function stateOfModel(model) {
-  const states = replicasOf(model).map(stateOf);
+  const states = servingOf(model).map(stateOf);
   if (model.status === "STOPPED" || !states.length) {
     return model.status === "PENDING" && !model.error
       ? ON_DEMAND
@@ -51,7 +61,8 @@ export function stateOfModel(model) {
   }
   const lightest = LIGHTEST_FIRST.find((state) => states.includes(state));
   const awake = states.filter((state) => state === STATES.awake).length;
-  return awake && awake < states.length ? { ...lightest, word: `${awake} of ${states.length} awake` } : lightest;
+  const { length: wanted } = replicasOf(model);
+  return awake && awake < wanted ? { ...lightest, word: `${awake} of ${wanted} awake` } : lightest;
 }
 
 /**
