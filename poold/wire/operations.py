@@ -264,10 +264,10 @@ READ_MARKDOWN = _dashboard(
 
 # A router's own, under /v1 and for any key.
 OWN_USAGE = _for_clients(
-    "GET", "/usage", OwnUsageQuery, OwnUsage, "The calling key's usage, and what is left of its budgets"
+    "GET", "/usage", OwnUsageQuery, OwnUsage, "The calling key's usage, and what is left of its budgets", routine=True
 )
 OWN_SETTINGS = _for_clients(
-    "GET", "/me/settings", p.ClientQuery, p.ClientSettings, "The settings to paste into a client"
+    "GET", "/me/settings", p.ClientQuery, p.ClientSettings, "The settings to paste into a client", routine=True
 )
 GET_ME = _for_clients("GET", "/me", m.Nothing, Identity, "The caller's name, role and team", routine=True)
 

@@ -97,6 +97,10 @@ async def test_a_spare_is_shown_as_one_and_counts_as_no_replica(nodes, visit):
     await expect(model_row(page, "m")).to_contain_text(f"GPU {place} · 1 spareAwake")
     await expect(region(page, "Memory if all were awake")).to_contain_text("54 GiB")
     await says_why_not(page, "Wake m", "is awake already")
+    await model_row(page, "m").get_by_role("link").click()
+    await button(page, "Edit").click()
+    await fill(page, GiB_on_each_GPU=17)
+    await expect(plan_of(page)).to_contain_text("1 instance will restart.1 spare will stop.")
 
 
 async def test_splits(nodes, visit):

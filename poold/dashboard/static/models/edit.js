@@ -3,6 +3,7 @@
 import { admin, named, nullIfGone, read } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { plural, shownValue } from "../core/format.js";
+import { modelNamed } from "../core/pool.js";
 import { report, toast } from "../ui/dialogs.js";
 import { badge, note } from "../ui/widgets.js";
 import { reportChange } from "./actions.js";
@@ -50,7 +51,9 @@ function editDialog(fields, view) {
   async function plan(signal) {
     const reply = await admin("POST", named`models/${alias}/plan`, changes(), signal);
     const { replaced, removed = [], plan } = reply;
-    const [restarting, stopping] = [replaced, removed].map((ids) => plural(ids.length, "instance"));
+    const isSpare = (id) => modelNamed(alias)?.instances.some((each) => each.id === id && each.is_spare);
+    const counted = (ids) => plural(ids.length, ids.every(isSpare) ? "spare" : "instance");
+    const [restarting, stopping] = [replaced, removed].map(counted);
     const hasNews = plan.worker_id || !plan.fits || plan.warnings.length > 0;
     form.highlight(plan);
     return [

@@ -2,6 +2,7 @@
 
 import html
 import re
+from itertools import takewhile
 from typing import Any
 from xml.etree.ElementTree import Element
 
@@ -21,16 +22,18 @@ _IN_A_LINE = re.compile(
     """,
     re.VERBOSE | re.ASCII,
 )
+# Dollar signs stand in prose too, where they have words between them and no command.
+_PROSE = re.compile(r"[^\\]*? [^\W\d_]{3,}[,.]? [^\\]*")
 _FENCES = {"\\[": "\\]", "$$": "$$"}
 _MOST_LINES = 60
 # A few definitions that use each other expand without bound.
 _DEFINITION = re.compile(r"\\(def|let|(re)?new\w+|Declare\w+)\b")
-_LAYOUT = {"accent", "columnalign", "display", "displaystyle", "linethickness", "mathvariant", "stretchy", "width"}
+_LAYOUT = re.compile("accent|columnalign|display|displaystyle|linethickness|mathvariant|notation|stretchy|width")
 
 
 def formula_in_a_line(state: StateInline, silent: bool) -> bool:
     found = _IN_A_LINE.match(state.src, state.pos, state.posMax)
-    if not found:
+    if not found or _PROSE.fullmatch(found["dollar"] or found["dollars"] or ""):
         return False
     if not silent:
         token = state.push("formula", "math", 0)
@@ -47,7 +50,7 @@ def formula_of_lines(state: StateBlock, first: int, end: int, silent: bool) -> b
         return state.src[state.bMarks[number] + state.tShift[number] : state.eMarks[number]].rstrip()
 
     closer = _FENCES.get(line(first))
-    later = range(first + 1, min(end, first + _MOST_LINES))
+    later = takewhile(lambda number: "`" not in line(number), range(first + 1, min(end, first + _MOST_LINES)))
     last = closer and next((number for number in later if line(number) == closer), None)
     if not last:
         return False
@@ -75,5 +78,5 @@ def _node(element: Element, deepest: int) -> list[Any]:
     if deepest < 0:
         raise RecursionError
     text = [html.unescape(element.text)] if element.text else []
-    layout = {name: value for name, value in element.attrib.items() if name in _LAYOUT}
+    layout = {name: value for name, value in element.attrib.items() if _LAYOUT.fullmatch(name)}
     return [element.tag, layout, [*text, *(_node(each, deepest - 1) for each in element)]]
