@@ -62,7 +62,6 @@ def main(argv=None):
     parser.add_argument("--gpus", type=int, nargs="+", default=[], help="pool sizes to try, in place of a search")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--tune", action="store_true", help="run the first twelve hours only")
-    parser.add_argument("--defaults", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--max-replicas", type=int, help="for every model; with 1, there are no spares")
     parser.add_argument("--no-prefetch", action="store_true", help="as if reading the weights early saved nothing")
     parser.add_argument("--small", action="store_true", help=f"{SMALL_MODELS} of the models on {SMALL_GPUS} GPUs")

@@ -88,8 +88,8 @@ class ContainerRuntime:
         fix = "install one, or set command under [containers]"
         raise EngineFailure(f"This host has no container runtime, since {lacking}; {fix}.", Retry.NEVER)
 
-    async def pull(self, image: str, progress: Progress) -> None:
-        """An image that is on the host is used as it is."""
+    async def pull(self, image: str, progress: Progress, *, for_a_spare: bool = False) -> None:
+        """An image that is on the host is used as it is. A spare gets no other, since its size is not known."""
         inspect = "image", "inspect", "--format", "{{.Id}}", image
         if (await self._call(*inspect)).ok:
             return
@@ -98,6 +98,8 @@ class ContainerRuntime:
         if (found := await self._call(*inspect)).ok:
             return
         await self._check_answers()
+        if for_a_spare:
+            raise EngineFailure(f"The image {image} is not on this host, and is not pulled for a spare.", Retry.NEVER)
         if "--pull=never" in self.flags or ("--pull", "never") in pairwise(self.flags):
             message = (
                 f"The image {image} cannot be used, and args under [containers] forbids a pull: {found.last_line}."

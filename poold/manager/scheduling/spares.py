@@ -119,12 +119,18 @@ def _can_afford(site: Site, spec: ModelSpec, like: InstanceReport) -> bool:
     spares = spares_on([site])
     # A spare that is starting may yet have to take its RAM, and its weights to land on the disk.
     coming = [like, *(each for each in spares if each.status is Status.STARTING)]
-    weights = sum(each.ram_to_sleep for each in (like, *site.staying)) if like.ram_to_sleep else 0
+    # A spare that cannot use level 2 is unloaded, unless all others could be at level 1 beside it.
+    weights = sum(map(_level1_ram, (like, *site.staying))) if like.ram_to_sleep else 0
     if _process_ram([like, *spares]) + weights > room.ram_bytes or _process_ram(coming) > room.free_ram_bytes:
         return False
     if not spec.is_from_hub or spec.hub_id in site.report.cached_models:
         return True
     return max(sum(each.profile.weights_bytes for each in coming if each.profile), 1) <= room.disk_bytes
+
+
+def _level1_ram(instance: InstanceReport) -> int:
+    may_sleep = instance.pid and instance.can_sleep and not instance.always_on
+    return instance.ram_to_sleep or (instance.profile.weights_bytes if instance.profile and may_sleep else 0)
 
 
 def _process_ram(instances: Iterable[InstanceReport]) -> int:

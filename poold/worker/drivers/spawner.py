@@ -56,8 +56,10 @@ class Spawner:
         self._distrust_until = 0.0
 
     async def pull_image(self, progress: Progress) -> None:
-        if container := self._engine.container(self._record.assignment.spec):
-            await (await self._container_runtime()).pull(container.image, progress)
+        assignment = self._record.assignment
+        if container := self._engine.container(assignment.spec):
+            runtime = await self._container_runtime()
+            await runtime.pull(container.image, progress, for_a_spare=assignment.is_unasked_spare)
 
     async def standby(self) -> Standby | None:
         """The standby that this instance would be forked from. It is started if it does not run."""

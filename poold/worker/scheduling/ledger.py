@@ -128,6 +128,10 @@ class Occupant:
         return self.ram if self.policy.can_sleep and not self.policy.can_level2 else 0
 
     @property
+    def may_take_ram(self) -> bool:
+        return self.policy.can_sleep and self.policy.can_level1 and not self.always_on
+
+    @property
     def immovable(self) -> bool:
         return self.always_on and self.awake and self.asked is None
 
@@ -256,9 +260,11 @@ class Ledger:
             if (other.loading or other.is_in_line(before=since))
             and not (other.loading and not other.measures and self.fits(occupant))
         ]
-        if any(other.loading or other.level is Level.UNLOADED for other in ahead):
+        starts = [other for other in ahead if other.loading or other.level is Level.UNLOADED]
+        # A spare's start gives way at once, unless a request waits for it.
+        if any(other.waiting_since is not None or not other.is_spare for other in starts):
             return Holdup.A_START
-        if occupant.awake or (occupant.moving and occupant.waiting_since is None):
+        if starts or occupant.awake or (occupant.moving and occupant.waiting_since is None):
             return Holdup.A_TURN
         for device, missing in self.shortfall(occupant).items() if ahead else ():
             if missing + sum(other.shares.get(device, 0) - other.held.get(device, 0) for other in ahead) > 0:
@@ -284,13 +290,24 @@ class Ledger:
         if not policy.can_sleep:
             return None
         taken = sum(other.ram for other in self._active.values() if other.holds_ram)
-        if occupant.is_spare:
-            taken += sum(each.ram_to_sleep for each in self._active.values() if not (each.holds_ram or each.is_spare))
         has_ram = occupant.holds_ram or not occupant.ram or taken + occupant.ram <= self.ram_budget
-        level1_fits = has_ram and policy.can_level1
+        level1_fits = has_ram and policy.can_level1 and not self.must_leave_ram(occupant)
         if policy.can_level2 and (at_least is Level.SLEEP_2 or not level1_fits):
             return Level.SLEEP_2
         return Level.SLEEP_1 if level1_fits else None
+
+    def must_leave_ram(self, occupant: Occupant) -> bool:
+        """Whether it is a spare whose level 1 would keep a replica, or a spare that holds RAM, from its own."""
+        if not (occupant.is_spare and occupant.ram):
+            return False
+
+        def goes_first(other: Occupant) -> bool:
+            if not other.is_spare:
+                return other.holds_ram or (other.may_take_ram and other.ram <= self.ram_budget)
+            is_fresher = (other.last_used, other.id) > (occupant.last_used, occupant.id)
+            return other.holds_ram and (is_fresher or not occupant.holds_ram)
+
+        return sum(each.ram for each in self._active.values() if goes_first(each)) + occupant.ram > self.ram_budget
 
     def move(self, occupant: Occupant, level: Level) -> None:
         """Record a transition that has just been granted."""

@@ -175,6 +175,11 @@ class _Planner:
         if occupant.moving or occupant.has_batch or occupant.asked is not None or occupant.id in self._claimed:
             return
         self._decision.review_by(ladder.next_rung_at(occupant, self._now))
+        if occupant.holds_ram and not occupant.busy and self._ledger.must_leave_ram(occupant):
+            # A sleeper could reach level 2 only by waking, and some engines keep the RAM even there.
+            lower = self._ledger.lightest_sleep(occupant) if occupant.awake else None
+            self._grant(occupant, Step(occupant.id, lower or Level.UNLOADED, "since another model needs its RAM"))
+            return
         goal = ladder.due_level(occupant, self._now)
         level = None if goal is None else ladder.step_towards(self._ledger, occupant, goal)
         if level is None or (level is Level.ACTIVE and occupant.touches(self._contested)):

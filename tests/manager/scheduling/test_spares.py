@@ -122,6 +122,13 @@ def test_a_spare_needs_a_host_that_reports_ram_and_disk_for_it(room, cached, ram
     assert bool(crowded(room=room, cached=cached, own=own).plan().place) == is_placed
 
 
+def test_a_spare_that_needs_level_1_goes_only_where_the_others_leave_it_the_ram():
+    def plan(others_gib):
+        return crowded(own={"ram_to_sleep": 50 * GIB}, profile=Profile(weights_bytes=others_gib * GIB)).plan()
+
+    assert plan(40).place and not plan(50).place
+
+
 @pytest.mark.parametrize("crowding", [{"sleepers": 5}, {"can_sleep": False}], ids=str)
 def test_a_spare_never_unloads_a_model_in_use(crowding):
     assert crowded(last_used=NOW - 1700, **crowding).plan() == Plan()

@@ -32,6 +32,8 @@ def occupant(name, share=60, gpu=0, **state):
         (ASLEEP, ASLEEP | {"waiting_since": 1, "share": 10}, Holdup.NOTHING),
         (ASLEEP, ASLEEP | {"waiting_since": 1, "gpu": 1}, Holdup.NOTHING),
         (ASLEEP, LOADING | {"share": 10}, Holdup.A_START),
+        (ASLEEP, LOADING | {"is_spare": True}, Holdup.A_TURN),
+        (ASLEEP, LOADING | {"is_spare": True, "waiting_since": 1}, Holdup.A_START),
         (ASLEEP, {"level": Level.UNLOADED, "can_rise": True, "waiting_since": 1}, Holdup.A_START),
         (ASLEEP, {"level": Level.UNLOADED, "waiting_since": 1}, Holdup.NOTHING),
     ],

@@ -14,6 +14,7 @@ from poold.models.instance import Assignment
 from poold.models.spec import ModelSpec
 from poold.util.units import MIB
 from poold.worker.drivers.prefetch import Prefetch
+from poold.worker.instance.lifecycle import Phase
 from tests.support.simulated.virtual import VirtualHost
 
 HOUR = 3600
@@ -67,6 +68,42 @@ def test_a_spare_is_the_first_to_be_unloaded_and_the_last_to_get_ram():
         host.add("needs-ram", 18, [1], sleep=SleepOverrides(allow_level2=False, level1_after_s=200))
         host.advance(400)
         assert host.levels() == {"spare": "SLEEP_2", "needs-ram": "SLEEP_1"}
+
+
+def test_a_spare_abandons_its_start_for_the_neighbour_that_it_has_put_to_sleep():
+    with closing(VirtualHost(sleep={})) as host:
+        host.add("used", 18)
+        host.use("used")
+        spare = host.add("spare", 18, spare="it collided")
+        while spare.phase is not Phase.LAUNCHING:
+            host.advance(1)
+        assert host.levels()["used"] == "SLEEP_1"
+        (waited_s,) = host.use("used")
+        assert waited_s < 5 and host.levels() == {"used": "ACTIVE", "spare": "UNLOADED"}
+
+
+@pytest.mark.parametrize("allow_level2", [True, False])
+def test_as_few_spares_as_needed_give_their_ram_to_a_model_that_comes_later(allow_level2):
+    with closing(VirtualHost((24,) * 3, sleep={"level1_after_s": 100}, sleep_ram_gib=40)) as host:
+        host.add("stale", 18, [0], spare="it collided")
+        host.add("fresh", 18, [1], spare="it collided")
+        host.use("stale", "fresh")
+        host.advance(200)
+        assert host.levels() == {"stale": "SLEEP_1", "fresh": "SLEEP_1"}
+        host.add("later", 18, [2], weights_gib=12, sleep=SleepOverrides(allow_level2=allow_level2))
+        host.advance(300)
+        assert host.levels() == {"stale": "UNLOADED", "fresh": "SLEEP_1", "later": "SLEEP_1"}
+
+
+def test_a_spare_finishes_its_request_before_it_gives_up_its_ram():
+    with closing(VirtualHost((24, 24), sleep={"level1_after_s": 100}, sleep_ram_gib=20)) as host:
+        host.add("spare", 18, [0], spare="it collided")
+        host.advance(200)
+        running = host.request("spare", takes_s=60)
+        host.add("later", 18, [1])
+        assert host.finish(running)[0] < 5
+        host.advance(200)
+        assert host.levels()["later"] == "SLEEP_1"
 
 
 @pytest.mark.parametrize("is_from_hub", [False, True])
