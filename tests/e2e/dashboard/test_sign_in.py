@@ -13,7 +13,7 @@ from tests.support.sign_in import bearer, with_sign_in
 from tests.support.stand_ins.batch_files import Batch, line
 from tests.support.waiting import free_ports, until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
 USERS = {"ann": ["staff", "red-group"], "lee": ["staff", "red-leads"], "vic": ["oncall"], "root": ["platform"]}
 
