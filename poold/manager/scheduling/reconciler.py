@@ -93,7 +93,7 @@ class ModelSnapshot:
     failed_on: Collection[tuple[str, int]] = ()
     """The workers and devices on which the model has lately failed to get its memory. It does not move to these."""
     no_spares_on: Collection[str] = ()
-    """The workers that have lately proved unfit for a spare of the model."""
+    """The workers that have lately proved unfit for a spare of the model. It does not move to them either."""
     batch_replicas: int = 0
     replicas_needed: Callable[[str], float] = lambda _: math.inf
     """For any model. Its further replicas may be stopped to make room for a spare of this one."""
@@ -440,6 +440,8 @@ class _Reconciler:
 
     def _separate(self, instance: InstanceReport, heat: float) -> None:
         def is_worth_a_start(offer: Offer) -> bool:
+            if offer.site.id in self._snapshot.no_spares_on:
+                return False
             there = heat_at(offer)
             # The waits of the last half hour stand for those of the next.
             saved_s = instance.turn_waits_s * (1 - there / heat)

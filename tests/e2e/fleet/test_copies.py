@@ -77,6 +77,9 @@ async def test_hosts_that_want_a_model_at_once_download_it_once(pool, hub, tmp_p
 
 
 async def test_a_copy_resumes_and_a_damaged_one_is_never_used(pool, hub, tmp_path):
+    # The rest of a copy must not fit into the sockets' buffers, or it would outlive its sender.
+    hub.WEIGHTS = bytes(64 << 20)
+    hub.files = hub.files | {WEIGHTS: hub.WEIGHTS}
     head, a, b, c = await pool("abc", offline="b")
     spec = {"model_name": "org/gated", "env": {"HF_TOKEN": hub.TOKEN}, "min_replicas": 0}
     await head.register("m", fake=False, wait=False, **spec)
@@ -97,7 +100,7 @@ async def test_a_copy_resumes_and_a_damaged_one_is_never_used(pool, hub, tmp_pat
     b.write_config(worker={"weights_limit_gib": 1})
     await poold(b, "reload")
     await poold(head, "weights", "pull", "m", "--worker", "b", "--no-wait")
-    await shows(head, r"copying from a: [1-5]\d%")
+    await shows(head, r"copying from a: [1-9]\d?%")
     await poold(head, "weights", "rm", "org/gated", "--worker", "b", code=1)
     await a.exit(signal.SIGKILL)
     b.write_config(worker={"copy_mb_per_s": 1000})

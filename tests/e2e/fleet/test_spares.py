@@ -69,7 +69,8 @@ async def test_a_spare_that_fails_is_not_tried_again_and_is_no_error_of_its_mode
         for alias in ("m", "rival"):
             assert (await head.chat(alias)).status == 200
             assert (await head.model("m")).get("error") is None
-        return [each["message"] for each in (await head.get("/admin/events"))["events"] if "spare" in each["message"]]
+        events = await head.events("placed", "removed")
+        return [each["message"] for each in events if (each["model"], each["worker_id"]) == ("m", "b")]
 
     async def has_failed():
         return any("has failed" in each for each in await collide())

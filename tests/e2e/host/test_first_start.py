@@ -117,7 +117,8 @@ async def test_missing_files_fail_the_plan_and_a_registration_waits_for_them(hos
 
     assert f"The adapter {adapter} does not exist" in accepted["warnings"][0]
     await node.instance_when("m", status="ERROR", crashes=0)
-    assert not (await node.get("/admin/logs/m"))["lines"]
+    [line] = (await node.get("/admin/logs/m"))["lines"]
+    assert f"The adapter {adapter} does not exist" in line["text"]
     write_adapter(adapter, width=896, layers=1)
     await node.running("m")
 

@@ -39,7 +39,7 @@ async def test_models_stay_where_they_are_when_every_gpu_is_contended(host):
     node = await host((24, 24), sleep={"min_awake_s": 0.1})
     aliases = "abcdef"
     for alias in aliases:
-        await node.register(alias, memory_gib=18, args=["--fake-sleep-s=0.1", "--fake-wake-s=0.1"])
+        await node.register(alias, memory_gib=18, max_replicas=1, args=["--fake-sleep-s=0.1", "--fake-wake-s=0.1"])
 
     async def steady_load(alias):
         while True:
