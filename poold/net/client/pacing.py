@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import lru_cache
 
-LONGEST_HOLD_S = 0.044
+LONGEST_HOLD_S = 0.047
 # In chunks a second, over all streams. Between these two rates, the hold grows from nothing to the longest.
 _QUIET_RATE, _FULL_RATE = 5000, 60_000
 _RATE_WINDOW_S = 0.1
