@@ -11,6 +11,8 @@ from tests.support.real import write_adapter
 from tests.support.stand_ins.hub import COMMIT
 from tests.support.stand_ins.models.model_folders import QWEN_SMALL, QWEN_SMALL_BYTES, model_folder
 
+pytestmark = pytest.mark.slow
+
 ONE_ENGINE = {"fake": True, "memory_gib": 16}
 NEWER = "d" * 40
 

@@ -7,6 +7,8 @@ from tests.support.commands import poold
 from tests.support.stand_ins.hub import COMMIT
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 MIB_IN_GIB = 1024
 
 

@@ -11,6 +11,8 @@ from tests.support.scrape import scrape
 from tests.support.stand_ins.nvml import GPU_IS_LOST, gpu, gpus_of
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 TWO = gpu("a", 80), gpu("b")
 PROHIBITED, EXCLUSIVE_PROCESS = 2, 3
 

@@ -13,6 +13,8 @@ from tests.support.stand_ins.models.model_folders import LLAMA_8B, QWEN_SMALL, m
 from tests.support.stand_ins.nvml import DRIVER_NOT_LOADED, GPU_IS_LOST, NOT_AVAILABLE, NOT_SUPPORTED, gpu, gpus_of
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 
 async def test_gpus_are_read_with_what_other_programs_use_and_a_lost_one_is_left_out(nodes, driver):
     env = driver.says(gpu("a", 24, 2, 35), gpu("b", error=GPU_IS_LOST), gpu("c", 80), gpu("d", error=NOT_SUPPORTED))

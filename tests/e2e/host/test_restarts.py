@@ -11,6 +11,8 @@ import pytest
 from tests.support.pool import processes_in
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGUSR2], ids=["SIGKILL", "SIGUSR2"])
 async def test_the_next_poold_adopts_every_engine_as_it_is(host, number):

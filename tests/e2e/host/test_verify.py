@@ -7,6 +7,8 @@ import pytest
 from tests.support.commands import poold, running
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 SECRET = "hf_a_secret_token"
 
 

@@ -12,6 +12,8 @@ from tests.support.commands import poold
 from tests.support.stand_ins.batch_files import Batch, lines
 from tests.support.waiting import free_port, until
 
+pytestmark = pytest.mark.slow
+
 SAID = [{"role": "user", "content": "Hi"}]
 ROUTES = {
     "/v1/chat/completions": {"messages": SAID, "max_tokens": 2},

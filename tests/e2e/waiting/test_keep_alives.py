@@ -10,6 +10,8 @@ from tests.support.pool import Stream, say
 from tests.support.programs import program
 from tests.support.waiting import free_port, until
 
+pytestmark = pytest.mark.slow
+
 SOON = {"keep_alive_s": 0.1}
 ASK = {"model": "m", "max_tokens": 8}
 
