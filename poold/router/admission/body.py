@@ -139,12 +139,9 @@ class JsonBody(Body):
         """The values that are not edited stay byte for byte as they were."""
         data = self.data
         changes = edits.defaults or edits.overrides or edits.dropped or edits.model != self.model
-        if edits.replaced and not (changes or self._spans) and data.endswith(b"}"):
-            for name in edits.replaced:
-                if data.find(b'"%b"' % name.encode()) >= 0:
-                    break
-            else:
-                return [memoryview(data)[:-1], b",", msgspec.json.encode(edits.replaced)[1:]]
+        only_adds = edits.replaced and not (changes or self._spans)
+        if only_adds and data.endswith(b"}") and not any(b'"%b"' % name.encode() in data for name in edits.replaced):
+            return [memoryview(data)[:-1], b",", msgspec.json.encode(edits.replaced)[1:]]
         fields: dict[str, Any] = _members(data, self._spans)
         for name in edits.dropped:
             fields.pop(name, None)

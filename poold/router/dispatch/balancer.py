@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from enum import IntEnum
-from operator import itemgetter
 
 from attrs import define, field
 
@@ -33,7 +32,6 @@ class Wait(IntEnum):
 
 # Looking up an enum's member is slow before Python 3.12.
 _NOTHING, _AWAKE = Wait.NOTHING, Readiness.AWAKE
-_TARGET_OF_RANK = itemgetter(-1)
 
 
 @define
@@ -112,7 +110,7 @@ def _free(targets: Sequence[Target], loads: Loads) -> list[Target]:
             continue
         if (used := sent.get(each.id, 0) / each.capacity) < 1:
             ranked.append((used, loads.latency_ms.get(each.worker_id, 0), place, each))
-    return list(map(_TARGET_OF_RANK, sorted(ranked)))
+    return [each[-1] for each in sorted(ranked)]
 
 
 def worth_leaving(targets: Sequence[Target], loads: Loads) -> tuple[set[str], int]:
