@@ -14,7 +14,7 @@ from tests.support.pool import say
 from tests.support.programs import program
 from tests.support.stand_ins.models.scripted_model import Script
 from tests.support.stand_ins.models.tiny_gguf import write_model
-from tests.support.waiting import alive, until
+from tests.support.waiting import alive, children_with, until
 
 LONG = 32_768
 
@@ -55,7 +55,7 @@ async def test_streams_a_chat_is_unloaded_when_idle_and_comes_back(pool, model):
     text = await streamed_chat()
     assert len(text) == 20
     await node.instance_when("org/tiny", status="RUNNING", level_name="UNLOADED", pid=None, held_bytes=0)
-    assert not [child for child in psutil.Process(node.process.pid).children() if "llama" in child.name()]
+    assert not children_with("llama-server", node.process.pid)
     assert await streamed_chat() == text
     report = await node.instance("org/tiny")
     assert (report["engine"], report["crashes"], report["tensor_split"]) == ("llamacpp", 0, None)

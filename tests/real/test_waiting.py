@@ -135,10 +135,10 @@ async def test_real_vllm_is_a_remote_model_for_both_clients_and_takes_a_spill(re
             assert (await chat.create(**asked)).choices[0].message.content == expected
             chunks = [each async for each in await chat.create(**asked, stream=True)]
             assert "".join(each.choices[0].delta.content or "" for each in chunks) == expected
-            messages = anthropic.AsyncAnthropic(base_url=node.url(), api_key="none", max_retries=0).messages
-            assert (await messages.create(**asked)).content[0].text == expected
-            async with messages.stream(**asked) as stream:
-                assert await stream.get_final_text() == expected
+            async with anthropic.AsyncAnthropic(base_url=node.url(), api_key="none", max_retries=0) as client:
+                assert (await client.messages.create(**asked)).content[0].text == expected
+                async with client.messages.stream(**asked) as stream:
+                    assert await stream.get_final_text() == expected
 
             held = await node.stream("local", fake={"hold_after": 1})
             assert await says(node, "local", expected)

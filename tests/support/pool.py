@@ -289,7 +289,11 @@ class Node:
 
     def openai(self, key=None):
         key = key or next(iter(self.config["router"].get("api_keys", ())), "none")
-        return openai.AsyncOpenAI(base_url=f"{self.url()}/v1", api_key=key, max_retries=0, timeout=600)
+        # If it is left open, the client's own pool closes itself on whatever loop runs when it is collected.
+        pool = openai.DefaultAsyncHttpxClient()
+        return openai.AsyncOpenAI(
+            base_url=f"{self.url()}/v1", api_key=key, max_retries=0, timeout=600, http_client=pool
+        )
 
     async def chat(self, model, text="Hello", *, headers=None, **fields):
         return await self.post(

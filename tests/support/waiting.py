@@ -5,7 +5,10 @@ import inspect
 import random
 import socket
 import time
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 
 async def until(condition, timeout=60, every=0.02):
@@ -62,3 +65,12 @@ def alive(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
+
+
+def children_with(word, pid=None):
+    """The children of a process, or of this one, that have the word in their command line."""
+    found = []
+    for child in psutil.Process(pid).children():
+        with suppress(psutil.NoSuchProcess):
+            found += [child] if word in " ".join(child.cmdline()) else []
+    return found

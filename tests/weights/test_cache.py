@@ -4,7 +4,6 @@ import asyncio
 import json
 import sys
 
-import psutil
 import pytest
 from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
@@ -13,7 +12,7 @@ from poold.models.spec import ModelSpec
 from poold.weights.files import started_job
 from poold.weights.references import references_in
 from tests.support.stand_ins.hub import Hub
-from tests.support.waiting import until
+from tests.support.waiting import children_with, until
 from tests.weights.reading import fetch_files
 
 SPEC = ModelSpec(alias="m", model_name="org/open")
@@ -49,7 +48,7 @@ async def test_a_download_that_is_cut_off_leaves_no_file_and_is_listed_as_incomp
     hub.may_finish.clear()
     download = asyncio.create_task(fetch_files(SPEC, hub.environ, print))
     await half_way(tmp_path)
-    [job] = [each for each in psutil.Process().children() if "jobs.files" in " ".join(each.cmdline())]
+    [job] = children_with("jobs.files")
     job.kill() if killed else download.cancel()
     with pytest.raises(EngineFailure if killed else asyncio.CancelledError):
         await download

@@ -1,9 +1,10 @@
 """Real daemons give spares to models that have no setting. Each host has a cache of its own."""
 
 import asyncio
-import shutil
 import signal
+import tempfile
 import time
+from pathlib import Path
 
 import pytest
 
@@ -13,15 +14,20 @@ from tests.support.waiting import until
 pytestmark = pytest.mark.slow
 
 
-async def test_a_spare_copies_its_weights_says_why_and_outlives_the_manager(nodes, hub, hub_host, tmp_path):
-    if (disk := shutil.disk_usage(tmp_path)).free < disk.total / 5 + 2**30:
-        pytest.skip("A fifth of this disk is not free.")
+@pytest.fixture
+def empty_disk():
+    """A spare leaves a fifth of the disk free, and the tests' own disk may be fuller than that."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Path(folder)
+
+
+async def test_a_spare_copies_its_weights_says_why_and_outlives_the_manager(nodes, hub, hub_host, empty_disk):
     cluster = {"token": nodes.TOKEN, "heartbeat_interval_s": 0.3}
     head = await nodes("head", role="router,manager", cluster=cluster)
 
     def worker(name):
         tables = {"cluster": cluster | {"managers": [head.url("manager")]}, "sleep": {"min_awake_s": 0}}
-        return nodes(name, role="worker", **hub_host(name) | tables)
+        return nodes(name, role="worker", **hub_host(empty_disk / name) | tables)
 
     await asyncio.gather(worker("a"), worker("b"))
     await until(lambda: has_workers(head, 2))

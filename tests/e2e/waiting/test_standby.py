@@ -11,7 +11,7 @@ import pytest
 from tests.support.commands import poold
 from tests.support.programs import program
 from tests.support.stand_ins.small_vllm import SmallVllm
-from tests.support.waiting import alive, until
+from tests.support.waiting import alive, children_with, until
 
 
 @pytest.fixture
@@ -39,8 +39,7 @@ def start(host, vllm, tmp_path):
 
 def standbys(node):
     """A fork has its standby's command line, but not its parent."""
-    children = psutil.Process(node.daemon_pid()).children()
-    return [each.pid for each in children if alive(each.pid) and "fork_server" in " ".join(each.cmdline())]
+    return [each.pid for each in children_with("fork_server", node.daemon_pid())]
 
 
 async def last_start(node):

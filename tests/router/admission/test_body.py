@@ -120,7 +120,7 @@ def test_damaged_json_is_read_as_python_reads_it_or_refused(text, noise, at):
     body = json.dumps({"messages": text, "model": "m", "user": text}).encode()
     body = body[:at] + noise + body[at:]
     with suppress(PoolError):
-        assert JsonBody(body, CHAT).model == json.loads(body.decode(errors="replace"))["model"]
+        assert JsonBody(body, CHAT).model == json.loads(body.decode("utf-8-sig", "replace"))["model"]
 
 
 def test_a_part_with_too_many_headers_is_refused_for_that():
