@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import signal
 import ssl
 import sys
@@ -42,15 +43,17 @@ def subnet():
 async def join(node, token, code=0):
     """Returns what the command has printed."""
     node.write_config()
-    node.config_file.write_text(f"# A remark.\n{node.config_file.read_text()}")
+    # As Notepad saves it, and with an example at the end of each table.
+    text = node.config_file.read_text().replace("\n\n[", "\n\n# [log]\n[")
+    node.config_file.write_text(f"# A remark.\n{text}", "utf-8-sig", newline="\r\n")
     command = [*node.command, "join", token, "--config", node.config_file]
     process = await asyncio.create_subprocess_exec(
         *command, stdout=-1, stderr=-2, env=os.environ | {"PYTHONPATH": str(ROOT)}
     )
     said = " ".join((await process.communicate())[0].decode().split())
     assert process.returncode == code, said
-    assert node.config_file.read_text().startswith("# A remark.")
-    node.config = tomllib.loads(node.config_file.read_text())
+    node.config = tomllib.loads(text := node.config_file.read_text("utf-8-sig"))
+    assert text.startswith("# A remark.") and not re.search(r"# \[log]\s+\w", text)
     return said
 
 

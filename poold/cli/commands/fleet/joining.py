@@ -3,12 +3,12 @@
 import asyncio
 import os
 import ssl
+import tomllib
 from contextlib import closing
 from pathlib import Path
 
 import aiohttp
 import click
-import tomlkit
 from attrs import evolve
 from yarl import URL
 
@@ -18,6 +18,7 @@ from poold.cli.command import on_this_host, with_pool
 from poold.cli.durations import seconds_in
 from poold.cli.exits import Exit, Failed
 from poold.cli.output.screen import Screen
+from poold.config.editing import with_setting
 from poold.config.loading import config_from, find_config, read_toml
 from poold.config.schema import Config, Role, Standing
 from poold.daemon import topology
@@ -64,18 +65,20 @@ async def join(config_path: str | None, screen: Screen, token: str) -> None:
     file = find_config(config_path, os.environ) or Path.cwd() / "poold.toml"
     tables = read_toml(file) if file.exists() else {}
     config = evolve(config_from(tables, file, os.environ, managers=invitation.managers), standing=Standing.JOINED)
-    document = tomlkit.parse(file.read_text("utf-8-sig") if file.exists() else "")
-    node, cluster = (document.setdefault(name, tomlkit.table()) for name in ("node", "cluster"))
+    text = file.read_text("utf-8-sig") if file.exists() else ""
+    given = tomllib.loads(text).get("node", {})
+    # The token works only once, so whatever can fail in the file is tried before it is used.
+    text = with_setting(text, "node", "state_dir", given.get("state_dir", str(config.state_dir)))
+    text = with_setting(text, "node", "id", config.node.id)
+    text = with_setting(text, "cluster", "managers", list(invitation.managers))
     if running_pid(config.state_dir):
         raise Failed(f"A poold is running with the state folder {config.state_dir}. Stop it first.", Exit.FAILED)
     try:
         _check_writable(file, config.state_dir)
         key = new_private_key()
-        issued = await _ask(token, config, public_key_of(key), may_rename="id" not in node)
-        node["id"], cluster["managers"] = issued.id, list(invitation.managers)
-        node.setdefault("state_dir", str(config.state_dir))
+        issued = await _ask(token, config, public_key_of(key), may_rename="id" not in given)
         write_identity(config.identity_file(Standing.JOINED), key + issued.chain)
-        file.write_text(tomlkit.dumps(document), "utf-8")
+        file.write_text(with_setting(text, "node", "id", issued.id), "utf-8")
     except OSError as error:
         raise Failed(f"{error.filename or file} cannot be written: {error.strerror}.", Exit.FAILED) from None
     start = f"`sudo systemctl enable --now poold`, or `poold --config {file}`"
@@ -87,7 +90,6 @@ async def join(config_path: str | None, screen: Screen, token: str) -> None:
 
 
 def _check_writable(file: Path, state_dir: Path) -> None:
-    """This comes first, since the token works only once."""
     state_dir.mkdir(0o700, parents=True, exist_ok=True)
     file.parent.mkdir(parents=True, exist_ok=True)
     for path in (state_dir, file if file.exists() else file.parent):
