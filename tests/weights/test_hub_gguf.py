@@ -7,7 +7,7 @@ from poold.models.spec import ModelSpec
 from poold.weights.folder import FilesError
 from poold.weights.quantisations import model_files, projector_file
 from tests.support.programs import program
-from tests.support.stand_ins.hub import Hub
+from tests.support.stand_ins.hub import COMMIT, Hub
 from tests.support.stand_ins.models.tiny_gguf import LAYERS, write_model
 from tests.weights.reading import fetch_files, inspect_files
 
@@ -74,6 +74,16 @@ async def test_it_is_sized_before_the_download_and_used_from_the_cache_when_the_
     assert await fetch_files(spec, hub.environ, lambda _: None, **options) == fetched
     with pytest.raises(EngineFailure, match="does not answer"):
         await inspect_files(ModelSpec(alias="m", model_name="org/open:Q8_0"), hub.environ, **options)
+
+
+async def test_the_header_is_that_of_the_listed_commit_though_the_branch_moves(hub):
+    def move():
+        hub.push("d" * 40)
+        hub.files |= dict.fromkeys(hub.parts, b"no longer a model")
+
+    hub.after_listing = move
+    sized = await inspect_files(ModelSpec(alias="m", model_name="org/open:Q4_K_M"), hub.environ, gguf=True)
+    assert (sized.commit, sized.configs["gguf"]["block_count"]) == (COMMIT, LAYERS)
 
 
 async def test_llama_server_serves_a_split_model_from_the_hub(nodes, hub):

@@ -176,8 +176,10 @@ class HubModel:
 
     def _size_of(self, name: str) -> int:
         """Mirrors may leave sizes out of the listing."""
-        url = self._hub.hf_hub_url(self._id, name, revision=self._commit or self._revision)
-        return self._hub.get_hf_file_metadata(url, timeout=_HUB_TIMEOUT_S).size or 0
+        return self._hub.get_hf_file_metadata(self._url_of(name), timeout=_HUB_TIMEOUT_S).size or 0
+
+    def _url_of(self, name: str) -> str:
+        return str(self._hub.hf_hub_url(self._id, name, revision=self._commit or self._revision))
 
     def _download(self, name: str, again: bool = False) -> Path:
         options = {"revision": self._commit or self._revision, "cache_dir": self._cache, "force_download": again}
@@ -257,7 +259,7 @@ class HubGguf(HubModel):
 
     def _metadata(self, name: str) -> dict[str, Any]:
         """Reads little more than the header, whose length is known only once it has been read."""
-        url, head = self._hub.hf_hub_url(self._id, name, revision=self._revision), io.BytesIO()
+        url, head = self._url_of(name), io.BytesIO()
         options = {"headers": self._hub.utils.build_hf_headers(), "follow_redirects": True, "timeout": _HUB_TIMEOUT_S}
         with self._hub.get_session().stream("GET", url, **options) as reply:
             self._hub.utils.hf_raise_for_status(reply)

@@ -23,6 +23,7 @@ class Hub:
         self.commit = COMMIT
         self.earlier = {}
         self.downloaded = []
+        self.after_listing = lambda: None
         self.may_finish = asyncio.Event()
         """Cleared, the weights stop half way."""
         self.may_finish.set()
@@ -75,6 +76,7 @@ class Hub:
         for each in siblings if self.lists_hashes else ():
             digest = hashlib.sha256(files[each["rfilename"]]).hexdigest()
             each["lfs"] = {"sha256": digest, "size": each["size"], "pointerSize": 134}
+        self.after_listing()
         return web.json_response({"id": f"org/{request.match_info['name']}", "sha": commit, "siblings": siblings})
 
     async def _file(self, request):
