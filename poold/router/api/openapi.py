@@ -22,11 +22,14 @@ from poold.wire.operations import Operation
 
 _SECRETS = {"client": "apiKey", "admin": "adminKey", "manager": "clusterToken", "worker": "clusterToken"}
 _PAGING = {"after": "string", "before": "string", "limit": "integer", "order": "string"}
-_STORED_RESPONSES: list[tuple[str, str, str, dict[str, str]]] = [
-    ("GET", "", "Show a stored response, or stream it", {"stream": "boolean", "starting_after": "integer"}),
-    ("DELETE", "", "Delete a stored response", {}),
-    ("GET", "/input_items", "List its input, with that of earlier turns", _PAGING),
-    ("POST", "/cancel", "Cancel a background response", {}),
+_RESPONSE = "/v1/responses/{id}"
+_AS_IN_OPENAI: list[tuple[str, str, str, dict[str, str]]] = [
+    ("GET", "/v1/models", "List the models that the key may use", {}),
+    ("GET", "/v1/models/{alias}", "Describe a model", {}),
+    ("GET", _RESPONSE, "Show a stored response, or stream it", {"stream": "boolean", "starting_after": "integer"}),
+    ("DELETE", _RESPONSE, "Delete a stored response", {}),
+    ("GET", f"{_RESPONSE}/input_items", "List its input, with that of earlier turns", _PAGING),
+    ("POST", f"{_RESPONSE}/cancel", "Cancel a background response", {}),
 ]
 _OLLAMA = {
     "/api/chat": "Continue a chat",
@@ -69,6 +72,7 @@ def describe(config: Config) -> Json:
     def add(group: str, method: str, path: str, entry: Json) -> None:
         role = Role(group) if group in tuple(Role) else Role.ROUTER
         entry["responses"].setdefault("default", error)
+        entry["parameters"] = [*map(_in_path, _names_in(path)), *entry.get("parameters", ())]
         paths.setdefault(path, {"servers": [servers[role]]})[method.lower()] = entry | {
             "operationId": "_".join([group, method.lower(), *re.findall(r"\w+", path.removeprefix("/admin"))]),
             "tags": [group],
@@ -97,17 +101,17 @@ def describe(config: Config) -> Json:
         "content": {"multipart/form-data": {"schema": upload}},
     }
     paths["/v1/files/{id}/content"]["get"]["responses"]["200"]["content"] = {"application/octet-stream": {}}
-    for method, rest, summary, query in _STORED_RESPONSES:
+    for method, path, summary, query in _AS_IN_OPENAI:
         in_query = [{"name": name, "in": "query", "schema": {"type": kind}} for name, kind in query.items()]
-        reply = {"200": _reply("As in OpenAI's Responses API.", {"type": "object"})}
-        entry = {"summary": summary, "parameters": [_in_path("id"), *in_query], "responses": reply}
-        add("client", method, "/v1/responses/{id}" + rest, entry)
+        reply = {"200": _reply("As in OpenAI's API.", {"type": "object"})}
+        add("client", method, path, {"summary": summary, "parameters": in_query, "responses": reply})
     model = {"name": "model", "in": "query", "required": True, "schema": {"type": "string"}}
     opened = {"101": {"description": "The WebSocket is open. Its events are the engine's own."}}
     add("client", "GET", REALTIME.path, {"summary": "Open a WebSocket", "parameters": [model], "responses": opened})
     for path, entry in _ollama(schemas):
         add("client", "POST" if "requestBody" in entry else "GET", path, entry)
     for endpoint in ENDPOINTS:
+        add("client", "POST", endpoint.path, _inference(endpoint))
         add("worker", "POST", "/proxy/{alias}" + endpoint.path, _inference(endpoint))
     return {
         "openapi": "3.1.0",
@@ -133,14 +137,13 @@ def _server(role: Role, config: Config) -> Json:
 
 
 def _operation(operation: Operation[Any, Any], schemas: dict[str, Json]) -> Json:
-    in_path = re.findall(r"{(\w+)}", operation.path)
+    in_path = _names_in(operation.path)
     request = schema_of(operation.request, schemas)
     whole = schemas[operation.request.__name__]
     fields = {name: schema for name, schema in whole["properties"].items() if name not in in_path}
     required = [name for name in whole["required"] if name in fields]
     entry: Json = {
         "summary": operation.summary,
-        "parameters": [_in_path(name) for name in in_path],
         "responses": {str(operation.status): _reply("Done.", schema_of(operation.reply, schemas))},
     }
     if operation.pages:
@@ -152,7 +155,7 @@ def _operation(operation: Operation[Any, Any], schemas: dict[str, Json]) -> Json
     if operation.internal:
         entry["description"] = "Daemons call this among themselves."
     if operation.method == "GET":
-        entry["parameters"] += [{"name": name, "in": "query", "schema": not_null(fields[name])} for name in fields]
+        entry["parameters"] = [{"name": name, "in": "query", "schema": not_null(fields[name])} for name in fields]
     elif fields:
         if operation.body:
             spec = record_schema(KeySpec if operation is ops.CHANGE_KEY else ModelSpec, schemas)["properties"]
@@ -172,7 +175,6 @@ def _inference(endpoint: Endpoint) -> Json:
     return {
         "summary": f"Relay to an engine's {endpoint.path}",
         "description": "The other fields, the reply and any refusal are the engine's own.",
-        "parameters": [_in_path("alias")],
         "requestBody": {"required": True, "content": {media_type: {"schema": body}}},
         "responses": {
             "200": {"description": "The engine's reply: whole, as server-sent events, or as audio."},
@@ -197,6 +199,10 @@ def _ollama(schemas: dict[str, Json]) -> Iterator[tuple[str, Json]]:
         if path in bodies:
             entry["requestBody"] = {"required": True, "content": {"application/json": {"schema": bodies[path]}}}
         yield path, entry
+
+
+def _names_in(path: str) -> list[str]:
+    return re.findall(r"{(\w+)}", path)
 
 
 def _in_path(name: str) -> Json:

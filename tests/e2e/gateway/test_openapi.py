@@ -18,9 +18,11 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance
 
 from poold.protocols.ollama.replies import REPLIES
+from poold.protocols.registry import ENDPOINTS
 from poold.wire import operations as ops
 
 ROLES = {"admin": "router", "client": "router", "manager": "manager", "worker": "worker"}
+RELAYED = ("/proxy", "/api", *(each.path for each in ENDPOINTS))
 EXAMPLES = 8
 REPAIRS = 12
 # Random names would meet only 404s.
@@ -64,6 +66,10 @@ async def test_the_description_covers_every_operation(pool):
         for operation in operations:
             assert description["paths"][prefix + operation.path][operation.method.lower()]["summary"]
     assert {*REPLIES, "/api/tags", "/api/ps", "/api/show", "/api/version"} < description["paths"].keys()
+    for path in (each.path for each in ENDPOINTS):
+        at_the_router = description["paths"][path]
+        assert (at_the_router["servers"][0]["url"], at_the_router["post"]["security"]) == ("/", [{"apiKey": []}])
+    assert description["paths"]["/v1/models/{alias}"]["get"]["parameters"][0]["name"] == "alias"
     assert "keep_alive" in description["components"]["schemas"]["OllamaChatRequest"]["properties"]
     assert description["paths"]["/info"]["servers"][0]["variables"]["port"]["default"] in pool.url("worker")
     assert "per minute" in description["components"]["schemas"]["KeyRequest"]["properties"]["rpm"]["description"]
@@ -74,7 +80,7 @@ def fuzz(node, operation, dead_url, statuses):
     cases = st.one_of([operation.as_strategy(generation_mode=mode) for mode in GenerationMode])
 
     @settings(
-        max_examples=2 if operation.path.startswith(("/proxy", "/api")) else EXAMPLES,
+        max_examples=2 if operation.path.startswith(RELAYED) else EXAMPLES,
         derandomize=True,
         database=None,
         deadline=None,
