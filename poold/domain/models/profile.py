@@ -35,6 +35,8 @@ class Profile:
     gpu_bytes: int = 0
     """The part of the weights that an awake instance has on GPUs."""
     kind: WeightsKind | None = field(default=None, metadata=OMIT_IF_EMPTY)
+    is_awaited: bool = field(default=False, metadata=OMIT_IF_EMPTY)
+    """The model's files are being read for the first time, so more will soon be known."""
 
 
 def of_task(task: str, *, tools: bool, reasoning: bool, vision: bool) -> tuple[str, ...]:

@@ -33,21 +33,23 @@ class Profiles:
         if record is None:
             self._last.pop(alias, None)
             return common(reported)
-        launch_hash, profile = self._last.get(alias, ("", Profile()))
+        launch_hash, profile = self._last.get(alias, ("", Profile(is_awaited=True)))
         if reported:
             launch_hash, profile = record.launch_hash, common(reported)
         elif launch_hash != record.launch_hash:
-            launch_hash, profile = self._from_files(record)
+            launch_hash, profile = self._from_files(record, is_first=profile.is_awaited)
         self._last[alias] = launch_hash, profile
         spec = record.spec
         return evolve(profile, capabilities=spec.capabilities) if spec.capabilities else profile
 
-    def _from_files(self, record: ModelRecord) -> tuple[str, Profile]:
+    def _from_files(self, record: ModelRecord, *, is_first: bool) -> tuple[str, Profile]:
         spec = record.spec
         survey = self._surveyor.known(spec)
         facts = survey.facts if survey else ModelFacts()
         self.awake_bytes[spec.alias] = bytes_expected(spec, facts, self._fleet.sites.values())
         if survey is None or not survey.facts.weights_bytes:
-            return "", spec.profile(ModelFacts(task="chat" if spec.fake else ""), None)
+            guessed = spec.profile(ModelFacts(task="chat" if spec.fake else ""), None)
+            is_unread = survey is None or (spec.files.exists and not self._fleet.sites)
+            return "", evolve(guessed, is_awaited=is_first and is_unread)
         best = place(spec, survey, self._fleet.sites.values(), ()).best
         return record.launch_hash, spec.profile(survey.facts, best and best.fit.allocation.max_model_len)

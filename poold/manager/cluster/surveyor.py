@@ -23,6 +23,7 @@ _AT_ONCE = 8
 
 @frozen
 class _CachedSurvey:
+    alias: str
     survey: Survey
     good_until: float
 
@@ -92,6 +93,9 @@ class Surveyor:
 
     def forget(self) -> None:
         """A worker has joined, and may have files that the others lack."""
+        for each in self._cache.values():
+            if not each.survey.facts.weights_bytes:
+                self._done(each.alias)
         self._cache = {
             key: each
             for key, each in self._cache.items()
@@ -116,7 +120,7 @@ class Surveyor:
         now = time.monotonic()
         self._cache = {key: each for key, each in self._cache.items() if each.good_until > now}
         complete = found and len(found) == len(sites)
-        self._cache[key] = _CachedSurvey(survey, now + (_GOOD_FOR_S if complete else _FAILURE_GOOD_FOR_S))
+        self._cache[key] = _CachedSurvey(spec.alias, survey, now + (_GOOD_FOR_S if complete else _FAILURE_GOOD_FOR_S))
         self._done(spec.alias)
         return survey
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -29,10 +30,12 @@ from poold.router.api.inference import HttpReplyWriter, InferenceRoutes
 from poold.router.dispatch.request import Outcome
 from poold.router.stages.authorize import authorize, names_for
 from poold.router.table import RouteTable
+from poold.util.tasks import within
 from poold.wire.access.roles import Permission
 from poold.wire.routes import Readiness
 
 _JSON = b"application/json; charset=utf-8"
+_FIRST_READ_S = 3
 _BODY_STALL_S = 30
 _LARGE = 256 * 1024
 _CREATE = "`poold models add`, or `poold import ollama` for a model that Ollama has made"
@@ -92,6 +95,8 @@ class OllamaRoutes:
         return translated.endpoint, body
 
     async def _tags(self, request: web.Request) -> web.Response:
+        self._identify(request)
+        await self._until_files_are_read()
         return json_reply({"models": [each.as_tag() for each in self._all(request)]})
 
     async def _running(self, request: web.Request) -> web.Response:
@@ -112,6 +117,13 @@ class OllamaRoutes:
         key = self._identify(request)
         asked = AboutModel.read(await read_body(request, MAX_ADMIN_BODY_MB, _BODY_STALL_S))
         return asked, self._find(asked.asked, key)
+
+    async def _until_files_are_read(self) -> None:
+        """Just after poold has started, the models' sizes are not known yet."""
+        table = self._table
+        read = table.changes.until(lambda: not any(each.profile.is_awaited for each in table.routes.values()))
+        with suppress(TimeoutError):
+            await within(read, _FIRST_READ_S)
 
     def _all(self, request: web.Request) -> list[OllamaModel]:
         return [self._model(name) for name in names_for(self._table, self._identify(request))]

@@ -12,6 +12,7 @@ from aiohttp import web
 from tests.e2e.servers.conftest import command
 from tests.support.peers.ollama import lines_of, run_ollama
 from tests.support.pool import Node, say
+from tests.support.stand_ins.models.tiny_gguf import write_model
 
 PNG = "iVBORw0KGgo="
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object", "required": None}}}]
@@ -217,3 +218,11 @@ async def test_a_command_serves_a_keyless_client_behind_a_trusted_proxy(nodes):
     for others in ({}, {"X-Forwarded-For": "10.2.0.1"}, {"X-Forwarded-For": "10.1.2.3, 10.2.0.1"}):
         for reply in (await chat(node, "any", others), await node.get("/api/tags", headers=others)):
             assert (reply.status, type(reply["error"])) == (401, str)
+
+
+async def test_the_first_list_has_the_sizes_of_models_that_have_never_started(nodes, tmp_path):
+    write_model(file := tmp_path / "tiny.gguf")
+    paths = {"there": file, "missing": tmp_path / "missing.gguf"}
+    node = await nodes(models={name: {"model_path": str(path), "min_replicas": 0} for name, path in paths.items()})
+    sizes = {each["name"]: each["size"] for each in (await node.get("/api/tags"))["models"]}
+    assert sizes == {"there:latest": file.stat().st_size, "missing:latest": 0}
