@@ -11,7 +11,7 @@ from poold.auth.networks import NetworkKeys, Proxies
 from poold.auth.sessions import SESSION_COOKIE, session_in
 from poold.config.schema import Config, Role, RouterConfig
 from poold.domain.access import ADMIN, ANONYMOUS, FROM_CONFIG, KEY_PREFIX, KeySpec, KeyView, hash_key, id_of_secret
-from poold.domain.errors import Code, PoolError
+from poold.domain.errors import Code, PoolError, session_ended
 from poold.net.server.guard import is_loopback, other_key, presented_key, refuse_foreign_pages
 from poold.wire.access.roles import CREDENTIAL, AccessRole, Permission, Principal
 from poold.wire.batches import Caller
@@ -126,7 +126,7 @@ class Keyring:
     def _of_session(self, secret: str) -> KeySpec:
         if (key := self._find(secret)) is None:
             self._table.check_known()
-            raise PoolError(Code.INVALID_API_KEY, "This session has ended. Sign in again.")
+            raise session_ended()
         return key
 
     def _working(self, key: KeySpec) -> KeySpec:

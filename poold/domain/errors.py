@@ -136,6 +136,10 @@ def invalid(message: str, param: str | None = None) -> PoolError:
     return PoolError(Code.INVALID_REQUEST, message, param=param)
 
 
+def session_ended() -> PoolError:
+    return PoolError(Code.INVALID_API_KEY, "This session has ended. Sign in again.")
+
+
 def no_such(kind: str, name: str, known: Iterable[str]) -> PoolError:
     return PoolError(Code.NOT_FOUND, f"There is no {kind} {shown(name)}.{did_you_mean(name, known)}")
 

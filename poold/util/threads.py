@@ -10,6 +10,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from poold.util.tasks import within
+
 T = TypeVar("T")
 
 
@@ -29,3 +31,25 @@ def start_thread(call: Callable[..., T], *args: Any) -> Future[T]:
 
 async def in_own_thread(call: Callable[..., T], *args: Any) -> T:
     return await asyncio.wrap_future(start_thread(call, *args))
+
+
+class OneAtATime:
+    """Runs calls in turn, so that on a disk that hangs they do not pile up behind the one that is stuck."""
+
+    def __init__(self, timeout_s: float) -> None:
+        """A caller waits this long for its turn, and as long again for its call. It then gets `TimeoutError`."""
+        self._timeout_s = timeout_s
+        self._lock = asyncio.Lock()
+
+    async def run(self, call: Callable[..., T], *args: Any) -> T:
+        """The turn lasts until the thread ends, even if the caller has left."""
+        await within(self._lock.acquire(), self._timeout_s)
+        running = asyncio.ensure_future(in_own_thread(call, *args))
+        running.add_done_callback(self._ended)
+        return await within(asyncio.shield(running), self._timeout_s)
+
+    def _ended(self, running: asyncio.Future[Any]) -> None:
+        self._lock.release()
+        if not running.cancelled():
+            # Otherwise asyncio would log the error of a call whose caller has left.
+            running.exception()

@@ -17,7 +17,7 @@ from poold.domain.access import (
     new_secret,
     without_keys,
 )
-from poold.domain.errors import Code, PoolError, invalid, no_such
+from poold.domain.errors import Code, PoolError, invalid, no_such, session_ended
 from poold.domain.quotas import KEY, key_id_for
 from poold.manager.api.doubts import Doubts, first_few
 from poold.manager.api.spending import Spending
@@ -196,7 +196,7 @@ class Keys:
 
     def _person(self) -> Person:
         if (person := self._registry.people.get(CALLER.get().person)) is None:
-            raise PoolError(Code.INVALID_API_KEY, "This session has ended. Sign in again.")
+            raise session_ended()
         return person
 
     def _own(self) -> dict[str, KeyView]:

@@ -1,6 +1,5 @@
 """A SQLite file that is used from threads, one call at a time, and that is replaced if it is damaged."""
 
-import asyncio
 import logging
 import os
 import sqlite3
@@ -11,8 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from poold.domain.errors import Code, PoolError, invalid
-from poold.util.tasks import Tasks, within
-from poold.util.threads import in_own_thread
+from poold.util.threads import OneAtATime
 from poold.util.units import MIB
 from poold.util.warn_once import WarnOnce
 
@@ -40,24 +38,12 @@ class HistoryFile:
         self._timeout_s = timeout_s
         self._db: sqlite3.Connection | None = None
         self._is_closed = False
-        self._lock = asyncio.Lock()
-        self._tasks = Tasks()
+        self._calls = OneAtATime(timeout_s)
         self._trouble = WarnOnce(log, f"{holds.capitalize()} are stored again.")
 
     async def use(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        """The lock is held until the thread ends, even if the caller has left."""
-
-        async def use() -> T:
-            async with self._lock:
-                if self._is_closed:
-                    raise PoolError(Code.MANAGER_UNAVAILABLE, "The manager is stopping.")
-                return await in_own_thread(self._call, work)
-
         try:
-            # On a disk that hangs, calls must not pile up behind the one that is stuck.
-            async with asyncio.timeout(self._timeout_s), self._lock:
-                pass
-            return await within(self._tasks.run_shielded(use()), self._timeout_s)
+            return await self._calls.run(self._call, work)
         except TimeoutError:
             raise PoolError(Code.MANAGER_UNAVAILABLE, f"{self._path} does not answer. Check its disk.") from None
 
@@ -66,7 +52,6 @@ class HistoryFile:
             with suppress(PoolError):
                 await self.use(self._close)
         self._is_closed = True
-        await self._tasks.close()
 
     def write(self, db: sqlite3.Connection, change: Callable[[], None]) -> bool:
         """For use within `use`: one transaction. A full disk is no error, so that reading goes on."""
@@ -84,6 +69,8 @@ class HistoryFile:
         db.close()
 
     def _call(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        if self._is_closed:
+            raise PoolError(Code.MANAGER_UNAVAILABLE, "The manager is stopping.")
         give_up_at = time.monotonic() + self._timeout_s * 0.8
         try:
             db = self._db = self._db or self._connect()

@@ -14,8 +14,8 @@ from weakref import WeakValueDictionary
 from poold.config.schema import Config
 from poold.domain.errors import Code, PoolError, invalid
 from poold.store.responses.file import ResponseFile
-from poold.util.tasks import Tasks, set_within, within
-from poold.util.threads import in_own_thread
+from poold.util.tasks import Tasks, set_within
+from poold.util.threads import OneAtATime
 from poold.util.units import DAY_S
 from poold.util.warn_once import WarnOnce
 from poold.wire import operations as ops
@@ -38,7 +38,7 @@ class ResponseShelf:
         self._own = r.tag_of(config().node.id)
         self._files: dict[str, ResponseFile] = {}
         self._news: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
-        self._lock = asyncio.Lock()
+        self._calls = OneAtATime(_TIMEOUT_S)
         self._tasks = Tasks()
         self._trouble = WarnOnce(log, "Responses are stored again.")
 
@@ -150,12 +150,8 @@ class ResponseShelf:
         return self._files[tag]
 
     async def _in_turn(self, work: Callable[[], T]) -> T:
-        """Runs it in a thread, one at a time. The lock is held until the thread ends, even if the caller has left."""
         try:
-            await within(self._lock.acquire(), _TIMEOUT_S)
-            running = asyncio.ensure_future(in_own_thread(work))
-            running.add_done_callback(self._ended)
-            return await within(asyncio.shield(running), _TIMEOUT_S)
+            return await self._calls.run(work)
         except (OSError, sqlite3.Error) as error:
             cause = str(error) or "the disk does not answer"
             self._trouble.warn(f"The stored responses in {self._folder} cannot be used: {cause}.")
@@ -163,9 +159,3 @@ class ResponseShelf:
             raise PoolError(Code.WORKER_UNAVAILABLE, message) from None
         except (ValueError, OverflowError, RecursionError) as error:
             raise invalid(f"A response or a query is malformed: {error}.") from None
-
-    def _ended(self, running: asyncio.Future[T]) -> None:
-        self._lock.release()
-        if not running.cancelled():
-            # Otherwise asyncio would log the error of work whose caller has left.
-            running.exception()
