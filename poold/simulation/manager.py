@@ -12,7 +12,8 @@ from poold.domain.models.level import Level
 from poold.manager.cluster.routing import route_of
 from poold.manager.scheduling import autoscaler
 from poold.manager.scheduling.placement import Site, Survey
-from poold.manager.scheduling.reconciler import ModelSnapshot, Plan, reconcile
+from poold.manager.scheduling.plan import ModelSnapshot, Plan
+from poold.manager.scheduling.reconciler import reconcile
 from poold.manager.state.records import API, ModelRecord
 from poold.models.instance import InstanceReport, Status
 from poold.router.table import RouteTable

@@ -25,7 +25,8 @@ from poold.manager.cluster.timeline import Timeline
 from poold.manager.scheduling import autoscaler
 from poold.manager.scheduling.canaries import reconcile_canary
 from poold.manager.scheduling.placement import Survey
-from poold.manager.scheduling.reconciler import ModelSnapshot, reconcile
+from poold.manager.scheduling.plan import ModelSnapshot
+from poold.manager.scheduling.reconciler import reconcile
 from poold.manager.scheduling.spares import why_unfit
 from poold.manager.scheduling.trials import with_findings
 from poold.manager.state.records import ModelRecord

@@ -11,7 +11,7 @@ from poold.domain.events import EventKind
 from poold.domain.gpus import GpuSet, label
 from poold.manager.cluster.controller import Controller
 from poold.manager.scheduling.canaries import canary_snapshot
-from poold.manager.scheduling.reconciler import ModelSnapshot
+from poold.manager.scheduling.plan import ModelSnapshot
 from poold.manager.scheduling.rehearsal import Forecast, Rehearsal
 from poold.manager.state.records import ModelRecord, WorkerRecord
 from poold.manager.state.registry import Change, Registry

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from poold.domain.errors import PoolError
 from poold.domain.events import EventKind
 from poold.manager.cluster.fleet import Fleet
-from poold.manager.scheduling.reconciler import Plan
+from poold.manager.scheduling.plan import Plan
 from poold.models.instance import Assignment, InstanceReport
 from poold.telemetry.events import EventFeed
 from poold.util.tasks import Tasks

@@ -7,7 +7,8 @@ from attrs import evolve
 
 from poold.manager.scheduling.autoscaler import Scale
 from poold.manager.scheduling.placement import Survey
-from poold.manager.scheduling.reconciler import ModelSnapshot, Plan, Stop, reconcile
+from poold.manager.scheduling.plan import ModelSnapshot, Plan, Stop
+from poold.manager.scheduling.reconciler import reconcile
 from poold.manager.state.records import ModelRecord
 from poold.models.instance import InstanceReport
 from poold.models.spec import ModelSpec

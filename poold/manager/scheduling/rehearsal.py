@@ -10,7 +10,8 @@ from poold.domain.errors import PoolError
 from poold.domain.models.level import Level
 from poold.manager.scheduling.groups import joined
 from poold.manager.scheduling.placement import Offer, Placement, Site
-from poold.manager.scheduling.reconciler import ModelSnapshot, Plan, reconcile
+from poold.manager.scheduling.plan import ModelSnapshot, Plan
+from poold.manager.scheduling.reconciler import reconcile
 from poold.models.instance import InstanceReport, Status
 
 # Any will do, since it only tells that an instance has an engine.

@@ -1,4 +1,4 @@
-"""Where a model that keeps colliding gets a spare: a sleeping replica that serves while its usual GPU is taken.
+"""Where a spare goes, and when it ends. It is a sleeping replica that serves while its model's usual GPU is taken.
 
 A GPU has room for only a few sleepers, so models compete for those places. The factors here were chosen with the
 simulator, on the first half of the trace in docs/developing/simulate.md.
@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
+from poold.manager.scheduling.lineup import Lineup, is_ready, is_unused
 from poold.manager.scheduling.placement import Offer, Site
 from poold.models.instance import UNUSED_AFTER_S, InstanceReport, Status
 from poold.models.spec import ModelSpec
@@ -29,6 +30,9 @@ _MARGIN = 2
 _START_COST = 0.3
 # A GPU that is needed more than this is hardly ever quiet for the length of a start.
 _MOST_PRESSURE = 0.8
+# A spare that has been unloaded stays this long, so that another is not tried at once.
+_RETRY_S = 600
+_MUST_START_WITHIN_S = 3600
 
 
 class Opening(NamedTuple):
@@ -74,9 +78,9 @@ class SpareFinder:
         return not instance.member and self._loaded[_kind(instance)] > max(self._needed(instance), 1)
 
     def _may_unload(self, instance: InstanceReport) -> bool:
-        is_unused = self._now - self._used_at.get(instance.model, self._now) >= UNUSED_AFTER_S
+        is_forgotten = self._now - self._used_at.get(instance.model, self._now) >= UNUSED_AFTER_S
         is_idle = instance.status is Status.RUNNING and not (instance.load or instance.always_on)
-        return is_idle and (is_unused or self.is_dispensable(instance))
+        return is_idle and (is_forgotten or self.is_dispensable(instance))
 
     def _opening(self, space: DeviceSpace, share: int, worth: float) -> Opening | None:
         loss, displaced = 0.0, []
@@ -139,6 +143,36 @@ def _process_ram(instances: Iterable[InstanceReport]) -> int:
 
 def spares_on(sites: Iterable[Site]) -> list[InstanceReport]:
     return [each for site in sites for each in site.staying if each.spare and not each.member]
+
+
+def tend_spares(lineup: Lineup) -> None:
+    """A spare is never replaced or moved. It stops, or takes the place of a replica that has no engine."""
+    for each in list(lineup.spares):
+        if why := lineup.why_outdated(each):
+            lineup.drop(each, why)
+    for each in filter(_is_loaded, lineup.next_in_line(lineup.spares)):
+        if len(lineup.current) >= max(lineup.replicas, 1):
+            if not (unloaded := next(filter(is_unused, lineup.current), None)):
+                break
+            lineup.drop(unloaded, "a spare has taken its place")
+        lineup.spares.remove(each)
+        lineup.current.append(each)
+    for each in list(lineup.spares):
+        if why := why_unfit(each, lineup.snapshot.sites[each.worker_id]) or _why_useless(each, lineup.snapshot.now):
+            lineup.drop(each, why)
+
+
+def _is_loaded(instance: InstanceReport) -> bool:
+    return is_ready(instance) and instance.pid is not None
+
+
+def _why_useless(spare: InstanceReport, now: float) -> str | None:
+    age_s = now - spare.created_at
+    if is_unused(spare) and age_s >= _RETRY_S:
+        return "the spare has been unloaded"
+    if spare.status is Status.STARTING and not (spare.pid or spare.load) and age_s >= _MUST_START_WITHIN_S:
+        return "the spare has found no time to start"
+    return None
 
 
 def why_unfit(spare: InstanceReport, site: Site) -> str | None:

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from poold.domain.models.level import Level
 from poold.manager.scheduling.placement import Survey, place
-from poold.manager.scheduling.reconciler import Plan
+from poold.manager.scheduling.plan import Plan
 from poold.models.instance import Status
 from tests.support.simulated.tabletop import Tabletop, gpu_sizes, spec, specs, tabletops
 

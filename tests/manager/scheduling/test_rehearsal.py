@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from poold.manager.scheduling.autoscaler import Scale
 from poold.manager.scheduling.placement import Survey
-from poold.manager.scheduling.reconciler import ModelSnapshot
+from poold.manager.scheduling.plan import ModelSnapshot
 from poold.manager.scheduling.rehearsal import Rehearsal
 from tests.support.simulated.tabletop import STORE, tabletops
 

@@ -10,7 +10,7 @@ from poold.domain.models.level import Level
 from poold.domain.models.profile import Profile
 from poold.manager.cluster.routing import route_of
 from poold.manager.scheduling.autoscaler import rescale
-from poold.manager.scheduling.reconciler import Plan
+from poold.manager.scheduling.plan import Plan
 from poold.manager.scheduling.spares import MOST_SPARES
 from poold.models.host import SpareRoom
 from poold.models.instance import Status

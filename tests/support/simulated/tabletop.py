@@ -11,7 +11,8 @@ from poold.domain.models.allocation import Allocation
 from poold.domain.models.level import Level
 from poold.manager.scheduling.autoscaler import Scale
 from poold.manager.scheduling.placement import Site, Survey
-from poold.manager.scheduling.reconciler import ModelSnapshot, reconcile
+from poold.manager.scheduling.plan import ModelSnapshot
+from poold.manager.scheduling.reconciler import reconcile
 from poold.manager.state.records import API, ModelRecord
 from poold.models.host import HostReport
 from poold.models.instance import InstanceReport, Status
