@@ -90,6 +90,7 @@ class SimulatedManager:
         self._recently_changed: dict[_Model, None] = {}
         """The models that have changed since they last looked for better places."""
         self._ids = map(str, count(1))
+        self._is_closed = False
         self._visit_hosts()
         for model in self._models.values():
             self._touch(model)
@@ -113,6 +114,11 @@ class SimulatedManager:
                 self._visit_hosts()
             for model in changed:
                 self._reconcile(model, may_improve=True)
+
+    async def close(self) -> None:
+        self._is_closed = True
+        for host in self.hosts.values():
+            await host.close()
 
     async def demand(self, request: ByAlias) -> Done:
         model = self._models[request.alias]
@@ -166,6 +172,8 @@ class SimulatedManager:
                 self._sites[name], self._sites_at[name] = Site(host.report()), self._loop.time()
 
     def _reconcile(self, model: _Model, *, may_improve: bool) -> None:
+        if self._is_closed:
+            return
         self._due.discard(model)
         spec, reports = model.record.spec, model.reports()
         staying = [each for each in reports if not each.leaving]

@@ -79,9 +79,8 @@ async def _replay(scenario: Scenario, gpus: int, run: Run) -> float:
                     requests.create_task(ask(number))
             improving.cancel()
     finally:
+        await manager.close()
         await tasks.close()
-        for host in manager.hosts.values():
-            await host.close()
     return began
 
 

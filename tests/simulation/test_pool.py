@@ -11,7 +11,8 @@ from poold.config.schema import Config, RouterConfig, SleepConfig, WorkerConfig
 from poold.models.spec import ModelSpec
 from poold.simulation.baseline import stop_and_start
 from poold.simulation.loop import VirtualLoop
-from poold.simulation.outcome import REFUSED, Goal, RunSummary
+from poold.simulation.manager import SimulatedManager
+from poold.simulation.outcome import REFUSED, Goal, Run, RunSummary
 from poold.simulation.pool import simulate
 from poold.simulation.scenario import Arrival, Scenario, models_for
 from poold.worker.scheduling.ledger import Ledger
@@ -189,6 +190,17 @@ def test_spare_sleeping_copies_shorten_the_waits():
 def test_a_pool_with_room_for_everything_gets_no_spares():
     trace = scenario(*crowd(models=4, seconds=300, gap_s=2), max_replicas=None)
     assert not simulate(trace, 4).spares and simulate(trace, 2).spares
+
+
+def test_a_closed_manager_places_nothing_that_was_due():
+    async def close_at_once():
+        manager = SimulatedManager(scenario((0, "a")), 1, Run([]))
+        await manager.close()
+        await asyncio.sleep(100)
+        assert not manager.hosts["host-1"].report().instances and len(asyncio.all_tasks()) == 1
+
+    with closing(VirtualLoop()) as loop:
+        loop.run_until_complete(close_at_once())
 
 
 def test_the_baseline_stops_the_least_recently_used():
