@@ -1,6 +1,7 @@
 """What the benchmarks share: cores, a process's costs, and the report."""
 
 import argparse
+import ctypes
 import os
 import platform
 import re
@@ -10,7 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import psutil
@@ -51,13 +52,15 @@ def progress(doing):
 
 
 def cpu_s(*pids):
-    """User and system time of every thread, which the scheduler counts in nanoseconds."""
-    total = 0
-    for pid in pids:
-        for thread in Path(f"/proc/{pid}/task").iterdir():
-            with suppress(OSError):
-                total += int((thread / "schedstat").read_text().split()[0])
-    return total / 1e9
+    """User and system time, also of the threads that have ended, which /proc/PID/task leaves out."""
+    return sum(time.clock_gettime(_cpu_clock(pid)) for pid in pids)
+
+
+def _cpu_clock(pid):
+    clock = ctypes.c_int()
+    if error := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+        raise OSError(error, os.strerror(error))
+    return clock.value
 
 
 def resident_mb(pid, *, peak=False):
