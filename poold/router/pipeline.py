@@ -24,6 +24,7 @@ from poold.router.stages.resume import Resume, Transcribe
 from poold.router.stages.rewrite import Rewrite
 from poold.router.stages.send import Salt, Send
 from poold.router.stages.shorten import Shorten
+from poold.util.fairness import keep_in_step
 
 STAGES: Sequence[type[Stage]] = (
     # Once for each request:
@@ -64,6 +65,8 @@ class Pipeline:
         try:
             with writer.scope:
                 answer = await self._first(request, progress)
+            if progress.has_company:
+                await keep_in_step()
         except Exception as failure:
             error = as_pool_error(failure, request.id)
         finally:

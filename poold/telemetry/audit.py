@@ -61,7 +61,7 @@ class AuditLog:
         self._writer = None
 
     def _append(self, entries: list[dict[str, Any]]) -> None:
-        lines = b"".join(map(_line_of, entries))
+        lines = _lines_of(entries)
         if self._path.exists() and self._path.stat().st_size + len(lines) > self.config.max_mb * MIB:
             self._rotate()
         with open(self._path, "ab", buffering=0, opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
@@ -78,11 +78,12 @@ class AuditLog:
                 newer.replace(older)
 
 
-def _line_of(entry: dict[str, Any]) -> bytes:
+def _lines_of(entries: list[dict[str, Any]]) -> bytes:
+    encode = msgspec.json.Encoder().encode_lines
     try:
-        return msgspec.json.encode(entry) + b"\n"
+        return encode(entries)
     except UnicodeError:
-        return msgspec.json.encode({key: _printable(value) for key, value in entry.items()}) + b"\n"
+        return encode([{key: _printable(value) for key, value in entry.items()} for entry in entries])
 
 
 def _printable(value: object) -> object:

@@ -1,12 +1,23 @@
-"""Keeps long jobs on the event loop, such as reading a huge body, from slowing everybody's requests."""
+"""How requests and long jobs, such as reading a huge body, take turns on the event loop."""
 
 import asyncio
+import types
+from collections.abc import Generator
 from functools import lru_cache
 
 # A request needs about this many turns of the loop until its first token.
 _TURNS = 10
 # On a loop that is full, the long jobs still get a step this often.
 _LONGEST_S = 0.005
+
+
+@types.coroutine
+def keep_in_step() -> Generator[None, None, None]:
+    """Let the other requests that are ready come this far, before any goes on.
+
+    Code that runs for one request after the other stays in the CPU's caches, which makes it much cheaper.
+    """
+    yield
 
 
 async def make_way() -> None:

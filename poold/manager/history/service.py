@@ -64,14 +64,15 @@ class PoolHistory:
             self._counted_until = now
 
     async def _add(self, batch: RequestBatch) -> Done:
-        rows, splits = await asyncio.to_thread(batch.unpacked), set(self._splits)
+        unpacked = await asyncio.to_thread(batch.unpacked)
+        rows, splits = unpacked.rows, set(self._splits)
         began = min((row.began for row in rows), default=time.time())
         # Requests from before this term may lie in a gap of the timeline.
         periods = await self._archive.periods_since(began - (LONGEST_GAP_S if began < self._led_since else 0))
         await asyncio.to_thread(explain, rows, periods, splits)
         used = set(map(whole_instance, {row.instance for row in rows}))
         ran_in = bridged(each for each in periods if whole_instance(each.instance) in used)
-        await self._archive.requests.add([RequestBatch.of(batch.id, rows)], ran_in, self._config().history)
+        await self._archive.requests.add([unpacked], ran_in, self._config().history)
         return Done()
 
     async def _search(self, query: RequestsQuery) -> PastRequests:
@@ -107,7 +108,7 @@ class PoolHistory:
 
     async def _copy(self, query: CopyQuery) -> HistoryCopy:
         now, batches = time.time(), await self._archive.requests.batches_after(query.batches_after)
-        began = await asyncio.to_thread(lambda: [row.began for batch in batches for row in batch.unpacked()])
+        began = await asyncio.to_thread(lambda: [row.began for batch in batches for row in batch.unpacked().rows])
         periods = await self._archive.periods_since(min([query.periods_after, *began]))
         return HistoryCopy(now=now, batches=batches, periods=periods)
 
@@ -126,7 +127,8 @@ async def copy_from_leader(
                     batches_after=(after := await archive.requests.last_taken_at() - _OVERLAP_S), periods_after=after
                 )
                 copy = await leader.call(ops.COPY_HISTORY, query)
-                await archive.requests.add(copy.batches, copy.periods, config().history)
+                batches = [await asyncio.to_thread(each.unpacked) for each in copy.batches]
+                await archive.requests.add(batches, copy.periods, config().history)
                 after = copy.batches[-1].taken_at if copy.batches else query.batches_after
                 query = CopyQuery(batches_after=after, periods_after=copy.now)
                 if not copy.batches or after > copy.now - _COPY_EVERY_S:

@@ -102,7 +102,7 @@ def given_request_id(request: web.BaseRequest) -> str | None:
 
 def request_id(request: web.BaseRequest) -> str:
     """A new id begins with the time, so that the manager's index of past requests grows only at its end."""
-    return given_request_id(request) or (int(time.time()) << 64 | random.getrandbits(64)).to_bytes(12).hex()
+    return given_request_id(request) or (time.time_ns() >> 20 << 52 | random.getrandbits(52)).to_bytes(12).hex()
 
 
 def engine_headers(request: web.BaseRequest, endpoint: Endpoint, identifier: str) -> bytes:

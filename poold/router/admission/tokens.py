@@ -8,12 +8,13 @@ _MOST_TEXT = 4_000_000
 _MOST_MEDIA = 1000
 _WINDOW = 16 * 1024
 # What comes before base64: in a data URL, and in Anthropic's sources and OpenAI's audio and files.
-_MARKERS = (b";base64,", b'data":"', b'data": "')
+_IN_A_URL, _IN_A_MEMBER = b";base64,", b'data":'
+_MARKERS = (_IN_A_URL, _IN_A_MEMBER + b'"', _IN_A_MEMBER + b' "')
 
 
 def guess_tokens(data: bytes) -> int:
     """The size of an image, a sound or a document says little about its tokens, so each counts the same."""
-    if len(data) < _WINDOW and data.find(_MARKERS[0]) < 0 and data.find(b'data":') < 0:
+    if len(data) < _WINDOW and data.find(_IN_A_URL) < 0 and data.find(_IN_A_MEMBER) < 0:
         return len(data) // _BYTES_PER_TOKEN
     at = skipped = media = 0
     for _ in range(_MOST_MEDIA + _MOST_TEXT // _WINDOW):

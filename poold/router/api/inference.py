@@ -28,6 +28,7 @@ from poold.router.dispatch.accounting import Accounting
 from poold.router.dispatch.request import Outcome, ReplyWriter, Request, RequestHead
 from poold.router.pipeline import Pipeline
 from poold.router.table import RouteTable
+from poold.util.fairness import keep_in_step
 from poold.wire.routes import Target
 
 # poold's own and opencode's, then those of Claude Code, Codex in two spellings, and Open WebUI.
@@ -143,8 +144,7 @@ class InferenceRoutes:
                 body = FormBody(data, headers.get("Content-Type", ""))
             else:
                 body = await JsonBody.read(data, endpoint)
-            # Requests that arrive together are all read before any goes on, which keeps the CPU's caches warm.
-            await asyncio.sleep(0)
+            await keep_in_step()
         except BaseException as failure:
             outcome = Outcome(error=as_pool_error(failure, identifier) if isinstance(failure, Exception) else None)
             head = RequestHead(

@@ -15,6 +15,7 @@ from poold.router.admission.body import Body, Edits, JsonBody
 from poold.router.dispatch.progress import StageSink
 from poold.router.dispatch.request import Request
 from poold.router.stages.base import Context, Stage
+from poold.util.fairness import keep_in_step
 from poold.wire.routes import Policy
 
 # A daemon that runs out of room drops these first.
@@ -66,7 +67,7 @@ class Send:
         self._backends = context.backends
 
     async def handle(self, request: Request, sink: StageSink) -> Answer:
-        target, key, background = request.target, request.key, request.background
+        target, key, background, progress = request.target, request.key, request.background, sink.progress
         assert target
         call = Call(
             request.endpoint,
@@ -76,11 +77,13 @@ class Send:
             _LOWEST_PRIORITY if background else key.priority,
             request.patience_s,
             request.ticket,
-            sink.progress.is_metered,
+            progress.is_metered,
             request.line,
             not request.route.marks_stream_ends,
             background.quiet_s if background else None,
         )
+        if progress.has_company:
+            await keep_in_step()
         try:
             return await self._backends.of(target.worker_id).infer(target.id, call, sink)
         except PoolError as error:

@@ -18,7 +18,7 @@ from poold.store.history import totals
 from poold.store.history.file import HistoryFile, is_full
 from poold.util.text import encodable
 from poold.util.units import DAY_S
-from poold.wire.history.requests import PastRequest, RequestBatch, RequestRow, RequestsQuery, explained
+from poold.wire.history.requests import PastRequest, RequestBatch, RequestRow, RequestsQuery, UnpackedBatch, explained
 from poold.wire.views import Period
 
 _HOURS_KEPT_S = 400 * DAY_S
@@ -47,13 +47,17 @@ _VALUES = f"(?{', ?' * len(RequestRow.__struct_fields__)})"
 _ROWS_IN_A_STATEMENT = 16
 _AGES = {"requests": "ended", "spans": "ended", "batches": "taken_at"}
 
+# Otherwise sqlite3 searches for an adapter for each such value, which is a fifth of what it costs to insert a row.
+sqlite3.register_adapter(bool, int)
+sqlite3.register_adapter(type(None), lambda none: none)
+
 
 class RequestLog:
     def __init__(self, path: Path) -> None:
         self._file = HistoryFile(path, "past requests", SCHEMA, _TIMEOUT_S)
         self.close = self._file.close
 
-    async def add(self, batches: Sequence[RequestBatch], periods: Sequence[Period], bounds: HistoryConfig) -> None:
+    async def add(self, batches: Sequence[UnpackedBatch], periods: Sequence[Period], bounds: HistoryConfig) -> None:
         """`periods` must include those in which the requests ran. What has been added before is passed over."""
 
         def add(db: sqlite3.Connection) -> None:
@@ -113,8 +117,8 @@ class RequestLog:
         return await self._file.use(lambda db: db.execute("SELECT max(ended) FROM spans").fetchone()[0] or 0.0)
 
 
-def _insert(db: sqlite3.Connection, batch: RequestBatch, devices: dict[str, str]) -> list[RequestRow]:
-    if db.execute("SELECT 1 FROM batches WHERE id = ?", [batch.id]).fetchone() or not (rows := batch.unpacked()):
+def _insert(db: sqlite3.Connection, batch: UnpackedBatch, devices: dict[str, str]) -> Sequence[RequestRow]:
+    if db.execute("SELECT 1 FROM batches WHERE id = ?", [batch.id]).fetchone() or not (rows := batch.rows):
         return []
     for at in range(0, len(rows), _ROWS_IN_A_STATEMENT):
         values = [(devices.get(row.instance or ""), *astuple(row)) for row in rows[at : at + _ROWS_IN_A_STATEMENT]]

@@ -3,7 +3,7 @@
 import math
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -74,26 +74,32 @@ _ADD = "ON CONFLICT DO UPDATE SET " + ", ".join(f"{each} = {each} + excluded.{ea
 _OF_REQUESTS = {
     TotalKind.TEAM: ("ifnull(model, ''), ifnull(team, ''), ''", "", "true"),
     TotalKind.CAUSE: ("ifnull(model, ''), cause, ifnull(held_by, '')", "", "cause NOT NULL"),
-    TotalKind.SPLIT: ("ifnull(model, ''), asked, ''", "", "is_split"),
+    TotalKind.SPLIT: ("ifnull(model, ''), split, ''", "", "split NOT NULL"),
     TotalKind.SERVED: ("'', worker_id, device.value || ''", ", json_each(devices) AS device", "devices NOT NULL"),
 }
+_SUMS = ", ".join(f"sum({each})" for each in _FIGURES)
 
 
-def _summing(where: str) -> Iterator[str]:
-    """Queries that sum the requests which match into rows like those of `hours`."""
-    for kind, (names, joined, applies) in _OF_REQUESTS.items():
-        yield f"""
-            SELECT CAST(ended / {HOUR_S} AS INTEGER) * {HOUR_S}, '{kind}', {names},
-                count(*), sum(status >= 400 AND status != {CLIENT_LEFT}),
-                total(iif(cause IS NULL, 0, queue_s + wake_s + pause_s)),
-                total(prompt_tokens), total(completion_tokens), total(cost)
-            FROM requests {joined} WHERE {where} AND {applies} GROUP BY 1, 3, 4, 5
-        """
+def _summing(where: str) -> str:
+    """A query that sums the requests which match into rows like those of `hours`. It reads each request once."""
+    alike = f"""
+        SELECT CAST(ended / {HOUR_S} AS INTEGER) * {HOUR_S} AS hour,
+            model, team, cause, held_by, iif(is_split, asked, NULL) AS split, worker_id, devices,
+            count(*) AS requests, sum(status >= 400 AND status != {CLIENT_LEFT}) AS failed,
+            total(iif(cause IS NULL, 0, queue_s + wake_s + pause_s)) AS seconds,
+            total(prompt_tokens) AS prompt_tokens, total(completion_tokens) AS completion_tokens, total(cost) AS cost
+        FROM requests WHERE {where} GROUP BY 1, 2, 3, 4, 5, 6, 7, 8
+    """
+    kinds = (
+        f"SELECT hour, '{kind}', {names}, {_SUMS} FROM alike {joined} WHERE {applies} GROUP BY 1, 3, 4, 5"
+        for kind, (names, joined, applies) in _OF_REQUESTS.items()
+    )
+    return f"SELECT * FROM (WITH alike AS ({alike}) {' UNION ALL '.join(kinds)})"
 
 
 def add_requests(db: sqlite3.Connection, first: int, last: int) -> None:
-    for query in _summing("number BETWEEN ? AND ?"):
-        db.execute(f"INSERT INTO hours {query} {_ADD}", (first, last))
+    # Without a WHERE, SQLite would read the ON of the upsert as that of a join.
+    db.execute(f"INSERT INTO hours {_summing('number BETWEEN ? AND ?')} WHERE true {_ADD}", (first, last))
 
 
 def add_gpu_time(db: sqlite3.Connection, periods: Iterable[Period], rows: Iterable[RequestRow], now: float) -> None:
@@ -135,9 +141,8 @@ def read(db: sqlite3.Connection, since: float, until: float, whole_since: float,
     parts = [f"SELECT * FROM hours WHERE hour >= {first} AND hour < {last}"]
     for began, ended in ((since, first), (last, until)):
         if began < ended:
-            parts += [*_summing(f"ended >= {began} AND ended < {ended}"), _spans_within(began, ended)]
+            parts += [_summing(f"ended >= {began} AND ended < {ended}"), _spans_within(began, ended)]
     figures = f"WITH figures AS ({' UNION ALL '.join(parts)})"
-    sums = ", ".join(f"sum({each})" for each in _FIGURES)
     step_s = HOUR_S if min(until, now) - since <= _LONGEST_IN_HOURS_S else DAY_S
     by_step = f"""
         SELECT hour / {step_s} * {step_s}, sum(requests), sum(failed),
@@ -147,7 +152,7 @@ def read(db: sqlite3.Connection, since: float, until: float, whole_since: float,
             OR (model = '{ALL_MODELS}' AND kind IN ('{TotalKind.AWAKE}', '{TotalKind.BUSY}'))
         GROUP BY 1
     """
-    found = db.execute(f"{figures} SELECT kind, model, name, detail, {sums} FROM figures GROUP BY 1, 2, 3, 4")
+    found = db.execute(f"{figures} SELECT kind, model, name, detail, {_SUMS} FROM figures GROUP BY 1, 2, 3, 4")
     totals = list(map(Total._make, found))
     return Totals(min(since, now), min(until, now), totals, step_s, db.execute(f"{figures} {by_step}").fetchall())
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from enum import StrEnum
+from typing import NamedTuple
 
 import msgspec
 from attrs import field, frozen
@@ -71,6 +72,12 @@ class RequestRow(msgspec.Struct, array_like=True, gc=False):
         return self.admitted - self.queue_s - self.wake_s
 
 
+class UnpackedBatch(NamedTuple):
+    id: str
+    rows: Sequence[RequestRow]
+    taken_at: float = 0
+
+
 @frozen(kw_only=True)
 class RequestBatch:
     id: str
@@ -84,9 +91,9 @@ class RequestBatch:
     def of(cls, batch_id: str, rows: Sequence[RequestRow], taken_at: float = 0) -> "RequestBatch":
         return cls(id=batch_id, rows=msgspec.json.encode(rows).decode(), taken_at=taken_at)
 
-    def unpacked(self) -> list[RequestRow]:
+    def unpacked(self) -> UnpackedBatch:
         try:
-            return msgspec.json.decode(self.rows, type=list[RequestRow])
+            return UnpackedBatch(self.id, msgspec.json.decode(self.rows, type=list[RequestRow]), self.taken_at)
         except (ValueError, RecursionError) as error:
             raise invalid(f"rows must be a JSON list of requests: {error}.", "rows") from None
 

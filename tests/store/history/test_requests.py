@@ -17,7 +17,7 @@ from poold.manager.history.causes import explain
 from poold.manager.history.report import report_of
 from poold.store.history.requests import RequestLog
 from poold.util.units import DAY_S
-from poold.wire.history.requests import RequestBatch, RequestRow, RequestsQuery
+from poold.wire.history.requests import RequestRow, RequestsQuery, UnpackedBatch
 from poold.wire.messages import ModelStatus, ModelView
 from poold.wire.views import Period
 
@@ -53,8 +53,8 @@ def seconds(figures):
 
 async def test_time_that_overlaps_or_arrives_twice_counts_once(log):
     periods = [awake(START, START + 2 * HOUR, devices=(0, 1)), awake(START + HOUR, START + 3 * HOUR, "other")]
-    late = RequestBatch.of("late", [request(START + HOUR + 50, 100)])
-    inner = RequestBatch.of("inner", [request(START + HOUR - 20, 10), request(START + HOUR + 70, 30)])
+    late = UnpackedBatch("late", [request(START + HOUR + 50, 100)])
+    inner = UnpackedBatch("inner", [request(START + HOUR - 20, 10), request(START + HOUR + 70, 30)])
     for batch in (inner, late, late, inner):
         await log.add([batch], periods, KEEP)
 
@@ -71,7 +71,7 @@ async def test_a_pause_is_neither_generation_nor_busy_time(log):
     paused = evolve(awake(START + 10, START + 40), activity="paused")
     periods = [awake(START, START + 10), paused, awake(START + 12, START + 38, "other"), awake(START + 40, START + 60)]
     explain([row := request(START + 50, 45)], periods, ())
-    await log.add([RequestBatch.of("1", [row])], periods, KEEP)
+    await log.add([UnpackedBatch("1", [row])], periods, KEEP)
 
     assert (row.cause, row.held_by, row.pause_s, row.generation_s) == ("pause", "other", 30, 15)
     assert seconds((await report(log)).models[0]) == (30, 15)
@@ -90,7 +90,7 @@ def test_a_neighbour_that_stays_is_not_blamed_for_a_start(reported_at):
 async def test_totals_outlast_the_requests_and_widen_the_range_to_hours(log):
     old = START - 40 * DAY_S
     rows = [request(old + 10, team="a", cost=2), request(old + 900, status=502), request(START), request(1000)]
-    await log.add([RequestBatch.of("1", rows)], (), KEEP)
+    await log.add([UnpackedBatch("1", rows)], (), KEEP)
 
     assert [each.ended for each in await log.search(RequestsQuery())] == [START]
     found = await report(log, old + 500, old + 600)
@@ -103,7 +103,7 @@ async def test_totals_outlast_the_requests_and_widen_the_range_to_hours(log):
 async def test_the_oldest_requests_go_when_the_file_reaches_its_bound(log, tmp_path):
     for batch in range(20):
         rows = [request(START + batch * 500 + number) for number in range(500)]
-        await log.add([RequestBatch.of(str(batch), rows)], (), HistoryConfig(max_gb=0.0008))
+        await log.add([UnpackedBatch(str(batch), rows)], (), HistoryConfig(max_gb=0.0008))
 
     assert await log.search(RequestsQuery(until=START + 1000)) == ()
     assert (await log.search(RequestsQuery()))[0].ended == START + 9999
@@ -114,9 +114,7 @@ async def test_the_oldest_requests_go_when_the_file_reaches_its_bound(log, tmp_p
 
 async def test_names_stay_text_in_the_page_and_the_spreadsheet(log):
     markup = "<script>alert(1)</script>"
-    await log.add(
-        [RequestBatch.of("1", [request(START, model=markup, team="=1+1")])], [awake(START, None, markup)], KEEP
-    )
+    await log.add([UnpackedBatch("1", [request(START, model=markup, team="=1+1")])], [awake(START, None, markup)], KEEP)
     found = await report(log)
 
     assert "<script" not in (page := as_page(found)) and page.count("&lt;script&gt;") >= 3
