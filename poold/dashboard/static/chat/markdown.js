@@ -4,7 +4,7 @@ import { admin } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
 import { codeBlock } from "../ui/dialogs.js";
 
-const PLAIN_TAGS = new Set("p br hr em strong s code blockquote ul li thead tbody tr".split(" "));
+const PLAIN_TAGS = new Set("p br hr em strong s sub sup code blockquote ul li thead tbody tr".split(" "));
 const MATH_TAGS = new Set(
   `math menclose mfrac mi mn mo mover mpadded mphantom mroot mrow mspace msqrt mstyle msub msubsup msup mtable mtd mtext
   mtr munder munderover`.split(/\s+/),

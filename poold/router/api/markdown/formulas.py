@@ -24,7 +24,7 @@ _IN_A_LINE = re.compile(
 )
 # Dollar signs stand in prose too, where they have words between them and no command.
 _PROSE = re.compile(r"[^\\]*? [^\W\d_]{3,}[,.]? [^\\]*")
-_FENCES = {"\\[": "\\]", "$$": "$$"}
+_OPENER = re.compile(r"\\\[(?!\w)|\$\$|\\begin\{(equation|align)\*?}")
 _MOST_LINES = 60
 # A few definitions that use each other expand without bound.
 _DEFINITION = re.compile(r"\\(def|let|(re)?new\w+|Declare\w+)\b")
@@ -49,14 +49,20 @@ def formula_of_lines(state: StateBlock, first: int, end: int, silent: bool) -> b
     def line(number: int) -> str:
         return state.src[state.bMarks[number] + state.tShift[number] : state.eMarks[number]].rstrip()
 
-    closer = _FENCES.get(line(first))
+    if not (opener := _OPENER.match(line(first))):
+        return False
+    closer = opener[0].replace("[", "]").replace("begin", "end")
+    if closer in (rest := line(first)[opener.end() :]) or _PROSE.fullmatch(f"{rest[:_LONGEST]} "):
+        return False
     later = takewhile(lambda number: "`" not in line(number), range(first + 1, min(end, first + _MOST_LINES)))
-    last = closer and next((number for number in later if line(number) == closer), None)
-    if not last:
+    last = next((number for number in later if closer in line(number)), None)
+    if not (last and line(last).endswith(closer)):
         return False
     if not silent:
         token = state.push("formula", "math", 0)
-        token.content, token.info = "\n".join(map(line, range(first + 1, last))), "block"
+        written = "\n".join(map(line, range(first, last + 1)))
+        token.content = written if opener[1] == "align" else written[opener.end() : -len(closer)].strip()
+        token.info = "block"
         token.map = [first, last + 1]
         state.line = last + 1
     return True

@@ -11,7 +11,11 @@ from poold.router.api.markdown.formulas import as_mathml, formula_in_a_line, for
 from poold.wire.views import MarkdownBlock, MarkdownTree
 
 _FOLLOWABLE = re.compile(r"https?://|mailto:", re.IGNORECASE)
-_BREAK = re.compile(r"<br ?/?>", re.IGNORECASE)
+_BREAK = re.compile(r"</?br */?>", re.IGNORECASE)
+# Chinese and Japanese have no spaces, so their punctuation ends an address, and may be the end of bold text.
+_WIDE_MARKS = "\\u3001-\\u3003\\u3008-\\u3011\\uff01\\uff08\\uff09\\uff0c\\uff1a\\uff1b\\uff1f"
+_ADDRESS_END = re.compile(f"(?=[{_WIDE_MARKS}])")
+_SPAN = re.compile(rf"<(su[bp])>([^<\n]{{1,200}})</\1>|\*\*([^*\n]{{1,200}}[{_WIDE_MARKS}])\*\*")
 _DEEPEST = 40
 
 
@@ -26,11 +30,29 @@ def _break_tag(state: StateInline, silent: bool) -> bool:
     return True
 
 
+def _span(state: StateInline, silent: bool) -> bool:
+    found = _SPAN.match(state.src, state.pos, state.posMax)
+    # After an odd number of them, these stars end bold text.
+    if not found or (found[3] and state.src.count("**", 0, state.pos) % 2):
+        return False
+    if not silent:
+        tag, most = found[1] or "strong", state.posMax
+        state.push("span_open", tag, 1)
+        state.pos, state.posMax = found.span(2 if found[1] else 3)
+        state.md.inline.tokenize(state)
+        state.push("span_close", tag, -1)
+        state.posMax = most
+    state.pos = found.end()
+    return True
+
+
 def _parser() -> MarkdownIt:
     parser = MarkdownIt("commonmark", {"html": False, "linkify": True}).enable(["table", "strikethrough", "linkify"])
     assert parser.linkify
     # "main.py" and "README.md" would be addresses in Paraguay and Moldova.
     parser.linkify.set({"fuzzy_link": False, "fuzzy_email": False})
+    parser.linkify.add("www.", {"validate": re.compile(r"^[\w-]+\.[\w./?=&%#~+-]*[\w/]", re.ASCII)})
+    parser.inline.ruler.before("emphasis", "span", _span)
     parser.inline.ruler.push("break_tag", _break_tag)
     parser.inline.ruler.before("escape", "formula", formula_in_a_line)
     parser.block.ruler.before("fence", "formula", formula_of_lines, {"alt": ["paragraph"]})
@@ -58,6 +80,11 @@ def _node(node: SyntaxTreeNode, depth: int) -> Any:
             return ["code", {}, [node.content]]
         case "fence" | "code_block":
             return ["pre", {"language": node.info.strip().partition(" ")[0]}, [node.content]]
+        case "link" if node.markup == "linkify":
+            written, *rest = _ADDRESS_END.split(children[0], 1)
+            address = _PARSER.normalizeLink(f"https://{written}" if written.lower().startswith("www.") else written)
+            link = ["a", {"href": address}, [written]] if _FOLLOWABLE.match(address) else ["span", {}, [written]]
+            return ["span", {}, [link, *rest]] if rest else link
         case "link" | "image":
             # An image becomes a link, so that it is fetched only if its reader asks.
             address = str(node.attrs.get("href") or node.attrs.get("src") or "")
