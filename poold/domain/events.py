@@ -1,5 +1,6 @@
 """Events of the pool. Each has a sentence that says why it happened."""
 
+import re
 from collections.abc import Callable
 from enum import StrEnum
 from typing import Any
@@ -65,33 +66,28 @@ WORTH_A_LOOK = TROUBLE | {EventKind.PENDING, EventKind.CACHE_FULL, EventKind.DEV
 
 # Events tell of the past, and people search for other forms of the word.
 _OTHER_FORMS = {
-    "slept": "sleep sleeps sleeping asleep",
-    "woke": "wake wakes waking woken awake",
-    "started": "start starts starting",
-    "stopp": "stop stops stopping stopped",
-    "evicted": "evicts evicting eviction evictions",
-    "unloaded": "unloads unloading",
-    "crash": "crashes crashing crashed",
-    "fail": "fails failing failed failure failures error errors",
-    "placed": "placing placement",
-    "removed": "removes removing removal",
-    "changed": "changes changing edit edits edited",
-    "scaled": "scales scaling",
-    "rolled_back": "rollback rollbacks",
-    "drain": "drains draining drained",
-    "lend": "lent lends lending loan",
-    "lost": "lose loses loss",
-    "spent": "spend spends spending",
-    "worker": "host hosts workers",
-    "batch": "batches",
-    "split": "splits",
+    "slept": "sleep asleep",
+    "woke": "wake waking woken awake",
+    "evicted": "eviction",
+    "fail": "failure failures error",
+    "placed": "placement",
+    "registered": "add adding added",
+    "removed": "removal",
+    "changed": "edit",
+    "rolled_back": "rollback",
+    "lend": "lent loan",
+    "lost": "lose losing loss",
+    "spent": "spend",
+    "worker": "host",
 }
 _AS_TOLD = {form: told for told, forms in _OTHER_FORMS.items() for form in forms.split()}
+_INFLECTED = re.compile(r"([a-z]{4,}?)(?:(?<=(.))\2)?(?:ing|ed|es)|([a-z]{3,})s")
 
 
 def as_told(word: str) -> str:
-    """What events say in place of a word in lower case."""
-    return _AS_TOLD.get(word, word)
+    """What events say in place of a word in lower case: another word, or its stem."""
+    stem = found[1] or found[3] if (found := _INFLECTED.fullmatch(word)) else word
+    return _AS_TOLD.get(word) or _AS_TOLD.get(stem, stem)
 
 
 @frozen(kw_only=True)

@@ -144,6 +144,8 @@ async def test_events_are_found_recorded_and_true(nodes, visit):
         "sleep": ["slept m"] * 2,
         "wakes": ["woke m .* for a request", "woke m .* on request"],
         "splits": ["split trial was deleted", "split trial was added through the API: 75% to m, 25% to n"],
+        "joining": ["node-1 joined"],
+        "splitting deletes": ["split trial was deleted"],
         "team": ["team filed was added in .*toml on node-1"],
         "started replace": ["started m .* to replace an earlier instance"],
     }.items():
