@@ -70,7 +70,14 @@ async def test_a_form_outlasts_an_outage_drops_old_errors_and_takes_enter_at_onc
     await page.get_by_label("Fake engine").uncheck()
     await page.get_by_role("combobox", name="Engine").select_option("command")
     argv = [sys.executable, any_server.__file__, "{port}"]
-    for typed, why in (("serve 'a b", "a quote is not closed"), ("A=1 serve", "Environment"), ("a | b", "a shell")):
+    for typed, why in {
+        "serve 'a b": "a quote is not closed",
+        "A=1 serve": "Environment",
+        "a | b": "| needs a shell",
+        "serve --port=${PORT}": "--port=${PORT} needs a shell",
+        "serve # a remark": "# needs a shell",
+        "serve --name “a b”": "a typeset quote",
+    }.items():
         await fill(page, Command=typed)
         await expect(plan_of(page)).to_contain_text(why)
     await fill(page, Alias="server", GiB_on_each_GPU=0, Command=f'{shlex.join(argv[:2])} \\\n  "{{port}}"')

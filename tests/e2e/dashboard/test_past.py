@@ -84,6 +84,9 @@ async def test_the_search_the_report_and_the_splits_show_what_really_happened(no
     await open_tab(page, "Splits")
     told = re.compile(r"first.*Awake2 requests \(100%\) in the last day, 1 failed.*second.*Sleep 10 requests")
     await expect(row(region(page, "Splits"), "trial")).to_contain_text(told)
+    await node.call("PATCH", "/admin/models/first", {"aliases": ["other"]})
+    await node.call("PUT", "/admin/splits/trial", {"targets": {"other": 1}})
+    await expect(row(region(page, "Splits"), "trial")).to_contain_text(re.compile("other.*Awake2 requests"))
 
 
 async def test_logs_of_a_stopped_model_are_shown_searched_and_followed(nodes, visit):

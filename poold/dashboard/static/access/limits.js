@@ -1,7 +1,7 @@
 // The limits that keys and teams have in common: in words, and the fields that set them.
 
 import { h } from "../core/dom.js";
-import { facts, number } from "../core/format.js";
+import { facts, plural } from "../core/format.js";
 import { field, tick } from "../ui/widgets.js";
 import { amountIn, amountInput, budgetFields } from "./budgets.js";
 
@@ -18,7 +18,11 @@ export function nameIn(input) {
 }
 
 export const limitsOf = ({ rpm, tpm, local_only: isLocal }) =>
-  facts(rpm && `${number(rpm)} requests a minute`, tpm && `${number(tpm)} tokens a minute`, isLocal && "local only");
+  facts(
+    rpm && `${plural(rpm, "request")} a minute`,
+    tpm && `${plural(tpm, "token")} a minute`,
+    isLocal && "local only",
+  );
 
 export function limitFields(holder) {
   const allowsNone = holder?.models?.length === 0;

@@ -16,9 +16,11 @@ export function gpuChoices(pin, plan, choose) {
     const { index, total_bytes: total } = device;
     const name = `${id} ${deviceName(index)}`;
     const isPlanned = plan?.worker_id === id && plan.allocation.devices.includes(index);
+    // GPUs that are given without a host hold on every host.
+    const isHere = pin.worker ? pin.worker === id : index >= 0;
     // A host without GPUs is chosen by its name alone.
-    const isPicked = pin.worker === id && (index < 0 || pin.gpus.includes(index));
-    const others = pin.worker === id ? pin.gpus.filter((each) => each !== index) : [];
+    const isPicked = isHere && (index < 0 || pin.gpus.includes(index));
+    const others = isHere ? pin.gpus.filter((each) => each !== index) : [];
     const gpus = isPicked || index < 0 ? others : [...others, index];
     const amount = isPlanned ? `would take ${gib(plan.allocation.fraction * total)}` : gib(total);
     const label = [h("span.row.apart", {}, h("b", {}, name), h("small", {}, amount)), memoryBar(id, device)];

@@ -3,7 +3,7 @@
 import { named, read } from "../core/api.js";
 import { following, h, patch } from "../core/dom.js";
 import { Feed } from "../core/feed.js";
-import { matcher, number } from "../core/format.js";
+import { matcher, number, plural } from "../core/format.js";
 import { modelNamed, pool, redraw } from "../core/pool.js";
 import { card, searchBox, setOptions } from "../ui/widgets.js";
 
@@ -64,7 +64,7 @@ export function logView(aliasOf) {
     const isPart = found.length > LINES_SHOWN || (filter && lines);
     patch(
       summary,
-      isPart && `${number(Math.min(found.length, LINES_SHOWN))} of the last ${number(lines.length)} lines`,
+      isPart && `${number(Math.min(found.length, LINES_SHOWN))} of the last ${plural(lines.length, "line")}`,
     );
     drawn = { lines, filter, none };
   }

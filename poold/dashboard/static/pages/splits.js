@@ -40,10 +40,12 @@ export function splitsPage() {
 }
 
 /** A target's state, and what it has really got of the split's requests. `served` may still be loading. */
-function outcome(name, alias, served) {
+function outcome({ name, targets }, alias, served) {
   const model = modelNamed(alias) ?? pool.models.find((each) => each.other_names.includes(alias));
   const ofSplit = served?.filter((each) => each.split === name) ?? [];
-  const { requests = 0, failed = 0 } = ofSplit.find((each) => each.model === alias) ?? {};
+  // A request for one of a model's aliases is counted under the model.
+  const under = (counted) => ofSplit.find((each) => each.model === counted);
+  const { requests = 0, failed = 0 } = under(alias) ?? (model && !(model.alias in targets) && under(model.alias)) ?? {};
   const share = requests ? ` (${number((100 * requests) / sum(ofSplit, (each) => each.requests), 1)}%)` : "";
   return h(
     "p.row",
@@ -61,7 +63,7 @@ function row(split, files, served) {
     const shown = modelNamed(alias) ? modelLink(alias) : h("span", {}, alias);
     const bar = meter(percent, [[weight / all, "awake"]]);
     const typed = h("div.target", {}, shown, bar, h("span.number", {}, percent));
-    return h("div", { key: alias }, typed, outcome(name, alias, served));
+    return h("div", { key: alias }, typed, outcome(split, alias, served));
   };
   const [blocked, remove] = [
     whyFixed(name, files),
