@@ -174,6 +174,8 @@ CANARY_PAIRS = _administer("GET", "/models/{alias}/canary/pairs", m.ByAlias, Ans
 ABORT_CANARY = _administer("DELETE", "/models/{alias}/canary", m.ByAlias, m.Done, "End its canary")
 PROMOTE_CANARY = _define("POST", "/models/{alias}/promote", m.ByAlias, m.ModelView, "Make its canary the model")
 PLAN_CHANGE = _administer("POST", "/models/{alias}/plan", m.ModelChange, v.ChangePlan, "Try a change", body="changes")
+PLAN_CANARY = _administer("POST", "/models/{alias}/canary-plan", CanaryRequest, v.ChangePlan, "Plan a canary")
+PLAN_ROLLBACK = _administer("POST", "/models/{alias}/rollback-plan", f.RollbackRequest, v.ChangePlan, "Plan a rollback")
 
 # An alias may hold slashes, so these come after the paths that add to theirs.
 GET_MODEL = _read("GET", "/models/{alias}", m.ByAlias, m.ModelView, "Show a model")

@@ -8,7 +8,7 @@ from poold.cli.client import Pool
 from poold.cli.command import ListingGroup, alias_argument, with_pool
 from poold.cli.commands.fleet import canaries
 from poold.cli.fields import FIELDS_HELP, change_options, changes_from, spec_from, spec_options
-from poold.cli.output.model_views import history_table, model_details, model_list
+from poold.cli.output.model_views import change_plan, history_table, model_details, model_list
 from poold.cli.output.screen import Screen
 from poold.cli.readiness import until_ready, wait_options
 from poold.domain import codec
@@ -167,12 +167,17 @@ async def history(pool: Pool, screen: Screen, alias: str) -> None:
 @models.command()
 @alias_argument
 @click.argument("version", type=int, required=False)
+@click.option("--dry-run", is_flag=True, help="Only say what that would do.")
 @wait_options
 @with_pool
 async def rollback(
-    pool: Pool, screen: Screen, alias: str, version: int | None, no_wait: bool, timeout: float | None
+    pool: Pool, screen: Screen, alias: str, version: int | None, dry_run: bool, no_wait: bool, timeout: float | None
 ) -> None:
     """Go back to the spec before the present one, or to a VERSION from `poold models history`."""
+    if dry_run:
+        planned = await pool.call(ops.PLAN_ROLLBACK, RollbackRequest(alias, version))
+        screen.result(planned, *change_plan(planned))
+        return
     model = await pool.call(ops.ROLL_BACK, RollbackRequest(alias, version))
     commit = (await pool.call(ops.MODEL_HISTORY, m.ByAlias(alias))).history[-1].commit
     old = [each.id for each in model.instances if commit and each.revision not in (None, commit)]

@@ -18,6 +18,7 @@ from poold.models.instance import InstanceReport
 from poold.util.units import gib, plural
 from poold.wire.fleet import SpecVersion
 from poold.wire.messages import ModelStatus, ModelView, WorkerView
+from poold.wire.views import ChangePlan
 
 
 def place_of(instance: InstanceReport) -> str:
@@ -98,6 +99,16 @@ def history_table(versions: Sequence[SpecVersion]) -> RenderableType:
         rows.append((each.version, moment(each.changed_at), each.changed_by, ran, " ".join(changes) or unseen))
         before = fields
     return table(("VERSION>", "WHEN", "BY", "RAN", "CHANGE"), rows)
+
+
+def change_plan(planned: ChangePlan) -> Iterator[RenderableType]:
+    for each in planned.changes:
+        yield f"{each.field}: {' -> '.join(json.dumps(side, ensure_ascii=False) for side in (each.old, each.new))}"
+    for instances, fate in ((planned.replaced, "restart"), (planned.removed, "stop")):
+        if instances:
+            yield f"{plural(len(instances), 'instance')} would {fate}."
+    yield text(planned.plan.reason, "green" if planned.plan.fits else "yellow")
+    yield from (text(each, "yellow") for each in planned.plan.warnings)
 
 
 def next_step(model: ModelView) -> str:

@@ -70,18 +70,7 @@ class Models:
         return ModelHistory(alias=request.alias, history=tuple(versions))
 
     async def roll_back(self, request: RollbackRequest) -> m.ModelView:
-        alias = request.alias
-
-        def restored() -> ModelRecord:
-            record = self.record(alias)
-            known = {each.version: each for each in record.earlier}
-            if not known:
-                raise invalid(f"{alias!r} has never been changed, so there is nothing to go back to.")
-            if (old := known.get(max(known) if request.version is None else request.version)) is None:
-                raise invalid(f"The earlier versions of {alias!r} are {', '.join(map(str, known))}.", "version")
-            return record.rolled_back_to(old, f"{CALLER.get()}, back to version {old.version}", time.time(), None)
-
-        return await self.define("rolled back", restored)
+        return await self.define("rolled back", lambda: self._restored(request))
 
     async def update(self, request: m.ByAlias) -> m.ModelView:
         alias, spec = request.alias, self.record(request.alias).spec
@@ -152,11 +141,10 @@ class Models:
         return await self._plans.of(spec)
 
     async def plan_change(self, request: m.ModelChange) -> ChangePlan:
-        old, new = self.record(request.alias), self._changed(request)
-        if clash := name_clash(self._registry, new.spec):
-            raise clash
-        _check_spares_canary(old, new)
-        return await self._plans.of_change(old, new)
+        return await self._plan_for(self._changed(request))
+
+    async def plan_rollback(self, request: RollbackRequest) -> ChangePlan:
+        return await self._plan_for(self._restored(request))
 
     async def get(self, request: m.ByAlias) -> m.ModelView:
         view = self.view(request.alias)
@@ -232,6 +220,21 @@ class Models:
             Code.INVALID_REQUEST,
         ) and self._plans.why_cannot_run(record.spec, self._controller.surveyor.known(record.spec) or Survey())
         return m.ModelStatus.ERROR if never_fits_anywhere else m.ModelStatus.PENDING, error
+
+    async def _plan_for(self, new: ModelRecord) -> ChangePlan:
+        if clash := name_clash(self._registry, new.spec):
+            raise clash
+        _check_spares_canary(old := self.record(new.spec.alias), new)
+        return await self._plans.of_change(old, new)
+
+    def _restored(self, request: RollbackRequest) -> ModelRecord:
+        alias, record = request.alias, self.record(request.alias)
+        known = {each.version: each for each in record.earlier}
+        if not known:
+            raise invalid(f"{alias!r} has never been changed, so there is nothing to go back to.")
+        if (old := known.get(max(known) if request.version is None else request.version)) is None:
+            raise invalid(f"The earlier versions of {alias!r} are {', '.join(map(str, known))}.", "version")
+        return record.rolled_back_to(old, f"{CALLER.get()}, back to version {old.version}", time.time(), None)
 
     def _changed(self, request: m.ModelChange) -> ModelRecord:
         check_not_from_a_file(self._registry, request.alias, self.record(request.alias).sources)

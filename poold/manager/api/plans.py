@@ -9,6 +9,7 @@ from poold.domain.errors import Code, PoolError
 from poold.domain.models.spec import LAUNCH_FIELDS
 from poold.manager.api.doubts import Doubts
 from poold.manager.cluster.controller import Controller
+from poold.manager.scheduling.canaries import canary_snapshot
 from poold.manager.scheduling.placement import Site, Survey
 from poold.manager.scheduling.rehearsal import Forecast, Rehearsal
 from poold.manager.scheduling.trials import why_cannot_run
@@ -54,6 +55,23 @@ class Plans:
             plan=plan,
         )
 
+    async def of_canary(self, old: ModelRecord, new: ModelRecord, survey: Survey) -> ChangePlan:
+        """`new` has the canary. The model's own instances stay as they are."""
+        assert new.canary and new.candidate
+        controller, spec = self._controller, new.candidate.spec
+        held = controller.canary_instances(spec.alias)
+        own = [each for each in held if new.is_canary(each)]
+        shared = f"The canary would use the engines of {spec.alias}."
+        plan = m.PlanView(fits=True, reason=shared, engine=spec.engine, warnings=self.warnings(spec, survey))
+        if snapshot := canary_snapshot(controller.snapshot_of(old, survey), new, own, lambda _: survey):
+            rehearsal = Rehearsal(controller.fleet.sites, [snapshot])
+            rehearsal.remove(each for each in held if each not in own)
+            (forecast,) = await rehearsal.play()
+            plan = self._explained(_view_of(forecast, spec, "The canary"), forecast, spec, survey)
+        if refusal := controller.older.refusal():
+            plan = m.PlanView(fits=False, reason=refusal.message, code=refusal.code)
+        return ChangePlan(changes=tuple(_differences(old.defined, new.canary.defined, (), {})), replaced=(), plan=plan)
+
     def warnings(self, spec: ModelSpec, survey: Survey) -> tuple[str, ...]:
         return *survey.warnings, *Doubts(self._registry, self._controller).about_model(spec)
 
@@ -79,16 +97,19 @@ class Plans:
         rehearsal = Rehearsal(controller.fleet.sites, [evolve(snapshot, instances=()) if anew else snapshot])
         rehearsal.remove(snapshot.instances if anew else ())
         (forecast,) = await rehearsal.play()
-        view = _view_of(forecast, spec)
+        view = _view_of(forecast, spec, spec.alias)
         if refusal := controller.older.refusal() or self.why_cannot_run(spec, survey):
             view = m.PlanView(fits=False, reason=refusal.message, code=refusal.code)
             forecast = evolve(forecast, instances=list(snapshot.instances))
         elif view.fits and not is_placed and (record.stopped or not spec.min_replicas):
             when = "it is loaded" if record.stopped else "its first request comes"
             view = evolve(view, reason=f"{view.reason} That is decided anew when {when}.")
+        return self._explained(view, forecast, spec, survey), forecast
+
+    def _explained(self, view: m.PlanView, forecast: Forecast, spec: ModelSpec, survey: Survey) -> m.PlanView:
         verdicts = tuple(forecast.first_choice.verdicts(spec)) if forecast.first_choice else ()
         warnings = *self.warnings(spec, survey), *view.warnings
-        return evolve(view, engine=spec.engine, facts=survey.facts, verdicts=verdicts, warnings=warnings), forecast
+        return evolve(view, engine=spec.engine, facts=survey.facts, verdicts=verdicts, warnings=warnings)
 
     def _why_taken(self, spec: ModelSpec) -> str | None:
         if record := self._registry.models.get(spec.alias):
@@ -97,13 +118,13 @@ class Plans:
         return clash.message if clash else None
 
 
-def _view_of(forecast: Forecast, spec: ModelSpec) -> m.PlanView:
+def _view_of(forecast: Forecast, spec: ModelSpec, subject: str) -> m.PlanView:
     offers, blocked, warnings = forecast.offers, forecast.blocked, list(forecast.doubts)
     if blocked and not offers:
         serving = f" What runs of {spec.alias} serves on." if any(each.pid for each in forecast.instances) else ""
         return m.PlanView(fits=False, reason=blocked.message + serving, code=blocked.code)
     if not offers:
-        return m.PlanView(fits=True, reason=f"{spec.alias} needs no new instance.")
+        return m.PlanView(fits=True, reason=f"{subject} needs no new instance.")
     if blocked:
         fitting = len([each for each in forecast.instances if each.launch_hash == spec.launch_hash()])
         wanted = max(forecast.snapshot.scale.replicas, fitting + 1)
@@ -115,7 +136,7 @@ def _view_of(forecast: Forecast, spec: ModelSpec) -> m.PlanView:
     further = f" Its other replicas would go to {'; '.join(map(str, offers[1:]))}." if offers[1:] else ""
     return m.PlanView(
         fits=True,
-        reason=f"{spec.alias} would go to {first}: {allocation.sums}.{sharing}{further}",
+        reason=f"{subject} would go to {first}: {allocation.sums}.{sharing}{further}",
         worker_id=first.site.id,
         gpu_id=allocation.gpus or None,
         tensor_parallel_size=spec.tensor_parallel_on(len(allocation.gpus)),

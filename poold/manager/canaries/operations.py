@@ -10,7 +10,7 @@ from poold.domain.errors import Code, PoolError, invalid
 from poold.domain.models.figures import MEASURES, Figures, confidence, quantile
 from poold.domain.models.spec import ROUTER_FIELDS
 from poold.manager.api.models import QUICK_SURVEY_S, Models
-from poold.manager.api.plans import Plans
+from poold.manager.api.plans import PLAN_SURVEY_S, Plans
 from poold.manager.canaries.evidence import Evidence
 from poold.manager.cluster.controller import Controller
 from poold.manager.scheduling.placement import Survey, place
@@ -21,6 +21,7 @@ from poold.models.instance import InstanceReport, Status
 from poold.wire import messages as m
 from poold.wire.access.roles import CALLER
 from poold.wire.canaries.admin import AnswerPairs, CanaryRequest, CanaryView, SideView, Spread
+from poold.wire.views import ChangePlan
 
 
 class Canaries:
@@ -33,24 +34,18 @@ class Canaries:
 
     async def start(self, request: CanaryRequest) -> CanaryView:
         """For a canary that runs already, this changes its share or its mode, and keeps its engines."""
-        alias, change = request.alias, m.ModelChange(alias=request.alias, changes=request.changes)
-        spec = self._models.changed(change).spec
+        alias, spec = request.alias, self._wanted(request).spec
         survey = await self._controller.surveyor.within(spec, QUICK_SURVEY_S, fresh="loras" in request.changes)
-
-        def plan() -> Iterable[Change]:
-            record, wanted = self._models.record(alias), self._models.changed(change)
-            canary = record.running_canary or self._new(record, wanted, survey)
-            if request.changes and wanted.defined != canary.defined:
-                raise PoolError(Code.ALIAS_EXISTS, f"{alias!r} has another canary. Promote or abort that first.")
-            mirror = canary.mirror if request.mirror is None else request.mirror
-            canary = evolve(canary, percent=request.percent or canary.percent, mirror=mirror)
-            if record.canary and record.canary.ended:
-                record = evolve(record, canary_replaced_at=canary.started_at)
-            yield self._registry.models.change(alias, evolve(record, canary=canary))
-
-        await self._models.edit(alias, "given a canary", plan)
+        await self._models.edit(
+            alias, "given a canary", lambda: [self._registry.models.change(alias, self._started(request, survey))]
+        )
         warnings = self._plans.warnings(spec, survey) if request.changes else ()
         return evolve(await self.compare(m.ByAlias(alias)), warnings=warnings)
+
+    async def plan(self, request: CanaryRequest) -> ChangePlan:
+        spec = self._wanted(request).spec
+        survey = await self._controller.surveyor.within(spec, PLAN_SURVEY_S, fresh="loras" in request.changes)
+        return await self._plans.of_canary(self._models.record(request.alias), self._started(request, survey), survey)
 
     async def compare(self, request: m.ByAlias) -> CanaryView:
         alias, controller = request.alias, self._controller
@@ -98,6 +93,20 @@ class Canaries:
         with audit.caused_by(audit.cause._replace(verb="abort")):
             await self._models.edit(request.alias, "rid of its canary", plan)
         return m.Done(message=f"The canary of {request.alias} has ended. The stable version serves all requests.")
+
+    def _wanted(self, request: CanaryRequest) -> ModelRecord:
+        return self._models.changed(m.ModelChange(alias=request.alias, changes=request.changes))
+
+    def _started(self, request: CanaryRequest, survey: Survey) -> ModelRecord:
+        record, wanted = self._models.record(request.alias), self._wanted(request)
+        canary = record.running_canary or self._new(record, wanted, survey)
+        if request.changes and wanted.defined != canary.defined:
+            raise PoolError(Code.ALIAS_EXISTS, f"{request.alias!r} has another canary. Promote or abort that first.")
+        mirror = canary.mirror if request.mirror is None else request.mirror
+        canary = evolve(canary, percent=request.percent or canary.percent, mirror=mirror)
+        if record.canary and record.canary.ended:
+            record = evolve(record, canary_replaced_at=canary.started_at)
+        return evolve(record, canary=canary)
 
     def _running(self, alias: str) -> tuple[ModelRecord, Canary]:
         record = self._models.record(alias)

@@ -48,3 +48,20 @@ async def test_the_plans_of_an_add_an_edit_and_a_drain_come_true(nodes):
     assert (await head.post("/admin/workers/w1/drain"))["stuck"] == planned["stuck"]
     await head.model_when("a", lambda model: places(model) == ["w2 GPU 1"])
     assert (await head.model("b"))["error"] == planned["stuck"]["b"]
+
+
+async def test_dry_runs_of_a_rollback_and_a_canary_change_nothing(nodes):
+    node = await nodes(worker={"simulated_gpus": [24, 24]})
+    await node.register("m", memory_gib=14, always_on=True)
+    await poold(node, "models", "set", "m", "memory_gib=15")
+
+    async def dry_run(*words):
+        return " ".join((await poold(node, "models", *words, "--dry-run")).out.split())
+
+    assert "15.0 -> 14.0 1 instance would restart. m would go to node-1 GPU 0" in await dry_run("rollback", "m")
+    assert "would use the engines of m" in await dry_run("canary", "m", "system_prompt=Hi")
+    assert "The canary would go to node-1 GPU 0" in await dry_run("canary", "m", "memory_gib=16")
+    model = await node.model("m")
+    assert (model["version"], model.get("canary_note"), places(model)) == (2, None, ["node-1 GPU 1"])
+    await poold(node, "models", "canary", "m", "memory_gib=16")
+    assert "The canary needs no new instance." in await dry_run("canary", "m", "--percent", "50")

@@ -12,6 +12,7 @@ from poold.cli.client import Pool
 from poold.cli.command import alias_argument, with_pool
 from poold.cli.exits import Exit, Failed
 from poold.cli.fields import FIELDS_HELP, change_options, changes_from
+from poold.cli.output.model_views import change_plan
 from poold.cli.output.screen import Screen, ago, moment, state, table
 from poold.cli.readiness import until_ready, wait_options
 from poold.domain import codec
@@ -35,6 +36,7 @@ _MEASURES = {
 @click.option("--percent", type=float, help="Its share of the sessions. Default: 5.")
 @click.option("--mirror/--no-mirror", default=None, help="Give it only copies, whose answers no client gets.")
 @click.option("--pairs", is_flag=True, help="Print sampled answers of both versions, from a mirror.")
+@click.option("--dry-run", is_flag=True, help="Only say where it would go.")
 @wait_options
 @with_pool
 async def canary(
@@ -46,6 +48,7 @@ async def canary(
     percent: float | None,
     mirror: bool | None,
     pairs: bool,
+    dry_run: bool,
     no_wait: bool,
     timeout: float | None,
 ) -> None:
@@ -56,10 +59,15 @@ async def canary(
       poold models canary qwen
       poold models canary qwen --percent 50
     """
-    if assignments or unset or percent is not None or mirror is not None:
+    if dry_run or assignments or unset or percent is not None or mirror is not None:
         changes = changes_from(await pool.call(ops.GET_MODEL, ByAlias(alias)), assignments, unset)
         fields = {"alias": alias, "changes": changes, "percent": percent, "mirror": mirror}
-        view = await pool.call(ops.START_CANARY, codec.read_strictly(fields, CanaryRequest))
+        request = codec.read_strictly(fields, CanaryRequest)
+        if dry_run:
+            planned = await pool.call(ops.PLAN_CANARY, request)
+            screen.result(planned, *change_plan(planned))
+            return
+        view = await pool.call(ops.START_CANARY, request)
         screen.warn(view.warnings)
         view = view if no_wait else await _until_it_serves(pool, screen, view, timeout)
         screen.result(view, *_comparison(view))

@@ -1,29 +1,10 @@
 // The dialog that changes a model. It saves only onto the version that was read.
 
 import { admin, named, nullIfGone, read } from "../core/api.js";
-import { h } from "../core/dom.js";
-import { plural, shownValue } from "../core/format.js";
-import { modelNamed } from "../core/pool.js";
 import { report, toast } from "../ui/dialogs.js";
-import { badge, note } from "../ui/widgets.js";
 import { reportChange } from "./actions.js";
-import { placementNotes } from "./plan.js";
+import { changeNotes } from "./plan.js";
 import { SpecForm, specFields, specOfView } from "./spec-form.js";
-
-export const changeList = (changes) =>
-  h(
-    "ul.changes",
-    {},
-    changes.map(({ field, old, new: fresh, restarts }) =>
-      h(
-        "li",
-        {},
-        h("code", {}, field),
-        shownValue(old) === shownValue(fresh) ? " has a new secret " : ` ${shownValue(old)} → ${shownValue(fresh)} `,
-        restarts && badge("restarts", "warn"),
-      ),
-    ),
-  );
 
 /**
  * Sends changes to a model, and reports how they end.
@@ -50,19 +31,8 @@ function editDialog(fields, view) {
 
   async function plan(signal) {
     const reply = await admin("POST", named`models/${alias}/plan`, changes(), signal);
-    const { replaced, removed = [], plan } = reply;
-    const isSpare = (id) => modelNamed(alias)?.instances.some((each) => each.id === id && each.is_spare);
-    const counted = (ids) => plural(ids.length, ids.every(isSpare) ? "spare" : "instance");
-    const [restarting, stopping] = [replaced, removed].map(counted);
-    const hasNews = plan.worker_id || !plan.fits || plan.warnings.length > 0;
-    form.highlight(plan);
-    return [
-      changeList(reply.changes),
-      replaced.length > 0 && note(`${restarting} will restart${replaced.length > 1 ? ", one at a time" : ""}.`, "warn"),
-      removed.length > 0 && note(`${stopping} will stop.`, "warn"),
-      !replaced.length && plan.fits && note("Nothing will restart.", "off"),
-      hasNews && placementNotes(plan),
-    ];
+    form.highlight(reply.plan);
+    return changeNotes(alias, reply);
   }
 
   form.openIn({

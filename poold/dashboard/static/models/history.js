@@ -4,9 +4,10 @@ import { admin, named } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { moment } from "../core/format.js";
 import { action } from "../ui/action.js";
+import { formDialog, toast } from "../ui/dialogs.js";
 import { badge, table } from "../ui/widgets.js";
 import { reportChange } from "./actions.js";
-import { changeList } from "./edit.js";
+import { changeList, changeNotes } from "./plan.js";
 
 function differences(older, { spec, commit }) {
   const [before, after] = [
@@ -19,12 +20,21 @@ function differences(older, { spec, commit }) {
   return changeList(changes.map((field) => ({ field, old: before[field], new: after[field] })));
 }
 
+function rollBackDialog(alias, version) {
+  const post = (verb, signal) => admin("POST", named`models/${alias}/${verb}`, { version }, signal);
+
+  async function send() {
+    reportChange(await post("rollback")).catch((error) => toast(error.message, "bad"));
+  }
+
+  const plan = async (signal) => changeNotes(alias, await post("rollback-plan", signal));
+  const title = `Roll back ${alias} to version ${version}`;
+  formDialog({ title, verb: "Roll back", send, plan }, h("p", {}, "That version's spec takes effect again."));
+}
+
 export function historyTable({ alias, history }) {
   const rollBack = (version) =>
-    action("Roll back", `${alias} to version ${version}`, async () => reportChange(await goBack(version)), {
-      warning: "That version's spec takes effect again. If it starts engines differently, they are replaced.",
-    });
-  const goBack = (version) => admin("POST", named`models/${alias}/rollback`, { version });
+    action("Roll back", `${alias} to version ${version}`, () => rollBackDialog(alias, version));
   const rows = history.map((each, place) => [
     each.version,
     h("b", {}, each.version),

@@ -5,6 +5,7 @@ import { h } from "../core/dom.js";
 import { report } from "../ui/dialogs.js";
 import { field, tick } from "../ui/widgets.js";
 import { basisOf } from "./edit.js";
+import { changeNotes } from "./plan.js";
 import { SpecForm, specFields, specOfView } from "./spec-form.js";
 
 /** @param {string} alias */
@@ -18,9 +19,19 @@ function canaryDialog(fields, view) {
   const percent = h("input", { type: "number", min: 0, max: 100, step: "any", value: 5, required: true });
   const mirror = h("input", { type: "checkbox" });
 
-  async function send() {
+  const post = (verb, signal) => {
     const asked = { changes: { ...form.changes(), version }, percent: percent.valueAsNumber, mirror: mirror.checked };
-    const canary = await admin("POST", named`models/${alias}/canary`, asked);
+    return admin("POST", named`models/${alias}/${verb}`, asked, signal);
+  };
+
+  async function plan(signal) {
+    const reply = await post("canary-plan", signal);
+    form.highlight(reply.plan);
+    return changeNotes(alias, reply);
+  }
+
+  async function send() {
+    const canary = await post("canary");
     report(`${alias} has a canary.`, canary.warnings);
   }
 
@@ -29,6 +40,7 @@ function canaryDialog(fields, view) {
       title: `Start a canary of ${alias}`,
       verb: "Start",
       send,
+      plan,
       check: () => !Object.keys(form.changes()).length && "Change the fields in which the canary differs.",
       basis: basisOf(view, (latest) => canaryDialog(fields, latest)),
     },
