@@ -225,7 +225,7 @@ def test_every_admin_operation_has_a_row():
     """A cell such as "`PUT`, `DELETE /a/b`, `/c`" stands for both methods on /a/b and on /a/c."""
     documented = set()
     for cell, _ in rows(section("clients/api.md", "Router (8000)")):
-        first, *others = re.findall(r"/[\w/{}]+", cell)
+        first, *others = re.findall(r"/[\w/{}-]+", cell)
         paths = [first, *(each if each.count("/") > 1 else first.rpartition("/")[0] + each for each in others)]
         documented |= {(method, path) for method in re.findall(r"`([A-Z]+)", cell) for path in paths}
     public = [each for each in (*ADMIN, *ROUTER) if not each.internal]
