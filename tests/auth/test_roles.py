@@ -9,6 +9,7 @@ import pytest
 
 from poold.domain.errors import PoolError, StartupError
 from poold.net.server.api import Api
+from poold.protocols.registry import ENDPOINTS
 from poold.wire import operations as ops
 from poold.wire.access.roles import AccessRole, Principal, acting_as
 from tests.support.commands import poold
@@ -17,8 +18,8 @@ from tests.test_manual import quoted, rows, section
 
 TABLE = [(quoted(routes), roles.split(", ")) for routes, roles in rows(section("running/access.md", "Roles"))]
 NOT_IN_OPENAPI = (
-    "GET /health, GET /openapi.json, GET /, GET /dashboard/main.js, GET /metrics, GET /v1/models, "
-    "POST /v1/completions, GET /admin/history, GET /admin/batches, POST /admin/batches/{id}/cancel, "
+    "GET /health, GET /openapi.json, GET /, GET /dashboard/main.js, GET /metrics, "
+    "GET /admin/history, GET /admin/batches, POST /admin/batches/{id}/cancel, "
     "GET /admin/files/{id}/content"
 )
 
@@ -28,6 +29,9 @@ def key(secret):
 
 
 def documented_roles(route):
+    if route in (f"POST {each.path}" for each in ENDPOINTS):
+        # The manual calls them "the other inference routes".
+        route = "POST /v1/completions"
     return next(roles for patterns, roles in TABLE if any(fnmatchcase(route, each) for each in patterns))
 
 

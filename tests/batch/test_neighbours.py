@@ -22,7 +22,7 @@ async def test_deep_waiting_or_failing_batches_do_not_hold_up_another_key(nodes)
     hog, other = await keys_of(node, "hog", "other")
     for name in models:
         await node.running(name)
-    await node.chat("used")
+    assert (await node.chat("used", headers=other)).status == 200
     waiting = await Batch.submit(node, "".join(line(name, name, "x" * 9_000_000) for name in "ab"), hog)
     await waiting.when(lambda batch: batch["status"] == "in_progress")
 

@@ -131,7 +131,7 @@ async def test_a_killed_engines_semaphore_is_removed(spawn, tmp_path):
 
 
 async def test_an_exit_is_noticed_on_a_kernel_without_pidfd(spawn, monkeypatch):
-    monkeypatch.delattr(os, "pidfd_open")
+    monkeypatch.delattr(os, "pidfd_open", raising=False)
     group, noticed = spawn("exit 3"), asyncio.Event()
     group.watch(noticed.set)
     group.release()
