@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from poold.domain import codec
 from poold.domain.errors import PoolError
 from poold.domain.events import WORTH_A_LOOK, PoolEvent, as_told
+from poold.models.activity import UNLOADED
 from poold.store.history.file import HistoryFile, is_full
 from poold.store.history.requests import RequestLog
 from poold.util.tasks import Tasks, restart_on_error, set_within
@@ -93,9 +94,14 @@ class Archive:
         sql = f"SELECT kind, model, count(*) FROM events WHERE {_EVENT_TIME} BETWEEN ? AND ? GROUP BY 1, 2"
         return await self._use(lambda db: Counter({row[:2]: row[2] for row in db.execute(sql, (since, until))}))
 
-    async def periods_since(self, moment: float) -> tuple[Period, ...]:
-        """Those that had not ended by then, the oldest first."""
-        sql = f"SELECT * FROM periods WHERE ended >= ? ORDER BY ended DESC LIMIT {_MOST_PERIODS}"
+    async def periods_since(self, moment: float, *, with_dormant: bool = True) -> tuple[Period, ...]:
+        """Those that had not ended by then, the oldest first.
+
+        An instance is dormant if it has been unloaded, and not asked for, ever since.
+        """
+        dormant = f"activity = '{UNLOADED}' AND NOT is_awaited AND began < ?1 AND ended = 9e999"
+        where = "ended >= ?1" if with_dormant else f"ended >= ?1 AND NOT ({dormant})"
+        sql = f"SELECT * FROM periods WHERE {where} ORDER BY ended DESC LIMIT {_MOST_PERIODS}"
         return await self._use(lambda db: tuple(map(_period_of, sorted(db.execute(sql, [moment])))))
 
     async def timeline(self, query: TimelineQuery) -> TimelineView:

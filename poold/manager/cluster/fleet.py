@@ -70,9 +70,12 @@ class Fleet:
             else evolve(each, id=each.id or name, model=each.model or name, worker_id=report.worker_id)
             for name, each in report.instances.items()
         }
-        instances = instances if is_whole else member.report.instances | instances
-        member.report = evolve(report, instances=instances, worker_url=member.report.worker_url, events=())
-        self.refresh(report.worker_id)
+        known = {} if is_whole else member.report.instances
+        member.report = evolve(report, instances=known | instances, worker_url=member.report.worker_url, events=())
+        are_the_same = not is_whole and all(
+            name in known and known[name].id == each.id for name, each in instances.items()
+        )
+        self.refresh(report.worker_id, instances.values() if are_the_same and not member.lost else None)
 
     def expect(self, instance: InstanceReport) -> None:
         if instance.member:
@@ -91,15 +94,20 @@ class Fleet:
             self.refresh(worker_id)
             del self.members[worker_id], self.sites[worker_id]
 
-    def refresh(self, worker_id: str) -> None:
-        """Rebuild the member's site, and follow its changes in the indexes."""
+    def refresh(self, worker_id: str, only: Iterable[InstanceReport] | None = None) -> None:
+        """Rebuild the member's site, and follow its changes in the indexes. With `only`, no other instance has any."""
         member, before = self.members[worker_id], self.sites.get(worker_id)
-        old, new = before.report.instances if before else {}, member.instances()
+        old = before.report.instances if before else {}
+        if only is None:
+            new = fresh = member.instances()
+            gone = old.keys() - new.keys()
+        else:
+            fresh = {each.id: each for each in only if each.id not in member.expected}
+            new, gone = old | fresh, set()
         closed = "is INACTIVE" if member.lost else member.unreachable or member.report.problem
         site = self.sites[worker_id] = Site(evolve(member.report, instances=new), member.draining, closed, member.lent)
         # A report that has not changed is nearly always the same object.
-        came = [each for key, each in new.items() if each is not old.get(key) and each != old.get(key)]
-        gone = old.keys() - new.keys()
+        came = [each for key, each in fresh.items() if each is not old.get(key) and each != old.get(key)]
         went = [old[key] for key in (*gone, *(each.id for each in came)) if key in old]
 
         for each in went:

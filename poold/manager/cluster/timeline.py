@@ -43,6 +43,7 @@ class Timeline:
     def __init__(self, save: Callable[[Period], None]) -> None:
         self._save = save
         self._tracks: dict[str, dict[str, _Track]] = {}
+        """By worker and instance, in the order in which their periods began."""
         self._early: dict[str, list[tuple[float, PoolEvent]]] = {}
         """By worker: the events whose change has not been reported yet."""
         # Starting from the clock keeps the ids rising over a restart.
@@ -51,7 +52,9 @@ class Timeline:
     def follow(self, worker_id: str, changed: Iterable[InstanceReport], gone: Iterable[str]) -> None:
         now, tracks = time.time(), self._tracks.pop(worker_id, {})
         for each in changed:
-            tracks[each.id] = self._continued(tracks.get(each.id), each, now)
+            if (begun := self._continued(tracks.get(each.id), each, now)) is not tracks.get(each.id):
+                tracks.pop(each.id, None)
+                tracks[each.id] = begun
         for instance_id in gone:
             if track := tracks.pop(instance_id, None):
                 self._save(evolve(track.period, ended=now))
@@ -65,7 +68,8 @@ class Timeline:
         if event.kind not in _EXPLAINS or not event.worker_id:
             return
         arrived, on_worker = arrived or time.time(), self._tracks.get(event.worker_id, {}).values()
-        tracks = [each for each in on_worker if each.period.model == event.model and _fits(each, event, arrived)]
+        recent = itertools.takewhile(lambda each: each.period.began > arrived - _TOGETHER_S, reversed(on_worker))
+        tracks = [each for each in recent if _fits(each, event)][::-1]
         if not tracks:
             self._early.setdefault(event.worker_id, []).append((arrived, event))
             return
@@ -111,9 +115,10 @@ class Timeline:
         return _Track(period, goes_on and was_explained, rise=ended if has_risen and not was_explained else None)
 
 
-def _fits(track: _Track, event: PoolEvent, arrived: float) -> bool:
-    period = track.period
-    return period.activity in _EXPLAINS[event.kind] and not track.is_explained and period.began > arrived - _TOGETHER_S
+def _fits(track: _Track, event: PoolEvent) -> bool:
+    return (
+        track.period.model == event.model and track.period.activity in _EXPLAINS[event.kind] and not track.is_explained
+    )
 
 
 def _why_unexplained(*, is_first: bool, goes_on: bool, is_awaited: bool) -> str:

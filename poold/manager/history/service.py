@@ -68,7 +68,8 @@ class PoolHistory:
         rows, splits = unpacked.rows, set(self._splits)
         began = min((row.began for row in rows), default=time.time())
         # Requests from before this term may lie in a gap of the timeline.
-        periods = await self._archive.periods_since(began - (LONGEST_GAP_S if began < self._led_since else 0))
+        since = began - (LONGEST_GAP_S if began < self._led_since else 0)
+        periods = await self._archive.periods_since(since, with_dormant=False)
         await asyncio.to_thread(explain, rows, periods, splits)
         used = set(map(whole_instance, {row.instance for row in rows}))
         ran_in = bridged(each for each in periods if whole_instance(each.instance) in used)

@@ -36,6 +36,7 @@ class WorkerMetrics:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._by_model: dict[str, _Transitions] = {}
+        self._roster = -1
         worker.events.listeners.append(self._count)
 
     def families(self) -> Iterator[Family]:
@@ -73,8 +74,11 @@ class WorkerMetrics:
 
     def _present(self) -> dict[str, _Transitions]:
         """A model's counts begin at 0 when it comes to this host, and go when it leaves."""
-        models = {each.spec.alias for each in self._worker.supervisor.instances.values()}
-        self._by_model = {model: self._by_model.get(model) or _Transitions() for model in sorted(models)}
+        supervisor = self._worker.supervisor
+        if self._roster != supervisor.scheduler.roster:
+            self._roster = supervisor.scheduler.roster
+            models = {each.spec.alias for each in supervisor.instances.values()}
+            self._by_model = {model: self._by_model.get(model) or _Transitions() for model in sorted(models)}
         return self._by_model
 
     async def _page_of(self, instance: Instance) -> str | None:
