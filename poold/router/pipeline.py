@@ -65,8 +65,7 @@ class Pipeline:
         try:
             with writer.scope:
                 answer = await self._first(request, progress)
-            if progress.has_company:
-                await keep_in_step()
+            await keep_in_step()
         except Exception as failure:
             error = as_pool_error(failure, request.id)
         finally:

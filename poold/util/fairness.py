@@ -6,7 +6,7 @@ from collections.abc import Generator
 from functools import lru_cache
 
 # A request needs about this many turns of the loop until its first token.
-_TURNS = 10
+_TURNS = 12
 # On a loop that is full, the long jobs still get a step this often.
 _LONGEST_S = 0.005
 

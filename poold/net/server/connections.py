@@ -117,7 +117,7 @@ class Connections:
     def discard_in_turn(self, transport: asyncio.Transport) -> None:
         """Refused bodies are read one piece in each turn of the event loop, however many there are.
 
-        The loop would otherwise read megabytes from each in every turn, and a request needs about ten turns.
+        The loop would otherwise read megabytes from each in every turn, and a request needs about a dozen turns.
         """
         transport.pause_reading()
         self._discarding.append(transport)

@@ -57,7 +57,7 @@ class Accounting:
         self._open: dict[Progress, Request] = {}
 
     def open(self, request: Request, writer: ReplyWriter) -> Progress:
-        self._open[progress := Progress(request, writer, self._now, bool(self._open))] = request
+        self._open[progress := Progress(request, writer, self._now)] = request
         return progress
 
     def running(self) -> Iterator[Charge]:

@@ -67,13 +67,9 @@ class Progress(StageSink):
     _further_tokens = 0
     """With one for each event, this estimates the output so far."""
 
-    def __init__(
-        self, request: Request, writer: ReplyWriter, now: Callable[[], float], has_company: bool = False
-    ) -> None:
+    def __init__(self, request: Request, writer: ReplyWriter, now: Callable[[], float]) -> None:
         SinkWrapper.__init__(self, writer)
         self.writer = writer
-        self.has_company = has_company
-        """Other requests were in flight when it began."""
         self.events = 0
         self._request = request
         self._now = now

@@ -12,6 +12,7 @@ from poold.router.dispatch.progress import StageSink
 from poold.router.dispatch.request import Background, Crash, Failures, Request
 from poold.router.stages.base import Context, Handler, Stage
 from poold.router.stages.place import Broken
+from poold.util.fairness import keep_in_step
 from poold.wire.routes import CanaryRoute
 
 # Nobody waits for background work, so it is given up only when there is no doubt.
@@ -32,6 +33,7 @@ class Failover(Stage):
 
     async def _keep_trying(self, request: Request, sink: StageSink) -> Answer:
         blame, was_acquitted = self.blame, False
+        await keep_in_step()
         while True:
             try:
                 answer = await self._below(await self._in_its_turn(request, sink) if blame.crashes else request, sink)

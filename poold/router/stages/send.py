@@ -67,7 +67,7 @@ class Send:
         self._backends = context.backends
 
     async def handle(self, request: Request, sink: StageSink) -> Answer:
-        target, key, background, progress = request.target, request.key, request.background, sink.progress
+        target, key, background = request.target, request.key, request.background
         assert target
         call = Call(
             request.endpoint,
@@ -77,13 +77,12 @@ class Send:
             _LOWEST_PRIORITY if background else key.priority,
             request.patience_s,
             request.ticket,
-            progress.is_metered,
+            sink.progress.is_metered,
             request.line,
             not request.route.marks_stream_ends,
             background.quiet_s if background else None,
         )
-        if progress.has_company:
-            await keep_in_step()
+        await keep_in_step()
         try:
             return await self._backends.of(target.worker_id).infer(target.id, call, sink)
         except PoolError as error:
