@@ -23,13 +23,13 @@ _ENGINE_RAM = 4 * GIB
 # A model's second replica is worth the model's heat, and each further one this share of the one before.
 _NEXT_REPLICA = 0.2
 # Without its last replica, even a quiet model's next request needs a cold start.
-_LAST_REPLICA, _LAST_AT_LEAST = 12, 0.07
+_LAST_REPLICA, _LAST_AT_LEAST = 12, 0.08
 # A spare takes a sleeper's place only if it is worth this many times more, so that the two do not trade places.
 _MARGIN = 2
 # Other models' need for a GPU weighs at least this much, since a spare's start takes the GPU from them.
 _START_COST = 0.3
-# A GPU that is needed more than this is hardly ever quiet for the length of a start.
-_MOST_PRESSURE = 0.8
+# A GPU that is busier than this is hardly ever quiet for the length of a start.
+_MOST_BUSY = 0.8
 # A spare that has been unloaded stays this long, so that another is not tried at once.
 _RETRY_S = 600
 _MUST_START_WITHIN_S = 3600
@@ -95,8 +95,10 @@ class SpareFinder:
             if not displaced or (loss := self._loss(displaced[0])) * _MARGIN > worth:
                 return None
             tenants.remove(displaced[0])
-        if (pressure := sum(map(self._pressure, _turn_takers(space, share, tenants)))) >= _MOST_PRESSURE:
+        rivals = _turn_takers(space, share, tenants)
+        if sum(each.busy_share for each in rivals) >= _MOST_BUSY:
             return None
+        pressure = sum(map(self._pressure, rivals))
         return Opening(loss + pressure * max(worth, _START_COST), (space.device.index,), tuple(displaced))
 
     def _worth(self, model: str, nth: int) -> float:
@@ -107,8 +109,8 @@ class SpareFinder:
         return self._worth(instance.model, self._loaded[_kind(instance)] if self.is_dispensable(instance) else 1)
 
     def _pressure(self, instance: InstanceReport) -> float:
-        """How much its model needs this GPU. A model with other replicas can step aside."""
-        return self._heat.get(instance.model, 0) / max(self._loaded[_kind(instance)], 1)
+        """How much its model needs this GPU. With other replicas, it comes less often, and can step aside."""
+        return self._heat.get(instance.model, 0) / max(self._loaded[_kind(instance)], 1) ** 2
 
 
 def _kind(instance: InstanceReport) -> tuple[str, str]:

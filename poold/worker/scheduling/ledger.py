@@ -80,6 +80,8 @@ class Occupant:
     """Those of them that were already running when it had to yield."""
     waiting_since: float | None = None
     """Since when it has waited for its GPUs, if requests are waiting."""
+    queued: int = 0
+    lost_gpu_at: float = float("-inf")
     why_waiting: str = "for a request"
     wanted: bool = False
     """It should start although no request waits."""
@@ -104,6 +106,8 @@ class Occupant:
     awake_since: float = 0
     idle_since: float = 0
     last_used: float = float("-inf")
+    in_use_for_s: float = 0
+    """For so long after its last request, another is to be expected."""
     is_spare: bool = False
     priority: int = 0
     always_on: bool = False
@@ -250,6 +254,25 @@ class Ledger:
             return ()
         return tuple(other.id for other in self.neighbours(occupant) if other.awake)
 
+    def head_start(self, waiter: Occupant) -> int:
+        """The sleeper with the most requests wakes first. It passes each neighbour only once, so none starves."""
+        requests = waiter.queued + waiter.paused
+        if requests < 2 or not waiter.asleep:
+            return 0
+        waits = (other.waiting_since for other in self._sharers(waiter) if other.waiting_since is not None)
+        return requests if waiter.lost_gpu_at < min(waits, default=math.inf) else 0
+
+    def is_contested(self, waiter: Occupant) -> bool:
+        """Whether other sleepers wait too, and there is no room for all."""
+        others = [other for other in self._sharers(waiter) if other.asleep and other.waiting_since is not None]
+        return waiter.asleep and self._must_take_turns(waiter, others)
+
+    def _must_take_turns(self, occupant: Occupant, rising: list[Occupant]) -> bool:
+        return bool(rising) and any(
+            missing + sum(other.shares.get(device, 0) - other.held.get(device, 0) for other in rising) > 0
+            for device, missing in self.shortfall(occupant).items()
+        )
+
     def holdup(self, occupant: Occupant) -> Holdup:
         if occupant.awake and not occupant.yielding:
             return Holdup.NOTHING
@@ -266,10 +289,7 @@ class Ledger:
             return Holdup.A_START
         if starts or occupant.awake or (occupant.moving and occupant.waiting_since is None):
             return Holdup.A_TURN
-        for device, missing in self.shortfall(occupant).items() if ahead else ():
-            if missing + sum(other.shares.get(device, 0) - other.held.get(device, 0) for other in ahead) > 0:
-                return Holdup.A_TURN
-        return Holdup.NOTHING
+        return Holdup.A_TURN if self._must_take_turns(occupant, ahead) else Holdup.NOTHING
 
     def unfit_device(self, occupant: Occupant, *, beside_paused: bool = False) -> tuple[int, int] | None:
         """A device on which no eviction could make room for the occupant, with the most room that it offers."""

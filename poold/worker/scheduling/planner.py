@@ -54,7 +54,10 @@ class _Planner:
         candidates = [
             each for each in ledger if each.id not in self._decision.hopeless and (each.asked is None or each.paused)
         ]
-        for each in sorted((each for each in candidates if each.is_waited_for(now)), key=self._place_in_line):
+        line = sorted((each for each in candidates if each.is_waited_for(now)), key=self._place_in_line)
+        # Routers move the requests of those that have a replica elsewhere, which shortens the line for the rest.
+        self._decision.contested.update(each.id for each in line if ledger.is_contested(each))
+        for each in line:
             self._plan_wake(ledger.occupants[each.id])
         for each in candidates:
             if (each.wanted or each.waiting_since is not None) and not each.is_waited_for(now):
@@ -66,9 +69,11 @@ class _Planner:
             self._sleep_if_idle(each)
         return self._decision
 
-    def _place_in_line(self, waiter: Occupant) -> tuple[float, float]:
-        """The overdue go first, then the higher priorities. Within each group, the oldest does."""
-        return -math.inf if waiter.overdue_at <= self._now else -waiter.priority, waiter.waiting_since or 0
+    def _place_in_line(self, waiter: Occupant) -> tuple[float, int, float]:
+        """The overdue go first, then the higher priorities. Then the head start decides, and then the age."""
+        if waiter.overdue_at <= self._now:
+            return -math.inf, 0, waiter.waiting_since or 0
+        return -waiter.priority, -self._ledger.head_start(waiter), waiter.waiting_since or 0
 
     def _deadlock(self, occupant: Occupant) -> tuple[int, int] | None:
         """Paused instances are never unloaded, so a shrunken GPU can leave each without room beside the others."""
@@ -148,6 +153,8 @@ class _Planner:
         idle = []
         for other in self._ledger.neighbours(target):
             quiet_at = max(other.last_used + other.policy.min_awake_s, held_until(other, target))
+            if target.is_spare:
+                quiet_at = max(quiet_at, other.last_used + other.in_use_for_s)
             if for_batch:
                 # The second term bridges the gap between two lines of another batch.
                 between_lines = other.idle_since + _BETWEEN_LINES_S if other.awake else -math.inf

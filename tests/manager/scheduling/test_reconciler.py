@@ -187,7 +187,7 @@ def fill_with_sleepers(pool, host, count):
 def colliding_beside(sleepers, **fields):
     """m collides on a, and b holds so many sleepers. Five leave no room for another."""
     pool = pool_with(defined := spec(memory_gib=20, max_replicas=2), a=[24], b=[24], c=[24])
-    pool.put(defined, "a", level=Level.SLEEP_1, collisions=15)
+    pool.put(defined, "a", level=Level.SLEEP_1, collisions=17)
     pool.put(spec("rival", memory_gib=20), "a", busy_share=0.5)
     pool.put(spec("busy", memory_gib=20), "c", busy_share=0.9)
     for number in range(sleepers):

@@ -135,6 +135,14 @@ def test_a_spare_never_unloads_a_model_in_use(crowding):
     assert crowded(last_used=NOW - 1900, **crowding).plan().place
 
 
+@pytest.mark.parametrize(("busy_share", "is_placed"), [(0.5, True), (0.9, False)])
+def test_no_spare_goes_to_a_gpu_that_is_never_quiet_though_its_model_has_other_replicas(busy_share, is_placed):
+    pool = crowded(busy_share=busy_share)
+    pool.join("c", [24])
+    pool.put(spec("s0", memory_gib=20), "c", busy_share=busy_share)
+    assert bool(pool.plan().place) == is_placed
+
+
 def test_a_spare_does_not_take_a_canary_for_another_spare():
     pool = crowded(sleepers=4, last_used=NOW)
     tried = pool.put(spec("s0", memory_gib=20, capacity=7), "b", level=Level.SLEEP_1)

@@ -82,6 +82,20 @@ def test_a_spare_abandons_its_start_for_the_neighbour_that_it_has_put_to_sleep()
         assert waited_s < 5 and host.levels() == {"used": "ACTIVE", "spare": "UNLOADED"}
 
 
+@pytest.mark.parametrize(("gap_s", "min_awake_s"), [(2, 0), (15, 10), (55, 10)])
+def test_a_spare_does_not_start_between_the_requests_of_a_neighbour_in_steady_use(gap_s, min_awake_s):
+    with closing(VirtualHost(sleep={"min_awake_s": min_awake_s})) as host:
+        host.add("used", 18)
+        host.use("used")
+        for number in range(30):
+            host.advance(gap_s)
+            assert host.use("used") == [0]
+            if not number:
+                host.add("spare", 18, spare="it collided")
+        host.advance(180)
+        assert host.levels() == {"used": "SLEEP_1", "spare": "ACTIVE"}
+
+
 @pytest.mark.parametrize("allow_level2", [True, False])
 def test_as_few_spares_as_needed_give_their_ram_to_a_model_that_comes_later(allow_level2):
     with closing(VirtualHost((24,) * 3, sleep={"level1_after_s": 100}, sleep_ram_gib=40)) as host:

@@ -256,3 +256,36 @@ def test_a_lower_priority_gets_its_least_share_however_the_higher_one_is_used(ho
         host.use("chat")
         host.advance(gap_s)
         assert host.now() < began + 200 * 10
+
+
+def test_the_sleeper_with_the_most_requests_wakes_first(host_with):
+    host = host_with(holder=18, few=18, many=18)
+    host.request("holder", 5)
+    host.advance(1)
+    few = host.request("few")
+    host.advance(1)
+    few_s, *many_s = host.finish(few, host.request("many"), host.request("many"))
+    assert many_s == pytest.approx([3 + SWAP_S] * 2, abs=0.01)
+    assert few_s == pytest.approx(4 + SWAP_S + 1 + SWAP_S, abs=0.01)
+
+
+def test_busier_neighbours_pass_a_model_only_once(host_with):
+    host = host_with(holder=18, few=18, a=18, b=18)
+    host.request("holder", 5)
+    few, began = host.request("few"), host.now()
+    for _ in range(120):
+        for alias in ("holder", "a", "b"):
+            host.request(alias)
+        host.advance(0.5)
+    woken = [alias for at, move, alias in host.history if move == "wake" and at > began]
+    assert few.done() and woken[:3] == ["a", "b", "few"]
+
+
+def test_routers_hear_that_another_sleeper_waits_behind_a_model(host_with):
+    host = host_with(holder=18, first=18, second=18)
+    host.request("holder", 5)
+    for alias, is_contested in (("first", False), ("second", True)):
+        host.advance(1)
+        host.request(alias)
+        host.advance(0.1)
+        assert host.do(host.supervisor.reports)["first"].contested is is_contested
