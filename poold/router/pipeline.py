@@ -65,7 +65,8 @@ class Pipeline:
         try:
             with writer.scope:
                 answer = await self._first(request, progress)
-            await keep_in_step()
+            if progress.has_company:
+                await keep_in_step()
         except Exception as failure:
             error = as_pool_error(failure, request.id)
         finally:

@@ -55,9 +55,13 @@ class Accounting:
         self._tasks = tasks
         self._now = now
         self._open: dict[Progress, Request] = {}
+        self._last_had_company = False
 
     def open(self, request: Request, writer: ReplyWriter) -> Progress:
         self._open[progress := Progress(request, writer, self._now)] = request
+        # The first of a group finds no other yet, so the request before it tells that more are coming.
+        has_company = len(self._open) > 1
+        progress.has_company, self._last_had_company = has_company or self._last_had_company, has_company
         return progress
 
     def running(self) -> Iterator[Charge]:

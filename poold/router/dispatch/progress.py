@@ -49,6 +49,8 @@ class Progress(StageSink):
     price: Price | None = None
     target: Target | None = None
     is_queued = False
+    has_company = False
+    """Other requests are likely to be in flight with it."""
     slot_since: float | None = None
     """Set while an engine works on the request. It stays set if the request is cut short."""
     queue_s = wake_s = 0.0

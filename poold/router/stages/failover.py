@@ -33,7 +33,8 @@ class Failover(Stage):
 
     async def _keep_trying(self, request: Request, sink: StageSink) -> Answer:
         blame, was_acquitted = self.blame, False
-        await keep_in_step()
+        if sink.progress.has_company:
+            await keep_in_step()
         while True:
             try:
                 answer = await self._below(await self._in_its_turn(request, sink) if blame.crashes else request, sink)

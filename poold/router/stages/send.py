@@ -82,7 +82,8 @@ class Send:
             not request.route.marks_stream_ends,
             background.quiet_s if background else None,
         )
-        await keep_in_step()
+        if sink.progress.has_company:
+            await keep_in_step()
         try:
             return await self._backends.of(target.worker_id).infer(target.id, call, sink)
         except PoolError as error:

@@ -11,7 +11,7 @@ import uvloop
 from poold.domain.endpoints import CHAT
 from poold.domain.inference import Call, Sink
 from poold.net.client import pacing
-from poold.net.client.pacing import LONGEST_HOLD_S, Pacer
+from poold.net.client.pacing import HOLD_S, LONGEST_HOLD_S, Pacer
 from poold.net.client.relay import relay
 from poold.net.client.upstream import Upstream
 from poold.protocols import sse
@@ -37,10 +37,10 @@ class Clock:
         self.call_at(self.now + delay, callback)
 
 
-def hold_of(rate, chunks, gap_s):
+def hold_of(rate, chunks, gap_s, busy=0):
     """For how long a stream is held after a second at this rate."""
     clock, released = Clock(), []
-    pacer, clock.now = Pacer(clock), 1
+    pacer, clock.now = Pacer(clock, lambda: clock.now * busy), 1
     pacer.holds(rate, 1e9, 1, None)
     if not pacer.holds(chunks, gap_s, 1, lambda: released.append(clock.now)):
         return 0
@@ -52,13 +52,19 @@ def hold_of(rate, chunks, gap_s):
 
 def test_the_hold_grows_with_the_load_from_nothing_to_a_bound():
     quiet, some, more, full, overfull = (hold_of(rate, 1, 0.001) for rate in (4000, 15_000, 30_000, 10**5, 10**7))
-    assert 0 == quiet < some < more < full == overfull == pytest.approx(LONGEST_HOLD_S)
+    assert 0 == quiet < some < more < full == overfull == pytest.approx(HOLD_S)
+
+
+def test_it_grows_further_only_on_a_core_that_many_tokens_fill():
+    half, more, full = (hold_of(10**5, 1, 0.001, busy) for busy in (0.5, 0.6, 1))
+    assert (half, full) == pytest.approx((HOLD_S, LONGEST_HOLD_S)) and half < more < full
+    assert not hold_of(4000, 1, 0.001, busy=1)
 
 
 def test_only_a_stream_that_would_gain_is_held():
-    assert hold_of(10**5, 9, LONGEST_HOLD_S)
+    assert hold_of(10**5, 9, HOLD_S)
     assert not hold_of(10**5, 1, 1 / 30), "a slow engine"
-    assert not hold_of(10**5, 1, LONGEST_HOLD_S), "a worker has paced it already"
+    assert not hold_of(10**5, 1, HOLD_S), "a worker has paced it already"
 
 
 class Reader(Sink):
